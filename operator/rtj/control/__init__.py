@@ -1,0 +1,1 @@
+"""The operator process: watches, the work queue, API writes, the sidecar hub and the webhook."""

@@ -1,0 +1,1 @@
+"""Everything of rtj that runs in a training pod."""

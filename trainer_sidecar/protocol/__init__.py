@@ -1,0 +1,6 @@
+"""What the parts of rtj say to each other.
+
+    operator <-- pod.py --> sidecar <-- pod.py --> supervisor <-- rank.py --> callback
+
+`wire.py` turns the messages into lines of JSON, and `places.py` names the paths and variables that both sides use.
+"""

@@ -1,0 +1,27 @@
+"""The paths and environment variables on which the operator, sidecar, supervisor and callback agree."""
+
+# Under the volume that the sidecar shares with the trainer container.
+SHARED_MOUNT = "/rtj"
+LIBRARY = "lib"
+READY_FILE = "ready"
+SIDECAR_SOCKET = "sidecar.sock"
+
+# For the sidecar alone.
+CREDENTIALS_MOUNT = "/var/run/rtj"
+TOKEN_FILE = "token"
+CA_FILE = "ca.crt"
+TOKEN_AUDIENCE = "rtj.dev"
+LINK_PATH = "/link"
+OPERATOR_URL_ENV = "RTJ_OPERATOR_URL"
+
+# For the supervisor.
+NPROC_ENV = "RTJ_NPROC_PER_NODE"
+WARM_START_ENV = "RTJ_WARM_START"
+
+# For the ranks. Outside Kubernetes, users may set the last four themselves.
+SUPERVISOR_SOCKET_ENV = "RTJ_SUPERVISOR_SOCKET"
+ATTEMPT_ENV = "RTJ_ATTEMPT"
+CHECKPOINT_PATH_ENV = "RTJ_CHECKPOINT_PATH"
+CHECKPOINT_INTERVAL_ENV = "RTJ_CHECKPOINT_INTERVAL"  # `auto`, or a duration such as 90s
+CHECKPOINT_KEEP_ENV = "RTJ_CHECKPOINT_KEEP"
+STOP_SIGNAL_ENV = "RTJ_STOP_SIGNAL"  # a name, such as SIGUSR1

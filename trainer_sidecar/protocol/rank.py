@@ -1,0 +1,81 @@
+"""Between a rank's callback and its supervisor, on the Unix socket named by `places.SUPERVISOR_SOCKET_ENV`.
+
+The rank says `Hello` first. The supervisor sends `SaveSettings` then, and again whenever they change. A request to
+stop is not a message: it is the job's signal, sent to the process that said hello.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+STOPPED_EXIT_CODE = 75  # EX_TEMPFAIL: training is unfinished, run it again
+
+
+@dataclass(frozen=True)
+class Hello:
+    attempt: int
+    rank: int
+    pid: int
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """Training is about to go on after `step` finished steps: 0 on a first start."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class Stepped:
+    """`step` steps are finished. The last took `seconds`, from one boundary to the next, without any save."""
+
+    step: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Saved:
+    """The checkpoint of `step` is committed."""
+
+    step: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """The ranks are settling on a stop step. `signalled` says that this rank is one that got the signal."""
+
+    signalled: bool
+
+
+@dataclass(frozen=True)
+class Stopped:
+    """The rank stopped at the agreed step, and is about to exit. `Saved` came first, if the save worked."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class Note:
+    """Something that the user should know. It becomes a warning event on the job, with `reason` in CamelCase."""
+
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Fatal:
+    """The rank is about to fail in a way that no restart can mend."""
+
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True)
+class SaveSettings:
+    interval_seconds: float | None = None  # None is `auto`
+    keep: int = 3
+    requests: int = 0  # how many saves were asked for during this attempt
+
+
+FROM_RANK = (Hello, Resumed, Stepped, Saved, Stopping, Stopped, Note, Fatal)
