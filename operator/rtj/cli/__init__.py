@@ -1,0 +1,1 @@
+"""The `rtj` command, also installed as `kubectl-rtj`."""

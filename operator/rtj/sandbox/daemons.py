@@ -1,0 +1,47 @@
+"""The long-running programs of the hub or of one node."""
+
+import queue
+import subprocess
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from rtj.sandbox.commands import last_lines, wait_until
+from rtj.sandbox.errors import SandboxError
+from rtj.sandbox.layout import INNER_STATE
+
+_START_TIMEOUT_SECONDS = 120
+
+
+class Daemons:
+    def __init__(self, log_prefix: str = "") -> None:
+        self._log_prefix = log_prefix
+        self._deaths: queue.SimpleQueue[str] = queue.SimpleQueue()
+
+    def start(self, *command: str | Path) -> None:
+        log = INNER_STATE.log(f"{self._log_prefix}{command[0]}")
+        process = spawn(*command, log=log)
+
+        def watch() -> None:
+            code = process.wait()
+            self._deaths.put(f"{command[0]} exited with {code}: {last_words(log)}")
+
+        threading.Thread(target=watch, daemon=True).start()
+
+    def wait_for(self, condition: Callable[[], object], what: str) -> None:
+        wait_until(lambda: not self._deaths.empty() or condition(), _START_TIMEOUT_SECONDS, what)
+        if not self._deaths.empty():
+            self.raise_on_first_death()
+
+    def raise_on_first_death(self) -> NoReturn:
+        raise SandboxError(self._deaths.get())
+
+
+def spawn(*command: str | Path, log: Path) -> subprocess.Popen[bytes]:
+    with log.open("ab") as output:
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+
+
+def last_words(log: Path) -> str:
+    return last_lines(log.read_text(errors="replace") if log.exists() else "")

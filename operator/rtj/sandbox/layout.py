@@ -1,0 +1,110 @@
+"""Where things are: files as the host and the sandbox see them, and addresses inside the sandbox."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+HUB_ADDRESS = "10.99.0.1"
+HUB_MAC = "02:00:0a:63:00:01"
+API_PORT = 6443
+API_SERVICE_ADDRESS = "10.96.0.1"
+SERVICE_RANGE = "10.96.0.0/16"
+POD_RANGE = "10.88.0.0/16"
+
+OPERATOR_NODE = "operator"
+OPERATOR_TAINT = {"key": "dedicated", "value": "operator", "effect": "NoSchedule"}
+MAX_WORKERS = 64
+GPU_RESOURCE = "nvidia.com/gpu"
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A node's place on the network. Number 0 is the operator's node, and the workers count from 1."""
+
+    number: int
+
+    @property
+    def name(self) -> str:
+        return f"node{self.number}" if self.number else OPERATOR_NODE
+
+    @property
+    def address(self) -> str:
+        return f"10.99.0.{10 + self.number}"
+
+    @property
+    def mac(self) -> str:
+        return f"02:00:0a:63:00:{10 + self.number:02x}"
+
+    @property
+    def pod_range(self) -> str:
+        return f"10.88.{self.number}.0/24"
+
+
+@dataclass(frozen=True)
+class StateFolder:
+    """The files of one running cluster. They belong to the sandbox's root and go with it."""
+
+    path: Path
+
+    @property
+    def plan(self) -> Path:
+        return self.path / "plan.json"
+
+    @property
+    def pki(self) -> Path:
+        return self.path / "pki"
+
+    @property
+    def images(self) -> Path:
+        return self.path / "images"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def hub_socket(self) -> Path:
+        return self.path / "hub.sock"
+
+    def node_socket(self, machine: Machine) -> Path:
+        return self.path / f"{machine.name}.sock"
+
+    def disk(self, machine: Machine) -> Path:
+        return self.path / "disks" / machine.name
+
+    def log(self, name: str) -> Path:
+        return self.logs / f"{name}.log"
+
+
+@dataclass(frozen=True)
+class SandboxFolder:
+    """The folder that RTJ_SANDBOX_DIR names."""
+
+    path: Path
+
+    @property
+    def marker(self) -> Path:
+        return self.path / ".rtj-sandbox"
+
+    @property
+    def shared(self) -> Path:
+        return self.path / "shared"
+
+    @property
+    def state(self) -> StateFolder:
+        return StateFolder(self.path / "cluster")
+
+    @property
+    def kubeconfig(self) -> Path:
+        return self.state.path / "kubeconfig"
+
+    @property
+    def process_record(self) -> Path:
+        return self.state.path / "process"
+
+
+# The sandbox has a root of its own, so these hold wherever the host keeps the folders.
+INNER_STATE = StateFolder(Path("/sandbox/state"))
+INNER_SHARED = Path("/sandbox/shared")
+INNER_PROGRAMS = Path("/sandbox/programs")
+INNER_KUBECONFIG = Path("/sandbox/kubeconfig")
+INNER_RUNC_WRAPPER = Path("/sandbox/runc")

@@ -1,0 +1,93 @@
+"""The cluster's programs, fetched once into a cache that all of a user's sandboxes share."""
+
+import fcntl
+import hashlib
+import os
+import platform
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from rtj.sandbox import debian
+from rtj.sandbox.commands import last_lines, run
+from rtj.sandbox.errors import SandboxError
+
+CONDA_PINS = (
+    "kubernetes-server==1.34.3",
+    "kubernetes-client==1.34.3",
+    "kubernetes-helm==4.2.0",
+    "etcd==3.4.16",
+    "coredns==1.8.4",
+    "runc==1.4.1",
+    "cni-plugins==1.3.0",
+)
+USER_TOOLS = ("kubectl", "helm")
+
+
+def cache_folder() -> Path:
+    """Return a folder named after the pins and the system, so that a change to either fetches afresh."""
+    wanted = (CONDA_PINS, debian.CONTAINERD_SERIES, debian.NETWORK_PACKAGES, platform.machine(), platform.libc_ver())
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache.absolute() / "rtj" / f"programs-{hashlib.sha256(repr(wanted).encode()).hexdigest()[:12]}"
+
+
+def are_fetched(folder: Path) -> bool:
+    return (folder / "complete").exists()
+
+
+def fetch(folder: Path, report: Callable[[str], None]) -> None:
+    if are_fetched(folder):
+        return
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with (folder.parent / "programs.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if are_fetched(folder):
+            return
+        shutil.rmtree(folder, ignore_errors=True)
+        try:
+            _fetch_into(folder, report)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+
+
+def _fetch_into(folder: Path, report: Callable[[str], None]) -> None:
+    (folder / "bin").mkdir(parents=True)
+    report("Fetching Kubernetes, etcd, CoreDNS, runc and Helm from conda-forge (first run only)")
+    try:
+        _install_conda_packages(folder / "conda")
+    # rattler's errors share no base class.
+    except Exception as error:
+        raise SandboxError(
+            f"Could not fetch from conda-forge ({last_lines(str(error))}): check the network."
+        ) from error
+    report("Fetching containerd, nftables and iproute2 with apt (first run only)")
+    try:
+        debian.unpack_packages(folder / "debian")
+    except SandboxError as error:
+        raise SandboxError(f"Could not fetch with apt ({error}): check the network and apt's sources.") from error
+    for tool in USER_TOOLS:
+        (folder / "bin" / tool).symlink_to(f"../conda/bin/{tool}")
+    # The sandbox may run under another uid, whatever the caller's umask.
+    run("chmod", "-R", "a+rX", folder)
+    (folder / "complete").touch()
+
+
+def _install_conda_packages(prefix: Path) -> None:
+    import asyncio
+
+    import rattler
+
+    async def install(downloads: Path) -> None:
+        records = await rattler.solve(
+            ["conda-forge"],
+            CONDA_PINS,
+            gateway=rattler.Gateway(cache_dir=downloads / "index"),
+            virtual_packages=rattler.VirtualPackage.detect(),
+        )
+        await rattler.install(records, prefix, cache_dir=downloads / "packages", show_progress=sys.stderr.isatty())
+
+    with tempfile.TemporaryDirectory(dir=prefix.parent, ignore_cleanup_errors=True) as downloads:
+        asyncio.run(install(Path(downloads)))

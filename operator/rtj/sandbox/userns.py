@@ -1,0 +1,104 @@
+"""User namespaces whose root has no power over the host."""
+
+import contextlib
+import ctypes
+import os
+import pwd
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from rtj.sandbox.commands import run
+from rtj.sandbox.errors import SandboxError
+
+NEW_MOUNTS, NEW_UTS, NEW_IPC, NEW_PIDS, NEW_NETWORK = 0x20000, 0x4000000, 0x8000000, 0x20000000, 0x40000000
+_NEW_USERS = 0x10000000
+ID_COUNT = 65536
+# Root needs no grant, and neither useradd nor systemd hands out ids this high.
+_SPARE_IDS = 1_900_000_000
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def check(result: int, action: str) -> None:
+    if result:
+        raise SandboxError(f"Could not {action}: {os.strerror(ctypes.get_errno())}.")
+
+
+def find_grant(table: str, user: str, uid: int) -> int | None:
+    """Return the first id of a large enough range that /etc/subuid or /etc/subgid grants to the user."""
+    for line in table.splitlines():
+        match line.strip().split(":"):
+            case [owner, first, count] if owner in (user, str(uid)) and first.isdigit() and count.isdigit():
+                if int(first) > 0 and int(count) >= ID_COUNT:
+                    return int(first)
+    return None
+
+
+def granted_ids(kind: str) -> int | None:
+    """Look up the caller's range of `kind`, which is "uid" or "gid"."""
+    with contextlib.suppress(OSError, KeyError):
+        return find_grant(Path(f"/etc/sub{kind}").read_text(), pwd.getpwuid(os.geteuid()).pw_name, os.geteuid())
+    return None
+
+
+def hand_over(*paths: Path) -> None:
+    """Give files to the sandbox's root. An ordinary caller is that root already."""
+    if os.geteuid() == 0:
+        for path in paths:
+            os.chown(path, _SPARE_IDS, _SPARE_IDS, follow_symlinks=False)
+
+
+def run_in_namespaces(flags: int, work: Callable[[], None]) -> int:
+    """Run `work` in a child with a new user namespace, and return its exit code. The caller must have no threads.
+
+    The child still has the caller's ids, and so can reach the caller's files, until it calls `become_root`.
+    """
+    entered_read, entered_write = os.pipe()
+    mapped_read, mapped_write = os.pipe()
+
+    def enter() -> None:
+        os.close(mapped_write)
+        check(libc.unshare(_NEW_USERS | flags), "create a user namespace")
+        os.write(entered_write, b"1")
+        if os.read(mapped_read, 1):
+            work()
+
+    child = fork(enter)
+    os.close(entered_write)
+    if os.read(entered_read, 1):
+        _map_ids(child)
+        os.write(mapped_write, b"1")
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def fork(work: Callable[[], None]) -> int:
+    """Run `work` in a child, which reports a failure on stderr. Return the child's pid."""
+    if child := os.fork():
+        return child
+    try:
+        work()
+    except BaseException as error:
+        print(error, file=sys.stderr, flush=True)
+        os._exit(1)
+    os._exit(0)
+
+
+def become_root() -> None:
+    os.setgroups([])
+    os.setresgid(0, 0, 0)
+    os.setresuid(0, 0, 0)
+
+
+def refuse_host_root() -> None:
+    """A kubelet with the host's root would rewrite the host's sysctls and cgroups."""
+    if os.stat("/proc/sys/kernel/panic").st_uid == os.geteuid():
+        raise SandboxError("This program must not run as the host's root: start it with `rtj sandbox up`.")
+
+
+def _map_ids(pid: int) -> None:
+    for kind, own_id in (("uid", os.geteuid()), ("gid", os.getegid())):
+        if os.geteuid() == 0:
+            Path(f"/proc/{pid}/{kind}_map").write_text(f"0 {_SPARE_IDS} {ID_COUNT}")
+        else:
+            run(f"new{kind}map", *map(str, (pid, 0, own_id, 1, 1, granted_ids(kind), ID_COUNT)))

@@ -1,0 +1,58 @@
+"""Which of the host's folders make up the caller's Python environment."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+# Links into /usr on a current system, and folders of their own on an older one.
+_USR_ALIASES = ("/bin", "/sbin", "/lib", "/lib64")
+_SYSTEM_PATHS = ("/usr", *_USR_ALIASES, "/etc/alternatives", "/etc/ld.so.cache", "/etc/ssl/certs", "/etc/protocols")
+
+
+def system_paths() -> list[str]:
+    """Return what the interpreter and a shell need from the host."""
+    return [path for path in _SYSTEM_PATHS if os.path.exists(path) and not os.path.islink(path)]
+
+
+def usr_links() -> dict[str, str]:
+    return {path: os.readlink(path) for path in _USR_ALIASES if os.path.islink(path)}
+
+
+def python_folders() -> list[str]:
+    """Return the folders outside the system's own that this interpreter runs and imports from."""
+    # The first entry of sys.path is the script's folder or the current one, which is no part of the environment.
+    import_path = sys.path if sys.flags.safe_path else sys.path[1:]
+    found = [sys.prefix, sys.base_prefix, *_interpreter_folders(), *import_path, *_editable_sources()]
+    existing = [os.path.abspath(path) for path in found if path and os.path.exists(path)]
+    return outermost([*existing, *map(os.path.realpath, existing)], covered=_SYSTEM_PATHS)
+
+
+def python_path() -> str:
+    """Return the caller's PYTHONPATH in a form that holds in any working directory."""
+    return ":".join(os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(":") if entry)
+
+
+def outermost(paths: Iterable[str], covered: Iterable[str]) -> list[str]:
+    """Drop each path that lies in another one or in one of `covered`."""
+    kept: list[str] = []
+    for path in sorted({Path(path) for path in paths} - {Path("/")}):
+        if not any(path.is_relative_to(parent) for parent in [*kept, *covered]):
+            kept.append(str(path))
+    return kept
+
+
+def _interpreter_folders() -> Iterator[str]:
+    link = Path(sys.executable)
+    yield str(link.parent)
+    while link.is_symlink():
+        link = link.parent / link.readlink()
+        yield str(link.parent)
+
+
+def _editable_sources() -> Iterator[str]:
+    """Yield the sources that setuptools' import hooks serve. Plain .pth files are on sys.path already."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("__editable__"):
+            for source in getattr(module, "MAPPING", {}).values():
+                yield from (source, f"{source}.py")
