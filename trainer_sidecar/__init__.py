@@ -1,1 +1,17 @@
 """Everything of rtj that runs in a training pod."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from trainer_sidecar.callback.training import Training
+
+__all__ = ["Training"]
+
+
+def __getattr__(name: str) -> object:
+    # The supervisor, sidecar and operator import this package too, and must not pay for torch.
+    if name == "Training":
+        from trainer_sidecar.callback.training import Training
+
+        return Training
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,19 @@
+"""What runs inside each rank: counting steps, agreeing when to save or stop, saving and resuming."""
+
+import importlib
+
+# What `Training` and torch would otherwise import between a rank's start and the end of its first step or save.
+_NEEDED_BY_THE_FIRST_STEP = (
+    "trainer_sidecar.callback.training",
+    "torch._dynamo",  # by the first optimizer
+)
+
+
+def preload() -> None:
+    """Import ahead, in a process that ranks are forked from. Runs no tensor op, starts no thread, leaves CUDA alone."""
+    for name in _NEEDED_BY_THE_FIRST_STEP:
+        try:
+            importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if not name.startswith(error.name or ""):  # torch's private modules come and go
+                raise

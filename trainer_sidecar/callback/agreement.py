@@ -1,0 +1,139 @@
+"""How ranks settle on one boundary between steps at which to save or stop, without a collective in ordinary steps.
+
+A rank that wants something opens a round. In every rank a thread then wakes, holds the main thread short of its next
+boundary, and votes for that boundary. The latest one wins, so no rank has passed it. The main thread can't be the one
+to vote: it may be inside a collective, waiting for a rank that is being held.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+
+from trainer_sidecar.callback.ballots import Ballots
+from trainer_sidecar.callback.votes import Vote, tally
+
+_LEAVE_SECONDS = 2.0  # only spent when the store's host has gone silent
+
+
+class Agreement:
+    """`ballots` is None for a rank that trains alone. `on_stop` and `on_broken` may be called from any thread."""
+
+    def __init__(
+        self, ballots: Ballots | None, on_stop: Callable[[], None], on_broken: Callable[[Exception], None]
+    ) -> None:
+        self._ballots = ballots
+        self._on_stop = on_stop
+        self._on_broken = on_broken
+        self._changed = threading.Condition(threading.Lock())
+        self._boundary = 0
+        self._round = 0
+        self._decisions: dict[int, Vote] = {}
+        self._wants_stop = self._wants_save = self._stop_is_decided = False
+        self._requests = self._requests_served = 0
+        self._is_voting = self._waits_for_round = self._is_closed = False
+        self._thread = threading.Thread(target=self._take_part, name="rtj-agreement", daemon=True)
+        if ballots:
+            self._thread.start()
+
+    def ask(self, *, stop: bool = False, save: bool = False, requests: int = 0, here: bool = False) -> None:
+        """Ask for something at the earliest boundary. With `here`, this rank doesn't pass one before it has voted."""
+        with self._changed:
+            self._wants_stop |= stop
+            self._wants_save |= save and not self._decisions  # whatever is decided includes a save
+            self._requests = max(self._requests, requests)
+            if self._is_closed or not self._has_wishes():
+                return
+            if self._ballots is None:
+                self._adopt(self._vote())
+                return
+            self._waits_for_round |= here
+            if self._is_voting:
+                return  # the thread opens the next round
+            round_ = self._round
+        try:
+            self._ballots.open(round_)
+        except Exception as error:
+            self._give_up(error)
+
+    def pass_boundary(self) -> Vote | None:
+        """Return what was decided for this boundary. Every rank must pass the same boundaries."""
+        with self._changed:
+            while (self._is_voting or self._waits_for_round) and not self._is_closed:
+                self._changed.wait()
+            self._boundary += 1
+            return self._decisions.pop(self._boundary - 1, None)
+
+    def close(self) -> None:
+        """End the thread: one that came back from the store while Python shuts down would abort the process."""
+        with self._changed:
+            was_closed, self._is_closed = self._is_closed, True
+            round_, is_voting = self._round, self._is_voting
+            self._changed.notify_all()
+        if self._ballots and not was_closed:
+            # From a thread, because a request to a silent host would block for minutes.
+            waker = threading.Thread(target=self._interrupt, args=(round_, is_voting), daemon=True)
+            waker.start()
+            self._thread.join(_LEAVE_SECONDS)
+            waker.join(_LEAVE_SECONDS)
+
+    def _interrupt(self, round_: int, is_voting: bool) -> None:
+        assert self._ballots is not None
+        with contextlib.suppress(Exception):  # a store that is gone has woken the thread already
+            self._ballots.interrupt(round_, is_voting)
+
+    def _take_part(self) -> None:
+        assert self._ballots is not None
+        try:
+            while self._hold_round(self._ballots):
+                pass
+        except Exception as error:
+            self._give_up(error)
+
+    def _hold_round(self, ballots: Ballots) -> bool:
+        ballots.wait_for_round(self._round)
+        with self._changed:
+            if self._is_closed:
+                return False
+            self._is_voting = True
+            vote = self._vote()
+        decision = ballots.vote(self._round, vote)
+        with self._changed:
+            if decision:
+                self._adopt(decision)
+            self._round += 1
+            self._is_voting = False
+            self._waits_for_round &= decision is not None and self._has_wishes()
+            self._changed.notify_all()
+            if self._is_closed:
+                return False
+            goes_again = self._has_wishes()
+        if goes_again:
+            ballots.open(self._round)
+        return True
+
+    def _has_wishes(self) -> bool:
+        if self._stop_is_decided:
+            return False
+        return self._wants_stop or self._wants_save or self._requests > self._requests_served
+
+    def _vote(self) -> Vote:
+        return Vote(self._boundary, self._wants_stop, self._wants_save, self._requests)
+
+    def _adopt(self, decision: Vote) -> None:
+        if not (decision.stop or decision.save or decision.requests > self._requests_served):
+            return
+        self._decisions[decision.boundary] = tally([decision, self._decisions.get(decision.boundary, decision)])
+        self._wants_save = False
+        self._requests_served = max(self._requests_served, decision.requests)
+        if decision.stop and not self._stop_is_decided:
+            self._stop_is_decided = True
+            self._on_stop()
+
+    def _give_up(self, error: Exception) -> None:
+        with self._changed:
+            was_closed, self._is_closed = self._is_closed, True
+            self._changed.notify_all()
+        if not was_closed:
+            self._on_broken(error)

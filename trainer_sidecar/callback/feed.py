@@ -1,0 +1,184 @@
+"""Batches from the user's data, epoch after epoch, from any position."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import signal
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+
+from trainer_sidecar.callback import randomness
+from trainer_sidecar.callback.positions import Position, share_of_rest
+from trainer_sidecar.callback.workers import SeededIndices, ShieldingInit
+from trainer_sidecar.checkpoint.tensors import from_bytes, to_bytes
+
+_NOTHING: Any = object()
+
+
+class Feed:
+    def __init__(self, data: Iterable[Any], rank: int, stop_signal: signal.Signals, position: Position) -> None:
+        self.position = position
+        self._data = data
+        self._rank = rank
+        self._batches: Iterator[Any] | None = None
+        self._held = _NOTHING
+        self._loader: Any = data
+        self._indices: _Indices | None = None
+        self._samples_per_step: int | None = None
+        if isinstance(data, DataLoader) and type(data).__iter__ is DataLoader.__iter__:
+            self._adapt(data, stop_signal)
+
+    @property
+    def survives_resizing(self) -> bool:
+        return self._samples_per_step is not None
+
+    def peek(self) -> Any:
+        """The next batch to train on. It stays the same until `advance`."""
+        if self._held is _NOTHING:
+            if self._batches is None:
+                self._batches = self._resume_epoch() if self.position.random_state else self._begin_epoch()
+            self._held = next(self._batches, _NOTHING)
+        if self._held is _NOTHING:
+            self.position = Position(self.position.epoch + bool(self.position.batches))
+            self._batches = self._begin_epoch()
+            self._held = next(self._batches, _NOTHING)
+        if self._held is _NOTHING:
+            raise ValueError(
+                f"data has no batch for epoch {self.position.epoch} on rank {self._rank}: it is empty, or smaller than "
+                "a batch with drop_last, or an iterator that can be run through only once"
+            )
+        return self._held
+
+    def advance(self) -> None:
+        self._held = _NOTHING
+        self.position.batches += 1
+        if self._samples_per_step and self.position.samples is not None:
+            self.position.samples += self._samples_per_step
+
+    def close(self) -> None:
+        # A loader ends its workers when its iterator is dropped.
+        self._batches = self._loader = self._indices = self._held = None
+
+    def _adapt(self, data: DataLoader[Any], stop_signal: signal.Signals) -> None:
+        """Work on a copy of the loader, whose indices come from us."""
+        self._loader = copy.copy(data)
+        changes: dict[str, Any] = {"_iterator": None, "worker_init_fn": ShieldingInit(stop_signal, data.worker_init_fn)}
+        if not isinstance(data.dataset, IterableDataset):
+            self._indices = _Indices()
+            changes["sampler" if data.batch_sampler is None else "batch_sampler"] = self._indices
+            if sampler := _shared_order(data):
+                self._samples_per_step = sampler.num_replicas * getattr(data.batch_sampler, "batch_size", 1)
+        vars(self._loader).update(changes)  # its __setattr__ refuses these
+
+    def _begin_epoch(self) -> Iterator[Any]:
+        position = self.position
+        if not position.batches:
+            position.samples = 0 if self._samples_per_step else None
+        self._set_epoch()
+        position.random_state = randomness.capture()
+        position.generator_states = [to_bytes(generator.get_state()) for generator in self._generators()]
+        return self._open()
+
+    def _resume_epoch(self) -> Iterator[Any]:
+        assert self.position.random_state is not None
+        self._set_epoch()
+        for generator, state in zip(self._generators(), self.position.generator_states, strict=False):
+            generator.set_state(from_bytes(state))
+        if self._loader is not self._data and self._loader.persistent_workers and self.position.epoch:
+            # Persistent workers draw their seed in the first epoch only, so this draw must disturb nothing.
+            self._loader.generator = torch.Generator().manual_seed(self._epoch_seed())
+        with randomness.rewound_to(self.position.random_state):
+            return self._open()
+
+    def _open(self) -> Iterator[Any]:
+        done = self.position.batches
+        if self._indices is None:
+            batches = iter(self._loader)
+            _skip(batches, done)
+            return batches
+        self._indices.start_over(self._remaining_indices)
+        batches = iter(self._loader)
+        if done:
+            self._indices.draw()  # now, under the epoch's random state, and not with the first batch
+        return batches
+
+    def _remaining_indices(self) -> Iterator[Any]:
+        data: Any = self._data
+        position = self.position
+        sampler = _shared_order(data)
+        if sampler and position.samples:
+            share = share_of_rest(
+                _whole_order(sampler), position.samples, sampler.rank, sampler.num_replicas, sampler.drop_last
+            )
+            batcher = data.batch_sampler
+            indices: Iterator[Any] = iter(
+                share if batcher is None else BatchSampler(share, batcher.batch_size, batcher.drop_last)
+            )
+        else:
+            indices = iter(data.sampler if data.batch_sampler is None else data.batch_sampler)
+            _skip(indices, position.batches)
+        if not data.num_workers:
+            return indices
+        seed = self._epoch_seed()
+        numbered = enumerate(indices, position.batches)
+        return (SeededIndices(randomness.derive_seed(seed, number), batch) for number, batch in numbered)
+
+    def _epoch_seed(self) -> int:
+        position = self.position
+        assert position.random_state is not None
+        drawn_from = position.generator_states or position.random_state["torch"]
+        return randomness.derive_seed(drawn_from, position.epoch, self._rank)
+
+    def _parts(self) -> list[Any]:
+        batch_sampler = getattr(self._data, "batch_sampler", None)
+        samplers = [getattr(self._data, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)]
+        return list({id(part): part for part in (self._data, *samplers, getattr(self._data, "dataset", None))}.values())
+
+    def _set_epoch(self) -> None:
+        for part in self._parts():
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(self.position.epoch)
+
+    def _generators(self) -> list[torch.Generator]:
+        found = (getattr(part, "generator", None) for part in self._parts())
+        return [each for each in found if isinstance(each, torch.Generator) and each is not torch.default_generator]
+
+
+class _Indices:
+    """Stands in for a loader's sampler. Like one, it draws nothing until its first item is wanted."""
+
+    def start_over(self, source: Callable[[], Iterator[Any]]) -> None:
+        self._source = source
+        self._drawn: Iterator[Any] | None = None
+
+    def draw(self) -> Iterator[Any]:
+        if self._drawn is None:
+            self._drawn = self._source()
+        return self._drawn
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.draw()
+
+
+def _skip(items: Iterator[Any], count: int) -> None:
+    next(itertools.islice(items, count, count), None)
+
+
+def _shared_order(data: DataLoader[Any]) -> DistributedSampler[Any] | None:
+    """The loader's sampler, if all ranks take turns at one order of samples."""
+    batcher: Any = data.batch_sampler
+    if batcher is not None and type(batcher) is not BatchSampler:
+        return None
+    sampler = data.sampler if batcher is None else batcher.sampler
+    is_plain = isinstance(sampler, DistributedSampler) and type(sampler).__iter__ is DistributedSampler.__iter__
+    return sampler if is_plain else None  # type: ignore[return-value]
+
+
+def _whole_order(sampler: DistributedSampler[Any]) -> list[int]:
+    alone: DistributedSampler[Any] = DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, sampler.seed)
+    alone.set_epoch(sampler.epoch)
+    return list(alone)

@@ -1,0 +1,105 @@
+"""The rank's end of the socket to its supervisor. Nothing here blocks training or raises into it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import socket
+import threading
+from collections.abc import Callable
+
+from trainer_sidecar.protocol import wire
+from trainer_sidecar.protocol.rank import Hello, SaveSettings, Stepped
+
+_PATIENCE_SECONDS = 1.0  # for connecting, and for the last messages
+_MAX_BACKLOG_BYTES = 1 << 20
+
+
+class Link:
+    """Raises `OSError` if it cannot connect. `on_settings` is called from a thread."""
+
+    def __init__(self, path: str, hello: Hello, on_settings: Callable[[SaveSettings], None]) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        try:
+            self._socket.settimeout(_PATIENCE_SECONDS)
+            self._socket.connect(path)
+        except OSError:
+            self._socket.close()
+            raise
+        self._socket.setblocking(False)
+        self._on_settings = on_settings
+        self._lock = threading.Lock()
+        self._backlog = bytearray()
+        self._unsent_step = b""  # while the supervisor isn't reading, only the newest step is kept
+        self._is_open = True
+        self._nudged, self._nudge = os.pipe()
+        self.send(hello)
+        self._thread = threading.Thread(target=self._serve, name="rtj-link", daemon=True)
+        self._thread.start()
+
+    def send(self, message: object) -> None:
+        line = wire.encode(message)
+        with self._lock:
+            if not self._is_open:
+                return
+            if not self._backlog:
+                self._backlog += line
+                self._flush()
+                if self._backlog:
+                    os.write(self._nudge, b".")
+            elif isinstance(message, Stepped):
+                self._unsent_step = line
+            elif len(self._backlog) < _MAX_BACKLOG_BYTES:
+                self._backlog += self._unsent_step + line
+                self._unsent_step = b""
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_open = False
+            os.write(self._nudge, b".")
+        self._thread.join(_PATIENCE_SECONDS)
+        with contextlib.suppress(OSError):
+            if rest := self._backlog + self._unsent_step:
+                self._socket.settimeout(_PATIENCE_SECONDS)
+                self._socket.sendall(rest, socket.MSG_NOSIGNAL)
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # forked children hold the descriptor too
+        self._socket.close()
+        os.close(self._nudge)
+        os.close(self._nudged)
+
+    def _flush(self) -> None:
+        try:
+            while self._backlog:
+                del self._backlog[: self._socket.send(self._backlog, socket.MSG_NOSIGNAL)]
+                if not self._backlog and self._unsent_step:
+                    self._backlog += self._unsent_step
+                    self._unsent_step = b""
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._is_open = False
+
+    def _serve(self) -> None:
+        poll = select.poll()
+        poll.register(self._nudged, select.POLLIN)
+        received = b""
+        while self._is_open:
+            poll.register(self._socket, select.POLLIN | (select.POLLOUT if self._backlog else 0))
+            if self._nudged in dict(poll.poll()):
+                os.read(self._nudged, 4096)
+            with self._lock:
+                self._flush()
+            try:
+                chunk = self._socket.recv(65536)
+            except BlockingIOError:
+                continue
+            except OSError:
+                chunk = b""
+            if not chunk:
+                self._is_open = False
+            *lines, received = (received + chunk).split(b"\n")
+            for line in lines:
+                with contextlib.suppress(wire.ProtocolError):  # a newer supervisor may say more than we know
+                    self._on_settings(wire.decode(line, SaveSettings))

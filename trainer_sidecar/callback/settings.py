@@ -1,0 +1,103 @@
+"""The settings of `Training`: its keyword arguments first, then the supervisor's word, then the environment."""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+from trainer_sidecar.protocol import places
+from trainer_sidecar.protocol.durations import parse_duration
+from trainer_sidecar.protocol.rank import SaveSettings
+
+Value = TypeVar("Value")
+
+_WORLD_SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+@dataclass(frozen=True)
+class Settings:
+    path: Path | None
+    interval_seconds: float | None  # None is `auto`
+    keep: int
+    stop_signal: signal.Signals
+    interval_is_fixed: bool
+    keep_is_fixed: bool
+
+    def updated(self, told: SaveSettings) -> Settings:
+        return replace(
+            self,
+            interval_seconds=self.interval_seconds if self.interval_is_fixed else told.interval_seconds,
+            keep=self.keep if self.keep_is_fixed else max(told.keep, 1),
+        )
+
+
+def resolve(
+    environment: Mapping[str, str],
+    path: str | os.PathLike[str] | None = None,
+    interval: str | float | timedelta | None = None,
+    keep: int | None = None,
+    stop_signal: str | int | None = None,
+) -> Settings:
+    def choose(parse: Callable[[Any], Value], keyword: str, given: object, variable: str, default: object) -> Value:
+        source, value = (keyword, given) if given is not None else (variable, environment.get(variable) or default)
+        try:
+            return parse(value)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{source}: {error}") from None
+
+    return Settings(
+        path=choose(_path, "path", path, places.CHECKPOINT_PATH_ENV, None),
+        interval_seconds=choose(_interval, "interval", interval, places.CHECKPOINT_INTERVAL_ENV, "auto"),
+        keep=choose(_keep, "keep", keep, places.CHECKPOINT_KEEP_ENV, SaveSettings.keep),
+        stop_signal=choose(_signal, "stop_signal", stop_signal, places.STOP_SIGNAL_ENV, "SIGTERM"),
+        interval_is_fixed=interval is not None,
+        keep_is_fixed=keep is not None,
+    )
+
+
+def launched_world_size(environment: Mapping[str, str]) -> int:
+    """How many ranks the launcher says that it started."""
+    sizes = (environment.get(variable, "") for variable in _WORLD_SIZE_VARIABLES)
+    return next((int(size) for size in sizes if size.isdecimal()), 1)
+
+
+def _path(value: Any) -> Path | None:
+    if value is None:
+        return None
+    text = os.fspath(value)
+    if not text or "://" in text:
+        raise ValueError(f"{text!r} is not a folder: give a path on a mounted volume")
+    return Path(text).expanduser().absolute()
+
+
+def _interval(value: Any) -> float | None:
+    if value == "auto":
+        return None
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    seconds = parse_duration(value) if isinstance(value, str) else float(value)
+    if isinstance(value, bool) or math.isnan(seconds) or seconds <= 0:
+        raise ValueError(f"{value!r} is not a time between saves: give 'auto', or a duration above zero such as 90s")
+    return seconds
+
+
+def _keep(value: Any) -> int:
+    if not str(value).isdecimal() or int(value) < 1:
+        raise ValueError(f"{value!r} is not a number of checkpoints to keep: give 1 or more")
+    return int(value)
+
+
+def _signal(value: Any) -> signal.Signals:
+    try:
+        chosen = signal.Signals[value] if isinstance(value, str) else signal.Signals(value)
+    except (KeyError, ValueError):
+        raise ValueError(f"{value!r} is not a signal: give a name such as SIGTERM or SIGUSR1") from None
+    if chosen in (signal.SIGKILL, signal.SIGSTOP):
+        raise ValueError(f"{chosen.name} cannot be caught: give a signal such as SIGTERM or SIGUSR1")
+    return chosen

@@ -1,0 +1,88 @@
+"""Hearing the job's stop signal at once, even while the main thread is inside a collective."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any
+
+_END = 0  # no signal has this number
+
+_listening: list[StopSignal] = []
+_forking = threading.local()
+
+
+class StopSignal:
+    """Takes over a signal until `close`. `on_signal` is called once, from a thread."""
+
+    def __init__(self, number: signal.Signals, on_signal: Callable[[], None]) -> None:
+        self.number = number
+        self.received = False
+        self._on_signal = on_signal
+        self._previous_handler: Any = signal.getsignal(number) or signal.SIG_DFL
+        self._reader, self._writer = os.pipe()
+        os.set_blocking(self._writer, False)
+        # Python runs a handler only when the main thread is back in the interpreter, but writes to this at once.
+        signal.signal(number, self._handle)
+        self._previous_wakeup = signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
+        _listening.append(self)
+        self._thread = threading.Thread(target=self._listen, name="rtj-signals", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._hand_back()
+        _listening.remove(self)
+        os.write(self._writer, bytes([_END]))
+        self._thread.join(timeout=2)
+        if not self._thread.is_alive():
+            os.close(self._reader)
+            os.close(self._writer)
+
+    def _hand_back(self) -> None:
+        try:
+            signal.set_wakeup_fd(self._previous_wakeup)
+        except (OSError, ValueError):  # its owner has closed it
+            signal.set_wakeup_fd(-1)
+        signal.signal(self.number, self._previous_handler)
+
+    def _handle(self, number: int, frame: object) -> None:
+        # Takes no lock: the thread that it interrupts may hold it.
+        self.received = True
+        with contextlib.suppress(OSError):  # for when a library has taken the wakeup descriptor
+            os.write(self._writer, bytes([number]))
+
+    def _listen(self) -> None:
+        told = False
+        while True:
+            for number in os.read(self._reader, 256):
+                if number == _END:
+                    return
+                if number != self.number:
+                    with contextlib.suppress(OSError):
+                        os.write(self._previous_wakeup, bytes([number]))
+                elif not told:
+                    self.received = told = True
+                    self._on_signal()
+
+
+# A forked child shares the pipe, so a signal to the child would read as one to the rank. The signal is blocked until
+# the child has let go.
+def _before_fork() -> None:
+    numbers = {listener.number for listener in _listening}
+    _forking.blocked = numbers - signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _forking.blocked)
+
+
+def _after_fork_in_child() -> None:
+    while _listening:
+        _listening.pop()._hand_back()
+    _after_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)

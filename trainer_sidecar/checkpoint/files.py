@@ -1,0 +1,98 @@
+"""Writing files durably with their checksums, and checking them later."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from trainer_sidecar.checkpoint.errors import DamagedError
+from trainer_sidecar.checkpoint.manifest import FileRecord
+
+_READ_BYTES = 1 << 20
+
+
+class SummingWriter(io.RawIOBase):
+    """Sums what passes through it, so that nothing has to be read back."""
+
+    def __init__(self, file: io.BufferedWriter) -> None:
+        self._file = file
+        self.size = 0
+        self.crc32 = 0
+        self.error: OSError | None = None
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self.size
+
+    def write(self, data: Any) -> int:
+        try:
+            written = self._file.write(data)
+        except OSError as error:
+            self.error = error
+            raise
+        self.size += written
+        self.crc32 = zlib.crc32(data, self.crc32)
+        return written
+
+
+@contextlib.contextmanager
+def create(path: Path, records: list[FileRecord]) -> Iterator[SummingWriter]:
+    """Write a file front to back, sync it, and add it to `records`."""
+    with open(path, "wb") as file:
+        writer = SummingWriter(file)
+        try:
+            yield writer
+        finally:
+            if writer.error:  # torch.save turns a full disk into "unexpected pos 704 vs 598"
+                raise writer.error
+        file.flush()
+        os.fsync(file.fileno())
+    records.append(FileRecord(path.name, writer.size, writer.crc32))
+
+
+def publish(path: Path, content: bytes) -> None:
+    """Make a small file appear whole: by a rename, or, on object stores that have none, by closing it."""
+    draft = path.with_name(path.name + ".draft")
+    try:
+        with create(draft, []) as file:
+            file.write(content)
+        try:
+            draft.rename(path)
+        except OSError:
+            with create(path, []) as file:
+                file.write(content)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def sync_folder(path: Path) -> None:
+    with contextlib.suppress(OSError):  # many network and FUSE file systems can't
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def verify(folder: Path, record: FileRecord) -> None:
+    """Raise `DamagedError` if the file is wrong. Any other error says nothing about the file, and is passed on."""
+    crc32 = 0
+    try:
+        with open(folder / record.name, "rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            if size != record.size:
+                raise DamagedError(f"{record.name} has {size} bytes instead of {record.size}")
+            while block := file.read(_READ_BYTES):
+                crc32 = zlib.crc32(block, crc32)
+    except FileNotFoundError:
+        raise DamagedError(f"{record.name} is missing") from None
+    if crc32 != record.crc32:
+        raise DamagedError(f"{record.name} does not match its checksum")

@@ -1,0 +1,175 @@
+"""The checkpoint folder: its epochs, commits and deletions. Only rank 0 works on this level."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainer_sidecar.checkpoint import files, lineage, manifest
+from trainer_sidecar.checkpoint.errors import DamagedError, RestoreError, SaveError
+from trainer_sidecar.checkpoint.lineage import CheckpointId, Listing
+from trainer_sidecar.checkpoint.manifest import Manifest, Pin
+
+MANIFEST = "manifest.json"
+EPOCHS = "epochs"
+_EPOCH_FILE = re.compile(r"([0-9]+)\.(claim|pin)")
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._epoch: int | None = None
+        self._pinned = False
+        self._head_at_start = 0
+        self._inherits: Sequence[CheckpointId] = ()
+
+    def open(self) -> Listing:
+        """Fence off older epochs, then look. A folder that can't be written can still be restored from."""
+        with contextlib.suppress(OSError):  # `take_over` tries again, and reports it
+            self._claim()
+        listing = self.list()
+        self._head_at_start = listing.head
+        return listing
+
+    def take_over(self, inherits: Sequence[CheckpointId]) -> None:
+        self._inherits = inherits
+        self._own_epoch()
+
+    def withdraw(self) -> None:
+        """Give up a claim that led to no training."""
+        if self._epoch is not None and not self._pinned:
+            with contextlib.suppress(OSError):
+                self._epoch_file(self._epoch, "claim").unlink()
+            self._epoch = None
+
+    def begin(self, step: int) -> CheckpointId:
+        checkpoint = lineage.next_id(self._own_epoch(), step, self._checkpoints())
+        self.path_of(checkpoint).mkdir()
+        return checkpoint
+
+    def commit(self, checkpoint: CheckpointId, contents: Manifest) -> None:
+        folder = self.path_of(checkpoint)
+        for record in contents.files:
+            if not (folder / record.name).exists():
+                raise SaveError(f"rank 0 cannot see {record.name}: the folder must be on a volume that all ranks share")
+        self._refuse_if_superseded()
+        files.sync_folder(folder)
+        files.publish(folder / MANIFEST, manifest.encode(contents))
+        files.sync_folder(folder)
+        files.sync_folder(self.path)
+
+    def prune(self, keep: int) -> None:
+        assert self._epoch is not None
+        listing = self.list()
+        doomed = lineage.prunable(listing, self._epoch, max(self._epochs("claim"), default=0), keep)
+        for checkpoint in doomed:
+            self.remove(checkpoint)
+        for kind in ("claim", "pin"):
+            for epoch in self._epochs(kind):
+                if epoch < self._epoch:
+                    self._epoch_file(epoch, kind).unlink(missing_ok=True)
+
+    def remove(self, checkpoint: CheckpointId) -> None:
+        folder = self.path_of(checkpoint)
+        (folder / MANIFEST).unlink(missing_ok=True)  # first, so that half a checkpoint never looks committed
+        shutil.rmtree(folder, ignore_errors=True)
+
+    def path_of(self, checkpoint: CheckpointId) -> Path:
+        return self.path / str(checkpoint)
+
+    def list(self) -> Listing:
+        present = self._checkpoints()
+        committed = frozenset(checkpoint for checkpoint in present if _exists(self.path_of(checkpoint) / MANIFEST))
+        return Listing(committed, present - committed, self._newest_pin())
+
+    def read_manifest(self, checkpoint: CheckpointId) -> Manifest:
+        path = self.path_of(checkpoint) / MANIFEST
+        try:
+            return manifest.decode_manifest(path.read_bytes())
+        except FileNotFoundError:
+            raise DamagedError(f"{MANIFEST} is missing") from None
+        except DamagedError as error:
+            raise DamagedError(f"{MANIFEST} {error}") from None
+        except RestoreError as error:
+            raise RestoreError(f"{path} {error}") from None
+
+    def _own_epoch(self) -> int:
+        self._refuse_if_superseded()
+        epoch = self._claim() if self._epoch is None else self._epoch
+        if not (self._pinned and _exists(self._epoch_file(epoch, "pin"))):
+            (self.path / EPOCHS).mkdir(parents=True, exist_ok=True)
+            files.publish(self._epoch_file(epoch, "pin"), manifest.encode(Pin(tuple(map(str, self._inherits)))))
+            files.sync_folder(self.path / EPOCHS)
+            self._pinned = True
+        return epoch
+
+    def _claim(self) -> int:
+        (self.path / EPOCHS).mkdir(parents=True, exist_ok=True)
+        used = [*self._epochs("claim"), *self._epochs("pin"), *(checkpoint.epoch for checkpoint in self._checkpoints())]
+        epoch = max(used, default=0) + 1
+        while True:
+            try:
+                self._epoch_file(epoch, "claim").touch(exist_ok=False)
+            except FileExistsError:
+                epoch += 1
+            else:
+                self._epoch = epoch
+                return epoch
+
+    def _refuse_if_superseded(self) -> None:
+        newest = max(self._epochs("pin"), default=0)
+        if newest > (self._head_at_start if self._epoch is None else self._epoch):
+            raise SaveError(f"a later start of training (epoch {newest}) has taken over the folder")
+
+    def _newest_pin(self) -> dict[int, Sequence[CheckpointId]]:
+        for epoch in sorted(self._epochs("pin"), reverse=True):
+            path = self._epoch_file(epoch, "pin")
+            try:
+                names = manifest.decode_pin(path.read_bytes()).inherits
+            except (DamagedError, FileNotFoundError):
+                continue
+            except RestoreError as error:
+                raise RestoreError(f"{path} {error}") from None
+            return {epoch: [checkpoint for checkpoint in map(CheckpointId.parse, names) if checkpoint]}
+        return {}
+
+    def _checkpoints(self) -> frozenset[CheckpointId]:
+        return frozenset(checkpoint for checkpoint in map(CheckpointId.parse, _names_in(self.path)) if checkpoint)
+
+    def _epochs(self, kind: str) -> Sequence[int]:
+        matches = map(_EPOCH_FILE.fullmatch, _names_in(self.path / EPOCHS))
+        return [int(match[1]) for match in matches if match and match[2] == kind]
+
+    def _epoch_file(self, epoch: int, kind: str) -> Path:
+        return self.path / EPOCHS / f"{epoch:06d}.{kind}"
+
+
+def newest_checkpoint(path: str | os.PathLike[str]) -> Path:
+    """The folder of the checkpoint that training would resume from. Checks every file, and writes nothing."""
+    folder = Folder(Path(path))
+    for checkpoint in lineage.lineage(folder.list()):
+        with contextlib.suppress(DamagedError):
+            for record in folder.read_manifest(checkpoint).files:
+                files.verify(folder.path_of(checkpoint), record)
+            return folder.path_of(checkpoint)
+    raise FileNotFoundError(f"{path} holds no intact checkpoint")
+
+
+# Unlike pathlib's, these two don't take a failing volume for an empty one.
+def _names_in(path: Path) -> list[str]:
+    try:
+        return os.listdir(path)
+    except FileNotFoundError:
+        return []
+
+
+def _exists(path: Path) -> bool:
+    try:
+        os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True

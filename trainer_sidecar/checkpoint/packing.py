@@ -1,0 +1,165 @@
+"""An object's state as two parts: its tensors, and a pickle of everything around them.
+
+The pickle keeps the state's exact structure, so restoring needs no template of it: an optimizer that has not stepped
+yet, or a list that has grown, comes back as it was saved.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol, TypedDict
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from trainer_sidecar.checkpoint.tensors import from_bytes, to_bytes
+
+PICKLE_PROTOCOL = 5
+
+Place = tuple[Any, ...]  # the keys and indices that lead to a value in a state dict
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+# What is stored is made of built-in types, so that the format does not depend on the names of classes here.
+class TensorRecord(TypedDict):
+    key: str  # in the torch.distributed.checkpoint files
+    place: Place
+    shape: tuple[int, ...]
+    dtype: str
+    device: str
+    shard_dims: list[int | None] | None  # of a DTensor, for each dimension of its mesh
+
+
+class Entry(TypedDict):
+    tensors: list[TensorRecord]
+    pickle: bytes  # a tensor in it is a persistent id: its index in `tensors`, or a scalar's (dtype, device, bytes)
+    optimizer: tuple[str, list[list[tuple[int, ...]]]] | None  # see `optimizer_outline`
+
+
+def unwrap(holder: Any) -> Any:
+    """Look through DDP and torch.compile, so that a checkpoint fits the model with or without them."""
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+    while True:
+        if isinstance(holder, DistributedDataParallel):
+            holder = holder.module
+        elif dynamo and isinstance(holder, dynamo.OptimizedModule):
+            holder = holder._orig_mod
+        else:
+            return holder
+
+
+def tensors_in(value: Any, place: Place = ()) -> Iterator[tuple[Place, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield place, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from tensors_in(item, (*place, key if type(key) in (str, int) else str(key)))
+    elif isinstance(value, (list, tuple)):
+        for index, item in enumerate(value):
+            yield from tensors_in(item, (*place, index))
+
+
+def optimizer_outline(holder: object) -> tuple[str, list[list[tuple[int, ...]]]] | None:
+    """An optimizer's class and the shapes of each group's parameters, since its state names neither."""
+    if not isinstance(holder, torch.optim.Optimizer):
+        return None
+    return type(holder).__name__, [[tuple(each.shape) for each in group["params"]] for group in holder.param_groups]
+
+
+def owning_parameter(parameters: Sequence[torch.Tensor], place: Place) -> torch.Tensor | None:
+    """The parameter to which the optimizer state at `place` belongs."""
+    if len(place) > 2 and place[0] == "state" and isinstance(place[1], int) and place[1] < len(parameters):
+        return parameters[place[1]]
+    return None
+
+
+def optimized_parameters(holder: object) -> list[torch.Tensor]:
+    if not isinstance(holder, torch.optim.Optimizer):
+        return []
+    return [parameter for group in holder.param_groups for parameter in group["params"]]
+
+
+def pack(name: str, holder: Stateful, taken: dict[str, torch.Tensor]) -> Entry:
+    """Take the state of `holder`, and add its tensors to `taken`, by key."""
+    state = holder.state_dict()
+    places = {id(tensor): place for place, tensor in tensors_in(state)}
+    records: list[TensorRecord] = []
+    indices: dict[int, int] = {}
+    is_module = isinstance(holder, torch.nn.Module)
+
+    class Packer(pickle.Pickler):
+        def persistent_id(self, value: Any) -> Any:
+            if not is_dense_tensor(value):
+                return None
+            if value.dim() == 0 and not is_module and not isinstance(value, DTensor):
+                return _dtype_name(value), value.device.type, to_bytes(value)  # too small to be worth a key
+            if id(value) not in indices:
+                indices[id(value)] = len(records)
+                place = places.get(id(value), (f"#{len(records)}",))
+                key = ".".join(map(str, (name, *place)))
+                while key in taken:
+                    key += "+"
+                taken[key] = value
+                records.append(_record(key, place, value))
+            return indices[id(value)]
+
+    buffer = io.BytesIO()
+    Packer(buffer, PICKLE_PROTOCOL).dump(state)
+    return Entry(tensors=records, pickle=buffer.getvalue(), optimizer=optimizer_outline(holder))
+
+
+def unpack(entry: Entry, tensors: Sequence[torch.Tensor], accelerator: torch.device | None) -> Any:
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, reference: Any) -> torch.Tensor:
+            if isinstance(reference, int):
+                return tensors[reference]
+            dtype, device, content = reference
+            return from_bytes(content, getattr(torch, dtype)).reshape(()).to(device_for(device, accelerator))
+
+    return Unpacker(io.BytesIO(entry["pickle"])).load()
+
+
+def accelerator_of(state: Mapping[str, Stateful]) -> torch.device | None:
+    """The device on which this rank trains, unless that is the CPU."""
+    for holder in state.values():
+        for parameter in holder.parameters() if isinstance(holder, torch.nn.Module) else optimized_parameters(holder):
+            if parameter.device.type not in ("cpu", "meta"):
+                return parameter.device
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
+
+
+def device_for(saved_type: str, accelerator: torch.device | None) -> torch.device:
+    if saved_type == "cuda" and accelerator is None and torch.cuda.is_available():
+        return torch.device("cuda")
+    return torch.device("cpu") if saved_type == "cpu" or accelerator is None else accelerator
+
+
+def is_dense_tensor(value: object) -> bool:
+    """Sparse and quantized tensors, and other subclasses, are left to their own pickling."""
+    if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, torch.nn.Parameter, DTensor):
+        return False
+    return value.layout == torch.strided and not (value.is_quantized or value.is_nested or value.is_meta)
+
+
+def _dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _record(key: str, place: Place, tensor: torch.Tensor) -> TensorRecord:
+    shard_dims = [getattr(each, "dim", None) for each in tensor.placements] if isinstance(tensor, DTensor) else None
+    return TensorRecord(
+        key=key,
+        place=place,
+        shape=tuple(tensor.shape),
+        dtype=_dtype_name(tensor),
+        device=tensor.device.type,
+        shard_dims=shard_dims,
+    )

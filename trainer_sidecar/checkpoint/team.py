@@ -1,0 +1,111 @@
+"""The ranks as one team, on a gloo group of their own, so that nothing here interleaves with training's collectives."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from trainer_sidecar.checkpoint.errors import describe
+
+Report = TypeVar("Report")
+Answer = TypeVar("Answer")
+
+
+class RankError(Exception):
+    """Work failed on `rank`. Every rank raises this at the same point, so they are still in step."""
+
+    def __init__(self, rank: int, kind: type[Exception], reason: str) -> None:
+        super().__init__(f"{reason} (on rank {rank})")
+        self.kind = kind
+        self.reason = reason
+
+
+@dataclass(frozen=True)
+class _Failure:
+    rank: int
+    kind: type[Exception]
+    reason: str
+
+
+def has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def world_size() -> int:
+    return dist.get_world_size() if has_process_group() else 1
+
+
+class Team:
+    """Creating one is a collective call. Without a process group, the team is this process alone."""
+
+    def __init__(self) -> None:
+        self.size = world_size()
+        self.rank = dist.get_rank() if self.size > 1 else 0
+        self._world = dist.group.WORLD if self.size > 1 else None
+        self._group: Any = dist.new_group(backend="gloo") if self.size > 1 else None
+
+    @property
+    def is_connected(self) -> bool:
+        """False once the script has destroyed its process group."""
+        return self.size == 1 or (self._group is not None and dist.group.WORLD is self._world)
+
+    def exchange(self, work: Callable[[], Report], decide: Callable[[list[Report]], Sequence[Answer]]) -> Answer:
+        """Every rank does `work`; rank 0 turns the reports into one answer for each rank."""
+        cause: Exception | None = None
+
+        def attempt(function: Callable[..., Any], *arguments: Any) -> Any:
+            nonlocal cause
+            try:
+                return function(*arguments)
+            except Exception as error:
+                cause = error
+                return _Failure(self.rank, _portable_type(error), describe(error))
+
+        report = attempt(work)
+        if self.rank == 0:
+            reports = [report, *(self._receive(peer) for peer in range(1, self.size))]
+            failure = next((each for each in reports if isinstance(each, _Failure)), None)
+            answers = failure or attempt(decide, reports)
+            if isinstance(answers, _Failure):
+                answers = [answers] * self.size
+            for peer in range(1, self.size):
+                self._send(answers[peer], peer)
+            answer = answers[0]
+        else:
+            self._send(report, 0)
+            answer = self._receive(0)
+        if isinstance(answer, _Failure):
+            raise RankError(answer.rank, answer.kind, answer.reason) from cause
+        return answer  # type: ignore[no-any-return]
+
+    def agree(self, work: Callable[[], Report], decide: Callable[[list[Report]], Answer]) -> Answer:
+        """Like `exchange`, with one answer for all."""
+        return self.exchange(work, lambda reports: [decide(reports)] * self.size)
+
+    def close(self) -> None:
+        if self._group is not None and self.is_connected:
+            dist.destroy_process_group(self._group)
+        self._group = self._world = None
+
+    # torch's object collectives need numpy, and pad every rank's message to the longest.
+    def _send(self, message: object, peer: int) -> None:
+        payload = torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
+        self._group.send([torch.tensor([len(payload)], device="cpu")], peer, 0).wait()
+        self._group.send([payload], peer, 0).wait()
+
+    def _receive(self, peer: int) -> Any:
+        length = torch.zeros(1, dtype=torch.int64, device="cpu")
+        self._group.recv([length], peer, 0).wait()
+        payload = bytearray(int(length))
+        self._group.recv([torch.frombuffer(payload, dtype=torch.uint8)], peer, 0).wait()
+        return pickle.loads(payload)
+
+
+def _portable_type(error: Exception) -> type[Exception]:
+    """The nearest class that every rank is sure to be able to unpickle."""
+    return next(kind for kind in type(error).__mro__ if kind.__module__ in ("builtins", describe.__module__))

@@ -1,0 +1,86 @@
+"""Tensors to and from a folder, in the format of torch.distributed.checkpoint.
+
+Its planners, writer and reader are driven from here rather than by its `save` and `load`, whose collectives need numpy
+and would add rounds of their own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.planner import SavePlan
+from torch.distributed.checkpoint.storage import WriteResult
+
+from trainer_sidecar.checkpoint import files
+from trainer_sidecar.checkpoint.manifest import FileRecord
+
+
+def to_bytes(tensor: torch.Tensor) -> bytes:
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return bytes((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())) if dense.nbytes else b""
+
+
+def from_bytes(content: bytes, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    return torch.frombuffer(bytearray(content), dtype=dtype).clone()
+
+
+class _SummingFileSystem(FileSystem):
+    """Records checksums, and writes `.metadata` under its own name: the manifest is what commits."""
+
+    def __init__(self, records: list[FileRecord]) -> None:
+        self._records = records
+
+    @contextlib.contextmanager
+    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Generator[Any, None, None]:
+        with files.create(Path(os.fspath(path).removesuffix(".tmp")), self._records) as stream:
+            yield stream
+
+    def exists(self, path: str | os.PathLike[str]) -> bool:
+        return False  # the folder is new
+
+    def rename(self, path: str | os.PathLike[str], new_path: str | os.PathLike[str]) -> None:
+        """The file already has its final name."""
+
+
+class TensorWriter:
+    """One rank's part in a save. `plan_all` and `finish` are for rank 0. A key held by several is written once."""
+
+    def __init__(self, folder: Path, rank: int, records: list[FileRecord]) -> None:
+        self._is_coordinator = rank == 0
+        self._planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self._writer = FileSystemWriter(folder, sync_files=False)  # `files.create` syncs
+        self._writer.fs = _SummingFileSystem(records)
+
+    def plan(self, tensors: dict[str, Any]) -> SavePlan:
+        self._planner.set_up_planner(tensors, is_coordinator=self._is_coordinator)
+        self._writer.set_up_storage_writer(self._is_coordinator)
+        return self._writer.prepare_local_plan(self._planner.create_local_plan())
+
+    def plan_all(self, plans: list[SavePlan]) -> list[SavePlan]:
+        plans, self._metadata = self._planner.create_global_plan(plans)
+        return self._writer.prepare_global_plan(plans)
+
+    def write(self, plan: SavePlan) -> list[WriteResult]:
+        return self._writer.write_data(self._planner.finish_plan(plan), self._planner).wait()
+
+    def finish(self, results: list[list[WriteResult]]) -> None:
+        self._writer.finish(self._metadata, results)
+
+
+def read_into(tensors: dict[str, Any], folder: Path) -> None:
+    """Fill each tensor, or this rank's shard of it, from the key of its name. No other rank is involved."""
+    reader = FileSystemReader(folder)
+    metadata = reader.read_metadata()
+    reader.set_up_storage_reader(metadata, False)
+    planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    planner.set_up_planner(tensors, metadata)
+    with torch.no_grad():
+        reader.read_data(planner.create_local_plan(), planner).wait()
