@@ -13,6 +13,7 @@ from pathlib import Path
 from rtj.sandbox import debian
 from rtj.sandbox.commands import last_lines, run
 from rtj.sandbox.errors import SandboxError
+from rtj.sandbox.layout import INNER_PROGRAMS
 
 CONDA_PINS = (
     "kubernetes-server==1.34.3",
@@ -87,7 +88,14 @@ def _install_conda_packages(prefix: Path) -> None:
             gateway=rattler.Gateway(cache_dir=downloads / "index"),
             virtual_packages=rattler.VirtualPackage.detect(),
         )
-        await rattler.install(records, prefix, cache_dir=downloads / "packages", show_progress=sys.stderr.isatty())
+        await rattler.install(
+            records,
+            prefix,
+            # runc has its libraries' path written into it, and runs only inside the sandbox.
+            alternative_target_prefix=INNER_PROGRAMS / "conda",
+            cache_dir=downloads / "packages",
+            show_progress=sys.stderr.isatty(),
+        )
 
     with tempfile.TemporaryDirectory(dir=prefix.parent, ignore_cleanup_errors=True) as downloads:
         asyncio.run(install(Path(downloads)))
