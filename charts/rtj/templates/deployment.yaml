@@ -1,0 +1,71 @@
+{{- $sidecar := dict "image" (include "rtj.image" .) "operator_url" (printf "https://%s" (include "rtj.host" .)) }}
+{{- $_ := set $sidecar "image_pull_policy" .Values.image.pullPolicy }}
+{{- $_ := set $sidecar "image_pull_secrets" .Values.imagePullSecrets }}
+{{- $_ := set $sidecar "resources" .Values.sidecar.resources }}
+{{- $policy := dict "handover_seconds" .Values.handoverSeconds "status_seconds" .Values.statusIntervalSeconds }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "rtj.metadata" . | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+spec:
+  replicas: 1
+  strategy: {type: Recreate}  # one operator at a time; training goes on without any
+  selector:
+    matchLabels:
+      {{- include "rtj.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "rtj.selector" . | nindent 8 }}
+      annotations:
+        rtj.dev/tls-checksum: {{ include "rtj.tls" . | sha256sum }}
+        {{- with .Values.podAnnotations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+    spec:
+      serviceAccountName: rtj
+      terminationGracePeriodSeconds: 10
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: operator
+          image: {{ include "rtj.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [python, -m, rtj.control]
+          env:
+            - {name: RTJ_SIDECAR, value: {{ toJson $sidecar | quote }}}
+            - {name: RTJ_POLICY, value: {{ toJson $policy | quote }}}
+          ports:
+            - {name: https, containerPort: 8443}
+          # The port opens once the cache is filled.
+          startupProbe:
+            httpGet: {scheme: HTTPS, port: https, path: /healthz}
+            periodSeconds: 1
+            failureThreshold: 300
+          readinessProbe:
+            httpGet: {scheme: HTTPS, port: https, path: /healthz}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {scheme: HTTPS, port: https, path: /healthz}
+            periodSeconds: 10
+            timeoutSeconds: 5
+          resources: {{ toJson .Values.resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: tls, mountPath: /etc/rtj/tls, readOnly: true}
+      volumes:
+        - name: tls
+          secret: {secretName: rtj}
+      {{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+      {{- with get $.Values $key }}
+      {{ $key }}: {{ toJson . }}
+      {{- end }}
+      {{- end }}

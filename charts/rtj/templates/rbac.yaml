@@ -1,0 +1,37 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "rtj.metadata" . | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "rtj.metadata" . | nindent 2 }}
+rules:
+  - apiGroups: [rtj.dev]
+    resources: [resilienttrainingjobs]
+    verbs: [get, list, watch, delete]  # delete is for ttlSecondsAfterFinished
+  - apiGroups: [rtj.dev]
+    resources: [resilienttrainingjobs/status]
+    verbs: [update]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch, create, delete]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "rtj.metadata" . | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: rtj}
+subjects:
+  - {kind: ServiceAccount, name: rtj, namespace: {{ .Release.Namespace | quote }}}

@@ -1,0 +1,31 @@
+# The operator and the sidecars run this one image. Build it from the Dockerfile and push it where your nodes can pull.
+image:
+  repository: rtj
+  tag: ""  # defaults to the chart's appVersion
+  pullPolicy: IfNotPresent
+
+# Also put on training pods, for the sidecar, so Secrets of these names must be in the jobs' namespaces too.
+imagePullSecrets: []
+
+# The longest that a pod under notice of preemption trains on while its replacement warms up. Raise it only if every
+# notice in your cluster is well above it: GKE Spot gives 15 s.
+handoverSeconds: 8
+
+# How often a job's step and goodput are written to its status. Anything else is written at once.
+statusIntervalSeconds: 5
+
+sidecar:
+  # To keep a Guaranteed pod Guaranteed, make the limits equal to the requests. A low CPU limit slows each start.
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+    limits: {memory: 256Mi}
+
+# For the operator's own pod. Keep it off preemptible nodes.
+resources:
+  requests: {cpu: 100m, memory: 256Mi}
+  limits: {memory: 1Gi}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+priorityClassName: ""
+podAnnotations: {}

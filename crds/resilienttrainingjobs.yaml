@@ -1,0 +1,435 @@
+# Generated from operator/rtj/api by `make crd`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: resilienttrainingjobs.rtj.dev
+spec:
+  group: rtj.dev
+  scope: Namespaced
+  names:
+    kind: ResilientTrainingJob
+    plural: resilienttrainingjobs
+    singular: resilienttrainingjob
+    shortNames:
+    - rtj
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Size
+      type: integer
+      jsonPath: .status.replicas
+    - name: Step
+      type: integer
+      jsonPath: .status.step
+    - name: Restarts
+      type: integer
+      jsonPath: .status.restartsCounted
+    - name: Goodput
+      type: number
+      jsonPath: .status.goodput
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    subresources:
+      status: {}
+      scale:
+        specReplicasPath: .spec.replicas
+        statusReplicasPath: .status.replicas
+        labelSelectorPath: .status.selector
+    schema:
+      openAPIV3Schema:
+        description: A distributed PyTorch training run that is kept going through crashes and preemptions.
+        type: object
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+            properties:
+              name:
+                type: string
+                maxLength: 63
+          spec:
+            description: What to train, and how to keep it training.
+            properties:
+              replicas:
+                description: The number of pods. A change makes a running job save and go on at the new size.
+                maximum: 10000
+                minimum: 1
+                type: integer
+              nprocPerNode:
+                description: 'Ranks per pod. auto is the trainer''s GPUs, else its Neuron cores, else 1. A flag to torchrun
+                  overrides it. Default: auto.'
+                x-kubernetes-int-or-string: true
+                x-kubernetes-validations:
+                - message: must be auto, or a number from 1 to 1024
+                  rule: 'type(self) == string ? self == ''auto'' : self >= 1 && self <= 1024'
+              suspend:
+                description: 'Save, then give the pods back until this is false again. Default: false.'
+                type: boolean
+              launcher:
+                properties:
+                  kind:
+                    description: 'Auto runs `python script.py` once per rank, and any other command once per pod. Default:
+                      Auto.'
+                    type: string
+                    enum:
+                    - Auto
+                  warmStart:
+                    description: 'Fork ranks from a process that has already imported torch. Default: true.'
+                    type: boolean
+                type: object
+                description: How the command becomes ranks.
+              checkpoint:
+                properties:
+                  path:
+                    maxLength: 1024
+                    pattern: ^/
+                    type: string
+                    description: A folder on a volume that every pod mounts, for this job alone. Without one, rtj saves nothing.
+                  interval:
+                    description: 'The time between saves, such as 90s, 10m or 1h. auto derives it from what a save costs.
+                      Default: auto.'
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be auto, or a duration above zero such as 90s, 10m or 1h
+                      rule: self == 'auto' || (self.matches(r'^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$') && self.matches('[1-9]'))
+                  keep:
+                    description: 'How many of the newest checkpoints to keep. Default: 3.'
+                    maximum: 10000
+                    minimum: 1
+                    type: integer
+                type: object
+                description: Where and how often `Training` saves.
+              preemption:
+                properties:
+                  signal:
+                    description: 'The signal that asks a rank to save and stop. Default: SIGTERM.'
+                    enum:
+                    - SIGTERM
+                    - SIGUSR1
+                    - SIGUSR2
+                    - SIGINT
+                    - SIGHUP
+                    type: string
+                type: object
+                description: What the ranks get when a pod is about to be taken away.
+              runPolicy:
+                properties:
+                  backoffLimit:
+                    description: 'How many restarts after crashes the job may have. Preemptions are free. Default: 3.'
+                    maximum: 1000000
+                    minimum: 0
+                    type: integer
+                  cleanPodPolicy:
+                    description: 'Which pods to delete when the job ends. Running deletes those that don''t exit, and keeps
+                      the others'' logs. Default: Running.'
+                    enum:
+                    - None
+                    - Running
+                    - All
+                    type: string
+                  activeDeadlineSeconds:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: Save and fail the job this long after it was created or last resumed.
+                  ttlSecondsAfterFinished:
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    description: Delete the job and its pods this long after it ends. Checkpoints stay.
+                type: object
+                description: When the job ends, and what is left of it.
+              template:
+                description: The pod to run. rtj adds its sidecar and sets restartPolicy to Never; the grace period defaults
+                  to 120 s.
+                properties:
+                  spec:
+                    description: A pod spec, as in `kubectl explain pod.spec`.
+                    properties:
+                      containers:
+                        description: The container named trainer, or the only one, is the one that trains.
+                        items:
+                          properties:
+                            name:
+                              description: The container's name.
+                              maxLength: 63
+                              type: string
+                            command:
+                              description: 'What to run: `python train.py`, torchrun, or any command that reaches torchrun.'
+                              items:
+                                type: string
+                              type: array
+                          required:
+                          - name
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 64
+                        minItems: 1
+                        type: array
+                        x-kubernetes-validations:
+                        - message: with several containers, the one that trains must be named trainer
+                          rule: size(self) == 1 || self.exists(c, c.name == 'trainer')
+                        - message: 'the trainer container must name its command: rtj can''t see an image''s entrypoint'
+                          rule: self.all(c, (size(self) > 1 && c.name != 'trainer') || (has(c.command) && size(c.command)
+                            > 0))
+                    required:
+                    - containers
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                required:
+                - spec
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+            required:
+            - replicas
+            - template
+            type: object
+            x-kubernetes-validations:
+            - rule: oldSelf.?suspend.orValue(false) || self.?suspend.orValue(false) || self.template == oldSelf.template
+              fieldPath: .template
+              message: can be changed only while the job is suspended
+            - rule: 'oldSelf.?suspend.orValue(false) || self.?suspend.orValue(false) || (has(self.nprocPerNode) ? self.nprocPerNode
+                : dyn(''auto'')) == (has(oldSelf.nprocPerNode) ? oldSelf.nprocPerNode : dyn(''auto''))'
+              fieldPath: .nprocPerNode
+              message: can be changed only while the job is suspended
+            - rule: oldSelf.?suspend.orValue(false) || self.?suspend.orValue(false) || self.?launcher.?warmStart.orValue(true)
+                == oldSelf.?launcher.?warmStart.orValue(true)
+              fieldPath: .launcher.warmStart
+              message: can be changed only while the job is suspended
+            - rule: oldSelf.?suspend.orValue(false) || self.?suspend.orValue(false) || self.?checkpoint.?path.orValue('')
+                == oldSelf.?checkpoint.?path.orValue('')
+              fieldPath: .checkpoint.path
+              message: can be changed only while the job is suspended
+          status:
+            description: How the job stands, and what has happened to it.
+            properties:
+              phase:
+                enum:
+                - Pending
+                - Running
+                - Restarting
+                - Suspended
+                - Succeeded
+                - Failed
+                type: string
+                description: Where the job stands.
+              conditions:
+                description: One for each phase that the job has been in, for `kubectl wait --for=condition=...`.
+                items:
+                  properties:
+                    type:
+                      description: The name of a phase.
+                      type: string
+                    status:
+                      description: Whether the job is in that phase.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      type: string
+                    reason:
+                      description: Why it entered the phase, in one word.
+                      type: string
+                    message:
+                      description: The same, in a sentence.
+                      type: string
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      format: date-time
+                      type: string
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  type: object
+                type: array
+              attempt:
+                description: The number of the newest attempt, from 1. Each start of the ranks is an attempt.
+                type: integer
+              replicas:
+                description: The number of pods that are training.
+                type: integer
+              selector:
+                type: string
+                description: The label selector of the job's pods.
+              step:
+                type: integer
+                description: The number of finished steps, for scripts that use `Training`.
+              checkpointStep:
+                type: integer
+                description: The step of the newest checkpoint that the job saved or resumed from.
+              goodput:
+                type: number
+                description: 'From 0 to 1: the kept steps at the healthy step time, over the time since pods first ran, suspensions
+                  aside.'
+              restartsCounted:
+                description: The restarts that count against backoffLimit.
+                type: integer
+              incidents:
+                description: The last 20 incidents, oldest first.
+                items:
+                  properties:
+                    time:
+                      description: When the operator acted on it.
+                      format: date-time
+                      type: string
+                    kind:
+                      enum:
+                      - Crash
+                      - Preemption
+                      - Rescale
+                      type: string
+                      description: What happened. Only a Crash counts against backoffLimit.
+                    rank:
+                      type: integer
+                      description: The rank that failed first, or the first rank of the pod that was hit.
+                    node:
+                      type: string
+                      description: That rank's node.
+                    exitCode:
+                      type: integer
+                      description: 'That rank''s exit code: 128 + N for signal N.'
+                    message:
+                      description: What was seen, with the end of a failed rank's stderr.
+                      type: string
+                    action:
+                      enum:
+                      - Restart
+                      - Replace
+                      - Fail
+                      type: string
+                      description: Restart in the same pods, Replace a pod, or Fail the job.
+                    stepsLost:
+                      type: integer
+                      description: Finished steps that had to be done again. Set once training goes on, for scripts that use
+                        `Training`.
+                    downtimeSeconds:
+                      type: number
+                      description: From the last finished step to the next. Without `Training`, from the ranks' end to their
+                        start.
+                  required:
+                  - time
+                  - kind
+                  - message
+                  - action
+                  type: object
+                type: array
+              startTime:
+                format: date-time
+                type: string
+                description: When the job was created or last resumed.
+              completionTime:
+                format: date-time
+                type: string
+                description: When the job succeeded or failed.
+              updateTime:
+                format: date-time
+                type: string
+                description: When this status was written.
+              current:
+                properties:
+                  state:
+                    enum:
+                    - Live
+                    - Finished
+                    - Ended
+                    type: string
+                    description: Live while its ranks may run; then Finished, if they all trained to the end, or Ended.
+                  size:
+                    description: Its number of pods.
+                    type: integer
+                  masterAddr:
+                    description: The address of its store.
+                    type: string
+                  masterPort:
+                    description: The port of its store.
+                    type: integer
+                  noticeTime:
+                    format: date-time
+                    type: string
+                    description: Since when a pod has been under notice of preemption.
+                  troubleTime:
+                    format: date-time
+                    type: string
+                    description: Since when ranks have been down with no culprit in sight.
+                  stop:
+                    properties:
+                      incident:
+                        description: Whether the stop belongs to the newest incident.
+                        type: boolean
+                      deadline:
+                        description: When the ranks are killed, saved or not.
+                        format: date-time
+                        type: string
+                    required:
+                    - incident
+                    - deadline
+                    type: object
+                    description: Set once the ranks have been asked to save and stop.
+                required:
+                - state
+                - size
+                - masterAddr
+                - masterPort
+                type: object
+                description: The operator's record of the newest attempt.
+              handsOff:
+                description: Whether the command has been seen to reach torchrun.
+                type: boolean
+              stagesDone:
+                description: How many of the command's calls of torchrun have finished on every pod.
+                type: integer
+              recovery:
+                properties:
+                  attempt:
+                    description: The attempt that the incident ended.
+                    type: integer
+                  since:
+                    description: When training paused.
+                    format: date-time
+                    type: string
+                  step:
+                    type: integer
+                    description: The step that it had reached.
+                required:
+                - attempt
+                - since
+                type: object
+                description: Set from an incident until training goes on.
+              ledger:
+                properties:
+                  since:
+                    format: date-time
+                    type: string
+                    description: Since when wall time has been counting.
+                  earlierSeconds:
+                    description: The wall time before the last suspension.
+                    type: number
+                  baseStep:
+                    type: integer
+                    description: The step from which steps are valued at stepSeconds.
+                  baseSeconds:
+                    description: The value of the steps kept at earlier sizes.
+                    type: number
+                  stepSeconds:
+                    type: number
+                    description: 'The healthy step time: the lowest running median seen at this size.'
+                  stepSamples:
+                    description: How many steps that median is of.
+                    type: integer
+                type: object
+                description: What goodput is computed from.
+            type: object

@@ -1,0 +1,35 @@
+"""What the spec and status models have in common."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, WithJsonSchema
+from pydantic.alias_generators import to_camel
+
+Json = dict[str, Any]
+
+
+class Model(BaseModel):
+    """Fields are camelCase on the wire, and their docstrings are what `kubectl explain` shows."""
+
+    model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, use_attribute_docstrings=True)
+
+    def to_json(self) -> Json:
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+def parse_time(value: str | float) -> float:
+    return datetime.fromisoformat(value).timestamp() if isinstance(value, str) else value
+
+
+def format_time(seconds: float) -> str:
+    return datetime.fromtimestamp(round(seconds, 3), UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+# Unix time in Python, RFC 3339 on the wire.
+Timestamp = Annotated[
+    float,
+    BeforeValidator(parse_time),
+    PlainSerializer(format_time),
+    WithJsonSchema({"type": "string", "format": "date-time"}),
+]

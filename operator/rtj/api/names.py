@@ -1,0 +1,36 @@
+"""The names that rtj puts on Kubernetes objects."""
+
+import hashlib
+
+GROUP = "rtj.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+KIND = "ResilientTrainingJob"
+PLURAL = "resilienttrainingjobs"
+
+JOB_NAME_LABEL = f"{GROUP}/job-name"
+NODE_RANK_LABEL = f"{GROUP}/node-rank"
+FIRST_ATTEMPT_LABEL = f"{GROUP}/first-attempt"  # the attempt that the pod was made for
+TEMPLATE_HASH_LABEL = f"{GROUP}/template-hash"
+AVOIDED_NODES_ANNOTATION = f"{GROUP}/avoided-nodes"
+OPERATOR_CA_ANNOTATION = f"{GROUP}/operator-ca"
+SAVE_REQUEST_ANNOTATION = f"{GROUP}/save-request"  # on a job: each new value asks for a checkpoint
+
+TRAINER_CONTAINER = "trainer"
+SIDECAR_CONTAINER = "rtj-sidecar"
+
+MAX_JOB_NAME_LENGTH = 63  # it is a label's value
+MAX_REPLICAS = 10_000
+
+
+def digest(*parts: object, length: int = 10) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:length]
+
+
+def pod_name(job_name: str, job_uid: str, node_rank: int, first_attempt: int, retry: int) -> str:
+    """Return a name that a repeated request repeats, and a replacement does not.
+
+    It fits a host name whole: NCCL takes two pods with one host name for one machine.
+    """
+    stem = job_name.replace(".", "-")[:52].rstrip("-")
+    return f"{stem}-{node_rank}-{digest(job_uid, first_attempt, retry, length=5)}"

@@ -1,0 +1,134 @@
+"""The little that rtj needs of jobs, pods and nodes, read from their JSON."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+from rtj.api import names
+from rtj.api.model import Json, parse_time
+from rtj.api.spec import JobSpec
+from rtj.api.status import JobStatus
+
+
+@dataclass(frozen=True)
+class Job:
+    namespace: str
+    name: str
+    uid: str
+    spec: JobSpec
+    status: JobStatus = field(default_factory=JobStatus)
+    deleting: bool = False
+    save_request: str = ""
+
+    @classmethod
+    def from_json(cls, body: Json) -> Self:
+        metadata = body["metadata"]
+        return cls(
+            namespace=metadata["namespace"],
+            name=metadata["name"],
+            uid=metadata.get("uid", ""),
+            spec=JobSpec.model_validate(body["spec"]),
+            status=JobStatus.model_validate(body.get("status", {})),
+            deleting="deletionTimestamp" in metadata,
+            save_request=metadata.get("annotations", {}).get(names.SAVE_REQUEST_ANNOTATION, "")[:256],
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    """How a pod's trainer container ended, or how the pod ended without it."""
+
+    exit_code: int | None = None
+    reason: str = ""
+    message: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    namespace: str
+    name: str
+    uid: str
+    job_uid: str
+    node_rank: int
+    first_attempt: int
+    template_hash: str
+    created_at: float
+    node: str | None = None
+    ip: str | None = None
+    avoided_nodes: frozenset[str] = frozenset()
+    kill_time: float | None = None  # set on a pod that is being deleted: the end of its grace period
+    disruption: str | None = None  # the reason of its DisruptionTarget condition
+    ending: Ending | None = None
+    all_ended: bool = False  # no container is left running
+
+    @property
+    def deleting(self) -> bool:
+        return self.kill_time is not None
+
+    @classmethod
+    def from_json(cls, body: Json) -> Self | None:
+        """Return None for a pod that rtj did not make."""
+        metadata, status = body["metadata"], body.get("status", {})
+        labels = metadata.get("labels", {})
+        owners = [owner["uid"] for owner in metadata.get("ownerReferences", []) if owner["kind"] == names.KIND]
+        numbers = [labels.get(name, "") for name in (names.NODE_RANK_LABEL, names.FIRST_ATTEMPT_LABEL)]
+        if not owners or not all(number.isdecimal() for number in numbers):
+            return None
+        conditions = {item["type"]: item for item in status.get("conditions", []) if item["status"] == "True"}
+        avoided = metadata.get("annotations", {}).get(names.AVOIDED_NODES_ANNOTATION, "")
+        return cls(
+            namespace=metadata["namespace"],
+            name=metadata["name"],
+            uid=metadata["uid"],
+            job_uid=owners[0],
+            node_rank=int(numbers[0]),
+            first_attempt=int(numbers[1]),
+            template_hash=labels.get(names.TEMPLATE_HASH_LABEL, ""),
+            created_at=parse_time(metadata["creationTimestamp"]),
+            node=body["spec"].get("nodeName"),
+            ip=status.get("podIP"),
+            avoided_nodes=frozenset(avoided.split()),
+            kill_time=parse_time(metadata["deletionTimestamp"]) if "deletionTimestamp" in metadata else None,
+            disruption=conditions.get("DisruptionTarget", {}).get("reason"),
+            ending=_ending(body),
+            all_ended=status.get("phase") in ("Succeeded", "Failed"),
+        )
+
+
+def _ending(pod: Json) -> Ending | None:
+    status = pod.get("status", {})
+    containers = status.get("containerStatuses", [])
+    trainer = [item for item in containers if len(containers) == 1 or item["name"] == names.TRAINER_CONTAINER]
+    exits = _exits(trainer)
+    if not exits and status.get("phase") not in ("Succeeded", "Failed"):
+        return None
+    inits = [item for item in status.get("initContainerStatuses", []) if item["name"] != names.SIDECAR_CONTAINER]
+    exits += [{**item, "reason": "InitContainerError"} for item in _exits(inits) if item["exitCode"]]
+    first = exits[0] if exits else {}
+    # The pod's own reason, such as Evicted, explains its containers' exits.
+    return Ending(
+        exit_code=first.get("exitCode"),
+        reason=status.get("reason") or first.get("reason", ""),
+        message=status.get("message") or first.get("message", ""),
+    )
+
+
+def _exits(container_statuses: list[Json]) -> list[Json]:
+    return [item["state"]["terminated"] for item in container_statuses if "terminated" in item.get("state", {})]
+
+
+@dataclass(frozen=True, slots=True)
+class Taint:
+    key: str
+    value: str = ""
+    effect: str = "NoSchedule"
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    name: str
+    taints: tuple[Taint, ...]
+
+    @classmethod
+    def from_json(cls, body: Json) -> Self:
+        taints = body.get("spec", {}).get("taints", [])
+        return cls(body["metadata"]["name"], tuple(Taint(t["key"], t.get("value", ""), t["effect"]) for t in taints))

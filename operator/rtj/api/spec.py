@@ -1,0 +1,184 @@
+"""The spec of a ResilientTrainingJob. The defaults are applied by the operator, and are not stored."""
+
+import json
+from functools import cached_property
+from typing import Annotated, Literal
+
+from pydantic import Field, WithJsonSchema
+
+from rtj.api import names
+from rtj.api.model import Json, Model
+from trainer_sidecar.protocol import durations
+
+DEFAULT_GRACE_SECONDS = 120
+_MAX_SECONDS = 2**31 - 1
+
+# Ranks per device, in the order in which `nprocPerNode: auto` looks for them.
+_RANKS_PER_DEVICE = {"nvidia.com/gpu": 1, "amd.com/gpu": 1, "aws.amazon.com/neuroncore": 1, "aws.amazon.com/neuron": 2}
+
+_NPROC_SCHEMA: Json = {
+    "x-kubernetes-int-or-string": True,
+    "x-kubernetes-validations": [
+        {
+            "rule": "type(self) == string ? self == 'auto' : self >= 1 && self <= 1024",
+            "message": "must be auto, or a number from 1 to 1024",
+        }
+    ],
+}
+
+_INTERVAL_SCHEMA: Json = {
+    "type": "string",
+    "maxLength": 32,
+    "x-kubernetes-validations": [
+        {
+            "rule": f"self == 'auto' || (self.matches(r'{durations.PATTERN}') && self.matches('[1-9]'))",
+            "message": "must be auto, or a duration above zero such as 90s, 10m or 1h",
+        }
+    ],
+}
+
+# Only what the rules need is spelled out. The webhook has the cluster itself check the rest, so that every pod field of
+# every Kubernetes version is allowed, and no other.
+_OPEN_OBJECT: Json = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+_CONTAINERS_SCHEMA: Json = {
+    "description": "The container named trainer, or the only one, is the one that trains.",
+    "type": "array",
+    "minItems": 1,
+    "maxItems": 64,
+    "items": {
+        **_OPEN_OBJECT,
+        "required": ["name"],
+        "properties": {
+            "name": {"description": "The container's name.", "type": "string", "maxLength": 63},
+            "command": {
+                "description": "What to run: `python train.py`, torchrun, or any command that reaches torchrun.",
+                "type": "array",
+                "items": {"type": "string"},
+            },
+        },
+    },
+    "x-kubernetes-validations": [
+        {
+            "rule": "size(self) == 1 || self.exists(c, c.name == 'trainer')",
+            "message": "with several containers, the one that trains must be named trainer",
+        },
+        {
+            "rule": "self.all(c, (size(self) > 1 && c.name != 'trainer') || (has(c.command) && size(c.command) > 0))",
+            "message": "the trainer container must name its command: rtj can't see an image's entrypoint",
+        },
+    ],
+}
+_TEMPLATE_SCHEMA: Json = {
+    **_OPEN_OBJECT,
+    "required": ["spec"],
+    "properties": {
+        "spec": {
+            **_OPEN_OBJECT,
+            "description": "A pod spec, as in `kubectl explain pod.spec`.",
+            "required": ["containers"],
+            "properties": {"containers": _CONTAINERS_SCHEMA},
+        }
+    },
+}
+
+
+class Launcher(Model):
+    kind: Literal["Auto"] = "Auto"
+    """Auto runs `python script.py` once per rank, and any other command once per pod."""
+
+    warm_start: bool = True
+    """Fork ranks from a process that has already imported torch."""
+
+
+class Checkpoint(Model):
+    path: str | None = Field(None, pattern="^/", max_length=1024)
+    """A folder on a volume that every pod mounts, for this job alone. Without one, rtj saves nothing."""
+
+    interval: Annotated[str, WithJsonSchema(_INTERVAL_SCHEMA)] = "auto"
+    """The time between saves, such as 90s, 10m or 1h. auto derives it from what a save costs."""
+
+    keep: int = Field(3, ge=1, le=10_000)
+    """How many of the newest checkpoints to keep."""
+
+    @property
+    def interval_seconds(self) -> float | None:
+        return None if self.interval == "auto" else durations.parse_duration(self.interval)
+
+
+class Preemption(Model):
+    signal: Literal["SIGTERM", "SIGUSR1", "SIGUSR2", "SIGINT", "SIGHUP"] = "SIGTERM"
+    """The signal that asks a rank to save and stop."""
+
+
+class RunPolicy(Model):
+    backoff_limit: int = Field(3, ge=0, le=1_000_000)
+    """How many restarts after crashes the job may have. Preemptions are free."""
+
+    clean_pod_policy: Literal["None", "Running", "All"] = "Running"
+    """Which pods to delete when the job ends. Running deletes those that don't exit, and keeps the others' logs."""
+
+    active_deadline_seconds: int | None = Field(None, ge=1, le=_MAX_SECONDS)
+    """Save and fail the job this long after it was created or last resumed."""
+
+    ttl_seconds_after_finished: int | None = Field(None, ge=0, le=_MAX_SECONDS)
+    """Delete the job and its pods this long after it ends. Checkpoints stay."""
+
+
+class JobSpec(Model):
+    replicas: int = Field(ge=1, le=names.MAX_REPLICAS)
+    """The number of pods. A change makes a running job save and go on at the new size."""
+
+    nproc_per_node: Annotated[int | Literal["auto"], WithJsonSchema(_NPROC_SCHEMA)] = "auto"
+    """Ranks per pod. auto is the trainer's GPUs, else its Neuron cores, else 1. A flag to torchrun overrides it."""
+
+    suspend: bool = False
+    """Save, then give the pods back until this is false again."""
+
+    launcher: Launcher = Launcher()
+    """How the command becomes ranks."""
+
+    checkpoint: Checkpoint = Checkpoint()
+    """Where and how often `Training` saves."""
+
+    preemption: Preemption = Preemption()
+    """What the ranks get when a pod is about to be taken away."""
+
+    run_policy: RunPolicy = RunPolicy()
+    """When the job ends, and what is left of it."""
+
+    template: Annotated[Json, WithJsonSchema(_TEMPLATE_SCHEMA)]
+    """The pod to run. rtj adds its sidecar and sets restartPolicy to Never; the grace period defaults to 120 s."""
+
+    @property
+    def trainer_index(self) -> int:
+        containers = [container["name"] for container in self.template["spec"]["containers"]]
+        return containers.index(names.TRAINER_CONTAINER) if len(containers) > 1 else 0
+
+    @property
+    def trainer(self) -> Json:
+        trainer: Json = self.template["spec"]["containers"][self.trainer_index]
+        return trainer
+
+    @property
+    def grace_seconds(self) -> int:
+        seconds = self.template["spec"].get("terminationGracePeriodSeconds")
+        return seconds if isinstance(seconds, int) else DEFAULT_GRACE_SECONDS
+
+    @property
+    def ranks_per_pod(self) -> int:
+        if self.nproc_per_node != "auto":
+            return self.nproc_per_node
+        resources = self.trainer.get("resources") or {}
+        devices = {**(resources.get("requests") or {}), **(resources.get("limits") or {})}
+        counts = (int(devices[name]) * each for name, each in _RANKS_PER_DEVICE.items() if _is_count(devices.get(name)))
+        return next(filter(None, counts), 1)
+
+    @cached_property
+    def template_hash(self) -> str:
+        """Pods with another hash were made from an older spec. Defaults stay out of it, so an upgrade keeps it."""
+        launcher = self.launcher.model_dump(exclude_defaults=True)
+        return names.digest(json.dumps([self.template, launcher, self.nproc_per_node], sort_keys=True))
+
+
+def _is_count(quantity: object) -> bool:
+    return str(quantity).isdecimal()

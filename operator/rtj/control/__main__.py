@@ -1,0 +1,54 @@
+"""Wires the operator together and runs it."""
+
+import asyncio
+import logging
+import os
+
+from aiohttp import web
+
+from rtj.control.admission import Admission
+from rtj.control.cache import Cache
+from rtj.control.config import PORT, Config
+from rtj.control.events import Events
+from rtj.control.hub import Hub
+from rtj.control.kube import Kube
+from rtj.control.queue import WorkQueue
+from rtj.control.reconciler import Reconciler
+from rtj.control.watches import Watches
+from trainer_sidecar.protocol import places
+
+_MAX_REQUEST_BYTES = 8 * 1024 * 1024  # an admission review holds a job twice
+
+
+async def _healthy(request: web.Request) -> web.Response:
+    return web.Response(text="ok")
+
+
+async def _operate(config: Config) -> None:
+    api, queue = Kube.in_cluster(), WorkQueue()
+    cache, events = Cache(queue.mark), Events(api)
+    hub, watches = Hub(api, cache, events, queue.mark), Watches(api, cache)
+
+    await watches.resync()  # a pass over half a cache would take pods for lost
+    queue.start(Reconciler(api, cache, hub, events, config.sidecar, config.settings).run_pass)
+
+    app = web.Application(client_max_size=_MAX_REQUEST_BYTES)
+    app.router.add_get("/healthz", _healthy)
+    app.router.add_get(places.LINK_PATH, hub.serve)
+    app.router.add_post("/validate/{token}", Admission(api, config.sidecar, config.webhook_token).serve)
+    runner = web.AppRunner(app, access_log=None)
+    await runner.setup()
+    await web.TCPSite(runner, port=PORT, ssl_context=config.tls, backlog=4096).start()
+
+    for_ever = (watches.watch(), watches.resync_for_ever(), events.send_for_ever())
+    ended, _ = await asyncio.wait(map(asyncio.create_task, for_ever), return_when=asyncio.FIRST_COMPLETED)
+    ended.pop().result()
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger("kopf.objects").setLevel(logging.WARNING)  # or it logs every event that it handles
+    asyncio.run(_operate(Config.load(os.environ)))
+
+
+main()

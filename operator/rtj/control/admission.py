@@ -1,0 +1,68 @@
+"""The webhook that refuses a bad template at `kubectl apply`.
+
+It builds the job's pod and has the API server check that in a dry run, so the verdict is the cluster's own.
+"""
+
+import hmac
+import re
+
+from aiohttp import web
+
+from rtj.api import names
+from rtj.api.model import Json
+from rtj.api.objects import Job
+from rtj.control import kube
+from rtj.manifests.pod import Sidecar, build_pod
+from rtj.manifests.review import errors_in, warnings_about
+
+_UNDECODABLE = "cannot be handled as a Pod: "
+
+
+def explain_refusal(error: kube.ApiError) -> str | None:
+    """Put the refusal of a pod in terms of the job's template. Return None if the template is not what is wrong."""
+    if error.code == 422 and error.causes:
+        return "; ".join(f"spec.template.{cause.get('field', 'spec')}: {cause['message']}" for cause in error.causes)
+    if error.code == 400 and _UNDECODABLE in error.message:
+        detail = error.message.partition(_UNDECODABLE)[2].removeprefix("strict decoding error: ")
+        renamed, count = re.subn(r'field "', 'field "spec.template.', detail)
+        return renamed if count else f"spec.template: {detail}"
+    return None
+
+
+class Admission:
+    def __init__(self, api: kube.Kube, sidecar: Sidecar, token: str) -> None:
+        self._api = api
+        self._sidecar = sidecar
+        self._token = token
+
+    async def serve(self, request: web.Request) -> web.Response:
+        # API servers present no credentials to webhooks by default, so the path is the secret.
+        if not hmac.compare_digest(request.match_info["token"].encode(), self._token.encode()):
+            raise web.HTTPUnauthorized
+        review = await request.json()
+        errors, warnings = await self._judge(review["request"]["object"], review["request"].get("oldObject"))
+        response: Json = {"uid": review["request"]["uid"], "allowed": not errors, "warnings": warnings}
+        if errors:
+            response["status"] = {"code": 400, "message": "; ".join(errors)}
+        return web.json_response({"apiVersion": review["apiVersion"], "kind": review["kind"], "response": response})
+
+    async def _judge(self, body: Json, old: Json | None) -> tuple[list[str], list[str]]:
+        if old and all(body["spec"].get(key) == old["spec"].get(key) for key in ("template", "checkpoint")):
+            return [], []
+        job = Job.from_json(body)
+        try:
+            if errors := errors_in(job.spec):
+                return errors, []
+            warnings = warnings_about(job.spec)
+            name = names.pod_name(job.name, job.uid, node_rank=0, first_attempt=0, retry=0)
+            pod = build_pod(job, self._sidecar, name, node_rank=0, first_attempt=0)
+        except (TypeError, AttributeError, LookupError):  # a value of the wrong type: the API server will name it
+            pod, warnings = {"apiVersion": "v1", "kind": "Pod", **job.spec.template}, []
+        try:
+            path = kube.within(job.namespace, kube.PODS)
+            await self._api.request("POST", path, pod, dryRun="All", fieldValidation="Strict")
+        except kube.ApiError as error:
+            if explanation := explain_refusal(error):
+                return [explanation], []
+            warnings.append(f"the job's pods can't be created at present: {' '.join(error.message.split())}")
+        return [], warnings

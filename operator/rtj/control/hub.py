@@ -1,0 +1,137 @@
+"""The operator's end of every sidecar's WebSocket.
+
+A report names no pod. It counts for the pod that the connection's token is bound to, so a sidecar can speak only for
+its own.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Iterable, Mapping
+
+from aiohttp import WSCloseCode, WSMsgType, web
+
+from rtj.api.objects import Pod
+from rtj.control import kube
+from rtj.control.cache import Cache
+from rtj.control.events import Events
+from rtj.policy.decision import Event
+from rtj.policy.situation import Link
+from trainer_sidecar.protocol import places
+from trainer_sidecar.protocol.pod import Orders, Report
+from trainer_sidecar.protocol.wire import MAX_MESSAGE_BYTES, ProtocolError, decode, encode
+
+log = logging.getLogger(__name__)
+
+_HEARTBEAT_SECONDS = 5.0
+_POD_UID_CLAIM = "authentication.kubernetes.io/pod-uid"
+
+
+class _Connection:
+    """Sends only the newest orders, from a task of its own, so that a stalled pod holds up nobody."""
+
+    def __init__(self, socket: web.WebSocketResponse) -> None:
+        self._socket = socket
+        self._orders: Orders | None = None
+        self._changed = asyncio.Event()
+        self._hanging_up = False
+        self.sender = asyncio.create_task(self._send())
+
+    def order(self, orders: Orders) -> None:
+        if orders != self._orders:
+            self._orders = orders
+            self._changed.set()
+
+    def hang_up(self) -> None:
+        self._hanging_up = True
+        self._changed.set()
+
+    async def _send(self) -> None:
+        with contextlib.suppress(OSError):
+            while await self._changed.wait() and not self._hanging_up:
+                self._changed.clear()
+                await self._socket.send_bytes(encode(self._orders))
+            await self._socket.close()
+
+
+class Hub:
+    def __init__(self, api: kube.Kube, cache: Cache, events: Events, mark_job: Callable[[str], None]) -> None:
+        self._api = api
+        self._cache = cache
+        self._events = events
+        self._mark_job = mark_job
+        self._links: dict[str, Link] = {}
+        self._connections: dict[str, _Connection] = {}
+        cache.on_pod_gone = self._forget
+
+    def links_of(self, pods: Iterable[Pod]) -> dict[str, Link]:
+        return {pod.uid: self._links[pod.uid] for pod in pods if pod.uid in self._links}
+
+    def send(self, orders: Mapping[str, Orders]) -> None:
+        for uid, pod_orders in orders.items():
+            if connection := self._connections.get(uid):
+                connection.order(pod_orders)
+
+    async def serve(self, request: web.Request) -> web.WebSocketResponse:
+        pod = await self._authenticate(request)
+        socket = web.WebSocketResponse(heartbeat=_HEARTBEAT_SECONDS, max_msg_size=MAX_MESSAGE_BYTES, compress=False)
+        await socket.prepare(request)
+        if earlier := self._connections.get(pod.uid):
+            earlier.hang_up()
+        connection = self._connections[pod.uid] = _Connection(socket)
+        self._mark_job(pod.job_uid)
+        try:
+            async for message in socket:
+                if message.type is WSMsgType.BINARY and self._connections.get(pod.uid) is connection:
+                    self._take(pod, decode(message.data, Report))
+        except ProtocolError as error:
+            log.warning("Hanging up on pod %s/%s: %s", pod.namespace, pod.name, error)
+            await socket.close(code=WSCloseCode.PROTOCOL_ERROR, message=str(error).encode("ascii", "replace")[:120])
+        finally:
+            connection.sender.cancel()
+            if self._connections.get(pod.uid) is connection:
+                del self._connections[pod.uid]
+                if link := self._links.get(pod.uid):
+                    self._links[pod.uid] = Link(link.report, lost_at=link.lost_at or time.time())
+                self._mark_job(pod.job_uid)
+        return socket
+
+    async def _authenticate(self, request: web.Request) -> Pod:
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        if scheme != "Bearer" or not token:
+            raise web.HTTPUnauthorized(text="a pod-bound token is needed")
+        review = {"spec": {"token": token, "audiences": [places.TOKEN_AUDIENCE]}}
+        verdict = (await self._api.request("POST", kube.TOKEN_REVIEWS, review))["status"]
+        if not verdict.get("authenticated") or places.TOKEN_AUDIENCE not in verdict.get("audiences", []):
+            raise web.HTTPUnauthorized(text=f"the token is not valid for {places.TOKEN_AUDIENCE}")
+        [uid] = verdict["user"].get("extra", {}).get(_POD_UID_CLAIM, [""])
+        pod = self._cache.pods.get(uid)
+        if pod is None or self._cache.job_of(pod) is None:
+            raise web.HTTPForbidden(text="the token is not bound to a pod of a ResilientTrainingJob")
+        return pod
+
+    def _take(self, pod: Pod, report: Report) -> None:
+        before = self._links.get(pod.uid)
+        self._links[pod.uid] = Link(report)
+        # Passes come at their own pace for mere steps, or their cost would grow with the square of the job's size.
+        if before is None or before.lost_at is not None or _without_steps(before.report) != _without_steps(report):
+            self._mark_job(pod.job_uid)
+            if job := self._cache.job_of(pod):
+                for remark in report.warnings:
+                    self._events.emit(job, Event(remark.reason[:64], remark.message, warning=True))
+
+    def _forget(self, pod_uid: str) -> None:
+        self._links.pop(pod_uid, None)
+        if connection := self._connections.pop(pod_uid, None):
+            connection.hang_up()
+
+
+def _without_steps(report: Report) -> Report:
+    if report.run is None or report.run.progress is None:
+        return report
+    progress = dataclasses.replace(
+        report.run.progress, latest=None, step_seconds=None, saved_step=None, save_seconds=None
+    )
+    return dataclasses.replace(report, run=dataclasses.replace(report.run, progress=progress))

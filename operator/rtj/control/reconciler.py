@@ -1,0 +1,139 @@
+"""One pass over one job: gather the situation, ask the policy, and carry out its decision."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+from rtj.api import names
+from rtj.api.model import Json
+from rtj.api.objects import Job, Pod
+from rtj.api.status import JobStatus
+from rtj.control import kube
+from rtj.control.admission import explain_refusal
+from rtj.control.cache import Cache
+from rtj.control.events import Events
+from rtj.control.hub import Hub
+from rtj.manifests.pod import Sidecar, build_pod
+from rtj.manifests.review import errors_in
+from rtj.policy.decide import decide
+from rtj.policy.decision import Event, NewPod
+from rtj.policy.situation import Settings, Situation
+
+_REFUSAL_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class _Refusal:
+    """The API server's answer to the last pod. No other is asked for until `retry_at`."""
+
+    retry_at: float
+    invalid_template: str | None
+
+
+class Reconciler:
+    def __init__(
+        self, api: kube.Kube, cache: Cache, hub: Hub, events: Events, sidecar: Sidecar, settings: Settings
+    ) -> None:
+        self._api = api
+        self._cache = cache
+        self._hub = hub
+        self._events = events
+        self._sidecar = sidecar
+        self._settings = settings
+        self._refusals: dict[str, _Refusal] = {}
+
+    async def run_pass(self, job_uid: str) -> float | None:
+        job, now = self._cache.jobs.get(job_uid), time.time()
+        refusal = self._refusals.pop(job_uid, None)
+        if job is None:
+            return None
+        if refusal and now < refusal.retry_at:
+            self._refusals[job_uid] = refusal
+        pods = self._cache.pods_of(job)
+        invalid = refusal.invalid_template if refusal else None
+        decision = decide(
+            Situation(job, pods, now, self._hub.links_of(pods), self._cache.taints, invalid, self._settings)
+        )
+
+        if decision.status.to_json() != job.status.to_json() and not await self._write_status(job, decision.status):
+            return 0.0
+        self._hub.send(decision.orders)
+        for event in decision.events:
+            self._events.emit(job, event, occasion=now)
+        await asyncio.gather(*(self._delete_pod(pod) for pod in decision.delete))
+        if decision.create and job_uid not in self._refusals:
+            # One first, so that a refusal is met once and not by every pod.
+            if await self._create_pod(job, decision.create[0]):
+                await asyncio.gather(*(self._create_pod(job, new) for new in decision.create[1:]))
+            if job_uid in self._refusals:
+                return 0.0
+        if decision.delete_job:
+            await self._delete(kube.within(job.namespace, kube.JOBS, job.name), job.uid)
+        if refusal := self._refusals.get(job_uid):
+            decision.has_passed(refusal.retry_at, now)
+        return None if decision.wake_at is None else max(0.0, decision.wake_at - time.time())
+
+    async def _write_status(self, job: Job, status: JobStatus) -> bool:
+        """Say whether the job was still as the decision saw it."""
+        path = kube.within(job.namespace, kube.JOBS, job.name)
+        version = str(self._cache.jobs.version(job.uid))
+        metadata = {"name": job.name, "namespace": job.namespace, "uid": job.uid, "resourceVersion": version}
+        body = {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": metadata, "status": status.to_json()}
+        try:
+            self._cache.jobs.put(await self._api.request("PUT", f"{path}/status", body))
+            return True
+        except kube.ApiError as error:
+            if error.code not in (404, 409):
+                raise
+        try:
+            fresh = await self._api.request("GET", path)
+        except kube.ApiError as error:
+            if error.code != 404:
+                raise
+            fresh = None
+        if fresh and fresh["metadata"]["uid"] == job.uid:
+            self._cache.jobs.put(fresh)
+        else:
+            self._cache.jobs.remove(job.uid)
+        return False
+
+    async def _create_pod(self, job: Job, new: NewPod) -> bool:
+        try:
+            if errors := errors_in(job.spec):  # it was applied while the webhook was away
+                return self._refused(job, "; ".join(errors), invalid=True)
+            body = build_pod(job, self._sidecar, new.name, new.node_rank, new.first_attempt, new.avoided_nodes)
+        except (TypeError, AttributeError) as error:
+            return self._refused(job, f"spec.template is not a pod template: {error}", invalid=True)
+        try:
+            created = await self._api.request(
+                "POST", kube.within(job.namespace, kube.PODS), body, fieldValidation="Strict"
+            )
+        except kube.ApiError as error:
+            if error.code >= 500 or error.code == 429:
+                raise
+            explanation = explain_refusal(error)
+            # A 409 is the pod of a request whose answer was lost: the watch will bring it.
+            return self._refused(job, explanation or error.message, invalid=explanation is not None)
+        self._cache.pods.put(created)
+        self._events.emit(job, Event("PodCreated", f"Created pod {new.name}."), occasion=created["metadata"]["uid"])
+        return True
+
+    def _refused(self, job: Job, message: str, invalid: bool) -> bool:
+        self._refusals[job.uid] = _Refusal(time.time() + _REFUSAL_SECONDS, message if invalid else None)
+        self._events.emit(job, Event("FailedCreate", message, warning=True))
+        return False
+
+    async def _delete_pod(self, pod: Pod) -> None:
+        answer = await self._delete(kube.within(pod.namespace, kube.PODS, pod.name), pod.uid)
+        if "deletionTimestamp" in answer.get("metadata", {}):
+            self._cache.pods.put(answer)
+        else:
+            self._cache.pods.remove(pod.uid)
+
+    async def _delete(self, path: str, uid: str) -> Json:
+        try:
+            return await self._api.request("DELETE", path, {"preconditions": {"uid": uid}})
+        except kube.ApiError as error:
+            if error.code not in (404, 409):
+                raise
+            return {}

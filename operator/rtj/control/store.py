@@ -1,0 +1,71 @@
+"""The newest known state of one kind of object.
+
+Watches, lists and the answers to our own writes all feed it, in no fixed order. Resource versions keep an older state
+from replacing a newer one, so a pass always sees what the last one did.
+"""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import Generic, TypeVar
+
+from rtj.api.model import Json
+
+log = logging.getLogger(__name__)
+
+View = TypeVar("View")
+
+_REMEMBERED_DELETIONS = 20_000
+
+
+class Store(Generic[View]):
+    def __init__(
+        self, read: Callable[[Json], View | None], on_change: Callable[[View | None, View | None], None]
+    ) -> None:
+        self._read = read
+        self._on_change = on_change
+        self._views: dict[str, View] = {}
+        self._versions: dict[str, int] = {}
+        self._deleted: OrderedDict[str, None] = OrderedDict()
+
+    def get(self, uid: str) -> View | None:
+        return self._views.get(uid)
+
+    def version(self, uid: str) -> int:
+        return self._versions[uid]
+
+    def put(self, body: Json) -> None:
+        metadata = body["metadata"]
+        uid, version = metadata["uid"], int(metadata["resourceVersion"])
+        if uid in self._deleted or version <= self._versions.get(uid, 0):
+            return
+        self._versions[uid] = version
+        try:
+            view = self._read(body)
+        except (ValueError, LookupError):
+            log.exception("Ignoring %s/%s, which can't be read", metadata.get("namespace"), metadata["name"])
+            view = None
+        self._set(uid, view)
+
+    def remove(self, uid: str) -> None:
+        self._deleted[uid] = None
+        if len(self._deleted) > _REMEMBERED_DELETIONS:
+            self._deleted.popitem(last=False)
+        self._versions.pop(uid, None)
+        self._set(uid, None)
+
+    def resync(self, bodies: Iterable[Json], version: int) -> None:
+        """Take in a whole list. A watch that lists again tells nothing of what vanished meanwhile."""
+        listed = set()
+        for body in bodies:
+            listed.add(body["metadata"]["uid"])
+            self.put(body)
+        for uid in [uid for uid, seen in self._versions.items() if uid not in listed and seen <= version]:
+            self.remove(uid)
+
+    def _set(self, uid: str, view: View | None) -> None:
+        before = self._views.pop(uid, None)
+        if view is not None:
+            self._views[uid] = view
+        if view != before:
+            self._on_change(before, view)

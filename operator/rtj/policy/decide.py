@@ -1,0 +1,75 @@
+"""The policy's one entry point."""
+
+from rtj.api import names
+from rtj.api.status import JobStatus, Phase
+from rtj.policy import attempts, endings, goodput, incidents, staffing, suspension
+from rtj.policy.decision import Decision
+from rtj.policy.orders import orders_for
+from rtj.policy.phases import enter
+from rtj.policy.situation import Situation
+
+_PROGRESS_FIELDS = {"step", "checkpoint_step", "goodput", "ledger", "update_time"}
+
+
+def decide(situation: Situation) -> Decision:
+    decision = Decision(situation.job.status.model_copy(deep=True))
+    if situation.job.deleting:  # the garbage collector deletes its pods, whose ranks then save by themselves
+        return decision
+    if not decision.status.is_over:
+        _advance(situation, decision)
+        _pace_writes(situation, decision)
+    if decision.status.is_over:
+        endings.clean_up(situation, decision)
+    decision.orders = orders_for(situation, decision.status)
+    return decision
+
+
+def _advance(situation: Situation, decision: Decision) -> None:
+    status, spec = decision.status, situation.job.spec
+    status.selector = f"{names.JOB_NAME_LABEL}={situation.job.name}"
+    status.hands_off |= any(link.report.hands_off for link in situation.links.values())
+    if not spec.suspend and status.phase in (None, Phase.SUSPENDED):
+        suspension.resume(situation, decision)
+
+    goodput.account(situation, status)
+    incidents.notice_recovery(situation, decision)
+    if endings.enforce_limits(situation, decision):
+        return
+
+    if status.live:
+        attempts.watch(situation, decision)
+    if not status.live and not status.is_over:
+        attempts.watch_commands(situation, decision)
+    if status.is_over:
+        return
+    if spec.suspend and not status.live:
+        suspension.suspend(situation, decision)
+        return
+
+    roster = staffing.staff(situation, decision)
+    if not status.live:
+        attempts.start_if_ready(situation, decision, roster)
+    elif status.recovery is None and attempts.is_training(situation, status):
+        enter(status, Phase.RUNNING, "Training", f"Attempt {status.attempt} is training.", situation.now)
+
+
+def _pace_writes(situation: Situation, decision: Decision) -> None:
+    """Progress alone is written at a fixed pace, however many pods and steps there are."""
+    before, status, now = situation.job.status, decision.status, situation.now
+    interval = situation.settings.status_seconds
+    if _without_progress(status) == _without_progress(before):
+        clock_started = status.ledger.since is not None and before.ledger.since is None
+        if not clock_started and not decision.has_passed((before.update_time or 0) + interval, now):
+            decision.status = before
+            return
+    if status.to_json() != before.to_json():
+        status.update_time = now
+    if status.ledger.since is not None:
+        decision.has_passed(now + interval, now)
+    saved = {run.progress.saved_step for run in situation.runs(before.attempt) if run.progress}
+    if status.checkpoint_step != before.checkpoint_step and status.checkpoint_step in saved - {None}:
+        decision.tell("CheckpointSaved", f"Saved step {status.checkpoint_step}.")
+
+
+def _without_progress(status: JobStatus) -> object:
+    return status.model_dump(mode="json", exclude=_PROGRESS_FIELDS)

@@ -1,0 +1,49 @@
+"""What the policy wants done.
+
+The operator carries it out in this order: write the status, and only if that worked, send the orders, delete and
+create pods, and emit the events. So it can be killed between any two of them.
+"""
+
+from dataclasses import dataclass, field
+
+from rtj.api.objects import Pod
+from rtj.api.status import JobStatus
+from trainer_sidecar.protocol.pod import Orders
+
+
+@dataclass(frozen=True)
+class Event:
+    reason: str
+    message: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class NewPod:
+    name: str
+    node_rank: int
+    first_attempt: int
+    avoided_nodes: frozenset[str] = frozenset()
+
+
+@dataclass
+class Decision:
+    status: JobStatus
+    orders: dict[str, Orders] = field(default_factory=dict)  # by pod uid
+    delete: list[Pod] = field(default_factory=list)
+    create: list[NewPod] = field(default_factory=list)
+    delete_job: bool = False
+    events: list[Event] = field(default_factory=list)
+    wake_at: float | None = None  # when to decide again, even if nothing changes
+
+    def tell(self, reason: str, message: str) -> None:
+        self.events.append(Event(reason, message))
+
+    def warn(self, reason: str, message: str) -> None:
+        self.events.append(Event(reason, message, warning=True))
+
+    def has_passed(self, moment: float, now: float) -> bool:
+        """Say whether `moment` has come, and if not, ask to be woken then."""
+        if now < moment:
+            self.wake_at = moment if self.wake_at is None else min(self.wake_at, moment)
+        return now >= moment

@@ -1,0 +1,58 @@
+"""How a job ends, and what is then left of it: `spec.runPolicy`."""
+
+from rtj.api.status import AttemptState, Phase
+from rtj.policy import goodput, incidents, stopping
+from rtj.policy.decision import Decision
+from rtj.policy.phases import enter
+from rtj.policy.situation import Situation
+
+_EXIT_SECONDS = 15.0  # for an ended job's pods to exit by themselves, and so keep their logs
+
+
+def succeed(situation: Situation, decision: Decision) -> None:
+    message = "Every rank finished training, and every pod's command exited 0."
+    _end(situation, decision, Phase.SUCCEEDED, "Completed", message)
+    decision.tell("Succeeded", message)
+
+
+def fail(situation: Situation, decision: Decision, reason: str, message: str, save_first: bool = False) -> None:
+    if live := decision.status.live:
+        if save_first:
+            stopping.begin(situation, decision, live, None)
+        else:
+            live.state = AttemptState.ENDED
+    _end(situation, decision, Phase.FAILED, reason, message)
+    decision.warn(reason, message)
+
+
+def enforce_limits(situation: Situation, decision: Decision) -> bool:
+    """Fail a job that can't start or has run out of time, and say whether it did."""
+    status, limit = decision.status, situation.job.spec.run_policy.active_deadline_seconds
+    if situation.refusal and status.attempt == 0:
+        fail(situation, decision, "InvalidTemplate", situation.refusal)
+    elif limit and status.start_time and decision.has_passed(status.start_time + limit, situation.now):
+        message = f"The job was active for longer than its activeDeadlineSeconds of {limit}."
+        fail(situation, decision, "DeadlineExceeded", message, save_first=True)
+    return status.is_over
+
+
+def clean_up(situation: Situation, decision: Decision) -> None:
+    policy, now = situation.job.spec.run_policy, situation.now
+    ended_at = decision.status.completion_time or now
+    for pod in situation.pods:
+        if pod.deleting or policy.clean_pod_policy == "None":
+            continue
+        will_exit = pod.ending is not None or situation.report(pod) is not None
+        overstays = not pod.all_ended and (not will_exit or decision.has_passed(ended_at + _EXIT_SECONDS, now))
+        if overstays or policy.clean_pod_policy == "All":
+            decision.delete.append(pod)
+    if policy.ttl_seconds_after_finished is not None:
+        decision.delete_job = decision.has_passed(ended_at + policy.ttl_seconds_after_finished, now)
+
+
+def _end(situation: Situation, decision: Decision, phase: Phase, reason: str, message: str) -> None:
+    status = decision.status
+    incidents.abandon_recovery(status, situation.now)
+    goodput.stop_clock(status, situation.now)
+    status.completion_time = situation.now
+    enter(status, phase, reason, message, situation.now)

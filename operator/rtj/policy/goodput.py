@@ -1,0 +1,56 @@
+"""The step, and goodput: the kept steps at the healthy step time, over the wall time since pods first ran."""
+
+from rtj.api.status import JobStatus, Ledger, Phase
+from rtj.policy.situation import Situation
+from trainer_sidecar.protocol.pod import Progress
+
+_FULL_SAMPLE_STEPS = 200
+
+
+def account(situation: Situation, status: JobStatus) -> None:
+    ledger = status.ledger
+    running = any(situation.report(pod) and not pod.deleting for pod in situation.pods)
+    if ledger.since is None and running and status.phase not in (None, Phase.SUSPENDED):
+        ledger.since = situation.now
+    if progresses := [run.progress for run in situation.runs(status.attempt) if run.progress]:
+        furthest = max(progresses, key=_step)
+        status.step = _step(furthest)
+        status.checkpoint_step = max(each.saved_step or each.resumed_step for each in progresses) or None
+        if ledger.base_step is None:
+            ledger.base_step = furthest.resumed_step
+        _learn_step_time(ledger, furthest)
+    if ledger.since is not None and ledger.step_seconds is not None:
+        wall_seconds = ledger.earlier_seconds + situation.now - ledger.since
+        status.goodput = round(min(1.0, _kept_seconds(status) / wall_seconds), 3) if wall_seconds > 0 else None
+
+
+def stop_clock(status: JobStatus, now: float) -> None:
+    ledger = status.ledger
+    if ledger.since is not None:
+        ledger.earlier_seconds, ledger.since = round(ledger.earlier_seconds + now - ledger.since, 3), None
+
+
+def forget_step_time(status: JobStatus) -> None:
+    """Steps at another size take another time. Those already done keep their value."""
+    ledger = status.ledger
+    ledger.base_seconds, ledger.base_step = round(_kept_seconds(status), 3), status.step
+    ledger.step_seconds, ledger.step_samples = None, 0
+
+
+def _step(progress: Progress) -> int:
+    return progress.latest.step if progress.latest else progress.resumed_step
+
+
+def _learn_step_time(ledger: Ledger, progress: Progress) -> None:
+    if progress.step_seconds is None or progress.first is None:
+        return
+    samples = min(_step(progress) - progress.first.step, _FULL_SAMPLE_STEPS)
+    seconds = round(progress.step_seconds, 6)
+    if ledger.step_seconds is None or (samples, -seconds) > (ledger.step_samples, -ledger.step_seconds):
+        ledger.step_seconds, ledger.step_samples = seconds, samples
+
+
+def _kept_seconds(status: JobStatus) -> float:
+    ledger = status.ledger
+    steps = (status.step or 0) - (ledger.base_step or 0)
+    return max(0.0, ledger.base_seconds + steps * (ledger.step_seconds or 0.0))

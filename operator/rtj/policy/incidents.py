@@ -1,0 +1,78 @@
+"""Recording an incident, and later what it cost."""
+
+from rtj.api.status import MAX_INCIDENTS, Incident, IncidentKind, JobStatus, Recovery
+from rtj.policy.decision import Decision
+from rtj.policy.failures import Fault
+from rtj.policy.situation import Situation
+from trainer_sidecar.protocol.pod import Mark
+
+
+def record(situation: Situation, decision: Decision, fault: Fault) -> None:
+    status = decision.status
+    if status.recovery:  # a fault in the middle of a restart takes over the steps that are still to be redone
+        _write_cost(status, situation.now, steps_lost=None if status.recovery.step is None else 0)
+        status.recovery.since = situation.now
+    incident = Incident(
+        time=situation.now,
+        kind=fault.kind,
+        rank=fault.rank,
+        node=fault.node,
+        exit_code=fault.exit_code,
+        message=fault.message,
+        action=fault.action,
+    )
+    status.incidents = [*status.incidents, incident][-MAX_INCIDENTS:]
+    (decision.tell if fault.kind is IncidentKind.RESCALE else decision.warn)(fault.kind.value, fault.message)
+
+
+def begin_recovery(situation: Situation, status: JobStatus) -> None:
+    """Note where training paused. Reports of steps lag a little, so this is refined when it goes on."""
+    marks = [run.progress.latest for run in situation.runs(status.attempt) if run.progress and run.progress.latest]
+    recovery = status.recovery or Recovery(attempt=status.attempt, since=situation.now, step=status.step)
+    if marks:
+        last = max(marks, key=lambda mark: mark.step)
+        recovery.since, recovery.step = last.time, last.step
+    recovery.attempt = status.attempt
+    status.recovery = recovery
+
+
+def notice_recovery(situation: Situation, decision: Decision) -> None:
+    status, recovery = decision.status, decision.status.recovery
+    if recovery is None or status.live is None or status.attempt == recovery.attempt:
+        return
+    runs = situation.runs(status.attempt)
+    stepping = [(run.progress, run.progress.first) for run in runs if run.progress and run.progress.first]
+    starts = [run.started_at for run in runs if run.started_at is not None]
+    if stepping:
+        progress, first = min(stepping, key=lambda item: item[1].time)
+        _refine(recovery, [link.report.earlier for link in situation.links.values() if link.report.earlier])
+        lost = max(0, (recovery.step or 0) - progress.resumed_step)
+        _write_cost(status, first.time, lost)
+        outcome = f"Training goes on from step {progress.resumed_step}, with {lost} step(s) to redo,"
+    elif status.step is None and len(starts) == status.live.size:
+        _write_cost(status, max(starts), None)
+        outcome = "The ranks are running again"
+    else:
+        return
+    decision.tell("Recovered", f"{outcome} after {status.incidents[-1].downtime_seconds} s.")
+    status.recovery = None
+
+
+def abandon_recovery(status: JobStatus, now: float) -> None:
+    """The job ends or is suspended before another step."""
+    if status.recovery:
+        reached = status.recovery.step
+        _write_cost(status, now, None if reached is None else max(0, reached - (status.checkpoint_step or 0)))
+        status.recovery = None
+
+
+def _refine(recovery: Recovery, marks: list[Mark]) -> None:
+    for mark in marks:
+        if mark.time > recovery.since and mark.step > (recovery.step or 0):
+            recovery.since, recovery.step = mark.time, mark.step
+
+
+def _write_cost(status: JobStatus, until: float, steps_lost: int | None) -> None:
+    assert status.recovery
+    status.incidents[-1].steps_lost = steps_lost
+    status.incidents[-1].downtime_seconds = round(max(0.0, until - status.recovery.since), 2)

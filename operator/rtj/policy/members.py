@@ -1,0 +1,35 @@
+"""Who belongs to the live attempt.
+
+The list is not stored, since status must stay small. It follows from a rule: an attempt starts only when each node
+rank has exactly one pod that is not being deleted, and a pod made later is labelled with a later attempt.
+"""
+
+from rtj.api.objects import Pod
+from rtj.api.status import JobStatus
+from rtj.policy.situation import Situation
+
+Members = list[Pod | None]  # by node rank; None where the pod is no more
+
+
+def members_of(situation: Situation, status: JobStatus) -> Members:
+    if status.live is None:
+        return []
+    members: Members = [None] * status.live.size
+    best: dict[int, tuple[bool, bool, int]] = {}
+    for pod in situation.pods:
+        if pod.node_rank >= len(members) or pod.first_attempt > status.attempt:
+            continue
+        took_part = situation.run(pod, status.attempt) is not None
+        # A deleted pod that has not been heard from may be a member that is saving.
+        if pod.deleting and not took_part and (situation.report(pod) or pod.ending):
+            continue
+        claim = (not pod.deleting, took_part, pod.first_attempt)
+        if claim > best.get(pod.node_rank, (False, False, -1)):
+            members[pod.node_rank], best[pod.node_rank] = pod, claim
+    return members
+
+
+def first_rank(situation: Situation, node_rank: int, attempt: int) -> int:
+    """A flag to torchrun may have overridden the spec's ranks per pod, so what the pods report comes first."""
+    reported = max((run.ranks for run in situation.runs(attempt)), default=0)
+    return node_rank * (reported or situation.job.spec.ranks_per_pod)

@@ -1,0 +1,45 @@
+"""What each pod is to be doing, given the status. Orders are derived, never remembered."""
+
+from rtj.api.status import JobStatus
+from rtj.policy.members import Members, members_of
+from rtj.policy.notices import notices_of, patience
+from rtj.policy.situation import Situation
+from trainer_sidecar.protocol.pod import Attempt, Checkpointing, Orders
+
+_HOLD_SLACK_SECONDS = 1.0  # the operator's own order to stop should come first
+
+
+def orders_for(situation: Situation, status: JobStatus) -> dict[str, Orders]:
+    job, live, checkpoint = situation.job, status.live, situation.job.spec.checkpoint
+    members = members_of(situation, status)
+    member_uids = {pod.uid for pod in members if pod}
+    notices = notices_of(situation, status, members)
+    hold_seconds = round(patience(situation, status, notices)) + _HOLD_SLACK_SECONDS if notices else 0.0
+    checkpointing = Checkpointing(checkpoint.path, checkpoint.interval_seconds, checkpoint.keep, job.save_request)
+    may_start = _all_in_torchrun(situation, status, members)
+
+    orders = {}
+    for pod in situation.pods:
+        attempt = None
+        if live and pod.uid in member_uids:
+            stop = live.stop is not None
+            attempt = Attempt(status.attempt, live.master_addr, live.master_port, may_start and not pod.deleting, stop)
+        orders[pod.uid] = Orders(
+            run_id=job.uid,
+            node_rank=pod.node_rank,
+            nodes=live.size if live and attempt else job.spec.replicas,
+            attempt=attempt,
+            stages_done=status.stages_done,
+            prestart=status.hands_off,
+            hold_seconds=hold_seconds,
+            leave=status.is_over or (pod.deleting and attempt is None),
+            stop_signal=job.spec.preemption.signal,
+            checkpointing=checkpointing,
+        )
+    return orders
+
+
+def _all_in_torchrun(situation: Situation, status: JobStatus, members: Members) -> bool:
+    """No rank dials the store while another pod is still busy with its preamble."""
+    reports = [situation.report(pod) for pod in members]
+    return all(report and report.hands_off and report.ready_stage == status.stages_done + 1 for report in reports)

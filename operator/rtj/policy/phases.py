@@ -1,0 +1,14 @@
+"""The phase, and the conditions that mirror it."""
+
+from rtj.api.status import Condition, JobStatus, Phase
+
+
+def enter(status: JobStatus, phase: Phase, reason: str, message: str, now: float) -> None:
+    if status.phase is phase:
+        return
+    for condition in status.conditions:
+        if condition.status == "True":
+            condition.status, condition.last_transition_time = "False", now
+    entered = Condition(type=phase.value, status="True", reason=reason, message=message, last_transition_time=now)
+    status.conditions = [condition for condition in status.conditions if condition.type != phase] + [entered]
+    status.phase = phase

@@ -1,0 +1,120 @@
+"""The orderly end of an attempt: when to ask the ranks to save and stop, and how long to wait for them."""
+
+from collections.abc import Sequence
+
+from rtj.api.objects import Pod
+from rtj.api.status import Action, CurrentAttempt, IncidentKind, JobStatus, Stop
+from rtj.policy import incidents, staffing
+from rtj.policy.decision import Decision
+from rtj.policy.failures import Fault, fault_of_notice
+from rtj.policy.members import Members
+from rtj.policy.notices import Notice, patience
+from rtj.policy.situation import Situation
+
+_WIND_DOWN_SECONDS = 5.0  # for ranks to exit, once the save is done or can no longer be
+_SILENCE_SECONDS = 15.0  # after which a pod under notice is taken for powered off
+
+
+def begin(situation: Situation, decision: Decision, live: CurrentAttempt, fault: Fault | None) -> None:
+    live.stop = Stop(incident=fault is not None, deadline=situation.now + situation.job.spec.grace_seconds)
+    if fault:
+        incidents.record(situation, decision, fault)
+
+
+def join_the_ranks(situation: Situation, decision: Decision, members: Members, notices: Sequence[Notice]) -> None:
+    """Ranks that got the signal stop without being told. Record why, and tell the others."""
+    status = decision.status
+    assert status.live
+    runs = [(pod, run) for pod in members if pod and (run := situation.run(pod, status.attempt)) and run.stopping]
+    if not runs:
+        return
+    signalled = [(pod, run.signalled_rank) for pod, run in runs if run.signalled_rank is not None]
+    if notices:
+        fault = fault_of_notice(situation, status, notices[0])
+    elif any(pod is None or pod.ending for pod in members):
+        return  # a lost pod says more
+    elif signalled:
+        pod, rank = signalled[0]
+        message = f"Rank {rank} on {pod.node} was signalled to stop."
+        fault = Fault(IncidentKind.PREEMPTION, message, Action.RESTART, rank, pod.node)
+    elif any(run.alive for _, run in runs):
+        return  # the signalled rank's own report is on its way
+    else:
+        fault = Fault(IncidentKind.PREEMPTION, "A rank was signalled to stop.", Action.RESTART)
+    begin(situation, decision, status.live, fault)
+
+
+def begin_if_due(situation: Situation, decision: Decision, notices: Sequence[Notice]) -> None:
+    status, spec, now = decision.status, situation.job.spec, situation.now
+    live = status.live
+    assert live
+    if not notices:
+        live.notice_time = None
+    elif live.notice_time is None:
+        live.notice_time = now
+        decision.warn("PreemptionNotice", f"{notices[0].what}. Starting a replacement.")
+
+    roster = staffing.roster_of(situation, status)
+    all_warm = all(situation.is_ready(pod, status.stages_done + 1) for pod in roster)
+    if spec.suspend:
+        decision.tell("Suspending", "Asking the ranks to save and stop.")
+        begin(situation, decision, live, None)
+    elif notices and live.notice_time is not None:
+        if all_warm or decision.has_passed(live.notice_time + patience(situation, status, notices), now):
+            begin(situation, decision, live, fault_of_notice(situation, status, notices[0]))
+    elif spec.replicas != live.size and all_warm:
+        message = f"The size was changed from {live.size} to {spec.replicas} pods."
+        begin(situation, decision, live, Fault(IncidentKind.RESCALE, message, Action.RESTART))
+    elif any(pod.template_hash != spec.template_hash for pod in situation.pods if not pod.deleting):
+        begin(situation, decision, live, None)  # it was suspended, edited and resumed between two passes
+
+
+def is_over(situation: Situation, decision: Decision, members: Members, notices: Sequence[Notice]) -> bool:
+    status, now = decision.status, situation.now
+    assert status.live and status.live.stop
+    stop = status.live.stop
+    down = [_is_down(situation, decision, pod, notices) for pod in members]
+    if all(down):
+        return True
+    # With `Training` the save takes every rank. Any other script may be saving on one rank long after the rest exit.
+    progresses = [run.progress for run in situation.runs(status.attempt) if run.progress]
+    if progresses and (any(down) or all(progress.stopped_step is not None for progress in progresses)):
+        stop.deadline = min(stop.deadline, now + _WIND_DOWN_SECONDS)
+    return decision.has_passed(stop.deadline, now)
+
+
+def tell_outcome(situation: Situation, decision: Decision) -> str:
+    status = decision.status
+    progresses = [run.progress for run in situation.runs(status.attempt) if run.progress]
+    if not progresses and status.step is None:
+        return "The script resumes by its own logic."
+    if any(each.stopped_step is not None and each.stopped_step == _checkpoint(status) for each in progresses):
+        return f"All ranks saved at step {_checkpoint(status)}."
+    if not any(each.latest for each in progresses):
+        return ""
+    source = f"the checkpoint of step {status.checkpoint_step}" if status.checkpoint_step else "the start"
+    outcome = f"The ranks did not save in time, so training falls back to {source}."
+    decision.warn("SaveMissed", outcome)
+    return outcome
+
+
+def _checkpoint(status: JobStatus) -> int:
+    return status.checkpoint_step or 0
+
+
+def _is_down(situation: Situation, decision: Decision, pod: Pod | None, notices: Sequence[Notice]) -> bool:
+    if pod is None or pod.ending:
+        return True
+    if pod.kill_time is not None and decision.has_passed(pod.kill_time + _WIND_DOWN_SECONDS, situation.now):
+        return True
+    if (link := situation.links.get(pod.uid)) is None:
+        return False
+    under_notice = any(notice.pod is pod for notice in notices)
+    if (
+        link.lost_at is not None
+        and under_notice
+        and decision.has_passed(link.lost_at + _SILENCE_SECONDS, situation.now)
+    ):
+        return True
+    run = situation.run(pod, decision.status.attempt)
+    return link.report.gone or (run is not None and run.alive == 0)

@@ -1,0 +1,30 @@
+"""`spec.suspend`. By the time that `suspend` is called, the ranks have saved and stopped."""
+
+from rtj.api.status import Phase
+from rtj.policy import goodput, incidents
+from rtj.policy.decision import Decision
+from rtj.policy.phases import enter
+from rtj.policy.situation import Situation
+
+
+def suspend(situation: Situation, decision: Decision) -> None:
+    status = decision.status
+    decision.delete += [pod for pod in situation.pods if not pod.deleting]
+    if status.phase is Phase.SUSPENDED:
+        return
+    incidents.abandon_recovery(status, situation.now)
+    goodput.stop_clock(status, situation.now)
+    status.start_time, status.replicas = None, 0
+    message = "The job is suspended" + (f", saved at step {status.checkpoint_step}." if status.checkpoint_step else ".")
+    enter(status, Phase.SUSPENDED, "Suspended", message, situation.now)
+    decision.tell("Suspended", message)
+
+
+def resume(situation: Situation, decision: Decision) -> None:
+    """A new job starts in the same way."""
+    status = decision.status
+    reason = "Resumed" if status.phase else "Created"
+    message = f"Waiting for {situation.job.spec.replicas} pod(s)."
+    status.start_time = situation.now
+    enter(status, Phase.PENDING, reason, message, situation.now)
+    decision.tell(reason, message)

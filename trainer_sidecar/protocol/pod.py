@@ -1,0 +1,108 @@
+"""Between a pod's supervisor and the operator, by way of the sidecar.
+
+Each side sends its whole state, never a change, so the newest message is all that a reconnected or restarted peer
+needs. Times are Unix times on the pod's clock.
+
+A *stage* is one run of training within the user's command: its first call of torchrun is stage 1, its second stage 2.
+A command that does not call torchrun has one stage.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+TERMINATED_EXIT_CODE = 143  # the supervisor's, when it was told to leave with its work unfinished
+
+
+@dataclass(frozen=True)
+class Attempt:
+    number: int
+    master_addr: str
+    master_port: int
+    may_start: bool = True  # false while some member's command has yet to reach torchrun
+    stop: bool = False  # save, then end the ranks
+
+
+@dataclass(frozen=True)
+class Checkpointing:
+    path: str | None = None
+    interval_seconds: float | None = None
+    keep: int = 3
+    request: str = ""  # each new value asks for one save
+
+
+@dataclass(frozen=True)
+class Orders:
+    run_id: str
+    node_rank: int
+    nodes: int
+    attempt: Attempt | None = None  # ranks of any other attempt are killed
+    stages_done: int = 0
+    prestart: bool = False  # the command is known to reach torchrun, so it may run ahead of any attempt
+    hold_seconds: float = 0.0  # how long training may go on after the pod's SIGTERM
+    leave: bool = False  # exit once no rank is left
+    stop_signal: str = "SIGTERM"
+    checkpointing: Checkpointing = Checkpointing()
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    exit_code: int  # 128 + N for signal N
+    time: float
+    log_tail: str = ""
+
+
+@dataclass(frozen=True)
+class Remark:
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Mark:
+    """`step` steps were finished at `time`."""
+
+    step: int
+    time: float
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What the callback has told; a script without `Training` has none."""
+
+    resumed_step: int
+    first: Mark | None = None
+    latest: Mark | None = None
+    step_seconds: float | None = None  # the median of the recent steps
+    saved_step: int | None = None
+    save_seconds: float | None = None
+    stopped_step: int | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    """One pod's part in one attempt."""
+
+    attempt: int
+    started_at: float | None = None
+    ranks: int = 0
+    alive: int = 0
+    stopping: bool = False  # a rank was asked to stop, by anyone
+    signalled_rank: int | None = None
+    failures: tuple[Failure, ...] = ()
+    fatal: Remark | None = None
+    progress: Progress | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    ready_stage: int | None = None  # the stage whose ranks could be started at once
+    store_port: int = 0  # held for the store of the next attempt that this pod leads
+    hands_off: bool = False  # the command reaches torchrun
+    done: bool = False  # the whole command has succeeded
+    leaving: bool = False  # the pod got SIGTERM
+    gone: bool = False  # set by the sidecar: the supervisor is no more
+    run: Run | None = None
+    earlier: Mark | None = None  # the last step of the runs before `run`
+    warnings: tuple[Remark, ...] = ()

@@ -1,0 +1,26 @@
+import os
+import signal
+from pathlib import Path
+
+from trainer_sidecar.protocol import places
+from trainer_sidecar.sidecar.install import install
+
+
+def main() -> None:
+    # It has nothing to save, and as PID 1 it would ignore the signal.
+    signal.signal(signal.SIGTERM, lambda number, frame: os._exit(0))
+    volume = Path(places.SHARED_MOUNT)
+    install(volume)
+
+    # The trainer is waiting for the files above, and not for these imports.
+    import asyncio
+    import logging
+
+    from trainer_sidecar.sidecar.relay import Relay
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    relay = Relay(os.environ[places.OPERATOR_URL_ENV], Path(places.CREDENTIALS_MOUNT))
+    asyncio.run(relay.run(volume / places.SIDECAR_SOCKET))
+
+
+main()

@@ -1,0 +1,105 @@
+"""Passes the newest report up to the operator, and the newest orders down to the supervisor."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import random
+import ssl
+from pathlib import Path
+
+import aiohttp
+
+from trainer_sidecar.protocol import places
+from trainer_sidecar.protocol.pod import Report
+from trainer_sidecar.protocol.wire import MAX_MESSAGE_BYTES, ProtocolError, decode, encode
+
+log = logging.getLogger(__name__)
+
+_HEARTBEAT_SECONDS = 10.0
+_CONNECT_SECONDS = 5.0
+_FIRST_RETRY_SECONDS = 0.1
+_LONGEST_RETRY_SECONDS = 3.0
+
+
+class Relay:
+    def __init__(self, operator_url: str, credentials: Path) -> None:
+        self._url = operator_url + places.LINK_PATH
+        self._credentials = credentials
+        self._report: bytes | None = None
+        self._report_changed = asyncio.Event()
+        self._orders: bytes | None = None
+        self._supervisor: asyncio.StreamWriter | None = None
+
+    async def run(self, socket_path: Path) -> None:
+        socket_path.unlink(missing_ok=True)
+        async with await asyncio.start_unix_server(self._serve_supervisor, socket_path, limit=MAX_MESSAGE_BYTES):
+            socket_path.chmod(0o666)
+            await self._stay_linked()
+
+    async def _serve_supervisor(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._supervisor = writer
+        self._pass_down()
+        with contextlib.suppress(OSError, ValueError):
+            while (line := await reader.readline()).endswith(b"\n"):
+                self._pass_up(line)
+        writer.close()
+        if self._supervisor is writer:
+            self._supervisor = None
+            if self._report:
+                with contextlib.suppress(ProtocolError):
+                    self._pass_up(encode(dataclasses.replace(decode(self._report, Report), gone=True)))
+
+    def _pass_up(self, report: bytes) -> None:
+        self._report = report
+        self._report_changed.set()
+
+    def _pass_down(self) -> None:
+        if self._supervisor and self._orders:
+            self._supervisor.write(self._orders)
+
+    async def _stay_linked(self) -> None:
+        delay, last_problem = _FIRST_RETRY_SECONDS, ""
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(use_dns_cache=False)) as session:
+            while True:
+                try:
+                    await self._link(session)
+                    delay, problem = _FIRST_RETRY_SECONDS, "it hung up"
+                except (aiohttp.ClientError, OSError, asyncio.TimeoutError) as error:
+                    delay, problem = min(2 * delay, _LONGEST_RETRY_SECONDS), str(error) or type(error).__name__
+                if problem != last_problem:
+                    log.info("No link to the operator, so training goes on unwatched: %s", problem)
+                last_problem = problem
+                await asyncio.sleep(delay * random.uniform(0.5, 1.0))
+
+    async def _link(self, session: aiohttp.ClientSession) -> None:
+        # The kubelet renews both files.
+        token = (self._credentials / places.TOKEN_FILE).read_text().strip()
+        tls = ssl.create_default_context(cafile=self._credentials / places.CA_FILE)
+        connecting = session.ws_connect(
+            self._url,
+            ssl=tls,
+            headers={"Authorization": f"Bearer {token}"},
+            heartbeat=_HEARTBEAT_SECONDS,
+            max_msg_size=MAX_MESSAGE_BYTES,
+        )
+        async with await asyncio.wait_for(connecting, _CONNECT_SECONDS) as link:
+            log.info("Linked to the operator")
+            sender = asyncio.create_task(self._send_reports(link))
+            try:
+                async for message in link:
+                    if message.type is aiohttp.WSMsgType.BINARY:
+                        self._orders = message.data
+                        self._pass_down()
+            finally:
+                sender.cancel()
+
+    async def _send_reports(self, link: aiohttp.ClientWebSocketResponse) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                self._report_changed.clear()
+                if self._report:
+                    await link.send_bytes(self._report)
+                await self._report_changed.wait()

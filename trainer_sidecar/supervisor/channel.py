@@ -1,0 +1,98 @@
+"""Messages, and the open files that come with them, over a Unix socket on the event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import socket
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from trainer_sidecar.protocol.wire import ProtocolError, decode
+from trainer_sidecar.supervisor import messages
+from trainer_sidecar.supervisor.output import log
+
+_MAX_LINE_BYTES = 4 * 1024 * 1024  # a hand-off carries a whole environment
+_SEND_TIMEOUT_SECONDS = 2.0
+
+
+class Channel:
+    def __init__(
+        self,
+        connection: socket.socket,
+        expected: Sequence[type],
+        on_message: Callable[[Channel, Any], None],
+        on_close: Callable[[Channel], None],
+    ) -> None:
+        self._connection = connection
+        self._expected = expected
+        self._on_message = on_message
+        self._on_close = on_close
+        self._received = b""
+        self._fds: list[int] = []
+        self.closed = False
+        connection.setblocking(False)
+        asyncio.get_running_loop().add_reader(connection, self.drain)
+
+    def send(self, message: object, fds: Sequence[int] = ()) -> None:
+        """A peer that has stopped reading is hung up on, so that it can't stall the supervisor for long."""
+        if self.closed:
+            return
+        try:
+            self._connection.settimeout(_SEND_TIMEOUT_SECONDS)
+            messages.send(self._connection, message, fds)
+        except TimeoutError:
+            self.close()
+        except OSError:
+            pass  # the peer is gone; reading finds that out, after its last words
+        finally:
+            if not self.closed:
+                self._connection.setblocking(False)
+
+    def take_fds(self) -> list[int]:
+        fds, self._fds = self._fds, []
+        return fds
+
+    def drain(self) -> None:
+        """Handle all that has arrived."""
+        while not self.closed:
+            try:
+                data, fds, _, _ = socket.recv_fds(self._connection, 65536, 4)
+            except BlockingIOError:
+                return
+            except OSError:
+                data, fds = b"", []
+            for fd in fds:
+                os.set_inheritable(fd, False)
+            self._fds += fds
+            if not data or len(self._received) > _MAX_LINE_BYTES:
+                self.close()
+                return
+            *lines, self._received = (self._received + data).split(b"\n")
+            for line in lines:
+                try:
+                    message: object = decode(line, *self._expected)
+                except ProtocolError as error:
+                    log(f"ignored a message: {error}")
+                else:
+                    self._on_message(self, message)
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        asyncio.get_running_loop().remove_reader(self._connection)
+        self._connection.close()
+        for fd in self.take_fds():
+            os.close(fd)
+        self._on_close(self)
+
+
+def listen(path: Path, on_connection: Callable[[socket.socket], None]) -> None:
+    path.unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(str(path))
+    path.chmod(0o666)  # the command may switch user
+    listener.listen(128)
+    asyncio.get_running_loop().add_reader(listener, lambda: on_connection(listener.accept()[0]))

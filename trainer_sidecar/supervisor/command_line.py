@@ -1,0 +1,57 @@
+"""What a command line would run. Pure."""
+
+from __future__ import annotations
+
+import os.path
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+_TORCHRUN_MODULES = ("torch.distributed.run", "torch.distributed.launch")
+_LAUNCHER_MODULES = (*_TORCHRUN_MODULES, "accelerate.commands.launch", "accelerate.commands.accelerate_cli")
+
+
+@dataclass(frozen=True)
+class PythonCall:
+    """`interpreter options [-m] target arguments`."""
+
+    interpreter: str
+    options: tuple[str, ...]
+    is_module: bool
+    target: str
+    arguments: tuple[str, ...]
+
+
+def parse_python(argv: Sequence[str]) -> PythonCall | None:
+    """Return None for anything but a script or module, run with options that leave the import system alone."""
+    if not re.fullmatch(r"python[0-9.]*t?", os.path.basename(argv[0])):
+        return None
+    at = 1
+    while at < len(argv):
+        word, options = argv[at], tuple(argv[1:at])
+        if word in ("-W", "-X"):
+            at += 2
+        elif re.fullmatch(r"-[uOBbqs]+|-[WX].+", word):
+            at += 1
+        elif word == "-m" and at + 1 < len(argv):
+            return PythonCall(argv[0], options, True, argv[at + 1], tuple(argv[at + 2 :]))
+        elif word.startswith("-m") and word != "-m":
+            return PythonCall(argv[0], options, True, word[2:], tuple(argv[at + 1 :]))
+        elif word.startswith("-"):
+            return None
+        else:
+            return PythonCall(argv[0], options, False, word, tuple(argv[at + 1 :]))
+    return None
+
+
+def is_torchrun(argv: Sequence[str]) -> bool:
+    call = parse_python(argv)
+    if call is None:
+        return os.path.basename(argv[0]) == "torchrun"
+    return call.target in _TORCHRUN_MODULES if call.is_module else os.path.basename(call.target) == "torchrun"
+
+
+def is_training_script(argv: Sequence[str]) -> bool:
+    """Say whether the command is one rank, as opposed to something that starts ranks."""
+    call = parse_python(argv)
+    return call is not None and not is_torchrun(argv) and call.target not in _LAUNCHER_MODULES

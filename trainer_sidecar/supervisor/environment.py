@@ -1,0 +1,105 @@
+"""The environment variables of commands and ranks. Pure."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+
+from trainer_sidecar.protocol import places
+from trainer_sidecar.protocol.pod import Attempt, Orders
+from trainer_sidecar.supervisor.layout import Layout
+
+HANDOFF_ENV = "RTJ_HANDOFF"  # set where a call of torchrun is to be handed to the supervisor
+SIGNAL_PIPE_ENV = "RTJ_SIGNAL_PIPE"
+
+# A command that runs ahead of its attempt only hands these to torchrun, which never uses them.
+_NO_ATTEMPT = Attempt(number=0, master_addr="127.0.0.1", master_port=29500)
+
+
+def with_library(env: Mapping[str, str], layout: Layout) -> dict[str, str]:
+    ours = [str(layout.hooks), str(layout.library)]
+    theirs = [entry for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry and entry not in ours]
+    return {
+        **env,
+        "PYTHONPATH": os.pathsep.join(ours + theirs),
+        places.SUPERVISOR_SOCKET_ENV: str(layout.supervisor_socket),
+    }
+
+
+def common_to_ranks(env: Mapping[str, str], layout: Layout, nproc: int) -> dict[str, str]:
+    """Return what is the same for every rank and attempt, and so the fork server's environment."""
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "PYTHONUNBUFFERED": "1"}
+    if nproc > 1:
+        defaults["OMP_NUM_THREADS"] = "1"
+    common = {**defaults, **with_library(env, layout)}
+    common.pop(HANDOFF_ENV, None)
+    return common
+
+
+def of_rank(orders: Orders, local_rank: int, nproc: int, role: str, layout: Layout) -> dict[str, str]:
+    """Return what torchrun would add for one rank, and what the callback needs."""
+    attempt = orders.attempt or _NO_ATTEMPT
+    rank, world_size = orders.node_rank * nproc + local_rank, orders.nodes * nproc
+    values = {
+        **_of_attempt(orders),
+        "RANK": rank,
+        "LOCAL_RANK": local_rank,
+        "GROUP_RANK": orders.node_rank,
+        "ROLE_RANK": rank,
+        "ROLE_NAME": role,
+        "WORLD_SIZE": world_size,
+        "LOCAL_WORLD_SIZE": nproc,
+        "GROUP_WORLD_SIZE": orders.nodes,
+        "ROLE_WORLD_SIZE": world_size,
+        "TORCHELASTIC_RESTART_COUNT": attempt.number - 1,
+        "TORCHELASTIC_MAX_RESTARTS": attempt.number,  # there may always be one more
+        "TORCHELASTIC_RUN_ID": orders.run_id,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+        "TORCHELASTIC_ERROR_FILE": layout.runtime / f"error-{local_rank}.json",
+    }
+    return {name: str(value) for name, value in values.items()}
+
+
+def of_command(orders: Orders, nproc: int) -> dict[str, str]:
+    """Return what a command that runs once per pod is given. As in Kubeflow, its RANK is the pod's."""
+    attempt = orders.attempt or _NO_ATTEMPT
+    values = {
+        **_of_attempt(orders),
+        "RANK": orders.node_rank,
+        "LOCAL_RANK": 0,
+        "WORLD_SIZE": orders.nodes,
+        "PET_NNODES": orders.nodes,
+        "PET_NPROC_PER_NODE": nproc,
+        "PET_NODE_RANK": orders.node_rank,
+        "PET_MASTER_ADDR": attempt.master_addr,
+        "PET_MASTER_PORT": attempt.master_port,
+        HANDOFF_ENV: 1,
+    }
+    return {name: str(value) for name, value in values.items()}
+
+
+def _of_attempt(orders: Orders) -> dict[str, object]:
+    attempt, checkpointing = orders.attempt or _NO_ATTEMPT, orders.checkpointing
+    values: dict[str, object] = {
+        "MASTER_ADDR": attempt.master_addr,
+        "MASTER_PORT": attempt.master_port,
+        places.ATTEMPT_ENV: attempt.number,
+        places.STOP_SIGNAL_ENV: orders.stop_signal,
+    }
+    if checkpointing.path:
+        seconds = checkpointing.interval_seconds
+        values[places.CHECKPOINT_PATH_ENV] = checkpointing.path
+        values[places.CHECKPOINT_INTERVAL_ENV] = "auto" if seconds is None else f"{seconds:f}s"
+        values[places.CHECKPOINT_KEEP_ENV] = checkpointing.keep
+    return values
+
+
+def expand(text: str, values: Mapping[str, str]) -> str:
+    """Fill in `$(RANK)` and its like. The kubelet leaves them alone, since the pod does not declare them."""
+    return re.sub(r"\$\((\w+)\)", lambda match: values.get(match[1], match[0]), text)
+
+
+def additions(env: Mapping[str, str], values: Mapping[str, str]) -> dict[str, str]:
+    """Return `values`, and those variables of `env` that refer to them, filled in."""
+    return {**{name: filled for name, text in env.items() if (filled := expand(text, values)) != text}, **values}

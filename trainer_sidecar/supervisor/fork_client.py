@@ -1,0 +1,76 @@
+"""The supervisor's handle on a fork server."""
+
+from __future__ import annotations
+
+import signal
+import socket
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+
+from trainer_sidecar.supervisor import messages
+from trainer_sidecar.supervisor.channel import Channel
+from trainer_sidecar.supervisor.children import Children, OnExit, send_signal
+from trainer_sidecar.supervisor.command_line import PythonCall
+
+# `-c` puts the user's folder first on the path, and whatever it names would stay in the ranks' `__main__`.
+_BOOTSTRAP = (
+    "__import__('sys').path[0] or __import__('sys').path.pop(0);"
+    "__import__('trainer_sidecar.supervisor.forkserver.server', fromlist=['main']).main()"
+)
+_TITLE_ROOM = " " * 256  # a rank overwrites the command line with its own
+
+
+class ForkClient:
+    def __init__(
+        self,
+        python: PythonCall,
+        env: Mapping[str, str],
+        cwd: str,
+        children: Children,
+        on_change: Callable[[], None],
+        on_cold: Callable[[str], None],
+    ) -> None:
+        self.warm = False
+        self._children = children
+        self._on_change = on_change
+        self._on_cold: Callable[[str], None] | None = on_cold
+        self._asked: deque[tuple[Callable[[int], None], OnExit]] = deque()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            argv = [python.interpreter, *python.options, "-c", _BOOTSTRAP, str(theirs.fileno()), _TITLE_ROOM]
+            self._pid = children.spawn(argv, env, cwd, self._server_exited, pass_fds=[theirs.fileno()])
+        expected = (messages.Warm, messages.Cold, messages.Forked, messages.Exited)
+        self._channel = Channel(ours, expected, self._hear, lambda channel: None)
+        self._channel.send(python)
+
+    def fork(self, request: object, fds: Sequence[int], on_pid: Callable[[int], None], on_exit: OnExit) -> None:
+        self._asked.append((on_pid, on_exit))
+        self._channel.send(request, fds)
+
+    def close(self) -> None:
+        self._on_cold = None
+        if self._pid:
+            send_signal(self._pid, signal.SIGKILL)
+
+    def _hear(self, channel: Channel, message: object) -> None:
+        if isinstance(message, messages.Warm):
+            self.warm = True
+        elif isinstance(message, messages.Cold) and self._on_cold:
+            self._on_cold(message.reason)
+        elif isinstance(message, messages.Forked):
+            on_pid, on_exit = self._asked.popleft()
+            self._children.watch(message.pid, on_exit)
+            on_pid(message.pid)
+        elif isinstance(message, messages.Exited):
+            self._children.exited(message.pid, message.status)
+        self._on_change()
+
+    def _server_exited(self, code: int) -> None:
+        """Its ranks go on, as the supervisor's own children."""
+        self._pid = None
+        self._channel.drain()
+        self._channel.close()
+        if self._on_cold:
+            self._on_cold(f"the fork server exited with code {code}")
+        while self._asked:
+            self._asked.popleft()[1](code or 1)

@@ -1,0 +1,87 @@
+"""Turns a fork of the server into a rank that behaves as a freshly started one does."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import runpy
+import socket
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from importlib.machinery import SourceFileLoader
+
+from trainer_sidecar.protocol import places
+from trainer_sidecar.supervisor import messages
+from trainer_sidecar.supervisor.command_line import PythonCall, parse_python
+from trainer_sidecar.supervisor.forkserver.guard import watch_environment
+from trainer_sidecar.supervisor.forkserver.preload import script_folder
+from trainer_sidecar.supervisor.hooks.rtj_startup import report_signals
+
+
+def become_rank(
+    request: messages.ForkRank, fds: Sequence[int], first_env: Mapping[str, str], reads: Mapping[str, set[str]]
+) -> None:
+    """Run the script. The interpreter then ends as usual: threads are joined, exit handlers run, files are flushed."""
+    call = parse_python(request.argv)
+    assert call
+    for target, fd in enumerate(fds, start=1):
+        os.dup2(fd, target)
+        os.close(fd)
+    os.environ.update(request.env)
+    report_signals()
+    _show_in_ps(request.argv)
+    _reseed()
+    tempfile.tempdir = None
+    importlib.invalidate_caches()
+    sys.argv[:] = ["-m" if call.is_module else call.target, *call.arguments]
+    sys.orig_argv[:] = request.argv
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path.insert(0, script_folder(call))
+    cwd, pid = os.getcwd(), os.getpid()
+
+    def start_again_cold(reason: str) -> None:
+        if os.getpid() != pid:
+            return
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(first_env[places.SUPERVISOR_SOCKET_ENV])
+            messages.send(connection, messages.Cold(reason))
+        distributed = sys.modules["torch"].distributed
+        if not distributed.is_initialized():  # a rank can join its group only once
+            os.chdir(cwd)
+            os.execvpe(request.argv[0], list(request.argv), {**first_env, **request.env})
+
+    watch_environment(reads, start_again_cold)
+    _run(call)
+
+
+def _run(call: PythonCall) -> None:
+    try:
+        if call.is_module:
+            runpy._run_module_as_main(call.target)  # type: ignore[attr-defined]  # what `python -m` calls
+        else:
+            path = os.path.abspath(call.target)
+            main = vars(sys.modules["__main__"])
+            main.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
+            with open(path, "rb") as file:
+                code = compile(file.read(), path, "exec", dont_inherit=True)
+            exec(code, main)
+    except Exception as error:
+        frames = error.__traceback__ and error.__traceback__.tb_next  # the script's own
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        sys.exit(1)
+
+
+def _reseed() -> None:
+    """Python reseeds `random` in a child by itself."""
+    sys.modules["torch"].default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+
+
+def _show_in_ps(argv: Sequence[str]) -> None:
+    with contextlib.suppress(OSError), open("/proc/self/stat") as stat, open("/proc/self/mem", "r+b", 0) as memory:
+        start, end = map(int, stat.read().rpartition(") ")[2].split()[45:47])
+        memory.seek(start)
+        memory.write(b"\0".join(map(os.fsencode, argv))[: end - start - 1].ljust(end - start, b"\0"))

@@ -1,0 +1,119 @@
+"""What the fork server imports, and whether that is safe to fork."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import pkgutil
+import re
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from trainer_sidecar.supervisor.command_line import PythonCall
+
+# The first optimizer imports torch._dynamo, which takes as long as torch itself.
+_ALWAYS = ("numpy", "torch", "torch._dynamo")
+# Only libraries that neither read their rank nor touch CUDA on import belong here: not Lightning or DeepSpeed.
+_IF_THE_SCRIPT_IMPORTS = ("transformers", "accelerate")
+
+_PER_RANK = re.compile(
+    r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_(RUN_ID|RESTART_COUNT)"
+)
+_CANARY_SECONDS = 120
+
+
+class UnsafeToFork(Exception):
+    pass
+
+
+def preload(call: PythonCall) -> dict[str, set[str]]:
+    """Import the libraries, and return the environment variables that each one read as it loaded."""
+    if not call.is_module and not os.path.isfile(call.target):
+        raise UnsafeToFork(f"{call.target} is not a file")
+    if importlib.util.find_spec("torch") is None:
+        raise UnsafeToFork(f"{sys.executable} has no torch")
+    reads: dict[str, set[str]] = {}
+    try:
+        for name in (*_ALWAYS, *_imported_by(call)):
+            if importlib.util.find_spec(name):
+                with _recording_reads() as reads[name]:
+                    importlib.import_module(name)
+        from trainer_sidecar import callback
+
+        with _recording_reads() as callback_reads:
+            callback.preload()
+    except Exception as error:
+        raise UnsafeToFork(f"preloading failed with {type(error).__name__}: {error}") from error
+    reads["torch"] |= callback_reads
+    for name, variables in reads.items():
+        if per_rank := sorted(filter(_PER_RANK.fullmatch, variables)):
+            raise UnsafeToFork(f"{name} reads {per_rank[0]} when it is imported")
+    for module in pkgutil.iter_modules([script_folder(call)]):
+        if _is_hidden_by(module.name, script_folder(call)):
+            raise UnsafeToFork(f"the script's own module {module.name} has the name of one that torch imports")
+    _send_canary()
+    return reads
+
+
+def script_folder(call: PythonCall) -> str:
+    """Return what Python would put first on `sys.path`."""
+    return os.getcwd() if call.is_module else os.path.dirname(os.path.realpath(call.target))
+
+
+def _is_hidden_by(name: str, folder: str) -> bool:
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if spec is None or not spec.has_location or name in ("__main__", "sitecustomize", "trainer_sidecar"):
+        return False
+    return not os.path.realpath(spec.origin).startswith(os.path.join(folder, name))
+
+
+def _imported_by(call: PythonCall) -> list[str]:
+    path = call.target.replace(".", "/") + ".py" if call.is_module else call.target
+    try:
+        with open(path, errors="replace") as file:
+            source = file.read()
+    except OSError:
+        return []
+    return [name for name in _IF_THE_SCRIPT_IMPORTS if re.search(rf"^(import|from) {name}\b", source, re.MULTILINE)]
+
+
+@contextmanager
+def _recording_reads() -> Iterator[set[str]]:
+    reads: set[str] = set()
+    environ_type: Any = type(os.environ)
+    get, copy = environ_type.__getitem__, environ_type.copy
+
+    def recording_get(environ: object, name: str) -> object:
+        reads.add(os.fsdecode(name))
+        return get(environ, name)
+
+    environ_type.__getitem__ = recording_get
+    environ_type.copy = lambda environ: {name: get(environ, name) for name in environ}
+    try:
+        yield reads
+    finally:
+        environ_type.__getitem__, environ_type.copy = get, copy
+
+
+def _send_canary() -> None:
+    """An import that started a thread pool or touched CUDA shows only in a child, which hangs or raises."""
+    pid = os.fork()
+    if pid == 0:
+        try:
+            signal.alarm(_CANARY_SECONDS)
+            import torch
+
+            torch.ones(256, 256).matmul(torch.ones(256, 256)).exp().sum()
+            if torch.cuda.is_available():
+                torch.ones(1, device="cuda").item()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    if os.waitpid(pid, 0)[1]:
+        raise UnsafeToFork("a forked test process could not compute; the pod's log has its error")

@@ -1,0 +1,90 @@
+"""The fork server's loop: fork what the supervisor asks for, and tell it of every exit."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+import warnings
+
+from trainer_sidecar.protocol.wire import decode
+from trainer_sidecar.supervisor import messages
+from trainer_sidecar.supervisor.command_line import PythonCall
+from trainer_sidecar.supervisor.forkserver import store
+from trainer_sidecar.supervisor.forkserver.become import become_rank
+from trainer_sidecar.supervisor.forkserver.preload import UnsafeToFork, preload
+
+
+def main() -> None:
+    first_env = dict(os.environ)
+    with socket.socket(fileno=int(sys.argv[1])) as connection:
+        connection.set_inheritable(False)
+        call = decode(_receive(connection)[0], PythonCall)
+        gc.disable()  # imports make little garbage, and many passes over it
+        try:
+            reads = preload(call)
+        except UnsafeToFork as error:
+            messages.send(connection, messages.Cold(str(error)))
+            os._exit(0)
+        gc.freeze()  # a child's collections, the one at exit above all, then leave these pages shared
+        gc.enable()
+        messages.send(connection, messages.Warm())
+        request, fds = _serve(connection)
+    os.setsid()
+    if isinstance(request, messages.ForkRank):
+        become_rank(request, fds, first_env, reads)
+    else:
+        store.host(fds[0])
+
+
+def _serve(connection: socket.socket) -> tuple[object, list[int]]:
+    """Return, in a child, what it is to become. The server itself never returns."""
+    exits, wakeup = socket.socketpair()
+    wakeup.setblocking(False)
+    signal.set_wakeup_fd(wakeup.fileno(), warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda number, frame: None)
+    with exits, wakeup:
+        while True:
+            readable = select.select([connection, exits], [], [])[0]
+            if exits in readable:
+                exits.recv(4096)
+                _report_exits(connection)
+            if connection in readable:
+                line, fds = _receive(connection)
+                request: object = decode(line, messages.ForkRank, messages.ForkStore)
+                if (pid := _fork()) == 0:
+                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                    signal.set_wakeup_fd(-1)
+                    return request, fds
+                for fd in fds:
+                    os.close(fd)
+                messages.send(connection, messages.Forked(pid))
+
+
+def _fork() -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # of OpenBLAS's threads, which it makes again in the child
+        return os.fork()
+
+
+def _report_exits(connection: socket.socket) -> None:
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            messages.send(connection, messages.Exited(*ended))
+
+
+def _receive(connection: socket.socket) -> tuple[bytes, list[int]]:
+    """Read one line and not a byte more: the next request's files come with its first byte."""
+    line, fds = b"", []
+    while not line.endswith(b"\n"):
+        ahead = connection.recv(65536, socket.MSG_PEEK)
+        if not ahead:
+            os._exit(0)
+        data, attached, _, _ = socket.recv_fds(connection, ahead.find(b"\n") + 1 or len(ahead), 4)
+        line += data
+        fds += attached
+    return line, fds

@@ -1,0 +1,171 @@
+"""The two ways from the user's command to running ranks."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from trainer_sidecar.protocol import places
+from trainer_sidecar.protocol.pod import Orders
+from trainer_sidecar.supervisor import environment, messages
+from trainer_sidecar.supervisor.channel import Channel
+from trainer_sidecar.supervisor.command_line import is_torchrun, is_training_script
+from trainer_sidecar.supervisor.output import Tee, log
+from trainer_sidecar.supervisor.program import Context, Program
+from trainer_sidecar.supervisor.run import RankProcess, Run
+
+
+class Launcher(Protocol):
+    program: Program | None
+    hands_off: bool
+    done: bool
+    failure: tuple[int, str] | None  # exit code and last lines of a command that failed outside training
+
+    @property
+    def ready_stage(self) -> int | None: ...
+
+    def follow(self, orders: Orders) -> None:
+        """Do what the orders ask apart from any attempt."""
+
+    def start(self, run: Run, orders: Orders) -> None:
+        """Start the run if that is possible by now."""
+
+    def hand_off(self, channel: Channel, call: messages.Handoff) -> None: ...
+
+
+def choose_launcher(context: Context, command: Sequence[str], env: Mapping[str, str]) -> Launcher:
+    kind = ScriptLauncher if is_training_script(command) else CommandLauncher
+    return kind(context, command, env, int(env.get(places.NPROC_ENV, "1")))
+
+
+class ScriptLauncher:
+    """`python train.py`: the command is the rank."""
+
+    def __init__(self, context: Context, command: Sequence[str], env: Mapping[str, str], nproc: int) -> None:
+        call = messages.Handoff(tuple(command), dict(env), os.getcwd(), nproc, role="default", python=command[0])
+        self.program: Program | None = Program(context, call)
+        self.hands_off = self.done = False
+        self.failure: tuple[int, str] | None = None
+
+    @property
+    def ready_stage(self) -> int | None:
+        return 1 if self.program and self.program.ready else None
+
+    def follow(self, orders: Orders) -> None:
+        if orders.stages_done and self.program:
+            self.program.close()
+            self.program, self.done = None, True
+
+    def start(self, run: Run, orders: Orders) -> None:
+        if self.program and self.program.ready:
+            self.program.start(run, orders)
+
+    def hand_off(self, channel: Channel, call: messages.Handoff) -> None:
+        channel.close()
+
+
+class CommandLauncher:
+    """Any other command runs once per pod.
+
+    Until it reaches torchrun it counts as the pod's one rank, and is run again for each attempt. From then on it
+    outlives attempts, blocked in that call, and the call's program gives the ranks.
+    """
+
+    def __init__(self, context: Context, command: Sequence[str], env: Mapping[str, str], nproc: int) -> None:
+        self._context = context
+        self._command = command
+        self._nproc = nproc
+        self._env = {"PYTHONUNBUFFERED": "1", **environment.with_library(env, context.layout)}
+        self._env["PATH"] = os.pathsep.join([str(context.layout.hooks / "bin"), env.get("PATH", os.defpath)])
+        self._running = False
+        self._as_rank: tuple[Run, RankProcess] | None = None
+        self._calls = self._stages_done = 0
+        self._caller: Channel | None = None
+        self.program: Program | None = None
+        self.hands_off = is_torchrun(command)
+        self.done = False
+        self.failure: tuple[int, str] | None = None
+
+    @property
+    def ready_stage(self) -> int | None:
+        if self.hands_off:
+            return self._calls if self.program and self.program.ready else None
+        return None if self.done else 1
+
+    def follow(self, orders: Orders) -> None:
+        self._stages_done = orders.stages_done
+        if self._caller and (self._calls <= orders.stages_done or self._caller.closed):
+            self._release()
+        if self._as_rank is None:
+            self.hands_off |= orders.prestart
+        if self.hands_off and not (self._running or self.done or self.failure or orders.leave):
+            stderr = Tee(2)
+            self._spawn(environment.of_command(orders, self._nproc), stderr)
+        elif not self.hands_off and orders.stages_done:
+            self.done = True
+
+    def start(self, run: Run, orders: Orders) -> None:
+        if self.hands_off:
+            if self.program and self.ready_stage == run.stage and orders.attempt and orders.attempt.may_start:
+                self.program.start(run, orders)
+            return
+        log(f"attempt {run.number}: running the command")
+        run.begin()
+        run.free_store_port()  # the command's own rank 0 hosts the store
+        process = run.add(orders.node_rank, 2)
+        self._as_rank = run, process
+        values = {**environment.of_command(orders, self._nproc), environment.SIGNAL_PIPE_ENV: str(process.signals.path)}
+        process.pid = self._spawn(values, process.stderr)
+
+    def hand_off(self, channel: Channel, call: messages.Handoff) -> None:
+        if self._caller and self._caller.closed:
+            self._release()
+        if self._caller or (self._as_rank and self._as_rank[0].aborted_at is not None):
+            channel.close()
+            return
+        if self._as_rank:
+            run, process = self._as_rank
+            run.disown(process)
+            self._as_rank = None
+        self.hands_off = True
+        self._calls += 1
+        self._caller = channel
+        if self._calls <= self._stages_done:
+            log(f"call {self._calls} of torchrun finished on an earlier pod: skipping it")
+        else:
+            self.program = Program(self._context, call, *channel.take_fds())
+
+    def _release(self) -> None:
+        assert self._caller
+        if self.program:
+            self.program.close()
+        if self._calls > self._stages_done:
+            self.failure = 1, "torchrun was ended before training had finished"
+        self._caller.send(messages.Release())
+        self._caller = self.program = None
+
+    def _spawn(self, values: Mapping[str, str], stderr: Tee) -> int | None:
+        argv = [environment.expand(word, values) for word in self._command]
+        env = {**self._env, **environment.additions(self._env, values)}
+        self._running = True
+        pid = self._context.children.spawn(
+            argv, env, os.getcwd(), lambda code: self._exited(code, stderr), stderr=stderr.inlet
+        )
+        stderr.close_inlet()
+        return pid
+
+    def _exited(self, code: int, stderr: Tee) -> None:
+        self._running = False
+        if self._as_rank:
+            (run, process), self._as_rank = self._as_rank, None
+            run.exited(process, code)
+            return
+        stderr.flush()
+        if code:
+            self.failure = code, stderr.tail()
+        elif self._calls > self._stages_done:
+            self.failure = 1, "the command ended without waiting for torchrun"
+        else:
+            self.done = True
+        self._context.on_change()

@@ -1,0 +1,71 @@
+"""Between the supervisor and its own helpers in the trainer container: the fork server and the torchrun hook."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trainer_sidecar.protocol.wire import encode
+
+
+@dataclass(frozen=True)
+class Handoff:
+    """A call of torchrun, with its stdout and stderr attached. The caller blocks until `Release`."""
+
+    argv: tuple[str, ...]
+    env: dict[str, str]
+    cwd: str
+    nproc: int
+    role: str
+    python: str
+
+
+@dataclass(frozen=True)
+class Release:
+    """Training has finished on every pod."""
+
+
+@dataclass(frozen=True)
+class Warm:
+    """The fork server has done its imports, and its canary lived."""
+
+
+@dataclass(frozen=True)
+class Cold:
+    """Forked ranks would not behave as fresh ones do."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class ForkRank:
+    """Comes with the rank's stdout and stderr. `env` holds only what differs from the fork server's."""
+
+    argv: tuple[str, ...]
+    env: dict[str, str]
+
+
+@dataclass(frozen=True)
+class ForkStore:
+    """Comes with the listening socket."""
+
+
+@dataclass(frozen=True)
+class Forked:
+    pid: int
+
+
+@dataclass(frozen=True)
+class Exited:
+    pid: int
+    status: int  # as from waitpid
+
+
+def send(connection: socket.socket, message: object, fds: Sequence[int] = ()) -> None:
+    """Send on a blocking socket, with open files attached."""
+    data = encode(message)
+    if fds:
+        data = data[socket.send_fds(connection, [data], fds) :]
+    if data:
+        connection.sendall(data)

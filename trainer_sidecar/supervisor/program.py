@@ -1,0 +1,102 @@
+"""The program that each rank runs, and the starting of its ranks: forked where that is safe, else cold."""
+
+from __future__ import annotations
+
+import functools
+import os
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from trainer_sidecar.protocol.pod import Orders
+from trainer_sidecar.supervisor import environment, messages
+from trainer_sidecar.supervisor.children import Children
+from trainer_sidecar.supervisor.command_line import parse_python
+from trainer_sidecar.supervisor.fork_client import ForkClient
+from trainer_sidecar.supervisor.layout import Layout
+from trainer_sidecar.supervisor.output import log
+from trainer_sidecar.supervisor.run import RankProcess, Run
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the parts of the supervisor share."""
+
+    layout: Layout
+    children: Children
+    warm_start: bool
+    on_change: Callable[[], None]
+    warn: Callable[[str, str], None]
+
+
+class Program:
+    def __init__(self, context: Context, call: messages.Handoff, stdout: int = 1, stderr: int = 2) -> None:
+        self._context = context
+        self._call = call
+        self._stdout, self._stderr = stdout, stderr
+        self._env = environment.common_to_ranks(call.env, context.layout, call.nproc)
+        self._forks: ForkClient | None = None
+        self._cold = not context.warm_start
+        if context.warm_start:
+            self._start_fork_server()
+
+    @property
+    def ready(self) -> bool:
+        return self._cold or (self._forks is not None and self._forks.warm)
+
+    def go_cold(self, reason: str) -> None:
+        if not self._cold:
+            self._cold = True
+            self._context.warn("ColdStart", f"Ranks start cold, so restarts are slower: {reason}.")
+
+    def start(self, run: Run, orders: Orders) -> None:
+        run.begin()
+        forks = None if self._cold else self._forks
+        log(f"attempt {run.number}: starting {self._call.nproc} rank(s) {'warm' if forks else 'cold'}")
+        if orders.node_rank == 0:
+            with run.take_listener() as listener:
+                self._start_store(run, listener, forks)
+        for local_rank in range(self._call.nproc):
+            values = environment.of_rank(orders, local_rank, self._call.nproc, self._call.role, self._context.layout)
+            process = run.add(int(values["RANK"]), self._stderr)
+            values[environment.SIGNAL_PIPE_ENV] = str(process.signals.path)
+            argv = [
+                environment.expand(word, values).replace("${local_rank}", str(local_rank)) for word in self._call.argv
+            ]
+            self._start_rank(run, process, argv, environment.additions(self._env, values), forks)
+
+    def close(self) -> None:
+        if self._forks:
+            self._forks.close()
+        for fd in {self._stdout, self._stderr} - {1, 2}:
+            os.close(fd)
+
+    def _start_fork_server(self) -> None:
+        if python := parse_python(self._call.argv):
+            children, on_change = self._context.children, self._context.on_change
+            self._forks = ForkClient(python, self._env, self._call.cwd, children, on_change, self.go_cold)
+        else:
+            self.go_cold(f"{self._call.argv[0]} is not a Python script or module")
+
+    def _start_store(self, run: Run, listener: socket.socket, forks: ForkClient | None) -> None:
+        """The store lives outside the ranks, as under torchrun, so that rank 0 can end before the others."""
+        on_exit = lambda code: run.hosts_store(None)  # noqa: E731
+        if forks:
+            forks.fork(messages.ForkStore(), [listener.fileno()], run.hosts_store, on_exit)
+            return
+        fd = listener.fileno()
+        argv = [self._call.python, "-m", "trainer_sidecar.supervisor.forkserver.store", str(fd)]
+        run.hosts_store(self._context.children.spawn(argv, self._env, "/", on_exit, pass_fds=[fd]))
+
+    def _start_rank(
+        self, run: Run, process: RankProcess, argv: Sequence[str], added: Mapping[str, str], forks: ForkClient | None
+    ) -> None:
+        on_exit = functools.partial(run.exited, process)
+        stdout, stderr = self._stdout, process.stderr.inlet
+        if forks:
+            request = messages.ForkRank(tuple(argv), dict(added))
+            forks.fork(request, [stdout, stderr], functools.partial(setattr, process, "pid"), on_exit)
+        else:
+            env, spawn = {**self._env, **added}, self._context.children.spawn
+            process.pid = spawn(argv, env, self._call.cwd, on_exit, stdout=stdout, stderr=stderr)
+        process.stderr.close_inlet()

@@ -1,0 +1,239 @@
+"""This pod's part in one attempt: its processes, and what became of them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainer_sidecar.protocol import pod, rank
+from trainer_sidecar.supervisor import process_tree
+from trainer_sidecar.supervisor.channel import Channel
+from trainer_sidecar.supervisor.children import send_signal
+from trainer_sidecar.supervisor.output import Tee, log
+from trainer_sidecar.supervisor.progress import ProgressTracker
+from trainer_sidecar.supervisor.store_port import listen_on
+
+_MAX_FAILURES = 16
+
+
+class SignalPipe:
+    """A named pipe that a rank's Python makes its wake-up file, and so writes the number of each signal it handles.
+
+    Without it, a script that is signalled, saves and exits 0 would look finished.
+    """
+
+    def __init__(self, path: Path, on_signal: Callable[[int], None]) -> None:
+        self.path = path
+        self._on_signal = on_signal
+        path.unlink(missing_ok=True)
+        os.mkfifo(path)
+        self._fd = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+        asyncio.get_running_loop().add_reader(self._fd, self.drain)
+
+    def drain(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            for number in os.read(self._fd, 4096):
+                self._on_signal(number)
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._fd)
+        os.close(self._fd)
+        self.path.unlink(missing_ok=True)
+
+
+@dataclass
+class RankProcess:
+    rank: int
+    stderr: Tee
+    signals: SignalPipe
+    pid: int | None = None  # a fork is answered a moment later
+    signalled: bool = False
+
+
+class Run:
+    def __init__(
+        self, orders: pod.Orders, listener: socket.socket | None, runtime: Path, on_change: Callable[[], None]
+    ) -> None:
+        assert orders.attempt
+        self.number = orders.attempt.number
+        self.stage = orders.stages_done + 1
+        self.started_at: float | None = None
+        self.aborted_at: float | None = None
+        self._store_port = orders.attempt.master_port
+        self._listener = listener
+        self._stop_signal = signal.Signals[orders.stop_signal]
+        self._runtime = runtime
+        self._on_change = on_change
+        self._ranks = 0
+        self._alive: list[RankProcess] = []
+        self._callbacks: dict[Channel, rank.Hello] = {}
+        self._store_pid: int | None = None
+        self._bystanders: set[tuple[int, int]] = set()
+        self._stopped_ranks: set[int] = set()
+        self._stop_ordered = self._stopping = False
+        self._signalled_rank: int | None = None
+        self._failures: list[pod.Failure] = []
+        self._fatal: pod.Remark | None = None
+        self._progress = ProgressTracker()
+        self._save_request = orders.checkpointing.request
+        self._save_settings = rank.SaveSettings(orders.checkpointing.interval_seconds, orders.checkpointing.keep)
+
+    @property
+    def alive(self) -> int:
+        return len(self._alive)
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._failures[0].exit_code if self._failures else None
+
+    def report(self) -> pod.Run:
+        return pod.Run(
+            attempt=self.number,
+            started_at=self.started_at,
+            ranks=self._ranks,
+            alive=self.alive,
+            stopping=self._stopping,
+            signalled_rank=self._signalled_rank,
+            failures=tuple(self._failures),
+            fatal=self._fatal,
+            progress=self._progress.snapshot(),
+        )
+
+    # Starting.
+
+    def take_listener(self) -> socket.socket:
+        listener, self._listener = self._listener, None
+        return listener or listen_on(self._store_port)
+
+    def free_store_port(self) -> None:
+        if self._listener:
+            self.take_listener().close()
+
+    def begin(self) -> None:
+        self.started_at = time.time()
+        self._bystanders = {process.identity for process in process_tree.below(process_tree.scan(), os.getpid())}
+
+    def add(self, rank_number: int, stderr: int) -> RankProcess:
+        pipe = SignalPipe(self._runtime / f"signals-{rank_number}", lambda number: self._saw(rank_number, number))
+        self._ranks += 1
+        self._alive.append(RankProcess(rank_number, Tee(stderr), pipe))
+        return self._alive[-1]
+
+    def hosts_store(self, pid: int | None) -> None:
+        self._store_pid = pid
+        if pid and self.aborted_at is not None:
+            self.close()
+
+    def disown(self, process: RankProcess) -> None:
+        """The command turned out to be a launcher: it outlives the attempt, whose real ranks are yet to start."""
+        self._alive.remove(process)
+        process.signals.close()
+        self.started_at, self._ranks = None, 0
+
+    # Listening.
+
+    def greet(self, channel: Channel, hello: rank.Hello) -> None:
+        self._callbacks[channel] = hello
+        channel.send(self._save_settings)
+
+    def hear(self, channel: Channel, message: object) -> None:
+        if (hello := self._callbacks.get(channel)) is None:
+            return
+        urgent = True
+        if isinstance(message, rank.Stopping):
+            self._note_stop(hello.rank if message.signalled else None)
+        elif isinstance(message, rank.Fatal):
+            self._fatal = pod.Remark(message.reason, message.message[:2000])
+        elif isinstance(message, rank.Resumed | rank.Stepped | rank.Saved | rank.Stopped):
+            urgent = self._progress.note(message, time.time())
+        if isinstance(message, rank.Stopped):
+            self._stopped_ranks.add(hello.rank)
+            self._note_stop(None)
+        if urgent:
+            self._on_change()
+
+    def exited(self, process: RankProcess, code: int) -> None:
+        now = time.time()
+        process.signals.drain()
+        for channel in list(self._callbacks):
+            channel.drain()
+        self._saw(process.rank, code - 128)
+        self._alive.remove(process)
+        process.signals.close()
+        if code and self.aborted_at is None and process.rank not in self._stopped_ranks:
+            log(f"rank {process.rank} exited with code {code}")
+            if len(self._failures) < _MAX_FAILURES:
+                self._failures.append(pod.Failure(process.rank, code, now, process.stderr.tail()))
+        self._on_change()
+
+    def _saw(self, rank_number: int, signal_number: int) -> None:
+        # A rank that goes down after a failure may well signal itself.
+        if signal_number in (self._stop_signal, signal.SIGTERM) and not self._failures:
+            self._note_stop(rank_number)
+            self._on_change()
+
+    def _note_stop(self, signalled_rank: int | None) -> None:
+        self._stopping = True
+        if self._signalled_rank is None and not self._stop_ordered:
+            self._signalled_rank = signalled_rank
+
+    # Steering.
+
+    def follow(self, checkpointing: pod.Checkpointing) -> None:
+        requests = self._save_settings.requests + (checkpointing.request not in ("", self._save_request))
+        self._save_request = checkpointing.request
+        settings = rank.SaveSettings(checkpointing.interval_seconds, checkpointing.keep, requests)
+        if settings != self._save_settings:
+            self._save_settings = settings
+            for channel in self._callbacks:
+                channel.send(settings)
+
+    def stop(self) -> None:
+        """Signal each rank's main process, once. Its data loader's workers must live to see the save."""
+        if not self._alive:
+            return
+        self._stop_ordered = self._stopping = True
+        # A rank that is saving, or past its `Training` block and on its way out, is left in peace.
+        settled = {*self._stopped_ranks, self._signalled_rank}
+        for process in self._alive:
+            if process.pid and not process.signalled and process.rank not in settled:
+                process.signalled = True
+                log(f"asking rank {process.rank} to stop, with {self._stop_signal.name}")
+                for pid in process_tree.main_processes(process_tree.scan(), process.pid):
+                    send_signal(pid, self._stop_signal)
+
+    def abort(self) -> bool:
+        """Kill all that the run started, and say whether it is gone.
+
+        A dead rank's descendants fall to the supervisor. So do the daemons of the user's preamble, but they are older.
+        """
+        self.close()
+        if self.started_at is None:
+            return True
+        for process in self._alive:
+            if process.pid:
+                send_signal(process.pid, signal.SIGKILL)
+        processes = process_tree.scan()
+        older = {process.pid for process in processes if process.identity in self._bystanders}
+        leftovers = list(process_tree.below(processes, os.getpid(), older))
+        for leftover in leftovers:
+            send_signal(leftover.pid, signal.SIGKILL)
+        return not self._alive and not leftovers
+
+    def close(self) -> None:
+        if self._store_pid:
+            send_signal(self._store_pid, signal.SIGKILL)
+            self._store_pid = None
+        if self.aborted_at is None:
+            self.aborted_at = time.monotonic()
+            self.free_store_port()
+            for channel in list(self._callbacks):
+                channel.drain()
+                channel.close()

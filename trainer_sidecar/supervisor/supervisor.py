@@ -1,0 +1,197 @@
+"""Brings the pod's processes into line with the newest orders, and reports how they stand.
+
+Every event (orders, an exit, a signal, a timer) only notes what happened and asks for one more pass of `_reconcile`.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trainer_sidecar.protocol import places, rank
+from trainer_sidecar.protocol.pod import TERMINATED_EXIT_CODE, Mark, Orders, Remark, Report
+from trainer_sidecar.supervisor import messages, process_tree
+from trainer_sidecar.supervisor.channel import Channel, listen
+from trainer_sidecar.supervisor.children import Children, send_signal
+from trainer_sidecar.supervisor.launchers import choose_launcher
+from trainer_sidecar.supervisor.layout import Layout
+from trainer_sidecar.supervisor.output import log
+from trainer_sidecar.supervisor.program import Context
+from trainer_sidecar.supervisor.run import Run
+from trainer_sidecar.supervisor.store_port import StorePort
+from trainer_sidecar.supervisor.uplink import Uplink
+
+_REPORT_SECONDS = 1.0
+_OPERATOR_ANSWER_SECONDS = 0.5  # after SIGTERM, how long the operator has to ask that training go on
+_KILL_SECONDS = 60.0  # a rank that outlasts SIGKILL so long is stuck in a driver, and its pod is of no more use
+_TERMINATION_LOG = "/dev/termination-log"
+
+
+class Supervisor:
+    def __init__(self, command: Sequence[str], env: Mapping[str, str], layout: Layout) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._layout = layout
+        self._exit_code: asyncio.Future[int] = self._loop.create_future()
+        self._next_pass: asyncio.TimerHandle | None = None
+        self._orders: Orders | None = None
+        self._run: Run | None = None
+        self._run_cleared = False
+        self._earlier: Mark | None = None
+        self._terminated_at: float | None = None
+        self._warnings: deque[Remark] = deque(maxlen=10)
+        self._store_port = StorePort()
+        self._loop.add_signal_handler(signal.SIGTERM, self._on_termination)
+        listen(layout.supervisor_socket, self._on_connection)
+        warm_start = env.get(places.WARM_START_ENV) != "false"
+        context = Context(layout, Children(), warm_start, self._reconcile_in, self._warn)
+        self._launcher = choose_launcher(context, command, env)
+        self._uplink = Uplink(layout.sidecar_socket, self._on_orders)
+
+    async def run_to_end(self) -> int:
+        self._reconcile_in()
+        try:
+            return await self._exit_code
+        finally:
+            for process in list(process_tree.below(process_tree.scan(), os.getpid())):
+                send_signal(process.pid, signal.SIGKILL)
+
+    # Events.
+
+    def _on_orders(self, orders: Orders) -> None:
+        self._orders = orders
+        self._loop.add_signal_handler(signal.Signals[orders.stop_signal], self._on_termination)
+        self._reconcile_in()
+
+    def _on_termination(self) -> None:
+        if self._terminated_at is None:
+            log("the pod was told to end")
+            self._terminated_at = time.monotonic()
+            self._reconcile_in()
+
+    def _on_connection(self, connection: socket.socket) -> None:
+        expected = (*rank.FROM_RANK, messages.Handoff, messages.Cold)
+        Channel(connection, expected, self._on_message, lambda channel: self._reconcile_in()).drain()
+
+    def _on_message(self, channel: Channel, message: Any) -> None:
+        if isinstance(message, messages.Handoff):
+            self._launcher.hand_off(channel, message)
+            self._reconcile_in()
+        elif isinstance(message, messages.Cold):
+            if self._launcher.program:
+                self._launcher.program.go_cold(message.reason)
+        elif isinstance(message, rank.Note):
+            self._warn(message.reason, message.message)
+        elif not isinstance(message, rank.Hello):
+            if self._run:
+                self._run.hear(channel, message)
+        elif self._run and self._run.number == message.attempt and self._run.aborted_at is None:
+            self._run.greet(channel, message)
+        else:
+            channel.close()
+
+    def _warn(self, reason: str, message: str) -> None:
+        log(message)
+        self._warnings.append(Remark(reason, message[:1000]))
+        self._reconcile_in()
+
+    # The pass.
+
+    def _reconcile_in(self, seconds: float = 0.0) -> None:
+        due = self._loop.time() + seconds
+        if self._next_pass is None or due < self._next_pass.when():
+            if self._next_pass:
+                self._next_pass.cancel()
+            self._next_pass = self._loop.call_at(due, self._reconcile)
+
+    def _reconcile(self) -> None:
+        self._next_pass = None
+        if self._exit_code.done():
+            return
+        try:
+            if self._orders and self._clear_old_run(self._orders):
+                self._follow(self._orders)
+            self._uplink.report(self._report())
+            self._exit_if_over()
+        except Exception as error:  # a supervisor that limps on would leave the job hanging
+            self._exit_code.set_exception(error)
+        self._reconcile_in(_REPORT_SECONDS)
+
+    def _clear_old_run(self, orders: Orders) -> bool:
+        """Say whether nothing of an earlier attempt is left."""
+        run = self._run
+        if run is None or self._run_cleared:
+            return True
+        if run.aborted_at is None and orders.attempt and orders.attempt.number == run.number:
+            return True
+        if orders.stages_done >= run.stage and not run.alive:
+            run.close()  # training finished: what it left running is for the rest of the command
+        elif not run.abort():
+            waited = time.monotonic() - (run.aborted_at or 0)
+            if waited > _KILL_SECONDS:
+                self._exit(1, f"a process of attempt {run.number} can't be killed")
+            self._reconcile_in(max(0.005, waited / 10))
+            return False
+        self._run_cleared = True
+        return True
+
+    def _follow(self, orders: Orders) -> None:
+        self._launcher.follow(orders)
+        if (attempt := orders.attempt) is None:
+            return
+        if self._run is None or self._run.number < attempt.number:
+            if self._run and (progress := self._run.report().progress):
+                self._earlier = progress.latest or self._earlier
+            listener = self._store_port.take(attempt.master_port) if orders.node_rank == 0 else None
+            self._run, self._run_cleared = Run(orders, listener, self._layout.runtime, self._reconcile_in), False
+        run = self._run
+        if run.aborted_at is not None:
+            return
+        run.follow(orders.checkpointing)
+        if attempt.stop or self._hold_is_over(orders):
+            run.stop()
+        elif run.started_at is None and self._terminated_at is None:
+            self._launcher.start(run, orders)
+
+    def _hold_is_over(self, orders: Orders) -> bool:
+        if self._terminated_at is None:
+            return False
+        left = self._terminated_at + max(orders.hold_seconds, _OPERATOR_ANSWER_SECONDS) - time.monotonic()
+        if left > 0:
+            self._reconcile_in(left)
+        return left <= 0
+
+    def _report(self) -> Report:
+        return Report(
+            ready_stage=self._launcher.ready_stage,
+            store_port=self._store_port.number,
+            hands_off=self._launcher.hands_off,
+            done=self._launcher.done,
+            leaving=self._terminated_at is not None,
+            run=self._run.report() if self._run else None,
+            earlier=self._earlier,
+            warnings=tuple(self._warnings),
+        )
+
+    def _exit_if_over(self) -> None:
+        if self._launcher.failure:
+            self._exit(*self._launcher.failure)
+        elif self._run and self._run.alive:
+            return
+        elif self._terminated_at is not None or (self._orders and self._orders.leave):
+            failed_with = self._run.exit_code if self._run and self._terminated_at is None else None
+            self._exit(0 if self._launcher.done else failed_with or TERMINATED_EXIT_CODE)
+
+    def _exit(self, code: int, message: str = "") -> None:
+        if message:
+            log(f"giving up this pod, with exit code {code}")
+            with contextlib.suppress(OSError), open(_TERMINATION_LOG, "r+") as file:
+                file.write(message[-2000:])
+        if not self._exit_code.done():
+            self._exit_code.set_result(code)
