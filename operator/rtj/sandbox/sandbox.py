@@ -76,14 +76,16 @@ class Sandbox:
             raise SandboxError(f"A node takes 0 or more GPUs, not {gpus}.")
         self._require_stopped()
         charts.check_request(chart, values)
-        cache = programs.cache_folder()
-        preflight.require_capable_machine(cache, workspace.python_folders())
+        cache, python_folders = programs.cache_folder(), workspace.python_folders()
+        preflight.require_capable_machine(cache, python_folders)
         folders.claim(self._folder)
         with folders.locked(self._folder):
             self._require_stopped()
             try:
                 programs.fetch(cache, report)
-                self._start_cluster(nodes, gpus, cache, report)
+                with socket.create_server(("127.0.0.1", 0)) as listener:
+                    port, token = listener.getsockname()[1], secrets.token_hex(24)
+                    self._start_cluster(Plan(nodes, gpus, port, token, str(cache), python_folders), listener, report)
                 if chart is not None:
                     report("Installing the chart")
                     charts.install(chart, values, self.env())
@@ -114,14 +116,13 @@ class Sandbox:
             copy.unlink()
             raise
 
-    def _start_cluster(self, nodes: int, gpus: int, cache: Path, report: Callable[[str], None]) -> None:
+    def _start_cluster(self, plan: Plan, listener: socket.socket, report: Callable[[str], None]) -> None:
         report("Starting the control plane")
         folders.remove_tree(self._folder.state.path)
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            port = listener.getsockname()[1]
-            plan = Plan(nodes, gpus, port, secrets.token_hex(24), str(cache), workspace.python_folders())
-            folders.populate(self._folder, plan)
-            startup.launch_hub(self._folder, listener)
+        folders.populate(self._folder, plan)
+        startup.launch_hub(self._folder, listener)
+        # Only the hub may hold the port, so that connections fail at once if it dies.
+        listener.close()
         link = Link(self._folder.state)
         startup.wait_for_control_plane(self._folder, link)
         report("Starting the nodes")

@@ -1,9 +1,12 @@
 """Which of the host's folders make up the caller's Python environment."""
 
+import json
 import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+from rtj.sandbox.commands import run
 
 # Links into /usr on a current system, and folders of their own on an older one.
 _USR_ALIASES = ("/bin", "/sbin", "/lib", "/lib64")
@@ -21,8 +24,8 @@ def usr_links() -> dict[str, str]:
 
 def python_folders() -> list[str]:
     """Return the folders outside the system's own that this interpreter runs and imports from."""
-    # The first entry of sys.path is the script's folder or the current one, which is no part of the environment.
-    import_path = sys.path if sys.flags.safe_path else sys.path[1:]
+    # A fresh interpreter's path, without what a script or a test runner has added to this one's.
+    import_path = json.loads(run(sys.executable, "-P", "-c", "import json, sys; print(json.dumps(sys.path))"))
     found = [sys.prefix, sys.base_prefix, *_interpreter_folders(), *import_path, *_editable_sources()]
     existing = [os.path.abspath(path) for path in found if path and os.path.exists(path)]
     return outermost([*existing, *map(os.path.realpath, existing)], covered=_SYSTEM_PATHS)
