@@ -6,6 +6,12 @@ import importlib
 _NEEDED_BY_THE_FIRST_STEP = (
     "trainer_sidecar.callback.training",
     "torch._dynamo",  # by the first optimizer
+    "torch.profiler._cupti_monitor",  # by the first record_function, as in DDP and the DataLoader
+    "torch.utils.serialization.config",  # by torch.save and torch.load
+    "multiprocessing.popen_fork",  # these by a DataLoader's workers
+    "multiprocessing.queues",
+    "multiprocessing.synchronize",
+    "multiprocessing.resource_sharer",
 )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from trainer_sidecar.callback import votes
 from trainer_sidecar.callback.votes import Vote
@@ -19,9 +19,13 @@ class Ballots:
     """`wait_for_round` and `vote` belong to one thread. Any other may call `open` and `interrupt`."""
 
     def __init__(self, store: Any, run: str, rank: int, size: int) -> None:
+        while isinstance(store, PrefixStore):
+            store = store.underlying_store
+        # A wait occupies its connection, so the voting thread has its own.
+        own = TCPStore(store.host, store.port, is_master=False) if isinstance(store, TCPStore) else store.clone()
         # `run` keeps clear of the keys that an earlier start left in torchrun's store.
-        self._shared = dist.PrefixStore(f"rtj/{run}", store)
-        self._own = dist.PrefixStore(f"rtj/{run}", _another_connection(store))  # a wait occupies its connection
+        self._shared: Any = PrefixStore(f"rtj/{run}", store)
+        self._own: Any = PrefixStore(f"rtj/{run}", own)
         self._rank = rank
         self._size = size
 
@@ -63,9 +67,3 @@ class Ballots:
                 raise
             return False
         return True
-
-
-def _another_connection(store: Any) -> Any:
-    if hasattr(store, "clone"):
-        return store.clone()
-    raise RuntimeError("Training needs torch 2.8 or newer to run on several ranks")

@@ -17,6 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainer_sidecar.checkpoint.packing import Stateful
 
+_REDUCER_METHODS = ("_autograd_hook", "_get_zeros_like_grad_buckets", "_rebuild_buckets")
+
 
 class Replicas:
     """The DDP wrappers in and around the modules of `state`."""
@@ -51,9 +53,9 @@ class Replicas:
         """A collective call, which all-reduces one set of zeros."""
         for name, wrapper in self._wrappers.items():
             if name in orders and _can_replay(wrapper) and not _settle(wrapper):
-                parameters = _reduced_parameters(wrapper)
-                if sorted(orders[name]) == list(range(len(parameters))):  # unless other parameters are frozen now
-                    _play(wrapper, parameters, orders[name])
+                count = len(_reduced_parameters(wrapper))
+                if sorted(orders[name]) == list(range(count)):  # unless other parameters are frozen now
+                    _play(wrapper, orders[name])
 
 
 def _find_wrappers(state: Mapping[str, Stateful]) -> dict[str, DistributedDataParallel]:
@@ -77,7 +79,8 @@ def _find_wrappers(state: Mapping[str, Stateful]) -> dict[str, DistributedDataPa
 def _can_replay(wrapper: Any) -> bool:
     if wrapper.static_graph or wrapper.find_unused_parameters or getattr(wrapper, "_use_python_reducer", False):
         return False
-    return hasattr(getattr(wrapper, "reducer", None), "_autograd_hook")
+    reducer = getattr(wrapper, "reducer", None)
+    return hasattr(wrapper, "_build_params_for_reducer") and all(hasattr(reducer, name) for name in _REDUCER_METHODS)
 
 
 def _settle(wrapper: Any) -> bool:
@@ -92,13 +95,14 @@ def _reduced_parameters(wrapper: Any) -> list[torch.Tensor]:
     return list(parameters)
 
 
-def _play(wrapper: Any, parameters: list[torch.Tensor], order: list[int]) -> None:
+def _play(wrapper: Any, order: list[int]) -> None:
     def announce_gradients(_: torch.Tensor) -> None:
         for index in order:
             wrapper.reducer._autograd_hook(index)
 
+    parameters, sparse = wrapper._build_params_for_reducer()
     kept = [parameter.grad for parameter in parameters]
-    for parameter, is_sparse in zip(parameters, wrapper._build_params_for_reducer()[1], strict=True):
+    for parameter, is_sparse in zip(parameters, sparse, strict=True):
         zeros = torch.zeros_like(parameter)
         parameter.grad = zeros.to_sparse(1) if is_sparse else zeros
     wrapper.reducer.prepare_for_forward()

@@ -20,8 +20,12 @@ _NOTHING: Any = object()
 
 
 class Feed:
-    def __init__(self, data: Iterable[Any], rank: int, stop_signal: signal.Signals, position: Position) -> None:
-        self.position = position
+    """`restored` are the objects that checkpoints restore. Data that is among them keeps its own position."""
+
+    def __init__(
+        self, data: Iterable[Any], rank: int, stop_signal: signal.Signals, restored: Iterable[object] = ()
+    ) -> None:
+        self.position = Position()
         self._data = data
         self._rank = rank
         self._batches: Iterator[Any] | None = None
@@ -29,6 +33,9 @@ class Feed:
         self._loader: Any = data
         self._indices: _Indices | None = None
         self._samples_per_step: int | None = None
+        # Workers advance their own copies of a dataset, and not the one that is saved.
+        dataset = None if getattr(data, "num_workers", 0) else getattr(data, "dataset", None)
+        self._resumes_itself = any(holder is data or holder is dataset for holder in restored)
         if isinstance(data, DataLoader) and type(data).__iter__ is DataLoader.__iter__:
             self._adapt(data, stop_signal)
 
@@ -96,14 +103,13 @@ class Feed:
 
     def _open(self) -> Iterator[Any]:
         done = self.position.batches
-        if self._indices is None:
-            batches = iter(self._loader)
-            _skip(batches, done)
-            return batches
-        self._indices.start_over(self._remaining_indices)
-        batches = iter(self._loader)
-        if done:
+        if self._indices:
+            self._indices.start_over(self._remaining_indices)
+        batches: Iterator[Any] = iter(self._loader)
+        if self._indices and done:
             self._indices.draw()  # now, under the epoch's random state, and not with the first batch
+        elif not self._resumes_itself:
+            _skip(batches, done)
         return batches
 
     def _remaining_indices(self) -> Iterator[Any]:

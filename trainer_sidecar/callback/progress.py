@@ -38,7 +38,7 @@ class Progress:
         self.step = 0
         self.saved_step = 0
         self.save_seconds: float | None = None
-        self.feed = None if data is None else Feed(data, team.rank, stop_signal, Position())
+        self.feed = None if data is None else Feed(data, team.rank, stop_signal, state.values())
         self._team = team
         self._reporter = reporter
         self._state = state

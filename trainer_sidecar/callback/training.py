@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import operator
 import os
@@ -60,6 +61,8 @@ class Training:
         self._cleanup = contextlib.ExitStack()
         self._was_entered = self._is_open = False
         self._pid = os.getpid()
+        self._reporter: Reporter  # from entry on
+        self._team: Team  # once there is progress
         self._signal: StopSignal | None = None
         self._progress: Progress | None = None
         self._agreement: Agreement | None = None
@@ -74,6 +77,7 @@ class Training:
             raise RuntimeError("a Training can be entered only once: make a new one")
         self._was_entered = self._is_open = True
         self._pid = os.getpid()
+        atexit.register(self._close)  # for a script that never leaves the block
         try:
             self._listen()
             if has_process_group() or settings.launched_world_size(os.environ) == 1:
@@ -127,9 +131,9 @@ class Training:
         if threading.current_thread() is threading.main_thread():
             self._signal = StopSignal(self._settings.stop_signal, self._on_signal)
             self._cleanup.callback(self._signal.close)
-        else:
+        self._reporter.connect(self._on_settings)  # only now: hello says that the signal is safe to send
+        if self._signal is None:
             self._reporter.warn("SignalsNotHeard", "Training is not on the main thread, so no signal can make it save")
-        self._reporter.connect(self._on_settings)  # last: hello says that the signal is safe to send
 
     def _start(self) -> Progress:
         """Join the other ranks and resume, as soon as there is a process group to do it on."""
@@ -167,9 +171,11 @@ class Training:
         self._agreement.ask(stop=self._is_signalled, requests=self._requests)
 
     def _close(self) -> None:
-        self._is_open = False
-        self._leave_loop()
-        self._cleanup.close()
+        if os.getpid() == self._pid:
+            atexit.unregister(self._close)
+            self._is_open = False
+            self._leave_loop()
+            self._cleanup.close()
 
     def _run(self, progress: Progress, steps: int) -> Iterator[Any]:
         self._leave_loop()

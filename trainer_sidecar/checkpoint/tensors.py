@@ -8,19 +8,22 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import io
 import os
 from collections.abc import Generator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader, FileSystemWriter
-from torch.distributed.checkpoint.planner import SavePlan
+from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan, WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 
 from trainer_sidecar.checkpoint import files
 from trainer_sidecar.checkpoint.manifest import FileRecord
+
+_SMALL_BYTES = 1 << 20
 
 
 def to_bytes(tensor: torch.Tensor) -> bytes:
@@ -50,12 +53,19 @@ class _SummingFileSystem(FileSystem):
         """The file already has its final name."""
 
 
+class _RowMajorPlanner(DefaultSavePlanner):
+    """Stores each tensor so that its shape and dtype are enough to read it."""
+
+    def transform_object(self, write_item: WriteItem, object: Any) -> Any:
+        return object.detach().resolve_conj().resolve_neg().contiguous()
+
+
 class TensorWriter:
     """One rank's part in a save. `plan_all` and `finish` are for rank 0. A key held by several is written once."""
 
     def __init__(self, folder: Path, rank: int, records: list[FileRecord]) -> None:
         self._is_coordinator = rank == 0
-        self._planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self._planner = _RowMajorPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         self._writer = FileSystemWriter(folder, sync_files=False)  # `files.create` syncs
         self._writer.fs = _SummingFileSystem(records)
 
@@ -82,5 +92,26 @@ def read_into(tensors: dict[str, Any], folder: Path) -> None:
     reader.set_up_storage_reader(metadata, False)
     planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     planner.set_up_planner(tensors, metadata)
+    small_by_file: dict[str, list[ReadItem]] = {}
+    large: list[ReadItem] = []
+    for item in planner.create_local_plan().items:
+        stored = metadata.storage_data[item.storage_index]
+        is_small = stored.length <= _SMALL_BYTES and all(item.lengths)
+        (small_by_file.setdefault(stored.relative_path, []) if is_small else large).append(item)
     with torch.no_grad():
-        reader.read_data(planner.create_local_plan(), planner).wait()
+        reader.read_data(LoadPlan(large), planner).wait()
+        for name, items in small_by_file.items():
+            with open(folder / name, "rb") as file:
+                for item in items:
+                    planner.resolve_tensor(item).copy_(_read_small(file, item, metadata))
+
+
+def _read_small(file: BinaryIO, item: ReadItem, metadata: Any) -> torch.Tensor:
+    """Take the numbers straight from the archive: torch.load spends most of a small model's restore on unpickling."""
+    stored = metadata.storage_data[item.storage_index]
+    described = metadata.state_dict_metadata[item.storage_index.fqn]
+    file.seek(stored.offset)
+    content = torch._C.PyTorchFileReader(io.BytesIO(file.read(stored.length))).get_record("data/0")
+    chunk = torch.frombuffer(bytearray(content), dtype=described.properties.dtype)
+    chunk = chunk.view(described.chunks[item.storage_index.index].sizes)
+    return chunk[tuple(slice(start, start + n) for start, n in zip(item.storage_offsets, item.lengths, strict=True))]

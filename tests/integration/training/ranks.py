@@ -1,0 +1,159 @@
+"""Real ranks for tests, forked from a parent that has imported torch, around a store hosted as the supervisor's is."""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import socket
+import tempfile
+import threading
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from trainer_sidecar.protocol import places, wire
+from trainer_sidecar.protocol.rank import FROM_RANK, Hello, Note
+
+PATIENCE = 90
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
+    ["pytest", "trainer_sidecar.callback.training", "torch._dynamo", "torch.distributed.fsdp", "numpy.random"]
+)
+
+
+def wait_until(condition, what="a condition"):
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.005)
+    return value
+
+
+def host_store():
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+class FakeSupervisor:
+    """Collects what each rank says."""
+
+    def __init__(self, path):
+        self.path = str(path)
+        self.heard = {}
+        self._connections = {}
+        self._readers = []
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(self.path)
+        self._listener.listen()
+        self._acceptor = threading.Thread(target=self._accept, daemon=True)
+        self._acceptor.start()
+
+    def tell(self, rank, message):
+        self._connections[rank].sendall(wire.encode(message))
+
+    def of(self, kind, rank=0):
+        return [message for message in list(self.heard.get(rank, ())) if isinstance(message, kind)]
+
+    def notes(self, reason):
+        return [note.message for rank in self.heard for note in self.of(Note, rank) if note.reason == reason]
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        for thread in [self._acceptor, *self._readers]:
+            thread.join(PATIENCE)
+        self._listener.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                self._readers.append(threading.Thread(target=self._read, args=self._listener.accept()[:1], daemon=True))
+                self._readers[-1].start()
+
+    def _read(self, connection):
+        with connection, connection.makefile("rb") as lines, contextlib.suppress(ConnectionResetError):
+            hello = wire.decode(lines.readline(), Hello)
+            self._connections[hello.rank] = connection
+            self.heard[hello.rank] = [hello]
+            for line in lines:
+                self.heard[hello.rank].append(wire.decode(line, *FROM_RANK))
+
+
+@dataclass
+class Attempt:
+    """Runs `script(**arguments)` in `size` ranks. What it returns must be JSON."""
+
+    script: object
+    size: int = 3
+    arguments: dict = field(default_factory=dict)
+    backend: str | None = "gloo"
+    store: object = None
+
+    def __enter__(self):
+        self._scratch = tempfile.TemporaryDirectory(prefix="rtj-")  # short, for the socket
+        self._folder = Path(self._scratch.name)
+        self.supervisor = FakeSupervisor(self._folder / "socket")
+        self.store = self.store or host_store()
+        environment = {
+            "WORLD_SIZE": str(self.size),
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(self.store.port),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+            places.SUPERVISOR_SOCKET_ENV: self.supervisor.path,
+            places.ATTEMPT_ENV: "7",
+        }
+        self.processes = [
+            FORKS.Process(
+                target=_rank, args=(rank, environment, self.backend, self.script, self.arguments, self._folder)
+            )
+            for rank in range(self.size)
+        ]
+        for process in self.processes:
+            process.start()
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.supervisor.close()
+        self.exit_codes = [process.exitcode for process in self.processes]
+        outcomes = [self._folder / str(rank) for rank in range(self.size)]
+        outcomes = [json.loads(path.read_text()) if path.exists() else {} for path in outcomes]
+        self.results = [outcome.get("result") for outcome in outcomes]
+        self.errors = [outcome.get("error") for outcome in outcomes]
+        self._scratch.cleanup()
+
+    def wait(self):
+        wait_until(lambda: not any(process.is_alive() for process in self.processes), "the ranks to exit")
+
+
+def run(script, size=3, backend="gloo", **arguments):
+    with Attempt(script, size, arguments, backend) as attempt:
+        attempt.wait()
+    return attempt
+
+
+def succeed(script, size=3, backend="gloo", **arguments):
+    attempt = run(script, size, backend, **arguments)
+    assert attempt.exit_codes == [0] * size, attempt.errors
+    return attempt
+
+
+def _rank(rank, environment, backend, script, arguments, folder):
+    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
+    multiprocessing.set_start_method("fork", force=True)
+    torch.set_num_threads(1)
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+    if backend:
+        dist.init_process_group(backend)
+    try:
+        (folder / str(rank)).write_text(json.dumps({"result": script(**arguments)}))
+    except Exception as error:
+        (folder / str(rank)).write_text(json.dumps({"error": f"{type(error).__name__}: {error}"}))
+        raise

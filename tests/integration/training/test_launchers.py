@@ -1,0 +1,103 @@
+"""Fresh interpreters, which also shut down as real ones do."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.integration.training.ranks import PATIENCE, wait_until
+from trainer_sidecar.checkpoint import newest_checkpoint
+
+SCRIPT = Path(__file__).with_name("launched.py")
+EXAMPLE = Path(__file__).parents[3] / "examples/gpt/train.py"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return str(listener.getsockname()[1])
+
+
+def torchrun(*arguments):
+    return ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port()}", *arguments]
+
+
+@contextlib.contextmanager
+def python(arguments, log, path, **variables):
+    environment = {**os.environ, "RTJ_CHECKPOINT_PATH": str(path), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    with log.open("a") as output:
+        process = subprocess.Popen(
+            [sys.executable, *arguments], env=environment | variables, stdout=output, stderr=output
+        )
+    try:
+        yield process
+    finally:
+        process.terminate()
+        process.wait(PATIENCE)
+
+
+def test_b2_sigterm_to_torchrun_loses_no_step_though_it_hits_the_loaders_workers(tmp_path):
+    log = tmp_path / "log"
+    with python(torchrun("--nproc-per-node=2", SCRIPT, "1000000000"), log, tmp_path) as launcher:
+        wait_until(lambda: "finished 5" in log.read_text(), "training")
+        launcher.send_signal(signal.SIGTERM)
+        launcher.wait(PATIENCE)
+    output = log.read_text()
+    last = int(re.findall(r"finished (\d+)", output)[-1])
+    assert f"Stopped on request at step {last}\n" in output
+    assert newest_checkpoint(tmp_path).name == f"epoch-000001-step-{last:09d}"
+    assert "DataLoader worker" not in output and "terminate called" not in output
+
+
+def run_with_the_store_in_rank_0(tmp_path, *arguments):
+    log = tmp_path / "log"
+    variables = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    with (
+        python([SCRIPT, *arguments], log, tmp_path, RANK="0", **variables) as first,
+        python([SCRIPT, *arguments], log, tmp_path, RANK="1", **variables) as second,
+    ):
+        return [first.wait(PATIENCE), second.wait(PATIENCE)], log.read_text()
+
+
+def test_exit_codes_are_the_scripts_own_when_rank_0_hosts_the_store(tmp_path):
+    exit_codes, output = run_with_the_store_in_rank_0(tmp_path, "9", "crash")
+    assert exit_codes == [1, 1], output
+    exit_codes, output = run_with_the_store_in_rank_0(tmp_path, "9")
+    assert exit_codes == [0, 0], output
+
+
+def test_the_example_learns(tmp_path):
+    log = tmp_path / "log"
+    with python(torchrun(EXAMPLE, "--steps=40"), log, tmp_path) as launcher:
+        assert launcher.wait(PATIENCE) == 0, log.read_text()
+    losses = [float(loss) for loss in re.findall(r"step \d+ loss (\S+)", log.read_text())]
+    assert losses[-1] < 0.6 * losses[0]
+    assert re.search(r"weights sha256 [0-9a-f]{64}", log.read_text())
+
+
+PRELOADING = """
+import os, sys, tempfile
+import trainer_sidecar, trainer_sidecar.callback
+assert "torch" not in sys.modules
+trainer_sidecar.callback.preload()
+import torch
+assert len(os.listdir("/proc/self/task")) == 1 and not torch.cuda.is_initialized()
+before = set(sys.modules)
+for steps in (1, 2):
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.AdamW(model.parameters())
+    loader = torch.utils.data.DataLoader(torch.ones(4, 1), num_workers=steps - 1)
+    with trainer_sidecar.Training({"model": model, "optimizer": optimizer}, loader) as training:
+        for batch in training.batches(steps):
+            model(batch).sum().backward()
+            optimizer.step()
+assert not (late := [name for name in set(sys.modules) - before if name.startswith(("torch", "trainer"))]), late
+"""
+
+
+def test_importing_is_lazy_and_preloading_leaves_nothing_to_import(tmp_path):
+    with python(["-c", PRELOADING], tmp_path / "log", tmp_path) as process:
+        assert process.wait(PATIENCE) == 0, (tmp_path / "log").read_text()
