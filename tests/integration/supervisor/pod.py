@@ -1,0 +1,95 @@
+"""A real supervisor, started as the kubelet would start it, with the test in the place of sidecar and operator."""
+
+import dataclasses
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+from tests.waiting import wait_for
+from trainer_sidecar.protocol import places
+from trainer_sidecar.protocol.pod import Attempt, Orders, Report
+from trainer_sidecar.protocol.wire import decode, encode
+from trainer_sidecar.sidecar.install import install
+
+
+class Pod:
+    def __init__(self, folder, name, command, env):
+        volume = folder / name
+        volume.mkdir()
+        install(volume)
+        self._log = folder / f"{name}.log"
+        self.report = Report()
+        self.orders = Orders(run_id="job", node_rank=0, nodes=1)
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
+        with socket.socket(socket.AF_UNIX) as listener, self._log.open("a") as log:
+            listener.bind(str(volume / places.SIDECAR_SOCKET))
+            listener.listen()
+            listener.settimeout(60)
+            self.process = subprocess.Popen(
+                ["sh", volume / places.LIBRARY / "trainer_sidecar/supervisor/start.sh", *command],
+                env={"PATH": path, "GLOO_SOCKET_IFNAME": "lo", **env},
+                cwd=folder,
+                stdout=log,
+                stderr=log,
+            )
+            self._connection, _ = listener.accept()
+        threading.Thread(target=self._listen, daemon=True).start()
+        self.wait(lambda report: report.store_port, "a first report")
+
+    def _listen(self):
+        try:
+            for line in self._connection.makefile("rb"):
+                self.report = decode(line, Report)
+        except ConnectionResetError:
+            pass
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def order(self, **changes):
+        self.orders = dataclasses.replace(self.orders, **changes)
+        self._connection.sendall(encode(self.orders))
+
+    def wait(self, condition, what):
+        wait_for(lambda: condition(self.report), what)
+        return self.report
+
+    def wait_until_ready(self, stage=1):
+        return self.wait(lambda report: report.ready_stage == stage, f"stage {stage}")
+
+    def begin(self, number, leader=None, **attempt):
+        port = (leader or self).report.store_port
+        self.order(attempt=Attempt(number, "127.0.0.1", port, **attempt))
+        self.wait(lambda report: report.run and report.run.attempt == number, f"attempt {number}")
+
+    def amend(self, **changes):
+        self.order(attempt=dataclasses.replace(self.orders.attempt, **changes))
+
+    def wait_until_ranks_end(self):
+        return self.wait(lambda report: report.run.started_at and not report.run.alive, "the ranks to end").run
+
+    def train(self, number=1):
+        self.begin(number)
+        return self.wait_until_ranks_end()
+
+    def exit_code(self):
+        return self.process.wait(timeout=60)
+
+    def close(self):
+        if self.process.poll() is None:
+            self.order(attempt=None, leave=True)
+            self.process.send_signal(signal.SIGTERM)
+        self.exit_code()
+        self._connection.close()
+
+
+def is_alive(pid):
+    try:
+        return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
+    except OSError:
+        return False

@@ -1,0 +1,97 @@
+"""Commands that reach the real torchrun."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.integration.supervisor.pod import is_alive
+from tests.waiting import wait_for
+
+TORCHRUN = str(Path(sys.executable).parent / "torchrun")
+
+ALL_REDUCES = """
+import os, sys
+warm = "torch" in sys.modules
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+total = torch.tensor(dist.get_rank())
+dist.all_reduce(total)
+dist.destroy_process_group()
+os.write(1, f"attempt={os.environ['RTJ_ATTEMPT']} sum={total} warm={warm} args={sys.argv[1:]}\\n".encode())
+"""
+
+
+@pytest.fixture(autouse=True)
+def script(folder):
+    (folder / "train.py").write_text(ALL_REDUCES)
+
+
+def test_d6_the_preamble_runs_once_and_the_rest_only_after_training(start_pod, folder):
+    pod = start_pod(
+        "sh",
+        "-c",
+        "echo before >> story; (sleep 600 & echo $! > daemon); export PYTHONPATH=/elsewhere;"
+        "torchrun --nnodes=8 --nproc-per-node=2 --rdzv-endpoint=localhost:1 train.py >> story; echo between >> story;"
+        "torchrun train.py second >> story; echo upload >> story",
+    )
+    pod.order()
+    assert pod.train(1).failures == ()
+    assert pod.train(2).failures == ()
+    assert is_alive(int((folder / "daemon").read_text()))
+
+    pod.order(attempt=None, stages_done=1, prestart=True)
+    pod.wait_until_ready(stage=2)
+    assert pod.train(3).failures == ()
+    assert not pod.report.done
+    pod.order(attempt=None, stages_done=2)
+    pod.wait(lambda report: report.done, "the command to end")
+
+    assert (folder / "story").read_text().splitlines() == [
+        "before",
+        *["attempt=1 sum=1 warm=True args=[]"] * 2,
+        *["attempt=2 sum=1 warm=True args=[]"] * 2,
+        "between",
+        "attempt=3 sum=0 warm=True args=['second']",
+        "upload",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments"),
+    [
+        ((TORCHRUN, "--standalone", "--run-path", "train.py"), []),
+        (("python", "-m", "torch.distributed.launch", "train.py"), ["--local-rank=0"]),
+        (("python", "-m", "torch.distributed.run", "--no-python", "sh", "-c", "python train.py"), []),
+    ],
+    ids=["absolute path", "launch", "no python"],
+)
+def test_every_way_to_torchrun_is_handed_over(start_pod, command, arguments):
+    pod = start_pod(*command, RTJ_WARM_START="false")
+    pod.order()
+    assert pod.wait_until_ready().hands_off
+
+    assert pod.train().failures == ()
+
+    assert f"attempt=1 sum=0 warm=False args={arguments}" in pod.log
+
+
+def test_a5_ranks_wait_for_the_word_that_every_pod_has_reached_torchrun(start_pod):
+    pod = start_pod("sh", "-c", "torchrun train.py", RTJ_WARM_START="false")
+    pod.order()
+    pod.begin(1, may_start=False)
+
+    assert pod.wait(lambda report: report.hands_off, "the call").run.started_at is None
+
+    pod.amend(may_start=True)
+    assert pod.wait_until_ranks_end().failures == ()
+
+
+def test_a_replacement_skips_finished_training_and_a_failed_upload_fails_the_pod(start_pod):
+    pod = start_pod("sh", "-c", "torchrun train.py && echo no bucket >&2 && exit 9")
+
+    pod.order(prestart=True, stages_done=1)
+
+    assert pod.exit_code() == 9
+    wait_for(lambda: "no bucket" in pod.log, "the command's last words")
+    assert "sum=" not in pod.log

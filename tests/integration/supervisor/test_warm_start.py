@@ -1,0 +1,125 @@
+"""A forked rank must behave as a fresh one does."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.waiting import wait_for
+
+DESCRIBES_ITSELF = """
+import sys
+warm = "torch" in sys.modules
+import atexit, json, os, random, signal, threading, time
+import __main__, numpy, torch
+
+def late():
+    time.sleep(0.1)
+    facts["thread"] = "joined"
+
+facts = dict(
+    argv=sys.argv, path=sys.path[0], name=__name__, file=__file__, package=__package__, main=__main__.late is late,
+    globals=sorted(globals()), cmdline=open("/proc/self/cmdline").read().strip("\\0").split("\\0")[1:],
+    sigchld=str(signal.getsignal(signal.SIGCHLD)), threads=torch.get_num_threads(),
+    files=len(os.listdir("/proc/self/fd")) - ("RTJ_ATTEMPT" in os.environ),  # less the pipe for signals
+)
+draws = [random.random(), numpy.random.rand(), torch.rand(1).item()]
+unclosed = open("out.json", "w")
+atexit.register(lambda: json.dump(dict(facts=facts, draws=draws, warm=warm), unclosed))
+threading.Thread(target=late).start()
+sys.exit(7)
+"""
+
+
+@pytest.mark.parametrize("target", [["mine/train.py"], ["-m", "mine.train"]], ids=["script", "module"])
+def test_a_forked_rank_is_like_a_fresh_one(start_pod, folder, target):
+    (folder / "mine").mkdir()
+    (folder / "mine/train.py").write_text(DESCRIBES_ITSELF)
+    pod = start_pod("python", *target, "--lr", "a b")
+    subprocess.run([sys.executable, *target, "--lr", "a b"], cwd=folder, env={"PATH": os.defpath})
+    fresh = json.loads((folder / "out.json").read_text())
+    pod.wait_until_ready()
+
+    forked = []
+    for attempt in (1, 2):
+        assert [failure.exit_code for failure in pod.train(attempt).failures] == [7]
+        forked.append(json.loads((folder / "out.json").read_text()))
+
+    assert [each["warm"] for each in (fresh, *forked)] == [False, True, True]
+    assert forked[0]["facts"] == forked[1]["facts"] == fresh["facts"]
+    assert all(one != other for one, other in zip(forked[0]["draws"], forked[1]["draws"], strict=True))
+    assert pod.report.warnings == ()
+
+
+def test_a_variable_that_torch_reads_on_import_makes_ranks_start_cold(start_pod, folder):
+    script = folder / "train.py"
+    script.write_text("import os\nos.environ['WANDB_MODE'] = 'off'\nimport torch\nos.environ['OMP_NUM_THREADS'] = '1'")
+    pod = start_pod("python", "train.py")
+    pod.wait_until_ready()
+    assert pod.train(1).failures == ()
+    assert pod.report.warnings == ()
+
+    script.write_text("""
+import os, torch
+os.environ["TORCHINDUCTOR_MAX_AUTOTUNE"] = "1"
+import torch._inductor.config
+raise SystemExit(42 if torch._inductor.config.max_autotune else 0)
+""")
+    assert pod.train(2).failures[0].exit_code == 42
+
+    [warning] = pod.wait(lambda report: report.warnings, "the reason").warnings
+    assert warning.reason == "ColdStart"
+    assert "TORCHINDUCTOR_MAX_AUTOTUNE" in warning.message
+    script.write_text("import sys\nsys.exit('torch' in sys.modules)")
+    assert pod.train(3).failures == ()
+
+
+@pytest.mark.parametrize(
+    ("path", "source", "reason"),
+    [
+        ("site/accelerate.py", "import os\nRANK = os.environ.get('LOCAL_RANK')", "accelerate reads LOCAL_RANK"),
+        (
+            "site/accelerate.py",
+            # As after a touch of CUDA: all is well in this process, and not in its children.
+            "import os, torch\nos.register_at_fork(after_in_child=lambda: setattr(torch, 'ones', None))",
+            "a forked test process could not compute",
+        ),
+        ("mine/tokenize.py", "", "own module tokenize"),
+    ],
+    ids=["reads its rank", "poisons children", "is hidden by the user's"],
+)
+def test_a_library_that_is_unsafe_to_preload_makes_ranks_start_cold(start_pod, folder, path, source, reason):
+    for name in ("site", "mine"):
+        (folder / name).mkdir()
+    (folder / path).write_text(source)
+    (folder / "mine/train.py").write_text("import sys\nsys.exit('torch' in sys.modules)\nimport accelerate")
+    pod = start_pod("python", "mine/train.py", PYTHONPATH=str(folder / "site"))
+
+    [warning] = pod.wait_until_ready().warnings
+
+    assert reason in warning.message
+    assert pod.train().failures == ()
+
+
+def test_ranks_outlive_their_fork_server(start_pod, folder):
+    (folder / "train.py").write_text("""
+import os, pathlib, time
+pathlib.Path("parent").write_text(str(os.getppid()))
+while not os.path.exists("go"):
+    time.sleep(0.01)
+raise SystemExit(int(os.environ["RTJ_ATTEMPT"]) + 10)
+""")
+    pod = start_pod("python", "train.py")
+    pod.wait_until_ready()
+    pod.begin(1)
+    server = int(wait_for(lambda: (folder / "parent").exists() and (folder / "parent").read_text(), "the rank"))
+
+    os.kill(server, signal.SIGKILL)
+
+    assert pod.wait(lambda report: report.warnings, "the warning").run.alive == 1
+    (folder / "go").touch()
+    assert pod.wait_until_ranks_end().failures[0].exit_code == 11
+    assert pod.train(2).failures[0].exit_code == 12

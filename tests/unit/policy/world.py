@@ -1,0 +1,200 @@
+"""A make-believe cluster around the real policy: it carries out decisions, and its pods obey their orders.
+
+Nothing happens by itself. A test changes something and calls `settle`.
+"""
+
+import itertools
+from dataclasses import replace
+
+from rtj.api.objects import Ending, Job, Pod, Taint
+from rtj.api.spec import JobSpec
+from rtj.api.status import JobStatus
+from rtj.policy.decide import decide
+from rtj.policy.situation import Link, Situation
+from trainer_sidecar.protocol.pod import Failure, Mark, Progress, Report, Run
+
+SPOT = "aws-node-termination-handler/spot-itn"
+VICTIM = "Traceback (most recent call last):\nRuntimeError: Connection closed by peer [10.0.0.2]:4242"
+TEMPLATE = {"spec": {"containers": [{"name": "trainer", "image": "i", "command": ["python", "train.py"]}]}}
+
+
+class World:
+    def __init__(self, uses_training=True, hands_off=False, **spec):
+        self.now = 1_000_000.0
+        self.spec = {"replicas": 3, "template": TEMPLATE, **spec}
+        self.status = JobStatus()
+        self.pods = {}
+        self.links = {}
+        self.orders = {}
+        self.taints = {}
+        self.events = []
+        self.refusal = None
+        self.writes = 0
+        self.job_deleted = False
+        self.wake_at = None
+        self.saved_step = 0
+        self._uses_training, self._hands_off = uses_training, hands_off
+        self._numbers = itertools.count(1)
+
+    @classmethod
+    def training(cls, **options):
+        world = cls(**options)
+        world.settle()
+        world.warm_up()
+        world.step(10)
+        return world
+
+    # The operator.
+
+    def situation(self):
+        job = Job("ns", "job", "job-uid", JobSpec.model_validate(self.spec), self.status)
+        links = {uid: link for uid, link in self.links.items() if uid in self.pods}
+        return Situation(job, list(self.pods.values()), self.now, links, self.taints, self.refusal)
+
+    def run_pass(self, killed_after_status=False):
+        situation = self.situation()
+        decision = decide(situation)
+        changed = decision.status.to_json() != self.status.to_json()
+        self.writes += changed
+        self.status = JobStatus.model_validate(decision.status.to_json())
+        if killed_after_status:
+            return True
+        self.events += decision.events
+        self.wake_at, self.job_deleted = decision.wake_at, decision.delete_job
+        for pod in decision.delete:
+            self.delete(pod)
+        for new in decision.create:
+            uid = f"uid{next(self._numbers)}"
+            spec_hash = situation.job.spec.template_hash
+            pod = Pod("ns", new.name, uid, "job-uid", new.node_rank, new.first_attempt, spec_hash, self.now)
+            self.pods[uid] = replace(pod, avoided_nodes=new.avoided_nodes)
+        before = dict(self.links)
+        for uid, orders in decision.orders.items():
+            if uid in self.pods and uid in self.links and self.links[uid].lost_at is None:
+                self._obey(self.pods[uid], orders)
+        return changed or bool(decision.delete or decision.create) or before != self.links
+
+    def settle(self):
+        for _ in range(20):
+            if not self.run_pass():
+                return
+        raise AssertionError("the policy does not come to rest")
+
+    def wait(self, seconds):
+        """Let time pass. The policy runs only when it asked to be woken."""
+        end = self.now + seconds
+        self.settle()
+        while self.wake_at is not None and self.wake_at <= end:
+            self.now = self.wake_at
+            self.settle()
+        self.now = end
+
+    def restart_operator(self):
+        """It decides once with nothing heard, and then the sidecars dial again."""
+        links, self.links = self.links, {}
+        self.settle()
+        self.links = {uid: link for uid, link in links.items() if link.lost_at is None}
+        self.settle()
+
+    # The cluster.
+
+    def pod(self, node_rank):
+        """Return the oldest pod of that node rank that is not being deleted."""
+        return next(pod for pod in self.pods.values() if pod.node_rank == node_rank and not pod.deleting)
+
+    def change_pod(self, pod, **changes):
+        self.pods[pod.uid] = replace(self.pods[pod.uid], **changes)
+
+    def warm_up(self, *pods):
+        for pod in pods or [pod for pod in self.pods.values() if pod.node is None]:
+            number = next(self._numbers)
+            self.change_pod(pod, node=f"node{number}", ip=f"10.0.0.{number}")
+            self.links[pod.uid] = Link(Report(self.status.stages_done + 1, number, self._hands_off))
+        self.settle()
+
+    def delete(self, pod, grace=120):
+        if self.pods[pod.uid].node is None or self.pods[pod.uid].all_ended:
+            self.remove(pod)
+        else:
+            self.change_pod(pod, kill_time=self.now + grace)
+
+    def remove(self, pod):
+        del self.pods[pod.uid]
+
+    def end(self, pod, exit_code, reason="Error", message=""):
+        self.change_pod(pod, ending=Ending(exit_code, reason, message), all_ended=True)
+
+    def taint(self, pod, key=SPOT):
+        self.taints[pod.node] = [Taint(key)]
+
+    def reasons(self):
+        return [event.reason for event in self.events]
+
+    # The pods.
+
+    def report(self, pod, **changes):
+        self.links[pod.uid] = replace(self.links[pod.uid], report=replace(self.links[pod.uid].report, **changes))
+
+    def report_run(self, pod, **changes):
+        self.report(pod, run=replace(self.run(pod), **changes))
+
+    def run(self, pod):
+        return self.links[pod.uid].report.run if pod.uid in self.links else None
+
+    def running(self):
+        return [pod for pod in self.pods.values() if (run := self.run(pod)) and run.alive and not pod.ending]
+
+    def _obey(self, pod, orders):
+        self.orders[pod.uid] = orders
+        run, attempt = self.run(pod), orders.attempt
+        if run and run.alive and (attempt is None or attempt.number != run.attempt):
+            self.report_run(pod, alive=0)
+        if attempt and (run is None or run.attempt < attempt.number):
+            report = self.links[pod.uid].report
+            earlier = (run and run.progress and run.progress.latest) or report.earlier
+            port = next(self._numbers) if report.store_port == attempt.master_port else report.store_port
+            started = Run(attempt.number) if attempt.stop else Run(attempt.number, self.now, ranks=1, alive=1)
+            self.report(pod, run=started, earlier=earlier, store_port=port)
+
+    def _advance(self, pod, **changes):
+        progress = self.run(pod).progress or Progress(resumed_step=self.saved_step)
+        self.report_run(pod, progress=replace(progress, **changes))
+
+    def step(self, count=1, seconds=1.0, settle=True):
+        for _ in range(count):
+            self.now += seconds
+            for pod in self.running() if self._uses_training else ():
+                self._advance(pod)
+                progress = self.run(pod).progress
+                mark = Mark((progress.latest.step if progress.latest else progress.resumed_step) + 1, self.now)
+                self._advance(pod, first=progress.first or mark, latest=mark, step_seconds=seconds)
+            if settle:
+                self.settle()
+
+    def save(self, seconds=0.5):
+        for pod in self.running():
+            self.saved_step = self.run(pod).progress.latest.step
+            self._advance(pod, saved_step=self.saved_step, save_seconds=seconds)
+
+    def save_and_stop(self):
+        self.save()
+        for pod in self.running():
+            self._advance(pod, stopped_step=self.saved_step)
+            self.report_run(pod, alive=0, stopping=True)
+
+    def exit(self, pod, code=0, log_tail=""):
+        failures = (Failure(pod.node_rank, code, self.now, log_tail),) if code else ()
+        self.report_run(pod, alive=0, failures=failures)
+        self.now += 0.01
+
+    def crash(self, node_rank=1, code=137):
+        self.exit(self.pod(node_rank), code)
+        self.settle()
+
+    def finish(self):
+        for pod in self.running():
+            self.exit(pod)
+        self.settle()
+
+    def told_to_stop(self):
+        return [self.orders[pod.uid].attempt.stop for pod in self.running()]
