@@ -33,9 +33,22 @@ def start(folder: SandboxFolder, listener: str) -> None:
     paths[str(INNER_SHARED)] = str(folder.shared)
     paths[str(INNER_PROGRAMS)] = plan.programs
     sources = {inner: os.open(outer, os.O_PATH) for inner, outer in paths.items()}
+    recorded_read, recorded_write = os.pipe()
+
+    def hub() -> None:
+        # Wait to be recorded, so that `down` can find us: our change of root also hides the host's /proc from
+        # the parent.
+        os.close(recorded_write)
+        if os.read(recorded_read, 1):
+            _become_hub(sources, listener)
+
     with folder.process_record.open("w") as record:
         userns.become_root()
-        record.write(process.identity(userns.fork(lambda: _become_hub(sources, listener))) or "")
+        identity = process.identity(userns.fork(hub))
+        if identity is None:
+            raise SandboxError("Its first process ended at once.")
+        record.write(identity)
+    os.write(recorded_write, b"1")
 
 
 def _become_hub(sources: dict[str, int], listener: str) -> None:
