@@ -51,9 +51,9 @@ class Agreement:
             self._waits_for_round |= here
             if self._is_voting:
                 return  # the thread opens the next round
-            round_ = self._round
+            ballots, round_ = self._ballots, self._round
         try:
-            self._ballots.open(round_)
+            ballots.open(round_)
         except Exception as error:
             self._give_up(error)
 
@@ -68,20 +68,17 @@ class Agreement:
     def close(self) -> None:
         """End the thread: one that came back from the store while Python shuts down would abort the process."""
         with self._changed:
-            was_closed, self._is_closed = self._is_closed, True
+            self._is_closed = True
             round_, is_voting = self._round, self._is_voting
             self._changed.notify_all()
-        if self._ballots and not was_closed:
+        if self._ballots and self._thread.is_alive():
             # From a thread, because a request to a silent host would block for minutes.
-            waker = threading.Thread(target=self._interrupt, args=(round_, is_voting), daemon=True)
+            waker = threading.Thread(target=_interrupt, args=(self._ballots, round_, is_voting), daemon=True)
             waker.start()
             self._thread.join(_LEAVE_SECONDS)
             waker.join(_LEAVE_SECONDS)
-
-    def _interrupt(self, round_: int, is_voting: bool) -> None:
-        assert self._ballots is not None
-        with contextlib.suppress(Exception):  # a store that is gone has woken the thread already
-            self._ballots.interrupt(round_, is_voting)
+        if not self._thread.is_alive():
+            self._ballots = None  # or rank 0 would go on hosting a store that the script has destroyed
 
     def _take_part(self) -> None:
         assert self._ballots is not None
@@ -137,3 +134,8 @@ class Agreement:
             self._changed.notify_all()
         if not was_closed:
             self._on_broken(error)
+
+
+def _interrupt(ballots: Ballots, round_: int, is_voting: bool) -> None:
+    with contextlib.suppress(Exception):  # a store that is gone has woken the thread already
+        ballots.interrupt(round_, is_voting)

@@ -5,8 +5,6 @@ from __future__ import annotations
 from datetime import timedelta
 from typing import Any
 
-from torch._C._distributed_c10d import PrefixStore, TCPStore
-
 from trainer_sidecar.callback import votes
 from trainer_sidecar.callback.votes import Vote
 
@@ -18,14 +16,10 @@ _VOID = "void"
 class Ballots:
     """`wait_for_round` and `vote` belong to one thread. Any other may call `open` and `interrupt`."""
 
-    def __init__(self, store: Any, run: str, rank: int, size: int) -> None:
-        while isinstance(store, PrefixStore):
-            store = store.underlying_store
-        # A wait occupies its connection, so the voting thread has its own.
-        own = TCPStore(store.host, store.port, is_master=False) if isinstance(store, TCPStore) else store.clone()
-        # `run` keeps clear of the keys that an earlier start left in torchrun's store.
-        self._shared: Any = PrefixStore(f"rtj/{run}", store)
-        self._own: Any = PrefixStore(f"rtj/{run}", own)
+    def __init__(self, shared: Any, own: Any, rank: int, size: int) -> None:
+        """Two connections to one store: a wait occupies its connection, so the voting thread has its `own`."""
+        self._shared = shared
+        self._own = own
         self._rank = rank
         self._size = size
 

@@ -91,7 +91,7 @@ class Training:
         if os.getpid() != self._pid:
             return  # a forked child, on its way out
         try:
-            if error_type is None and self._loop is not None and self._team.is_connected:
+            if error_type is None and self._loop is not None:
                 self._leave_loop()
                 self._meet()
         finally:
@@ -162,10 +162,7 @@ class Training:
         return progress
 
     def _join(self, team: Team) -> None:
-        ballots = None
-        if team.size > 1:
-            run = team.agree(lambda: None, lambda _: os.urandom(8).hex())
-            ballots = Ballots(dist.distributed_c10d._get_default_store(), run, team.rank, team.size)
+        ballots = Ballots(team.store, team.connect_to_store(), team.rank, team.size) if team.size > 1 else None
         self._agreement = Agreement(ballots, self._say_stopping, self._on_store_lost)
         self._cleanup.callback(self._agreement.close)
         self._agreement.ask(stop=self._is_signalled, requests=self._requests)
@@ -239,8 +236,6 @@ class Training:
     def _meet(self, *, save: bool = False, at_loop_end: bool = False) -> None:
         """A boundary that all ranks are known to reach, where they can simply tell each other what they want."""
         assert self._agreement is not None
-        if not self._team.is_connected:
-            raise RuntimeError("the process group is gone: destroy it only after Training's last step and save")
         decided = self._agreement.pass_boundary()
         wish = Vote(0, self._is_signalled or bool(decided and decided.stop), self._save_is_asked or bool(decided))
         agreed = self._team.agree(lambda: wish, tally)

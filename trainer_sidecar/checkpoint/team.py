@@ -5,12 +5,17 @@ from __future__ import annotations
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from trainer_sidecar.checkpoint.errors import describe
+from trainer_sidecar.checkpoint.handshake import name_run
+
+_PATIENCE = timedelta(minutes=30)  # for the slowest rank's part of a save or a restore
 
 Report = TypeVar("Report")
 Answer = TypeVar("Answer")
@@ -46,13 +51,22 @@ class Team:
     def __init__(self) -> None:
         self.size = world_size()
         self.rank = dist.get_rank() if self.size > 1 else 0
-        self._world = dist.group.WORLD if self.size > 1 else None
-        self._group: Any = dist.new_group(backend="gloo") if self.size > 1 else None
+        self.store: Any = None  # the process group's, under a prefix that no other run has used
+        self._group: Any = None
+        if self.size > 1:
+            store: Any = dist.distributed_c10d._get_default_store()
+            run = name_run(store, self.rank, self.size)
+            while isinstance(store, c10d.PrefixStore):
+                store = store.underlying_store
+            self._root, self._prefix = store, f"rtj/{run}"
+            self.store = c10d.PrefixStore(self._prefix, store)
+            self._group = c10d.ProcessGroupGloo(c10d.PrefixStore("gloo", self.store), self.rank, self.size, _PATIENCE)
 
-    @property
-    def is_connected(self) -> bool:
-        """False once the script has destroyed its process group."""
-        return self.size == 1 or (self._group is not None and dist.group.WORLD is self._world)
+    def connect_to_store(self) -> Any:
+        """The same keys as `store`, on a new connection."""
+        root = self._root
+        own = c10d.TCPStore(root.host, root.port, is_master=False) if isinstance(root, c10d.TCPStore) else root.clone()
+        return c10d.PrefixStore(self._prefix, own)
 
     def exchange(self, work: Callable[[], Report], decide: Callable[[list[Report]], Sequence[Answer]]) -> Answer:
         """Every rank does `work`; rank 0 turns the reports into one answer for each rank."""
@@ -88,9 +102,7 @@ class Team:
         return self.exchange(work, lambda reports: [decide(reports)] * self.size)
 
     def close(self) -> None:
-        if self._group is not None and self.is_connected:
-            dist.destroy_process_group(self._group)
-        self._group = self._world = None
+        self._group = self.store = self._root = None
 
     # torch's object collectives need numpy, and pad every rank's message to the longest.
     def _send(self, message: object, peer: int) -> None:

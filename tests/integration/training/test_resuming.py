@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 from tests.integration.training.ranks import run, succeed
 from tests.integration.training.scripts import SAMPLES, Net, digest, save_every_step, signal_at, train
@@ -69,11 +70,9 @@ def test_three_ranks_resume_as_two(tmp_path, saved_as, loaded_as):
 
 
 def sharded_or_not(path, parallel):
+    torch.seed()
     net = Net(33)
-    if parallel == "fsdp":
-        model = torch.distributed.fsdp.fully_shard(net)
-    else:
-        model = nn.parallel.DistributedDataParallel(net)
+    model = fully_shard(net) if parallel == "fsdp" else nn.parallel.DistributedDataParallel(net)
     optimizer = torch.optim.AdamW(model.parameters())
 
     def update():

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.integration.training.ranks import Attempt, run, succeed, wait_until
+from tests.integration.training.ranks import Attempt, host_store, run, succeed, wait_until
 from tests.integration.training.scripts import Diary, checkpoints_in, save_every_step, signal_at, train
 from trainer_sidecar import Training
 from trainer_sidecar.callback import ballots
@@ -122,6 +122,28 @@ def test_the_process_group_may_be_made_after_entry(tmp_path):
     assert checkpoints_in(tmp_path) == ["epoch-000002-step-000000003"]
 
 
+def on_a_used_store(path):
+    # torch's own groups don't survive an earlier run's keys, so this one meets elsewhere and only Training sees them.
+    store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+    rank = int(os.environ["RANK"])
+    dist.init_process_group(
+        "gloo", store=dist.PrefixStore(str(store.add(f"starts/{rank}", 1)), store), rank=rank, world_size=3
+    )
+    dist.distributed_c10d._get_default_store = lambda: store
+    train(
+        path, ENDLESS, during_step=lambda training: training.step % 4 == 2 and signal_at(training.step + 1, 1, training)
+    )
+
+
+def test_keys_that_earlier_runs_left_in_the_store_do_no_harm(tmp_path):
+    store, steps = host_store(), []
+    for _ in range(3):
+        with Attempt(on_a_used_store, arguments={"path": tmp_path}, backend=None, store=store) as attempt:
+            attempt.wait()
+        steps.append(agreed_stop_step(attempt))
+    assert steps == sorted(set(steps))
+
+
 def test_stops_work_without_a_path():
     attempt = run(train, path=None, steps=ENDLESS, during_step=partial(signal_at, 2, 1))
     assert attempt.exit_codes == [STOPPED_EXIT_CODE] * 3
@@ -221,4 +243,4 @@ def test_a_save_that_one_rank_asked_for_survives_a_break(tmp_path):
 
 def test_voting_leaves_no_pile_of_keys_in_the_store(tmp_path):
     attempt = succeed(train, path=tmp_path, steps=15, during_step=save_every_step)
-    assert len([key for key in attempt.store.list_keys() if "rtj/" in key]) < 30
+    assert len([key for key in attempt.store.list_keys() if key.endswith(("votes", "voters", "decision"))]) <= 6
