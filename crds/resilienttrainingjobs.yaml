@@ -208,8 +208,9 @@ spec:
                 == oldSelf.?launcher.?warmStart.orValue(true)
               fieldPath: .launcher.warmStart
               message: can be changed only while the job is suspended
-            - rule: oldSelf.?suspend.orValue(false) || self.?suspend.orValue(false) || self.?checkpoint.?path.orValue('')
-                == oldSelf.?checkpoint.?path.orValue('')
+            - rule: 'oldSelf.?suspend.orValue(false) || self.?suspend.orValue(false) || (has(self.checkpoint) && has(self.checkpoint.path)
+                ? self.checkpoint.path : '''') == (has(oldSelf.checkpoint) && has(oldSelf.checkpoint.path) ? oldSelf.checkpoint.path
+                : '''')'
               fieldPath: .checkpoint.path
               message: can be changed only while the job is suspended
           status:

@@ -22,7 +22,7 @@ _FIXED_WHILE_RUNNING = {
     "template": "{0}.template",
     "nprocPerNode": "(has({0}.nprocPerNode) ? {0}.nprocPerNode : dyn('auto'))",
     "launcher.warmStart": "{0}.?launcher.?warmStart.orValue(true)",
-    "checkpoint.path": "{0}.?checkpoint.?path.orValue('')",
+    "checkpoint.path": "(has({0}.checkpoint) && has({0}.checkpoint.path) ? {0}.checkpoint.path : '')",
 }
 
 

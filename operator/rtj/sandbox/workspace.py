@@ -11,6 +11,12 @@ from rtj.sandbox.commands import run
 # Links into /usr on a current system, and folders of their own on an older one.
 _USR_ALIASES = ("/bin", "/sbin", "/lib", "/lib64")
 _SYSTEM_PATHS = ("/usr", *_USR_ALIASES, "/etc/alternatives", "/etc/ld.so.cache", "/etc/ssl/certs", "/etc/protocols")
+_EXAMPLES = Path(__file__).resolve().parents[3] / "examples"
+
+
+def example_links() -> dict[str, str]:
+    """A checkout's examples are in the image, so that their manifests run as they are."""
+    return {"/examples": str(_EXAMPLES)} if _EXAMPLES.is_dir() else {}
 
 
 def system_paths() -> list[str]:
@@ -27,6 +33,7 @@ def python_folders() -> list[str]:
     # A fresh interpreter's path, without what a script or a test runner has added to this one's.
     import_path = json.loads(run(sys.executable, "-P", "-c", "import json, sys; print(json.dumps(sys.path))"))
     found = [sys.prefix, sys.base_prefix, *_interpreter_folders(), *import_path, *_editable_sources()]
+    found += example_links().values()
     existing = [os.path.abspath(path) for path in found if path and os.path.exists(path)]
     return outermost([*existing, *map(os.path.realpath, existing)], covered=_SYSTEM_PATHS)
 
