@@ -122,6 +122,19 @@ def test_the_process_group_may_be_made_after_entry(tmp_path):
     assert checkpoints_in(tmp_path) == ["epoch-000002-step-000000003"]
 
 
+def group_that_no_launcher_announced(path, steps):
+    size = int(os.environ.pop("WORLD_SIZE"))  # as under torch.multiprocessing.spawn
+    with Training({}, path=path) as training:
+        dist.init_process_group("gloo", world_size=size)
+        return list(training.batches(steps))
+
+
+def test_a_group_that_appears_unannounced_resumes_together(tmp_path):
+    for steps, expected in [(2, [0, 1]), (3, [2])]:
+        attempt = succeed(group_that_no_launcher_announced, backend=None, path=tmp_path, steps=steps)
+        assert attempt.results == [expected] * 3
+
+
 def on_a_used_store(path):
     # torch's own groups don't survive an earlier run's keys, so this one meets elsewhere and only Training sees them.
     store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
