@@ -1,12 +1,15 @@
 """One sandbox for the whole run. RTJ_TEST_SANDBOX names the folder of a running one, to use it and leave it up."""
 
 import os
+import re
+import secrets
 from collections.abc import Iterator
 
 import pytest
 
 from rtj.sandbox import Sandbox
 from tests.e2e.cluster import REAL_IMAGE, REPOSITORY, Cluster
+from tests.e2e.jobs import Job
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
@@ -35,3 +38,21 @@ def real_image(cluster: Cluster, tmp_path_factory: pytest.TempPathFactory) -> st
     cluster.sandbox.load(archive)
     archive.unlink()
     return REAL_IMAGE
+
+
+@pytest.fixture
+def job_name(request: pytest.FixtureRequest) -> str:
+    return f"{re.sub('[^a-z0-9]+', '-', request.node.name[5:20])}x{secrets.token_hex(2)}"
+
+
+@pytest.fixture
+def job(request: pytest.FixtureRequest, cluster: Cluster, job_name: str) -> Iterator[Job]:
+    """A job to apply. Afterwards it is deleted, and the nodes are healed of whatever the test did to them."""
+    job, failures = Job(cluster, job_name), request.session.testsfailed
+    yield job
+    if request.session.testsfailed > failures:
+        print(job.describe())
+    job.delete()
+    for node in cluster.get("nodes")["items"]:
+        if node["metadata"]["name"] in cluster.workers and node["spec"].keys() & {"taints", "unschedulable"}:
+            cluster.faults.heal(node["metadata"]["name"])

@@ -27,7 +27,7 @@ from trainer_sidecar.callback.votes import Vote, tally
 from trainer_sidecar.callback.workers import Shield
 from trainer_sidecar.checkpoint.packing import Stateful
 from trainer_sidecar.checkpoint.team import Team, has_process_group, world_size
-from trainer_sidecar.protocol.rank import STOPPED_EXIT_CODE, SaveSettings, Stepped, Stopped, Stopping
+from trainer_sidecar.protocol.rank import STOPPED_EXIT_CODE, Left, SaveSettings, Stepped, Stopped, Stopping
 
 
 class Training:
@@ -87,13 +87,15 @@ class Training:
             raise
         return self
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, error: BaseException | None, *_: object) -> None:
         if os.getpid() != self._pid:
             return  # a forked child, on its way out
         try:
             if error_type is None and self._loop is not None:
                 self._leave_loop()
                 self._meet()
+            if error is None or (isinstance(error, SystemExit) and not error.code):
+                self._reporter.send(Left())
         finally:
             self._close()
         if error_type is None and self._is_signalled:

@@ -56,6 +56,11 @@ class Stopped:
 
 
 @dataclass(frozen=True)
+class Left:
+    """The `Training` block ended without an error."""
+
+
+@dataclass(frozen=True)
 class Note:
     """Something that the user should know. It becomes a warning event on the job, with `reason` in CamelCase."""
 
@@ -78,4 +83,4 @@ class SaveSettings:
     requests: int = 0  # how many saves were asked for during this attempt
 
 
-FROM_RANK = (Hello, Resumed, Stepped, Saved, Stopping, Stopped, Note, Fatal)
+FROM_RANK = (Hello, Resumed, Stepped, Saved, Stopping, Stopped, Left, Note, Fatal)

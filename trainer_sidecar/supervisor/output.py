@@ -8,7 +8,7 @@ import select
 import threading
 import time
 
-_TAIL_BYTES = 4096
+_TAIL_BYTES = 3000
 _CATCH_UP_SECONDS = 0.2
 
 

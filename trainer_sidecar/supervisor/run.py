@@ -20,7 +20,7 @@ from trainer_sidecar.supervisor.output import Tee, log
 from trainer_sidecar.supervisor.progress import ProgressTracker
 from trainer_sidecar.supervisor.store_port import listen_on
 
-_MAX_FAILURES = 16
+_MAX_FAILURES = 8  # with their log tails, they must fit a message
 
 
 class SignalPipe:
@@ -74,6 +74,7 @@ class Run:
         self._ranks = 0
         self._alive: list[RankProcess] = []
         self._callbacks: dict[Channel, rank.Hello] = {}
+        self._in_training: dict[int, int] = {}  # the rank of each pid that has entered `Training` and not left it well
         self._store_pid: int | None = None
         self._bystanders: set[tuple[int, int]] = set()
         self._stopped_ranks: set[int] = set()
@@ -141,6 +142,7 @@ class Run:
 
     def greet(self, channel: Channel, hello: rank.Hello) -> None:
         self._callbacks[channel] = hello
+        self._in_training[hello.pid] = hello.rank
         channel.send(self._save_settings)
 
     def hear(self, channel: Channel, message: object) -> None:
@@ -153,6 +155,8 @@ class Run:
             self._fatal = pod.Remark(message.reason, message.message[:2000])
         elif isinstance(message, rank.Resumed | rank.Stepped | rank.Saved | rank.Stopped):
             urgent = self._progress.note(message, time.time())
+        if isinstance(message, rank.Left | rank.Stopped):
+            self._in_training.pop(hello.pid, None)
         if isinstance(message, rank.Stopped):
             self._stopped_ranks.add(hello.rank)
             self._note_stop(None)
@@ -167,6 +171,9 @@ class Run:
         self._saw(process.rank, code - 128)
         self._alive.remove(process)
         process.signals.close()
+        self._in_training.pop(process.pid or 0, None)
+        if code == 0 and process.rank in self._in_training.values():
+            code = 1  # a wrapper, such as `| tee`, hid the failure of the rank below it
         if code and self.aborted_at is None and process.rank not in self._stopped_ranks:
             log(f"rank {process.rank} exited with code {code}")
             if len(self._failures) < _MAX_FAILURES:
@@ -206,7 +213,7 @@ class Run:
             if process.pid and not process.signalled and process.rank not in settled:
                 process.signalled = True
                 log(f"asking rank {process.rank} to stop, with {self._stop_signal.name}")
-                for pid in process_tree.main_processes(process_tree.scan(), process.pid):
+                for pid in process_tree.main_processes(process_tree.scan(), process.pid, known=self._in_training):
                     send_signal(pid, self._stop_signal)
 
     def abort(self) -> bool:

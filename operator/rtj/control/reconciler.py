@@ -60,7 +60,7 @@ class Reconciler:
         self._hub.send(decision.orders)
         for event in decision.events:
             self._events.emit(job, event, occasion=now)
-        await asyncio.gather(*(self._delete_pod(pod) for pod in decision.delete))
+        await asyncio.gather(*(self._delete_pod(job, pod) for pod in decision.delete))
         if decision.create and job_uid not in self._refusals:
             # One first, so that a refusal is met once and not by every pod.
             if await self._create_pod(job, decision.create[0]):
@@ -123,12 +123,13 @@ class Reconciler:
         self._events.emit(job, Event("FailedCreate", message, warning=True))
         return False
 
-    async def _delete_pod(self, pod: Pod) -> None:
+    async def _delete_pod(self, job: Job, pod: Pod) -> None:
         answer = await self._delete(kube.within(pod.namespace, kube.PODS, pod.name), pod.uid)
         if "deletionTimestamp" in answer.get("metadata", {}):
             self._cache.pods.put(answer)
         else:
             self._cache.pods.remove(pod.uid)
+        self._events.emit(job, Event("PodDeleted", f"Deleted pod {pod.name}."), occasion=pod.uid)
 
     async def _delete(self, path: str, uid: str) -> Json:
         try:

@@ -45,4 +45,7 @@ class Situation:
     def is_ready(self, pod: Pod | None, stage: int) -> bool:
         """Say whether the pod would start its ranks the moment that it was told to."""
         link = self.links.get(pod.uid) if pod and pod.ip else None
-        return link is not None and link.lost_at is None and link.report.ready_stage == stage
+        if link is None or link.lost_at is not None:
+            return False
+        # A new pod calls itself ready until it is told that its command can run ahead and warm up.
+        return link.report.ready_stage == stage and (link.report.hands_off or not self.job.status.hands_off)

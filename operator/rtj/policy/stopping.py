@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rtj.api.objects import Pod
-from rtj.api.status import Action, CurrentAttempt, IncidentKind, JobStatus, Stop
+from rtj.api.status import Action, CurrentAttempt, IncidentKind, Stop
 from rtj.policy import incidents, staffing
 from rtj.policy.decision import Decision
 from rtj.policy.failures import Fault, fault_of_notice
@@ -84,22 +84,19 @@ def is_over(situation: Situation, decision: Decision, members: Members, notices:
 
 
 def tell_outcome(situation: Situation, decision: Decision) -> str:
+    """Return what became of the save, and warn if steps were lost."""
     status = decision.status
     progresses = [run.progress for run in situation.runs(status.attempt) if run.progress]
-    if not progresses and status.step is None:
-        return "The script resumes by its own logic."
-    if any(each.stopped_step is not None and each.stopped_step == _checkpoint(status) for each in progresses):
-        return f"All ranks saved at step {_checkpoint(status)}."
+    stopped_at = next((each.stopped_step for each in progresses if each.stopped_step is not None), None)
+    if stopped_at and stopped_at == status.checkpoint_step:
+        return f"All ranks saved at step {stopped_at}."
     if not any(each.latest for each in progresses):
-        return ""
+        return "The script resumes by its own logic." if status.step is None else ""
+    problem = f"stopped at step {stopped_at} and could not save it" if stopped_at else "did not save in time"
     source = f"the checkpoint of step {status.checkpoint_step}" if status.checkpoint_step else "the start"
-    outcome = f"The ranks did not save in time, so training falls back to {source}."
+    outcome = f"The ranks {problem}, so training falls back to {source}."
     decision.warn("SaveMissed", outcome)
     return outcome
-
-
-def _checkpoint(status: JobStatus) -> int:
-    return status.checkpoint_step or 0
 
 
 def _is_down(situation: Situation, decision: Decision, pod: Pod | None, notices: Sequence[Notice]) -> bool:

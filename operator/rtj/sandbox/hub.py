@@ -82,7 +82,9 @@ def _write_common_files(plan: Plan) -> None:
     architecture = images.ARCHITECTURES[os.uname().machine]
     pause = images.pause_image((INNER_PROGRAMS / "debian/usr/bin/catatonit").read_bytes(), architecture)
     python_bin = os.path.dirname(sys.executable)
-    python = images.workspace_image(python_bin, workspace.python_path(), workspace.usr_links() | workspace.example_links(), architecture)
+    python = images.workspace_image(
+        python_bin, workspace.python_path(), workspace.usr_links() | workspace.example_links(), architecture
+    )
     (INNER_STATE.images / "0-pause.tar").write_bytes(pause)
     (INNER_STATE.images / "0-workspace.tar").write_bytes(python)
 

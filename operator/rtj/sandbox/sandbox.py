@@ -13,6 +13,7 @@ from pathlib import Path
 from rtj.sandbox import chart as charts
 from rtj.sandbox import folder as folders
 from rtj.sandbox import preflight, process, programs, startup, userns, workspace
+from rtj.sandbox.commands import run
 from rtj.sandbox.errors import SandboxError
 from rtj.sandbox.faults import Faults
 from rtj.sandbox.layout import MAX_WORKERS, OPERATOR_NODE, SandboxFolder
@@ -60,6 +61,9 @@ class Sandbox:
         tools = str(Path(self._link().plan.programs, "bin"))
         others = [entry for entry in os.get_exec_path() if entry != tools]
         return {"KUBECONFIG": str(self.kubeconfig), "PATH": ":".join([tools, *others]), "RTJ_SHARED": str(self.shared)}
+
+    def kubectl(self, *arguments: str | Path, stdin: str = "") -> str:
+        return run("kubectl", *arguments, stdin=stdin, env=os.environ | self.env())
 
     def up(
         self,

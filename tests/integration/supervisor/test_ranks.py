@@ -177,3 +177,20 @@ def test_a_command_without_torchrun_is_run_again_for_each_attempt(start_pod, fol
     assert (folder / "runs").read_text() == "1 1/2 2\n2 1/3 3\n"
     pod.order(attempt=None, stages_done=1, leave=True)
     assert pod.exit_code() == 0
+
+
+def test_a_shell_can_not_hide_a_crash_in_training(start_pod, folder):
+    (folder / "train.py").write_text("""
+import os
+from trainer_sidecar import Training
+with Training(state={}) as training:
+    for step in training.batches(steps=3):
+        assert os.environ["RTJ_ATTEMPT"] == "2", "bad batch"
+""")
+    pod = start_pod("sh", "-c", "python train.py | cat")
+    pod.order()
+
+    [failure] = pod.train(1).failures
+    assert "bad batch" in failure.log_tail
+    run = pod.train(2)
+    assert (run.failures, run.progress.latest.step) == ((), 3)

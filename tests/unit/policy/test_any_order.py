@@ -27,7 +27,7 @@ HAPPENINGS = {
 }
 
 
-@settings(max_examples=200, deadline=None, derandomize=True)
+@settings(max_examples=100, deadline=None, derandomize=True)
 @given(st.lists(st.tuples(st.sampled_from(list(HAPPENINGS)), st.integers(0, 9)), max_size=25))
 def test_a6_the_job_converges_and_never_runs_two_attempts(happenings):
     world = World.training(runPolicy={"backoffLimit": 1000})

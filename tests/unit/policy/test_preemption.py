@@ -3,6 +3,7 @@ import pytest
 from rtj.policy.notices import NOTICE_SECONDS_BY_TAINT
 from rtj.policy.situation import Link
 from tests.unit.policy.world import TEMPLATE, VICTIM, World
+from trainer_sidecar.protocol.pod import Report
 
 
 def preempt(world, pod):
@@ -214,3 +215,19 @@ def test_a_template_that_tolerates_everything_is_kept_off_the_node_while_it_is_t
     world.settle()
 
     assert world.pod(1).avoided_nodes == set()
+
+
+def test_a_replacement_is_not_warm_until_its_command_has_reached_torchrun():
+    world = World.training(hands_off=True)
+    world.taint(world.pod(1))
+    world.settle()
+    [replacement] = [pod for pod in world.pods.values() if pod.node is None]
+    world.change_pod(replacement, node="new", ip="10.0.1.1")
+    world.links[replacement.uid] = Link(Report(ready_stage=1))
+    world.settle()
+    assert world.told_to_stop() == [False] * 3
+
+    world.report(replacement, hands_off=True)
+    world.settle()
+
+    assert world.told_to_stop() == [True] * 3

@@ -1,0 +1,141 @@
+"""`make demo`: train the GPT example on a sandbox of its own, kill a rank, preempt a node, and show what that cost."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from rtj.sandbox import Sandbox, SandboxError
+
+JOB = Path(__file__).parent / "gpt/job.yaml"
+NOTICE_SECONDS = 20
+PATIENCE_SECONDS = 300
+
+# Run in a pod. torchrun starts a rank as `python -u script`.
+KILL_THE_RANK = """
+import glob, os
+for path in glob.glob("/proc/[0-9]*/cmdline"):
+    if open(path).read().split("\\0")[1:2] == ["-u"]:
+        os.kill(int(path.split("/")[2]), 9)
+"""
+
+Status = dict[str, Any]
+console = Console(highlight=False, markup=False, soft_wrap=True)
+started = time.monotonic()
+
+
+def say(text: str, style: str | None = None) -> None:
+    console.print(f"{time.monotonic() - started:4.0f} s  {text}", style=style)
+
+
+class Demo:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.sandbox = sandbox
+        self._followers: list[subprocess.Popen[str]] = []
+
+    def run(self) -> None:
+        self.sandbox.up(nodes=4, report=say)
+        say("kubectl apply -f examples/gpt/job.yaml", "bold")
+        self.sandbox.kubectl("apply", "--filename", JOB)
+        events = ("get", "events", "--watch", "--field-selector=involvedObject.name=gpt,reason!=CheckpointSaved")
+        self.follow("cyan", *events, '--output=jsonpath={.reason}: {.message}{"\\n"}')
+        self.wait(lambda status: status.get("phase") == "Running")
+        self.follow(None, "logs", "--follow", self.pod(0)["metadata"]["name"])
+
+        self.wait(lambda status: status.get("step", 0) >= 80)
+        say("FAULT: killing rank 1", "bold red")
+        self.sandbox.kubectl("exec", self.pod(1)["metadata"]["name"], "--", "python", "-c", KILL_THE_RANK)
+        recovered_at = self.wait(lambda status: has_recovered(status, incidents=1))["step"]
+
+        self.wait(lambda status: status["step"] >= recovered_at + 30)
+        node = self.pod(2)["spec"]["nodeName"]
+        say(f"FAULT: preempting {node}, with {NOTICE_SECONDS} s of notice", "bold red")
+        self.sandbox.faults.preempt(node, NOTICE_SECONDS)
+        say(f"FAULT: {node} has lost power", "bold red")
+
+        status = self.wait(lambda status: status["phase"] == "Succeeded" and has_recovered(status, incidents=2))
+        table = self.sandbox.kubectl("get", "rtj", "gpt")
+        self.stop_following()
+        summarise(status, table)
+
+    def pod(self, node_rank: int) -> dict[str, Any]:
+        selector = f"--selector=rtj.dev/job-name=gpt,rtj.dev/node-rank={node_rank}"
+        return json.loads(self.sandbox.kubectl("get", "pods", selector, "--output=json"))["items"][0]
+
+    def wait(self, condition: Callable[[Status], bool]) -> Status:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while True:
+            status = json.loads(self.sandbox.kubectl("get", "rtj", "gpt", "--output=json")).get("status", {})
+            if condition(status):
+                return status
+            if "completionTime" in status or time.monotonic() > deadline:
+                raise SandboxError(f"The demo went wrong. The job's status:\n{json.dumps(status, indent=2)}")
+            time.sleep(1)
+
+    def follow(self, style: str | None, *arguments: str) -> None:
+        process = subprocess.Popen(
+            ["kubectl", *arguments], env=os.environ | self.sandbox.env(), stdout=subprocess.PIPE, text=True
+        )
+        self._followers.append(process)
+
+        def show() -> None:
+            for line in process.stdout or ():
+                if style or line.startswith(("step ", "weights ")):
+                    say(line.rstrip(), style)
+
+        threading.Thread(target=show, daemon=True).start()
+
+    def stop_following(self) -> None:
+        for process in self._followers:
+            process.kill()
+            process.wait()
+
+
+def has_recovered(status: Status, incidents: int) -> bool:
+    return sum("downtimeSeconds" in incident for incident in status["incidents"]) >= incidents
+
+
+def summarise(status: Status, job_table: str) -> None:
+    incidents = Table("Incident", "Rank", "Node", "Action", "Steps lost", "Downtime", box=None, pad_edge=False)
+    for incident in status["incidents"]:
+        cells = (str(incident.get(key, "")) for key in ("kind", "rank", "node", "action", "stepsLost"))
+        incidents.add_row(*cells, f"{incident['downtimeSeconds']} s")
+    console.print(f"\n{job_table}\n")
+    console.print(incidents)
+    console.print(f"\nSucceeded, with a goodput of {status['goodput']:.0%}.", style="bold green")
+    console.print("That counts the first start and both faults against a run of about a minute.")
+
+
+def main() -> int:
+    ending_signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    for number in ending_signals:
+        signal.signal(number, signal.default_int_handler)
+    demo = Demo(Sandbox(tempfile.mkdtemp(prefix="rtj-demo-")))
+    try:
+        demo.run()
+        return 0
+    except SandboxError as error:
+        console.print(str(error), style="red")
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        for number in ending_signals:
+            signal.signal(number, signal.SIG_IGN)
+        demo.stop_following()
+        demo.sandbox.down(purge=True)
+        say("The sandbox is removed.")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

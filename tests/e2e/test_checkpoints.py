@@ -1,0 +1,87 @@
+"""Checkpoints that are cut short, damaged, or can't be written or loaded."""
+
+import re
+
+import yaml
+
+from tests.e2e.cluster import REPOSITORY, wait_for
+from tests.e2e.jobs import KILL, manifest
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.glob("*/**/*") if path.is_file() and "step" in str(path)}
+
+
+def test_b8_b11_bad_checkpoints_are_skipped_and_unloadable_ones_fail_the_job(job):
+    checkpoints = job.apply().wait_for_steps().folder / "checkpoints"
+    good = job.save()
+    older = set(checkpoints.rglob("*.distcp"))
+    job.save()
+    newest = max(set(checkpoints.rglob("*.distcp")) - older, key=lambda path: path.stat().st_size)
+    newest.write_bytes(newest.read_bytes()[:-10])
+
+    job.tell(1, f"lineage.while_saving = {KILL!r}; training.save()")
+
+    job.wait_for_recovery()
+    assert {entry["step"] for entry in job.log("resumed", attempt=2)} == {good}
+    assert newest.name in job.wait_for_event("CheckpointSkipped")["message"]
+
+    job.patch(suspend=True)
+    job.wait_for_phase("Suspended")
+    before = contents(checkpoints)
+    job.apply(("python", "trainer.py", "--width=9"), suspend=False)
+
+    status = job.wait_for_phase("Failed")
+    assert (status["conditions"][-1]["reason"], status["attempt"]) == ("RestoreFailed", 3)
+    assert "weight" in status["conditions"][-1]["message"]
+    assert job.log("resumed", attempt=3) == []
+    assert before and contents(checkpoints) == before
+
+
+def test_b9_a_full_volume_is_an_event_and_training_goes_on(job):
+    small = manifest(job.name, replicas=1, checkpoint={"path": "/small/run", "interval": "1h"})
+    pod = small["spec"]["template"]["spec"]
+    pod["volumes"].append({"name": "small", "emptyDir": {"medium": "Memory", "sizeLimit": "2Mi"}})
+    pod["containers"][0]["volumeMounts"].append({"name": "small", "mountPath": "/small"})
+    job.cluster.apply(small)
+    saved = job.wait_for_steps().save()
+
+    job.tell(0, "os.system('head -c 4000000 /dev/zero > /small/filler'); training.save()")
+
+    assert "No space left" in job.wait_for_event("CheckpointFailed")["message"]
+    job.wait_for_more_steps()
+    job.tell(0, KILL)
+    job.wait_for_recovery()
+    assert job.log("resumed", attempt=2)[0]["step"] == saved
+
+
+def test_the_example_ends_bit_identical_after_a_crash_and_a_preemption(job):
+    cluster = job.cluster
+    example = yaml.safe_load((REPOSITORY / "examples/gpt/job.yaml").read_text())
+    example["metadata"]["name"] = job.name
+    example["spec"]["checkpoint"]["path"] = f"/shared/{job.name}/checkpoints"
+    trainer = example["spec"]["template"]["spec"]["containers"][0]
+    trainer["args"] = ["--steps=250"]
+
+    def output():
+        job.wait_for_phase("Succeeded", timeout=240)
+        text = cluster.kubectl("logs", job.pod_name(0))
+        job.delete()
+        return text
+
+    cluster.apply(example)
+    wait_for(lambda: list(job.folder.glob("checkpoints/*/manifest.json")), 120, "a checkpoint")
+    cluster.kubectl("exec", job.pod_name(1), "--", "pkill", "-KILL", "--full", "^[^ ]*python[^ ]* -u .*train.py")
+    job.wait_for_recovery(1)
+    cluster.faults.announce_preemption(job.node(2))
+    job.wait_for_recovery(2)
+    disturbed = output()
+    del example["spec"]["checkpoint"]
+    trainer["args"].append("--pace=0")
+    cluster.apply(example)
+    undisturbed = output()
+
+    [weights] = re.findall("weights sha256 .*", undisturbed)
+    assert weights in disturbed
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", undisturbed)]
+    assert losses[-1] < losses[0] / 2

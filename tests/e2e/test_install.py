@@ -1,0 +1,106 @@
+"""Installing and upgrading the chart, its real image, and who may speak to the operator."""
+
+import json
+
+import pytest
+
+from rtj.sandbox.chart import VALUES
+from tests.e2e import deployment
+from tests.e2e.deployment import NAMESPACE
+from tests.e2e.jobs import KILL
+
+CHART = ("rtj", "charts/rtj", NAMESPACE, "--values=-")
+CRD = "crd/resilienttrainingjobs.rtj.dev"
+
+DIAL = """
+import asyncio, os, ssl, sys, aiohttp
+async def dial():
+    tls = ssl.create_default_context(cafile="/var/run/rtj/ca.crt")
+    async with aiohttp.ClientSession(os.environ["RTJ_OPERATOR_URL"]) as session:
+        async with session.post("/validate/guess", ssl=tls) as response:
+            print(response.status)
+        for token in sys.stdin.read().split(","):
+            try:
+                async with session.ws_connect("/link", ssl=tls, headers={"Authorization": f"Bearer {token}"}):
+                    print("linked")
+            except aiohttp.WSServerHandshakeError as error:
+                print(error.status)
+asyncio.run(dial())
+"""
+
+
+def helm(cluster, *arguments, **values):
+    return cluster.helm(*arguments, stdin=json.dumps(VALUES | values))
+
+
+def remove_everything(cluster):
+    cluster.helm("uninstall", "rtj", NAMESPACE, "--wait", "--ignore-not-found")
+    cluster.kubectl("delete", CRD, "--ignore-not-found")
+
+
+def test_h2_the_rendered_chart_works_with_client_side_apply(job):
+    cluster = job.cluster
+    remove_everything(cluster)
+    rendered = helm(cluster, "template", *CHART, "--include-crds")
+    try:
+        cluster.kubectl("apply", "--filename=-", stdin=rendered)
+        deployment.wait_until_serving(cluster)
+
+        assert job.apply(("true",)).wait_for_phase("Succeeded")["attempt"] == 1
+    finally:
+        cluster.kubectl("delete", "--filename=-", "--cascade=foreground", stdin=rendered)
+        helm(cluster, "install", *CHART, "--wait")
+
+
+def test_h1_the_real_image_takes_a_job_at_once_and_an_upgrade_restarts_nothing(job, real_image):
+    cluster = job.cluster
+    repository, tag = real_image.split(":")
+    image = {"repository": repository, "tag": tag, "pullPolicy": "Never"}
+    remove_everything(cluster)
+    cluster.kubectl("label", "--overwrite", "namespace", "rtj-system", "pod-security.kubernetes.io/enforce=restricted")
+    try:
+        helm(cluster, "install", *CHART, "--wait", image=image)
+        job.apply().wait_for_steps()
+        pods = job.pod_uids()
+        assert job.pods()[0]["spec"]["initContainers"][0]["image"] == real_image
+        look = "import importlib.util as i, os, rtj; print(os.getuid(), i.find_spec('torch'), rtj.__file__)"
+        uid, torch, source = cluster.kubectl("exec", NAMESPACE, "deployment/rtj", "--", "python", "-c", look).split()
+        assert (uid, torch) == ("65532", "None")
+        assert "site-packages" in source
+        job.tell(1, KILL)
+        job.wait_for_recovery()
+    finally:
+        helm(cluster, "upgrade", *CHART, "--install", "--wait")
+
+    second = job.another("second").apply(("true",), replicas=1)
+    assert second.wait_for_phase("Succeeded")["attempt"] == 1
+    status = job.wait_for_more_steps(attempt=2).status
+    assert (status["attempt"], job.pod_uids()) == (2, pods)
+    job.tell(2, KILL)
+    assert job.wait_for_recovery(2)["rank"] == 2
+
+
+def test_only_a_token_bound_to_a_training_pod_opens_a_link(job):
+    kubectl = job.apply(("sleep", "600"), replicas=1).cluster.kubectl
+    job.wait_for_phase("Running")
+    pod = job.pod_name(0)
+    kubectl("run", job.name, "--image=none", f"--labels=rtj.dev/job-name={job.name}")
+
+    def token(audience, bound_to=None):
+        binding = ["--bound-object-kind=Pod", f"--bound-object-name={bound_to}"] if bound_to else []
+        return kubectl("create", "token", "default", f"--audience={audience}", *binding).strip()
+
+    tokens = ["nonsense", token("other", pod), token("rtj.dev"), token("rtj.dev", job.name), token("rtj.dev", pod)]
+    answers = kubectl("exec", "-i", pod, "--container=rtj-sidecar", "--", "python", "-c", DIAL, stdin=",".join(tokens))
+
+    assert answers.split() == ["401", "401", "401", "403", "403", "linked"]
+    assert kubectl("exec", pod, "--", "sh", "-c", "test -e /var/run/rtj || echo no credentials") == "no credentials\n"
+
+
+@pytest.mark.parametrize("request_", ["get secrets", "patch nodes", "create pods/exec", "update rtj", "patch pods"])
+def test_the_operator_may_do_no_more_than_it_needs(cluster, request_):
+    verb, _, resource = request_.partition(" ")
+    resource, _, part = resource.partition("/")
+    asking = ("auth", "can-i", verb, resource, f"--subresource={part}", "--as=system:serviceaccount:rtj-system:rtj")
+
+    assert cluster.kubectl(*asking, check=False) == "no\n"

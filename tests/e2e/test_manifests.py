@@ -1,0 +1,135 @@
+"""Manifests as people write them."""
+
+import json
+import re
+import subprocess
+
+import pytest
+import yaml
+
+from tests.e2e import deployment
+from tests.e2e.cluster import REPOSITORY, CommandFailed
+from tests.e2e.jobs import manifest
+
+SHARED = {"name": "shared", "mountPath": "/shared"}
+CLAIM = {"name": "shared", "persistentVolumeClaim": {"claimName": "shared"}}
+
+
+def try_applying(cluster, job):
+    """Return whether it was accepted, and what kubectl said."""
+    command = ["kubectl", "apply", "--dry-run=server", "--filename=-"]
+    result = subprocess.run(command, input=json.dumps(job), env=cluster.env, capture_output=True, text=True)
+    return result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("mistake", "named"),
+    [
+        ({"replicaz": 2}, "spec.replicaz"),
+        ({"replicas": 0}, "spec.replicas"),
+        ({"nprocPerNode": "all"}, "spec.nprocPerNode"),
+        ({"checkpoint": {"interval": "10 minutes"}}, "spec.checkpoint.interval"),
+        ({"checkpoint": {"interval": "0s"}}, "spec.checkpoint.interval"),
+        ({"checkpoint": {"path": "relative"}}, "spec.checkpoint.path"),
+        ({"preemption": {"signal": "SIGKILL"}}, "spec.preemption.signal"),
+        ({"runPolicy": {"backofLimit": 1}}, "spec.runPolicy.backofLimit"),
+        ({"container": {"imagePullPolicie": "Never"}}, "spec.template.spec.containers[0].imagePullPolicie"),
+        ({"container": {"env": {"A": "b"}}}, "env"),
+        ({"container": {"env": [{"name": "A", "value": 1}]}}, "env.value"),
+        ({"container": {"volumeMounts": [{"name": "data", "mountPath": "/d"}]}}, "containers[0].volumeMounts[0].name"),
+        ({"container": {"volumeMounts": [{"name": "shared", "mountPath": "/rtj"}]}}, "volumeMounts[0].mountPath"),
+        ({"pod": {"nodeSelectors": {}}}, "spec.template.spec.nodeSelectors"),
+        ({"pod": {"containers": [{"name": "main", "image": "i"}]}}, "must name its command"),
+        ({"pod": {"containers": [{"name": n, "image": "i", "command": ["x"]} for n in "ab"]}}, "named trainer"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_g5_a_mistake_is_refused_by_name(cluster, mistake, named):
+    accepted, said = try_applying(cluster, manifest("mistaken", **mistake))
+
+    assert not accepted
+    assert named in said
+
+
+def test_g5_a_mistake_that_slips_past_an_absent_webhook_fails_the_job_by_name(job):
+    with deployment.stopped(job.cluster):
+        job.apply(pod={"nodeSelectors": {}})
+
+    assert "spec.template.spec.nodeSelectors" in job.wait_for_phase("Failed")["conditions"][-1]["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "warning"), [("/scratch/run", "is on an emptyDir"), ("/sharedish", "is on no volume"), ("/shared/a", None)]
+)
+def test_b10_checkpoints_that_would_be_lost_get_a_warning(cluster, path, warning):
+    job = manifest(
+        "warned",
+        checkpoint={"path": path},
+        pod={"volumes": [CLAIM, {"name": "scratch", "emptyDir": {}}]},
+        container={"volumeMounts": [SHARED, {"name": "scratch", "mountPath": "/scratch"}]},
+    )
+
+    accepted, said = try_applying(cluster, job)
+
+    assert accepted
+    assert f"Warning: spec.checkpoint.path {path} {warning}" in said if warning else said == ""
+
+
+def test_g3_a_name_of_100_characters_is_refused(cluster):
+    accepted, said = try_applying(cluster, manifest("x" * 100))
+
+    assert not accepted
+    assert "metadata.name" in said
+    assert "63" in said
+
+
+@pytest.mark.parametrize("job_name", ["9.long-" + "x" * 56])
+def test_g3_g4_a_name_of_63_characters_runs_with_a_host_name_each_and_enough_shared_memory(job):
+    job.apply(("sh", "-c", "hostname >> hosts && head -c 100000000 /dev/zero > /dev/shm/big"))
+
+    assert job.wait_for_phase("Succeeded")["incidents"] == []
+    assert len(set((job.folder / "hosts").read_text().split())) == 3
+
+
+def test_g4_the_users_own_shared_memory_is_the_only_one(job):
+    job.apply(
+        ("sh", "-c", "df --output=size -m /dev/shm > size"),
+        replicas=1,
+        pod={"volumes": [CLAIM, {"name": "mine", "emptyDir": {"medium": "Memory", "sizeLimit": "200Mi"}}]},
+        container={"volumeMounts": [SHARED, {"name": "mine", "mountPath": "/dev/shm/"}]},
+    ).wait_for_phase("Succeeded")
+
+    mounts = job.pods()[0]["spec"]["containers"][0]["volumeMounts"]
+    assert [mount["name"] for mount in mounts if mount["mountPath"].startswith("/dev/shm")] == ["mine"]
+    assert (job.folder / "size").read_text().split()[-1] == "200"
+
+
+def test_what_a_running_job_may_not_change_can_be_changed_while_it_is_suspended(job):
+    job.apply(("sleep", "600"), replicas=1)
+    changes = {
+        "spec.template": {"template": {"spec": {"priorityClassName": "system-node-critical"}}},
+        "spec.nprocPerNode": {"nprocPerNode": 2},
+        "spec.launcher.warmStart": {"launcher": {"warmStart": False}},
+        "spec.checkpoint.path": {"checkpoint": {"path": "/shared/other"}},
+    }
+    for field, change in changes.items():
+        with pytest.raises(CommandFailed, match=f"{field}.*only while the job is suspended"):
+            job.patch(**change)
+    job.patch(nprocPerNode="auto", checkpoint={"keep": 9}, runPolicy={"backoffLimit": 9})
+
+    job.patch(suspend=True)
+    for change in changes.values():
+        job.patch(**change)
+
+    assert job.cluster.get("rtj", job.name)["spec"]["nprocPerNode"] == 2
+
+
+def test_kubectl_explains_the_fields(cluster):
+    assert "Preemptions are free" in cluster.kubectl("explain", "rtj.spec.runPolicy.backoffLimit")
+
+
+def test_the_manuals_manifests_are_accepted(cluster):
+    first_job = re.search(r"```yaml\n(.*?)```", (REPOSITORY / "docs/jobs.md").read_text(), re.DOTALL)[1]
+
+    assert try_applying(cluster, yaml.safe_load(first_job)) == (True, "")
+    assert "resilienttrainingjob.rtj.dev/gpt" in cluster.kubectl("apply", "--dry-run=server", "-k", "examples/kind")

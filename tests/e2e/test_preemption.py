@@ -1,0 +1,98 @@
+"""The stop must produce a checkpoint."""
+
+import pytest
+
+from rtj.sandbox.faults import SPOT_TAINT
+from tests.e2e import deployment
+from tests.e2e.cluster import wait_for
+
+
+@pytest.mark.parametrize("ending", ["", "; echo done >> done"], ids=["alone", "followed"])
+def test_b1_b2_an_eviction_through_a_shell_with_loader_workers_loses_no_step(job, ending):
+    job.apply(("sh", "-c", f"torchrun trainer.py --workers 2{ending}")).wait_for_steps()
+
+    job.evict(1)
+
+    incident = job.wait_for_recovery()
+    assert (incident["kind"], incident["rank"], incident["action"]) == ("Preemption", 1, "Replace")
+    job.assert_no_step_lost()
+    assert not (job.folder / "done").exists()
+    assert job.finish()["restartsCounted"] == 0
+
+
+def test_b3_twenty_signals_to_single_ranks_lose_no_step(job):
+    job.apply(preemption={"signal": "SIGUSR1"}, runPolicy={"backoffLimit": 0}).wait_for_steps()
+
+    for signals in range(1, 21):
+        rank = 1 + signals % 2
+        job.tell(rank, "__import__('threading').Timer(random.random() / 10, os.kill, [os.getpid(), 10]).start()")
+        assert job.wait_for_recovery(signals)["rank"] == rank
+        assert len({entry["step"] for entry in job.log("resumed", attempt=signals + 1)}) == 1
+
+    job.assert_no_step_lost()
+
+
+def test_b5_a4_a_rank_that_outlasts_the_notice_is_left_behind(job):
+    job.apply(pod={"terminationGracePeriodSeconds": 5}).wait_for_steps()
+    saved = job.save()
+    job.wait_for_more_steps()
+    job.tell(1, "signal.signal(signal.SIGTERM, signal.SIG_IGN); time.sleep(600)")
+
+    job.evict(1)
+
+    incident = job.wait_for_recovery()
+    assert f"falls back to the checkpoint of step {saved}" in incident["message"]
+    assert incident["stepsLost"] == job.log("step", attempt=1)[-1]["step"] - saved
+    assert {entry["step"] for entry in job.log("resumed", attempt=2)} == {saved}
+    assert job.wait_for_event("SaveMissed")["type"] == "Warning"
+
+
+def test_b6_a_node_tainted_15_seconds_before_it_loses_power_loses_no_step(job):
+    job.apply().wait_for_steps()
+    node = job.node(0)
+
+    job.cluster.kubectl("taint", "node", node, "{key}={value}:{effect}".format(**SPOT_TAINT))
+    job.cluster.run("sleep", "15")  # the notice itself
+    job.cluster.faults.power_off(node)
+
+    assert job.wait_for_recovery()["node"] == node
+    job.assert_no_step_lost()
+    job.finish()
+
+
+def test_b7_an_eviction_saves_while_the_operator_is_away(job):
+    job.apply().wait_for_steps()
+
+    with deployment.stopped(job.cluster):
+        job.wait_for_more_steps()
+        evicted = job.pod_name(2)
+        job.evict(2)
+        job.cluster.kubectl("wait", "--for=delete", f"pod/{evicted}", "--timeout=60s")
+        assert list((job.folder / "checkpoints").rglob("manifest*"))
+
+    assert job.wait_for_recovery()["kind"] == "Preemption"
+    job.assert_no_step_lost()
+
+
+def test_a2_d3_any_pod_can_be_deleted_and_five_times_fit_a_limit_of_one(job):
+    job.apply(runPolicy={"backoffLimit": 1}).wait_for_steps()
+
+    for deletions, node_rank in enumerate((1, 0, 2, 0, 1), start=1):
+        before = job.pod_uids()
+        job.cluster.kubectl("delete", "pod", job.pod_name(node_rank), "--wait=false")
+        assert job.wait_for_recovery(deletions)["rank"] == node_rank
+        assert [rank for rank, uid in job.pod_uids().items() if uid != before[rank]] == [node_rank]
+
+    job.assert_no_step_lost()
+    assert job.finish()["restartsCounted"] == 0
+
+
+def test_d5_a_script_that_saves_and_exits_0_on_sigterm_is_resumed(job):
+    job.apply(("python", "own_logic.py"))
+    wait_for(lambda: len(list(job.folder.glob("at-step-10-*"))) == 3, 120, "step 10")
+
+    job.evict(1)
+
+    status = job.wait_for_phase("Succeeded")
+    assert (status["attempt"], [incident["kind"] for incident in status["incidents"]]) == (2, ["Preemption"])
+    assert [(job.folder / f"steps-{rank}").read_text() for rank in range(3)] == ["100"] * 3

@@ -1,0 +1,98 @@
+import copy
+
+import pytest
+
+from rtj.api.objects import Job
+from rtj.api.spec import JobSpec
+from rtj.manifests.pod import Sidecar, build_pod
+from rtj.manifests.review import errors_in, warnings_about
+
+SIDECAR = Sidecar("rtj:1", "https://rtj", "CA", image_pull_secrets=[{"name": "ours"}])
+
+
+def spec_of(container=(), metadata=None, path=None, **pod):
+    trainer = {"name": "main", "image": "i", "command": ["torchrun"], "args": ["train.py"], **dict(container)}
+    template = {"metadata": metadata, "spec": {"containers": [trainer], **pod}}
+    return JobSpec.model_validate({"replicas": 2, "template": template, "checkpoint": {"path": path}})
+
+
+def pod_of(spec, avoided=()):
+    return build_pod(Job("ns", "gpt", "uid", spec), SIDECAR, "gpt-1-abcde", 1, 4, avoided)
+
+
+def test_the_users_own_settings_are_kept_and_the_template_is_not_changed():
+    spec = spec_of(
+        {"env": [{"name": "NCCL_DEBUG", "value": "INFO"}], "resources": {"limits": {"vpc.amazonaws.com/efa": 4}}},
+        metadata={"labels": {"team": "a"}, "annotations": {"k8s.v1.cni.cncf.io/networks": "rdma"}},
+        initContainers=[{"name": "fetch"}],
+        imagePullSecrets=[{"name": "theirs"}],
+        terminationGracePeriodSeconds=0,
+    )
+    template = copy.deepcopy(spec.template)
+
+    pod = pod_of(spec)
+
+    [trainer] = pod["spec"]["containers"]
+    assert (trainer["command"][-1], trainer["args"], trainer["env"][0]["value"]) == ("torchrun", ["train.py"], "INFO")
+    assert trainer["resources"] == template["spec"]["containers"][0]["resources"]
+    assert (
+        pod["metadata"]["labels"].items() >= {"team": "a", "rtj.dev/job-name": "gpt", "rtj.dev/node-rank": "1"}.items()
+    )
+    assert pod["metadata"]["annotations"]["k8s.v1.cni.cncf.io/networks"] == "rdma"
+    assert [container["name"] for container in pod["spec"]["initContainers"]] == ["fetch", "rtj-sidecar"]
+    assert pod["spec"]["imagePullSecrets"] == [{"name": "theirs"}, {"name": "ours"}]
+    assert pod["spec"]["terminationGracePeriodSeconds"] == 0
+    assert spec.template == template
+
+
+def test_only_the_sidecar_gets_the_token():
+    pod = pod_of(spec_of(volumes=None))["spec"]
+
+    def mounted(container):
+        return {mount["name"] for mount in container["volumeMounts"]}
+
+    assert mounted(pod["containers"][0]) == {"rtj", "rtj-shm"}
+    assert mounted(pod["initContainers"][0]) == {"rtj", "rtj-credentials"}
+    assert (pod["restartPolicy"], pod["terminationGracePeriodSeconds"]) == ("Never", 120)
+
+
+@pytest.mark.parametrize(("pod_user", "sidecar_user"), [(None, 65532), (0, 65532), (12345, None)])
+def test_the_sidecar_is_never_root_and_takes_the_pods_user(pod_user, sidecar_user):
+    pod = pod_of(spec_of(securityContext={"runAsUser": pod_user}))
+
+    assert pod["spec"]["initContainers"][0]["securityContext"].get("runAsUser") == sidecar_user
+
+
+def test_an_avoided_node_is_excluded_from_every_term_of_the_users_affinity():
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    terms = [{"matchExpressions": [{"key": "zone", "operator": "In", "values": [zone]}]} for zone in "ab"]
+
+    pod = pod_of(spec_of(affinity={"nodeAffinity": {required: {"nodeSelectorTerms": terms}}}), avoided=["n1"])
+
+    not_n1 = [{"key": "metadata.name", "operator": "NotIn", "values": ["n1"]}]
+    assert pod["spec"]["affinity"]["nodeAffinity"][required]["nodeSelectorTerms"] == [
+        {**term, "matchFields": not_n1} for term in terms
+    ]
+
+
+def test_a_name_that_rtj_needs_is_an_error():
+    [error] = errors_in(spec_of(volumes=[{"name": "data"}, {"name": "rtj"}]))
+
+    assert error.startswith("spec.template.spec.volumes[1].name")
+
+
+@pytest.mark.parametrize(
+    ("path", "problem"),
+    [("/data/run", None), ("/data/tmp/run", "emptyDir"), ("/ro/run", "read-only"), ("/database", "no volume")],
+)
+def test_b10_the_innermost_mount_decides_whether_checkpoints_last(path, problem):
+    mounts = [
+        {"name": "claim", "mountPath": "/data/"},
+        {"name": "implicit", "mountPath": "/data/tmp"},
+        {"name": "claim", "mountPath": "/ro", "readOnly": True},
+    ]
+    volumes = [{"name": "claim", "persistentVolumeClaim": {"claimName": "c"}}, {"name": "implicit"}]
+
+    warnings = warnings_about(spec_of({"volumeMounts": mounts}, path=path, volumes=volumes))
+
+    assert [problem in warning for warning in warnings] == ([True] if problem else [])

@@ -1,0 +1,67 @@
+import contextlib
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from trainer_sidecar.protocol.durations import parse_duration
+from trainer_sidecar.protocol.pod import Attempt, Failure, Mark, Orders, Progress, Remark, Report, Run
+from trainer_sidecar.protocol.wire import ProtocolError, decode, encode
+
+REPORT = Report(
+    ready_stage=1,
+    run=Run(2, 1.5, failures=(Failure(3, 42, 2.0, "naïve\n"),), progress=Progress(0, Mark(1, 1.75))),
+    warnings=(Remark("ColdStart", "why"),),
+)
+
+
+@pytest.mark.parametrize("message", [REPORT, Orders("job", 1, 3, Attempt(2, "::1", 80))])
+def test_a_message_is_one_line_and_comes_back_whole(message):
+    line = encode(message)
+
+    assert line.count(b"\n") == 1
+    assert decode(line, Report, Orders) == message
+
+
+def test_a_peer_of_another_release_may_send_more_fields_or_fewer():
+    assert decode('{"version": 1, "type": "Report", "done": true, "new": [1]}', Report) == Report(done=True)
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("{", "not JSON"),
+        ('{"version": 2, "type": "Report"}', "version 2"),
+        ('{"version": 1, "type": "Orders"}', "unexpected"),
+        ('{"version": 1, "type": "Report", "done": 1}', "Report.done"),
+        ('{"version": 1, "type": "Report", "run": {}}', "attempt"),
+        ('{"version": 1, "type": "Report", "earlier": {"step": 1, "time": NaN}}', "Report.earlier.time"),
+    ],
+)
+def test_a_bad_message_is_refused_by_name(line, named):
+    with pytest.raises(ProtocolError, match=named):
+        decode(line, Report)
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
+    lambda inner: (
+        st.lists(inner) | st.dictionaries(st.sampled_from(["attempt", "failures", "progress", "step"]), inner)
+    ),
+    max_leaves=6,
+)
+
+
+@settings(derandomize=True)
+@given(st.sampled_from(sorted(vars(REPORT))), VALUES)
+def test_any_value_gives_a_sound_report_or_a_protocol_error(field, value):
+    with contextlib.suppress(ProtocolError):
+        report = decode(json.dumps({"version": 1, "type": "Report", field: value}), Report)
+        assert decode(encode(report), Report) == report
+
+
+def test_durations():
+    assert [parse_duration(text) for text in ("90s", "10m", "1h30m", "500ms", "1.5s")] == [90, 600, 5400, 0.5, 1.5]
+    with pytest.raises(ValueError, match="write it as 90s"):
+        parse_duration("90")
