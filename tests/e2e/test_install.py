@@ -30,7 +30,7 @@ asyncio.run(dial())
 
 
 def helm(cluster, *arguments, **values):
-    return cluster.helm(*arguments, stdin=json.dumps(VALUES | values))
+    return cluster.helm(*arguments, *(["--timeout=90s"] if "--wait" in arguments else []), stdin=json.dumps(VALUES | values))
 
 
 def remove_everything(cluster):

@@ -37,6 +37,8 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [python, -m, rtj.control]
           env:
+            # Without it kopf looks up the user's name, which the image's uid does not have.
+            - {name: POD_ID, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: RTJ_SIDECAR, value: {{ toJson $sidecar | quote }}}
             - {name: RTJ_POLICY, value: {{ toJson $policy | quote }}}
           ports:

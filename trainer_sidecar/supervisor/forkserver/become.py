@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import importlib
 import os
 import runpy
@@ -67,10 +68,23 @@ def _run(call: PythonCall) -> None:
             with open(path, "rb") as file:
                 code = compile(file.read(), path, "exec", dont_inherit=True)
             exec(code, main)
+    except SystemExit as stop:
+        if stop.code:
+            _skip_native_teardown()
+        raise
     except Exception as error:
+        _skip_native_teardown()
         frames = error.__traceback__ and error.__traceback__.tb_next  # the script's own
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         sys.exit(1)
+
+
+def _skip_native_teardown() -> None:
+    """A restart waits for this rank, and torch's C++ destructors take half of its exit. Python still ends as usual."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):  # glibc's; such handlers run last to first, and get the exit code
+        libc.on_exit(libc._exit, None)
+        libc["__cxa_atexit"](libc.fflush, None, None)
 
 
 def _reseed() -> None:
