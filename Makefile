@@ -8,12 +8,13 @@ CRD := resilienttrainingjobs.yaml
 demo: $(VENV)/.base
 	@exec $(BIN)/python examples/demo.py
 
-test: test-quick
+test: lint
 	.ci/install-system
-	$(BIN)/pytest tests/integration tests/e2e
+	$(BIN)/pytest -q --numprocesses=2 tests/unit tests/integration tests/gpu
+	$(BIN)/pytest -v --durations=10 tests/e2e
 
 test-quick: lint
-	$(BIN)/pytest -q tests/unit
+	$(BIN)/pytest -q --numprocesses=2 tests/unit
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu tests/gpu

@@ -21,11 +21,11 @@ JOB = Path(__file__).parent / "gpt/job.yaml"
 NOTICE_SECONDS = 20
 PATIENCE_SECONDS = 300
 
-# Run in a pod. torchrun starts a rank as `python -u script`.
+# Run in a pod. Under torchrun a rank is `python -u script`.
 KILL_THE_RANK = """
 import glob, os
 for path in glob.glob("/proc/[0-9]*/cmdline"):
-    if open(path).read().split("\\0")[1:2] == ["-u"]:
+    if open(path).read().split("\\0")[1:3] == ["-u", "/examples/gpt/train.py"]:
         os.kill(int(path.split("/")[2]), 9)
 """
 

@@ -129,7 +129,7 @@ def test_kubectl_explains_the_fields(cluster):
 
 
 def test_the_manuals_manifests_are_accepted(cluster):
-    first_job = re.search(r"```yaml\n(.*?)```", (REPOSITORY / "docs/jobs.md").read_text(), re.DOTALL)[1]
+    first_job = re.search(r"```yaml\n(.*?)```", (REPOSITORY / "README.md").read_text(), re.DOTALL)[1]
 
     assert try_applying(cluster, yaml.safe_load(first_job)) == (True, "")
     assert "resilienttrainingjob.rtj.dev/gpt" in cluster.kubectl("apply", "--dry-run=server", "-k", "examples/kind")

@@ -29,11 +29,14 @@ class ForkClient:
         children: Children,
         on_change: Callable[[], None],
         on_cold: Callable[[str], None],
+        on_lost: Callable[[], None],
     ) -> None:
+        """`on_cold` says that forking won't work, and `on_lost` that a server which did work has died."""
         self.warm = False
         self._children = children
         self._on_change = on_change
-        self._on_cold: Callable[[str], None] | None = on_cold
+        self._on_cold, self._on_lost = on_cold, on_lost
+        self._closed = False
         self._asked: deque[tuple[Callable[[int], None], OnExit]] = deque()
         ours, theirs = socket.socketpair()
         with theirs:
@@ -48,14 +51,14 @@ class ForkClient:
         self._channel.send(request, fds)
 
     def close(self) -> None:
-        self._on_cold = None
+        self._closed = True
         if self._pid:
             send_signal(self._pid, signal.SIGKILL)
 
     def _hear(self, channel: Channel, message: object) -> None:
         if isinstance(message, messages.Warm):
             self.warm = True
-        elif isinstance(message, messages.Cold) and self._on_cold:
+        elif isinstance(message, messages.Cold):
             self._on_cold(message.reason)
         elif isinstance(message, messages.Forked):
             on_pid, on_exit = self._asked.popleft()
@@ -70,7 +73,11 @@ class ForkClient:
         self._pid = None
         self._channel.drain()
         self._channel.close()
-        if self._on_cold:
+        if self._closed:
+            return
+        if self.warm:
+            self._on_lost()
+        else:
             self._on_cold(f"the fork server exited with code {code}")
         while self._asked:
             self._asked.popleft()[1](code or 1)

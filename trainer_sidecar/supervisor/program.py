@@ -74,9 +74,17 @@ class Program:
     def _start_fork_server(self) -> None:
         if python := parse_python(self._call.argv):
             children, on_change = self._context.children, self._context.on_change
-            self._forks = ForkClient(python, self._env, self._call.cwd, children, on_change, self.go_cold)
+            self._forks = ForkClient(
+                python, self._env, self._call.cwd, children, on_change, self.go_cold, self._replace_fork_server
+            )
         else:
             self.go_cold(f"{self._call.argv[0]} is not a Python script or module")
+
+    def _replace_fork_server(self) -> None:
+        if not self._cold:
+            log("the fork server died: starting another")
+            self._start_fork_server()
+            self._context.on_change()
 
     def _start_store(self, run: Run, listener: socket.socket, forks: ForkClient | None) -> None:
         """The store lives outside the ranks, as under torchrun, so that rank 0 can end before the others."""

@@ -104,13 +104,13 @@ def test_a_library_that_is_unsafe_to_preload_makes_ranks_start_cold(start_pod, f
     assert pod.train().failures == ()
 
 
-def test_ranks_outlive_their_fork_server(start_pod, folder):
+def test_ranks_outlive_their_fork_server_and_it_is_replaced(start_pod, folder):
     (folder / "train.py").write_text("""
-import os, pathlib, time
+import os, pathlib, sys, time
 pathlib.Path("parent").write_text(str(os.getppid()))
 while not os.path.exists("go"):
     time.sleep(0.01)
-raise SystemExit(int(os.environ["RTJ_ATTEMPT"]) + 10)
+raise SystemExit(int(os.environ["RTJ_ATTEMPT"]) + 10 * ("torch" in sys.modules))
 """)
     pod = start_pod("python", "train.py")
     pod.wait_until_ready()
@@ -119,7 +119,7 @@ raise SystemExit(int(os.environ["RTJ_ATTEMPT"]) + 10)
 
     os.kill(server, signal.SIGKILL)
 
-    assert pod.wait(lambda report: report.warnings, "the warning").run.alive == 1
+    assert pod.wait(lambda report: report.ready_stage is None, "the loss").run.alive == 1
     (folder / "go").touch()
     assert pod.wait_until_ranks_end().failures[0].exit_code == 11
     assert pod.train(2).failures[0].exit_code == 12
