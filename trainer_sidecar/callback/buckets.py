@@ -28,11 +28,11 @@ class Replicas:
         self._wrappers: dict[str, Any] = _find_wrappers(state) if world_size > 1 else {}
         self._orders: dict[str, list[int]] = {}
 
-    def addresses(self) -> set[int]:
-        """Where the parameters lie that are sure to be equal on all ranks."""
+    def addresses(self) -> dict[int, str]:
+        """Where the parameters lie that are sure to be equal on all ranks, and what all ranks call them."""
         return {
-            parameter.data_ptr()
-            for wrapper in self._wrappers.values()
+            parameter.data_ptr(): f"{owner}/{name}"
+            for owner, wrapper in self._wrappers.items()
             # A communication hook may let the replicas drift apart, as local SGD does.
             if wrapper.process_group.size() == self._world_size and not getattr(wrapper, "_comm_hooks", None)
             for name, parameter in wrapper.module.named_parameters()
@@ -66,11 +66,11 @@ def _find_wrappers(state: Mapping[str, Stateful]) -> dict[str, DistributedDataPa
         found.update({f"{name}/{index}": wrapper for index, wrapper in enumerate(inside)})
     is_sharded = any(isinstance(each, DTensor) for module in modules.values() for each in module.parameters())
     if modules and not found and not is_sharded:
-        # Scripts often hand over `ddp.module`, which has no reference to its wrapper.
+        # Scripts often hand over `ddp.module`, or a part of it, which has no reference to its wrapper.
         wrappers = [each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)]
         for name, module in modules.items():
-            parts = set(module.modules())
-            around = [each for each in wrappers if getattr(each, "module", None) in parts]
+            own = set(module.parameters())
+            around = [each for each in wrappers if hasattr(each, "module") and not own.isdisjoint(each.parameters())]
             if len(around) == 1:
                 found[f"{name}/0"] = around[0]
     return found

@@ -45,7 +45,7 @@ class Progress:
         self._folder = None if path is None else Folder(path)
         self._replicas = Replicas(state if path else {}, team.size)
         self._resumed_random_state: RandomState | None = None
-        self._resumed_at_loop_end = False
+        self._loop_end_random_state: RandomState | None = None  # until the next step is finished
 
     def resume(self) -> None:
         if self._folder is None:
@@ -60,13 +60,14 @@ class Progress:
 
     def enter_loop(self, steps: int) -> None:
         """Set the random state again in the loop that saved it: the script may have drawn numbers on its way there."""
-        is_that_loop = steps > self.step or (steps == self.step and self._resumed_at_loop_end)
+        is_that_loop = steps > self.step or (steps == self.step and self._loop_end_random_state is not None)
         if self._resumed_random_state and is_that_loop:
             randomness.restore(self._resumed_random_state, accelerator_of(self._state))
             self._resumed_random_state = None
 
     def finish_step(self) -> None:
         self.step += 1
+        self._loop_end_random_state = None
         if self.feed:
             self.feed.advance()
 
@@ -75,12 +76,14 @@ class Progress:
             return False
         began = time.monotonic()
         orders = self._replicas.gradient_orders()
-        accelerator = accelerator_of(self._state)
+        random_state = self._resumed_random_state or randomness.capture(accelerator_of(self._state))
+        if at_loop_end:  # a later save of this step keeps it, since a restart runs all the code after the loop again
+            self._loop_end_random_state = random_state
         progress = {
-            "random": self._resumed_random_state or randomness.capture(accelerator),
+            "random": self._loop_end_random_state or random_state,
             "data": vars(self.feed.position) if self.feed else None,
             "gradient_orders": orders,
-            "at_loop_end": at_loop_end,
+            "at_loop_end": self._loop_end_random_state is not None,
         }
         try:
             path = saving.save(self._team, self._folder, self.step, self._state, progress, self._replicas.addresses())
@@ -127,7 +130,7 @@ class Progress:
         else:
             randomness.restore(saved["random"], accelerator)
         self._resumed_random_state = randomness.capture(accelerator)
-        self._resumed_at_loop_end = saved["at_loop_end"]
+        self._loop_end_random_state = self._resumed_random_state if saved["at_loop_end"] else None
         if self.feed and saved["data"]:
             self.feed.position = Position(**saved["data"])
             if is_new_rank:

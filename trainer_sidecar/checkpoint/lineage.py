@@ -64,7 +64,7 @@ def interrupted(listing: Listing) -> list[CheckpointId]:
 def is_severed(listing: Listing) -> bool:
     """Whether the pinned checkpoints are gone while others remain, so that a fresh start would destroy work."""
     inherited = listing.pins.get(max(listing.pins, default=0))
-    return bool(inherited and listing.committed and not lineage(listing))
+    return bool(inherited and (listing.committed or listing.unfinished) and not lineage(listing))
 
 
 def next_id(epoch: int, step: int, taken: Collection[CheckpointId]) -> CheckpointId:

@@ -97,7 +97,7 @@ class _Restore:
         if lineage.is_severed(listing):
             raise RestoreError(
                 f"the checkpoints that this run continued from are gone from {self._folder.path}. To resume from the "
-                f"newest of those that are left, delete {self._folder.path / EPOCHS}"
+                f"newest committed one that is left, or else from step 0, delete {self._folder.path / EPOCHS}"
             )
         for checkpoint in lineage.interrupted(listing):
             self._warn("CheckpointSkipped", f"Skipped {self._folder.path_of(checkpoint)}: its save was interrupted")

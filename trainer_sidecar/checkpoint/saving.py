@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import pickle
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ def save(
     step: int,
     state: Mapping[str, Stateful],
     progress: Mapping[str, Any],
-    replicated: Collection[int],
+    replicated: Mapping[int, str],
 ) -> Path:
     """Commit a checkpoint, or raise `SaveError` on every rank and leave nothing behind.
 
@@ -52,7 +52,7 @@ class _Save:
         self._tensors: dict[str, torch.Tensor] = {}
         self._written: list[FileRecord] = []
 
-    def run(self, state: Mapping[str, Stateful], progress: Mapping[str, Any], replicated: Collection[int]) -> Path:
+    def run(self, state: Mapping[str, Stateful], progress: Mapping[str, Any], replicated: Mapping[int, str]) -> Path:
         try:
             self._checkpoint, renames = self._team.exchange(lambda: self._pack(state, replicated), self._begin)
             path = self._folder.path_of(self._checkpoint)
@@ -66,7 +66,7 @@ class _Save:
             raise SaveError(str(error)) from error
         return path
 
-    def _pack(self, state: Mapping[str, Stateful], replicated: Collection[int]) -> dict[str, bytes]:
+    def _pack(self, state: Mapping[str, Stateful], replicated: Mapping[int, str]) -> dict[str, bytes]:
         fingerprints = {}
         for name, wrapped in state.items():
             holder = packing.unwrap(wrapped)

@@ -7,7 +7,7 @@ compare fingerprints first, and a rank whose tensor differs from rank 0's stores
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -17,10 +17,11 @@ from trainer_sidecar.checkpoint.tensors import to_bytes
 
 
 def fingerprints(
-    holder: Stateful, entry: Entry, tensors: Mapping[str, torch.Tensor], replicated: Collection[int]
+    holder: Stateful, entry: Entry, tensors: Mapping[str, torch.Tensor], replicated: Mapping[int, str]
 ) -> dict[str, bytes]:
-    """`replicated` has the addresses of the parameters that DDP keeps equal. They and their moments need no reading."""
-    parameters = optimized_parameters(holder)
+    """`replicated` names, by address, the parameters that DDP keeps equal. They and their moments need no reading."""
+    # Other optimizers than torch's may keep something of the rank's own, such as the error of a compression.
+    parameters = optimized_parameters(holder) if type(holder).__module__.startswith("torch.optim.") else []
     found = {}
     for record in entry["tensors"]:
         tensor = tensors[record["key"]]
@@ -28,7 +29,9 @@ def fingerprints(
         digest = hashlib.sha256(f"{record['dtype']}{record['shape']}".encode())
         if isinstance(tensor, DTensor):
             digest.update(to_bytes(tensor.device_mesh.mesh))  # pipeline stages reuse keys, on meshes of their own
-        elif (tensor if owner is None else owner).data_ptr() not in replicated:
+        elif name := replicated.get((tensor if owner is None else owner).data_ptr()):
+            digest.update(name.encode())  # under ZeRO, one key belongs to another parameter on each rank
+        else:
             digest.update(to_bytes(tensor))
         found[record["key"]] = digest.digest()[:16]
     return found

@@ -66,7 +66,9 @@ class TensorWriter:
     def __init__(self, folder: Path, rank: int, records: list[FileRecord]) -> None:
         self._is_coordinator = rank == 0
         self._planner = _RowMajorPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._writer = FileSystemWriter(folder, sync_files=False)  # `files.create` syncs
+        # `files.create` syncs. Copying ahead waits only for the current GPU, so it would write unfinished copies of
+        # tensors that lie on another, as they do in a script that never calls `set_device`.
+        self._writer = FileSystemWriter(folder, sync_files=False, per_thread_copy_ahead=0)
         self._writer.fs = _SummingFileSystem(records)
 
     def plan(self, tensors: dict[str, Any]) -> SavePlan:

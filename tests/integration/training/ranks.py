@@ -20,7 +20,7 @@ from trainer_sidecar.protocol.rank import FROM_RANK, Hello, Note
 PATIENCE = 90
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
-    ["pytest", "trainer_sidecar.callback.training", "torch._dynamo", "torch.distributed.fsdp", "numpy.random"]
+    ["pytest", "torch._dynamo", "numpy.random", __name__, "tests.integration.training.preloaded"]
 )
 
 

@@ -1,41 +1,39 @@
-"""Fresh interpreters, which also shut down as real ones do."""
+"""Whole scripts, most in interpreters that start and shut down as real ones do."""
 
 import contextlib
+import io
 import os
 import re
+import runpy
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
-from tests.integration.training.ranks import PATIENCE, wait_until
+from tests.integration.training.ranks import PATIENCE, succeed, wait_until
 from trainer_sidecar.checkpoint import newest_checkpoint
 
 SCRIPT = Path(__file__).with_name("launched.py")
 EXAMPLE = Path(__file__).parents[3] / "examples/gpt/train.py"
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return str(listener.getsockname()[1])
-
-
 def torchrun(*arguments):
-    return ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port()}", *arguments]
+    on_a_free_port = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return ["-m", "torch.distributed.run", *on_a_free_port, *arguments]
 
 
 @contextlib.contextmanager
-def python(arguments, log, path, **variables):
+def python(arguments, log, path):
     environment = {**os.environ, "RTJ_CHECKPOINT_PATH": str(path), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     with log.open("a") as output:
         process = subprocess.Popen(
-            [sys.executable, *arguments], env=environment | variables, stdout=output, stderr=output
+            [sys.executable, *arguments], env=environment, stdout=output, stderr=output, start_new_session=True
         )
     try:
         yield process
     finally:
-        process.terminate()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGTERM)
         process.wait(PATIENCE)
 
 
@@ -52,30 +50,27 @@ def test_b2_sigterm_to_torchrun_loses_no_step_though_it_hits_the_loaders_workers
     assert "DataLoader worker" not in output and "terminate called" not in output
 
 
-def run_with_the_store_in_rank_0(tmp_path, *arguments):
-    log = tmp_path / "log"
-    variables = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    with (
-        python([SCRIPT, *arguments], log, tmp_path, RANK="0", **variables) as first,
-        python([SCRIPT, *arguments], log, tmp_path, RANK="1", **variables) as second,
-    ):
-        return [first.wait(PATIENCE), second.wait(PATIENCE)], log.read_text()
-
-
 def test_exit_codes_are_the_scripts_own_when_rank_0_hosts_the_store(tmp_path):
-    exit_codes, output = run_with_the_store_in_rank_0(tmp_path, "9", "crash")
-    assert exit_codes == [1, 1], output
-    exit_codes, output = run_with_the_store_in_rank_0(tmp_path, "9")
-    assert exit_codes == [0, 0], output
+    log = tmp_path / "log"
+    with python([SCRIPT.with_name("two_ranks.py"), "9 crash", "9"], log, tmp_path) as launcher:
+        launcher.wait(PATIENCE)
+    assert "9 crash: exit codes [1, 1]" in log.read_text()
+    assert "9: exit codes [0, 0]" in log.read_text()
+
+
+def example(path):
+    os.environ["RTJ_CHECKPOINT_PATH"] = str(path)
+    sys.argv = [str(EXAMPLE), "--steps=40"]
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(str(EXAMPLE), run_name="__main__")
+    return output.getvalue()
 
 
 def test_the_example_learns(tmp_path):
-    log = tmp_path / "log"
-    with python(torchrun(EXAMPLE, "--steps=40"), log, tmp_path) as launcher:
-        assert launcher.wait(PATIENCE) == 0, log.read_text()
-    losses = [float(loss) for loss in re.findall(r"step \d+ loss (\S+)", log.read_text())]
+    (output,) = succeed(example, size=1, backend=None, path=tmp_path).results
+    losses = [float(loss) for loss in re.findall(r"step \d+ loss (\S+)", output)]
     assert losses[-1] < 0.6 * losses[0]
-    assert re.search(r"weights sha256 [0-9a-f]{64}", log.read_text())
+    assert re.search(r"weights sha256 [0-9a-f]{64}", output)
 
 
 PRELOADING = """

@@ -112,6 +112,24 @@ def test_ranks_with_models_of_their_own_get_their_own_back(tmp_path):
     assert succeed(own_model_on_each_rank, path=tmp_path).results == first
 
 
+def moments_of_one_layer_on_each_rank(path):
+    torch.seed()
+    net = nn.Sequential(*(nn.Linear(5, 5) for _ in range(3)))
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(net))  # as when a loss is wrapped around the net
+    optimizer = torch.optim.Adam(net[dist.get_rank()].parameters())  # as ZeRO's part is
+    with Training({"net": net, "optimizer": optimizer}, path=path) as training:
+        for _ in training.batches(2):
+            model(torch.randn(5)).sum().backward()
+            optimizer.step()
+    return digest(optimizer.state_dict()), model._has_rebuilt_buckets
+
+
+def test_ranks_that_divide_an_optimizer_get_their_own_part_back_and_an_outer_wrapper_its_buckets(tmp_path):
+    first = succeed(moments_of_one_layer_on_each_rank, path=tmp_path).results
+    assert len({moments for moments, _ in first}) == 3
+    assert succeed(moments_of_one_layer_on_each_rank, path=tmp_path).results == first
+
+
 def without_numpy():
     def unavailable(*_, **__):
         raise RuntimeError("Numpy is not available")

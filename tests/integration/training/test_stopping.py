@@ -18,6 +18,7 @@ from trainer_sidecar.callback import ballots
 from trainer_sidecar.protocol.rank import (
     STOPPED_EXIT_CODE,
     Hello,
+    Left,
     Resumed,
     Saved,
     SaveSettings,
@@ -80,7 +81,7 @@ def test_all_ranks_may_get_a_signal_of_the_jobs_choice(tmp_path):
 def test_a_notice_in_the_last_step_stops_and_the_restart_has_nothing_to_do(tmp_path):
     assert agreed_stop_step(run(train, path=tmp_path, steps=4, during_step=partial(signal_at, 4, 2))) == 4
     restarted = succeed(train, path=tmp_path, steps=4)
-    assert restarted.supervisor.heard[0][1:] == [Resumed(4)]
+    assert restarted.supervisor.heard[0][1:] == [Resumed(4), Left()]
 
 
 def signal_within(method):
@@ -209,8 +210,8 @@ def test_a_signal_to_a_forked_child_is_no_stop(tmp_path, stop_signal):
 def test_the_supervisor_hears_every_rank(tmp_path):
     attempt = succeed(train, path=tmp_path, steps=2)
     for rank, process in enumerate(attempt.processes):
-        hello, resumed, *rest = attempt.supervisor.heard[rank]
-        assert (hello, resumed) == (Hello(7, rank, process.pid), Resumed(0))
+        hello, resumed, *rest, left = attempt.supervisor.heard[rank]
+        assert (hello, resumed, left) == (Hello(7, rank, process.pid), Resumed(0), Left())
         assert [(type(message), message.step) for message in rest] == [(Stepped, 1), (Stepped, 2), (Saved, 2)]
 
 

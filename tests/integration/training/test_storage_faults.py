@@ -3,6 +3,7 @@ import errno
 import json
 import os
 import resource
+import shutil
 import signal
 from functools import partial
 
@@ -16,11 +17,17 @@ from trainer_sidecar.checkpoint.folder import Folder
 from trainer_sidecar.protocol.rank import Fatal, Resumed, Saved
 
 
+@pytest.fixture(scope="module")
+def saved_once(tmp_path_factory):
+    path = tmp_path_factory.mktemp("saved")
+    succeed(train, path=path, steps=3, during_step=save_every_step)
+    return path
+
+
 @pytest.fixture
-def saved(tmp_path):
+def saved(saved_once, tmp_path):
     """A folder with checkpoints of steps 1, 2 and 3."""
-    succeed(train, path=tmp_path, steps=3, during_step=save_every_step)
-    return tmp_path
+    return shutil.copytree(saved_once, tmp_path, dirs_exist_ok=True)
 
 
 def truncate(path):

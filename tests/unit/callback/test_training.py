@@ -125,6 +125,19 @@ def test_several_loops_resume_with_the_same_random_numbers(tmp_path, stop_in):
     assert in_phases(tmp_path) == {step: number for step, number in expected.items() if step > stop_in}
 
 
+def test_a_save_between_loops_resumes_with_the_same_random_numbers(tmp_path):
+    def draw_in_the_second_loop():
+        with Training({}, path=tmp_path) as training:
+            list(training.batches(2))
+            torch.rand(1)
+            training.save()
+            torch.rand(1)
+            next(training.batches(3))
+            return torch.rand(1).item()
+
+    assert draw_in_the_second_loop() == draw_in_the_second_loop() == draw_in_the_second_loop()
+
+
 def test_a_tiny_interval_saves_every_step(tmp_path):
     with Training({}, path=tmp_path, interval=1e-9, keep=9) as training:
         list(training.batches(4))

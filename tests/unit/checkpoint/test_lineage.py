@@ -43,6 +43,10 @@ def test_deleting_every_checkpoint_starts_afresh_but_deleting_only_the_pinned_on
     assert is_severed(listing([Id(1, 2)], pins={2: [Id(1, 5)]}))
 
 
+def test_a_resumed_run_whose_only_checkpoint_lost_its_manifest_does_not_start_afresh():
+    assert is_severed(listing(unfinished=[Id(2, 9)], pins={2: [Id(1, 5)]}))
+
+
 def test_only_interrupted_saves_that_would_have_been_the_newest_are_reported():
     found = listing([Id(2, 5)], [Id(1, 9), Id(2, 3), Id(2, 7)], {2: []})
     assert interrupted(found) == [Id(2, 7)]

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint import filesystem
 from torch.utils.data import DataLoader
 
 from trainer_sidecar import Training
@@ -165,3 +166,10 @@ def test_a_version_1_checkpoint_still_resumes(tmp_path):
     shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
     assert newest_checkpoint(tmp_path).name == "epoch-000001-step-000000002"
     assert train_the_fixtures_model(tmp_path, 3) == (2, -(1 + 2.5 + 5.25), [1, 2, 4])
+
+
+def test_a_save_does_not_use_the_copies_that_wait_only_for_the_current_gpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.delattr(filesystem, "_OverlappingCpuLoader")
+    save(tmp_path, model=nn.Linear(1, 1))
+    assert newest_checkpoint(tmp_path)
