@@ -30,7 +30,9 @@ asyncio.run(dial())
 
 
 def helm(cluster, *arguments, **values):
-    return cluster.helm(*arguments, *(["--timeout=90s"] if "--wait" in arguments else []), stdin=json.dumps(VALUES | values))
+    return cluster.helm(
+        *arguments, *(["--timeout=90s"] if "--wait" in arguments else []), stdin=json.dumps(VALUES | values)
+    )
 
 
 def remove_everything(cluster):
@@ -38,15 +40,19 @@ def remove_everything(cluster):
     cluster.kubectl("delete", CRD, "--ignore-not-found")
 
 
-def test_h2_the_rendered_chart_works_with_client_side_apply(job):
+def test_h2_the_rendered_chart_works_with_client_side_apply_and_takes_over_running_jobs(job):
     cluster = job.cluster
     remove_everything(cluster)
     rendered = helm(cluster, "template", *CHART, "--include-crds")
     try:
         cluster.kubectl("apply", "--filename=-", stdin=rendered)
         deployment.wait_until_serving(cluster)
+        job.apply(("sh", "-c", "until [ -e finish ]; do sleep 0.1; done")).wait_for_phase("Running")
 
-        assert job.apply(("true",)).wait_for_phase("Succeeded")["attempt"] == 1
+        cluster.kubectl("apply", "--filename=-", stdin=helm(cluster, "template", *CHART))  # with another CA
+        deployment.wait_until_serving(cluster)
+
+        assert job.finish()["attempt"] == 1
     finally:
         cluster.kubectl("delete", "--filename=-", "--cascade=foreground", stdin=rendered)
         helm(cluster, "install", *CHART, "--wait")
@@ -97,7 +103,7 @@ def test_only_a_token_bound_to_a_training_pod_opens_a_link(job):
     assert kubectl("exec", pod, "--", "sh", "-c", "test -e /var/run/rtj || echo no credentials") == "no credentials\n"
 
 
-@pytest.mark.parametrize("request_", ["get secrets", "patch nodes", "create pods/exec", "update rtj", "patch pods"])
+@pytest.mark.parametrize("request_", ["get secrets", "patch nodes", "create pods/exec", "update rtj"])
 def test_the_operator_may_do_no_more_than_it_needs(cluster, request_):
     verb, _, resource = request_.partition(" ")
     resource, _, part = resource.partition("/")

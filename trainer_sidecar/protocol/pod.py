@@ -37,6 +37,7 @@ class Orders:
     node_rank: int
     nodes: int
     attempt: Attempt | None = None  # ranks of any other attempt are killed
+    spent_port: int = 0  # the store port of the newest attempt, which may have ended before this pod heard of it
     stages_done: int = 0
     prestart: bool = False  # the command is known to reach torchrun, so it may run ahead of any attempt
     hold_seconds: float = 0.0  # how long training may go on after the pod's SIGTERM

@@ -13,8 +13,8 @@ from trainer_sidecar.supervisor.layout import Layout
 HANDOFF_ENV = "RTJ_HANDOFF"  # set where a call of torchrun is to be handed to the supervisor
 SIGNAL_PIPE_ENV = "RTJ_SIGNAL_PIPE"
 
-# A command that runs ahead of its attempt only hands these to torchrun, which never uses them.
-_NO_ATTEMPT = Attempt(number=0, master_addr="127.0.0.1", master_port=29500)
+# For a command that runs ahead of its attempt. They are odd, so that `reopen` can tell them from the user's own.
+_NO_ATTEMPT = Attempt(number=0, master_addr="127.0.0.86", master_port=29586)
 
 
 def with_library(env: Mapping[str, str], layout: Layout) -> dict[str, str]:
@@ -103,3 +103,14 @@ def expand(text: str, values: Mapping[str, str]) -> str:
 def additions(env: Mapping[str, str], values: Mapping[str, str]) -> dict[str, str]:
     """Return `values`, and those variables of `env` that refer to them, filled in."""
     return {**{name: filled for name, text in env.items() if (filled := expand(text, values)) != text}, **values}
+
+
+def reopen(text: str, label: str, values: Mapping[str, str]) -> str:
+    """Turn the store's address in `values`, as a command baked it into an argument or a variable, back into references.
+
+    The command outlives that store. `label` is the variable's name, or the argument before this one.
+    """
+    address, port = re.escape(values["MASTER_ADDR"]), values["MASTER_PORT"]
+    text = re.sub(rf"(?<![\w.]){address}(?![\w.])", "$(MASTER_ADDR)", text)
+    text = re.sub(rf"(?i)(\$\(MASTER_ADDR\)\]?:|port=){port}\b", r"\1$(MASTER_PORT)", text)
+    return "$(MASTER_PORT)" if text == port and label.lower().endswith("port") else text

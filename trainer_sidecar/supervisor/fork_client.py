@@ -41,7 +41,7 @@ class ForkClient:
         ours, theirs = socket.socketpair()
         with theirs:
             argv = [python.interpreter, *python.options, "-c", _BOOTSTRAP, str(theirs.fileno()), _TITLE_ROOM]
-            self._pid = children.spawn(argv, env, cwd, self._server_exited, pass_fds=[theirs.fileno()])
+            self.pid = children.spawn(argv, env, cwd, self._server_exited, pass_fds=[theirs.fileno()])
         expected = (messages.Warm, messages.Cold, messages.Forked, messages.Exited)
         self._channel = Channel(ours, expected, self._hear, lambda channel: None)
         self._channel.send(python)
@@ -52,8 +52,8 @@ class ForkClient:
 
     def close(self) -> None:
         self._closed = True
-        if self._pid:
-            send_signal(self._pid, signal.SIGKILL)
+        if self.pid:
+            send_signal(self.pid, signal.SIGKILL)
 
     def _hear(self, channel: Channel, message: object) -> None:
         if isinstance(message, messages.Warm):
@@ -70,7 +70,7 @@ class ForkClient:
 
     def _server_exited(self, code: int) -> None:
         """Its ranks go on, as the supervisor's own children."""
-        self._pid = None
+        self.pid = None
         self._channel.drain()
         self._channel.close()
         if self._closed:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
 from typing import Protocol
 
 from trainer_sidecar.protocol import places
@@ -24,6 +26,10 @@ class Launcher(Protocol):
 
     @property
     def ready_stage(self) -> int | None: ...
+
+    @property
+    def is_finishing(self) -> bool:
+        """Say whether the part of the command that follows training is running."""
 
     def follow(self, orders: Orders) -> None:
         """Do what the orders ask apart from any attempt."""
@@ -52,6 +58,10 @@ class ScriptLauncher:
     def ready_stage(self) -> int | None:
         return 1 if self.program and self.program.ready else None
 
+    @property
+    def is_finishing(self) -> bool:
+        return False
+
     def follow(self, orders: Orders) -> None:
         if orders.stages_done and self.program:
             self.program.close()
@@ -79,6 +89,7 @@ class CommandLauncher:
         self._env = {"PYTHONUNBUFFERED": "1", **environment.with_library(env, context.layout)}
         self._env["PATH"] = os.pathsep.join([str(context.layout.hooks / "bin"), env.get("PATH", os.defpath)])
         self._running = False
+        self._values: Mapping[str, str] = {}
         self._as_rank: tuple[Run, RankProcess] | None = None
         self._calls = self._stages_done = 0
         self._caller: Channel | None = None
@@ -92,6 +103,10 @@ class CommandLauncher:
         if self.hands_off:
             return self._calls if self.program and self.program.ready else None
         return None if self.done else 1
+
+    @property
+    def is_finishing(self) -> bool:
+        return self._running and self._calls > 0 and self._caller is None
 
     def follow(self, orders: Orders) -> None:
         self._stages_done = orders.stages_done
@@ -134,7 +149,12 @@ class CommandLauncher:
         if self._calls <= self._stages_done:
             log(f"call {self._calls} of torchrun finished on an earlier pod: skipping it")
         else:
-            self.program = Program(self._context, call, *channel.take_fds())
+            self.program = Program(self._context, self._reopened(call), *channel.take_fds())
+
+    def _reopened(self, call: messages.Handoff) -> messages.Handoff:
+        argv = [environment.reopen(word, before, self._values) for before, word in pairwise(("", *call.argv))]
+        env = {name: environment.reopen(text, name, self._values) for name, text in call.env.items()}
+        return replace(call, argv=tuple(argv), env=env)
 
     def _release(self) -> None:
         assert self._caller
@@ -148,7 +168,7 @@ class CommandLauncher:
     def _spawn(self, values: Mapping[str, str], stderr: Tee) -> int | None:
         argv = [environment.expand(word, values) for word in self._command]
         env = {**self._env, **environment.additions(self._env, values)}
-        self._running = True
+        self._running, self._values = True, values
         pid = self._context.children.spawn(
             argv, env, os.getcwd(), lambda code: self._exited(code, stderr), stderr=stderr.inlet
         )

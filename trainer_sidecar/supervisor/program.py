@@ -44,6 +44,10 @@ class Program:
     def ready(self) -> bool:
         return self._cold or (self._forks is not None and self._forks.warm)
 
+    @property
+    def fork_server_pid(self) -> int | None:
+        return self._forks.pid if self._forks else None
+
     def go_cold(self, reason: str) -> None:
         if not self._cold:
             self._cold = True
@@ -93,7 +97,8 @@ class Program:
             forks.fork(messages.ForkStore(), [listener.fileno()], run.hosts_store, on_exit)
             return
         fd = listener.fileno()
-        argv = [self._call.python, "-m", "trainer_sidecar.supervisor.forkserver.store", str(fd)]
+        python = os.path.join(self._call.cwd, self._call.python) if os.sep in self._call.python else self._call.python
+        argv = [python, "-m", "trainer_sidecar.supervisor.forkserver.store", str(fd)]
         run.hosts_store(self._context.children.spawn(argv, self._env, "/", on_exit, pass_fds=[fd]))
 
     def _start_rank(

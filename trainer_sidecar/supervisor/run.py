@@ -216,7 +216,7 @@ class Run:
                 for pid in process_tree.main_processes(process_tree.scan(), process.pid, known=self._in_training):
                     send_signal(pid, self._stop_signal)
 
-    def abort(self) -> bool:
+    def abort(self, fork_server_pid: int | None) -> bool:
         """Kill all that the run started, and say whether it is gone.
 
         A dead rank's descendants fall to the supervisor. So do the daemons of the user's preamble, but they are older.
@@ -229,6 +229,7 @@ class Run:
                 send_signal(process.pid, signal.SIGKILL)
         processes = process_tree.scan()
         older = {process.pid for process in processes if process.identity in self._bystanders}
+        older.add(fork_server_pid or 0)  # it may have been replaced during the run
         leftovers = list(process_tree.below(processes, os.getpid(), older))
         for leftover in leftovers:
             send_signal(leftover.pid, signal.SIGKILL)

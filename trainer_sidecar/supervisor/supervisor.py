@@ -132,7 +132,7 @@ class Supervisor:
             return True
         if orders.stages_done >= run.stage and not run.alive:
             run.close()  # training finished: what it left running is for the rest of the command
-        elif not run.abort():
+        elif not run.abort(self._launcher.program.fork_server_pid if self._launcher.program else None):
             waited = time.monotonic() - (run.aborted_at or 0)
             if waited > _KILL_SECONDS:
                 self._exit(1, f"a process of attempt {run.number} can't be killed")
@@ -144,6 +144,8 @@ class Supervisor:
     def _follow(self, orders: Orders) -> None:
         self._launcher.follow(orders)
         if (attempt := orders.attempt) is None:
+            if unused := self._store_port.take(orders.spent_port):
+                unused.close()
             return
         if self._run is None or self._run.number < attempt.number:
             if self._run and (progress := self._run.report().progress):
@@ -182,7 +184,7 @@ class Supervisor:
     def _exit_if_over(self) -> None:
         if self._launcher.failure:
             self._exit(*self._launcher.failure)
-        elif self._run and self._run.alive:
+        elif (self._run and self._run.alive) or (self._launcher.is_finishing and self._terminated_at is not None):
             return
         elif self._terminated_at is not None or (self._orders and self._orders.leave):
             failed_with = self._run.exit_code if self._run and self._terminated_at is None else None

@@ -371,12 +371,17 @@ spec:
                       incident:
                         description: Whether the stop belongs to the newest incident.
                         type: boolean
+                      since:
+                        description: When it began.
+                        format: date-time
+                        type: string
                       deadline:
                         description: When the ranks are killed, saved or not.
                         format: date-time
                         type: string
                     required:
                     - incident
+                    - since
                     - deadline
                     type: object
                     description: Set once the ranks have been asked to save and stop.
@@ -387,6 +392,9 @@ spec:
                 - masterPort
                 type: object
                 description: The operator's record of the newest attempt.
+              templateHash:
+                type: string
+                description: The template that handsOff and stagesDone are about.
               handsOff:
                 description: Whether the command has been seen to reach torchrun.
                 type: boolean

@@ -17,7 +17,7 @@ rules:
     verbs: [update]
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch, create, delete]
+    verbs: [list, watch, create, patch, delete]  # patch gives running pods a new CA
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]

@@ -12,6 +12,7 @@ JOB_NAME_LABEL = f"{GROUP}/job-name"
 NODE_RANK_LABEL = f"{GROUP}/node-rank"
 FIRST_ATTEMPT_LABEL = f"{GROUP}/first-attempt"  # the attempt that the pod was made for
 TEMPLATE_HASH_LABEL = f"{GROUP}/template-hash"
+TRAINER_ANNOTATION = f"{GROUP}/trainer"  # a mesh may add containers later
 AVOIDED_NODES_ANNOTATION = f"{GROUP}/avoided-nodes"
 OPERATOR_CA_ANNOTATION = f"{GROUP}/operator-ca"
 SAVE_REQUEST_ANNOTATION = f"{GROUP}/save-request"  # on a job: each new value asks for a checkpoint

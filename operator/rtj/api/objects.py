@@ -1,5 +1,6 @@
 """The little that rtj needs of jobs, pods and nodes, read from their JSON."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -55,6 +56,7 @@ class Pod:
     node: str | None = None
     ip: str | None = None
     avoided_nodes: frozenset[str] = frozenset()
+    operator_ca: str = ""
     kill_time: float | None = None  # set on a pod that is being deleted: the end of its grace period
     disruption: str | None = None  # the reason of its DisruptionTarget condition
     ending: Ending | None = None
@@ -74,7 +76,7 @@ class Pod:
         if not owners or not all(number.isdecimal() for number in numbers):
             return None
         conditions = {item["type"]: item for item in status.get("conditions", []) if item["status"] == "True"}
-        avoided = metadata.get("annotations", {}).get(names.AVOIDED_NODES_ANNOTATION, "")
+        annotations = metadata.get("annotations", {})
         return cls(
             namespace=metadata["namespace"],
             name=metadata["name"],
@@ -86,19 +88,17 @@ class Pod:
             created_at=parse_time(metadata["creationTimestamp"]),
             node=body["spec"].get("nodeName"),
             ip=status.get("podIP"),
-            avoided_nodes=frozenset(avoided.split()),
+            avoided_nodes=frozenset(annotations.get(names.AVOIDED_NODES_ANNOTATION, "").split()),
+            operator_ca=sys.intern(annotations.get(names.OPERATOR_CA_ANNOTATION, "")),
             kill_time=parse_time(metadata["deletionTimestamp"]) if "deletionTimestamp" in metadata else None,
             disruption=conditions.get("DisruptionTarget", {}).get("reason"),
-            ending=_ending(body),
+            ending=_ending(status, annotations.get(names.TRAINER_ANNOTATION, names.TRAINER_CONTAINER)),
             all_ended=status.get("phase") in ("Succeeded", "Failed"),
         )
 
 
-def _ending(pod: Json) -> Ending | None:
-    status = pod.get("status", {})
-    containers = status.get("containerStatuses", [])
-    trainer = [item for item in containers if len(containers) == 1 or item["name"] == names.TRAINER_CONTAINER]
-    exits = _exits(trainer)
+def _ending(status: Json, trainer: str) -> Ending | None:
+    exits = _exits([item for item in status.get("containerStatuses", []) if item["name"] == trainer])
     if not exits and status.get("phase") not in ("Succeeded", "Failed"):
         return None
     inits = [item for item in status.get("initContainerStatuses", []) if item["name"] != names.SIDECAR_CONTAINER]

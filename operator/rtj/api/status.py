@@ -87,6 +87,9 @@ class Stop(Model):
     incident: bool
     """Whether the stop belongs to the newest incident."""
 
+    since: Timestamp
+    """When it began."""
+
     deadline: Timestamp
     """When the ranks are killed, saved or not."""
 
@@ -188,6 +191,9 @@ class JobStatus(Model):
     current: CurrentAttempt | None = None
     """The operator's record of the newest attempt."""
 
+    template_hash: str | None = None
+    """The template that handsOff and stagesDone are about."""
+
     hands_off: bool = False
     """Whether the command has been seen to reach torchrun."""
 
@@ -207,3 +213,7 @@ class JobStatus(Model):
     @property
     def live(self) -> CurrentAttempt | None:
         return self.current if self.current and self.current.state is AttemptState.LIVE else None
+
+    @property
+    def finished(self) -> CurrentAttempt | None:
+        return self.current if self.current and self.current.state is AttemptState.FINISHED else None

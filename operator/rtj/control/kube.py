@@ -45,6 +45,7 @@ class Kube:
     async def request(self, method: str, path: str, body: Json | None = None, **query: str) -> Json:
         configuration = self._api.configuration
         headers = {"Authorization": await configuration.get_api_key_with_prefix("BearerToken"), "User-Agent": "rtj"}
+        headers["Content-Type"] = "application/merge-patch+json" if method == "PATCH" else "application/json"
         url = f"{configuration.host}{path}?{urlencode(query)}"
         response = await self._api.call_api(method, url, headers, body, _request_timeout=_TIMEOUT_SECONDS)
         data = await response.read()

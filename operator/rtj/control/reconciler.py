@@ -47,10 +47,10 @@ class Reconciler:
         refusal = self._refusals.pop(job_uid, None)
         if job is None:
             return None
+        invalid = None
         if refusal and now < refusal.retry_at:
-            self._refusals[job_uid] = refusal
+            self._refusals[job_uid], invalid = refusal, refusal.invalid_template
         pods = self._cache.pods_of(job)
-        invalid = refusal.invalid_template if refusal else None
         decision = decide(
             Situation(job, pods, now, self._hub.links_of(pods), self._cache.taints, invalid, self._settings)
         )
@@ -67,6 +67,8 @@ class Reconciler:
                 await asyncio.gather(*(self._create_pod(job, new) for new in decision.create[1:]))
             if job_uid in self._refusals:
                 return 0.0
+        distrustful = [pod for pod in pods if pod.operator_ca != self._sidecar.operator_ca and not pod.all_ended]
+        await asyncio.gather(*(self._hand_over_ca(pod) for pod in distrustful))
         if decision.delete_job:
             await self._delete(kube.within(job.namespace, kube.JOBS, job.name), job.uid)
         if refusal := self._refusals.get(job_uid):
@@ -122,6 +124,11 @@ class Reconciler:
         self._refusals[job.uid] = _Refusal(time.time() + _REFUSAL_SECONDS, message if invalid else None)
         self._events.emit(job, Event("FailedCreate", message, warning=True))
         return False
+
+    async def _hand_over_ca(self, pod: Pod) -> None:
+        """A new install, or a new rendering of the chart, has a new CA. The sidecar reads it from this annotation."""
+        patch = {"metadata": {"uid": pod.uid, "annotations": {names.OPERATOR_CA_ANNOTATION: self._sidecar.operator_ca}}}
+        self._cache.pods.put(await self._api.request("PATCH", kube.within(pod.namespace, kube.PODS, pod.name), patch))
 
     async def _delete_pod(self, job: Job, pod: Pod) -> None:
         answer = await self._delete(kube.within(pod.namespace, kube.PODS, pod.name), pod.uid)

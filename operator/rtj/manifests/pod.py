@@ -50,6 +50,7 @@ def build_pod(
     )
     annotations = _part(metadata, "annotations")
     annotations[names.OPERATOR_CA_ANNOTATION] = sidecar.operator_ca
+    annotations[names.TRAINER_ANNOTATION] = job.spec.trainer["name"]
     annotations.setdefault("kubectl.kubernetes.io/default-container", job.spec.trainer["name"])
 
     spec["restartPolicy"] = "Never"

@@ -8,10 +8,21 @@ from rtj.policy.members import Members, members_of
 from rtj.policy.notices import notices_of
 from rtj.policy.phases import enter
 from rtj.policy.situation import Situation
-from rtj.policy.staffing import is_chargeable
+from rtj.policy.staffing import chargeable
 from trainer_sidecar.protocol.pod import Run
 
 _CULPRIT_WAIT_SECONDS = 5.0
+
+
+def learn_command(situation: Situation, status: JobStatus) -> None:
+    """What is known of the command holds for one template. An edited one starts from its first stage."""
+    template_hash = situation.job.spec.template_hash
+    if status.template_hash != template_hash and not status.live:
+        status.template_hash, status.hands_off, status.stages_done = template_hash, False, 0
+        if status.current:
+            status.current.state = AttemptState.ENDED
+    reports = (situation.report(pod) for pod in situation.pods if pod.template_hash == status.template_hash)
+    status.hands_off |= any(report and report.hands_off for report in reports)
 
 
 def start_if_ready(situation: Situation, decision: Decision, roster: Members) -> None:
@@ -20,7 +31,7 @@ def start_if_ready(situation: Situation, decision: Decision, roster: Members) ->
     if all(report and report.done for report in reports):
         endings.succeed(situation, decision)
         return
-    ready = [situation.is_ready(pod, status.stages_done + 1) for pod in roster]
+    ready = [situation.is_ready(pod, status) for pod in roster]
     if any(ready) and any(report and report.done for report in reports):
         _fail_on_differing_commands(situation, decision)
         return
@@ -76,6 +87,10 @@ def watch(situation: Situation, decision: Decision) -> None:
         live.trouble_time = None
         stopping.begin_if_due(situation, decision, notices)
     if live.stop and stopping.is_over(situation, decision, members, notices):
+        if crash := stopping.crash_behind_stop(situation, status, members, notices):
+            status.incidents.pop()
+            _end_by_fault(situation, decision, live, crash)
+            return
         live.state = AttemptState.ENDED
         outcome = stopping.tell_outcome(situation, decision)
         if live.stop.incident:
@@ -86,7 +101,7 @@ def watch(situation: Situation, decision: Decision) -> None:
 def watch_commands(situation: Situation, decision: Decision) -> None:
     """Charge for commands that fail outside an attempt: on their way to torchrun, or after it."""
     status = decision.status
-    failed = [pod for pod in situation.pods if is_chargeable(pod, status)]
+    failed = chargeable(situation, status)
     if not failed:
         return
     fault = fault_of_pod(situation, status, failed[0])

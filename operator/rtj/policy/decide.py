@@ -27,7 +27,7 @@ def decide(situation: Situation) -> Decision:
 def _advance(situation: Situation, decision: Decision) -> None:
     status, spec = decision.status, situation.job.spec
     status.selector = f"{names.JOB_NAME_LABEL}={situation.job.name}"
-    status.hands_off |= any(link.report.hands_off for link in situation.links.values())
+    attempts.learn_command(situation, status)
     if not spec.suspend and status.phase in (None, Phase.SUSPENDED):
         suspension.resume(situation, decision)
 
@@ -39,6 +39,7 @@ def _advance(situation: Situation, decision: Decision) -> None:
     if status.live:
         attempts.watch(situation, decision)
     if not status.live and not status.is_over:
+        attempts.learn_command(situation, status)
         attempts.watch_commands(situation, decision)
     if status.is_over:
         return

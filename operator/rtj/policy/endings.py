@@ -39,6 +39,8 @@ def enforce_limits(situation: Situation, decision: Decision) -> bool:
 def clean_up(situation: Situation, decision: Decision) -> None:
     policy, now = situation.job.spec.run_policy, situation.now
     ended_at = decision.status.completion_time or now
+    if (live := decision.status.live) and live.stop and decision.has_passed(live.stop.deadline, now):
+        live.state = AttemptState.ENDED
     for pod in situation.pods:
         if pod.deleting or policy.clean_pod_policy == "None":
             continue

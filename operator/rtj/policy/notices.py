@@ -64,18 +64,23 @@ def notices_of(situation: Situation, status: JobStatus, members: Members) -> lis
     return [notice for pod in members if pod and (notice := notice_for(situation, pod, since))]
 
 
+def seconds_to_stop(situation: Situation, status: JobStatus) -> float | None:
+    """Return twice what a step and a save take, if both have been measured."""
+    costs = [
+        progress.step_seconds + progress.save_seconds
+        for run in situation.runs(status.attempt)
+        if (progress := run.progress) and progress.step_seconds is not None and progress.save_seconds is not None
+    ]
+    return 2 * max(costs) if costs else None
+
+
 def patience(situation: Situation, status: JobStatus, notices: Sequence[Notice]) -> float:
     """Return how long to train on while replacements warm up.
 
     It is capped well below any notice: a taint does not say how much of its notice has already gone.
     """
     seconds = min(notice.seconds for notice in notices)
-    costs = [
-        progress.step_seconds + progress.save_seconds
-        for run in situation.runs(status.attempt)
-        if (progress := run.progress) and progress.step_seconds is not None and progress.save_seconds is not None
-    ]
-    needed = 2 * max(costs) if costs else seconds * _SHARE_FOR_AN_UNMEASURED_SAVE
+    needed = seconds_to_stop(situation, status) or seconds * _SHARE_FOR_AN_UNMEASURED_SAVE
     return max(0.0, min(situation.settings.handover_seconds, seconds - needed - _MARGIN_SECONDS))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rtj.api.objects import Job, Pod, Taint
+from rtj.api.status import JobStatus
 from trainer_sidecar.protocol.pod import Report, Run
 
 
@@ -42,10 +43,10 @@ class Situation:
     def runs(self, attempt: int) -> list[Run]:
         return [run for pod in self.pods if (run := self.run(pod, attempt))]
 
-    def is_ready(self, pod: Pod | None, stage: int) -> bool:
+    def is_ready(self, pod: Pod | None, status: JobStatus) -> bool:
         """Say whether the pod would start its ranks the moment that it was told to."""
         link = self.links.get(pod.uid) if pod and pod.ip else None
         if link is None or link.lost_at is not None:
             return False
         # A new pod calls itself ready until it is told that its command can run ahead and warm up.
-        return link.report.ready_stage == stage and (link.report.hands_off or not self.job.status.hands_off)
+        return link.report.ready_stage == status.stages_done + 1 and (link.report.hands_off or not status.hands_off)

@@ -4,26 +4,27 @@ import itertools
 
 from rtj.api import names
 from rtj.api.objects import Pod
-from rtj.api.status import AttemptState, JobStatus
+from rtj.api.status import JobStatus
 from rtj.policy.decision import Decision, NewPod
-from rtj.policy.failures import is_blameless
+from rtj.policy.failures import fault_of_pod, is_blameless
 from rtj.policy.members import Members, members_of
 from rtj.policy.notices import nodes_to_avoid, notice_taints
 from rtj.policy.situation import Situation
 
-_REJECTED_POD_SECONDS = 5.0  # a kubelet that turns pods away gets no more than one in this time
+_SHORTEST_LIFE_SECONDS = 5.0  # pods that are turned away, doomed or broken from birth are replaced no faster
 
 
 def roster_of(situation: Situation, status: JobStatus) -> Members:
     """Return the pod to keep for each node rank, the oldest that is fit to train."""
-    finished = status.current if _has_finished(status) else None
+    finished = status.finished
     roster: Members = [None] * (finished.size if finished else situation.job.spec.replicas)
     avoided = nodes_to_avoid(situation)
     for pod in sorted(situation.pods, key=lambda pod: (pod.first_attempt, pod.created_at), reverse=True):
         # The rest of the command, such as an upload, is not cut short for a taint.
         doomed = not finished and notice_taints(situation, pod.node)
         needlessly_picky = pod.node is None and not pod.avoided_nodes <= avoided
-        if pod.node_rank < len(roster) and _is_sound(situation, pod) and not doomed and not needlessly_picky:
+        fit = _is_sound(situation, pod) and not doomed and not needlessly_picky
+        if pod.node_rank < len(roster) and (fit or (finished and _is_finishing(situation, status, pod))):
             roster[pod.node_rank] = pod
     return roster
 
@@ -40,6 +41,8 @@ def staff(situation: Situation, decision: Decision) -> Members:
             held_ranks.add(pod.node_rank)
         else:
             decision.delete.append(pod)
+            if pod.ending and _answers_for_itself(pod, status):
+                decision.warn("PodFailed", fault_of_pod(situation, status, pod).message)
 
     taken = {pod.name for pod in situation.pods}
     avoided = nodes_to_avoid(situation)
@@ -51,17 +54,24 @@ def staff(situation: Situation, decision: Decision) -> Members:
     return [None if node_rank in held_ranks else pod for node_rank, pod in enumerate(roster)]
 
 
-def is_chargeable(pod: Pod, status: JobStatus) -> bool:
-    """Say whether the pod failed by its own fault outside an attempt, and that is not yet on record."""
-    return pod.ending is not None and not is_blameless(pod) and _answers_for_itself(pod, status)
+def chargeable(situation: Situation, status: JobStatus) -> list[Pod]:
+    """Return the pods that are needed, and failed by their own fault outside an attempt, and are not yet on record."""
+    vacant = {node_rank for node_rank, pod in enumerate(roster_of(situation, status)) if pod is None}
+    failed = [pod for pod in situation.pods if pod.ending and not is_blameless(pod) and pod.node_rank in vacant]
+    return [pod for pod in failed if _answers_for_itself(pod, status) and pod.template_hash == status.template_hash]
 
 
 def _answers_for_itself(pod: Pod, status: JobStatus) -> bool:
-    return pod.first_attempt > status.attempt or _has_finished(status)
+    return pod.first_attempt > status.attempt or status.finished is not None
 
 
-def _has_finished(status: JobStatus) -> bool:
-    return status.current is not None and status.current.state is AttemptState.FINISHED
+def _is_finishing(situation: Situation, status: JobStatus, pod: Pod) -> bool:
+    """A pod that is told to end uses its grace period for the rest of its command."""
+    report = situation.report(pod)
+    if report is None or situation.run(pod, status.attempt) is None or report.ready_stage == status.stages_done + 1:
+        return False
+    overdue = pod.kill_time is not None and situation.now >= pod.kill_time
+    return report.done or not (report.gone or pod.ending or overdue)
 
 
 def _is_sound(situation: Situation, pod: Pod) -> bool:
@@ -74,9 +84,9 @@ def _must_wait(situation: Situation, decision: Decision, pod: Pod) -> bool:
     """Say whether it is too early to replace a pod that is of no use."""
     if not _answers_for_itself(pod, decision.status):
         return False
-    if pod.ending is None:  # the kubelet has yet to say how it ended
-        report = situation.report(pod)
-        return report is not None and report.gone and not report.leaving
-    if is_blameless(pod):
-        return not decision.has_passed(pod.created_at + _REJECTED_POD_SECONDS, situation.now)
-    return True  # it is charged for when the live attempt is over
+    report = situation.report(pod)
+    if pod.ending is None and report and report.gone and not report.leaving:
+        return True  # the kubelet has yet to say how it ended
+    if pod.ending is None and not notice_taints(situation, pod.node):
+        return False
+    return not decision.has_passed(pod.created_at + _SHORTEST_LIFE_SECONDS, situation.now)

@@ -1,14 +1,15 @@
 """The orderly end of an attempt: when to ask the ranks to save and stop, and how long to wait for them."""
 
+import signal
 from collections.abc import Sequence
 
 from rtj.api.objects import Pod
-from rtj.api.status import Action, CurrentAttempt, IncidentKind, Stop
+from rtj.api.status import Action, CurrentAttempt, IncidentKind, JobStatus, Stop
 from rtj.policy import incidents, staffing
 from rtj.policy.decision import Decision
-from rtj.policy.failures import Fault, fault_of_notice
+from rtj.policy.failures import Fault, fault_of_notice, find_fault
 from rtj.policy.members import Members
-from rtj.policy.notices import Notice, patience
+from rtj.policy.notices import Notice, patience, seconds_to_stop
 from rtj.policy.situation import Situation
 
 _WIND_DOWN_SECONDS = 5.0  # for ranks to exit, once the save is done or can no longer be
@@ -16,7 +17,8 @@ _SILENCE_SECONDS = 15.0  # after which a pod under notice is taken for powered o
 
 
 def begin(situation: Situation, decision: Decision, live: CurrentAttempt, fault: Fault | None) -> None:
-    live.stop = Stop(incident=fault is not None, deadline=situation.now + situation.job.spec.grace_seconds)
+    now = situation.now
+    live.stop = Stop(incident=fault is not None, since=now, deadline=now + situation.job.spec.grace_seconds)
     if fault:
         incidents.record(situation, decision, fault)
 
@@ -55,18 +57,18 @@ def begin_if_due(situation: Situation, decision: Decision, notices: Sequence[Not
         decision.warn("PreemptionNotice", f"{notices[0].what}. Starting a replacement.")
 
     roster = staffing.roster_of(situation, status)
-    all_warm = all(situation.is_ready(pod, status.stages_done + 1) for pod in roster)
+    all_warm = all(situation.is_ready(pod, status) for pod in roster)
     if spec.suspend:
         decision.tell("Suspending", "Asking the ranks to save and stop.")
         begin(situation, decision, live, None)
+    elif status.template_hash != spec.template_hash:
+        begin(situation, decision, live, None)  # it was suspended, edited and resumed between two passes
     elif notices and live.notice_time is not None:
         if all_warm or decision.has_passed(live.notice_time + patience(situation, status, notices), now):
             begin(situation, decision, live, fault_of_notice(situation, status, notices[0]))
     elif spec.replicas != live.size and all_warm:
         message = f"The size was changed from {live.size} to {spec.replicas} pods."
         begin(situation, decision, live, Fault(IncidentKind.RESCALE, message, Action.RESTART))
-    elif any(pod.template_hash != spec.template_hash for pod in situation.pods if not pod.deleting):
-        begin(situation, decision, live, None)  # it was suspended, edited and resumed between two passes
 
 
 def is_over(situation: Situation, decision: Decision, members: Members, notices: Sequence[Notice]) -> bool:
@@ -77,10 +79,32 @@ def is_over(situation: Situation, decision: Decision, members: Members, notices:
     if all(down):
         return True
     # With `Training` the save takes every rank. Any other script may be saving on one rank long after the rest exit.
-    progresses = [run.progress for run in situation.runs(status.attempt) if run.progress]
-    if progresses and (any(down) or all(progress.stopped_step is not None for progress in progresses)):
+    runs = situation.runs(status.attempt)
+    progresses = [run.progress for run in runs if run.progress]
+    if progresses and (
+        any(down)
+        or any(run.failures for run in runs)
+        or all(progress.stopped_step is not None for progress in progresses)
+    ):
         stop.deadline = min(stop.deadline, now + _WIND_DOWN_SECONDS)
     return decision.has_passed(stop.deadline, now)
+
+
+def crash_behind_stop(
+    situation: Situation, status: JobStatus, members: Members, notices: Sequence[Notice]
+) -> Fault | None:
+    """A launcher such as `mp.spawn` answers one rank's crash by signalling the others, which looks like a notice."""
+    assert status.live and status.live.stop
+    progresses = [run.progress for run in situation.runs(status.attempt) if run.progress]
+    if notices or not status.live.stop.incident or status.incidents[-1].kind is not IncidentKind.PREEMPTION:
+        return None
+    if not progresses or any(progress.stopped_step is not None for progress in progresses):
+        return None
+    fault = find_fault(situation, status, members, notices)
+    killed_by_the_stop = (128 + signal.SIGTERM, 128 + signal.Signals[situation.job.spec.preemption.signal])
+    if fault and fault.kind is IncidentKind.CRASH and fault.certain and fault.exit_code not in killed_by_the_stop:
+        return fault
+    return None
 
 
 def tell_outcome(situation: Situation, decision: Decision) -> str:
@@ -106,12 +130,14 @@ def _is_down(situation: Situation, decision: Decision, pod: Pod | None, notices:
         return True
     if (link := situation.links.get(pod.uid)) is None:
         return False
-    under_notice = any(notice.pod is pod for notice in notices)
-    if (
-        link.lost_at is not None
-        and under_notice
-        and decision.has_passed(link.lost_at + _SILENCE_SECONDS, situation.now)
-    ):
-        return True
+    if link.lost_at is not None and any(notice.pod is pod for notice in notices):
+        live = decision.status.live
+        assert live and live.stop
+        # A link that was down before the notice says nothing of the node.
+        silence = max(_SILENCE_SECONDS, seconds_to_stop(situation, decision.status) or 0.0)
+        if link.lost_at >= (live.notice_time or live.stop.since) and decision.has_passed(
+            link.lost_at + silence, situation.now
+        ):
+            return True
     run = situation.run(pod, decision.status.attempt)
     return link.report.gone or (run is not None and run.alive == 0)

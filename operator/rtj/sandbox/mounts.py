@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from rtj.sandbox.images import ETC_FILES
+from rtj.sandbox.layout import MAX_WORKERS, Machine
 from rtj.sandbox.userns import check, libc
 from rtj.sandbox.workspace import usr_links
 
@@ -47,7 +48,7 @@ def enter_new_root(sources: Mapping[str, int]) -> None:
     (root / "var/run").symlink_to("/run")
     for link, target in usr_links().items():
         (root / link.lstrip("/")).symlink_to(target)
-    own_files = {"etc/hosts": b"127.0.0.1 localhost\n", "etc/resolv.conf": b"", "etc/machine-id": _machine_id()}
+    own_files = {"etc/hosts": _hosts(), "etc/resolv.conf": b"", "etc/machine-id": _machine_id()}
     for name, content in (ETC_FILES | own_files).items():
         (root / name).write_bytes(content)
     for path, descriptor in sources.items():
@@ -57,6 +58,12 @@ def enter_new_root(sources: Mapping[str, int]) -> None:
     check(libc.syscall(_PIVOT_ROOT_SYSCALL[os.uname().machine], b".", b"."), "switch to the sandbox's root")
     check(libc.umount2(b".", _DETACH), "leave the host's root")
     os.chdir("/")
+
+
+def _hosts() -> bytes:
+    """A pod on its node's network must resolve the node's name, or gloo offers its peers the loopback address."""
+    machines = map(Machine, range(MAX_WORKERS + 1))
+    return ("127.0.0.1 localhost\n" + "".join(f"{machine.address} {machine.name}\n" for machine in machines)).encode()
 
 
 def _machine_id() -> bytes:

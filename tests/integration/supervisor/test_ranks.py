@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import pytest
 
@@ -194,3 +195,20 @@ with Training(state={}) as training:
     assert "bad batch" in failure.log_tail
     run = pod.train(2)
     assert (run.failures, run.progress.latest.step) == ((), 3)
+
+
+def test_the_port_of_an_attempt_that_the_pod_never_saw_is_not_offered_again(start_pod):
+    pod = start_pod("true")
+    port = pod.report.store_port
+
+    pod.order(spent_port=port)
+
+    assert pod.wait(lambda report: report.store_port != port, "another port").run is None
+
+
+def test_a_python_that_is_too_old_is_passed_over(start_pod, folder):
+    (folder / "old").mkdir()
+    (folder / "old/python3").symlink_to("/bin/false")
+    pod = start_pod("true", PATH=os.pathsep.join([str(folder / "old"), os.path.dirname(sys.executable), os.defpath]))
+
+    assert pod.train().failures == ()

@@ -95,3 +95,27 @@ def test_a_replacement_skips_finished_training_and_a_failed_upload_fails_the_pod
     assert pod.exit_code() == 9
     wait_for(lambda: "no bucket" in pod.log, "the command's last words")
     assert "sum=" not in pod.log
+
+
+def test_the_stores_address_in_the_scripts_arguments_follows_the_attempt(start_pod):
+    command = "torchrun train.py tcp://$MASTER_ADDR:$MASTER_PORT --port $MASTER_PORT --steps 29586"
+    pod = start_pod("sh", "-c", command, RTJ_WARM_START="false")
+    pod.order(prestart=True)
+    port = pod.wait_until_ready().store_port
+
+    assert pod.train().failures == ()
+
+    assert f"args=['tcp://127.0.0.1:{port}', '--port', '{port}', '--steps', '29586']" in pod.log
+
+
+def test_sigterm_lets_the_upload_finish(start_pod, folder):
+    pod = start_pod("sh", "-c", "torchrun train.py; touch uploading; until [ -e go ]; do sleep 0.05; done; touch up")
+    pod.order(prestart=True, stages_done=1)
+    wait_for((folder / "uploading").exists, "the upload")
+
+    pod.process.terminate()
+    pod.wait(lambda report: report.leaving, "the notice")
+    (folder / "go").touch()
+
+    assert pod.exit_code() == 0
+    assert (folder / "up").exists()

@@ -19,6 +19,9 @@ HAPPENINGS = {
     "vanished": lambda world, pod: world.remove(pod),
     "tainted": lambda world, pod: pod.node and world.taint(pod),
     "untainted": lambda world, pod: world.taints.clear(),
+    "suspended": lambda world, pod: world.spec.update(suspend=True),
+    "resumed": lambda world, pod: world.spec.update(suspend=False),
+    "scaled": lambda world, pod: world.spec.update(replicas=2 + pod.node_rank),
     "warm": lambda world, pod: world.warm_up(),
     "pass": lambda world, pod: world.run_pass(),
     "half a pass": lambda world, pod: world.run_pass(killed_after_status=True),
@@ -40,7 +43,8 @@ def test_a6_the_job_converges_and_never_runs_two_attempts(happenings):
         assert len(ranks) == len(set(ranks))
         assert world.status.restarts_counted <= world.status.attempt
 
-    for _ in range(3):
+    world.spec.update(suspend=False, replicas=3)
+    for _ in range(4):
         world.wait(130)
         world.warm_up()
     world.step()

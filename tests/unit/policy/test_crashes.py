@@ -204,3 +204,26 @@ def test_status_stays_small():
 
     assert len(world.status.incidents) == 20
     assert len(world.status.model_dump_json()) < 50_000
+
+
+def test_a6_an_attempt_that_its_leader_never_heard_of_does_not_block_the_next():
+    world = World.training()
+    world.exit(world.pod(1), 1)
+    world.run_pass(killed_after_status=True)
+    world.remove(world.pod(2))
+
+    world.restart_operator()
+    world.warm_up()
+
+    assert (world.status.attempt, len(world.running())) == (3, 3)
+
+
+def test_a_crash_is_charged_though_its_launcher_signals_the_other_ranks():
+    world = World.training()
+    world.report_run(world.pod(1), stopping=True, signalled_rank=1)
+    world.settle()
+
+    world.exit(world.pod(1), 1, "Traceback (most recent call last):\nValueError: bad batch")
+    world.wait(6)
+
+    assert ([incident.kind for incident in world.status.incidents], world.status.restarts_counted) == (["Crash"], 1)

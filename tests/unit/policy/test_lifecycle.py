@@ -205,3 +205,54 @@ def test_steps_are_written_at_a_fixed_pace():
     world.step(1000, seconds=0.01)
 
     assert world.writes - writes == 2
+
+
+def test_what_was_known_of_the_command_is_forgotten_when_the_template_changes():
+    world = World.training(hands_off=True)
+    world.finish()
+    world.spec["suspend"] = True
+    world.settle()
+
+    world.spec.update(suspend=False, template={**TEMPLATE, "metadata": {"labels": {"new": "yes"}}})
+    world.settle()
+
+    assert (world.status.hands_off, world.status.stages_done, world.status.phase) == (False, 0, "Pending")
+
+
+def test_an_evicted_pod_may_finish_its_upload():
+    world = World.training(hands_off=True)
+    world.finish()
+    pods = list(world.pods.values())
+    world.delete(pods[0])
+    world.wait(60)
+    assert (len(world.pods), world.orders[pods[0].uid].leave) == (3, False)
+
+    for pod in pods:
+        world.report(pod, done=True)
+    world.settle()
+
+    assert world.status.phase == "Succeeded"
+
+
+def test_an_extra_pod_that_fails_is_tried_again_and_never_charged():
+    world = World.training(hands_off=True, runPolicy={"backoffLimit": 0})
+    world.spec["replicas"] = 4
+    world.settle()
+    first = world.pod(3)
+    world.end(first, 1, "InitContainerError")
+    world.wait(6)
+    assert world.pod(3).uid != first.uid
+    assert "PodFailed" in world.reasons()
+
+    world.end(world.pod(3), 1, "InitContainerError")
+    world.finish()
+
+    assert (world.status.phase, world.status.incidents) == ("Running", [])
+
+
+def test_ranks_that_outlast_the_deadline_and_the_grace_period_are_killed():
+    world = World.training(runPolicy={"activeDeadlineSeconds": 60, "cleanPodPolicy": "None"})
+
+    world.wait(200)
+
+    assert world.running() == []

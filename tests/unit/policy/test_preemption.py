@@ -3,7 +3,7 @@ import pytest
 from rtj.policy.notices import NOTICE_SECONDS_BY_TAINT
 from rtj.policy.situation import Link
 from tests.unit.policy.world import TEMPLATE, VICTIM, World
-from trainer_sidecar.protocol.pod import Report
+from trainer_sidecar.protocol.pod import Failure, Report
 
 
 def preempt(world, pod):
@@ -231,3 +231,41 @@ def test_a_replacement_is_not_warm_until_its_command_has_reached_torchrun():
     world.settle()
 
     assert world.told_to_stop() == [True] * 3
+
+
+def test_a_replacement_that_is_doomed_from_birth_is_not_replaced_at_once():
+    world = World.training()
+    doomed = world.pod(1)
+    world.taint(doomed)
+    world.settle()
+    [replacement] = [pod for pod in world.pods.values() if pod.node is None]
+
+    world.change_pod(replacement, node=doomed.node)
+    world.wait(4)
+    assert len(world.pods) == 4
+
+    world.wait(2)
+    assert world.pods[replacement.uid].deleting
+
+
+def test_b4_a_link_that_was_down_before_the_notice_does_not_cut_the_save_short():
+    world = World.training()
+    doomed = world.pod(1)
+    world.links[doomed.uid] = Link(world.links[doomed.uid].report, lost_at=world.now)
+    world.wait(60)
+
+    world.delete(doomed)
+    world.wait(100)
+
+    assert len(world.running()) == 3
+
+
+def test_a_rank_that_dies_during_the_stop_ends_the_wait_though_its_pod_has_others():
+    world = World.training()
+    world.delete(world.pod(1))
+    world.wait(8)
+
+    world.report_run(world.pod(0), failures=(Failure(0, 137, world.now),))
+    world.wait(6)
+
+    assert world.running() == []

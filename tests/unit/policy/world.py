@@ -149,6 +149,8 @@ class World:
         run, attempt = self.run(pod), orders.attempt
         if run and run.alive and (attempt is None or attempt.number != run.attempt):
             self.report_run(pod, alive=0)
+        if attempt is None and self.links[pod.uid].report.store_port == orders.spent_port:
+            self.report(pod, store_port=next(self._numbers))
         if attempt and (run is None or run.attempt < attempt.number):
             report = self.links[pod.uid].report
             earlier = (run and run.progress and run.progress.latest) or report.earlier
