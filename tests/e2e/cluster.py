@@ -3,27 +3,20 @@
 import json
 import os
 import subprocess
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from rtj.sandbox import Sandbox
+from tests import waiting
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 REAL_IMAGE = "rtj.local/rtj:test"
 
-T = TypeVar("T")
 
-
-def wait_for(condition: Callable[[], T | None], timeout: float = 60, what: str = "a condition") -> T:
-    """Return the first true value of `condition`."""
-    deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        if time.monotonic() > deadline:
-            raise AssertionError(f"Gave up after {timeout:g} s of waiting for {what}")
-        time.sleep(0.2)
-    return value
+def wait_for(condition, timeout=60, what="a condition"):
+    """Conditions here run kubectl, so they are asked less often."""
+    return waiting.wait_for(condition, what, timeout, pause=0.2)
 
 
 class CommandFailed(AssertionError):
@@ -31,8 +24,6 @@ class CommandFailed(AssertionError):
 
 
 class Cluster:
-    wait_for = staticmethod(wait_for)
-
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox = sandbox
         self.shared = sandbox.shared

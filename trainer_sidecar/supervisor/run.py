@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 import os
 import signal
 import socket
@@ -18,34 +16,10 @@ from trainer_sidecar.supervisor.channel import Channel
 from trainer_sidecar.supervisor.children import send_signal
 from trainer_sidecar.supervisor.output import Tee, log
 from trainer_sidecar.supervisor.progress import ProgressTracker
+from trainer_sidecar.supervisor.signal_pipe import SignalPipe
 from trainer_sidecar.supervisor.store_port import listen_on
 
 _MAX_FAILURES = 8  # with their log tails, they must fit a message
-
-
-class SignalPipe:
-    """A named pipe that a rank's Python makes its wake-up file, and so writes the number of each signal it handles.
-
-    Without it, a script that is signalled, saves and exits 0 would look finished.
-    """
-
-    def __init__(self, path: Path, on_signal: Callable[[int], None]) -> None:
-        self.path = path
-        self._on_signal = on_signal
-        path.unlink(missing_ok=True)
-        os.mkfifo(path)
-        self._fd = os.open(path, os.O_RDWR | os.O_NONBLOCK)
-        asyncio.get_running_loop().add_reader(self._fd, self.drain)
-
-    def drain(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            for number in os.read(self._fd, 4096):
-                self._on_signal(number)
-
-    def close(self) -> None:
-        asyncio.get_running_loop().remove_reader(self._fd)
-        os.close(self._fd)
-        self.path.unlink(missing_ok=True)
 
 
 @dataclass

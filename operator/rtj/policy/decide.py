@@ -67,7 +67,7 @@ def _pace_writes(situation: Situation, decision: Decision) -> None:
         status.update_time = now
     if status.ledger.since is not None:
         decision.has_passed(now + interval, now)
-    saved = {run.progress.saved_step for run in situation.runs(before.attempt) if run.progress}
+    saved = {progress.saved_step for progress in situation.progresses(before.attempt)}
     if status.checkpoint_step != before.checkpoint_step and status.checkpoint_step in saved - {None}:
         decision.tell("CheckpointSaved", f"Saved step {status.checkpoint_step}.")
 

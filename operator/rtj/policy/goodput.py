@@ -12,7 +12,7 @@ def account(situation: Situation, status: JobStatus) -> None:
     running = any(situation.report(pod) and not pod.deleting for pod in situation.pods)
     if ledger.since is None and running and status.phase not in (None, Phase.SUSPENDED):
         ledger.since = situation.now
-    if progresses := [run.progress for run in situation.runs(status.attempt) if run.progress]:
+    if progresses := situation.progresses(status.attempt):
         furthest = max(progresses, key=_step)
         status.step = _step(furthest)
         status.checkpoint_step = max(each.saved_step or each.resumed_step for each in progresses) or None

@@ -27,7 +27,7 @@ def record(situation: Situation, decision: Decision, fault: Fault) -> None:
 
 def begin_recovery(situation: Situation, status: JobStatus) -> None:
     """Note where training paused. Reports of steps lag a little, so this is refined when it goes on."""
-    marks = [run.progress.latest for run in situation.runs(status.attempt) if run.progress and run.progress.latest]
+    marks = [progress.latest for progress in situation.progresses(status.attempt) if progress.latest]
     recovery = status.recovery or Recovery(attempt=status.attempt, since=situation.now, step=status.step)
     if marks:
         last = max(marks, key=lambda mark: mark.step)
@@ -40,9 +40,8 @@ def notice_recovery(situation: Situation, decision: Decision) -> None:
     status, recovery = decision.status, decision.status.recovery
     if recovery is None or status.live is None or status.attempt == recovery.attempt:
         return
-    runs = situation.runs(status.attempt)
-    stepping = [(run.progress, run.progress.first) for run in runs if run.progress and run.progress.first]
-    starts = [run.started_at for run in runs if run.started_at is not None]
+    stepping = [(progress, progress.first) for progress in situation.progresses(status.attempt) if progress.first]
+    starts = [run.started_at for run in situation.runs(status.attempt) if run.started_at is not None]
     if stepping:
         progress, first = min(stepping, key=lambda item: item[1].time)
         _refine(recovery, [link.report.earlier for link in situation.links.values() if link.report.earlier])

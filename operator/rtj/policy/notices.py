@@ -68,8 +68,8 @@ def seconds_to_stop(situation: Situation, status: JobStatus) -> float | None:
     """Return twice what a step and a save take, if both have been measured."""
     costs = [
         progress.step_seconds + progress.save_seconds
-        for run in situation.runs(status.attempt)
-        if (progress := run.progress) and progress.step_seconds is not None and progress.save_seconds is not None
+        for progress in situation.progresses(status.attempt)
+        if progress.step_seconds is not None and progress.save_seconds is not None
     ]
     return 2 * max(costs) if costs else None
 

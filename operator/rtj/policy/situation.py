@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from rtj.api.objects import Job, Pod, Taint
 from rtj.api.status import JobStatus
-from trainer_sidecar.protocol.pod import Report, Run
+from trainer_sidecar.protocol.pod import Progress, Report, Run
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,9 @@ class Situation:
 
     def runs(self, attempt: int) -> list[Run]:
         return [run for pod in self.pods if (run := self.run(pod, attempt))]
+
+    def progresses(self, attempt: int) -> list[Progress]:
+        return [run.progress for run in self.runs(attempt) if run.progress]
 
     def is_ready(self, pod: Pod | None, status: JobStatus) -> bool:
         """Say whether the pod would start its ranks the moment that it was told to."""

@@ -10,7 +10,7 @@ from rtj.policy.decision import Decision
 from rtj.policy.failures import Fault, fault_of_notice, find_fault
 from rtj.policy.members import Members
 from rtj.policy.notices import Notice, patience, seconds_to_stop
-from rtj.policy.situation import Situation
+from rtj.policy.situation import Link, Situation
 
 _WIND_DOWN_SECONDS = 5.0  # for ranks to exit, once the save is done or can no longer be
 _SILENCE_SECONDS = 15.0  # after which a pod under notice is taken for powered off
@@ -79,13 +79,9 @@ def is_over(situation: Situation, decision: Decision, members: Members, notices:
     if all(down):
         return True
     # With `Training` the save takes every rank. Any other script may be saving on one rank long after the rest exit.
-    runs = situation.runs(status.attempt)
-    progresses = [run.progress for run in runs if run.progress]
-    if progresses and (
-        any(down)
-        or any(run.failures for run in runs)
-        or all(progress.stopped_step is not None for progress in progresses)
-    ):
+    progresses = situation.progresses(status.attempt)
+    save_is_lost = any(down) or any(run.failures for run in situation.runs(status.attempt))
+    if progresses and (save_is_lost or all(progress.stopped_step is not None for progress in progresses)):
         stop.deadline = min(stop.deadline, now + _WIND_DOWN_SECONDS)
     return decision.has_passed(stop.deadline, now)
 
@@ -95,7 +91,7 @@ def crash_behind_stop(
 ) -> Fault | None:
     """A launcher such as `mp.spawn` answers one rank's crash by signalling the others, which looks like a notice."""
     assert status.live and status.live.stop
-    progresses = [run.progress for run in situation.runs(status.attempt) if run.progress]
+    progresses = situation.progresses(status.attempt)
     if notices or not status.live.stop.incident or status.incidents[-1].kind is not IncidentKind.PREEMPTION:
         return None
     if not progresses or any(progress.stopped_step is not None for progress in progresses):
@@ -110,7 +106,7 @@ def crash_behind_stop(
 def tell_outcome(situation: Situation, decision: Decision) -> str:
     """Return what became of the save, and warn if steps were lost."""
     status = decision.status
-    progresses = [run.progress for run in situation.runs(status.attempt) if run.progress]
+    progresses = situation.progresses(status.attempt)
     stopped_at = next((each.stopped_step for each in progresses if each.stopped_step is not None), None)
     if stopped_at and stopped_at == status.checkpoint_step:
         return f"All ranks saved at step {stopped_at}."
@@ -130,14 +126,16 @@ def _is_down(situation: Situation, decision: Decision, pod: Pod | None, notices:
         return True
     if (link := situation.links.get(pod.uid)) is None:
         return False
-    if link.lost_at is not None and any(notice.pod is pod for notice in notices):
-        live = decision.status.live
-        assert live and live.stop
-        # A link that was down before the notice says nothing of the node.
-        silence = max(_SILENCE_SECONDS, seconds_to_stop(situation, decision.status) or 0.0)
-        if link.lost_at >= (live.notice_time or live.stop.since) and decision.has_passed(
-            link.lost_at + silence, situation.now
-        ):
-            return True
+    if any(notice.pod is pod for notice in notices) and _has_lost_power(situation, decision, link):
+        return True
     run = situation.run(pod, decision.status.attempt)
     return link.report.gone or (run is not None and run.alive == 0)
+
+
+def _has_lost_power(situation: Situation, decision: Decision, link: Link) -> bool:
+    live = decision.status.live
+    assert live and live.stop
+    if link.lost_at is None or link.lost_at < (live.notice_time or live.stop.since):
+        return False  # a link that was down before the notice says nothing of the node
+    silence = max(_SILENCE_SECONDS, seconds_to_stop(situation, decision.status) or 0.0)
+    return decision.has_passed(link.lost_at + silence, situation.now)

@@ -7,13 +7,13 @@ import os
 import socket
 import tempfile
 import threading
-import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from tests.waiting import wait_for
 from trainer_sidecar.protocol import places, wire
 from trainer_sidecar.protocol.rank import FROM_RANK, Hello, Note
 
@@ -22,14 +22,6 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     ["pytest", "torch._dynamo", "numpy.random", __name__, "tests.integration.training.preloaded"]
 )
-
-
-def wait_until(condition, what="a condition"):
-    deadline = time.monotonic() + PATIENCE
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.005)
-    return value
 
 
 def host_store():
@@ -129,7 +121,7 @@ class Attempt:
         self._scratch.cleanup()
 
     def wait(self):
-        wait_until(lambda: not any(process.is_alive() for process in self.processes), "the ranks to exit")
+        wait_for(lambda: not any(process.is_alive() for process in self.processes), "the ranks to exit")
 
 
 def run(script, size=3, backend="gloo", **arguments):

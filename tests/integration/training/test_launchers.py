@@ -10,7 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.integration.training.ranks import PATIENCE, succeed, wait_until
+from tests.integration.training.ranks import PATIENCE, succeed
+from tests.waiting import wait_for
 from trainer_sidecar.checkpoint import newest_checkpoint
 
 SCRIPT = Path(__file__).with_name("launched.py")
@@ -40,7 +41,7 @@ def python(arguments, log, path):
 def test_b2_sigterm_to_torchrun_loses_no_step_though_it_hits_the_loaders_workers(tmp_path):
     log = tmp_path / "log"
     with python(torchrun("--nproc-per-node=2", SCRIPT, "1000000000"), log, tmp_path) as launcher:
-        wait_until(lambda: "finished 5" in log.read_text(), "training")
+        wait_for(lambda: "finished 5" in log.read_text(), "training")
         launcher.send_signal(signal.SIGTERM)
         launcher.wait(PATIENCE)
     output = log.read_text()

@@ -11,8 +11,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.integration.training.ranks import Attempt, host_store, run, succeed, wait_until
+from tests.integration.training.ranks import Attempt, host_store, run, succeed
 from tests.integration.training.scripts import Diary, checkpoints_in, save_every_step, signal_at, train
+from tests.waiting import wait_for
 from trainer_sidecar import Training
 from trainer_sidecar.callback import ballots
 from trainer_sidecar.protocol.rank import (
@@ -41,7 +42,7 @@ def jittery(path, steps=ENDLESS, synchronous=True, **options):
 
 
 def wait_for_a_step(attempt):
-    wait_until(lambda: all(attempt.supervisor.of(Stepped, rank) for rank in range(attempt.size)), "a step")
+    wait_for(lambda: all(attempt.supervisor.of(Stepped, rank) for rank in range(attempt.size)), "a step")
 
 
 def agreed_stop_step(attempt):
@@ -222,14 +223,14 @@ def test_a_request_saves_once_however_late_a_pod_hears_of_it(tmp_path):
         for requests in (1, 2):
             heard.tell(0, SaveSettings(3600, keep=1, requests=requests - 1))
             heard.tell(2, SaveSettings(3600, keep=1, requests=requests))
-            wait_until(lambda: len(heard.of(Saved)) >= requests, "the save")  # noqa: B023
+            wait_for(lambda: len(heard.of(Saved)) >= requests, "the save")  # noqa: B023
             for rank in (0, 1):
                 heard.tell(rank, SaveSettings(3600, keep=1, requests=requests))
-        wait_until(lambda: heard.of(Stepped)[-1].step > heard.of(Saved)[-1].step + 10, "more steps")
+        wait_for(lambda: heard.of(Stepped)[-1].step > heard.of(Saved)[-1].step + 10, "more steps")
         assert len(heard.of(Saved)) == 2
         assert len(checkpoints_in(tmp_path)) == 1
         heard.tell(0, SaveSettings(0.001, keep=1, requests=2))
-        wait_until(lambda: len(heard.of(Saved)) > 5, "the new interval to apply")
+        wait_for(lambda: len(heard.of(Saved)) > 5, "the new interval to apply")
 
 
 def test_a_script_that_asks_on_every_rank_gets_that_very_step(tmp_path):

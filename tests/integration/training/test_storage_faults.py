@@ -10,8 +10,9 @@ from functools import partial
 import pytest
 import torch.distributed as dist
 
-from tests.integration.training.ranks import Attempt, run, succeed, wait_until
+from tests.integration.training.ranks import Attempt, run, succeed
 from tests.integration.training.scripts import checkpoints_in, contents_of, save_every_step, train
+from tests.waiting import wait_for
 from trainer_sidecar.checkpoint import files, newest_checkpoint
 from trainer_sidecar.checkpoint.folder import Folder
 from trainer_sidecar.protocol.rank import Fatal, Resumed, Saved
@@ -167,7 +168,7 @@ def test_a_passing_read_error_is_neither_fatal_nor_a_reason_to_go_back(saved):
 
 def linger_after_step_2(gate, is_blind, training):
     if training.step == 2:
-        wait_until(gate.exists)
+        wait_for(gate.exists)
         if is_blind:  # as when its view of the volume is stale, or it looked just before the new epoch began
             Folder._refuse_if_superseded = lambda _: None
             Folder._own_epoch = lambda _: 1
@@ -179,7 +180,7 @@ def test_a4_nothing_that_an_old_attempt_saves_late_is_restored(tmp_path, is_blin
     path, gate = tmp_path / "checkpoints", tmp_path / "gate"
     arguments = {"path": path, "steps": 9, "keep": 1, "during_step": partial(linger_after_step_2, gate, is_blind)}
     with Attempt(train, 2, arguments) as old:
-        wait_until(lambda: len(old.supervisor.of(Saved)) == 2 and len(checkpoints_in(path)) == 1)
+        wait_for(lambda: len(old.supervisor.of(Saved)) == 2 and len(checkpoints_in(path)) == 1)
         succeed(train, path=path, steps=2)  # the new attempt resumes, and has not saved yet
         gate.touch()
         old.wait()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 
 _LAUNCHER_MODULE = "torch.distributed.launcher.api"
 
@@ -27,12 +29,6 @@ def report_signals() -> None:
         return
     signal.set_wakeup_fd(pipe, warn_on_full_buffer=False)
     os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
-
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from importlib.machinery import ModuleSpec
-    from types import ModuleType
 
 
 class _LauncherFinder:
