@@ -61,7 +61,7 @@ def test_the_example_ends_bit_identical_after_a_crash_and_a_preemption(job):
     example["metadata"]["name"] = job.name
     example["spec"]["checkpoint"]["path"] = f"/shared/{job.name}/checkpoints"
     trainer = example["spec"]["template"]["spec"]["containers"][0]
-    trainer["args"] = ["--steps=250"]
+    trainer["args"] = ["--steps=300"]
 
     def output():
         job.wait_for_phase("Succeeded", timeout=240)

@@ -58,6 +58,7 @@ def test_h2_the_rendered_chart_works_with_client_side_apply_and_takes_over_runni
         helm(cluster, "install", *CHART, "--wait")
 
 
+@pytest.mark.timeout(900)  # it may be the one to build the image
 def test_h1_the_real_image_takes_a_job_at_once_and_an_upgrade_restarts_nothing(job, real_image):
     cluster = job.cluster
     repository, tag = real_image.split(":")

@@ -7,14 +7,14 @@ from tests.e2e.jobs import KILL
 # The kernel keeps a container's own processes from killing its PID 1, but not a fault of PID 1's own making.
 KILL_PID_1 = "import resource; resource.prlimit(1, resource.RLIMIT_CPU, (0, 0))"
 
-# The rank closes its connections first, so its peers fail a second before it does.
+# The rank closes its connections first, so its peers fail well before it does.
 FAIL_AFTER_THE_VICTIMS = """
 import traceback
 try:
     raise ValueError("bad batch")
 except ValueError:
     traceback.print_exc()
-os.execvp("python", ["python", "-c", "import os, time; os.closerange(3, 1024); time.sleep(1); exit(42)"])
+os.execvp("python", ["python", "-c", "import os, time; os.closerange(3, 1024); time.sleep(3); exit(42)"])
 """
 
 
@@ -76,10 +76,12 @@ def test_a6_a_second_fault_in_the_middle_of_a_restart(job):
     job.wait_for_phase("Restarting")
 
     job.cluster.kubectl("delete", "pod", job.pod_name(0), "--force")
-    job.wait_for_recovery()
+    attempt = job.wait_for_phase("Running")["attempt"]
     (job.folder / "do-2").write_text(KILL)
     job.tell(1, KILL)
-    job.wait_for_status(lambda status: status["attempt"] > 2 and status["phase"] == "Running", "a further attempt")
+    job.wait_for_status(
+        lambda status: status["attempt"] > attempt and status["phase"] == "Running", "a further attempt"
+    )
 
     job.finish()
     attempts = [entry["attempt"] for entry in job.log("step")]
@@ -130,7 +132,8 @@ def test_d1_the_culprit_is_on_record_two_restarts_later(job):
     assert (first["kind"], first["rank"], first["node"], first["exitCode"]) == ("Crash", 1, job.node(1), 42)
     assert "Traceback" in first["message"]
     assert "ValueError: bad batch" in first["message"]
-    assert "rank 2 exited with code 1\n" in job.cluster.kubectl("logs", job.pod_name(2)), "it had victims"
+    logs = job.cluster.kubectl("logs", f"--selector=rtj.dev/job-name={job.name}", "--tail=-1")
+    assert "exited with code 1\n" in logs, "it had a victim; on gloo the other may stay blocked"
     assert "exited with code 42" in " ".join(event["message"] for event in job.events("Crash"))
 
 
