@@ -18,6 +18,10 @@ OPERATOR_URL_ENV = "RTJ_OPERATOR_URL"
 NPROC_ENV = "RTJ_NPROC_PER_NODE"
 WARM_START_ENV = "RTJ_WARM_START"
 
+# For the start-up hook.
+HANDOFF_ENV = "RTJ_HANDOFF"  # set where a call of torchrun is to be handed to the supervisor
+SIGNAL_PIPE_ENV = "RTJ_SIGNAL_PIPE"
+
 # For the ranks. Outside Kubernetes, users may set the last four themselves.
 SUPERVISOR_SOCKET_ENV = "RTJ_SUPERVISOR_SOCKET"
 ATTEMPT_ENV = "RTJ_ATTEMPT"

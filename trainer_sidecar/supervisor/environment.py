@@ -10,9 +10,6 @@ from trainer_sidecar.protocol import places
 from trainer_sidecar.protocol.pod import Attempt, Orders
 from trainer_sidecar.supervisor.layout import Layout
 
-HANDOFF_ENV = "RTJ_HANDOFF"  # set where a call of torchrun is to be handed to the supervisor
-SIGNAL_PIPE_ENV = "RTJ_SIGNAL_PIPE"
-
 # For a command that runs ahead of its attempt. They are odd, so that `reopen` can tell them from the user's own.
 _NO_ATTEMPT = Attempt(number=0, master_addr="127.0.0.86", master_port=29586)
 
@@ -33,7 +30,7 @@ def common_to_ranks(env: Mapping[str, str], layout: Layout, nproc: int) -> dict[
     if nproc > 1:
         defaults["OMP_NUM_THREADS"] = "1"
     common = {**defaults, **with_library(env, layout)}
-    common.pop(HANDOFF_ENV, None)
+    common.pop(places.HANDOFF_ENV, None)
     return common
 
 
@@ -74,7 +71,7 @@ def of_command(orders: Orders, nproc: int) -> dict[str, str]:
         "PET_NODE_RANK": orders.node_rank,
         "PET_MASTER_ADDR": attempt.master_addr,
         "PET_MASTER_PORT": attempt.master_port,
-        HANDOFF_ENV: 1,
+        places.HANDOFF_ENV: 1,
     }
     return {name: str(value) for name, value in values.items()}
 

@@ -46,15 +46,12 @@ class Cache:
         node = after or before
         assert node
         taints = tuple(taint for taint in (after.taints if after else ()) if taint.key in NOTICE_SECONDS_BY_TAINT)
-        if taints == self.taints.pop(node.name, ()):
-            concerned = []
-        else:
-            concerned = [
-                job_uid
-                for job_uid, pods in self._pods_by_job.items()
-                if any(pod.node == node.name or node.name in pod.avoided_nodes for pod in pods.values())
-            ]
+        if taints == self.taints.get(node.name, ()):
+            return
         if taints:
             self.taints[node.name] = taints
-        for job_uid in concerned:
-            self._mark_job(job_uid)
+        else:
+            del self.taints[node.name]
+        for job_uid, pods in self._pods_by_job.items():
+            if any(pod.node == node.name or node.name in pod.avoided_nodes for pod in pods.values()):
+                self._mark_job(job_uid)

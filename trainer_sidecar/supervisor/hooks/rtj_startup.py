@@ -7,18 +7,20 @@ import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from trainer_sidecar.protocol import places
+
 _LAUNCHER_MODULE = "torch.distributed.launcher.api"
 
 
 def run() -> None:
     report_signals()
-    if "RTJ_HANDOFF" in os.environ:
+    if places.HANDOFF_ENV in os.environ:
         sys.meta_path.insert(0, _LauncherFinder())
 
 
 def report_signals() -> None:
     """Let the supervisor see the signals that this rank handles. Processes below it are not ranks."""
-    path = os.environ.pop("RTJ_SIGNAL_PIPE", None)
+    path = os.environ.pop(places.SIGNAL_PIPE_ENV, None)
     if path is None:
         return
     import signal
