@@ -13,6 +13,8 @@ CA_FILE = "ca.crt"
 TOKEN_AUDIENCE = "rtj.dev"
 LINK_PATH = "/link"
 OPERATOR_URL_ENV = "RTJ_OPERATOR_URL"
+CLOUD_PROVIDER_ENV = "RTJ_CLOUD_PROVIDER"  # aws, gcp or azure; unset, no cloud is asked for notices
+CLOUD_ENDPOINT_ENV = "RTJ_CLOUD_ENDPOINT"  # a base URL; the chart holds the providers' own
 
 # For the supervisor.
 NPROC_ENV = "RTJ_NPROC_PER_NODE"

@@ -9,7 +9,10 @@ A command that does not call torchrun has one stage.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from trainer_sidecar.protocol.health import CloudNotice, Health, Preflight
+from trainer_sidecar.protocol.pulse import Pulse
 
 TERMINATED_EXIT_CODE = 143  # the supervisor's, when it was told to leave with its work unfinished
 
@@ -44,6 +47,8 @@ class Orders:
     leave: bool = False  # exit once no rank is left
     stop_signal: str = "SIGTERM"
     checkpointing: Checkpointing = Checkpointing()
+    preflight: Preflight = field(default_factory=Preflight)
+    probe: tuple[str, ...] = ()  # for the sidecar: the addresses of peers that the operator no longer hears from
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,7 @@ class Failure:
     exit_code: int  # 128 + N for signal N
     time: float
     log_tail: str = ""
+    out_of_memory: bool = False  # the container's cgroup counted an OOM kill during the run
 
 
 @dataclass(frozen=True)
@@ -94,6 +100,7 @@ class Run:
     failures: tuple[Failure, ...] = ()
     fatal: Remark | None = None
     progress: Progress | None = None
+    pulse: Pulse | None = None
 
 
 @dataclass(frozen=True)
@@ -107,3 +114,6 @@ class Report:
     run: Run | None = None
     earlier: Mark | None = None  # the last step of the runs before `run`
     warnings: tuple[Remark, ...] = ()
+    health: Health = field(default_factory=Health)
+    unreachable: tuple[str, ...] = ()  # set by the sidecar: those of `Orders.probe` that have not answered for a while
+    cloud_notices: tuple[CloudNotice, ...] = ()  # set by the sidecar

@@ -1,0 +1,49 @@
+"""Signs of life in one pod's ranks, from which the operator tells a hang from a pause.
+
+A *beat* is a finished step or collective of any of the pod's ranks. All times are durations on the pod's own monotonic
+clock, so clocks that disagree do no harm.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+
+class Activity(str, enum.Enum):
+    STARTING = "Starting"  # up to the end of the first step
+    STEPPING = "Stepping"
+    SAVING = "Saving"  # known only with `Training`
+    ENDING = "Ending"  # past the training loop, or a rank has exited
+
+
+@dataclass(frozen=True)
+class Sequence:
+    """How many collectives of one process group a rank has got how far with."""
+
+    group: str  # the same on all of the group's ranks, and for no other group
+    queued: int
+    started: int  # on a GPU the host runs ahead, so this can be below `queued`
+    finished: int
+
+
+@dataclass(frozen=True)
+class RankState:
+    rank: int
+    stopped_seconds: float = 0.0  # how long it has been stopped by a signal, without running at all
+    idle_seconds: float = 0.0  # how long it and the processes below it have done next to no computing or I/O
+    waiting: bool = False  # it is in a collective, send or receive that has not finished
+    sequences: tuple[Sequence, ...] = ()  # empty where they can't be read, or may be out of date
+    stack: str = ""  # of its main thread, as in a traceback; sent only for the pod's likeliest culprits
+
+
+@dataclass(frozen=True)
+class Pulse:
+    activity: Activity = Activity.STARTING
+    steps: int = 0  # finished in this attempt
+    training_seconds: float = 0.0  # from the first step's end to the last beat
+    quiet_seconds: float = 0.0  # since the last beat, or else since the ranks started
+    pauses: int = 0  # how many quiet spells, far longer than a usual step, ended in a beat
+    longest_quiet_seconds: float = 0.0  # of the spells after the first step that ended in a beat
+    longest_idle_seconds: float = 0.0  # the most that a rank was idle and not waiting in such a spell, saves aside
+    ranks: tuple[RankState, ...] = ()  # the live ranks; sent only after some quiet seconds, or if one is stopped
