@@ -16,10 +16,14 @@ def main() -> None:
     import asyncio
     import logging
 
+    from trainer_sidecar.sidecar.bulletin import Bulletin
+    from trainer_sidecar.sidecar.prober import Prober
     from trainer_sidecar.sidecar.relay import Relay
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
-    relay = Relay(os.environ[places.OPERATOR_URL_ENV], Path(places.CREDENTIALS_MOUNT))
+    bulletin = Bulletin()
+    prober = Prober(bulletin.set_unreachable)
+    relay = Relay(os.environ[places.OPERATOR_URL_ENV], Path(places.CREDENTIALS_MOUNT), bulletin, prober)
     asyncio.run(relay.run(volume / places.SIDECAR_SOCKET))
 
 

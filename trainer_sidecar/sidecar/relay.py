@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 import random
 import ssl
@@ -13,8 +12,10 @@ from pathlib import Path
 import aiohttp
 
 from trainer_sidecar.protocol import places
-from trainer_sidecar.protocol.pod import Report
+from trainer_sidecar.protocol.pod import Orders, Report
 from trainer_sidecar.protocol.wire import MAX_MESSAGE_BYTES, ProtocolError, decode, encode
+from trainer_sidecar.sidecar.bulletin import Bulletin
+from trainer_sidecar.sidecar.prober import Prober
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +26,11 @@ _LONGEST_RETRY_SECONDS = 3.0
 
 
 class Relay:
-    def __init__(self, operator_url: str, credentials: Path) -> None:
+    def __init__(self, operator_url: str, credentials: Path, bulletin: Bulletin, prober: Prober) -> None:
         self._url = operator_url + places.LINK_PATH
         self._credentials = credentials
-        self._report: bytes | None = None
-        self._report_changed = asyncio.Event()
+        self._bulletin = bulletin
+        self._prober = prober
         self._orders: bytes | None = None
         self._supervisor: asyncio.StreamWriter | None = None
 
@@ -48,13 +49,22 @@ class Relay:
         writer.close()
         if self._supervisor is writer:
             self._supervisor = None
-            if self._report:
-                with contextlib.suppress(ProtocolError):
-                    self._pass_up(encode(dataclasses.replace(decode(self._report, Report), gone=True)))
+            self._bulletin.set_gone()
 
-    def _pass_up(self, report: bytes) -> None:
-        self._report = report
-        self._report_changed.set()
+    def _pass_up(self, line: bytes) -> None:
+        try:
+            self._bulletin.set_report(decode(line, Report))
+        except ProtocolError as error:
+            log.warning("Ignored a report: %s", error)
+
+    def _take_orders(self, orders: bytes) -> None:
+        self._orders = orders
+        self._pass_down()
+        try:
+            self._prober.follow(decode(orders, Orders).probe)
+        except ProtocolError as error:
+            log.warning("Can't read the orders, so no peer is probed: %s", error)
+            self._prober.follow(())
 
     def _pass_down(self) -> None:
         if self._supervisor and self._orders:
@@ -91,15 +101,15 @@ class Relay:
             try:
                 async for message in link:
                     if message.type is aiohttp.WSMsgType.BINARY:
-                        self._orders = message.data
-                        self._pass_down()
+                        self._take_orders(message.data)
             finally:
                 sender.cancel()
+                self._prober.follow(())  # this pod may be the one that is cut off
 
     async def _send_reports(self, link: aiohttp.ClientWebSocketResponse) -> None:
         with contextlib.suppress(OSError):
             while True:
-                self._report_changed.clear()
-                if self._report:
-                    await link.send_bytes(self._report)
-                await self._report_changed.wait()
+                self._bulletin.changed.clear()
+                if report := self._bulletin.current():
+                    await link.send_bytes(encode(report))
+                await self._bulletin.changed.wait()

@@ -1,0 +1,167 @@
+"""A real relay and prober, with the test as the operator, the supervisor and the network between pods."""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+import subprocess
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Server
+
+from tests.integration.sidecar.eventually import in_a_loop, until
+from trainer_sidecar.protocol import places
+from trainer_sidecar.protocol.health import CloudNotice
+from trainer_sidecar.protocol.pod import Orders, Remark, Report
+from trainer_sidecar.protocol.wire import decode, encode
+from trainer_sidecar.sidecar.bulletin import Bulletin
+from trainer_sidecar.sidecar.prober import Prober, connect_to
+from trainer_sidecar.sidecar.relay import Relay
+from trainer_sidecar.sidecar.silence import SILENT_ROUNDS
+
+ALIVE, DEAD = "127.0.0.2", "127.0.0.3"
+
+
+@pytest.fixture(scope="module")
+def credentials(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("credentials")
+    (folder / places.TOKEN_FILE).write_text("token")
+    command = (
+        f"openssl req -x509 -newkey ed25519 -nodes -keyout key -out {places.CA_FILE}"
+        " -subj /CN=operator -addext subjectAltName=IP:127.0.0.1"
+    )
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+class Surroundings:
+    def __init__(self):
+        self.bulletin = Bulletin()
+        self.links, self.reports = [], []
+        self.silent = {DEAD}
+        self.connects = Counter()
+        self.open_connects = 0
+
+    async def serve(self, request):
+        link, reports = web.WebSocketResponse(), []
+        await link.prepare(request)
+        self.links.append(link)
+        self.reports = reports
+        async for message in link:
+            reports.append(decode(message.data, Report))
+        return link
+
+    async def connect(self, address):
+        self.connects[address] += 1
+        if address not in self.silent:
+            raise ConnectionRefusedError(111, "refused")
+        self.open_connects += 1
+        try:
+            await asyncio.Future()
+        finally:
+            self.open_connects -= 1
+
+    async def order(self, *probe):
+        await self.links[-1].send_bytes(encode(Orders("job", 0, 3, probe=probe)))
+
+    async def hear(self, condition):
+        await until(lambda: self.reports and condition(self.reports[-1]))
+        return self.reports[-1]
+
+
+@contextlib.asynccontextmanager
+async def sidecar(credentials):
+    world, app = Surroundings(), web.Application()
+    app.router.add_get(places.LINK_PATH, world.serve)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(credentials / places.CA_FILE, credentials / "key")
+    server = Server(app)
+    await server.start_server(ssl=tls)
+    prober = Prober(world.bulletin.set_unreachable, world.connect, round_seconds=0.02)
+    relay = Relay(f"https://127.0.0.1:{server.port}", credentials, world.bulletin, prober)
+    with tempfile.TemporaryDirectory(prefix="rtj-") as volume:
+        path = Path(volume, places.SIDECAR_SOCKET)
+        running = asyncio.create_task(relay.run(path))
+        await until(lambda: world.links)
+        world.orders, world.supervisor = await asyncio.open_unix_connection(path)
+        world.supervisor.write(encode(Report(store_port=1)))
+        await world.hear(lambda report: report.store_port == 1)
+        try:
+            yield world
+        finally:
+            world.supervisor.close()
+            running.cancel()
+            await server.close()
+
+
+@in_a_loop
+async def test_a_peer_is_unreachable_until_it_answers_or_is_no_longer_ordered(credentials):
+    async with sidecar(credentials) as world:
+        await world.order(ALIVE, DEAD, "localhost")
+        assert (await world.hear(lambda report: report.unreachable)).unreachable == (DEAD,)
+        assert world.connects.keys() == {ALIVE, DEAD}
+        assert world.connects[DEAD] >= SILENT_ROUNDS
+
+        world.silent.clear()
+        await world.hear(lambda report: not report.unreachable)
+
+        world.silent.add(DEAD)
+        await world.hear(lambda report: report.unreachable)
+        await world.order(ALIVE)
+        await world.hear(lambda report: not report.unreachable)
+        await until(lambda: world.open_connects == 0)
+
+
+@in_a_loop
+async def test_probes_and_their_verdicts_end_with_the_link(credentials):
+    async with sidecar(credentials) as world:
+        await world.order(DEAD)
+        await world.hear(lambda report: report.unreachable)
+
+        await world.links[0].close()
+
+        await until(lambda: len(world.links) == 2 and world.reports)
+        assert world.reports == [Report(store_port=1)]
+        assert world.open_connects == 0
+
+
+@in_a_loop
+async def test_every_report_has_the_sidecars_findings_and_not_the_trainers_claims(credentials):
+    notices = (CloudNotice("gcp/preempted", "TRUE"),)
+    ours, theirs = Remark("Ours", "of the sidecar"), Remark("Theirs", "of the supervisor")
+    async with sidecar(credentials) as world:
+        world.bulletin.set_cloud(notices, (ours,))
+        world.supervisor.write(b"not a report\n")
+        world.supervisor.write(encode(Report(store_port=2, gone=True, unreachable=(ALIVE,), warnings=(theirs,))))
+        report = await world.hear(lambda report: report.store_port == 2)
+        assert report == Report(store_port=2, cloud_notices=notices, warnings=(theirs, ours))
+
+        world.supervisor.close()
+        assert (await world.hear(lambda report: report.gone)).cloud_notices == notices
+
+
+@in_a_loop
+async def test_orders_reach_the_supervisor_as_they_came(credentials):
+    async with sidecar(credentials) as world:
+        for orders in (b'{"version":99}\n', encode(Orders("job", 0, 1)).replace(b"{", b'{"newer":1,', 1)):
+            await world.links[-1].send_bytes(orders)
+            assert await world.orders.readline() == orders
+
+
+@pytest.mark.parametrize(("family", "address"), [(socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")])
+@in_a_loop
+async def test_a_real_connect_is_refused_or_accepted(family, address):
+    with contextlib.ExitStack() as stack:
+        try:
+            peer = stack.enter_context(socket.socket(family))
+            peer.bind((address, 0))
+        except OSError:
+            pytest.skip(f"this machine has no {address}")
+        with pytest.raises(ConnectionRefusedError):
+            await connect_to(address, peer.getsockname()[1])
+        peer.listen()
+        await connect_to(address, peer.getsockname()[1])
