@@ -298,3 +298,24 @@ print(len(seen))
     assert int(python_in(cluster, "healthy", count_interruptions)) == 0
     cluster.faults.heal("node1")
     assert int(python_in(cluster, "slowed", count_interruptions)) == 0
+
+
+@pytest.mark.usefixtures("tidy")
+def test_a_sick_node_rejects_pods_and_heals(cluster: Cluster) -> None:
+    def health() -> tuple[str, str, bool]:
+        status = cluster.get("node", "node2")["status"]
+        conditions = {condition["type"] for condition in status["conditions"]}
+        return status["capacity"]["nvidia.com/gpu"], status["allocatable"]["nvidia.com/gpu"], "Sick" in conditions
+
+    on_gpu = container("main", "sleep", "infinity") | {"resources": {"limits": {"nvidia.com/gpu": 1}}}
+    cluster.faults.reject_pods("node2")
+    cluster.apply(pod("rejected", on_gpu, nodeSelector={"kubernetes.io/hostname": "node2"}))
+    wait_for(lambda: cluster.get("pod", "rejected")["status"].get("reason") == "OutOfnvidia.com/gpu", 60, "a rejection")
+
+    cluster.faults.set_condition("node2", "Sick", True)
+    cluster.faults.drop_gpus("node2")
+    assert health() == ("1", "0", True)
+
+    cluster.faults.heal("node2")
+    assert health() == ("1", "1", False)
+    start(cluster, pod("admitted", on_gpu, nodeName="node2"))

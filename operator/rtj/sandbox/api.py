@@ -42,6 +42,10 @@ class Api:
     def patch(self, path: str, body: object) -> None:
         self._request("PATCH", path, body, "application/merge-patch+json")
 
+    def patch_by_key(self, path: str, body: object) -> None:
+        """Merge lists such as conditions item by item, where `patch` replaces them."""
+        self._request("PATCH", path, body, "application/strategic-merge-patch+json")
+
     def _request(self, method: str, path: str, body: object = None, content_type: str = "application/json") -> str:
         headers = {"Authorization": f"Bearer {self._token}", "Content-Type": content_type}
         connection = http.client.HTTPSConnection(self._host, self._port, context=self._tls, timeout=30)

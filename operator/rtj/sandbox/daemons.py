@@ -1,6 +1,7 @@
 """The long-running programs of the hub or of one node."""
 
 import queue
+import signal
 import subprocess
 import threading
 from collections.abc import Callable
@@ -18,16 +19,21 @@ class Daemons:
     def __init__(self, log_prefix: str = "") -> None:
         self._log_prefix = log_prefix
         self._deaths: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
     def start(self, *command: str | Path) -> None:
         log = INNER_STATE.log(f"{self._log_prefix}{command[0]}")
-        process = spawn(*command, log=log)
+        process = self._processes[str(command[0])] = spawn(*command, log=log)
 
         def watch() -> None:
             code = process.wait()
             self._deaths.put(f"{command[0]} exited with {code}: {last_words(log)}")
 
         threading.Thread(target=watch, daemon=True).start()
+
+    def send_signal(self, program: str, number: signal.Signals) -> None:
+        if process := self._processes.get(program):
+            process.send_signal(number)
 
     def wait_for(self, condition: Callable[[], object], what: str) -> None:
         wait_until(lambda: not self._deaths.empty() or condition(), _START_TIMEOUT_SECONDS, what)

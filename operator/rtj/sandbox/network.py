@@ -7,6 +7,7 @@ from rtj.sandbox.commands import run
 from rtj.sandbox.layout import HUB_ADDRESS, HUB_MAC, Machine
 
 _SWITCH = "switch"
+_CUTS = "ip cuts"
 
 
 def create_switch(machines: Iterable[Machine]) -> None:
@@ -49,6 +50,21 @@ def unplug(machine: Machine) -> None:
     _ip(f"link set {machine.name} nomaster")
 
 
+def cut(here: str, there: str) -> None:
+    """Run on a node: drop all that it would forward between two addresses or ranges."""
+    _nft(
+        f"add table {_CUTS}",
+        f"add chain {_CUTS} forward {{ type filter hook forward priority 0; }}",
+        f"add rule {_CUTS} forward ip saddr {here} ip daddr {there} drop",
+        f"add rule {_CUTS} forward ip saddr {there} ip daddr {here} drop",
+    )
+
+
+def mend_cuts() -> None:
+    # Deleting a table that does not exist is an error.
+    _nft(f"add table {_CUTS}", f"delete table {_CUTS}")
+
+
 def _neighbour(address: str, mac: str, device: str) -> str:
     # A failed ARP lookup would tell peers at once that a node is gone. In a cloud they meet only silence.
     return f"neighbour add {address} lladdr {mac} dev {device} nud permanent"
@@ -59,6 +75,10 @@ def _become_router() -> None:
     _ip("link set lo up")
     for setting, value in (("ip_forward", 1), ("conf/all/send_redirects", 0), ("conf/default/send_redirects", 0)):
         Path("/proc/sys/net/ipv4", setting).write_text(str(value))
+
+
+def _nft(*commands: str) -> None:
+    run("nft", "; ".join(commands))
 
 
 def _ip(*commands: str) -> None:

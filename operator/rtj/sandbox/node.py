@@ -1,11 +1,12 @@
 """One node, from boot on: containerd, its images, the kubelet and kube-proxy. Only its disk outlives a power-off."""
 
 import json
+import signal
 import socket
 import sys
 from pathlib import Path
 
-from rtj.sandbox import calls, mounts, network, settings, userns
+from rtj.sandbox import calls, containers, mounts, network, settings, squatter, userns
 from rtj.sandbox.api import Api
 from rtj.sandbox.commands import run
 from rtj.sandbox.daemons import Daemons
@@ -27,6 +28,7 @@ def _prepare(machine: Machine, boot_id: str) -> None:
     # All nodes share the host's kernel, yet Kubernetes must see a reboot as one.
     mounts.bind(_write("/run/boot_id", boot_id), Path("/proc/sys/kernel/random/boot_id"))
     mounts.share_mounts()
+    settings.STATIC_PODS.mkdir()
     settings.CNI_FOLDER.mkdir()
     _write(settings.CNI_FOLDER / "pods.conflist", json.dumps(settings.pod_network(machine)))
 
@@ -44,6 +46,12 @@ def _import_new_images(machine: Machine) -> None:
             receipt.touch()
 
 
+def _mend(daemons: Daemons) -> None:
+    daemons.send_signal("kubelet", signal.SIGCONT)
+    network.mend_cuts()
+    squatter.move_out()
+
+
 def main(name: str, boot_id: str) -> None:
     userns.refuse_host_root()
     plan, daemons = Plan.read(INNER_STATE.plan), Daemons(log_prefix=f"{name}-")
@@ -54,7 +62,16 @@ def main(name: str, boot_id: str) -> None:
     _import_new_images(machine)
     calls.serve(
         INNER_STATE.node_socket(machine),
-        {"import_new_images": lambda: _import_new_images(machine), "set_speed": Throttle().set_speed},
+        {
+            "import_new_images": lambda: _import_new_images(machine),
+            "set_speed": Throttle().set_speed,
+            "cut": network.cut,
+            "hold_gpus": squatter.move_in,
+            "freeze_kubelet": lambda: daemons.send_signal("kubelet", signal.SIGSTOP),
+            "stop_containers": containers.stop,
+            "kill_for_memory": containers.kill_for_memory,
+            "mend": lambda: _mend(daemons),
+        },
     )
     # A kubelet that starts before the API server backs off for seconds.
     daemons.wait_for(Api(HUB_ADDRESS, API_PORT, INNER_STATE.pki / "ca.crt", plan.token).is_ready, "the API server")

@@ -21,6 +21,7 @@ from rtj.sandbox.layout import (
 
 CONTEXT = "rtj-sandbox"
 CNI_FOLDER = Path("/run/cni-config")
+STATIC_PODS = Path("/run/static-pods")
 CONTAINERD_SOCKET = Path("/run/containerd/containerd.sock")
 _PKI = INNER_STATE.pki
 _CLIENT_FLAGS = (
@@ -143,6 +144,7 @@ def kubelet(machine: Machine) -> dict[str, Any]:
         "clusterDNS": [HUB_ADDRESS],
         "clusterDomain": "cluster.local",
         "resolvConf": "",
+        "staticPodPath": str(STATIC_PODS),
         "volumePluginDir": "/run/volume-plugins",
         # The host's cgroups, swap and disk are not the sandbox's to manage.
         "cgroupsPerQOS": False,
