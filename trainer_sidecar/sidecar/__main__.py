@@ -17,6 +17,7 @@ def main() -> None:
     import logging
 
     from trainer_sidecar.sidecar.bulletin import Bulletin
+    from trainer_sidecar.sidecar.cloud.watch import watch_cloud
     from trainer_sidecar.sidecar.prober import Prober
     from trainer_sidecar.sidecar.relay import Relay
 
@@ -24,7 +25,11 @@ def main() -> None:
     bulletin = Bulletin()
     prober = Prober(bulletin.set_unreachable)
     relay = Relay(os.environ[places.OPERATOR_URL_ENV], Path(places.CREDENTIALS_MOUNT), bulletin, prober)
-    asyncio.run(relay.run(volume / places.SIDECAR_SOCKET))
+
+    async def serve() -> None:
+        await asyncio.gather(relay.run(volume / places.SIDECAR_SOCKET), watch_cloud(os.environ, bulletin.set_cloud))
+
+    asyncio.run(serve())
 
 
 main()
