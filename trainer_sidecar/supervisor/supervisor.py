@@ -23,6 +23,9 @@ from trainer_sidecar.supervisor.children import Children, send_signal
 from trainer_sidecar.supervisor.launchers import choose_launcher
 from trainer_sidecar.supervisor.layout import Layout
 from trainer_sidecar.supervisor.output import log
+from trainer_sidecar.supervisor.preflight.checks import Checks
+from trainer_sidecar.supervisor.preflight.gate import Gate
+from trainer_sidecar.supervisor.preflight.verdicts import ends_by_fault
 from trainer_sidecar.supervisor.program import Context
 from trainer_sidecar.supervisor.run import Run
 from trainer_sidecar.supervisor.store_port import StorePort
@@ -42,7 +45,7 @@ class Supervisor:
         self._next_pass: asyncio.TimerHandle | None = None
         self._orders: Orders | None = None
         self._run: Run | None = None
-        self._run_cleared = False
+        self._run_cleared = self._run_faulted = False
         self._earlier: Mark | None = None
         self._terminated_at: float | None = None
         self._warnings: deque[Remark] = deque(maxlen=10)
@@ -52,6 +55,7 @@ class Supervisor:
         warm_start = env.get(places.WARM_START_ENV) != "false"
         context = Context(layout, Children(), warm_start, self._reconcile_in, self._warn)
         self._launcher = choose_launcher(context, command, env)
+        self._gate = Gate(Checks(context.children, env, layout), self._reconcile_in)
         self._uplink = Uplink(layout.sidecar_socket, self._on_orders)
 
     async def run_to_end(self) -> int:
@@ -130,6 +134,8 @@ class Supervisor:
             return True
         if run.aborted_at is None and orders.attempt and orders.attempt.number == run.number:
             return True
+        if run.aborted_at is None:
+            self._run_faulted = orders.stages_done < run.stage and ends_by_fault(run.report(), orders.stop_signal)
         if orders.stages_done >= run.stage and not run.alive:
             run.close()  # training finished: what it left running is for the rest of the command
         elif not run.abort(self._launcher.program.fork_server_pid if self._launcher.program else None):
@@ -139,10 +145,14 @@ class Supervisor:
             self._reconcile_in(max(0.005, waited / 10))
             return False
         self._run_cleared = True
+        if self._run_faulted:  # only now: the sweep above would kill a check, and the old ranks held the GPUs
+            self._gate.doubt()
         return True
 
     def _follow(self, orders: Orders) -> None:
         self._launcher.follow(orders)
+        if not orders.leave and self._terminated_at is None:
+            self._gate.follow(orders.preflight, alone=self._launcher.ready_stage is not None)
         if (attempt := orders.attempt) is None:
             if unused := self._store_port.take(orders.spent_port):
                 unused.close()
@@ -158,7 +168,7 @@ class Supervisor:
         run.follow(orders.checkpointing)
         if attempt.stop or self._hold_is_over(orders):
             run.stop()
-        elif run.started_at is None and self._terminated_at is None:
+        elif run.started_at is None and self._terminated_at is None and self._gate.is_open:
             self._launcher.start(run, orders)
 
     def _hold_is_over(self, orders: Orders) -> bool:
@@ -179,6 +189,7 @@ class Supervisor:
             run=self._run.report() if self._run else None,
             earlier=self._earlier,
             warnings=tuple(self._warnings),
+            health=self._gate.health,
         )
 
     def _exit_if_over(self) -> None:

@@ -23,6 +23,7 @@ class Pod:
         install(volume)
         self._log = folder / f"{name}.log"
         self.report = Report()
+        self.reports = []
         self.orders = Orders(run_id="job", node_rank=0, nodes=1)
         path = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
         with socket.socket(socket.AF_UNIX) as listener, self._log.open("a") as log:
@@ -43,7 +44,8 @@ class Pod:
     def _listen(self):
         try:
             for line in self._connection.makefile("rb"):
-                self.report = decode(line, Report)
+                self.reports.append(decode(line, Report))
+                self.report = self.reports[-1]
         except ConnectionResetError:
             pass
 

@@ -1,0 +1,226 @@
+"""The checks before ranks start. The driver is a fake one in C, and NVRx a fake module."""
+
+import os
+import shutil
+import subprocess
+from itertools import groupby
+from pathlib import Path
+
+import pytest
+
+from tests.integration.supervisor.pod import is_alive
+from tests.waiting import wait_for
+from trainer_sidecar.protocol.health import Health, Preflight, Verdict
+from trainer_sidecar.protocol.pod import TERMINATED_EXIT_CODE
+from trainer_sidecar.supervisor.preflight import driver
+
+pytestmark = pytest.mark.skipif(driver.may_be_present({}), reason="a real driver would be checked too")
+
+CHECKING, HEALTHY, UNKNOWN, UNHEALTHY = Verdict.CHECKING, Verdict.HEALTHY, Verdict.UNKNOWN, Verdict.UNHEALTHY
+
+FAKE_NVRX = """
+import logging, os, types
+
+class GPUHealthCheck:
+    def __init__(self):
+        self.enabled = "NVRX_DISABLED" not in os.environ
+        self.pynvml = types.SimpleNamespace(
+            NVML_FI_DEV_GET_GPU_RECOVERY_ACTION=230,
+            nvmlDeviceGetCount=lambda: 2,
+            nvmlDeviceGetHandleByIndex=lambda index: index,
+            nvmlDeviceGetHandleByPciBusId=lambda bus_id: int(bus_id.split(b":")[1]),
+        )
+
+    def __call__(self):
+        gpus = map(self.pynvml.nvmlDeviceGetHandleByIndex, range(self.pynvml.nvmlDeviceGetCount()))
+        if self.enabled and 1 in gpus and "NVRX_SAYS" in os.environ:
+            logging.getLogger("nvrx").warning(os.environ["NVRX_SAYS"])
+            return False
+        return True
+"""
+
+
+@pytest.fixture(scope="session")
+def fake_driver(tmp_path_factory):
+    if not shutil.which("gcc"):
+        pytest.skip("needs gcc")
+    folder, source = tmp_path_factory.mktemp("driver"), Path(__file__).with_name("fake_driver.c")
+    subprocess.run(["gcc", "-shared", "-fPIC", "-o", folder / driver.CUDA_LIBRARY, source], check=True)
+    shutil.copy(folder / driver.CUDA_LIBRARY, folder / driver.NVML_LIBRARY)
+    return folder
+
+
+@pytest.fixture
+def start_gpu_pod(start_pod, folder, fake_driver):
+    def start(*command, faults=(), **env):
+        for name, value in dict(faults).items():
+            (folder / name).write_text(str(value))
+        return start_pod(*command, LD_LIBRARY_PATH=str(fake_driver), FAKE_DRIVER=str(folder), **env)
+
+    return start
+
+
+def verdict_of(pod):
+    wait_for(lambda: pod.report.health.verdict is not CHECKING, "a verdict")
+    return pod.report.health
+
+
+def verdicts_so_far(pod):
+    return [verdict for verdict, _ in groupby(report.health.verdict for report in pod.reports)]
+
+
+def shell(script, **settings):
+    return Preflight(command=("sh", "-c", script), **settings)
+
+
+def read_pid(path):
+    return int(wait_for(lambda: path.exists() and path.read_text(), path.name))
+
+
+def test_without_a_driver_the_verdict_is_immediate_also_after_a_fault(start_pod):
+    pod = start_pod("false")
+    assert pod.report.health.verdict is CHECKING
+
+    assert pod.train(1).failures
+    assert pod.train(2).failures
+
+    assert verdicts_so_far(pod) == [CHECKING, UNKNOWN]
+    assert "no NVML" in pod.report.health.message
+    assert all(report.run.started_at for report in pod.reports if report.run)
+
+
+def test_ranks_wait_for_the_command_which_has_the_containers_environment(start_pod, folder):
+    os.mkfifo(folder / "go")
+    pod = start_pod("true", GREETING="hello")
+    pod.order(preflight=shell("echo $GREETING from $PWD; sleep 600 & echo $! > left; cat go"))
+    pod.begin(1)
+    left_behind = read_pid(folder / "left")
+    assert (pod.report.health.verdict, pod.report.ready_stage, pod.report.run.started_at) == (CHECKING, 1, None)
+
+    (folder / "go").write_text("")
+
+    assert pod.wait_until_ranks_end().failures == ()
+    assert pod.report.health.verdict is UNKNOWN
+    wait_for(lambda: f"hello from {folder}" in pod.log, "the check's output")
+    wait_for(lambda: not is_alive(left_behind), "the end of what the check left behind")
+
+
+def test_a_failed_command_is_final_and_no_rank_starts(start_pod):
+    pod = start_pod("true")
+    pod.order(preflight=shell("seq 2000; echo link is down >&2; exit 3"))
+    health = verdict_of(pod)
+    assert health.verdict is UNHEALTHY
+    assert health.message.startswith("The preflight command `sh -c")
+    assert "exited with code 3" in health.message
+    assert health.message.endswith("2000\nlink is down")
+    assert len(health.message) <= 1000
+
+    pod.order(preflight=Preflight(enabled=False))
+    pod.begin(1)
+    assert (pod.report.health, pod.report.run.started_at) == (health, None)
+
+
+def test_a_command_that_cannot_be_run_fails(start_pod):
+    pod = start_pod("true")
+    pod.order(preflight=Preflight(command=("./no-such-check",)))
+    assert verdict_of(pod).verdict is UNHEALTHY
+    assert "can't run ./no-such-check" in pod.report.health.message
+
+
+def test_switching_the_checks_off_ends_a_running_one(start_pod, folder):
+    pod = start_pod("true")
+    pod.order(preflight=shell("sleep 600 & echo $! > pid; wait"))
+    pid = read_pid(folder / "pid")
+    pod.order(preflight=shell("exit 1", enabled=False))
+    assert verdict_of(pod) == Health(UNKNOWN, "")
+    wait_for(lambda: not is_alive(pid), "the end of the check")
+
+
+def test_only_a_fault_brings_a_recheck_and_only_once_the_old_ranks_are_gone(start_pod, folder):
+    rank = "sleep 600 & echo $! > pid$RTJ_ATTEMPT; test $RTJ_ATTEMPT != 1 && wait"
+    pod = start_pod("sh", "-c", rank)
+    pod.order(preflight=shell("echo >> checks; for pid in $(cat pid*); do ! kill -0 $pid || exit 1; done"))
+
+    def checks_before(attempt):
+        pod.begin(attempt)
+        read_pid(folder / f"pid{attempt}")
+        return len((folder / "checks").read_text())
+
+    assert checks_before(1) == 1
+    pod.wait_until_ranks_end()
+    assert checks_before(2) == 2  # after a crash
+    assert checks_before(3) == 3  # after live ranks were killed
+    pod.amend(stop=True)
+    pod.wait_until_ranks_end()
+    assert checks_before(4) == 3  # after an orderly stop
+
+    pod.order(attempt=None, leave=True)
+    assert pod.exit_code() == TERMINATED_EXIT_CODE
+    assert len((folder / "checks").read_text()) == 3
+    assert verdicts_so_far(pod)[:6] == [CHECKING, UNKNOWN] * 3
+
+
+@pytest.mark.parametrize(
+    ("faults", "verdict", "text"),
+    [
+        ({}, HEALTHY, ""),
+        ({"context": 214}, UNHEALTHY, "GPU 1 (0000:01:00.0): cuDevicePrimaryCtxRetain gave CUDA_ERROR_ECC"),
+        ({"stuck_bits": 1}, UNHEALTHY, "GPU 1 (0000:01:00.0): what was read"),
+        ({"init": 100}, UNHEALTHY, "CUDA finds 0 of the pod's 2 GPU(s)"),
+        ({"crash": 1}, UNHEALTHY, "The CUDA probe exited with code 137"),
+        ({"init": 34, "nvml_init": 9}, UNKNOWN, "no NVML"),
+        ({"mig": 1, "count": 1}, HEALTHY, ""),
+        ({"mode": 3, "context": 46}, UNKNOWN, "GPU 1 is in exclusive-process mode, and in use"),
+    ],
+)
+def test_the_cuda_probe(start_gpu_pod, faults, verdict, text):
+    pod = start_gpu_pod("true", faults=faults)
+    pod.order()
+    assert verdict_of(pod).verdict is verdict
+    assert text in pod.report.health.message
+    assert driver.CUDA_LIBRARY not in Path(f"/proc/{pod.process.pid}/maps").read_text()
+
+
+def test_an_exclusive_gpu_is_left_to_a_command_that_is_still_getting_ready(start_gpu_pod):
+    pod = start_gpu_pod("sleep", "600", faults={"mode": 3, "context": 214})
+    pod.order(prestart=True)
+    assert verdict_of(pod) == Health(UNKNOWN, "GPU 0 is in exclusive-process mode")
+
+
+def test_a_wedged_driver_times_out(start_gpu_pod):
+    pod = start_gpu_pod("true", faults={"hang": 1})
+    pod.order(preflight=Preflight(timeout_seconds=0.3))
+    assert verdict_of(pod) == Health(UNHEALTHY, "The CUDA probe timed out")
+    children = Path(f"/proc/{pod.process.pid}/task/{pod.process.pid}/children")
+    wait_for(lambda: not children.exists() or not children.read_text(), "the end of the probe")
+
+
+def test_a_gpu_that_vanished_in_a_crash_keeps_the_next_ranks_from_starting(start_gpu_pod):
+    pod = start_gpu_pod("sh", "-c", "echo 1 > count; exit 1", CUDA_VISIBLE_DEVICES="1,0")
+    assert pod.train(1).failures
+    pod.begin(2)
+    assert "CUDA finds 1 of the pod's 2 GPU(s)" in verdict_of(pod).message
+    assert verdicts_so_far(pod) == [CHECKING, HEALTHY, CHECKING, UNHEALTHY]
+    assert pod.report.run.started_at is None
+
+
+@pytest.mark.parametrize(
+    ("source", "gpus", "env", "verdict", "text"),
+    [
+        (FAKE_NVRX, 2, {"NVRX_SAYS": "needs a reset"}, UNHEALTHY, "GPUHealthCheck failed: needs a reset"),
+        (FAKE_NVRX, 1, {"NVRX_SAYS": "needs a reset", "CUDA_VISIBLE_DEVICES": "0"}, HEALTHY, ""),
+        (FAKE_NVRX, 2, {"NVRX_SAYS": "NVML Error: Insufficient Permissions"}, UNKNOWN, "Insufficient"),
+        (FAKE_NVRX, 2, {"NVRX_DISABLED": "1"}, UNKNOWN, "GPUHealthCheck could not run"),
+        ("import not_installed", 2, {}, UNKNOWN, "No module named 'not_installed'"),
+    ],
+    ids=["sick", "sick but another pod's", "not allowed", "disabled", "broken"],
+)
+def test_nvrx(start_gpu_pod, folder, source, gpus, env, verdict, text):
+    package = folder / "site/nvidia_resiliency_ext"
+    (package / "shared_utils").mkdir(parents=True)
+    (package / "__init__.py").touch()
+    (package / "shared_utils/health_check.py").write_text(source)
+    pod = start_gpu_pod("true", faults={"count": gpus}, PYTHONPATH=str(package.parent), **env)
+    pod.order()
+    assert verdict_of(pod).verdict is verdict
+    assert text in pod.report.health.message

@@ -1,0 +1,52 @@
+import pytest
+
+from trainer_sidecar.protocol.health import Verdict
+from trainer_sidecar.protocol.pod import Failure, Run
+from trainer_sidecar.supervisor.preflight.findings import CudaFindings, Gpu
+from trainer_sidecar.supervisor.preflight.verdicts import ends_by_fault, of_cuda
+
+HEALTHY, UNKNOWN, UNHEALTHY = Verdict.HEALTHY, Verdict.UNKNOWN, Verdict.UNHEALTHY
+ONE = (Gpu(),)
+CHOSEN, GIVEN = "CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"
+
+CASES = {
+    "all is well": (CudaFindings(0, gpus=ONE, nvml_gpus=1), {GIVEN: "GPU-a,GPU-a"}, HEALTHY),
+    "no NVML": (CudaFindings(0, gpus=ONE), {}, UNKNOWN),
+    "no libcuda": (CudaFindings(nvml_gpus=8), {}, UNKNOWN),
+    "a stub hides the real libcuda": (CudaFindings(34, nvml_gpus=8), {}, UNKNOWN),
+    "a compat libcuda does not fit": (CudaFindings(803, nvml_gpus=8), {}, UNKNOWN),
+    "a compat libcuda and no GPU": (CudaFindings(999), {GIVEN: "all"}, UNKNOWN),
+    "a driver and no GPU": (CudaFindings(100, nvml_gpus=0), {GIVEN: "none"}, UNKNOWN),
+    "all are hidden": (CudaFindings(100, nvml_gpus=8), {CHOSEN: "", GIVEN: "GPU-a"}, UNKNOWN),
+    "some are hidden": (CudaFindings(0, gpus=ONE, nvml_gpus=8), {CHOSEN: "3"}, HEALTHY),
+    "more are chosen than given": (CudaFindings(0, gpus=ONE, nvml_gpus=1), {CHOSEN: "0,1,2,3"}, HEALTHY),
+    "the chosen one is gone": (CudaFindings(100, nvml_gpus=1), {CHOSEN: "0"}, UNHEALTHY),
+    "NVML has more": (CudaFindings(0, gpus=ONE, nvml_gpus=2), {}, UNHEALTHY),
+    "the pod was given more": (CudaFindings(0, gpus=ONE, nvml_gpus=1), {GIVEN: "GPU-a,GPU-b"}, UNHEALTHY),
+    "only the device files are left": (CudaFindings(999, device_files=True), {}, UNHEALTHY),
+    "the fabric is not ready": (CudaFindings(802, nvml_gpus=8), {}, UNHEALTHY),
+    "one MIG instance shows": (CudaFindings(0, gpus=ONE, nvml_gpus=2, mig=True), {GIVEN: "MIG-a,MIG-b"}, HEALTHY),
+    "the MIG instance is gone": (CudaFindings(100, nvml_gpus=1, mig=True), {GIVEN: "MIG-a"}, UNHEALTHY),
+    "no MIG instance was given": (CudaFindings(100, nvml_gpus=1, mig=True), {}, UNKNOWN),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_missing_gpu_is_told_from_one_that_never_was_there(case):
+    findings, env, verdict = CASES[case]
+    health = of_cuda(findings, env, seen_before=0)
+    assert health.verdict is verdict
+    assert bool(health.message) == (verdict is not HEALTHY)
+
+
+def test_whatever_hides_a_gpu_that_worked_before_is_the_nodes_fault():
+    assert of_cuda(CudaFindings(803), {CHOSEN: "3"}, seen_before=1).verdict is UNHEALTHY
+
+
+@pytest.mark.parametrize(
+    ("alive", "stopping", "exit_code", "fault"),
+    [(0, False, 0, False), (1, False, 0, True), (0, False, 1, True), (0, True, 143, False), (0, True, 1, True)],
+)
+def test_which_endings_are_faults(alive, stopping, exit_code, fault):
+    failures = (Failure(0, exit_code, 0.0),) if exit_code else ()
+    assert ends_by_fault(Run(1, alive=alive, stopping=stopping, failures=failures), "SIGUSR1") is fault

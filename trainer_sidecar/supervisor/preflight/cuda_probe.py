@@ -1,0 +1,113 @@
+"""Writes to every visible GPU and reads back, through the driver's C API: importing torch would take seconds."""
+
+from __future__ import annotations
+
+import array
+import ctypes
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from dataclasses import replace
+from pathlib import Path
+
+from trainer_sidecar.protocol.wire import encode
+from trainer_sidecar.supervisor.preflight import driver
+from trainer_sidecar.supervisor.preflight.findings import CudaFindings, Gpu
+
+_WORDS = 256 * 1024
+_PATTERNS = (0x5A5AA5A5, 0xA5A55A5A)  # between them, each bit is both set and cleared
+_COMPUTE_MODE_ATTRIBUTE = 20
+_EXCLUSIVE_PROCESS = 3
+_DEVICE_UNAVAILABLE = 46
+_NVML_NO_PERMISSION = 4
+
+
+class _CudaError(Exception):
+    def __init__(self, message: str, code: int = 0) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class _Cuda:
+    def __init__(self) -> None:
+        self._library = ctypes.CDLL(driver.CUDA_LIBRARY)
+
+    def __call__(self, function: str, *arguments: object) -> None:
+        if code := self._library[function](*arguments):
+            name = c_char_p()
+            self._library.cuGetErrorName(code, byref(name))
+            raise _CudaError(f"{function} gave {(name.value or b'an error').decode()} ({code})", code)
+
+
+def main() -> None:
+    result, sharing = sys.argv[1:]
+    nvml_gpus, mig = _ask_nvml()
+    findings = replace(
+        _ask_cuda(alone=sharing == "alone"), nvml_gpus=nvml_gpus, mig=mig, device_files=driver.has_device_files()
+    )
+    Path(result).write_bytes(encode(findings))
+
+
+def _ask_nvml() -> tuple[int | None, bool]:
+    try:
+        nvml = ctypes.CDLL(driver.NVML_LIBRARY)
+    except OSError:
+        return None, False
+    count = c_uint()
+    if nvml.nvmlInit_v2() or nvml.nvmlDeviceGetCount_v2(byref(count)):
+        return None, False
+    usable, mig = 0, False
+    for index in range(count.value):
+        handle, mode, pending = c_void_p(), c_uint(), c_uint()
+        code = nvml.nvmlDeviceGetHandleByIndex_v2(index, byref(handle))
+        usable += code != _NVML_NO_PERMISSION
+        if code == 0 and nvml.nvmlDeviceGetMigMode(handle, byref(mode), byref(pending)) == 0:
+            mig |= mode.value == 1
+    return usable, mig
+
+
+def _ask_cuda(*, alone: bool) -> CudaFindings:
+    try:
+        cuda = _Cuda()
+    except OSError:
+        return CudaFindings()
+    count = c_int()
+    try:
+        cuda("cuInit", 0)
+        cuda("cuDeviceGetCount", byref(count))
+    except _CudaError as error:
+        return CudaFindings(error.code, str(error))
+    with ThreadPoolExecutor(max(1, count.value)) as threads:
+        gpus = threads.map(lambda index: _probe(cuda, index, alone=alone), range(count.value))
+        return CudaFindings(init_code=0, gpus=tuple(gpus))
+
+
+def _probe(cuda: _Cuda, index: int, *, alone: bool) -> Gpu:
+    device, mode, bus_id = c_int(), c_int(), ctypes.create_string_buffer(32)
+    try:
+        cuda("cuDeviceGet", byref(device), index)
+        cuda("cuDeviceGetPCIBusId", bus_id, len(bus_id), device)
+        cuda("cuDeviceGetAttribute", byref(mode), _COMPUTE_MODE_ATTRIBUTE, device)
+        if mode.value == _EXCLUSIVE_PROCESS and not alone:
+            # A context of ours would fail the fork server's canary, or the command's preamble.
+            return Gpu(bus_id.value.decode(), skipped="is in exclusive-process mode")
+        _write_and_read(cuda, device)
+    except _CudaError as error:
+        if mode.value == _EXCLUSIVE_PROCESS and error.code == _DEVICE_UNAVAILABLE:
+            return Gpu(bus_id.value.decode(), skipped="is in exclusive-process mode, and in use")
+        return Gpu(bus_id.value.decode(), error=str(error))
+    return Gpu(bus_id.value.decode())
+
+
+def _write_and_read(cuda: _Cuda, device: c_int) -> None:
+    """The context and the memory go when the process does, which the supervisor waits for."""
+    context, memory, copy = c_void_p(), c_uint64(), (c_uint * _WORDS)()
+    size = c_size_t(ctypes.sizeof(copy))
+    cuda("cuDevicePrimaryCtxRetain", byref(context), device)
+    cuda("cuCtxSetCurrent", context)
+    cuda("cuMemAlloc_v2", byref(memory), size)
+    for pattern in _PATTERNS:
+        cuda("cuMemsetD32_v2", memory, c_uint(pattern), c_size_t(_WORDS))
+        cuda("cuMemcpyDtoH_v2", copy, memory, size)
+        if bytes(copy) != array.array("I", [pattern]).tobytes() * _WORDS:
+            raise _CudaError("what was read from its memory is not what was written")

@@ -1,0 +1,90 @@
+"""When to check, and what the findings mean. Pure.
+
+UNHEALTHY costs the pod and blames its node, so what another node would not mend is only UNKNOWN.
+"""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Mapping, Sequence
+
+from trainer_sidecar.protocol import pod
+from trainer_sidecar.protocol.health import Health, Verdict
+from trainer_sidecar.supervisor.preflight.findings import CudaFindings, NvrxFindings
+
+PASSED = Health(Verdict.HEALTHY)
+NO_DRIVER = Health(Verdict.UNKNOWN, "no NVIDIA driver, and so no NVML")
+
+_MAX_MESSAGE = 1000
+_MAX_REASON = 200
+_WRONG_LIBCUDA = (34, 35, 803, 804)  # a stub, or a copy that does not fit the kernel's driver
+
+
+def ends_by_fault(run: pod.Run, stop_signal: str) -> bool:
+    """Say whether a run that is ended in this state leaves its GPUs in doubt."""
+    orderly = (128 + signal.SIGTERM, 128 + signal.Signals[stop_signal]) if run.stopping else ()
+    if any(failure.exit_code not in orderly for failure in run.failures):
+        return True
+    return run.alive > 0
+
+
+def unhealthy(what: str, output: str = "") -> Health:
+    what, output = what[:_MAX_REASON], output.strip()
+    room = _MAX_MESSAGE - len(what) - 2
+    return Health(Verdict.UNHEALTHY, f"{what}: {output[-room:]}" if output else what)
+
+
+def unknown(reason: str) -> Health:
+    return Health(Verdict.UNKNOWN, reason[:_MAX_REASON])
+
+
+def overall(parts: Sequence[Health]) -> Health:
+    if failed := [part for part in parts if part.verdict is Verdict.UNHEALTHY]:
+        return failed[0]
+    doubts = [part.message for part in parts if part.verdict is Verdict.UNKNOWN]
+    return Health(Verdict.UNKNOWN, "; ".join(doubts)) if doubts else PASSED
+
+
+def of_nvrx(findings: NvrxFindings) -> Health:
+    if findings.error:
+        return unhealthy("NVRx's GPUHealthCheck failed", findings.error)
+    return unknown(f"NVRx's GPUHealthCheck could not run: {findings.skipped}") if findings.skipped else PASSED
+
+
+def of_cuda(findings: CudaFindings, env: Mapping[str, str], seen_before: int) -> Health:
+    """`seen_before` is the number of GPUs that the pod's last check found."""
+    if problems := _cuda_problems(findings, env, seen_before):
+        return unhealthy("The CUDA probe failed", "; ".join(problems))
+    doubts = [f"GPU {index} {gpu.skipped}" for index, gpu in enumerate(findings.gpus) if gpu.skipped][:1]
+    if findings.init_code is None:
+        doubts.append("no libcuda")
+    elif not findings.gpus:
+        doubts.append(f"no GPU is visible ({findings.init_error})" if findings.init_error else "no GPU is visible")
+    if findings.nvml_gpus is None:
+        doubts.append("no NVML")
+    return unknown("; ".join(doubts)) if doubts else PASSED
+
+
+def _cuda_problems(findings: CudaFindings, env: Mapping[str, str], seen_before: int) -> list[str]:
+    problems = [f"GPU {index} ({gpu.bus_id}): {gpu.error}" for index, gpu in enumerate(findings.gpus) if gpu.error]
+    expected = max(seen_before, _gpus_given(findings, env))
+    if len(findings.gpus) < expected:
+        problems.append(f"CUDA finds {len(findings.gpus)} of the pod's {expected} GPU(s)")
+        problems += [findings.init_error] if findings.init_error else []
+    return problems
+
+
+def _gpus_given(findings: CudaFindings, env: Mapping[str, str]) -> int:
+    """Return how many GPUs CUDA must find at least, by the word of others."""
+    if findings.init_code is None or findings.init_code in _WRONG_LIBCUDA:
+        return 0
+    named = set(env.get("NVIDIA_VISIBLE_DEVICES", "").split(","))
+    if findings.mig or any(name.startswith("MIG-") for name in named):
+        given = int(any(name.startswith("MIG-") for name in named))  # CUDA may show just one of several instances
+    else:
+        listed = int(findings.device_files) if findings.nvml_gpus is None else findings.nvml_gpus
+        given = max(listed, sum(name.startswith("GPU-") for name in named))
+    if (chosen := env.get("CUDA_VISIBLE_DEVICES")) is None:
+        return given
+    # Any other choice may name GPUs that never were there, which CUDA takes as hiding all that follow.
+    return min(given, 1) if chosen.split(",")[0] == "0" else 0
