@@ -28,6 +28,8 @@ from trainer_sidecar.callback.workers import Shield
 from trainer_sidecar.checkpoint.packing import Stateful
 from trainer_sidecar.checkpoint.team import Team, has_process_group, world_size
 from trainer_sidecar.protocol.rank import STOPPED_EXIT_CODE, Left, SaveSettings, Stepped, Stopped, Stopping
+from trainer_sidecar.vitals.probe import probe
+from trainer_sidecar.vitals.sheet import Phase
 
 
 class Training:
@@ -68,6 +70,7 @@ class Training:
         self._agreement: Agreement | None = None
         self._loop: Generator[Any, None, None] | None = None  # until it has run to its end
         self._requests = 0
+        self._loop_phase = Phase.STARTING
         self._is_in_step = self._optimizer_stepped = self._save_is_asked = self._is_stopping = False
         self._said_stopping = threading.Lock()
         self._last_save = 0.0
@@ -78,6 +81,7 @@ class Training:
         self._was_entered = self._is_open = True
         self._pid = os.getpid()
         atexit.register(self._close)  # for a script that never leaves the block
+        probe.begin_training()
         try:
             self._listen()
             if has_process_group() or settings.launched_world_size(os.environ) == 1:
@@ -174,13 +178,19 @@ class Training:
             atexit.unregister(self._close)
             self._is_open = False
             self._leave_loop()
+            probe.enter(Phase.ENDING)
             self._cleanup.close()
 
     def _run(self, progress: Progress, steps: int) -> Iterator[Any]:
         self._leave_loop()
         self._loop = loop = self._steps(progress, steps)
+        probe.enter(self._loop_phase)
         # Through this outer generator, which the script alone holds, a `break` closes the loop at once.
-        yield from loop
+        try:
+            yield from loop
+        finally:
+            if self._loop is loop:
+                probe.enter(Phase.ENDING)
         if self._loop is loop:
             self._loop = None
 
@@ -216,6 +226,8 @@ class Training:
     def _finish_step(self, progress: Progress, began: float) -> float:
         seconds = time.monotonic() - began
         progress.finish_step()
+        probe.finish_step()
+        self._loop_phase = Phase.STEPPING
         self._reporter.send(Stepped(progress.step, seconds))
         return seconds
 
@@ -253,7 +265,8 @@ class Training:
             self._say_stopping()
             self._agreement.close()
         if progress.step != progress.saved_step or even_if_saved:
-            progress.save(self._settings.keep, at_loop_end)
+            with probe.saving():
+                progress.save(self._settings.keep, at_loop_end)
             self._last_save = time.monotonic()
         if self._team.agree(lambda: stop or self._is_signalled, any):
             self._say_stopping()

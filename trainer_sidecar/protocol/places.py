@@ -23,6 +23,8 @@ WARM_START_ENV = "RTJ_WARM_START"
 # For the start-up hook.
 HANDOFF_ENV = "RTJ_HANDOFF"  # set where a call of torchrun is to be handed to the supervisor
 SIGNAL_PIPE_ENV = "RTJ_SIGNAL_PIPE"
+PULSE_ENV = "RTJ_PULSE"  # how the paths of the files with a rank's signs of life begin
+PULSE_TAKEN_ENV = "RTJ_PULSE_TAKEN"  # set below a process that keeps such files
 
 # For the ranks. Outside Kubernetes, users may set the last four themselves.
 SUPERVISOR_SOCKET_ENV = "RTJ_SUPERVISOR_SOCKET"

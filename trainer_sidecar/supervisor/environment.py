@@ -30,7 +30,8 @@ def common_to_ranks(env: Mapping[str, str], layout: Layout, nproc: int) -> dict[
     if nproc > 1:
         defaults["OMP_NUM_THREADS"] = "1"
     common = {**defaults, **with_library(env, layout)}
-    common.pop(places.HANDOFF_ENV, None)
+    for name in (places.HANDOFF_ENV, places.PULSE_ENV, places.PULSE_TAKEN_ENV):  # the caller of torchrun had these
+        common.pop(name, None)
     return common
 
 

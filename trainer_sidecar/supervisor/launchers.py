@@ -130,7 +130,7 @@ class CommandLauncher:
         run.free_store_port()  # the command's own rank 0 hosts the store
         process = run.add(orders.node_rank, 2)
         self._as_rank = run, process
-        values = {**environment.of_command(orders, self._nproc), places.SIGNAL_PIPE_ENV: str(process.signals.path)}
+        values = {**environment.of_command(orders, self._nproc), **process.env}
         process.pid = self._spawn(values, process.stderr)
 
     def hand_off(self, channel: Channel, call: messages.Handoff) -> None:

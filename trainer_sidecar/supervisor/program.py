@@ -8,7 +8,6 @@ import socket
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from trainer_sidecar.protocol import places
 from trainer_sidecar.protocol.pod import Orders
 from trainer_sidecar.supervisor import environment, messages
 from trainer_sidecar.supervisor.children import Children
@@ -64,7 +63,7 @@ class Program:
         for local_rank in range(self._call.nproc):
             values = environment.of_rank(orders, local_rank, self._call.nproc, self._call.role, self._context.layout)
             process = run.add(int(values["RANK"]), self._stderr)
-            values[places.SIGNAL_PIPE_ENV] = str(process.signals.path)
+            values.update(process.env)
             argv = [
                 environment.expand(word, values).replace("${local_rank}", str(local_rank)) for word in self._call.argv
             ]

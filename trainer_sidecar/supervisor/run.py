@@ -7,15 +7,17 @@ import signal
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from trainer_sidecar.protocol import pod, rank
+from trainer_sidecar.protocol import places, pod, rank
 from trainer_sidecar.supervisor import process_tree
 from trainer_sidecar.supervisor.channel import Channel
 from trainer_sidecar.supervisor.children import send_signal
+from trainer_sidecar.supervisor.oom import oom_kills
 from trainer_sidecar.supervisor.output import Tee, log
 from trainer_sidecar.supervisor.progress import ProgressTracker
+from trainer_sidecar.supervisor.pulse.monitor import Monitor
 from trainer_sidecar.supervisor.signal_pipe import SignalPipe
 from trainer_sidecar.supervisor.store_port import listen_on
 
@@ -29,6 +31,7 @@ class RankProcess:
     signals: SignalPipe
     pid: int | None = None  # a fork is answered a moment later
     signalled: bool = False
+    env: dict[str, str] = field(default_factory=dict)  # tells its start-up hook where to report
 
 
 class Run:
@@ -57,6 +60,8 @@ class Run:
         self._failures: list[pod.Failure] = []
         self._fatal: pod.Remark | None = None
         self._progress = ProgressTracker()
+        self._monitor: Monitor | None = None
+        self._earlier_oom_kills: int | None = None
         self._save_request = orders.checkpointing.request
         self._save_settings = rank.SaveSettings(orders.checkpointing.interval_seconds, orders.checkpointing.keep)
 
@@ -79,6 +84,7 @@ class Run:
             failures=tuple(self._failures),
             fatal=self._fatal,
             progress=self._progress.snapshot(),
+            pulse=self._monitor.pulse(is_live=self.aborted_at is None) if self._monitor else None,
         )
 
     # Starting.
@@ -93,13 +99,18 @@ class Run:
 
     def begin(self) -> None:
         self.started_at = time.time()
+        self._monitor = Monitor(self._runtime / "pulse" / str(time.monotonic_ns()))
+        self._earlier_oom_kills = oom_kills()
         self._bystanders = {process.identity for process in process_tree.below(process_tree.scan(), os.getpid())}
 
     def add(self, rank_number: int, stderr: int) -> RankProcess:
         pipe = SignalPipe(self._runtime / f"signals-{rank_number}", lambda number: self._saw(rank_number, number))
         self._ranks += 1
-        self._alive.append(RankProcess(rank_number, Tee(stderr), pipe))
-        return self._alive[-1]
+        process = RankProcess(rank_number, Tee(stderr), pipe)
+        assert self._monitor
+        process.env = {places.SIGNAL_PIPE_ENV: str(pipe.path), places.PULSE_ENV: self._monitor.add(process)}
+        self._alive.append(process)
+        return process
 
     def hosts_store(self, pid: int | None) -> None:
         self._store_pid = pid
@@ -110,7 +121,7 @@ class Run:
         """The command turned out to be a launcher: it outlives the attempt, whose real ranks are yet to start."""
         self._alive.remove(process)
         process.signals.close()
-        self.started_at, self._ranks = None, 0
+        self.started_at, self._ranks, self._monitor = None, 0, None
 
     # Listening.
 
@@ -148,11 +159,18 @@ class Run:
         self._in_training.pop(process.pid or 0, None)
         if code == 0 and process.rank in self._in_training.values():
             code = 1  # a wrapper, such as `| tee`, hid the failure of the rank below it
-        if code and self.aborted_at is None and process.rank not in self._stopped_ranks:
+        failed = bool(code) and self.aborted_at is None and process.rank not in self._stopped_ranks
+        if self._monitor and self.aborted_at is None:
+            self._monitor.exited(process, failed)
+        if failed:
             log(f"rank {process.rank} exited with code {code}")
             if len(self._failures) < _MAX_FAILURES:
-                self._failures.append(pod.Failure(process.rank, code, now, process.stderr.tail()))
+                self._failures.append(pod.Failure(process.rank, code, now, process.stderr.tail(), self._ran_out(code)))
         self._on_change()
+
+    def _ran_out(self, code: int) -> bool:
+        earlier = self._earlier_oom_kills
+        return code == 128 + signal.SIGKILL and earlier is not None and (oom_kills() or 0) > earlier
 
     def _saw(self, rank_number: int, signal_number: int) -> None:
         # A rank that goes down after a failure may well signal itself.

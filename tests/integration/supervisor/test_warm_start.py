@@ -24,7 +24,7 @@ facts = dict(
     argv=sys.argv, path=sys.path[0], name=__name__, file=__file__, package=__package__, main=__main__.late is late,
     globals=sorted(globals()), cmdline=open("/proc/self/cmdline").read().strip("\\0").split("\\0")[1:],
     sigchld=str(signal.getsignal(signal.SIGCHLD)), threads=torch.get_num_threads(),
-    files=len(os.listdir("/proc/self/fd")) - ("RTJ_ATTEMPT" in os.environ),  # less the pipe for signals
+    files=len(os.listdir("/proc/self/fd")) - 3 * ("RTJ_ATTEMPT" in os.environ),  # less one for signals, two for pulse
 )
 draws = [random.random(), numpy.random.rand(), torch.rand(1).item()]
 unclosed = open("out.json", "w")

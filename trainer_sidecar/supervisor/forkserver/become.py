@@ -19,6 +19,7 @@ from trainer_sidecar.supervisor.command_line import PythonCall, parse_python
 from trainer_sidecar.supervisor.forkserver.guard import watch_environment
 from trainer_sidecar.supervisor.forkserver.preload import script_folder
 from trainer_sidecar.supervisor.hooks.rtj_startup import report_signals
+from trainer_sidecar.vitals.probe import probe
 
 
 def become_rank(
@@ -53,7 +54,8 @@ def become_rank(
             os.chdir(cwd)
             os.execvpe(request.argv[0], list(request.argv), {**first_env, **request.env})
 
-    watch_environment(reads, start_again_cold)
+    probe.watch_torch()
+    watch_environment(reads, start_again_cold, probe.note_import)
     _run(call)
 
 

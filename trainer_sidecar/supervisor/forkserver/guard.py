@@ -17,8 +17,13 @@ _READ_NATIVELY = {
 }
 
 
-def watch_environment(reads: Mapping[str, set[str]], on_too_late: Callable[[str], None]) -> None:
-    """Watch until the script has imported each preloaded library, after which a fresh process is no different."""
+def watch_environment(
+    reads: Mapping[str, set[str]], on_too_late: Callable[[str], None], on_torch: Callable[[], None]
+) -> None:
+    """Watch until the script has imported each preloaded library, after which a fresh process is no different.
+
+    `on_torch` is called where a fresh process would import torch.
+    """
     waiting = dict(reads)
     real_import, real_putenv, real_unsetenv = builtins.__import__, os.putenv, os.unsetenv
 
@@ -46,6 +51,8 @@ def watch_environment(reads: Mapping[str, set[str]], on_too_late: Callable[[str]
             for library in [library for library in waiting if f"{name}.".startswith(f"{library}.")]:
                 del waiting[library]
                 waiting.pop("numpy", None)  # each of the others imports it
+                if library == "torch":
+                    on_torch()
             if not waiting:
                 stand_down()
         return real_import(name, globals, locals, fromlist, level)

@@ -9,6 +9,7 @@ from typing import Any
 
 from trainer_sidecar.protocol import places
 from trainer_sidecar.supervisor import messages
+from trainer_sidecar.vitals.probe import probe
 
 
 def take_over(launcher_api: Any) -> None:
@@ -29,6 +30,7 @@ def take_over(launcher_api: Any) -> None:
 
 
 def _hand_off(call: messages.Handoff) -> None:
+    probe.close()  # this process is no rank after all
     sys.stdout.flush()
     sys.stderr.flush()
     with socket.socket(socket.AF_UNIX) as connection:

@@ -1,0 +1,183 @@
+"""The judgements behind a pod's pulse."""
+
+import os
+import signal
+import subprocess
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from tests.waiting import wait_for
+from trainer_sidecar.protocol.pulse import Activity, Pulse, RankState, Sequence
+from trainer_sidecar.protocol.wire import MAX_MESSAGE_BYTES, encode
+from trainer_sidecar.supervisor.pulse import monitor, procfs
+from trainer_sidecar.supervisor.pulse.effort import ThreadUsage, Usage, did_work
+from trainer_sidecar.supervisor.pulse.rhythm import Rhythm
+from trainer_sidecar.supervisor.pulse.roster import Member, activity_of, ranks_among, steps_of
+from trainer_sidecar.supervisor.pulse.suspects import shortlist
+from trainer_sidecar.supervisor.pulse.watch import Watch
+from trainer_sidecar.vitals.sheet import Phase, SharedSheet, Sheet, Standing
+
+
+def hear(step_times, until, other_beats=()):
+    rhythm = Rhythm()
+    for now in range(1, until + 1):
+        steps = [time for time in step_times if time <= now]
+        beat_at = max([0, *steps, *(time for time in other_beats if time <= now)])
+        rhythm.advance(now, 1.0, beat_at, len(steps), max(steps, default=0), begun=bool(steps))
+    return rhythm
+
+
+def test_quick_steps_and_a_slow_start_are_no_quiet_spells():
+    rhythm = hear([60 + number / 10 for number in range(100)], until=80)
+    assert (rhythm.pauses, rhythm.quiet) == (0, pytest.approx(10.1))
+    assert rhythm.longest_quiet <= 1
+
+
+def test_a_pause_is_learned_when_it_ends():
+    steps = [number / 10 for number in range(1, 53)] + [35.2 + number / 10 for number in range(50)]
+    assert hear(steps, until=35).pauses == 0
+    rhythm = hear(steps, until=40)
+    assert (rhythm.pauses, rhythm.longest_quiet) == (1, pytest.approx(30))
+
+
+def test_long_steps_are_no_pauses_even_if_their_collectives_come_in_bursts():
+    rhythm = hear(range(20, 201, 20), until=200, other_beats=[time for time in range(200) if time % 20 > 14])
+    assert (rhythm.pauses, rhythm.longest_quiet) == (0, 15)
+
+
+def test_idleness_is_learned_only_from_a_spell_that_ended():
+    rhythm = hear([1, 2, 3], until=20)
+    rhythm.note_idle(15)
+    assert rhythm.longest_idle == 0
+    rhythm.advance(21, 1.0, 20.5, 4, 20.5, begun=True)
+    assert rhythm.longest_idle == 15
+
+
+ASLEEP = ThreadUsage(cpu_seconds=5, queued_seconds=5, wakes=100)
+
+
+def usage(main=ASLEEP, other=ASLEEP, **counters):
+    return {1: Usage({1: main, 2: other}, **counters)}
+
+
+@pytest.mark.parametrize(
+    ("after", "worked"),
+    [
+        (usage(), False),
+        (usage(ThreadUsage(5.001, 5.05, 102), ThreadUsage(5.001, 5, 102), io_bytes=80), False),
+        (usage(ThreadUsage(5.1, 5, 101)), True),
+        (usage(ThreadUsage(5.005, 5.9, 101, "R")), True),
+        (usage(other=ThreadUsage(5.001, 5, 110)), True),
+        (usage(other=replace(ASLEEP, state="D")), True),
+        (usage(io_bytes=5000), True),
+        (usage(children_cpu_seconds=0.1), True),
+        ({**usage(), 3: Usage({3: ASLEEP})}, True),
+    ],
+    ids=["asleep", "ticks", "computes", "starved", "wakes often", "on the disk", "writes", "reaps", "starts a child"],
+)
+def test_what_counts_as_work(after, worked):
+    assert did_work(usage(), after, 1.0, None) == worked
+
+
+def test_waiting_for_the_gil_is_no_work_but_computing_with_it_is():
+    assert not did_work(usage(), usage(other=ThreadUsage(5.005, 5, 300)), 1.0, gil_held_in=1)
+    assert did_work(usage(), usage(other=ThreadUsage(5.5, 5, 101)), 1.0, gil_held_in=1)
+
+
+def test_nothing_is_idle_on_a_kernel_without_counters():
+    assert did_work(usage(ThreadUsage()), usage(ThreadUsage()), 1.0, None)
+
+
+def member(pid, standing=Standing.JOINED, alive=True, **sheet):
+    return Member(0, pid, 0, "", Sheet(standing=standing, **{"born_at": pid, "sampled_at": 50, **sheet}), alive)
+
+
+def test_launchers_and_helpers_are_not_ranks():
+    launcher, helper = member(1, Standing.IMPORTED, rank=7), member(4, rank=1)
+    assert ranks_among([launcher]) == [launcher]
+    assert [each.pid for each in ranks_among([launcher, helper, member(2), member(3, rank=1)])] == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("members", "activity"),
+    [
+        ([member(1, advances=4)], Activity.STARTING),
+        ([member(1, advances=5)], Activity.STEPPING),
+        ([member(1, advances=9, phase=Phase.STARTING)], Activity.STARTING),
+        ([member(1, phase=Phase.ENDING), member(2, rank=1, phase=Phase.SAVING)], Activity.SAVING),
+        ([member(1, steps=3), member(2, rank=1, alive=False)], Activity.ENDING),
+        ([member(1, steps=3), member(2, alive=False)], Activity.STEPPING),
+        ([member(1, Standing.IMPORTED, alive=False)], Activity.STARTING),
+        ([member(1, rank=1, steps=3, alive=False), member(60, Standing.IMPORTED)], Activity.STARTING),
+    ],
+    ids=["barriers", "a loop", "restoring", "saving", "a rank exits", "a helper exits", "a preamble", "a next script"],
+)
+def test_the_pods_activity(members, activity):
+    assert activity_of(members) == activity
+
+
+def test_a_later_script_adds_to_its_ranks_steps():
+    assert steps_of([member(1, steps=3, alive=False), member(60, steps=2), member(61, rank=1, steps=4)]) == 5
+
+
+def test_a_large_pod_fits_a_message_and_keeps_its_culprits():
+    sequences = tuple(Sequence(f"nccl:{number:048}@0", 10**9, 10**9, 10**9) for number in range(64))
+    ranks = [RankState(rank, 0, 1, False, sequences, "é" * 1500) for rank in range(1024)]
+    ranks[500] = replace(ranks[500], waiting=True)
+    ranks[900] = replace(ranks[900], idle_seconds=30)
+    ranks[1000] = replace(ranks[1000], stopped_seconds=5, stack="")
+
+    kept = shortlist(ranks)
+
+    assert len(encode(Pulse(ranks=kept))) < MAX_MESSAGE_BYTES / 2
+    assert {500, 900, 1000} <= {state.rank for state in kept}
+    assert [state.rank for state in kept if state.stack] == [0, 900]
+
+
+def test_if_all_wait_the_ranks_furthest_behind_keep_their_stacks():
+    ranks = [RankState(rank, 0, 9, True, (Sequence("g", n, n, 0),), "stack") for rank, n in enumerate([9, 7, 9, 8])]
+    assert [state.rank for state in shortlist(ranks) if state.stack] == [1, 3]
+
+
+@pytest.fixture
+def sleeper():
+    with subprocess.Popen(["sleep", "600"]) as process:
+        yield process.pid
+        process.kill()
+
+
+def stop(pid):
+    os.kill(pid, signal.SIGSTOP)
+    os.waitpid(pid, os.WUNTRACED)
+
+
+def test_a_process_that_ran_between_two_stops_was_not_stopped_throughout(sleeper):
+    watch = Watch(sleeper)
+    stop(sleeper)
+    wait_for(lambda: watch.look(procfs.life_of(sleeper), 0, 1.0) or watch.stopped_seconds == 3)
+
+    os.kill(sleeper, signal.SIGCONT)
+    stop(sleeper)
+    watch.look(procfs.life_of(sleeper), 0, 1.0)
+
+    assert watch.stopped_seconds == 0
+
+
+def test_time_that_the_supervisor_did_not_see_is_no_evidence(sleeper, tmp_path, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr(monitor, "time", clock)
+    now = 100.0
+    watcher = monitor.Monitor(tmp_path / "pulse/1")
+    prefix = watcher.add(SimpleNamespace(rank=0, pid=sleeper))
+    sheet = SharedSheet(f"{prefix}-{sleeper}-{procfs.life_of(sleeper).started}")
+    sheet.standing, sheet.steps, sheet.first_step_at, sheet.stepped_at = Standing.TRAINS, 1, now, now
+    stop(sleeper)
+
+    for seconds in (1, 1, 600, 1):
+        now += seconds
+        pulse = watcher.pulse(is_live=True)
+
+    assert pulse.quiet_seconds == 3
+    assert 0 < pulse.ranks[0].stopped_seconds <= 2

@@ -1,0 +1,205 @@
+"""Samples one run's ranks. While beats come, that is two small files for each rank."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol
+
+from trainer_sidecar.protocol.pulse import Activity, Pulse, RankState
+from trainer_sidecar.supervisor import process_tree
+from trainer_sidecar.supervisor.output import log
+from trainer_sidecar.supervisor.pulse import procfs, roster
+from trainer_sidecar.supervisor.pulse.rhythm import Rhythm
+from trainer_sidecar.supervisor.pulse.roster import Member
+from trainer_sidecar.supervisor.pulse.suspects import shortlist
+from trainer_sidecar.supervisor.pulse.watch import Watch
+from trainer_sidecar.vitals import sheet as sheets
+
+_SAMPLE_SECONDS = 0.9  # just under the time between reports
+_HELD_UP_SECONDS = 3.0  # between samples: the supervisor was frozen or starved, and likely its ranks too
+_MEASURE_AFTER_SECONDS = 1.0
+_TELL_AFTER_SECONDS = 3.0
+_SHEET_NAME = re.compile(r"(\d+)-(\d+)-(\d+)")
+
+
+class Root(Protocol):
+    """A process that the supervisor started as a rank."""
+
+    rank: int
+    pid: int | None
+
+
+@dataclass(frozen=True)
+class _Rank:
+    number: int
+    watch: Watch
+    member: Member | None
+
+
+class Monitor:
+    def __init__(self, folder: Path) -> None:
+        """The folder's parent is cleared of what earlier runs left."""
+        self._folder = folder
+        self._roots: dict[int, Root] = {}
+        self._members: dict[str, Member] = {}
+        self._watches: dict[int, Watch] = {}
+        self._rhythm = Rhythm()
+        self._sampled_at = time.monotonic()
+        self._looping_since = 0.0
+        self._has_exits = self._has_complained = False
+        self._steps_at_failure: int | None = None
+        self._pulse: Pulse | None = None
+        shutil.rmtree(folder.parent, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True)
+
+    def add(self, root: Root) -> str:
+        """Return the value of `places.PULSE_ENV` for this process."""
+        self._roots[root.rank] = root
+        return str(self._folder / str(root.rank))
+
+    def exited(self, root: Root, failed: bool) -> None:
+        """A restart may be waiting, so this reads no more than it must."""
+        self._roots.pop(root.rank, None)
+        self._has_exits = True
+        if self._steps_at_failure is not None or not (failed or not self._roots):
+            return
+        self._read_sheets()
+        members = self._members.values()
+        # The others may or may not have finished the step that the failed rank was in.
+        own = [member for member in members if member.slot == root.rank and member.trains] if failed else []
+        steps = roster.steps_of(own or members)
+        self._steps_at_failure = steps if failed else None
+        if members:
+            self._pulse = replace(self._pulse or Pulse(), steps=steps, training_seconds=self._training_seconds())
+
+    def pulse(self, is_live: bool) -> Pulse | None:
+        """Return the newest pulse, after a sample if one is due."""
+        now = time.monotonic()
+        if is_live and self._roots and now - self._sampled_at >= _SAMPLE_SECONDS:
+            elapsed, self._sampled_at = now - self._sampled_at, now
+            try:
+                self._pulse = self._sample(now, elapsed if elapsed < _HELD_UP_SECONDS else 0.0)
+            except Exception as error:  # no evidence is better than old evidence, or a dead supervisor
+                self._pulse = None
+                if not self._has_complained:
+                    log(f"can't watch for hangs: {error!r}")
+                self._has_complained = True
+        if self._pulse and self._has_exits:
+            ranks = self._pulse.ranks if is_live and self._roots else ()
+            return replace(self._pulse, activity=Activity.ENDING, ranks=ranks)
+        return self._pulse
+
+    def _sample(self, now: float, elapsed: float) -> Pulse | None:
+        self._read_sheets()
+        members, rhythm = self._members.values(), self._rhythm
+        lives = self._check_lives()
+        activity, steps = roster.activity_of(members), roster.steps_of(members)
+        self._note_beats(now, elapsed, activity, steps)
+        is_quiet = rhythm.quiet >= _MEASURE_AFTER_SECONDS
+        processes = process_tree.scan() if is_quiet else []
+        ranks = self._find_ranks(lives, processes, elapsed)
+        is_stopped = any(rank.watch.stopped_seconds for rank in ranks.values())
+        if not members and not is_stopped:
+            return None
+        self._measure(ranks, processes, elapsed)
+        states: list[RankState] = []
+        if is_quiet or is_stopped:
+            states = [rank.watch.state(rank.number, rank.member, now) for rank in ranks.values()]
+        if activity != Activity.SAVING:
+            idle = max((state.idle_seconds for state in states if not state.waiting), default=0.0)
+            rhythm.note_idle(min(idle, now - max((member.sheet.saved_at for member in members), default=0.0)))
+        return Pulse(
+            activity=activity,
+            steps=steps if self._steps_at_failure is None else self._steps_at_failure,
+            training_seconds=self._training_seconds(),
+            quiet_seconds=round(rhythm.quiet, 1),
+            pauses=rhythm.pauses,
+            longest_quiet_seconds=round(rhythm.longest_quiet, 1),
+            longest_idle_seconds=round(rhythm.longest_idle, 1),
+            ranks=shortlist(states) if is_stopped or round(rhythm.quiet, 1) >= _TELL_AFTER_SECONDS else (),
+        )
+
+    def _read_sheets(self) -> None:
+        try:
+            names = os.listdir(self._folder)
+        except OSError:
+            return
+        for name in names:
+            known = self._members.get(name)
+            if (known is None or known.alive) and (parts := _SHEET_NAME.fullmatch(name)):
+                path = os.path.join(self._folder, name)
+                if sheet := sheets.read(path):
+                    self._members[name] = Member(int(parts[1]), int(parts[2]), int(parts[3]), path, sheet)
+
+    def _check_lives(self) -> dict[int, procfs.Life]:
+        lives = {}
+        for member in self._members.values():
+            if not member.alive:
+                continue
+            if (life := procfs.life_of(member.pid)) and life.started == member.started:
+                lives[member.pid] = life
+                continue
+            member.alive = False
+            member.sheet = sheets.read(member.path) or member.sheet
+            for suffix in ("", sheets.DETAILS_SUFFIX, sheets.DUMP_SUFFIX):
+                with contextlib.suppress(OSError):
+                    os.unlink(member.path + suffix)
+        return lives
+
+    def _note_beats(self, now: float, elapsed: float, activity: Activity, steps: int) -> None:
+        all_sheets = [member.sheet for member in self._members.values()]
+        beat_at = max((sheet.beat_at for sheet in all_sheets), default=0.0)
+        stepped_at = max((sheet.stepped_at for sheet in all_sheets), default=0.0)
+        if activity == Activity.STEPPING and not self._looping_since:
+            self._looping_since = beat_at
+        self._rhythm.advance(now, elapsed, beat_at, steps, stepped_at, begun=bool(steps or self._looping_since))
+
+    def _training_seconds(self) -> float:
+        all_sheets = [member.sheet for member in self._members.values()]
+        first = min((sheet.first_step_at for sheet in all_sheets if sheet.first_step_at), default=self._looping_since)
+        return round(max(sheet.beat_at for sheet in all_sheets) - first, 2) if first else 0.0
+
+    def _find_ranks(
+        self, lives: Mapping[int, procfs.Life], processes: Sequence[process_tree.Process], elapsed: float
+    ) -> dict[int, _Rank]:
+        """Return the ranks by pid. Where none has a sheet, it is the process that a stop would be sent to."""
+        members = roster.ranks_among(self._members.values())
+        found: dict[int, tuple[int, Member | None]] = {member.pid: (member.rank, member) for member in members}
+        for slot in self._roots.keys() - {member.slot for member in members}:
+            if pid := self._roots[slot].pid:
+                found[process_tree.main_processes(processes, pid, known=())[0]] = slot, None
+        ranks = {}
+        for pid, (number, member) in found.items():
+            if life := lives.get(pid) or procfs.life_of(pid):
+                ranks[pid] = _Rank(number, self._watches.get(pid) or Watch(pid), member)
+                ranks[pid].watch.look(life, member.sheet.sampled_at if member else 0.0, elapsed)
+        self._watches = {pid: rank.watch for pid, rank in ranks.items()}
+        return ranks
+
+    def _measure(self, ranks: Mapping[int, _Rank], processes: Sequence[process_tree.Process], elapsed: float) -> None:
+        children: defaultdict[int, list[int]] = defaultdict(list)
+        for process in processes:
+            children[process.parent].append(process.pid)
+        samplers = {int(member.sheet.sampler_tid) for member in self._members.values() if member.alive}
+        for pid, rank in ranks.items():
+            if not processes or self._rhythm.quiet <= elapsed:
+                rank.watch.forget_effort()
+            if processes:
+                rank.watch.measure(_tree(pid, children, others=ranks), samplers, elapsed)
+
+
+def _tree(pid: int, children: Mapping[int, list[int]], others: Collection[int]) -> Iterator[int]:
+    """Lightning's rank 0 starts the other ranks, whose work is not its own."""
+    yield pid
+    for child in children.get(pid, ()):
+        if child not in others:
+            yield from _tree(child, children, others)

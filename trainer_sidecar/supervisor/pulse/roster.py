@@ -1,0 +1,83 @@
+"""What the sheets of a run's processes say together: who the ranks are, and what the pod is doing. Pure."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from trainer_sidecar.protocol.pulse import Activity
+from trainer_sidecar.vitals.sheet import Phase, Sheet, Standing
+
+_ADVANCES_OF_A_LOOP = 5
+
+
+@dataclass
+class Member:
+    """A process with a sheet. `slot` stands for the process that the supervisor started: this one, or one above it."""
+
+    slot: int
+    pid: int
+    started: int
+    path: str
+    sheet: Sheet
+    alive: bool = True
+
+    @property
+    def rank(self) -> int:
+        return int(self.sheet.rank)
+
+    @property
+    def trains(self) -> bool:
+        return self.sheet.standing >= Standing.TRAINS
+
+
+def ranks_among(members: Iterable[Member]) -> list[Member]:
+    """Leave out launchers, such as the caller of `mp.spawn`, and helpers that share their rank's number."""
+    live = [member for member in members if member.alive]
+    training_slots = {member.slot for member in live if member.trains}
+    chosen: dict[tuple[int, int], Member] = {}
+    for member in sorted(live, key=lambda each: (-each.sheet.standing, each.sheet.born_at)):
+        if member.trains or member.slot not in training_slots:
+            chosen.setdefault((member.slot, member.rank), member)
+    return list(chosen.values())
+
+
+def steps_of(members: Iterable[Member]) -> int:
+    """Return the furthest rank's steps. A shell may have run several scripts as that rank."""
+    steps: Counter[tuple[int, int]] = Counter()
+    for member in members:
+        steps[member.slot, member.rank] += int(member.sheet.steps)
+    return max(steps.values(), default=0)
+
+
+def is_looping(sheet: Sheet) -> bool:
+    if sheet.phase != Phase.UNTOLD:
+        return sheet.phase == Phase.STEPPING
+    return sheet.steps > 0 or sheet.advances >= _ADVANCES_OF_A_LOOP
+
+
+def activity_of(members: Collection[Member]) -> Activity:
+    ranks = ranks_among(members)
+    phases = {member.sheet.phase for member in ranks}
+    if _has_lost_a_rank(members, ranks):
+        return Activity.ENDING
+    if Phase.SAVING in phases:
+        return Activity.SAVING
+    if any(member.trains and member.sheet.phase == Phase.ENDING for member in ranks):
+        return Activity.ENDING
+    return Activity.STEPPING if any(is_looping(member.sheet) for member in ranks) else Activity.STARTING
+
+
+def _has_lost_a_rank(members: Iterable[Member], ranks: Collection[Member]) -> bool:
+    """A rank has exited below a process that lives on, and no later script has taken its place."""
+    live = {(member.slot, member.rank) for member in ranks}
+    newest: defaultdict[int, float] = defaultdict(float)
+    for member in ranks:
+        newest[member.slot] = max(newest[member.slot], member.sheet.born_at)
+    return any(
+        member.trains
+        and (member.slot, member.rank) not in live
+        and newest[member.slot] < max(member.sheet.sampled_at, member.sheet.beat_at)
+        for member in members
+    )

@@ -1,0 +1,80 @@
+"""Follows one rank's process from sample to sample."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from trainer_sidecar.protocol.pulse import RankState
+from trainer_sidecar.protocol.wire import ProtocolError, decode
+from trainer_sidecar.supervisor.children import send_signal
+from trainer_sidecar.supervisor.pulse import procfs
+from trainer_sidecar.supervisor.pulse.effort import Usage, did_work
+from trainer_sidecar.supervisor.pulse.roster import Member
+from trainer_sidecar.vitals import stacks
+from trainer_sidecar.vitals.sheet import DETAILS_SUFFIX, DUMP_SIGNAL, DUMP_SUFFIX, Details
+
+_FRESH_SECONDS = 2.0
+
+
+class Watch:
+    """`elapsed` is always the watched time since the last sample: 0 if the supervisor itself was held up."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self.stopped_seconds = self._idle_seconds = 0.0
+        self._stop: object = None
+        self._usage: dict[int, Usage] = {}
+        self._sampled_at = 0.0
+        self._silent_seconds = 0.0  # how long the process has been free to run, and its sampler has not
+        self._has_asked = False
+
+    def look(self, life: procfs.Life, sampled_at: float, elapsed: float) -> None:
+        is_still_stopped = life.stop is not None and life.stop == self._stop
+        self.stopped_seconds = self.stopped_seconds + elapsed if is_still_stopped else 0.0
+        if sampled_at != self._sampled_at or life.stop is not None:
+            self._silent_seconds, self._has_asked = 0.0, False
+        elif self._stop is None:
+            self._silent_seconds += elapsed
+        self._stop, self._sampled_at = life.stop, sampled_at
+
+    def forget_effort(self) -> None:
+        self._usage, self._idle_seconds = {}, 0.0
+
+    def measure(self, pids: Iterable[int], samplers: Collection[int], elapsed: float) -> None:
+        before = self._usage
+        self._usage = {pid: procfs.usage_of(pid, samplers, before.get(pid)) for pid in pids}
+        if elapsed and not did_work(before, self._usage, elapsed, self._pid if self._silent_seconds else None):
+            self._idle_seconds += elapsed
+        else:
+            self._idle_seconds = 0.0
+
+    def state(self, rank: int, member: Member | None, now: float) -> RankState:
+        details = self._details(member, now) if member else Details()
+        stopped, idle = round(self.stopped_seconds, 1), round(self._idle_seconds, 1)
+        return RankState(rank, stopped, idle, details.waiting, details.sequences, details.stack)
+
+    def _details(self, member: Member, now: float) -> Details:
+        sheet, last = member.sheet, Details(waiting=bool(member.sheet.device_waits))
+        if sheet.detailed_at > sheet.beat_at:
+            with contextlib.suppress(OSError, ProtocolError):
+                last = decode(Path(member.path + DETAILS_SUFFIX).read_bytes(), Details)
+            if now - sheet.detailed_at < _FRESH_SECONDS:
+                return last
+        frames = self._dump(member) if self._silent_seconds >= _FRESH_SECONDS else []
+        return Details(last.waiting or stacks.is_waiting(frames, has_peers=False), (), stacks.render(frames))
+
+    def _dump(self, member: Member) -> list[stacks.Frame]:
+        """Ask once, and read from the next sample on: no frame can change until the GIL is let go."""
+        sheet, path = member.sheet, member.path + DUMP_SUFFIX
+        with contextlib.suppress(OSError):
+            if self._has_asked:
+                return stacks.parse_dump(Path(path).read_text(errors="replace"), int(sheet.main_thread))
+            tid = int(sheet.sampler_tid)
+            if os.path.exists(f"/proc/{self._pid}/task/{tid}") and procfs.has_open(self._pid, int(sheet.dump_fd), path):
+                os.truncate(path, 0)
+                send_signal(tid, DUMP_SIGNAL)  # Linux offers it to that thread first
+                self._has_asked = True
+        return []

@@ -1,0 +1,54 @@
+"""Counts the steps of a script without `Training`, through torch's global optimizer hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+_MAX_OPTIMIZERS = 100_000  # some scripts have one for each parameter, and some make new ones for ever
+
+
+class StepCounter:
+    """A step is counted as its first optimizer finishes, and lasts until one of its optimizers finishes again."""
+
+    def __init__(self) -> None:
+        self._is_updating = False
+        self._in_this_step: set[int] = set()
+
+    def begin_update(self, *_: object) -> None:
+        self._is_updating = True
+
+    def end_update(self, optimizer: object) -> bool:
+        """Say whether this is a new step."""
+        if not self._is_updating:  # the outer one of nested calls, as in a subclass
+            return False
+        self._is_updating = False
+        is_new = id(optimizer) in self._in_this_step or not 0 < len(self._in_this_step) < _MAX_OPTIMIZERS
+        if is_new:
+            self._in_this_step.clear()
+        self._in_this_step.add(id(optimizer))
+        return is_new
+
+
+class Compiled:
+    """Set by compiled code, which can replay an assignment but can't call us without breaking its graph."""
+
+    has_updated = False
+
+
+def watch(torch: Any, on_update: Callable[[bool], None], compiled: Compiled) -> None:
+    from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+    counter = StepCounter()
+    is_compiling = torch.compiler.is_compiling
+    count = torch._disable_dynamo(lambda optimizer: on_update(counter.end_update(optimizer)))
+
+    def after_update(optimizer: object, *_: object) -> None:
+        # torch's own optimizers break the graph anyway. For another, a break may be an error.
+        if is_compiling() and not type(optimizer).__module__.startswith("torch.optim."):
+            compiled.has_updated = True
+        else:
+            count(optimizer)
+
+    register_optimizer_step_pre_hook(counter.begin_update)
+    register_optimizer_step_post_hook(after_update)

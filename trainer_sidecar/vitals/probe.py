@@ -1,0 +1,137 @@
+"""This process's sheet: when it gets one, and what goes on it. Nothing here raises, or acts without a supervisor.
+
+The topmost process to import torch gets a sheet at once. One below it gets one only when it acts as a rank, which a
+data loader's worker never does.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from trainer_sidecar.protocol import places
+from trainer_sidecar.vitals import optimizers
+from trainer_sidecar.vitals.sampler import Sampler
+from trainer_sidecar.vitals.sheet import Phase, SharedSheet, Sheet, Standing, path_of_this_process
+
+
+class Probe:
+    def __init__(self) -> None:
+        self._compiled = optimizers.Compiled()
+        self._forget()
+        atexit.register(self.close)
+        os.register_at_fork(after_in_child=self._forget)
+
+    def _forget(self) -> None:
+        self._sheet = Sheet()  # nobody reads this one
+        self._sampler: Sampler | None = None
+        self._has_tried = False
+
+    def close(self) -> None:
+        sampler, self._sampler = self._sampler, None
+        self._has_tried = True
+        self._sheet.phase = Phase.ENDING
+        if sampler:
+            sampler.stop()
+
+    # From the start-up hook.
+
+    def watch_torch(self) -> None:
+        with contextlib.suppress(Exception):
+            optimizers.watch(sys.modules["torch"], self._on_update, self._compiled)
+        with contextlib.suppress(Exception):
+            self._watch_default_group(sys.modules["torch.distributed.distributed_c10d"])
+
+    def note_import(self) -> None:
+        if places.PULSE_ENV in os.environ and places.PULSE_TAKEN_ENV not in os.environ:
+            self._enlist(Standing.IMPORTED)
+
+    # From `Training`.
+
+    def begin_training(self) -> None:
+        self._enlist(Standing.TRAINS)
+        if self._sheet.phase == Phase.UNTOLD:  # what optimizers did before was no step
+            self._sheet.steps = self._sheet.first_step_at = 0
+        self._sheet.phase = Phase.STARTING
+
+    def enter(self, phase: Phase) -> None:
+        self._sheet.phase = phase
+
+    def finish_step(self) -> None:
+        self._count(True)
+        self._sheet.phase = Phase.STEPPING
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        before, self._sheet.phase = self._sheet.phase, Phase.SAVING
+        try:
+            yield
+        finally:
+            self._sheet.saved_at = time.monotonic()
+            self._sheet.phase = before
+
+    # Inside.
+
+    def _on_update(self, is_new_step: bool) -> None:
+        if self._sheet.standing < Standing.TRAINS:
+            self._enlist(Standing.TRAINS)
+        if self._sheet.phase == Phase.UNTOLD:
+            self._count(is_new_step)
+        elif self._sheet.phase == Phase.ENDING:
+            self._count(False)
+
+    def _count(self, is_new_step: bool) -> None:
+        sheet = self._sheet
+        sheet.stepped_at = now = time.monotonic()
+        if is_new_step:
+            if not sheet.first_step_at:
+                sheet.first_step_at = now
+            sheet.steps += 1
+
+    def _watch_default_group(self, c10d: Any) -> None:
+        update = c10d._update_default_pg
+
+        @functools.wraps(update)
+        def update_and_note(*arguments: Any, **options: Any) -> Any:
+            result = update(*arguments, **options)
+            with contextlib.suppress(Exception):
+                self._enlist(Standing.JOINED, c10d._world.default_pg.rank())
+            return result
+
+        c10d._update_default_pg = update_and_note
+
+    def _enlist(self, standing: Standing, rank: int | None = None) -> None:
+        if not self._has_tried:
+            self._has_tried = True
+            with contextlib.suppress(Exception):
+                self._open()
+        if rank is not None:
+            self._sheet.rank = rank
+        self._sheet.standing = max(self._sheet.standing, standing)
+
+    def _open(self) -> None:
+        if places.PULSE_ENV not in os.environ or _is_loader_worker():
+            return
+        path = path_of_this_process(os.environ[places.PULSE_ENV])
+        self._sheet = sheet = SharedSheet(path)
+        os.environ[places.PULSE_TAKEN_ENV] = "1"
+        rank = os.environ.get("RANK", "")
+        sheet.rank = int(rank) if rank.isdecimal() else 0
+        sheet.born_at = time.monotonic()
+        sheet.main_thread = threading.main_thread().ident or 0
+        self._sampler = Sampler(path, sheet, self._compiled)
+
+
+def _is_loader_worker() -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and data.get_worker_info() is not None
+
+
+probe = Probe()

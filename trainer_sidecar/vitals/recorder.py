@@ -1,0 +1,150 @@
+"""How far this process has got with its collectives, from torch's flight recorders. All of their API is private.
+
+Both recorders count by an id that is local to the process, and mix sends and receives into the counts. On gloo, two
+threads finish collectives, so the last one finished may not be the newest: only the list of entries is reliable.
+That list is slow to get, and on NCCL it would call CUDA from this thread, so there the counts must do.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from trainer_sidecar.protocol.pulse import Sequence
+
+_MAX_SEQUENCES = 64
+_LISTING_SHARE = 0.01  # of a core; the GIL is held for some 0.1 s when the recorder is full
+_MAX_SECONDS_BETWEEN_LISTINGS = 8.0
+
+
+class Counts(NamedTuple):
+    queued: int = 0
+    started: int = 0
+    finished: int = 0
+
+
+@dataclass(frozen=True)
+class Group:
+    """One backend of a live process group."""
+
+    name: str
+    first_rank: int  # groups that were split from one another can share a name
+    issued: int  # on NCCL, collectives alone
+    device_id: int | None  # its id in NCCL's recorder; None for gloo
+
+    def sequence(self, queued: int, started: int, finished: int) -> Sequence:
+        backend = "gloo" if self.device_id is None else "nccl"
+        return Sequence(f"{backend}:{self.name[-48:]}@{self.first_rank}", queued, started, finished)
+
+
+class Recorder:
+    """`c10d` is torch's native module, and `groups` lists the live groups."""
+
+    def __init__(self, c10d: object, groups: Callable[[], list[Group]]) -> None:
+        self._dump_host = getattr(c10d, "_dump_fr_trace_json", None)
+        self._dump_device = getattr(c10d, "_dump_nccl_trace_json", None)
+        self._groups = groups
+        self._host: dict[int, Counts] = {}
+        self._device: dict[int, Counts] = {}
+        self._listed: dict[int, Counts] = {}  # the host's counts when the entries were last listed
+        self._entries: dict[str, Counts] = {}
+        self._next_listing = 0.0
+
+    def poll(self) -> bool:
+        """Read the counts, which takes microseconds, and say whether more collectives have finished."""
+        before = self._finished()
+        self._host, self._device = _counts(self._dump_host), _counts(self._dump_device)
+        return self._finished() != before
+
+    @property
+    def device_waits(self) -> bool:
+        return any(counts.queued != counts.finished for counts in self._device.values())
+
+    def describe(self, now: float) -> tuple[bool, tuple[Sequence, ...]]:
+        """Return whether a collective is unfinished, and the sequences, unfinished ones first."""
+        if self._host != self._listed and now >= self._next_listing:
+            self._list_entries(now)
+        entries = self._entries if self._host == self._listed else {}
+        groups = self._groups()
+        sequences, waiting = [], self.device_waits and not groups
+        for group in groups:
+            if not group.issued and group.device_id not in self._device:
+                sequences.append(group.sequence(0, 0, 0))
+            elif group.device_id is None:
+                if counts := entries.get(group.name):
+                    sequences.append(group.sequence(*counts))
+            elif counts := self._device.get(group.device_id):
+                waiting |= counts.queued != counts.finished
+                sequences += _on_device(group, counts)
+        sequences.sort(key=lambda each: (each.queued == each.finished, -each.queued))
+        return waiting or any(each.queued > each.finished for each in sequences), tuple(sequences[:_MAX_SEQUENCES])
+
+    def _finished(self) -> list[dict[int, int]]:
+        return [
+            {key: each.finished for key, each in side.items() if each.finished} for side in (self._host, self._device)
+        ]
+
+    def _list_entries(self, now: float) -> None:
+        began = time.thread_time()
+        try:
+            self._entries = _by_group(json.loads(self._dump_host(True, False)).get("entries", []))  # type: ignore[misc]
+        except Exception:
+            self._entries = {}
+        self._listed = self._host
+        self._next_listing = now + min((time.thread_time() - began) / _LISTING_SHARE, _MAX_SECONDS_BETWEEN_LISTINGS)
+
+
+def live_groups(world: Any) -> list[Group]:
+    """List the groups of `torch.distributed.distributed_c10d._world`, or none if it is not as we know it."""
+    try:
+        return [group for handle, name in list(world.pg_names.items()) for group in _backends(world, handle, name)]
+    except Exception:
+        return []
+
+
+def _backends(world: Any, handle: Any, name: str) -> Iterator[Group]:
+    backends = {type(each).__name__: each for each in map(handle._get_backend, handle._device_types)}
+    first_rank = min(world.pg_group_ranks[handle])
+    if gloo := backends.get("ProcessGroupGloo"):
+        yield Group(name, first_rank, gloo._get_sequence_number_for_group(), None)
+    if nccl := backends.get("ProcessGroupNCCL"):
+        yield Group(name, first_rank, nccl._get_sequence_number_for_group(), nccl.uid)
+
+
+def _counts(dump: Callable[[bool, bool], bytes] | None) -> dict[int, Counts]:
+    try:
+        statuses = json.loads(dump(False, False))["pg_status"] if dump else {}
+        return {
+            int(key): Counts(
+                *(max(0, int(status[f"last_{what}_collective"])) for what in ("enqueued", "started", "completed"))
+            )
+            for key, status in statuses.items()
+        }
+    except Exception:
+        return {}
+
+
+def _on_device(group: Group, counts: Counts) -> Iterator[Sequence]:
+    """Sends and receives are numbered apart, but written to the same counts."""
+    if counts.queued == counts.finished:
+        yield group.sequence(group.issued, group.issued, group.issued)
+    elif counts.queued == group.issued:
+        finished = min(counts.finished, group.issued - 1)
+        yield group.sequence(group.issued, max(finished, min(counts.started, group.issued)), finished)
+
+
+def _by_group(entries: list[Mapping[str, Any]]) -> dict[str, Counts]:
+    """The entries come oldest first. A group that was destroyed may have left its name to a newer one."""
+    newest = {entry["process_group"][0]: entry for entry in entries if not entry["is_p2p"]}
+    finished = {name: entry["collective_seq_id"] for name, entry in newest.items()}
+    for entry in entries:
+        name = entry["process_group"][0]
+        if not (entry["retired"] or entry["is_p2p"]) and entry["pg_id"] == newest[name]["pg_id"]:
+            finished[name] = min(finished[name], entry["collective_seq_id"] - 1)
+    return {
+        name: Counts(entry["collective_seq_id"], entry["collective_seq_id"], finished[name])
+        for name, entry in newest.items()
+    }

@@ -1,0 +1,113 @@
+"""The thread that notes finished collectives and, while the process is quiet, where it stands."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import faulthandler
+import gc
+import linecache
+import os
+import signal
+import sys
+import time
+import traceback
+import warnings
+from types import FrameType
+
+from trainer_sidecar.protocol.wire import encode
+from trainer_sidecar.vitals import stacks
+from trainer_sidecar.vitals.optimizers import Compiled
+from trainer_sidecar.vitals.recorder import Recorder, live_groups
+from trainer_sidecar.vitals.sheet import DETAILS_SUFFIX, DUMP_SIGNAL, DUMP_SUFFIX, Details, Sheet, Standing
+
+_PERIOD_SECONDS = 0.5
+_DETAIL_AFTER_SECONDS = 1.5
+_LEAVE_SECONDS = 2.0
+_LEFT_TO_THE_SCRIPT = signal.valid_signals() - {DUMP_SIGNAL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT}
+
+
+class Sampler:
+    def __init__(self, path: str, sheet: Sheet, compiled: Compiled) -> None:
+        self._path = path
+        self._sheet = sheet
+        self._compiled = compiled
+        self._recorder = Recorder(
+            sys.modules.get("torch._C._distributed_c10d"),
+            lambda: live_groups(getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)),
+        )
+        self._written: Details | None = None
+        self._goes_on, self._running = _thread.allocate_lock(), _thread.allocate_lock()
+        self._goes_on.acquire()
+        self._running.acquire()
+        with contextlib.suppress(OSError, RuntimeError):
+            self._listen_for_dumps()
+        if sys.version_info >= (3, 12):  # this thread holds no lock that a child could need
+            warnings.filterwarnings("ignore", rf"This process \(pid={os.getpid()}\) is multi-", DeprecationWarning)
+        _thread.start_new_thread(self._run, ())  # unknown to `threading`, so a script that joins all its threads ends
+
+    def stop(self) -> None:
+        """Call this once. A thread that is in torch's code while Python shuts down would abort the process."""
+        self._goes_on.release()
+        self._running.acquire(timeout=_LEAVE_SECONDS)
+
+    def _listen_for_dumps(self) -> None:
+        """For when the GIL is never let go. The signal is aimed at the sampler, so it cuts no call short."""
+        if signal.getsignal(DUMP_SIGNAL) == signal.SIG_DFL:
+            fd = os.open(self._path + DUMP_SUFFIX, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+            faulthandler.register(DUMP_SIGNAL, fd, all_threads=True)
+            self._sheet.dump_fd = fd
+
+    def _run(self) -> None:
+        try:
+            signal.pthread_sigmask(signal.SIG_SETMASK, _LEFT_TO_THE_SCRIPT)
+            self._sheet.sampler_tid = _thread.get_native_id()
+            self._sheet.sampled_at = time.monotonic()
+            while not self._goes_on.acquire(timeout=_PERIOD_SECONDS):
+                with contextlib.suppress(Exception):
+                    self._sample(time.monotonic())
+        finally:
+            self._sheet.sampler_tid = 0
+            self._running.release()
+
+    def _sample(self, now: float) -> None:
+        sheet = self._sheet
+        sheet.sampled_at = now
+        if self._recorder.poll() or self._compiled.has_updated:
+            self._compiled.has_updated = False
+            sheet.advances += 1
+            sheet.advanced_at = now
+        sheet.device_waits = self._recorder.device_waits
+        if now - max(sheet.beat_at, sheet.born_at) >= _DETAIL_AFTER_SECONDS:
+            waiting, sequences = self._recorder.describe(now)
+            frames = _frames_of(int(sheet.main_thread))
+            waiting |= stacks.is_waiting(frames, has_peers=sheet.standing == Standing.JOINED)
+            self._write(Details(waiting, sequences, stacks.render(frames)))
+            sheet.detailed_at = now
+
+    def _write(self, details: Details) -> None:
+        if details != self._written:
+            with open(self._path + ".new", "wb") as file:
+                file.write(encode(details))
+            os.replace(self._path + ".new", self._path + DETAILS_SUFFIX)
+            self._written = details
+
+
+def _frames_of(thread: int) -> list[stacks.Frame]:
+    frame = _current_frame(thread)
+    places = [(each.f_code, line or 0) for each, line in traceback.walk_stack(frame)] if frame else []
+    del frame  # it would keep the script's tensors alive
+    return [
+        stacks.Frame(code.co_filename, line, code.co_name, linecache.getline(code.co_filename, line).strip())
+        for code, line in reversed(places)
+    ]
+
+
+def _current_frame(thread: int) -> FrameType | None:
+    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
+        return sys._current_frames().get(thread)
+    gc.disable()  # in 3.11, a collection inside this call can deadlock
+    try:
+        return sys._current_frames().get(thread)
+    finally:
+        gc.enable()

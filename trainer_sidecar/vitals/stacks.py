@@ -1,0 +1,65 @@
+"""Stacks: what they say of a rank, and how they are shown. Pure."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+MAX_CHARACTERS = 1500
+_MAX_FRAMES = 20
+_MAX_SOURCE_CHARACTERS = 160
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_OURS = (f"{_PACKAGE}/supervisor/", f"{_PACKAGE}/vitals/")
+_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3[^/]*/|/trainer_sidecar/|^<frozen ")
+_BOOTSTRAP = re.compile(r"<string>|<frozen runpy>|.*/runpy\.py")
+_C10D = ("/torch/distributed/distributed_c10d.py", "/torch/distributed/rendezvous.py")
+# Only native code can be below the innermost frame, and the standard library's other `wait`s are written in Python.
+_WAITS_FOR_WORK = re.compile(r"(?<!\bos)\.wait\(")
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    source: str = ""
+
+
+def is_waiting(frames: Sequence[Frame], has_peers: bool) -> bool:
+    """Say whether the innermost frame waits for another rank. gloo's recorder knows nothing of sends and receives."""
+    if not frames:
+        return False
+    return frames[-1].file.endswith(_C10D) or (has_peers and bool(_WAITS_FOR_WORK.search(frames[-1].source)))
+
+
+def parse_dump(dump: str, thread: int) -> list[Frame]:
+    """Return one thread's frames, outermost first, from what faulthandler wrote."""
+    for part in dump.split("\n\n"):
+        if (head := re.search(r"[Tt]hread 0x([0-9a-f]+)", part)) and int(head[1], 16) == thread:
+            found = re.findall(r'^  File "(.*)", line (\d+) in (.*)$', part, re.MULTILINE)
+            return [Frame(file, int(line), function) for file, line, function in reversed(found)]
+    return []
+
+
+def render(frames: Sequence[Frame]) -> str:
+    """Return a traceback that fits. Libraries give way first, since the script's line is what its owner looks for."""
+    kept = [frame for frame in frames if not frame.file.startswith(_OURS)]
+    while len(kept) > 1 and _BOOTSTRAP.fullmatch(kept[0].file):
+        del kept[0]
+    own = [frame for frame in kept if not _LIBRARY.search(frame.file)]
+    pinned = own[-1:] if own and own[-1] not in kept[-_MAX_FRAMES:] else []
+    kept = pinned + kept[len(pinned) - _MAX_FRAMES :]
+    if len(_join(kept)) > MAX_CHARACTERS:
+        kept = [frame if frame in own else frame._replace(source="") for frame in kept]
+    while len(kept) > 2 and len(_join(kept)) > MAX_CHARACTERS:
+        del kept[1 if kept[0] in own[-1:] else 0]
+    return _join(kept)[-MAX_CHARACTERS:]
+
+
+def _join(frames: Sequence[Frame]) -> str:
+    return "".join(
+        f'  File "{frame.file}", line {frame.line}, in {frame.function}\n'
+        + (f"    {frame.source[:_MAX_SOURCE_CHARACTERS]}\n" if frame.source else "")
+        for frame in frames
+    )
