@@ -124,13 +124,95 @@ spec:
                     type: string
                 type: object
                 description: What the ranks get when a pod is about to be taken away.
+              hangs:
+                properties:
+                  timeout:
+                    description: 'How long training may go without a step or a collective. auto learns it, and acts early
+                      on evidence. Default: auto.'
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be auto, or never, or a duration above zero such as 90s, 10m or 1h
+                      rule: self == 'auto' || self == 'never' || (self.matches(r'^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$') && self.matches('[1-9]'))
+                type: object
+                description: When a job that makes no headway is restarted.
+              preflight:
+                properties:
+                  enabled:
+                    description: 'Check a pod''s GPUs before it first trains, and before it is used again after a fault. Default:
+                      true.'
+                    type: boolean
+                  command:
+                    description: A check of your own, run in the trainer container. If it exits non-zero, the pod is replaced
+                      on another node.
+                    items:
+                      maxLength: 2048
+                      type: string
+                    maxItems: 32
+                    type: array
+                  timeout:
+                    description: 'Checks that take longer have failed. Default: 2m.'
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration above zero such as 90s, 10m or 1h
+                      rule: (self.matches(r'^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$') && self.matches('[1-9]'))
+                type: object
+                description: How a pod is checked before it trains.
               runPolicy:
                 properties:
                   backoffLimit:
-                    description: 'How many restarts after crashes the job may have. Preemptions are free. Default: 3.'
+                    description: 'How many restarts after crashes and hangs the job may have. Faults of the infrastructure
+                      are free. Default: 3.'
                     maximum: 1000000
                     minimum: 0
                     type: integer
+                  backoffResetAfter:
+                    description: 'The job gets its restarts back after this long without a counted one, if it has made real
+                      progress. Default: 10m.'
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be never, or a duration above zero such as 90s, 10m or 1h
+                      rule: self == 'never' || (self.matches(r'^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$') && self.matches('[1-9]'))
+                  rules:
+                    description: What to do about particular errors. The first rule that matches the culprit counts.
+                    items:
+                      properties:
+                        action:
+                          description: Fail the job at once, restart it as after any crash, or restart it without counting
+                            against backoffLimit.
+                          enum:
+                          - Fail
+                          - Restart
+                          - RestartFree
+                          type: string
+                        exitCodes:
+                          items:
+                            maximum: 255
+                            minimum: 1
+                            type: integer
+                          maxItems: 255
+                          minItems: 1
+                          type: array
+                          description: 'The culprit''s exit code must be one of these: 128 + N for signal N.'
+                        message:
+                          maxLength: 256
+                          minLength: 1
+                          type: string
+                          description: The incident's message, or the end of the culprit's stderr, must hold this text.
+                      required:
+                      - action
+                      type: object
+                      x-kubernetes-validations:
+                      - message: needs exitCodes, a message, or both
+                        rule: has(self.exitCodes) || has(self.message)
+                    maxItems: 32
+                    type: array
+                  failOnRepeatedError:
+                    description: 'Fail the job when it crashes with the same error at the same step twice in a row. Default:
+                      false.'
+                    type: boolean
                   cleanPodPolicy:
                     description: 'Which pods to delete when the job ends. Running deletes those that don''t exit, and keeps
                       the others'' logs. Default: Running.'
@@ -291,12 +373,31 @@ spec:
                       enum:
                       - Crash
                       - Preemption
+                      - NodeLost
+                      - NodeUnhealthy
+                      - Hang
                       - Rescale
                       type: string
-                      description: What happened. Only a Crash counts against backoffLimit.
+                      description: What happened.
+                    cause:
+                      enum:
+                      - Code
+                      - Memory
+                      - Node
+                      - Preemption
+                      - Unknown
+                      type: string
+                      description: What was to blame.
+                    counted:
+                      description: Whether the restart was charged to backoffLimit.
+                      type: boolean
                     rank:
                       type: integer
-                      description: The rank that failed first, or the first rank of the pod that was hit.
+                      description: The rank that failed first or that the others waited for, or the first rank of the pod
+                        that was hit.
+                    victim:
+                      type: boolean
+                      description: Set if no culprit was seen, and that rank only lost touch with a peer.
                     node:
                       type: string
                       description: That rank's node.
@@ -304,7 +405,7 @@ spec:
                       type: integer
                       description: 'That rank''s exit code: 128 + N for signal N.'
                     message:
-                      description: What was seen, with the end of a failed rank's stderr.
+                      description: What was seen, with the end of a failed rank's stderr or a hung rank's stack.
                       type: string
                     action:
                       enum:
@@ -326,6 +427,30 @@ spec:
                   - kind
                   - message
                   - action
+                  type: object
+                type: array
+              strikes:
+                description: The recent faults of the job's nodes, oldest first.
+                items:
+                  properties:
+                    node:
+                      description: The node.
+                      type: string
+                    time:
+                      description: When the fault was laid at its door.
+                      format: date-time
+                      type: string
+                    reason:
+                      description: What the fault was.
+                      type: string
+                    quarantinedUntil:
+                      format: date-time
+                      type: string
+                      description: Set if new pods of the namespace's jobs are to keep off the node.
+                  required:
+                  - node
+                  - time
+                  - reason
                   type: object
                 type: array
               startTime:
@@ -366,6 +491,12 @@ spec:
                     format: date-time
                     type: string
                     description: Since when ranks have been down with no culprit in sight.
+                  warningSigns:
+                    description: How many signs on its nodes make this a good time to save.
+                    type: integer
+                  advisedSaves:
+                    description: How often more of them have appeared.
+                    type: integer
                   stop:
                     properties:
                       incident:
@@ -441,4 +572,47 @@ spec:
                     type: integer
                 type: object
                 description: What goodput is computed from.
+              pauses:
+                properties:
+                  count:
+                    description: The most pauses, such as saves and evaluations, that one attempt has come through.
+                    type: integer
+                  longestSeconds:
+                    description: The longest of them.
+                    type: number
+                  longestIdleSeconds:
+                    description: The longest that a rank did nothing in one.
+                    type: number
+                type: object
+                description: What the timeout for hangs is learned from.
+              budget:
+                properties:
+                  step:
+                    type: integer
+                    description: The step at which the last attempt ended.
+                  checkpointStep:
+                    type: integer
+                    description: The newest checkpoint's step at that time.
+                  error:
+                    type: string
+                    description: A digest of what ended it.
+                  repeats:
+                    description: How many attempts in a row have ended with that error at that step.
+                    type: integer
+                  chargeTime:
+                    format: date-time
+                    type: string
+                    description: When a restart was last counted.
+                  chargeStep:
+                    type: integer
+                    description: The step that the job had then reached.
+                  fruitless:
+                    description: The free restarts since the job last made progress.
+                    type: integer
+                  retryTime:
+                    format: date-time
+                    type: string
+                    description: Until when the next attempt is held back.
+                type: object
+                description: What tells a job that makes progress from one that goes round in circles.
             type: object

@@ -14,6 +14,21 @@ handoverSeconds: 8
 # How often a job's step and goodput are written to its status. Anything else is written at once.
 statusIntervalSeconds: 5
 
+# Rows to add to, or lay over, the tables of what signs on nodes and errors of ranks mean. See docs/signals.md.
+signals: {}
+errorPatterns: {}
+
+# Have each sidecar ask its cloud's metadata service for notices: aws, gcp or azure. Off if empty.
+cloudNotices:
+  provider: ""
+  endpoint: ""  # defaults to the provider's own
+
+# A node with this many faults within `duration`, or one proven fault, is avoided by the namespace's jobs for as long.
+quarantine:
+  strikes: 3
+  duration: 1h
+  maxShare: 0.25  # of the nodes with the job's kind of GPU; 0 turns quarantine off
+
 sidecar:
   # To keep a Guaranteed pod Guaranteed, make the limits equal to the requests. A low CPU limit slows each start.
   resources:

@@ -2,7 +2,19 @@
 {{- $_ := set $sidecar "image_pull_policy" .Values.image.pullPolicy }}
 {{- $_ := set $sidecar "image_pull_secrets" .Values.imagePullSecrets }}
 {{- $_ := set $sidecar "resources" .Values.sidecar.resources }}
+{{- $cloud := .Values.cloudNotices | default dict }}
+{{- with $cloud.provider }}
+{{- $own := eq . "gcp" | ternary "http://metadata.google.internal" "http://169.254.169.254" }}
+{{- $_ := set $sidecar "cloud_provider" . }}
+{{- $_ := set $sidecar "cloud_endpoint" ($cloud.endpoint | default $own) }}
+{{- end }}
 {{- $policy := dict "handover_seconds" .Values.handoverSeconds "status_seconds" .Values.statusIntervalSeconds }}
+{{- $quarantine := .Values.quarantine | default dict }}
+{{- $_ := set $policy "quarantine_strikes" $quarantine.strikes }}
+{{- $_ := set $policy "quarantine_duration" $quarantine.duration }}
+{{- $_ := set $policy "quarantine_share" $quarantine.maxShare }}
+{{- $_ := set $policy "signals" .Values.signals }}
+{{- $_ := set $policy "error_patterns" .Values.errorPatterns }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -40,7 +52,7 @@ spec:
             # Without it kopf looks up the user's name, which the image's uid does not have.
             - {name: POD_ID, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: RTJ_SIDECAR, value: {{ toJson $sidecar | quote }}}
-            - {name: RTJ_POLICY, value: {{ toJson $policy | quote }}}
+            - {name: RTJ_POLICY, value: {{ toJson $policy | replace "$" "$$" | quote }}}
           ports:
             - {name: https, containerPort: 8443}
           # The port opens once the cache is filled.

@@ -23,7 +23,7 @@ rules:
     verbs: [list, watch]
   - apiGroups: [""]
     resources: [events]
-    verbs: [create]
+    verbs: [list, watch, create]  # it reads only those about nodes
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
     verbs: [create]

@@ -1,4 +1,4 @@
-"""The little that rtj needs of jobs, pods and nodes, read from their JSON."""
+"""The little that rtj needs of jobs and pods, read from their JSON."""
 
 import sys
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from typing import Self
 
 from rtj.api import names
 from rtj.api.model import Json, parse_time
+from rtj.api.signs import Sign, signs_of_pod
 from rtj.api.spec import JobSpec
 from rtj.api.status import JobStatus
 
@@ -58,7 +59,8 @@ class Pod:
     avoided_nodes: frozenset[str] = frozenset()
     operator_ca: str = ""
     kill_time: float | None = None  # set on a pod that is being deleted: the end of its grace period
-    disruption: str | None = None  # the reason of its DisruptionTarget condition
+    started_at: float | None = None  # of its trainer container
+    signs: tuple[Sign, ...] = ()
     ending: Ending | None = None
     all_ended: bool = False  # no container is left running
 
@@ -75,8 +77,10 @@ class Pod:
         numbers = [labels.get(name, "") for name in (names.NODE_RANK_LABEL, names.FIRST_ATTEMPT_LABEL)]
         if not owners or not all(number.isdecimal() for number in numbers):
             return None
-        conditions = {item["type"]: item for item in status.get("conditions", []) if item["status"] == "True"}
         annotations = metadata.get("annotations", {})
+        name = annotations.get(names.TRAINER_ANNOTATION, names.TRAINER_CONTAINER)
+        trainer = [item for item in status.get("containerStatuses", []) if item["name"] == name]
+        started = trainer[0].get("state", {}).get("running", {}).get("startedAt") if trainer else None
         return cls(
             namespace=metadata["namespace"],
             name=metadata["name"],
@@ -91,14 +95,14 @@ class Pod:
             avoided_nodes=frozenset(annotations.get(names.AVOIDED_NODES_ANNOTATION, "").split()),
             operator_ca=sys.intern(annotations.get(names.OPERATOR_CA_ANNOTATION, "")),
             kill_time=parse_time(metadata["deletionTimestamp"]) if "deletionTimestamp" in metadata else None,
-            disruption=conditions.get("DisruptionTarget", {}).get("reason"),
-            ending=_ending(status, annotations.get(names.TRAINER_ANNOTATION, names.TRAINER_CONTAINER)),
+            started_at=parse_time(started) if started else None,
+            signs=tuple(signs_of_pod(status)),
+            ending=_ending(status, _exits(trainer)),
             all_ended=status.get("phase") in ("Succeeded", "Failed"),
         )
 
 
-def _ending(status: Json, trainer: str) -> Ending | None:
-    exits = _exits([item for item in status.get("containerStatuses", []) if item["name"] == trainer])
+def _ending(status: Json, exits: list[Json]) -> Ending | None:
     if not exits and status.get("phase") not in ("Succeeded", "Failed"):
         return None
     inits = [item for item in status.get("initContainerStatuses", []) if item["name"] != names.SIDECAR_CONTAINER]
@@ -114,21 +118,3 @@ def _ending(status: Json, trainer: str) -> Ending | None:
 
 def _exits(container_statuses: list[Json]) -> list[Json]:
     return [item["state"]["terminated"] for item in container_statuses if "terminated" in item.get("state", {})]
-
-
-@dataclass(frozen=True, slots=True)
-class Taint:
-    key: str
-    value: str = ""
-    effect: str = "NoSchedule"
-
-
-@dataclass(frozen=True, slots=True)
-class Node:
-    name: str
-    taints: tuple[Taint, ...]
-
-    @classmethod
-    def from_json(cls, body: Json) -> Self:
-        taints = body.get("spec", {}).get("taints", [])
-        return cls(body["metadata"]["name"], tuple(Taint(t["key"], t.get("value", ""), t["effect"]) for t in taints))

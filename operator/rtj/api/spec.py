@@ -1,10 +1,11 @@
 """The spec of a ResilientTrainingJob. The defaults are applied by the operator, and are not stored."""
 
 import json
+import math
 from functools import cached_property
 from typing import Annotated, Literal
 
-from pydantic import Field, WithJsonSchema
+from pydantic import ConfigDict, Field, WithJsonSchema
 
 from rtj.api import names
 from rtj.api.model import Json, Model
@@ -26,16 +27,22 @@ _NPROC_SCHEMA: Json = {
     ],
 }
 
-_INTERVAL_SCHEMA: Json = {
-    "type": "string",
-    "maxLength": 32,
-    "x-kubernetes-validations": [
-        {
-            "rule": f"self == 'auto' || (self.matches(r'{durations.PATTERN}') && self.matches('[1-9]'))",
-            "message": "must be auto, or a duration above zero such as 90s, 10m or 1h",
-        }
-    ],
-}
+
+def _duration_schema(*words: str) -> WithJsonSchema:
+    is_duration = f"(self.matches(r'{durations.PATTERN}') && self.matches('[1-9]'))"
+    rule = {
+        "rule": " || ".join([*(f"self == '{word}'" for word in words), is_duration]),
+        "message": f"must be {''.join(f'{word}, or ' for word in words)}a duration above zero such as 90s, 10m or 1h",
+    }
+    return WithJsonSchema({"type": "string", "maxLength": 32, "x-kubernetes-validations": [rule]})
+
+
+def _seconds(duration: str) -> float | None:
+    """Return None for auto, and infinity for never."""
+    if duration == "auto":
+        return None
+    return math.inf if duration == "never" else durations.parse_duration(duration)
+
 
 # Only what the rules need is spelled out. The webhook has the cluster itself check the rest, so that every pod field of
 # every Kubernetes version is allowed, and no other.
@@ -94,7 +101,7 @@ class Checkpoint(Model):
     path: str | None = Field(None, pattern="^/", max_length=1024)
     """A folder on a volume that every pod mounts, for this job alone. Without one, rtj saves nothing."""
 
-    interval: Annotated[str, WithJsonSchema(_INTERVAL_SCHEMA)] = "auto"
+    interval: Annotated[str, _duration_schema("auto")] = "auto"
     """The time between saves, such as 90s, 10m or 1h. auto derives it from what a save costs."""
 
     keep: int = Field(3, ge=1, le=10_000)
@@ -102,7 +109,7 @@ class Checkpoint(Model):
 
     @property
     def interval_seconds(self) -> float | None:
-        return None if self.interval == "auto" else durations.parse_duration(self.interval)
+        return _seconds(self.interval)
 
 
 class Preemption(Model):
@@ -110,9 +117,61 @@ class Preemption(Model):
     """The signal that asks a rank to save and stop."""
 
 
+class Hangs(Model):
+    timeout: Annotated[str, _duration_schema("auto", "never")] = "auto"
+    """How long training may go without a step or a collective. auto learns it, and acts early on evidence."""
+
+    @property
+    def timeout_seconds(self) -> float | None:
+        return _seconds(self.timeout)
+
+
+class Preflight(Model):
+    enabled: bool = True
+    """Check a pod's GPUs before it first trains, and before it is used again after a fault."""
+
+    command: list[Annotated[str, Field(max_length=2048)]] = Field(default_factory=list, max_length=32)
+    """A check of your own, run in the trainer container. If it exits non-zero, the pod is replaced on another node."""
+
+    timeout: Annotated[str, _duration_schema()] = "2m"
+    """Checks that take longer have failed."""
+
+    @property
+    def timeout_seconds(self) -> float:
+        return durations.parse_duration(self.timeout)
+
+
+class Rule(Model):
+    model_config = ConfigDict(
+        json_schema_extra={
+            "x-kubernetes-validations": [
+                {"rule": "has(self.exitCodes) || has(self.message)", "message": "needs exitCodes, a message, or both"}
+            ]
+        }
+    )
+
+    action: Literal["Fail", "Restart", "RestartFree"]
+    """Fail the job at once, restart it as after any crash, or restart it without counting against backoffLimit."""
+
+    exit_codes: list[Annotated[int, Field(ge=1, le=255)]] | None = Field(None, min_length=1, max_length=255)
+    """The culprit's exit code must be one of these: 128 + N for signal N."""
+
+    message: str | None = Field(None, min_length=1, max_length=256)
+    """The incident's message, or the end of the culprit's stderr, must hold this text."""
+
+
 class RunPolicy(Model):
     backoff_limit: int = Field(3, ge=0, le=1_000_000)
-    """How many restarts after crashes the job may have. Preemptions are free."""
+    """How many restarts after crashes and hangs the job may have. Faults of the infrastructure are free."""
+
+    backoff_reset_after: Annotated[str, _duration_schema("never")] = "10m"
+    """The job gets its restarts back after this long without a counted one, if it has made real progress."""
+
+    rules: list[Rule] = Field(default_factory=list, max_length=32)
+    """What to do about particular errors. The first rule that matches the culprit counts."""
+
+    fail_on_repeated_error: bool = False
+    """Fail the job when it crashes with the same error at the same step twice in a row."""
 
     clean_pod_policy: Literal["None", "Running", "All"] = "Running"
     """Which pods to delete when the job ends. Running deletes those that don't exit, and keeps the others' logs."""
@@ -122,6 +181,10 @@ class RunPolicy(Model):
 
     ttl_seconds_after_finished: int | None = Field(None, ge=0, le=_MAX_SECONDS)
     """Delete the job and its pods this long after it ends. Checkpoints stay."""
+
+    @property
+    def backoff_reset_seconds(self) -> float:
+        return _seconds(self.backoff_reset_after) or math.inf
 
 
 class JobSpec(Model):
@@ -142,6 +205,12 @@ class JobSpec(Model):
 
     preemption: Preemption = Preemption()
     """What the ranks get when a pod is about to be taken away."""
+
+    hangs: Hangs = Hangs()
+    """When a job that makes no headway is restarted."""
+
+    preflight: Preflight = Preflight()
+    """How a pod is checked before it trains."""
 
     run_policy: RunPolicy = RunPolicy()
     """When the job ends, and what is left of it."""
@@ -168,10 +237,17 @@ class JobSpec(Model):
     def ranks_per_pod(self) -> int:
         if self.nproc_per_node != "auto":
             return self.nproc_per_node
+        return next((self.devices[name] * each for name, each in _RANKS_PER_DEVICE.items() if name in self.devices), 1)
+
+    @cached_property
+    def devices(self) -> dict[str, int]:
+        """The trainer's extended resources, such as GPUs."""
         resources = self.trainer.get("resources") or {}
-        devices = {**(resources.get("requests") or {}), **(resources.get("limits") or {})}
-        counts = (int(devices[name]) * each for name, each in _RANKS_PER_DEVICE.items() if _is_count(devices.get(name)))
-        return next(filter(None, counts), 1)
+        try:
+            asked = {**(resources.get("requests") or {}), **(resources.get("limits") or {})}
+        except (TypeError, AttributeError):  # the API server will say what is wrong, when it refuses the pod
+            return {}
+        return {name: int(count) for name, count in asked.items() if "/" in name and _is_count(count) and int(count)}
 
     @cached_property
     def template_hash(self) -> str:

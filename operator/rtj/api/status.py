@@ -22,7 +22,18 @@ class Phase(StrEnum):
 class IncidentKind(StrEnum):
     CRASH = "Crash"
     PREEMPTION = "Preemption"
+    NODE_LOST = "NodeLost"
+    NODE_UNHEALTHY = "NodeUnhealthy"
+    HANG = "Hang"
     RESCALE = "Rescale"
+
+
+class Cause(StrEnum):
+    CODE = "Code"
+    MEMORY = "Memory"
+    NODE = "Node"
+    PREEMPTION = "Preemption"
+    UNKNOWN = "Unknown"
 
 
 class Action(StrEnum):
@@ -59,10 +70,19 @@ class Incident(Model):
     """When the operator acted on it."""
 
     kind: IncidentKind
-    """What happened. Only a Crash counts against backoffLimit."""
+    """What happened."""
+
+    cause: Cause | None = None
+    """What was to blame."""
+
+    counted: bool = False
+    """Whether the restart was charged to backoffLimit."""
 
     rank: int | None = None
-    """The rank that failed first, or the first rank of the pod that was hit."""
+    """The rank that failed first or that the others waited for, or the first rank of the pod that was hit."""
+
+    victim: bool | None = None
+    """Set if no culprit was seen, and that rank only lost touch with a peer."""
 
     node: str | None = None
     """That rank's node."""
@@ -71,7 +91,7 @@ class Incident(Model):
     """That rank's exit code: 128 + N for signal N."""
 
     message: str
-    """What was seen, with the end of a failed rank's stderr."""
+    """What was seen, with the end of a failed rank's stderr or a hung rank's stack."""
 
     action: Action
     """Restart in the same pods, Replace a pod, or Fail the job."""
@@ -113,6 +133,12 @@ class CurrentAttempt(Model):
     trouble_time: Timestamp | None = None
     """Since when ranks have been down with no culprit in sight."""
 
+    warning_signs: int = 0
+    """How many signs on its nodes make this a good time to save."""
+
+    advised_saves: int = 0
+    """How often more of them have appeared."""
+
     stop: Stop | None = None
     """Set once the ranks have been asked to save and stop."""
 
@@ -148,6 +174,57 @@ class Ledger(Model):
     """How many steps that median is of."""
 
 
+class Pauses(Model):
+    count: int = 0
+    """The most pauses, such as saves and evaluations, that one attempt has come through."""
+
+    longest_seconds: float = 0.0
+    """The longest of them."""
+
+    longest_idle_seconds: float = 0.0
+    """The longest that a rank did nothing in one."""
+
+
+class Budget(Model):
+    step: int | None = None
+    """The step at which the last attempt ended."""
+
+    checkpoint_step: int | None = None
+    """The newest checkpoint's step at that time."""
+
+    error: str | None = None
+    """A digest of what ended it."""
+
+    repeats: int = 0
+    """How many attempts in a row have ended with that error at that step."""
+
+    charge_time: Timestamp | None = None
+    """When a restart was last counted."""
+
+    charge_step: int | None = None
+    """The step that the job had then reached."""
+
+    fruitless: int = 0
+    """The free restarts since the job last made progress."""
+
+    retry_time: Timestamp | None = None
+    """Until when the next attempt is held back."""
+
+
+class Strike(Model):
+    node: str
+    """The node."""
+
+    time: Timestamp
+    """When the fault was laid at its door."""
+
+    reason: str
+    """What the fault was."""
+
+    quarantined_until: Timestamp | None = None
+    """Set if new pods of the namespace's jobs are to keep off the node."""
+
+
 class JobStatus(Model):
     phase: Phase | None = None
     """Where the job stands."""
@@ -179,6 +256,9 @@ class JobStatus(Model):
     incidents: list[Incident] = Field(default_factory=list)
     """The last 20 incidents, oldest first."""
 
+    strikes: list[Strike] = Field(default_factory=list)
+    """The recent faults of the job's nodes, oldest first."""
+
     start_time: Timestamp | None = None
     """When the job was created or last resumed."""
 
@@ -205,6 +285,12 @@ class JobStatus(Model):
 
     ledger: Ledger = Field(default_factory=Ledger)
     """What goodput is computed from."""
+
+    pauses: Pauses = Field(default_factory=Pauses)
+    """What the timeout for hangs is learned from."""
+
+    budget: Budget = Field(default_factory=Budget)
+    """What tells a job that makes progress from one that goes round in circles."""
 
     @property
     def is_over(self) -> bool:

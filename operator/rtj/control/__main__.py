@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import sys
 
 from aiohttp import web
 
@@ -15,6 +16,7 @@ from rtj.control.kube import Kube
 from rtj.control.queue import WorkQueue
 from rtj.control.reconciler import Reconciler
 from rtj.control.watches import Watches
+from rtj.tables.rows import TableError
 from trainer_sidecar.protocol import places
 
 _MAX_REQUEST_BYTES = 8 * 1024 * 1024  # an admission review holds a job twice
@@ -26,7 +28,7 @@ async def _healthy(request: web.Request) -> web.Response:
 
 async def _operate(config: Config) -> None:
     api, queue = Kube.in_cluster(), WorkQueue()
-    cache, events = Cache(queue.mark), Events(api)
+    cache, events = Cache(config.settings.signals, queue.mark), Events(api)
     hub, watches = Hub(api, cache, events, queue.mark), Watches(api, cache)
 
     await watches.resync()  # a pass over half a cache would take pods for lost
@@ -40,7 +42,7 @@ async def _operate(config: Config) -> None:
     await runner.setup()
     await web.TCPSite(runner, port=PORT, ssl_context=config.tls, backlog=4096).start()
 
-    for_ever = (watches.watch(), watches.resync_for_ever(), events.send_for_ever())
+    for_ever = (watches.watch(), watches.resync_for_ever(), events.send_for_ever(), hub.listen_for_ever())
     ended, _ = await asyncio.wait(map(asyncio.create_task, for_ever), return_when=asyncio.FIRST_COMPLETED)
     ended.pop().result()
 
@@ -48,7 +50,11 @@ async def _operate(config: Config) -> None:
 def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger("kopf.objects").setLevel(logging.WARNING)  # or it logs every event that it handles
-    asyncio.run(_operate(Config.load(os.environ)))
+    try:
+        config = Config.load(os.environ)
+    except TableError as error:
+        sys.exit(f"rtj: {error}")
+    asyncio.run(_operate(config))
 
 
 main()

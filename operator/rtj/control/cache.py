@@ -3,19 +3,21 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from rtj.api.objects import Job, Node, Pod, Taint
+from rtj.api.objects import Job, Pod
+from rtj.api.status import Strike
+from rtj.control.nodes import Nodes
 from rtj.control.store import Store
-from rtj.policy.notices import NOTICE_SECONDS_BY_TAINT
+from rtj.tables.signals import Signals
 
 
 class Cache:
-    def __init__(self, mark_job: Callable[[str], None]) -> None:
+    def __init__(self, signals: Signals, mark_job: Callable[[str], None]) -> None:
         self._mark_job = mark_job
         self._pods_by_job: defaultdict[str, dict[str, Pod]] = defaultdict(dict)
+        self._jobs_with_strikes: dict[str, Job] = {}
         self.jobs = Store(Job.from_json, self._job_changed)
         self.pods = Store(Pod.from_json, self._pod_changed)
-        self.nodes = Store(Node.from_json, self._node_changed)
-        self.taints: dict[str, tuple[Taint, ...]] = {}  # only those that matter, by node
+        self.nodes = Nodes(signals, self._findings_changed)
         self.on_pod_gone: Callable[[str], None] = lambda uid: None
 
     def pods_of(self, job: Job) -> list[Pod]:
@@ -26,7 +28,16 @@ class Cache:
         job = self.jobs.get(pod.job_uid)
         return job if job and job.namespace == pod.namespace else None
 
+    def strikes_beside(self, job: Job) -> list[list[Strike]]:
+        """Only a namespace's own: a tenant's reports must not take nodes from another."""
+        others = (other for other in self._jobs_with_strikes.values() if other.uid != job.uid)
+        return [other.status.strikes for other in others if other.namespace == job.namespace]
+
     def _job_changed(self, before: Job | None, after: Job | None) -> None:
+        if before:
+            self._jobs_with_strikes.pop(before.uid, None)
+        if after and after.status.strikes:
+            self._jobs_with_strikes[after.uid] = after
         if job := after or before:
             self._mark_job(job.uid)
 
@@ -42,16 +53,7 @@ class Cache:
         if before and not self._pods_by_job[before.job_uid]:
             del self._pods_by_job[before.job_uid]
 
-    def _node_changed(self, before: Node | None, after: Node | None) -> None:
-        node = after or before
-        assert node
-        taints = tuple(taint for taint in (after.taints if after else ()) if taint.key in NOTICE_SECONDS_BY_TAINT)
-        if taints == self.taints.get(node.name, ()):
-            return
-        if taints:
-            self.taints[node.name] = taints
-        else:
-            del self.taints[node.name]
+    def _findings_changed(self, node: str) -> None:
         for job_uid, pods in self._pods_by_job.items():
-            if any(pod.node == node.name or node.name in pod.avoided_nodes for pod in pods.values()):
+            if any(pod.node == node or node in pod.avoided_nodes for pod in pods.values()):
                 self._mark_job(job_uid)

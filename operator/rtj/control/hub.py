@@ -21,11 +21,16 @@ from rtj.policy.decision import Event
 from rtj.policy.situation import Link
 from trainer_sidecar.protocol import places
 from trainer_sidecar.protocol.pod import Orders, Report
+from trainer_sidecar.protocol.pulse import Pulse
 from trainer_sidecar.protocol.wire import MAX_MESSAGE_BYTES, ProtocolError, decode, encode
 
 log = logging.getLogger(__name__)
 
-_HEARTBEAT_SECONDS = 5.0
+_HEARTBEAT_SECONDS = 10.0  # for hanging up on a dead link; silence is noticed long before
+# Silence is counted in ticks, so that a stall of the operator itself does not pass for it.
+_TICK_SECONDS = 0.5
+_TICKS_TO_PING = 3
+_TICKS_TO_SILENCE = 6
 _POD_UID_CLAIM = "authentication.kubernetes.io/pod-uid"
 
 
@@ -36,13 +41,19 @@ class _Connection:
         self._socket = socket
         self._orders: Orders | None = None
         self._changed = asyncio.Event()
-        self._hanging_up = False
+        self._unsent = self._ping_wanted = self._hanging_up = False
+        self.quiet_ticks = 0
+        self.has_reported = False
         self.sender = asyncio.create_task(self._send())
 
     def order(self, orders: Orders) -> None:
         if orders != self._orders:
-            self._orders = orders
+            self._orders, self._unsent = orders, True
             self._changed.set()
+
+    def ping(self) -> None:
+        self._ping_wanted = True
+        self._changed.set()
 
     def hang_up(self) -> None:
         self._hanging_up = True
@@ -52,7 +63,12 @@ class _Connection:
         with contextlib.suppress(OSError):
             while await self._changed.wait() and not self._hanging_up:
                 self._changed.clear()
-                await self._socket.send_bytes(encode(self._orders))
+                unsent, ping_wanted = self._unsent, self._ping_wanted
+                self._unsent = self._ping_wanted = False
+                if unsent:
+                    await self._socket.send_bytes(encode(self._orders))
+                if ping_wanted:
+                    await self._socket.ping()
             await self._socket.close()
 
 
@@ -64,6 +80,7 @@ class Hub:
         self._mark_job = mark_job
         self._links: dict[str, Link] = {}
         self._connections: dict[str, _Connection] = {}
+        self.listening_since = time.time()
         cache.on_pod_gone = self._forget
 
     def links_of(self, pods: Iterable[Pod]) -> dict[str, Link]:
@@ -74,9 +91,22 @@ class Hub:
             if connection := self._connections.get(uid):
                 connection.order(pod_orders)
 
+    async def listen_for_ever(self) -> None:
+        """A node that loses power closes no connection."""
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            for uid, connection in self._connections.items():
+                connection.quiet_ticks += 1
+                if connection.quiet_ticks == _TICKS_TO_PING:
+                    connection.ping()
+                elif connection.quiet_ticks == _TICKS_TO_SILENCE and (pod := self._cache.pods.get(uid)):
+                    self._note_silence(pod)
+
     async def serve(self, request: web.Request) -> web.WebSocketResponse:
         pod = await self._authenticate(request)
-        socket = web.WebSocketResponse(heartbeat=_HEARTBEAT_SECONDS, max_msg_size=MAX_MESSAGE_BYTES, compress=False)
+        socket = web.WebSocketResponse(
+            heartbeat=_HEARTBEAT_SECONDS, autoping=False, max_msg_size=MAX_MESSAGE_BYTES, compress=False
+        )
         await socket.prepare(request)
         if earlier := self._connections.get(pod.uid):
             earlier.hang_up()
@@ -84,8 +114,17 @@ class Hub:
         self._mark_job(pod.job_uid)
         try:
             async for message in socket:
-                if message.type is WSMsgType.BINARY and self._connections.get(pod.uid) is connection:
+                connection.quiet_ticks = 0
+                if self._connections.get(pod.uid) is not connection:
+                    continue
+                if message.type is WSMsgType.BINARY:
                     self._take(pod, decode(message.data, Report))
+                    connection.has_reported = True
+                elif connection.has_reported and (link := self._links[pod.uid]).lost_at is not None:
+                    self._take(pod, link.report)
+                if message.type is WSMsgType.PING:
+                    with contextlib.suppress(OSError):
+                        await socket.pong(message.data)
         except ProtocolError as error:
             log.warning("Hanging up on pod %s/%s: %s", pod.namespace, pod.name, error)
             await socket.close(code=WSCloseCode.PROTOCOL_ERROR, message=str(error).encode("ascii", "replace")[:120])
@@ -93,10 +132,13 @@ class Hub:
             connection.sender.cancel()
             if self._connections.get(pod.uid) is connection:
                 del self._connections[pod.uid]
-                if link := self._links.get(pod.uid):
-                    self._links[pod.uid] = Link(link.report, lost_at=link.lost_at or time.time())
-                self._mark_job(pod.job_uid)
+                self._note_silence(pod)
         return socket
+
+    def _note_silence(self, pod: Pod) -> None:
+        if link := self._links.get(pod.uid):
+            self._links[pod.uid] = Link(link.report, lost_at=link.lost_at or time.time())
+        self._mark_job(pod.job_uid)
 
     async def _authenticate(self, request: web.Request) -> Pod:
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
@@ -129,9 +171,10 @@ class Hub:
 
 
 def _without_steps(report: Report) -> Report:
-    if report.run is None or report.run.progress is None:
+    if report.run is None:
         return report
-    progress = dataclasses.replace(
+    progress = report.run.progress and dataclasses.replace(
         report.run.progress, latest=None, step_seconds=None, saved_step=None, save_seconds=None
     )
-    return dataclasses.replace(report, run=dataclasses.replace(report.run, progress=progress))
+    pulse = report.run.pulse and Pulse()  # the policy looks at these at its own pace, once there is one
+    return dataclasses.replace(report, run=dataclasses.replace(report.run, progress=progress, pulse=pulse))

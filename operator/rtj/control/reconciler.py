@@ -17,7 +17,7 @@ from rtj.manifests.pod import Sidecar, build_pod
 from rtj.manifests.review import errors_in
 from rtj.policy.decide import decide
 from rtj.policy.decision import Event, NewPod
-from rtj.policy.situation import Settings, Situation
+from rtj.policy.situation import Cluster, Settings, Situation
 
 _REFUSAL_SECONDS = 5.0
 
@@ -52,7 +52,7 @@ class Reconciler:
             self._refusals[job_uid], invalid = refusal, refusal.invalid_template
         pods = self._cache.pods_of(job)
         decision = decide(
-            Situation(job, pods, now, self._hub.links_of(pods), self._cache.taints, invalid, self._settings)
+            Situation(job, pods, now, self._hub.links_of(pods), self._cluster_of(job), invalid, self._settings)
         )
 
         if decision.status.to_json() != job.status.to_json() and not await self._write_status(job, decision.status):
@@ -75,6 +75,10 @@ class Reconciler:
             decision.has_passed(refusal.retry_at, now)
         return None if decision.wake_at is None else max(0.0, decision.wake_at - time.time())
 
+    def _cluster_of(self, job: Job) -> Cluster:
+        nodes, strikes = self._cache.nodes, self._cache.strikes_beside(job)
+        return Cluster(nodes.findings, nodes.count_with(job.spec.devices), strikes, self._hub.listening_since)
+
     async def _write_status(self, job: Job, status: JobStatus) -> bool:
         """Say whether the job was still as the decision saw it."""
         path = kube.within(job.namespace, kube.JOBS, job.name)
@@ -85,6 +89,9 @@ class Reconciler:
             self._cache.jobs.put(await self._api.request("PUT", f"{path}/status", body))
             return True
         except kube.ApiError as error:
+            if error.code == 422:
+                advice = "If rtj was upgraded, apply its CRD too: Helm does not."
+                self._events.emit(job, Event("StatusRefused", f"{error.message} {advice}", warning=True))
             if error.code not in (404, 409):
                 raise
         try:
@@ -103,7 +110,9 @@ class Reconciler:
         try:
             if errors := errors_in(job.spec):  # it was applied while the webhook was away
                 return self._refused(job, "; ".join(errors), invalid=True)
-            body = build_pod(job, self._sidecar, new.name, new.node_rank, new.first_attempt, new.avoided_nodes)
+            body = build_pod(
+                job, self._sidecar, new.name, new.node_rank, new.first_attempt, new.avoided_nodes, new.disliked_nodes
+            )
         except (TypeError, AttributeError) as error:
             return self._refused(job, f"spec.template is not a pod template: {error}", invalid=True)
         try:

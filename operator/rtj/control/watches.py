@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _RESYNC_SECONDS = 300.0
 _RELIST_SETTLE_SECONDS = 1.0
+_NODE_EVENTS = "involvedObject.kind=Node,metadata.namespace=default"
 
 
 async def _exit_at_once_on_sigterm(**_: Any) -> None:
@@ -35,7 +36,8 @@ class Watches:
         self._relisted = asyncio.Event()
 
     async def resync(self) -> None:
-        self._cache.nodes.resync(*await self._api.list(kube.NODES))
+        self._cache.nodes.nodes.resync(*await self._api.list(kube.NODES))
+        self._cache.nodes.events.resync(*await self._api.list(kube.EVENTS, fieldSelector=_NODE_EVENTS))
         self._cache.pods.resync(*await self._api.list(kube.PODS, labelSelector=names.JOB_NAME_LABEL))
         self._cache.jobs.resync(*await self._api.list(kube.JOBS))
 
@@ -57,11 +59,13 @@ class Watches:
         kopf.on.startup(registry=registry)(_exit_at_once_on_sigterm)
         self._feed(registry, names.GROUP, names.VERSION, names.PLURAL, self._cache.jobs)
         self._feed(registry, "", "v1", "pods", self._cache.pods)
-        self._feed(registry, "", "v1", "nodes", self._cache.nodes)
+        self._feed(registry, "", "v1", "nodes", self._cache.nodes.nodes)
+        self._feed(registry, "", "v1", "events", self._cache.nodes.events)
         settings = kopf.OperatorSettings()
         settings.posting.enabled = False
         settings.scanning.disabled = True
         settings.watching.label_selectors["", "v1", "pods"] = names.JOB_NAME_LABEL
+        settings.watching.field_selectors["", "v1", "events"] = _NODE_EVENTS
         await kopf.operator(registry=registry, settings=settings, standalone=True, clusterwide=True)
 
     def _feed(self, registry: kopf.OperatorRegistry, group: str, version: str, plural: str, store: Store[Any]) -> None:

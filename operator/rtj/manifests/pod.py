@@ -32,10 +32,18 @@ class Sidecar:
     image_pull_policy: str = "IfNotPresent"
     image_pull_secrets: list[Json] = field(default_factory=list)
     resources: Json = field(default_factory=dict)
+    cloud_provider: str = ""
+    cloud_endpoint: str = ""
 
 
 def build_pod(
-    job: Job, sidecar: Sidecar, name: str, node_rank: int, first_attempt: int, avoided_nodes: Collection[str] = ()
+    job: Job,
+    sidecar: Sidecar,
+    name: str,
+    node_rank: int,
+    first_attempt: int,
+    avoided_nodes: Collection[str] = (),
+    disliked_nodes: Collection[str] = (),
 ) -> Json:
     pod: Json = {"apiVersion": "v1", "kind": "Pod", **copy.deepcopy(job.spec.template)}
     metadata, spec = _part(pod, "metadata"), pod["spec"]
@@ -63,6 +71,8 @@ def build_pod(
     if avoided := sorted(avoided_nodes)[:_MAX_AVOIDED_NODES]:
         annotations[names.AVOIDED_NODES_ANNOTATION] = " ".join(avoided)
         _avoid(spec, avoided)
+    if disliked := sorted(disliked_nodes)[:_MAX_AVOIDED_NODES]:
+        _dislike(spec, disliked)
     return pod
 
 
@@ -99,7 +109,7 @@ def _add_sidecar(spec: Json, sidecar: Sidecar) -> None:
     }
     if not (spec.get("securityContext") or {}).get("runAsUser"):
         security["runAsUser"] = _IMAGE_USER
-    container = {
+    container: Json = {
         "name": names.SIDECAR_CONTAINER,
         "image": sidecar.image,
         "imagePullPolicy": sidecar.image_pull_policy,
@@ -113,6 +123,9 @@ def _add_sidecar(spec: Json, sidecar: Sidecar) -> None:
             {"name": CREDENTIALS_VOLUME, "mountPath": places.CREDENTIALS_MOUNT, "readOnly": True},
         ],
     }
+    if sidecar.cloud_provider:
+        cloud = {places.CLOUD_PROVIDER_ENV: sidecar.cloud_provider, places.CLOUD_ENDPOINT_ENV: sidecar.cloud_endpoint}
+        container["env"] += [{"name": name, "value": value} for name, value in cloud.items()]
     token = {"audience": places.TOKEN_AUDIENCE, "expirationSeconds": 3600, "path": places.TOKEN_FILE}
     ca = {"path": places.CA_FILE, "fieldRef": {"fieldPath": f"metadata.annotations['{names.OPERATOR_CA_ANNOTATION}']"}}
     sources = [{"serviceAccountToken": token}, {"downwardAPI": {"items": [ca]}}]
@@ -127,7 +140,17 @@ def _avoid(spec: Json, nodes: list[str]) -> None:
     required = _part(_part(_part(spec, "affinity"), "nodeAffinity"), "requiredDuringSchedulingIgnoredDuringExecution")
     required["nodeSelectorTerms"] = required.get("nodeSelectorTerms") or [{}]
     for term in required["nodeSelectorTerms"]:
-        _list(term, "matchFields").extend({"key": "metadata.name", "operator": "NotIn", "values": [n]} for n in nodes)
+        _list(term, "matchFields").extend(_none_of(nodes))
+
+
+def _dislike(spec: Json, nodes: list[str]) -> None:
+    preferred = _list(_part(_part(spec, "affinity"), "nodeAffinity"), "preferredDuringSchedulingIgnoredDuringExecution")
+    preferred.append({"weight": 100, "preference": {"matchFields": _none_of(nodes)}})
+
+
+def _none_of(nodes: list[str]) -> list[Json]:
+    """A field selector takes one value only."""
+    return [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
 
 
 def _part(parent: Json, key: str) -> Json:

@@ -1,17 +1,22 @@
 """The life of an attempt: when it starts, and what ends it."""
 
+from collections.abc import Sequence
+
 from rtj.api.status import Action, AttemptState, CurrentAttempt, IncidentKind, JobStatus, Phase
-from rtj.policy import endings, goodput, incidents, stopping
+from rtj.policy import budget, endings, goodput, hangs, incidents, stopping
 from rtj.policy.decision import Decision
-from rtj.policy.failures import Fault, fault_of_pod, find_fault
+from rtj.policy.failures import fault_of_pod, find_fault
+from rtj.policy.fault import Fault
 from rtj.policy.members import Members, members_of
-from rtj.policy.notices import notices_of
+from rtj.policy.notices import Notice, fault_of_notice, notices_of, save_on_advice, warning_signs
 from rtj.policy.phases import enter
 from rtj.policy.situation import Situation
 from rtj.policy.staffing import chargeable
-from trainer_sidecar.protocol.pod import Run
+from trainer_sidecar.protocol.health import Verdict
+from trainer_sidecar.protocol.pod import Report, Run
 
 _CULPRIT_WAIT_SECONDS = 5.0
+_LAST_CULPRIT_WAIT_SECONDS = 30.0  # a charge can be refunded, but a failed job stays failed
 
 
 def learn_command(situation: Situation, status: JobStatus) -> None:
@@ -36,7 +41,7 @@ def start_if_ready(situation: Situation, decision: Decision, roster: Members) ->
         _fail_on_differing_commands(situation, decision)
         return
     # Pods on their way out must be seen to be so first: membership depends on it.
-    if decision.delete or not all(ready):
+    if decision.delete or not all(ready) or budget.is_waiting(situation, decision):
         return
     leader, report = roster[0], reports[0]
     assert leader and leader.ip and report
@@ -49,7 +54,9 @@ def start_if_ready(situation: Situation, decision: Decision, roster: Members) ->
     status.current = CurrentAttempt(
         state=AttemptState.LIVE, size=len(roster), master_addr=leader.ip, master_port=report.store_port
     )
-    decision.tell("AttemptStarted", f"Attempt {status.attempt} starts on {len(roster)} pod(s).")
+    status.current.warning_signs = len(warning_signs(situation, roster))
+    status.budget.retry_time = None
+    decision.tell("AttemptStarted", f"Attempt {status.attempt} starts on {len(roster)} pod(s).{_doubts(reports)}")
 
 
 def is_training(situation: Situation, status: JobStatus) -> bool:
@@ -77,25 +84,28 @@ def watch(situation: Situation, decision: Decision) -> None:
 
     if live.stop is None:
         stopping.join_the_ranks(situation, decision, members, notices)
-    if live.stop is None and (fault := find_fault(situation, status, members, notices)):
-        if not fault.certain:
-            live.trouble_time = live.trouble_time or situation.now
-        if fault.certain or decision.has_passed((live.trouble_time or 0) + _CULPRIT_WAIT_SECONDS, situation.now):
+    if live.stop is None and (fault := _find_fault_or_hang(situation, decision, members, notices)):
+        if fault.certain or _has_waited_for_a_culprit(situation, decision, live, fault):
             _end_by_fault(situation, decision, live, fault)
         return
     if live.stop is None:
         live.trouble_time = None
-        stopping.begin_if_due(situation, decision, notices)
+        save_on_advice(situation, decision, members, notices)
+        stopping.begin_if_due(situation, decision, members, notices)
     if live.stop and stopping.is_over(situation, decision, members, notices):
-        if crash := stopping.crash_behind_stop(situation, status, members, notices):
+        if crash := stopping.crash_behind_stop(situation, decision, members, notices):
             status.incidents.pop()
             _end_by_fault(situation, decision, live, crash)
             return
         live.state = AttemptState.ENDED
         outcome = stopping.tell_outcome(situation, decision)
         if live.stop.incident:
-            status.incidents[-1].message = f"{status.incidents[-1].message} {outcome}".rstrip()
-            _restart(situation, decision)
+            incident = status.incidents[-1]
+            incident.message = f"{incident.message} {outcome}".rstrip()
+            external = incident.action is Action.REPLACE  # a signal to one rank may be the script's own
+            _restart_or_fail(
+                situation, decision, Fault(incident.kind, incident.message, incident.action, external=external)
+            )
 
 
 def watch_commands(situation: Situation, decision: Decision) -> None:
@@ -108,6 +118,30 @@ def watch_commands(situation: Situation, decision: Decision) -> None:
     # Their attempt's number is used up, so that they are charged only once.
     status.attempt = max(status.attempt, *(pod.first_attempt for pod in failed))
     _end_by_fault(situation, decision, status.current, fault)
+
+
+def _doubts(reports: Sequence[Report | None]) -> str:
+    healths = [report.health for report in reports if report]
+    doubts = [health.message for health in healths if health.verdict is Verdict.UNKNOWN and health.message]
+    return f" The health of the GPUs is unknown on {len(doubts)}: {doubts[0][:200].rstrip('.')}." if doubts else ""
+
+
+def _find_fault_or_hang(
+    situation: Situation, decision: Decision, members: Members, notices: Sequence[Notice]
+) -> Fault | None:
+    if fault := find_fault(situation, decision, members, notices):
+        return fault
+    hang = hangs.find_hang(situation, decision, members)
+    # Where no rank can be named, a sick node is the likeliest cause.
+    behind_it = [notice for notice in notices if hang and hang.node in (None, notice.pod.node)]
+    return fault_of_notice(situation, decision.status, behind_it[0]) if behind_it else hang
+
+
+def _has_waited_for_a_culprit(situation: Situation, decision: Decision, live: CurrentAttempt, fault: Fault) -> bool:
+    live.trouble_time = live.trouble_time or situation.now
+    is_last = not fault.external and decision.status.restarts_counted >= situation.job.spec.run_policy.backoff_limit
+    seconds = _LAST_CULPRIT_WAIT_SECONDS if is_last else _CULPRIT_WAIT_SECONDS
+    return decision.has_passed(live.trouble_time + seconds, situation.now)
 
 
 def _has_finished(run: Run) -> bool:
@@ -127,27 +161,21 @@ def _finish(situation: Situation, decision: Decision, live: CurrentAttempt) -> N
 
 
 def _end_by_fault(situation: Situation, decision: Decision, attempt: CurrentAttempt | None, fault: Fault) -> None:
-    status, limit = decision.status, situation.job.spec.run_policy.backoff_limit
     if attempt:
         attempt.state = AttemptState.ENDED
     incidents.record(situation, decision, fault)
-    if fault.kind is not IncidentKind.CRASH:
-        if outcome := stopping.tell_outcome(situation, decision):
-            status.incidents[-1].message += f" {outcome}"
-    elif status.restarts_counted < limit:
-        status.restarts_counted += 1
-    else:
-        status.incidents[-1].action = Action.FAIL
-        message = f"The job crashed with its {limit} restart(s) used up. {fault.message}"
-        endings.fail(situation, decision, "BackoffLimitExceeded", message)
+    if fault.kind is IncidentKind.PREEMPTION and (outcome := stopping.tell_outcome(situation, decision)):
+        decision.status.incidents[-1].message += f" {outcome}"
+    _restart_or_fail(situation, decision, fault)
+
+
+def _restart_or_fail(situation: Situation, decision: Decision, fault: Fault) -> None:
+    status, incident = decision.status, decision.status.incidents[-1]
+    if defeat := budget.settle(situation, decision, fault):
+        incident.action = Action.FAIL
+        endings.fail(situation, decision, defeat.reason, defeat.message)
         return
-    _restart(situation, decision)
-
-
-def _restart(situation: Situation, decision: Decision) -> None:
-    status = decision.status
     incidents.begin_recovery(situation, status)
-    incident = status.incidents[-1]
     enter(status, Phase.RESTARTING, incident.kind.value, incident.message.partition("\n")[0], situation.now)
 
 

@@ -2,13 +2,13 @@
 
 from rtj.api import names
 from rtj.api.status import JobStatus, Phase
-from rtj.policy import attempts, endings, goodput, incidents, staffing, suspension
+from rtj.policy import attempts, budget, endings, goodput, hangs, incidents, quarantine, staffing, suspension
 from rtj.policy.decision import Decision
 from rtj.policy.orders import orders_for
 from rtj.policy.phases import enter
 from rtj.policy.situation import Situation
 
-_PROGRESS_FIELDS = {"step", "checkpoint_step", "goodput", "ledger", "update_time"}
+_PROGRESS_FIELDS = {"step", "checkpoint_step", "goodput", "ledger", "pauses", "update_time"}
 
 
 def decide(situation: Situation) -> Decision:
@@ -32,6 +32,8 @@ def _advance(situation: Situation, decision: Decision) -> None:
         suspension.resume(situation, decision)
 
     goodput.account(situation, status)
+    hangs.learn_pauses(situation, status)
+    quarantine.forget_old_strikes(situation, status)
     incidents.notice_recovery(situation, decision)
     if endings.enforce_limits(situation, decision):
         return
@@ -52,6 +54,7 @@ def _advance(situation: Situation, decision: Decision) -> None:
         attempts.start_if_ready(situation, decision, roster)
     elif status.recovery is None and attempts.is_training(situation, status):
         enter(status, Phase.RUNNING, "Training", f"Attempt {status.attempt} is training.", situation.now)
+        budget.earn_back(situation, decision)
 
 
 def _pace_writes(situation: Situation, decision: Decision) -> None:

@@ -4,6 +4,7 @@ The operator carries it out in this order: write the status, and only if that wo
 create pods, and emit the events. So it can be killed between any two of them.
 """
 
+import math
 from dataclasses import dataclass, field
 
 from rtj.api.objects import Pod
@@ -24,6 +25,7 @@ class NewPod:
     node_rank: int
     first_attempt: int
     avoided_nodes: frozenset[str] = frozenset()
+    disliked_nodes: frozenset[str] = frozenset()  # used only if no other fits as well
 
 
 @dataclass
@@ -42,8 +44,11 @@ class Decision:
     def warn(self, reason: str, message: str) -> None:
         self.events.append(Event(reason, message, warning=True))
 
+    def wake(self, moment: float) -> None:
+        self.wake_at = moment if self.wake_at is None else min(self.wake_at, moment)
+
     def has_passed(self, moment: float, now: float) -> bool:
         """Say whether `moment` has come, and if not, ask to be woken then."""
-        if now < moment:
-            self.wake_at = moment if self.wake_at is None else min(self.wake_at, moment)
+        if now < moment < math.inf:
+            self.wake(moment)
         return now >= moment

@@ -2,120 +2,141 @@
 
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 from rtj.api.objects import Pod
-from rtj.api.status import Action, IncidentKind, JobStatus
+from rtj.api.status import Action, Cause, IncidentKind, JobStatus
+from rtj.policy import findings, losses
+from rtj.policy.decision import Decision
+from rtj.policy.fault import Blame, Fault, with_tail
 from rtj.policy.members import Members, first_rank
-from rtj.policy.notices import Notice
+from rtj.policy.notices import Notice, fault_of_notice, with_deadline
 from rtj.policy.situation import Situation
+from rtj.tables.error_patterns import ErrorPattern, Role
+from rtj.tables.signals import Meaning
 from trainer_sidecar.protocol.pod import TERMINATED_EXIT_CODE, Failure
 
-# What gloo, NCCL and the store raise in a rank whose peer has gone.
-VICTIM_PATTERNS = (
-    "Connection closed by peer",
-    "Connection reset by peer",
-    "Read error",
-    "Timed out waiting",
-    "Failed to recv, got 0 bytes",
-    "Watchdog caught collective operation timeout",
-    "ncclRemoteError",
-    "NCCL communicator was aborted",
-    "connectFullMesh failed",
-    "gloo/transport/tcp/pair.cc",
-    "DistNetworkError",
-)
-_SHUTDOWN_REASONS = ("Terminated", "NodeShutdown", "Shutdown")
-_MAX_TAIL_CHARACTERS = 1500
+_OOM_REASON = "OOMKilled"
+_FRESH_SILENCE_SECONDS = 10.0  # the probes have had their say by then
 
 
-@dataclass(frozen=True)
-class Fault:
-    kind: IncidentKind
-    message: str
-    action: Action
-    rank: int | None = None
-    node: str | None = None
-    exit_code: int | None = None
-    certain: bool = True  # otherwise a better explanation may be on its way
-
-
-def find_fault(situation: Situation, status: JobStatus, members: Members, notices: Sequence[Notice]) -> Fault | None:
+def find_fault(situation: Situation, decision: Decision, members: Members, notices: Sequence[Notice]) -> Fault | None:
     """Return why the live attempt can't go on, if it can't."""
+    status = decision.status
     notice_of = {notice.pod.uid: notice for notice in notices}
-    for node_rank, pod in enumerate(members):
-        if pod is None:
-            rank = first_rank(situation, node_rank, status.attempt)
-            return Fault(IncidentKind.PREEMPTION, f"The pod of rank {rank} was deleted.", Action.REPLACE, rank)
+    if None in members:
+        return _fault_of_vanished(situation, status, members)
+    pods = [pod for pod in members if pod]
+    for pod in pods:
         report = situation.report(pod)
-        if pod.ending or (report and report.gone):
+        if pod.ending or (report and report.gone) or situation.failed_preflight(pod):
             if pod.uid in notice_of:
                 return fault_of_notice(situation, status, notice_of[pod.uid])
             return fault_of_pod(situation, status, pod)
+    if lost := losses.lost_members(situation, decision, members):
+        if lost[0].uid in notice_of:
+            return fault_of_notice(situation, status, notice_of[lost[0].uid])
+        return losses.fault_of_loss(situation, status, lost)
+    return _fault_of_ranks(situation, status, pods, notices)
 
+
+def fault_of_pod(situation: Situation, status: JobStatus, pod: Pod) -> Fault:
+    """Explain a pod whose trainer container is gone, or that failed its checks."""
+    rank, ending, report = first_rank(situation, pod.node_rank, status.attempt), pod.ending, situation.report(pod)
+    fault = Fault(IncidentKind.CRASH, "", Action.REPLACE, rank, pod.node)
+    if report and situation.failed_preflight(pod):
+        message = with_tail(f"Pod {pod.name} failed its preflight checks on {pod.node}.", report.health.message)
+        return replace(fault, kind=IncidentKind.NODE_UNHEALTHY, message=message, cause=Cause.NODE, blame=Blame.PROVEN)
+    if ending is None and not situation.is_heard(pod):
+        return replace(losses.fault_of_loss(situation, status, [pod], "its trainer has ended"), certain=False)
+    if ending is None:  # the sidecar is quicker to tell than the kubelet
+        message = f"The trainer container of pod {pod.name} ended."
+        return replace(fault, message=message, cause=Cause.UNKNOWN, certain=False)
+    if was_turned_away(situation, pod):
+        message = with_tail(f"The kubelet of {pod.node} ended pod {pod.name} ({ending.reason}).", ending.message)
+        kind = IncidentKind.NODE_UNHEALTHY
+        return replace(fault, kind=kind, message=message, cause=Cause.NODE, blame=Blame.SUSPECTED, external=True)
+    if (taken := was_taken_away(situation, pod)) or ending.exit_code == TERMINATED_EXIT_CODE:
+        message = with_tail(f"Pod {pod.name} was ended ({ending.reason}).", ending.message)
+        return replace(fault, kind=IncidentKind.PREEMPTION, message=message, cause=Cause.PREEMPTION, external=taken)
+    headline = f"Pod {pod.name} on {pod.node} {_how_it_ended(ending.exit_code or 0)} ({ending.reason})."
+    pattern = _classify(situation, ending.exit_code, ending.message, ending.reason == _OOM_REASON)
+    # Its peers are not in the habit of taking a whole container with them.
+    pattern = pattern.model_copy(update={"role": Role.CULPRIT})
+    return _explained(replace(fault, exit_code=ending.exit_code, log_tail=ending.message), headline, pattern)
+
+
+def was_taken_away(situation: Situation, pod: Pod) -> bool:
+    return pod.deleting or any(finding.meaning is Meaning.DEADLINE for finding in findings.on_pod(situation, pod))
+
+
+def was_turned_away(situation: Situation, pod: Pod) -> bool:
+    """Say whether the kubelet failed the pod without running it."""
+    return pod.ending is not None and pod.ending.exit_code is None and not was_taken_away(situation, pod)
+
+
+def _fault_of_vanished(situation: Situation, status: JobStatus, members: Members) -> Fault:
+    rank, others = first_rank(situation, members.index(None), status.attempt), members.count(None) - 1
+    message = f"The pod of rank {rank} was deleted" + (f", with {others} more." if others else ".")
+    return Fault(IncidentKind.PREEMPTION, message, Action.REPLACE, rank, cause=Cause.PREEMPTION, external=True)
+
+
+def _fault_of_ranks(
+    situation: Situation, status: JobStatus, pods: Sequence[Pod], notices: Sequence[Notice]
+) -> Fault | None:
     failed = [
-        (pod, failure)
-        for pod in members
-        if pod and (run := situation.run(pod, status.attempt))
+        (pod, failure, _classify(situation, failure.exit_code, failure.log_tail, failure.out_of_memory))
+        for pod in pods
+        if (run := situation.run(pod, status.attempt))
         for failure in run.failures
     ]
     if not failed:
         return None
-    pod, failure = min(failed, key=lambda item: (is_victim(item[1]), item[1].time))
-    if pod.uid in notice_of or (notices and is_victim(failure)):
-        return fault_of_notice(situation, status, notice_of.get(pod.uid, notices[0]))
+    pod, failure, pattern = min(failed, key=lambda item: (list(Role).index(item[2].role), item[1].time))
+    if own := [notice for notice in notices if notice.pod is pod and pattern.role is not Role.VICTIM]:
+        return fault_of_notice(situation, status, own[0])
+    silent = [each for each in pods if each is not pod and losses.silent_since(situation, each) is not None]
+    if pattern.role is not Role.CULPRIT:
+        if notices:  # a node that is only sick may yet be cleared by a culprit elsewhere
+            return replace(fault_of_notice(situation, status, notices[0]), certain=bool(with_deadline(notices)))
+        if silent:
+            fault = losses.fault_of_loss(situation, status, silent, "its peers lost their connections")
+            return replace(fault, certain=False)
+    fault = _fault_of_rank(pod, failure, pattern)
+    # What a lost node makes its peers raise may be an error that no pattern knows.
+    losses_of_link = (link.lost_at for each in silent if (link := situation.links.get(each.uid)))
+    just_silent = any(lost_at and situation.now < lost_at + _FRESH_SILENCE_SECONDS for lost_at in losses_of_link)
+    return replace(fault, certain=fault.certain and not just_silent)
+
+
+def _fault_of_rank(pod: Pod, failure: Failure, pattern: ErrorPattern) -> Fault:
     headline = f"Rank {failure.rank} on {pod.node} {_how_it_ended(failure.exit_code)}"
-    if is_victim(failure):
-        headline += " after losing touch with a peer"
-    message = _with_tail(f"{headline}.", failure.log_tail)
-    certain = not is_victim(failure)
-    return Fault(IncidentKind.CRASH, message, Action.RESTART, failure.rank, pod.node, failure.exit_code, certain)
-
-
-def fault_of_notice(situation: Situation, status: JobStatus, notice: Notice) -> Fault:
-    rank = first_rank(situation, notice.pod.node_rank, status.attempt)
-    return Fault(IncidentKind.PREEMPTION, f"{notice.what}.", Action.REPLACE, rank, notice.pod.node)
-
-
-def fault_of_pod(situation: Situation, status: JobStatus, pod: Pod) -> Fault:
-    """Explain a pod whose trainer container is gone."""
-    rank, ending = first_rank(situation, pod.node_rank, status.attempt), pod.ending
-    if ending is None:  # the sidecar is quicker to tell than the kubelet
-        message = f"The trainer container of pod {pod.name} ended."
-        return Fault(IncidentKind.CRASH, message, Action.REPLACE, rank, pod.node, certain=False)
-    if is_blameless(pod):
-        message = _with_tail(f"Pod {pod.name} was ended ({pod.disruption or ending.reason}).", ending.message)
-        return Fault(IncidentKind.PREEMPTION, message, Action.REPLACE, rank, pod.node)
-    headline = f"Pod {pod.name} on {pod.node} {_how_it_ended(ending.exit_code or 0)} ({ending.reason})."
-    message = _with_tail(headline, ending.message)
-    return Fault(IncidentKind.CRASH, message, Action.REPLACE, rank, pod.node, ending.exit_code)
-
-
-def is_blameless(pod: Pod) -> bool:
-    """Say whether an ended pod was taken away or turned away, as opposed to having failed."""
-    assert pod.ending
-    return (
-        pod.deleting
-        or pod.disruption is not None
-        or pod.ending.reason in _SHUTDOWN_REASONS
-        or pod.ending.exit_code in (None, TERMINATED_EXIT_CODE)
+    headline += " after losing touch with a peer." if pattern.role is Role.VICTIM else "."
+    fault = Fault(
+        IncidentKind.CRASH, "", Action.RESTART, failure.rank, pod.node, failure.exit_code, log_tail=failure.log_tail
     )
+    return _explained(fault, headline, pattern)
 
 
-def is_victim(failure: Failure) -> bool:
-    last_error = failure.log_tail.rpartition("Traceback (most recent call last)")[2]
-    return any(pattern in last_error for pattern in VICTIM_PATTERNS)
+def _classify(situation: Situation, exit_code: int | None, log_tail: str, out_of_memory: bool) -> ErrorPattern:
+    return situation.settings.error_patterns.classify(exit_code, _OOM_REASON if out_of_memory else log_tail)
+
+
+def _explained(fault: Fault, headline: str, pattern: ErrorPattern) -> Fault:
+    fault = replace(
+        fault,
+        message=with_tail(f"{headline} {pattern.advice}".rstrip(), fault.log_tail),
+        cause=pattern.cause,
+        blame=Blame.SUSPECTED if pattern.role is Role.UNCLEAR else Blame.NONE,
+        victim=pattern.role is Role.VICTIM,
+        certain=pattern.role is Role.CULPRIT,
+    )
+    if pattern.cause is Cause.NODE and not fault.victim:
+        return replace(fault, kind=IncidentKind.NODE_UNHEALTHY, action=Action.REPLACE, blame=Blame.PROVEN)
+    return fault
 
 
 def _how_it_ended(exit_code: int) -> str:
     if exit_code - 128 in list(signal.Signals):
         return f"was killed by {signal.Signals(exit_code - 128).name}"
     return f"exited with code {exit_code}"
-
-
-def _with_tail(headline: str, log_tail: str) -> str:
-    tail = log_tail.strip()
-    if len(tail) > _MAX_TAIL_CHARACTERS:
-        cut = tail[-_MAX_TAIL_CHARACTERS:]
-        tail = cut.partition("\n")[2] or cut
-    return f"{headline}\n{tail}" if tail else headline

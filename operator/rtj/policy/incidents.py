@@ -1,21 +1,25 @@
 """Recording an incident, and later what it cost."""
 
 from rtj.api.status import MAX_INCIDENTS, Incident, IncidentKind, JobStatus, Recovery
+from rtj.policy import budget, quarantine
 from rtj.policy.decision import Decision
-from rtj.policy.failures import Fault
+from rtj.policy.fault import Fault
 from rtj.policy.situation import Situation
 from trainer_sidecar.protocol.pod import Mark
 
 
 def record(situation: Situation, decision: Decision, fault: Fault) -> None:
     status = decision.status
+    budget.refund(situation, decision, fault)
     if status.recovery:  # a fault in the middle of a restart takes over the steps that are still to be redone
         _write_cost(status, situation.now, steps_lost=None if status.recovery.step is None else 0)
         status.recovery.since = situation.now
     incident = Incident(
         time=situation.now,
         kind=fault.kind,
+        cause=fault.cause,
         rank=fault.rank,
+        victim=fault.victim or None,
         node=fault.node,
         exit_code=fault.exit_code,
         message=fault.message,
@@ -23,6 +27,7 @@ def record(situation: Situation, decision: Decision, fault: Fault) -> None:
     )
     status.incidents = [*status.incidents, incident][-MAX_INCIDENTS:]
     (decision.tell if fault.kind is IncidentKind.RESCALE else decision.warn)(fault.kind.value, fault.message)
+    quarantine.strike(situation, decision, fault)
 
 
 def begin_recovery(situation: Situation, status: JobStatus) -> None:

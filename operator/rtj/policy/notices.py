@@ -1,33 +1,18 @@
-"""Notices of preemption, and how long training may go on under one."""
+"""Members that have to move, and how long training may go on meanwhile."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rtj.api.model import Json
-from rtj.api.objects import Pod, Taint
-from rtj.api.status import JobStatus
-from rtj.policy.members import Members
+from rtj.api.objects import Pod
+from rtj.api.signs import SignKind
+from rtj.api.status import Action, Cause, IncidentKind, JobStatus
+from rtj.policy import findings
+from rtj.policy.decision import Decision
+from rtj.policy.fault import Blame, Fault
+from rtj.policy.members import Members, first_rank
 from rtj.policy.situation import Situation
-
-_SHORTEST_NOTICE_SECONDS = 15.0  # GKE Spot's; assumed wherever the notice is unknown
-
-# The taints that announce a node's end, and the seconds that they promise. Advice, such as AWS's
-# rebalance-recommendation or DeletionCandidateOfClusterAutoscaler, is not among them.
-NOTICE_SECONDS_BY_TAINT = {
-    # github.com/aws/aws-node-termination-handler, pkg/node/node.go
-    "aws-node-termination-handler/spot-itn": 120.0,
-    "aws-node-termination-handler/scheduled-maintenance": 120.0,
-    "aws-node-termination-handler/asg-lifecycle-termination": 120.0,
-    # github.com/kubernetes-sigs/karpenter, pkg/apis/v1/taints.go and v1beta1/taints.go
-    "karpenter.sh/disrupted": 120.0,
-    "karpenter.sh/disruption": 120.0,
-    # github.com/kubernetes/autoscaler, cluster-autoscaler/FAQ.md
-    "ToBeDeletedByClusterAutoscaler": 600.0,
-    # GKE's host maintenance, AKS's node auto-drain, and SageMaker HyperPod's health agent
-    "cloud.google.com/impending-node-termination": 120.0,
-    "remediator.kubernetes.azure.com/unschedulable": 30.0,
-    "sagemaker.amazonaws.com/node-health-status": _SHORTEST_NOTICE_SECONDS,
-}
+from rtj.tables.signals import SHORTEST_NOTICE_SECONDS, Finding, Meaning
 
 _MARGIN_SECONDS = 2.0
 _SHARE_FOR_AN_UNMEASURED_SAVE = 0.75
@@ -37,31 +22,70 @@ _SHARE_FOR_AN_UNMEASURED_SAVE = 0.75
 class Notice:
     pod: Pod
     what: str
-    seconds: float
-
-
-def notice_taints(situation: Situation, node: str | None) -> list[Taint]:
-    return [taint for taint in situation.taints.get(node or "", ()) if taint.key in NOTICE_SECONDS_BY_TAINT]
+    seconds: float  # infinite on a node that is only sick
+    sick: bool = False
 
 
 def notice_for(situation: Situation, pod: Pod, since: float) -> Notice | None:
     """Return the pod's notice, with the seconds that it left at the time `since`."""
-    found = [
-        (f"Node {pod.node} of pod {pod.name} was tainted {taint.key}", NOTICE_SECONDS_BY_TAINT[taint.key])
-        for taint in notice_taints(situation, pod.node)
-    ]
+    found = []
+    for finding in findings.about(situation, pod, *findings.UNFIT):
+        sick = finding.meaning is Meaning.UNHEALTHY
+        # Once the pod is being deleted, its grace period says how long it has.
+        unhurried = sick or (pod.deleting and finding.sign.kind is SignKind.POD_CONDITION)
+        found.append(Notice(pod, findings.describe(pod, finding), math.inf if unhurried else finding.seconds, sick))
     report = situation.report(pod)
     if pod.kill_time is not None:
-        how = f"evicted ({pod.disruption})" if pod.disruption else "deleted"
-        found.append((f"Pod {pod.name} was {how}", pod.kill_time - since))
+        found.append(Notice(pod, f"Pod {pod.name} was deleted", pod.kill_time - since))
     elif report and report.leaving:
-        found.append((f"Pod {pod.name} was signalled to end", _SHORTEST_NOTICE_SECONDS))
-    return Notice(pod, found[0][0], min(seconds for _, seconds in found)) if found else None
+        found.append(Notice(pod, f"Pod {pod.name} was signalled to end", SHORTEST_NOTICE_SECONDS))
+    if not found:
+        return None
+    first = max(found, key=lambda notice: notice.sick)
+    return Notice(pod, first.what, min(notice.seconds for notice in found), first.sick)
 
 
 def notices_of(situation: Situation, status: JobStatus, members: Members) -> list[Notice]:
+    """The most urgent comes first."""
     since = (status.current.notice_time if status.current else None) or situation.now
-    return [notice for pod in members if pod and (notice := notice_for(situation, pod, since))]
+    notices = [notice for pod in members if pod and (notice := notice_for(situation, pod, since))]
+    return sorted(notices, key=lambda notice: notice.seconds)
+
+
+def with_deadline(notices: Sequence[Notice]) -> list[Notice]:
+    return [notice for notice in notices if notice.seconds < math.inf]
+
+
+def fault_of_notice(situation: Situation, status: JobStatus, notice: Notice) -> Fault:
+    kind, cause = (
+        (IncidentKind.NODE_UNHEALTHY, Cause.NODE) if notice.sick else (IncidentKind.PREEMPTION, Cause.PREEMPTION)
+    )
+    rank = first_rank(situation, notice.pod.node_rank, status.attempt)
+    blame = Blame.SUSPECTED if notice.sick else Blame.NONE
+    return Fault(
+        kind, f"{notice.what}.", Action.REPLACE, rank, notice.pod.node, cause=cause, blame=blame, external=True
+    )
+
+
+def warning_signs(situation: Situation, members: Members) -> list[tuple[Pod, Finding]]:
+    meanings = (Meaning.ADVICE, Meaning.UNHEALTHY)
+    return [(pod, each) for pod in members if pod for each in findings.about(situation, pod, *meanings)]
+
+
+def save_on_advice(situation: Situation, decision: Decision, members: Members, notices: Sequence[Notice]) -> None:
+    """Ask for one save when a new sign says that a node may not last. A stop that is coming saves anyway."""
+    live = decision.status.live
+    assert live
+    signs = warning_signs(situation, members)
+    if len(signs) > live.warning_signs and not with_deadline(notices):
+        live.advised_saves += 1
+        pod, finding = max(signs, key=lambda item: item[1].meaning is Meaning.UNHEALTHY)
+        what = findings.describe(pod, finding)
+        if finding.meaning is Meaning.UNHEALTHY:
+            decision.warn("NodeSick", f"{what}. Asking for a save, and moving once a replacement is warm.")
+        else:
+            decision.tell("SaveAdvised", f"{what}. Asking for a save, and training on.")
+    live.warning_signs = len(signs)
 
 
 def seconds_to_stop(situation: Situation, status: JobStatus) -> float | None:
@@ -75,33 +99,10 @@ def seconds_to_stop(situation: Situation, status: JobStatus) -> float | None:
 
 
 def patience(situation: Situation, status: JobStatus, notices: Sequence[Notice]) -> float:
-    """Return how long to train on while replacements warm up.
+    """Return how long to train on under notices with a deadline, while replacements warm up.
 
     It is capped well below any notice: a taint does not say how much of its notice has already gone.
     """
     seconds = min(notice.seconds for notice in notices)
     needed = seconds_to_stop(situation, status) or seconds * _SHARE_FOR_AN_UNMEASURED_SAVE
     return max(0.0, min(situation.settings.handover_seconds, seconds - needed - _MARGIN_SECONDS))
-
-
-def nodes_to_avoid(situation: Situation) -> frozenset[str]:
-    """Return the nodes under notice that the scheduler would still use, because the template tolerates the taint."""
-    tolerations = situation.job.spec.template["spec"].get("tolerations") or []
-    return frozenset(
-        node
-        for node in situation.taints
-        if (taints := notice_taints(situation, node))
-        and all(any(_tolerates(toleration, taint) for toleration in tolerations) or _is_soft(taint) for taint in taints)
-    )
-
-
-def _is_soft(taint: Taint) -> bool:
-    return taint.effect == "PreferNoSchedule"
-
-
-def _tolerates(toleration: Json, taint: Taint) -> bool:
-    return (
-        toleration.get("key") in (None, "", taint.key)
-        and toleration.get("effect") in (None, "", taint.effect)
-        and (toleration.get("operator") == "Exists" or toleration.get("value", "") == taint.value)
-    )

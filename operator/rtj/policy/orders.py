@@ -1,9 +1,11 @@
 """What each pod is to be doing, given the status. Orders are derived, never remembered."""
 
 from rtj.api.status import JobStatus
+from rtj.policy import losses
 from rtj.policy.members import Members, members_of
-from rtj.policy.notices import notices_of, patience
+from rtj.policy.notices import notices_of, patience, with_deadline
 from rtj.policy.situation import Situation
+from trainer_sidecar.protocol.health import Preflight
 from trainer_sidecar.protocol.pod import Attempt, Checkpointing, Orders
 
 _HOLD_SLACK_SECONDS = 1.0  # the operator's own order to stop should come first
@@ -13,9 +15,13 @@ def orders_for(situation: Situation, status: JobStatus) -> dict[str, Orders]:
     job, live, checkpoint = situation.job, status.live, situation.job.spec.checkpoint
     members = members_of(situation, status)
     member_uids = {pod.uid for pod in members if pod}
-    notices = notices_of(situation, status, members)
+    notices = with_deadline(notices_of(situation, status, members))
     hold_seconds = round(patience(situation, status, notices)) + _HOLD_SLACK_SECONDS if notices else 0.0
-    checkpointing = Checkpointing(checkpoint.path, checkpoint.interval_seconds, checkpoint.keep, job.save_request)
+    request = f"{job.save_request}+{live.advised_saves}" if live and live.advised_saves else job.save_request
+    checkpointing = Checkpointing(checkpoint.path, checkpoint.interval_seconds, checkpoint.keep, request)
+    checks = job.spec.preflight
+    preflight = Preflight(checks.enabled, tuple(checks.command), checks.timeout_seconds)
+    probe, witnesses = losses.addresses_to_probe(situation, members), {pod.uid for pod in losses.witnesses(situation)}
     may_start = _all_in_torchrun(situation, status, members)
 
     orders = {}
@@ -36,6 +42,8 @@ def orders_for(situation: Situation, status: JobStatus) -> dict[str, Orders]:
             leave=status.is_over or (pod.deleting and attempt is None and not status.finished),
             stop_signal=job.spec.preemption.signal,
             checkpointing=checkpointing,
+            preflight=preflight,
+            probe=probe if pod.uid in witnesses else (),
         )
     return orders
 

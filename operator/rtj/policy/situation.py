@@ -1,17 +1,30 @@
 """All that a decision may depend on."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from rtj.api.objects import Job, Pod, Taint
-from rtj.api.status import JobStatus
+from rtj.api.objects import Job, Pod
+from rtj.api.status import JobStatus, Strike
+from rtj.tables.error_patterns import ErrorPatterns
+from rtj.tables.signals import Finding, Meaning, Signals
+from trainer_sidecar.protocol.health import Verdict
 from trainer_sidecar.protocol.pod import Progress, Report, Run
+from trainer_sidecar.protocol.pulse import Pulse
+
+_NOT_CLEARED = (Verdict.CHECKING, Verdict.UNHEALTHY)
 
 
 @dataclass(frozen=True)
 class Settings:
     handover_seconds: float = 8.0  # the longest that a pod under notice trains on while its replacement warms up
     status_seconds: float = 5.0  # the shortest time between writes that carry only progress
+    quarantine_strikes: int = 3
+    quarantine_seconds: float = 3600.0  # also how long a strike counts
+    quarantine_share: float = 0.25
+    signals: Signals = field(default=Signals())
+    error_patterns: ErrorPatterns = field(default=ErrorPatterns())
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,14 +36,33 @@ class Link:
 
 
 @dataclass(frozen=True)
+class Cluster:
+    """The job's surroundings."""
+
+    findings: Mapping[str, Sequence[Finding]] = field(default_factory=dict)  # by node; only nodes that have some
+    node_count: int = 0  # of the nodes that have the job's kind of GPU
+    strikes: Sequence[Sequence[Strike]] = ()  # of each other job in the namespace
+    listening_since: float = 0.0  # when sidecars could first reach this operator
+
+    @cached_property
+    def unhealthy_counts(self) -> Counter[str]:
+        """How many nodes each key calls unhealthy."""
+        findings = (finding for findings in self.findings.values() for finding in findings)
+        return Counter(finding.sign.key for finding in findings if finding.meaning is Meaning.UNHEALTHY)
+
+
+@dataclass(frozen=True)
 class Situation:
     job: Job
     pods: Sequence[Pod]
     now: float
     links: Mapping[str, Link] = field(default_factory=dict)  # by pod uid
-    taints: Mapping[str, Sequence[Taint]] = field(default_factory=dict)  # by node; untainted nodes may be left out
+    cluster: Cluster = field(default_factory=Cluster)
     refusal: str | None = None  # why the API server will not accept the job's pods
     settings: Settings = field(default_factory=Settings)
+
+    def is_heard(self, pod: Pod) -> bool:
+        return pod.uid in self.links and self.links[pod.uid].lost_at is None
 
     def report(self, pod: Pod | None) -> Report | None:
         link = self.links.get(pod.uid) if pod else None
@@ -46,10 +78,17 @@ class Situation:
     def progresses(self, attempt: int) -> list[Progress]:
         return [run.progress for run in self.runs(attempt) if run.progress]
 
+    def pulses(self, attempt: int) -> list[Pulse]:
+        return [run.pulse for run in self.runs(attempt) if run.pulse]
+
+    def failed_preflight(self, pod: Pod) -> bool:
+        report = self.report(pod)
+        return report is not None and report.health.verdict is Verdict.UNHEALTHY
+
     def is_ready(self, pod: Pod | None, status: JobStatus) -> bool:
         """Say whether the pod would start its ranks the moment that it was told to."""
         link = self.links.get(pod.uid) if pod and pod.ip else None
-        if link is None or link.lost_at is not None:
+        if link is None or link.lost_at is not None or link.report.health.verdict in _NOT_CLEARED:
             return False
         # A new pod calls itself ready until it is told that its command can run ahead and warm up.
         return link.report.ready_stage == status.stages_done + 1 and (link.report.hands_off or not status.hands_off)

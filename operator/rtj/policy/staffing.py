@@ -4,89 +4,148 @@ import itertools
 
 from rtj.api import names
 from rtj.api.objects import Pod
-from rtj.api.status import JobStatus
+from rtj.api.status import Action, Cause, JobStatus
+from rtj.policy import budget, findings, losses, quarantine
 from rtj.policy.decision import Decision, NewPod
-from rtj.policy.failures import fault_of_pod, is_blameless
+from rtj.policy.failures import fault_of_pod, was_taken_away, was_turned_away
 from rtj.policy.members import Members, members_of
-from rtj.policy.notices import nodes_to_avoid, notice_taints
 from rtj.policy.situation import Situation
 
 _SHORTEST_LIFE_SECONDS = 5.0  # pods that are turned away, doomed or broken from birth are replaced no faster
+_REVIEW_SECONDS = 5.0
 
 
 def roster_of(situation: Situation, status: JobStatus) -> Members:
     """Return the pod to keep for each node rank, the oldest that is fit to train."""
     finished = status.finished
     roster: Members = [None] * (finished.size if finished else situation.job.spec.replicas)
-    avoided = nodes_to_avoid(situation)
+    given_up = losses.given_up(situation, status, members_of(situation, status))
+    avoided = _nodes_to_avoid(situation, status, given_up)
+    # A node that is only suspected is trained on until there is something better.
+    leaving = quarantine.to_leave(situation, status) if status.live else set()
     for pod in sorted(situation.pods, key=lambda pod: (pod.first_attempt, pod.created_at), reverse=True):
         # The rest of the command, such as an upload, is not cut short for a taint.
-        doomed = not finished and notice_taints(situation, pod.node)
+        doomed = not finished and (_is_doomed(situation, pod) or pod.node in leaving or _is_condemned(pod, status))
         needlessly_picky = pod.node is None and not pod.avoided_nodes <= avoided
-        fit = _is_sound(situation, pod) and not doomed and not needlessly_picky
-        if pod.node_rank < len(roster) and (fit or (finished and _is_finishing(situation, status, pod))):
+        lost = pod.uid in given_up
+        fit = _is_sound(situation, pod) and not (doomed or needlessly_picky or lost)
+        if pod.node_rank < len(roster) and (fit or (finished and _is_finishing(situation, status, pod, lost))):
             roster[pod.node_rank] = pod
     return roster
 
 
 def staff(situation: Situation, decision: Decision) -> Members:
     status, job = decision.status, situation.job
-    roster = roster_of(situation, status)
-    wanted = {pod.uid for pod in (*roster, *members_of(situation, status)) if pod}
+    roster, members = roster_of(situation, status), members_of(situation, status)
+    wanted = {pod.uid for pod in (*roster, *members) if pod}
     held_ranks = set()
     for pod in situation.pods:
-        if pod.uid in wanted or pod.deleting:
+        if pod.deleting:
             continue
-        if _must_wait(situation, decision, pod):
+        if pod.uid in wanted:
+            # Nothing tells this job when a quarantine expires, or when a silence has lasted too long.
+            if (pod.node is None and pod.avoided_nodes) or (pod.node and not situation.is_heard(pod)):
+                decision.wake(situation.now + _REVIEW_SECONDS)
+        elif _must_wait(situation, decision, pod):
             held_ranks.add(pod.node_rank)
         else:
-            decision.delete.append(pod)
-            if pod.ending and _answers_for_itself(pod, status):
-                decision.warn("PodFailed", fault_of_pod(situation, status, pod).message)
+            _dismiss(situation, decision, pod)
 
-    taken = {pod.name for pod in situation.pods}
-    avoided = nodes_to_avoid(situation)
-    for node_rank, kept in enumerate(roster):
-        if kept is None and node_rank not in held_ranks and not (job.spec.suspend or situation.refusal):
+    vacant = [node_rank for node_rank, kept in enumerate(roster) if kept is None and node_rank not in held_ranks]
+    if vacant and not (job.spec.suspend or situation.refusal or budget.is_waiting(situation, decision)):
+        taken = {pod.name for pod in situation.pods}
+        avoided = _nodes_to_avoid(situation, status, losses.given_up(situation, status, members))
+        disliked = quarantine.suspects(situation, status) - avoided
+        for node_rank in vacant:
             tries = (names.pod_name(job.name, job.uid, node_rank, status.attempt + 1, n) for n in itertools.count())
             name = next(name for name in tries if name not in taken)
-            decision.create.append(NewPod(name, node_rank, status.attempt + 1, avoided))
+            decision.create.append(NewPod(name, node_rank, status.attempt + 1, avoided, disliked))
     return [None if node_rank in held_ranks else pod for node_rank, pod in enumerate(roster)]
 
 
 def chargeable(situation: Situation, status: JobStatus) -> list[Pod]:
-    """Return the pods that are needed, and failed by their own fault outside an attempt, and are not yet on record."""
-    vacant = {node_rank for node_rank, pod in enumerate(roster_of(situation, status)) if pod is None}
-    failed = [pod for pod in situation.pods if pod.ending and not is_blameless(pod) and pod.node_rank in vacant]
-    return [pod for pod in failed if _answers_for_itself(pod, status) and pod.template_hash == status.template_hash]
+    """Return the pods that are needed, and failed outside an attempt in a way that the job may cause, unrecorded."""
+    failed = [
+        pod
+        for pod in situation.pods
+        if (pod.ending or situation.failed_preflight(pod))
+        and not (was_taken_away(situation, pod) or was_turned_away(situation, pod))
+        and _answers_for_itself(pod, status)
+        and pod.template_hash == status.template_hash
+    ]
+    roster = roster_of(situation, status) if failed else []
+    return [pod for pod in failed if pod.node_rank < len(roster) and roster[pod.node_rank] is None]
+
+
+def _nodes_to_avoid(situation: Situation, status: JobStatus, given_up: set[str]) -> frozenset[str]:
+    """The scheduler trusts a dead node for most of a minute. It is back when its kubelet has removed the old pod."""
+    dead = {
+        pod.node
+        for pod in situation.pods
+        if pod.node
+        and losses.silent_since(situation, pod) is not None
+        and (pod.deleting or pod.uid in given_up or _is_condemned(pod, status))
+    }
+    return frozenset(dead | findings.unfit_nodes(situation) | quarantine.quarantined(situation, status))
+
+
+def _dismiss(situation: Situation, decision: Decision, pod: Pod) -> None:
+    """What no incident has told of is told here."""
+    status = decision.status
+    decision.delete.append(pod)
+    is_unfit = situation.failed_preflight(pod) or was_turned_away(situation, pod)
+    if (is_unfit or (pod.ending and _answers_for_itself(pod, status))) and not _is_condemned(pod, status):
+        fault = fault_of_pod(situation, status, pod)
+        decision.warn("PodFailed", fault.message)
+        budget.refund(situation, decision, fault)
+        quarantine.strike(situation, decision, fault)
+
+
+def _is_condemned(pod: Pod, status: JobStatus) -> bool:
+    """Say whether the incident that the job is recovering from was laid at this pod's node."""
+    if status.live or status.recovery is None or pod.first_attempt > status.attempt:
+        return False
+    incident = status.incidents[-1]
+    is_of_node = incident.cause is Cause.NODE and incident.action is Action.REPLACE
+    return is_of_node and pod.node is not None and incident.node == pod.node
+
+
+def _is_doomed(situation: Situation, pod: Pod) -> bool:
+    return bool(findings.about(situation, pod, *findings.UNFIT))
 
 
 def _answers_for_itself(pod: Pod, status: JobStatus) -> bool:
     return pod.first_attempt > status.attempt or status.finished is not None
 
 
-def _is_finishing(situation: Situation, status: JobStatus, pod: Pod) -> bool:
+def _is_finishing(situation: Situation, status: JobStatus, pod: Pod, lost: bool) -> bool:
     """A pod that is told to end uses its grace period for the rest of its command."""
     report = situation.report(pod)
     if report is None or situation.run(pod, status.attempt) is None or report.ready_stage == status.stages_done + 1:
         return False
     overdue = pod.kill_time is not None and situation.now >= pod.kill_time
-    return report.done or not (report.gone or pod.ending or overdue)
+    return report.done or not (report.gone or pod.ending or overdue or lost)
 
 
 def _is_sound(situation: Situation, pod: Pod) -> bool:
     report = situation.report(pod)
     leaving = pod.deleting or pod.ending or (report and (report.leaving or report.gone))
-    return not leaving and pod.template_hash == situation.job.spec.template_hash
+    return not (leaving or situation.failed_preflight(pod)) and pod.template_hash == situation.job.spec.template_hash
 
 
 def _must_wait(situation: Situation, decision: Decision, pod: Pod) -> bool:
     """Say whether it is too early to replace a pod that is of no use."""
-    if not _answers_for_itself(pod, decision.status):
+    status = decision.status
+    if not _answers_for_itself(pod, status):
         return False
     report = situation.report(pod)
     if pod.ending is None and report and report.gone and not report.leaving:
-        return True  # the kubelet has yet to say how it ended
-    if pod.ending is None and not notice_taints(situation, pod.node):
+        # The kubelet has yet to say how it ended, if it ever will.
+        return pod.uid not in losses.given_up(situation, status, members_of(situation, status))
+    if situation.failed_preflight(pod) or was_turned_away(situation, pod):
+        life = _SHORTEST_LIFE_SECONDS * max(1, len(status.strikes) - 1)  # slower and slower, if it is so everywhere
+    elif pod.ending or _is_doomed(situation, pod) or pod.node in quarantine.to_leave(situation, status):
+        life = _SHORTEST_LIFE_SECONDS
+    else:
         return False
-    return not decision.has_passed(pod.created_at + _SHORTEST_LIFE_SECONDS, situation.now)
+    return not decision.has_passed(pod.created_at + life, situation.now)

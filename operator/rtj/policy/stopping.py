@@ -1,15 +1,17 @@
 """The orderly end of an attempt: when to ask the ranks to save and stop, and how long to wait for them."""
 
+import math
 import signal
 from collections.abc import Sequence
 
 from rtj.api.objects import Pod
-from rtj.api.status import Action, CurrentAttempt, IncidentKind, JobStatus, Stop
-from rtj.policy import incidents, staffing
+from rtj.api.status import Action, Cause, CurrentAttempt, IncidentKind, Stop
+from rtj.policy import incidents, losses, quarantine, staffing
 from rtj.policy.decision import Decision
-from rtj.policy.failures import Fault, fault_of_notice, find_fault
-from rtj.policy.members import Members
-from rtj.policy.notices import Notice, patience, seconds_to_stop
+from rtj.policy.failures import find_fault
+from rtj.policy.fault import Fault
+from rtj.policy.members import Members, first_rank
+from rtj.policy.notices import Notice, fault_of_notice, patience, seconds_to_stop, with_deadline
 from rtj.policy.situation import Link, Situation
 
 _WIND_DOWN_SECONDS = 5.0  # for ranks to exit, once the save is done or can no longer be
@@ -31,26 +33,27 @@ def join_the_ranks(situation: Situation, decision: Decision, members: Members, n
     if not runs:
         return
     signalled = [(pod, run.signalled_rank) for pod, run in runs if run.signalled_rank is not None]
-    if notices:
+    if with_deadline(notices):
         fault = fault_of_notice(situation, status, notices[0])
     elif any(pod is None or pod.ending for pod in members):
         return  # a lost pod says more
     elif signalled:
         pod, rank = signalled[0]
         message = f"Rank {rank} on {pod.node} was signalled to stop."
-        fault = Fault(IncidentKind.PREEMPTION, message, Action.RESTART, rank, pod.node)
+        fault = Fault(IncidentKind.PREEMPTION, message, Action.RESTART, rank, pod.node, cause=Cause.PREEMPTION)
     elif any(run.alive for _, run in runs):
         return  # the signalled rank's own report is on its way
     else:
-        fault = Fault(IncidentKind.PREEMPTION, "A rank was signalled to stop.", Action.RESTART)
+        fault = Fault(IncidentKind.PREEMPTION, "A rank was signalled to stop.", Action.RESTART, cause=Cause.PREEMPTION)
     begin(situation, decision, status.live, fault)
 
 
-def begin_if_due(situation: Situation, decision: Decision, notices: Sequence[Notice]) -> None:
+def begin_if_due(situation: Situation, decision: Decision, members: Members, notices: Sequence[Notice]) -> None:
     status, spec, now = decision.status, situation.job.spec, situation.now
     live = status.live
     assert live
-    if not notices:
+    deadlines = with_deadline(notices)
+    if not deadlines:
         live.notice_time = None
     elif live.notice_time is None:
         live.notice_time = now
@@ -58,14 +61,22 @@ def begin_if_due(situation: Situation, decision: Decision, notices: Sequence[Not
 
     roster = staffing.roster_of(situation, status)
     all_warm = all(situation.is_ready(pod, status) for pod in roster)
+    leaving = quarantine.to_leave(situation, status)
+    suspect = next((pod for pod in members if pod and pod.node in leaving), None)
     if spec.suspend:
         decision.tell("Suspending", "Asking the ranks to save and stop.")
         begin(situation, decision, live, None)
     elif status.template_hash != spec.template_hash:
         begin(situation, decision, live, None)  # it was suspended, edited and resumed between two passes
-    elif notices and live.notice_time is not None:
-        if all_warm or decision.has_passed(live.notice_time + patience(situation, status, notices), now):
+    elif notices:
+        # Ranks on a node that is only sick train on until there is somewhere to go.
+        latest = math.inf if live.notice_time is None else live.notice_time + patience(situation, status, deadlines)
+        if all_warm or decision.has_passed(latest, now):
             begin(situation, decision, live, fault_of_notice(situation, status, notices[0]))
+    elif suspect and all_warm:
+        message, rank = f"Node {suspect.node} is quarantined.", first_rank(situation, suspect.node_rank, status.attempt)
+        kind = IncidentKind.NODE_UNHEALTHY
+        begin(situation, decision, live, Fault(kind, message, Action.REPLACE, rank, suspect.node, cause=Cause.NODE))
     elif spec.replicas != live.size and all_warm:
         message = f"The size was changed from {live.size} to {spec.replicas} pods."
         begin(situation, decision, live, Fault(IncidentKind.RESCALE, message, Action.RESTART))
@@ -75,7 +86,8 @@ def is_over(situation: Situation, decision: Decision, members: Members, notices:
     status, now = decision.status, situation.now
     assert status.live and status.live.stop
     stop = status.live.stop
-    down = [_is_down(situation, decision, pod, notices) for pod in members]
+    lost = {pod.uid for pod in losses.lost_members(situation, decision, members)}
+    down = [pod is None or pod.uid in lost or _is_down(situation, decision, pod, notices) for pod in members]
     if all(down):
         return True
     # With `Training` the save takes every rank. Any other script may be saving on one rank long after the rest exit.
@@ -87,16 +99,21 @@ def is_over(situation: Situation, decision: Decision, members: Members, notices:
 
 
 def crash_behind_stop(
-    situation: Situation, status: JobStatus, members: Members, notices: Sequence[Notice]
+    situation: Situation, decision: Decision, members: Members, notices: Sequence[Notice]
 ) -> Fault | None:
     """A launcher such as `mp.spawn` answers one rank's crash by signalling the others, which looks like a notice."""
+    status = decision.status
     assert status.live and status.live.stop
     progresses = situation.progresses(status.attempt)
-    if notices or not status.live.stop.incident or status.incidents[-1].kind is not IncidentKind.PREEMPTION:
+    if (
+        with_deadline(notices)
+        or not status.live.stop.incident
+        or status.incidents[-1].kind is not IncidentKind.PREEMPTION
+    ):
         return None
     if not progresses or any(progress.stopped_step is not None for progress in progresses):
         return None
-    fault = find_fault(situation, status, members, notices)
+    fault = find_fault(situation, decision, members, notices)
     killed_by_the_stop = (128 + signal.SIGTERM, 128 + signal.Signals[situation.job.spec.preemption.signal])
     if fault and fault.kind is IncidentKind.CRASH and fault.certain and fault.exit_code not in killed_by_the_stop:
         return fault
@@ -119,14 +136,14 @@ def tell_outcome(situation: Situation, decision: Decision) -> str:
     return outcome
 
 
-def _is_down(situation: Situation, decision: Decision, pod: Pod | None, notices: Sequence[Notice]) -> bool:
-    if pod is None or pod.ending:
+def _is_down(situation: Situation, decision: Decision, pod: Pod, notices: Sequence[Notice]) -> bool:
+    if pod.ending:
         return True
     if pod.kill_time is not None and decision.has_passed(pod.kill_time + _WIND_DOWN_SECONDS, situation.now):
         return True
     if (link := situation.links.get(pod.uid)) is None:
         return False
-    if any(notice.pod is pod for notice in notices) and _has_lost_power(situation, decision, link):
+    if any(notice.pod is pod for notice in with_deadline(notices)) and _has_lost_power(situation, decision, link):
         return True
     run = situation.run(pod, decision.status.attempt)
     return link.report.gone or (run is not None and run.alive == 0)

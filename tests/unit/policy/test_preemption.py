@@ -1,9 +1,20 @@
 import pytest
 
-from rtj.policy.notices import NOTICE_SECONDS_BY_TAINT
 from rtj.policy.situation import Link
 from tests.unit.policy.world import TEMPLATE, VICTIM, World
 from trainer_sidecar.protocol.pod import Failure, Report
+
+NOTICE_TAINTS = [
+    "aws-node-termination-handler/spot-itn",
+    "aws-node-termination-handler/scheduled-maintenance",
+    "aws-node-termination-handler/asg-lifecycle-termination",
+    "karpenter.sh/disrupted",
+    "karpenter.sh/disruption",
+    "ToBeDeletedByClusterAutoscaler",
+    "cloud.google.com/impending-node-termination",
+    "remediator.kubernetes.azure.com/unschedulable",
+    "sagemaker.amazonaws.com/node-health-status",
+]
 
 
 def preempt(world, pod):
@@ -15,7 +26,7 @@ def preempt(world, pod):
     world.step()
 
 
-@pytest.mark.parametrize("key", NOTICE_SECONDS_BY_TAINT)
+@pytest.mark.parametrize("key", NOTICE_TAINTS)
 def test_b6_any_notice_taint_stops_the_ranks_well_within_15_seconds(key):
     world = World.training()
     world.taint(world.pod(1), key)
@@ -196,7 +207,7 @@ def test_a_withdrawn_taint_costs_nothing():
     world.wait(1)
     assert len(world.pods) == 4
 
-    world.taints.clear()
+    world.signs.clear()
     world.wait(60)
 
     assert (set(world.pods), world.status.attempt, world.status.incidents) == (pods, 1, [])
@@ -211,7 +222,7 @@ def test_a_template_that_tolerates_everything_is_kept_off_the_node_while_it_is_t
     world.settle()
     assert world.pod(1).avoided_nodes == {doomed.node}
 
-    world.taints.clear()
+    world.signs.clear()
     world.settle()
 
     assert world.pod(1).avoided_nodes == set()

@@ -6,12 +6,14 @@ Nothing happens by itself. A test changes something and calls `settle`.
 import itertools
 from dataclasses import replace
 
-from rtj.api.objects import Ending, Job, Pod, Taint
+from rtj.api.objects import Ending, Job, Pod
+from rtj.api.signs import Sign, SignKind
 from rtj.api.spec import JobSpec
 from rtj.api.status import JobStatus
 from rtj.policy.decide import decide
-from rtj.policy.situation import Link, Situation
+from rtj.policy.situation import Cluster, Link, Settings, Situation
 from trainer_sidecar.protocol.pod import Failure, Mark, Progress, Report, Run
+from trainer_sidecar.protocol.pulse import Activity, Pulse, RankState, Sequence
 
 SPOT = "aws-node-termination-handler/spot-itn"
 VICTIM = "Traceback (most recent call last):\nRuntimeError: Connection closed by peer [10.0.0.2]:4242"
@@ -26,7 +28,13 @@ class World:
         self.pods = {}
         self.links = {}
         self.orders = {}
-        self.taints = {}
+        self.signs = {}  # by node
+        self.settings = Settings()
+        self.node_count = 8
+        self.other_strikes = []
+        self.listening_since = 0.0
+        self.cut_off = set()  # the addresses that no peer can reach
+        self.disliked_nodes = frozenset()  # of the newest pod
         self.events = []
         self.refusal = None
         self.writes = 0
@@ -47,9 +55,14 @@ class World:
     # The operator.
 
     def situation(self):
+        return self._situation(self.pods, self.links, self.signs)
+
+    def _situation(self, pods, links, signs):
         job = Job("ns", "job", "job-uid", JobSpec.model_validate(self.spec), self.status)
-        links = {uid: link for uid, link in self.links.items() if uid in self.pods}
-        return Situation(job, list(self.pods.values()), self.now, links, self.taints, self.refusal)
+        links = {uid: link for uid, link in links.items() if uid in pods}
+        findings = {node: self.settings.signals.read(each) for node, each in signs.items()}
+        cluster = Cluster(findings, self.node_count, self.other_strikes, self.listening_since)
+        return Situation(job, list(pods.values()), self.now, links, cluster, self.refusal, self.settings)
 
     def run_pass(self, killed_after_status=False):
         situation = self.situation()
@@ -62,17 +75,30 @@ class World:
         self.events += decision.events
         self.wake_at, self.job_deleted = decision.wake_at, decision.delete_job
         for pod in decision.delete:
-            self.delete(pod)
+            self._dismiss(pod)
         for new in decision.create:
-            uid = f"uid{next(self._numbers)}"
-            spec_hash = situation.job.spec.template_hash
-            pod = Pod("ns", new.name, uid, "job-uid", new.node_rank, new.first_attempt, spec_hash, self.now)
-            self.pods[uid] = replace(pod, avoided_nodes=new.avoided_nodes)
+            self._create(new, situation.job.spec.template_hash)
+        return self._send(decision.orders) or changed or bool(decision.delete or decision.create)
+
+    def _dismiss(self, pod):
+        self.delete(pod)
+
+    def _create(self, new, spec_hash):
+        uid = f"uid{next(self._numbers)}"
+        pod = Pod("ns", new.name, uid, "job-uid", new.node_rank, new.first_attempt, spec_hash, self.now)
+        self.pods[uid] = replace(pod, avoided_nodes=new.avoided_nodes)
+        self.disliked_nodes = new.disliked_nodes
+        return self.pods[uid]
+
+    def _send(self, all_orders):
         before = dict(self.links)
-        for uid, orders in decision.orders.items():
-            if uid in self.pods and uid in self.links and self.links[uid].lost_at is None:
+        for uid, orders in all_orders.items():
+            if self.is_linked(uid):
                 self._obey(self.pods[uid], orders)
-        return changed or bool(decision.delete or decision.create) or before != self.links
+        return before != self.links
+
+    def is_linked(self, uid):
+        return uid in self.pods and uid in self.links and self.links[uid].lost_at is None
 
     def settle(self):
         for _ in range(20):
@@ -91,7 +117,7 @@ class World:
 
     def restart_operator(self):
         """It decides once with nothing heard, and then the sidecars dial again."""
-        links, self.links = self.links, {}
+        links, self.links, self.listening_since = self.links, {}, self.now
         self.settle()
         self.links = {uid: link for uid, link in links.items() if link.lost_at is None}
         self.settle()
@@ -105,11 +131,11 @@ class World:
     def change_pod(self, pod, **changes):
         self.pods[pod.uid] = replace(self.pods[pod.uid], **changes)
 
-    def warm_up(self, *pods):
+    def warm_up(self, *pods, node=None, **report):
         for pod in pods or [pod for pod in self.pods.values() if pod.node is None]:
             number = next(self._numbers)
-            self.change_pod(pod, node=f"node{number}", ip=f"10.0.0.{number}")
-            self.links[pod.uid] = Link(Report(self.status.stages_done + 1, number, self._hands_off))
+            self.change_pod(pod, node=node or f"node{number}", ip=f"10.0.0.{number}", started_at=self.now)
+            self.links[pod.uid] = Link(Report(self.status.stages_done + 1, number, self._hands_off, **report))
         self.settle()
 
     def delete(self, pod, grace=120):
@@ -125,7 +151,18 @@ class World:
         self.change_pod(pod, ending=Ending(exit_code, reason, message), all_ended=True)
 
     def taint(self, pod, key=SPOT):
-        self.taints[pod.node] = [Taint(key)]
+        self.signs[pod.node] = [Sign(SignKind.TAINT, key, text="NoSchedule")]
+
+    def silence(self, pod):
+        self.links[pod.uid] = Link(self.links[pod.uid].report, lost_at=self.now)
+
+    def power_off(self, pod):
+        """The operator notices the silence at once, and the probes that it orders fail at once."""
+        self.silence(pod)
+        self.cut_off.add(pod.ip)
+
+    def kinds(self):
+        return [incident.kind for incident in self.status.incidents]
 
     def reasons(self):
         return [event.reason for event in self.events]
@@ -146,6 +183,7 @@ class World:
 
     def _obey(self, pod, orders):
         self.orders[pod.uid] = orders
+        self.report(pod, unreachable=tuple(address for address in orders.probe if address in self.cut_off))
         run, attempt = self.run(pod), orders.attempt
         if run and run.alive and (attempt is None or attempt.number != run.attempt):
             self.report_run(pod, alive=0)
@@ -172,6 +210,33 @@ class World:
                 self._advance(pod, first=progress.first or mark, latest=mark, step_seconds=seconds)
             if settle:
                 self.settle()
+
+    def pulse(self, pod, **fields):
+        self.report_run(pod, pulse=Pulse(**{"activity": Activity.STEPPING, "steps": 10, **fields}))
+
+    def stall(self, seconds, culprit=None, states=(), **fields):
+        """Nothing finishes for that long, or until the attempt ends. The others wait in collective 8 for `culprit`,
+        which is idle in 7. `states` changes that, by rank: a callable value is given the seconds so far.
+        """
+        attempt, start = self.status.attempt, self.now
+        while self.now < start + seconds and self.status.attempt == attempt and self.status.live:
+            due = self.wake_at
+            self.now += 1
+            quiet = self.now - start
+            for pod in [pod for pod in self.running() if self.is_linked(pod.uid)]:
+                waiting = culprit is not None and pod.node_rank != culprit
+                state = {
+                    "idle_seconds": quiet,
+                    "waiting": waiting,
+                    "sequences": (Sequence("0", 7 + waiting, 7 + waiting, 7),),
+                    "stack": f'  File "train.py", line {pod.node_rank}, in <module>',
+                    **dict(states).get(pod.node_rank, {}),
+                }
+                state = {name: value(quiet) if callable(value) else value for name, value in state.items()}
+                self.pulse(pod, quiet_seconds=quiet, ranks=(RankState(pod.node_rank, **state),), **fields)
+            if quiet == 1 or (due is not None and due <= self.now):  # as in the operator, pulses cause no pass
+                self.settle()
+        return self.now - start
 
     def save(self, seconds=0.5):
         for pod in self.running():

@@ -1,0 +1,165 @@
+"""What a fault costs the job: a retry, a wait, its life, or nothing. `spec.runPolicy` has the rules."""
+
+import re
+from dataclasses import dataclass
+
+from rtj.api import names
+from rtj.api.spec import Rule
+from rtj.api.status import Cause, IncidentKind, JobStatus
+from rtj.policy.decision import Decision
+from rtj.policy.fault import Fault
+from rtj.policy.situation import Situation
+
+_PROMPT_RESTARTS = 2
+_FIRST_DELAY_SECONDS = 5.0
+_LONGEST_DELAY_SECONDS = 300.0
+_LONGEST_EXTERNAL_DELAY_SECONDS = 60.0
+_MAX_FRUITLESS = 10  # after which the job pays for the free restarts that it may be causing
+_FRUITFUL_SECONDS = 60.0
+_REFUND_SECONDS = 60.0
+_EXCEPTION_LINE = re.compile(r"^(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception)\b.*)", re.MULTILINE)
+_NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
+
+
+@dataclass(frozen=True)
+class Defeat:
+    reason: str
+    message: str
+
+
+def settle(situation: Situation, decision: Decision, fault: Fault) -> Defeat | None:
+    """Charge the newest incident, once. Return why the job can't go on, if it can't."""
+    status, policy = decision.status, situation.job.spec.run_policy
+    budget = status.budget
+    earn_back(situation, decision, at_fault=True)
+    _remember(situation, status, fault)
+
+    rule = next((rule for rule in policy.rules if _matches(rule, fault)), None)
+    if rule and rule.action == "Fail":
+        return Defeat("FailedByRule", f"runPolicy.rules[{policy.rules.index(rule)}] fails the job. {fault.message}")
+    is_repeat = fault.kind is IncidentKind.CRASH and not fault.victim and budget.repeats > 1
+    if policy.fail_on_repeated_error and is_repeat and rule is None:
+        return Defeat("RepeatedError", f"The job crashed in the same way at step {budget.step} twice. {fault.message}")
+
+    counted = rule.action == "Restart" if rule else fault.kind in (IncidentKind.CRASH, IncidentKind.HANG)
+    if not counted and fault.kind is not IncidentKind.RESCALE:
+        budget.fruitless += 1
+        _back_off(situation, decision, fault)
+        counted = budget.fruitless > _MAX_FRUITLESS and not fault.external
+    if not counted:
+        return None
+    if status.restarts_counted >= policy.backoff_limit:
+        what = {IncidentKind.CRASH: "crashed", IncidentKind.HANG: "hung"}.get(fault.kind, "made no progress")
+        message = f"The job {what} with its {policy.backoff_limit} restart(s) used up. {fault.message}"
+        return Defeat("BackoffLimitExceeded", message)
+    status.restarts_counted += 1
+    status.incidents[-1].counted = True
+    budget.charge_time, budget.charge_step = situation.now, budget.step
+    return None
+
+
+def earn_back(situation: Situation, decision: Decision, at_fault: bool = False) -> None:
+    """Real progress is a checkpoint past the last crash. Where rtj can't see checkpoints, it is long, steady training.
+
+    A script that starts afresh each time, and crashes at the same step, makes none.
+    """
+    status, budget = decision.status, decision.status.budget
+    if not status.restarts_counted:
+        return
+    seconds = situation.job.spec.run_policy.backoff_reset_seconds
+    if _saves_are_seen(situation, status):
+        is_past = (status.checkpoint_step or 0) > (budget.charge_step or 0)
+        earned = is_past and situation.now >= (budget.charge_time or status.start_time or 0) + seconds
+    else:
+        step = step_of(situation, status)
+        is_past = step != budget.charge_step if at_fault else step > (budget.charge_step or 0)
+        earned = is_past and _training_seconds(situation, status) >= seconds
+    if earned:
+        decision.tell(
+            "RestartsEarned", f"The job has made progress, and gets {status.restarts_counted} restart(s) back."
+        )
+        status.restarts_counted = 0
+
+
+def refund(situation: Situation, decision: Decision, fault: Fault) -> None:
+    """Take back the last charge if `fault`, which is not yet on record, shows that the infrastructure was behind it."""
+    status = decision.status
+    if not (status.incidents and status.restarts_counted and fault.cause in (Cause.NODE, Cause.PREEMPTION)):
+        return
+    last = status.incidents[-1]
+    had_no_culprit = last.victim and fault.external and situation.now < last.time + _REFUND_SECONDS
+    same_node = last.node == fault.node and status.recovery is not None and last.kind is not IncidentKind.NODE_UNHEALTHY
+    explains = fault.cause is Cause.NODE or (fault.external and last.cause is Cause.UNKNOWN)
+    if last.counted and (had_no_culprit or (same_node and explains)):
+        last.counted = False
+        status.restarts_counted -= 1
+        headline = fault.message.partition("\n")[0]
+        decision.tell("RestartRefunded", f"The last restart was not the job's fault after all. {headline}")
+
+
+def is_waiting(situation: Situation, decision: Decision) -> bool:
+    return not decision.has_passed(decision.status.budget.retry_time or 0, situation.now)
+
+
+def step_of(situation: Situation, status: JobStatus) -> int:
+    """Without `Training`, steps count from the attempt's start."""
+    if situation.progresses(status.attempt):
+        return status.step or 0
+    return max((pulse.steps for pulse in situation.pulses(status.attempt)), default=0)
+
+
+def hangs_at_this_step(situation: Situation, status: JobStatus) -> int:
+    budget = status.budget
+    return budget.repeats if (budget.error, budget.step) == (IncidentKind.HANG, step_of(situation, status)) else 0
+
+
+def _remember(situation: Situation, status: JobStatus, fault: Fault) -> None:
+    budget, step, error = status.budget, step_of(situation, status), _digest(fault)
+    if _saves_are_seen(situation, status):
+        progressed = (status.checkpoint_step or 0) > (budget.checkpoint_step or 0)
+    else:
+        progressed = _training_seconds(situation, status) >= _FRUITFUL_SECONDS and (step != budget.step or not step)
+    if progressed:
+        budget.fruitless = 0
+    budget.repeats = budget.repeats + 1 if (error, step) == (budget.error, budget.step) else 1
+    budget.step, budget.error, budget.checkpoint_step = step, error, status.checkpoint_step
+
+
+def _back_off(situation: Situation, decision: Decision, fault: Fault) -> None:
+    budget = decision.status.budget
+    doublings = budget.fruitless - _PROMPT_RESTARTS - 1
+    if doublings >= 0:
+        longest = _LONGEST_EXTERNAL_DELAY_SECONDS if fault.external else _LONGEST_DELAY_SECONDS
+        delay = min(longest, _FIRST_DELAY_SECONDS * 2 ** min(doublings, 10))
+        budget.retry_time = situation.now + delay
+        decision.warn(
+            "BackingOff", f"{budget.fruitless} restarts have brought no progress. The next waits {delay:g} s."
+        )
+
+
+def _matches(rule: Rule, fault: Fault) -> bool:
+    if fault.external or fault.victim or fault.kind in (IncidentKind.PREEMPTION, IncidentKind.RESCALE):
+        return False
+    text_matches = rule.message is None or rule.message in fault.message or rule.message in fault.log_tail
+    return text_matches and (rule.exit_codes is None or fault.exit_code in rule.exit_codes)
+
+
+def _digest(fault: Fault) -> str:
+    """Addresses, sizes and ranks differ from one time to the next."""
+    if fault.kind is not IncidentKind.CRASH:
+        return fault.kind.value
+    exceptions = _EXCEPTION_LINE.findall(fault.log_tail)
+    return names.digest(fault.exit_code, _NUMBER.sub("", exceptions[-1]) if exceptions else "")
+
+
+def _saves_are_seen(situation: Situation, status: JobStatus) -> bool:
+    return status.checkpoint_step is not None or bool(situation.job.spec.checkpoint.path and status.step is not None)
+
+
+def _training_seconds(situation: Situation, status: JobStatus) -> float:
+    """Of a program whose steps can't be seen, only its running time is known."""
+    runs = situation.runs(status.attempt)
+    if pulses := [run.pulse for run in runs if run.pulse]:
+        return max(pulse.training_seconds for pulse in pulses)
+    starts = [run.started_at for run in runs if run.started_at is not None]
+    return situation.now - max(starts) if starts else 0.0

@@ -1,0 +1,90 @@
+"""What the signs on nodes and pods mean for one job."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rtj.api.model import Json
+from rtj.api.objects import Pod
+from rtj.api.signs import Sign, SignKind
+from rtj.policy.situation import Situation
+from rtj.tables.signals import Finding, Meaning
+
+UNFIT = (Meaning.DEADLINE, Meaning.UNHEALTHY)
+
+_SMALLEST_WAVE = 3
+_SENTENCES = {
+    SignKind.TAINT: "Node {node} of pod {pod} was tainted {key}",
+    SignKind.LABEL: "Node {node} of pod {pod} was labelled {key}={value}",
+    SignKind.CONDITION: "Node {node} of pod {pod} has the condition {key}={value} ({text})",
+    SignKind.ALLOCATABLE: "Node {node} of pod {pod} has {value} {key} allocatable",
+    SignKind.EVENT: "Node {node} of pod {pod} had the event {text}",
+    SignKind.CLOUD: "Node {node} of pod {pod} got the cloud's notice {key}: {value}",
+    SignKind.POD_CONDITION: "Pod {pod} is a {key} ({value})",
+    SignKind.POD_REASON: "Pod {pod} was ended ({key})",
+}
+
+
+def describe(pod: Pod, finding: Finding) -> str:
+    sign = finding.sign
+    sentence = _SENTENCES[sign.kind].format(node=pod.node, pod=pod.name, key=sign.key, value=sign.value, text=sign.text)
+    return sentence.removesuffix(" ()")
+
+
+def on_node(situation: Situation, node: str | None) -> list[Finding]:
+    """A fault that most nodes are said to have is more likely their monitor's, and leaves nowhere to move to."""
+    cluster, findings = situation.cluster, []
+    for finding in cluster.findings.get(node or "", ()):
+        sign = finding.sign
+        if sign.kind is SignKind.ALLOCATABLE and sign.key not in situation.job.spec.devices:
+            continue
+        is_wave = cluster.unhealthy_counts[sign.key] >= max(_SMALLEST_WAVE, cluster.node_count // 2 + 1)
+        doubted = is_wave and finding.meaning is Meaning.UNHEALTHY
+        findings.append(replace(finding, meaning=Meaning.ADVICE) if doubted else finding)
+    return findings
+
+
+def from_cloud(situation: Situation, pod: Pod) -> Sequence[Finding]:
+    """These are the pod's own word, so they count for its job alone."""
+    report = situation.report(pod)
+    notices = report.cloud_notices if report else ()
+    return situation.settings.signals.read(Sign(SignKind.CLOUD, each.key, each.value[:100]) for each in notices)
+
+
+def on_pod(situation: Situation, pod: Pod) -> Sequence[Finding]:
+    return situation.settings.signals.read(pod.signs)
+
+
+def about(situation: Situation, pod: Pod, *meanings: Meaning) -> list[Finding]:
+    findings = (*on_node(situation, pod.node), *from_cloud(situation, pod), *on_pod(situation, pod))
+    return [finding for finding in findings if finding.meaning in meanings]
+
+
+def unfit_nodes(situation: Situation) -> set[str]:
+    """Return the nodes that are doomed or sick, and that the scheduler would still give to this job."""
+    nodes = {
+        pod.node
+        for pod in situation.pods
+        if pod.node and any(finding.meaning in UNFIT for finding in from_cloud(situation, pod))
+    }
+    tolerations = situation.job.spec.template["spec"].get("tolerations") or []
+    for node in situation.cluster.findings:
+        findings = on_node(situation, node)
+        unfit = any(finding.meaning in (*UNFIT, Meaning.DOWN) for finding in findings)
+        if unfit and not any(_repels(finding.sign, tolerations) for finding in findings):
+            nodes.add(node)
+    return nodes
+
+
+def _repels(sign: Sign, tolerations: Sequence[Json]) -> bool:
+    if sign.kind is SignKind.ALLOCATABLE:
+        return sign.value.startswith("0 ")
+    is_hard_taint = sign.kind is SignKind.TAINT and sign.text != "PreferNoSchedule"
+    return is_hard_taint and not any(_tolerates(toleration, sign) for toleration in tolerations)
+
+
+def _tolerates(toleration: Json, taint: Sign) -> bool:
+    return (
+        toleration.get("key") in (None, "", taint.key)
+        and toleration.get("effect") in (None, "", taint.text)
+        and (toleration.get("operator") == "Exists" or toleration.get("value", "") == taint.value)
+    )

@@ -1,0 +1,82 @@
+# What a failed rank's last error says of it. The first row that matches counts. docs/signals.md explains the fields.
+# The texts are their sources'; the roles and causes are rtj's reading.
+
+gpu-hardware:
+  patterns:
+    - uncorrectable ECC error
+    - uncorrectable NVLink error
+    - fallen off the bus
+    - no CUDA-capable device
+  role: Culprit
+  cause: Node
+  source: the error strings of CUDA and NVIDIA's driver, unconfirmed on a GPU
+fatal-xid:  # those that GKE or EKS holds fatal
+  patterns:
+    - 'Xid\W{0,3}(PCI:[^)]*\): )?(46|48|54|62|63|64|74|79|95|110|119|120|123|136|140|142|143|151|155|156|158)\b'
+  role: Culprit
+  cause: Node
+  source: >-
+    github.com/GoogleCloudPlatform/container-engine-accelerators, pkg/gpu/nvidia/health_check;
+    github.com/aws/eks-node-monitoring-agent, monitors/nvidia/dcgm/dcgm_policies.go
+unkillable:
+  patterns: ['a process of attempt \d+ can''t be killed']
+  role: Culprit
+  cause: Node
+  source: rtj's supervisor, of a rank that is stuck in a driver
+gpu-memory:
+  patterns: [(CUDA|HIP) out of memory, 'CUDA error: out of memory']
+  role: Culprit
+  cause: Memory
+  advice: >-
+    The GPU ran out of memory: lower the batch size on each rank, or use activation checkpointing or sharding.
+  source: github.com/pytorch/pytorch, c10/cuda/CUDACachingAllocator.cpp
+shared-memory:
+  patterns: ['killed by signal: Bus error', insufficient shared memory, unable to allocate shared memory]
+  exitCodes: [135]
+  role: Culprit
+  cause: Memory
+  advice: >-
+    Most likely /dev/shm is full: raise the sizeLimit of the volume that is mounted there and the trainer's memory
+    limit, or use fewer DataLoader workers.
+  source: github.com/pytorch/pytorch, torch/csrc/DataLoader.cpp; 135 is SIGBUS
+host-memory:
+  patterns: [\bMemoryError\b, 'std::bad_alloc', 'DefaultCPUAllocator: can''t allocate memory', \bOOMKilled\b]
+  role: Culprit
+  cause: Memory
+  advice: >-
+    The container ran out of memory: raise the trainer's resources.limits.memory, which /dev/shm counts against too,
+    or use fewer DataLoader workers.
+  source: Python, libstdc++, torch's CPU allocator, and the kubelet's reason for an OOM kill
+kernel-bug:
+  patterns: [device-side assert triggered, illegal memory access]
+  role: Culprit
+  cause: Code
+  source: the error strings of CUDA, unconfirmed on a GPU
+killed:  # no lost peer causes these, whatever the rank had printed before
+  exitCodes: [137]
+  role: Culprit
+  source: 137 is SIGKILL
+segfault:
+  exitCodes: [139]
+  role: Culprit
+  cause: Code
+  source: 139 is SIGSEGV
+lost-peer:
+  patterns:
+    - Connection closed by peer
+    - Connection reset by peer
+    - Read error
+    - Timed out waiting
+    - Failed to recv, got 0 bytes
+    - Watchdog caught collective operation timeout
+    - ncclRemoteError
+    - NCCL communicator was aborted
+    - connectFullMesh failed
+    - gloo/transport/tcp/pair\.cc
+    - DistNetworkError
+  role: Victim
+  source: github.com/pytorch/pytorch, torch/csrc/distributed/c10d, and gloo in torch 2.13
+nccl-or-cuda:
+  patterns: [ncclSystemError, ncclUnhandledCudaError, unspecified launch failure]
+  role: Unclear
+  source: github.com/pytorch/pytorch, torch/csrc/distributed/c10d

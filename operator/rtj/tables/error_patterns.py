@@ -1,0 +1,41 @@
+"""What a failed rank's last words and exit code say of it. The rows are in `errorPatterns.yaml`."""
+
+import re
+from collections.abc import Mapping
+from enum import StrEnum
+
+from rtj.api.model import Json
+from rtj.api.status import Cause
+from rtj.tables.rows import Row, load
+
+
+class Role(StrEnum):
+    """In the order in which failed ranks are suspected."""
+
+    CULPRIT = "Culprit"
+    UNCLEAR = "Unclear"
+    VICTIM = "Victim"
+
+
+class ErrorPattern(Row):
+    patterns: tuple[re.Pattern[str], ...] = ()
+    exit_codes: tuple[int, ...] = ()
+    role: Role
+    cause: Cause = Cause.UNKNOWN
+    advice: str = ""
+
+
+_ANY_OTHER_ERROR = ErrorPattern(role=Role.CULPRIT, cause=Cause.CODE)
+
+
+class ErrorPatterns:
+    def __init__(self, overrides: Mapping[str, Json] | None = None) -> None:
+        self.rows = load("errorPatterns", ErrorPattern, overrides or {})
+
+    def classify(self, exit_code: int | None, log_tail: str) -> ErrorPattern:
+        """Return the first row that matches. What was printed before the last traceback may have been survived."""
+        last_error = log_tail.rpartition("Traceback (most recent call last)")[2]
+        for row in self.rows.values():
+            if exit_code in row.exit_codes or any(pattern.search(last_error) for pattern in row.patterns):
+                return row
+        return _ANY_OTHER_ERROR

@@ -1,0 +1,36 @@
+"""Reads a table that ships with rtj, and lays the chart's rows over it."""
+
+from collections.abc import Mapping
+from importlib import resources
+from typing import TypeVar
+
+import yaml
+from pydantic import ConfigDict, ValidationError
+
+from rtj.api.model import Json, Model
+
+
+class Row(Model):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    source: str = "the chart's values"
+
+
+AnyRow = TypeVar("AnyRow", bound=Row)
+
+
+class TableError(ValueError):
+    """A row of the chart's values can't be used."""
+
+
+def load(table: str, kind: type[AnyRow], overrides: Mapping[str, Json]) -> dict[str, AnyRow]:
+    """Return the rows by name, new ones first. An override of a known row changes only the fields that it names."""
+    known: dict[str, Json] = yaml.safe_load(resources.files(__package__).joinpath(f"{table}.yaml").read_text())
+    rows = {}
+    for name in [*(name for name in overrides if name not in known), *known]:
+        try:
+            rows[name] = kind.model_validate({**known.get(name, {}), **overrides.get(name, {})})
+        except ValidationError as error:
+            problems = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+            raise TableError(f"the chart's value {table}.{name} is wrong: {problems}") from None
+    return rows

@@ -1,0 +1,113 @@
+"""A world in which the operator sees only what has been delivered to it, and pods only the orders that reached them.
+
+Pod and node events are versioned, as in the operator's store: they may come in any order, twice, or not until a list.
+Each link is a stream: its messages keep their order, but any of them may be late, repeated or dropped.
+"""
+
+import itertools
+from collections import defaultdict
+
+from rtj.policy.situation import Link
+from tests.unit.policy.world import World
+
+
+class LaggingWorld(World):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.prompt = True  # everything is delivered before each pass
+        self.sent = []  # every pass's orders
+        self._versions = itertools.count(1)
+        self._published, self._seen = {}, {}  # (version, state) by ("pod", uid) or ("node", name)
+        self._watch = []
+        self._heard, self._said = {}, {}
+        self._reports, self._orders = defaultdict(list), defaultdict(list)
+
+    def situation(self):
+        def seen(kind):
+            return {key[1]: state for key, (_, state) in self._seen.items() if key[0] == kind and state}
+
+        return self._situation(seen("pod"), self._heard, seen("node"))
+
+    def run_pass(self, killed_after_status=False):
+        if self.prompt:
+            self.deliver_all()
+        changed = super().run_pass(killed_after_status)
+        return (self.prompt and self.deliver_all()) or changed
+
+    def restart_operator(self):
+        self._heard, self._said, self.listening_since = {}, {}, self.now
+        self._reports.clear()
+        self._orders.clear()
+        self._list()
+
+    def publish(self):
+        """Put what has changed on its way to the operator."""
+        states = {("pod", uid): pod for uid, pod in self.pods.items()}
+        states |= {("node", name): tuple(signs) for name, signs in self.signs.items()}
+        for key in [*states, *(key for key in self._published if key not in states)]:
+            if states.get(key) != self._published.get(key, (0, None))[1]:
+                self._published[key] = next(self._versions), states.get(key)
+                self._watch.append((key, self._published[key]))
+        for uid, link in self.links.items():
+            if uid in self.pods and link != self._said.get(uid):
+                self._said[uid] = link
+                self._reports[uid].append(link)
+
+    def deliver(self, channel, index, fate):
+        self.publish()
+        streams = {"watch": {None: self._watch}, "reports": self._reports, "orders": self._orders}[channel]
+        if waiting := [(uid, queue) for uid, queue in streams.items() if queue]:
+            uid, queue = waiting[index % len(waiting)]
+            position = index % len(queue) if channel == "watch" else 0
+            message = queue[position] if fate == "repeated" else queue.pop(position)
+            if fate != "lost":
+                {"watch": self._see, "reports": self._hear, "orders": self._order}[channel](uid, message)
+
+    def deliver_all(self):
+        before = dict(self._seen), dict(self._heard)
+        for uid, queue in self._orders.items():
+            while queue:
+                self._order(uid, queue.pop(0))
+        self._list()
+        self._reports.clear()
+        for uid, link in self.links.items():
+            self._hear(uid, link)
+        return before != (self._seen, self._heard)
+
+    def _list(self):
+        self.publish()
+        self._seen = dict(self._published)
+
+    def _see(self, _, event):
+        key, (version, _) = event
+        if version > self._seen.get(key, (0, None))[0]:
+            self._seen[key] = event[1]
+
+    def _hear(self, uid, link):
+        if link.lost_at is None:
+            self._heard[uid] = link
+        elif uid in self._heard:
+            self._heard[uid] = Link(self._heard[uid].report, link.lost_at)
+
+    def _order(self, uid, orders):
+        if self.is_linked(uid):
+            self._obey(self.pods[uid], orders)
+
+    def _take_answer(self, uid):
+        self.publish()
+        self._seen["pod", uid] = self._published["pod", uid]
+
+    def _dismiss(self, pod):
+        if pod.uid in self.pods and not self.pods[pod.uid].deleting:
+            self.delete(pod)
+        self._take_answer(pod.uid)
+
+    def _create(self, new, spec_hash):
+        self._take_answer(super()._create(new, spec_hash).uid)
+
+    def _send(self, all_orders):
+        self.sent.append(all_orders)
+        for uid, orders in all_orders.items():
+            if uid in self._heard and self._orders[uid][-1:] != [orders]:
+                self._orders[uid].append(orders)
+        return False

@@ -1,0 +1,149 @@
+"""Hangs, neither missed nor invented."""
+
+import pytest
+
+from tests.unit.policy.world import World
+from trainer_sidecar.protocol.pulse import Activity, Sequence
+
+BUSY = {"idle_seconds": 0}
+
+
+@pytest.mark.parametrize("uses_training", [True, False])
+def test_e1_an_idle_rank_that_the_others_wait_for_is_named_with_its_stack(uses_training):
+    world = World.training(uses_training=uses_training)
+
+    assert world.stall(60, culprit=1) == 20
+
+    [incident] = world.status.incidents
+    assert (incident.kind, incident.rank, incident.node, incident.counted) == ("Hang", 1, world.pod(1).node, True)
+    assert "never entered collective 8 of group 0. 2 rank(s) wait for it." in incident.message
+    assert incident.message.endswith("line 1, in <module>")
+    assert (world.status.attempt, len(world.pods)) == (2, 3)
+
+
+@pytest.mark.parametrize("activity", Activity)
+def test_e1_a_stopped_rank_is_named_whatever_the_job_is_doing(activity):
+    world = World.training()
+
+    assert world.stall(60, states={2: {"stopped_seconds": float, "stack": ""}}, activity=activity) == 10
+
+    assert (world.kinds(), world.status.incidents[0].rank) == (["Hang"], 2)
+
+
+@pytest.mark.parametrize(
+    "pause",
+    [
+        {"culprit": 0, "activity": Activity.STARTING},
+        {"culprit": 0, "activity": Activity.SAVING},
+        {"culprit": 0, "activity": Activity.ENDING},
+        {"culprit": 0, "states": {0: BUSY}},
+        {"culprit": 0, "states": {0: {"stack": 'File "t.py", line 9, in save_model\n    upload.wait()'}}},
+        {"culprit": 0, "states": {0: BUSY, 1: {"waiting": False}}},
+        {},
+    ],
+    ids=["first step", "save", "export", "evaluation", "a script's own save", "one works, one polls", "all idle"],
+)
+def test_e2_a_pause_of_25_minutes_is_no_hang_before_any_is_known(pause):
+    world = World.training()
+
+    assert world.stall(1500, **pause) == 1500
+
+    assert world.kinds() == []
+
+
+def test_e2_ranks_that_work_while_nobody_waits_are_never_hung():
+    world = World.training()
+
+    assert world.stall(4000, states=dict.fromkeys(range(3), BUSY), pauses=5) == 4000
+
+
+@pytest.mark.parametrize(
+    ("known", "seconds"),
+    [({}, 1800), ({"pauses": 3, "longest_quiet_seconds": 10}, 180), ({"pauses": 3, "longest_quiet_seconds": 100}, 400)],
+)
+def test_without_evidence_the_timeout_is_learned_from_the_pauses_of_earlier_attempts(known, seconds):
+    world = World.training()
+    world.pulse(world.pod(0), **known)
+    world.crash()
+    world.step()
+
+    assert world.stall(2000, culprit=2, states={2: BUSY}) == seconds
+
+    assert (world.kinds()[-1], world.status.incidents[-1].rank) == ("Hang", 2)
+
+
+def test_long_busy_pauses_do_not_slow_the_verdict_on_an_idle_rank_and_idle_ones_do():
+    assert World.training().stall(600, culprit=1, pauses=9, longest_quiet_seconds=300) == 20
+    assert World.training().stall(600, culprit=1, longest_idle_seconds=18) == 36
+
+
+def test_a_hang_at_the_same_step_gets_longer_each_time_and_uses_up_the_retries():
+    world = World.training(runPolicy={"backoffLimit": 2})
+    waits = []
+    for _ in range(3):
+        waits.append(world.stall(600, culprit=1))
+        world.step(10)
+
+    assert (waits, world.status.conditions[-1].reason) == ([20, 80, 320], "BackoffLimitExceeded")
+
+
+@pytest.mark.parametrize(
+    ("timeout", "pause", "seconds"),
+    [
+        ("5s", {"states": dict.fromkeys(range(3), BUSY)}, 5),
+        ("2m", {"culprit": 1}, 120),
+        ("5s", {"culprit": 1, "activity": Activity.SAVING}, 1800),
+        ("never", {"states": {2: {"stopped_seconds": float}}}, 2000),
+    ],
+)
+def test_the_specs_timeout_overrides_what_is_learned(timeout, pause, seconds):
+    assert World.training(hangs={"timeout": timeout}).stall(2000, **pause) == seconds
+
+
+def test_on_a_gpu_the_rank_whose_device_never_started_the_collective_is_named():
+    world = World.training()
+    states = {rank: {"waiting": True, "sequences": (Sequence("0", 9 + rank, 7 + (rank != 2), 7),)} for rank in range(3)}
+
+    assert world.stall(600, states=states) == 120
+
+    assert world.status.incidents[0].rank == 2
+    assert "never started collective 8" in world.status.incidents[0].message
+
+
+def test_a_rank_that_waits_in_another_group_is_only_a_link_in_the_chain():
+    world = World.training()
+    states = {
+        0: {"waiting": True, "sequences": (Sequence("a", 5, 5, 4),)},
+        1: {"waiting": True, "sequences": (Sequence("a", 4, 4, 4), Sequence("b", 3, 3, 2))},
+        2: {"sequences": (Sequence("b", 2, 2, 2),)},
+    }
+
+    world.stall(60, states=states)
+
+    assert world.status.incidents[0].rank == 2
+
+
+def test_no_culprit_is_invented_when_all_wait_in_the_same_collective():
+    world = World.training()
+
+    world.stall(600, culprit=-1)
+
+    [incident] = world.status.incidents
+    assert (incident.kind, incident.rank, world.status.strikes) == ("Hang", None, [])
+    assert "no rank can be named" in incident.message
+
+
+def test_a_pod_that_is_not_heard_may_be_the_one_at_work():
+    world = World.training()
+    world.silence(world.pod(1))
+
+    assert world.stall(1500, culprit=1) == 1500
+
+
+def test_a_pod_of_an_earlier_release_may_be_the_one_at_work():
+    world = World.training()
+    world.pulse(world.pod(0), quiet_seconds=9999)
+
+    world.wait(60)
+
+    assert world.kinds() == []

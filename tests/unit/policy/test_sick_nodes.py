@@ -1,0 +1,314 @@
+"""Advice, health signals, preflight checks and quarantine."""
+
+from dataclasses import replace
+
+import pytest
+
+from rtj.api.signs import Sign, SignKind
+from rtj.api.status import Strike
+from tests.unit.policy.world import TEMPLATE, World
+from trainer_sidecar.protocol.health import CloudNotice, Health, Verdict
+
+SICK = Sign(SignKind.CONDITION, "AcceleratedHardwareReady", "False", "NvidiaXID79Error")
+CORDON = Sign(SignKind.TAINT, "node.kubernetes.io/unschedulable", text="NoSchedule")
+ADVICE = "aws-node-termination-handler/rebalance-recommendation"
+ECC = "Traceback (most recent call last):\nRuntimeError: CUDA error: uncorrectable ECC error encountered"
+BROKEN = Health(Verdict.UNHEALTHY, "GPU 3 does not answer")
+
+
+def save_request(world):
+    [request] = {world.orders[pod.uid].checkpointing.request for pod in world.running()}
+    return request
+
+
+def pending(world):
+    return [pod for pod in world.pods.values() if pod.node is None]
+
+
+def test_c4_a_sick_node_means_save_now_move_when_warm_and_avoid():
+    world = World.training()
+    sick = world.pod(1)
+    world.signs[sick.node] = [SICK]
+
+    world.wait(600)
+    assert save_request(world) and world.told_to_stop() == [False] * 3, "with nowhere to go, it trains on"
+    assert [pod.avoided_nodes for pod in pending(world)] == [{sick.node}]
+
+    world.warm_up()
+    world.save_and_stop()
+    world.settle()
+    world.step()
+
+    [incident] = world.status.incidents
+    assert (incident.kind, incident.node, incident.steps_lost, incident.counted) == (
+        "NodeUnhealthy",
+        sick.node,
+        0,
+        False,
+    )
+    assert "NvidiaXID79Error" in incident.message
+    assert world.pods[sick.uid].deleting
+
+
+@pytest.mark.parametrize(("limits", "moves"), [({"nvidia.com/gpu": 8}, True), ({"cpu": 1}, False)])
+def test_c4_a_drop_in_allocatable_gpus_concerns_only_jobs_that_use_them(limits, moves):
+    trainer = {**TEMPLATE["spec"]["containers"][0], "resources": {"limits": limits}}
+    world = World.training(template={"spec": {"containers": [trainer]}})
+    world.signs[world.pod(1).node] = [Sign(SignKind.ALLOCATABLE, "nvidia.com/gpu", "7 of 8")]
+
+    world.settle()
+
+    assert bool(pending(world)) == moves
+
+
+def test_a_crash_on_a_sick_node_is_the_nodes_and_one_elsewhere_is_the_jobs():
+    for node_rank, kind in ((1, "NodeUnhealthy"), (0, "Crash")):
+        world = World.training()
+        world.signs[world.pod(1).node] = [SICK]
+        world.settle()
+
+        world.crash(node_rank, 1)
+
+        assert world.kinds() == [kind]
+
+
+def test_a_deadline_on_a_node_that_has_long_been_sick_still_gets_its_handover():
+    world = World.training()
+    sick = world.pod(1)
+    world.signs[sick.node] = [SICK]
+    world.wait(600)
+
+    world.delete(sick)
+    world.wait(4)
+    assert world.told_to_stop() == [False] * 3
+
+    world.wait(4)
+    assert world.told_to_stop() == [True] * 3
+
+
+def test_a_fault_that_most_nodes_are_said_to_have_moves_and_excludes_nothing():
+    world = World.training()
+    for node in (*(pod.node for pod in world.running()), "a", "b"):
+        world.signs[node] = [SICK]
+    world.settle()
+    assert save_request(world) and pending(world) == []
+
+    world.remove(world.pod(0))
+    world.settle()
+
+    assert world.pod(0).avoided_nodes == set()
+
+
+def test_a_cordon_asks_for_one_save_and_restarts_nothing():
+    world = World.training()
+    world.signs[world.pod(1).node] = [CORDON]
+    world.settle()
+    request = save_request(world)
+
+    world.wait(600)
+    world.restart_operator()
+    world.signs.clear()
+    world.settle()
+
+    assert request and save_request(world) == request
+    assert (world.reasons().count("SaveAdvised"), world.kinds(), len(world.pods)) == (1, [], 3)
+
+
+def test_c6_an_advisory_taint_on_every_new_node_causes_no_churn():
+    world = World()
+    world.settle()
+    for number, pod in enumerate(list(world.pods.values())):
+        world.signs[f"n{number}"] = [Sign(SignKind.TAINT, ADVICE, text="NoSchedule")]
+        world.warm_up(pod, node=f"n{number}")
+
+    world.step(100)
+
+    assert (world.status.step, world.status.attempt, len(world.pods), save_request(world)) == (100, 1, 3, "")
+
+
+@pytest.mark.parametrize(
+    ("notice", "stops"),
+    [(CloudNotice("aws/spot", "terminate"), True), (CloudNotice("azure/scheduled-event", "Freeze"), False)],
+)
+def test_a_notice_that_the_sidecar_fetched_counts_as_a_taint_would(notice, stops):
+    world = World.training()
+    world.report(world.pod(1), cloud_notices=(notice,))
+
+    world.wait(8)
+
+    assert world.told_to_stop() == [stops] * 3
+    assert [pod.avoided_nodes for pod in pending(world)] == [{world.pod(1).node}] * stops
+
+
+def test_kueues_condition_is_a_notice_before_the_pod_is_deleted():
+    world = World.training()
+    sign = Sign(SignKind.POD_CONDITION, "TerminationTarget", "WorkloadEvictedDueToPreempted")
+    world.change_pod(world.pod(1), signs=(sign,))
+
+    world.wait(8)
+
+    assert "WorkloadEvictedDueToPreempted" in world.status.incidents[0].message
+
+
+def reject(world, node):
+    pod = world.pod(0)
+    world.change_pod(pod, node=node)
+    world.end(pod, None, "UnexpectedAdmissionError")
+    world.wait(20)
+
+
+def test_c5_a_node_that_rejects_pods_is_disliked_at_once_and_then_avoided_for_free():
+    world = World(runPolicy={"backoffLimit": 0})
+    world.settle()
+
+    reject(world, "bad")
+    assert (world.disliked_nodes, world.pod(0).avoided_nodes) == ({"bad"}, set())
+    reject(world, "bad")
+    reject(world, "bad")
+    assert world.pod(0).avoided_nodes == {"bad"}
+
+    world.warm_up()
+    assert (world.status.phase, world.status.restarts_counted) == ("Running", 0)
+
+
+def test_no_rank_starts_until_the_checks_have_passed_and_unknown_health_is_said():
+    world = World(preflight={"command": ["check", "-v"], "timeout": "30s"})
+    world.settle()
+    world.warm_up(health=Health(Verdict.CHECKING))
+    assert world.status.attempt == 0
+    assert {(each.preflight.command, each.preflight.timeout_seconds) for each in world.orders.values()} == {
+        (("check", "-v"), 30)
+    }
+
+    for pod in world.pods.values():
+        world.report(pod, health=Health(Verdict.UNKNOWN, "no NVML"))
+    world.settle()
+
+    assert world.events[-1].message.endswith("The health of the GPUs is unknown on 3: no NVML.")
+
+
+@pytest.mark.parametrize("killed_after_status", [False, True])
+def test_a_new_pod_that_fails_its_checks_is_replaced_on_another_node(killed_after_status):
+    world = World()
+    world.settle()
+    bad = world.pod(1)
+    world.warm_up(health=Health(Verdict.CHECKING))
+    world.report(bad, health=BROKEN)
+    world.run_pass(killed_after_status)
+
+    world.wait(6)
+
+    [incident], [strike] = world.status.incidents, world.status.strikes
+    assert (incident.kind, incident.counted) == ("NodeUnhealthy", False)
+    assert incident.message.endswith("GPU 3 does not answer")
+    assert world.pod(1).avoided_nodes == {world.pods[bad.uid].node} == {strike.node}
+
+
+def test_a_crash_is_refunded_when_the_checks_then_find_its_gpu_broken():
+    world = World.training()
+    bad = world.pod(1)
+    world.crash(1, 1)
+    assert world.status.restarts_counted == 1
+
+    world.report(bad, health=BROKEN)
+    world.settle()
+
+    assert (world.kinds(), world.status.restarts_counted) == (["Crash", "NodeUnhealthy"], 0)
+    assert world.pod(1).avoided_nodes == {bad.node}
+
+
+def test_a_check_that_fails_everywhere_excludes_few_nodes_and_fails_the_job_in_the_end():
+    world = World(preflight={"command": ["typo"]})
+    start = world.now
+    while not world.status.is_over and world.now < start + 4 * 3600:
+        world.wait(20)
+        assert all(len(pod.avoided_nodes) <= 2 for pod in world.pods.values())
+        if pending(world):
+            world.warm_up(health=BROKEN)
+
+    assert world.status.conditions[-1].reason == "BackoffLimitExceeded"
+    assert "preflight" in world.status.conditions[-1].message
+
+
+def test_a_hardware_error_is_free_and_quarantines_the_node_until_that_expires():
+    world = World.training(runPolicy={"backoffLimit": 0})
+    bad = world.pod(1)
+    world.exit(bad, 1, ECC)
+    world.settle()
+
+    [incident] = world.status.incidents
+    assert (incident.kind, incident.cause, incident.action) == ("NodeUnhealthy", "Node", "Replace")
+    assert "NodeQuarantined" in world.reasons()
+    world.wait(3590)
+    assert world.pod(1).avoided_nodes == {bad.node}
+
+    world.wait(20)
+    assert (world.pod(1).avoided_nodes, world.status.strikes) == (set(), [])
+
+
+def test_plain_crashes_say_nothing_against_a_node():
+    world = World.training(runPolicy={"backoffLimit": 9})
+    for code in (1, 137, 139, 1, 137):
+        world.crash(1, code)
+
+    assert (world.status.strikes, len(world.pods)) == ([], 3)
+
+
+def test_a_node_that_is_only_suspected_is_left_when_a_replacement_is_warm_and_not_before():
+    world = World.training(runPolicy={"backoffLimit": 9})
+    suspect = world.pod(1)
+    for _ in range(3):
+        assert pending(world) == []
+        world.stall(30, culprit=1)
+        world.step(world.status.attempt)
+    assert len(world.running()) == 3
+    assert [pod.avoided_nodes for pod in pending(world)] == [{suspect.node}]
+
+    world.warm_up()
+    world.save_and_stop()
+    world.settle()
+
+    assert world.kinds() == ["Hang"] * 3 + ["NodeUnhealthy"]
+    assert (world.pods[suspect.uid].deleting, len(world.running()), len(world.status.strikes)) == (True, 3, 3)
+
+
+def strike(world, node, age, quarantined=False):
+    time = world.now - age
+    return Strike(node=node, time=time, reason="", quarantined_until=time + 3600 if quarantined else None)
+
+
+def test_other_jobs_of_the_namespace_keep_new_pods_off_the_node_and_move_no_running_one():
+    world = World.training()
+    world.other_strikes = [[strike(world, world.pod(1).node, 5, quarantined=True)]]
+    world.settle()
+    assert pending(world) == []
+
+    world.remove(world.pod(0))
+    world.settle()
+
+    assert world.pod(0).avoided_nodes == {world.pod(1).node}
+
+
+@pytest.mark.parametrize(("ages", "quarantined"), [((2000, 1000), True), ((2, 1), False), ((4000, 1000), False)])
+def test_strikes_add_up_across_jobs_unless_they_are_one_fault_or_too_old(ages, quarantined):
+    world = World.training()
+    world.other_strikes = [[strike(world, world.pod(1).node, age)] for age in ages]
+
+    world.power_off(world.pod(1))
+    world.wait(4)
+
+    assert ("NodeQuarantined" in world.reasons()) == quarantined
+
+
+@pytest.mark.parametrize(
+    ("nodes", "share", "avoided"), [(40, 0.25, 10), (3, 0.25, 1), (1, 1, 0), (4, 1, 3), (40, 0, 0)]
+)
+def test_a_wave_of_faults_excludes_only_a_share_of_the_nodes_the_newest_first(nodes, share, avoided):
+    world = World()
+    world.node_count, world.settings = nodes, replace(world.settings, quarantine_share=share)
+    world.other_strikes = [[strike(world, f"n{age}", age, quarantined=True)] for age in range(nodes)]
+
+    world.settle()
+
+    assert world.pod(0).avoided_nodes == {f"n{age}" for age in range(avoided)}
+    assert len(world.disliked_nodes) == nodes - avoided
