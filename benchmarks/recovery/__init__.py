@@ -1,1 +1,1 @@
-"""From a killed rank to the next finished step, for rtj and its peers, side by side on one sandbox."""
+"""What a killed rank, a dead node, a hang and a preemption cost rtj and its peers, side by side on one sandbox."""

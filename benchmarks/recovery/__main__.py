@@ -2,44 +2,78 @@
 
 import argparse
 import os
-import statistics
 import sys
 import tempfile
+from collections.abc import Iterator
 
-from benchmarks.recovery.race import PARTS, Recovery, race
-from benchmarks.recovery.ways import WAYS
+from benchmarks.recovery import outages, preemptions, tables
+from benchmarks.recovery.race import race
+from benchmarks.recovery.ways import KILL_WAYS, RTJ, WAYS_AT_DEFAULTS, Way
 from rtj.sandbox import Sandbox
 
 
-def table(results: dict[str, list[Recovery]], kills: int) -> str:
-    totals = {name: [recovery["stepped"] for recovery in recoveries] for name, recoveries in results.items()}
-    ours = statistics.median(totals["rtj"]) if totals.get("rtj") else None
-    rows = ["| Way | Recovered | Median | Range | Against rtj |", "|---|---|---|---|---|"]
-    for name, seconds in totals.items():
-        cells = ["", "", ""]
-        if seconds:
-            median = statistics.median(seconds)
-            ratio = f"{median / ours:.1f}x" if ours else ""
-            cells = [f"{median:.2f} s", f"{min(seconds):.2f} to {max(seconds):.2f} s", ratio]
-        rows.append(f"| {name} | {len(seconds)} of {kills} | {' | '.join(cells)} |")
-    return "\n".join(rows)
+def kill(sandbox: Sandbox, options: argparse.Namespace) -> None:
+    for start_seconds, kills in ((0, options.kills), (30, options.slow_kills)):
+        results = {}
+        for way in (way for way in KILL_WAYS if kills and way.name in options.ways):
+            print(f"{way.name}: {kills} kills, {start_seconds} s to start", file=sys.stderr)
+            results[way.name] = race(sandbox, way, kills, start_seconds)
+        if results:
+            title = f"A script that takes {start_seconds} s more to start"
+            _show(title, tables.kills(results, kills), tables.profile(results))
 
 
-def profile(results: dict[str, list[Recovery]]) -> str:
-    rows = [f"| Median seconds until all ranks had | {' | '.join(PARTS)} |", "|---" * (len(PARTS) + 1) + "|"]
-    for name, recoveries in results.items():
-        if recoveries:
-            medians = (statistics.median(recovery[part] for recovery in recoveries) for part in PARTS)
-            rows.append(f"| {name} | {' | '.join(f'{median:.2f}' for median in medians)} |")
-    return "\n".join(rows)
+def poweroff(sandbox: Sandbox, options: argparse.Namespace) -> None:
+    results = {
+        way.name: (outages.suffer(sandbox, way, outages.power_off, tries, outages.TRAINING_SCRIPT), tries)
+        for way, tries in _entrants(options, "power-offs", options.poweroffs, options.peer_poweroffs)
+    }
+    if results:
+        _show("A node loses power", tables.outages(results, with_culprit=False))
+
+
+def hang(sandbox: Sandbox, options: argparse.Namespace) -> None:
+    results = {}
+    for way, tries in _entrants(options, "hangs", options.hangs, options.peer_hangs):
+        results[way.name] = outages.suffer(sandbox, way, outages.hang, tries, outages.TRAINING_SCRIPT), tries
+        if way is RTJ:
+            plain = outages.suffer(sandbox, way, outages.hang, tries, outages.PLAIN_SCRIPT)
+            results["rtj, unmodified script"] = plain, tries
+    if results:
+        _show("A rank sleeps for ever", tables.outages(results, with_culprit=True))
+
+
+def preempt(sandbox: Sandbox, options: argparse.Namespace) -> None:
+    results = {
+        way.name: (preemptions.steps_lost(sandbox, way, tries), tries)
+        for way, tries in _entrants(options, "preemptions", options.preemptions, options.peer_preemptions)
+    }
+    if results:
+        _show(f"A preemption with {preemptions.NOTICE_SECONDS} s of notice", tables.preemptions(results))
+
+
+def _entrants(options: argparse.Namespace, what: str, ours: int, theirs: int) -> Iterator[tuple[Way, int]]:
+    for way in WAYS_AT_DEFAULTS:
+        if (tries := ours if way is RTJ else theirs) and way.name in options.ways:
+            print(f"{way.name}: {tries} {what}", file=sys.stderr)
+            yield way, tries
+
+
+def _show(title: str, *texts: str) -> None:
+    print(f"\n{title}, on {os.cpu_count()} cores:", *texts, sep="\n\n", flush=True)
 
 
 def main() -> None:
-    names = [way.name for way in WAYS]
+    names = [way.name for way in KILL_WAYS]
+    faults = {fault.__name__: fault for fault in (kill, poweroff, hang, preempt)}
     parser = argparse.ArgumentParser(prog="benchmarks.recovery", description=__doc__)
-    parser.add_argument("--ways", nargs="+", choices=names, default=names)
+    parser.add_argument("--ways", nargs="+", choices=names, default=names, help="recreate meets only kills")
+    parser.add_argument("--faults", nargs="+", choices=faults, default=list(faults))
     parser.add_argument("--kills", type=int, default=9, help="for the script that starts at once")
     parser.add_argument("--slow-kills", type=int, default=3, help="for the script that takes 30 s to start")
+    for name, ours, theirs in (("poweroffs", 3, 1), ("hangs", 3, 1), ("preemptions", 20, 3)):
+        parser.add_argument(f"--{name}", type=int, default=ours, help="for rtj")
+        parser.add_argument(f"--peer-{name}", type=int, default=theirs, help="for torchrun and ft_launcher")
     parser.add_argument("--sandbox", help="the folder of a running sandbox to use")
     options = parser.parse_args()
 
@@ -47,14 +81,8 @@ def main() -> None:
     try:
         if not options.sandbox:
             sandbox.up()
-        for start_seconds, kills in ((0, options.kills), (30, options.slow_kills)):
-            results = {}
-            for way in (way for way in WAYS if kills and way.name in options.ways):
-                print(f"{way.name}: {kills} kills, {start_seconds} s to start", file=sys.stderr)
-                results[way.name] = race(sandbox, way, kills, start_seconds)
-            if results:
-                print(f"\nA script that takes {start_seconds} s more to start, on {os.cpu_count()} cores:\n")
-                print(table(results, kills), profile(results), sep="\n\n", flush=True)
+        for fault in options.faults:
+            faults[fault](sandbox, options)
     finally:
         if not options.sandbox:
             sandbox.down(purge=True)

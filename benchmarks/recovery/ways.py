@@ -1,20 +1,27 @@
-"""The ways to restart three pods, as manifests."""
+"""The ways to keep three pods training: their manifests, and where each shows that it has noticed a fault."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any, NamedTuple
 
+from benchmarks.recovery.run import Place, Run
 from rtj.sandbox import WORKSPACE_IMAGE, Sandbox
+from rtj.sandbox.layout import INNER_SHARED
 
 PODS = 3
 # NVRx gets a folder of its own, so that only ft_launcher's pods pay for importing it.
 _NVRX = ("nvidia-resiliency-ext==0.4.1", "nvidia-ml-py", "defusedxml", "psutil")
-_ELASTIC = (
-    f"--nnodes={PODS} --max-restarts=99 --monitor-interval=0.1 --rdzv-backend=c10d --rdzv-endpoint={{leader}}:29400"
-)
+
+
+class Sign(NamedTuple):
+    time: float
+    text: str
+    rank: int | None = None
 
 
 class Way:
@@ -24,95 +31,152 @@ class Way:
         self.name = name
         self._launcher = launcher
 
-    def prepare(self, sandbox: Sandbox) -> None:
+    @contextlib.contextmanager
+    def running(self, sandbox: Sandbox, script: str) -> Iterator[Run]:
+        self._prepare(sandbox)
+        run = Run(sandbox, self.name, script)
+        sandbox.kubectl("create", "namespace", run.name)
+        try:
+            run.kubectl("wait", "--for=create", "serviceaccount/default")
+            _apply(run, *self._objects(run))
+            yield run
+        finally:
+            run.kubectl("delete", "rtj", "--all")
+            run.kubectl("delete", "pods", "--all", "--grace-period=1")
+            sandbox.kubectl("delete", "namespace", run.name, "--wait=false")
+
+    def after_kill(self, run: Run) -> None:
         pass
 
-    def start(self, sandbox: Sandbox, run: str, start_seconds: float) -> None:
-        sandbox.kubectl("apply", "--filename=-", stdin=json.dumps(self._objects(run, start_seconds)))
+    def victim(self, run: Run, turn: int) -> Place:
+        """Each rank in turn, but not the pod with the rendezvous, whose loss no launcher survives."""
+        places = [place for place in map(run.place, range(PODS)) if place.pod != f"{run.name}-0"]
+        return places[turn % len(places)]
 
-    def after_kill(self, sandbox: Sandbox, run: str, start_seconds: float) -> None:
+    def replace_pod(self, run: Run, index: int) -> None:
+        """What a Job's controller does as soon as a pod is evicted."""
+        _apply(run, self._pod(run, index))
+
+    def first_sign(self, run: Run, kind: str, victim: Place, since: float) -> Sign | None:
+        """A healthy launcher prints nothing, so any line in a live pod counts but `Training`'s, as does a new rank."""
+        signs = [Sign(moment, "a rank started") for moment in run.times("started", since)]
+        for pod in run.kubectl("get", "pods", "--output=jsonpath={.items[*].metadata.name}").split():
+            if kind != "NodeLost" or pod != victim.pod:
+                lines = (line.partition(" ") for line in run.kubectl("logs", "--timestamps", pod).split("\n")[:-1])
+                signs += [Sign(_seconds(moment), text) for moment, _, text in lines if moment[:4].isdigit()]
+        return min((sign for sign in signs if sign.time > since and not sign.text.startswith("rtj: ")), default=None)
+
+    def _prepare(self, sandbox: Sandbox) -> None:
         pass
 
-    def stop(self, sandbox: Sandbox, run: str) -> None:
-        sandbox.kubectl("delete", "rtj,services", f"--selector=run={run}")
-        sandbox.kubectl("delete", "pods", f"--selector=run={run}", "--grace-period=1")
+    def _objects(self, run: Run) -> list[dict[str, Any]]:
+        spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {"run": run.name}}
+        service = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": run.name}, "spec": spec}
+        return [service, *(self._pod(run, index) for index in range(PODS))]
 
-    def _objects(self, run: str, start_seconds: float) -> dict[str, Any]:
-        labels = {"run": run}
-        service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": labels}
-        items = [{"apiVersion": "v1", "kind": "Service", "metadata": {"name": run, "labels": labels}, "spec": service}]
-        for index in range(PODS):
-            launcher = self._launcher.format(index=index, leader=f"{run}-0.{run}")
-            spec = {**_pod_spec(run, launcher, start_seconds), "hostname": f"{run}-{index}", "subdomain": run}
-            metadata = {"name": f"{run}-{index}", "labels": labels}
-            items.append({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
-        return {"apiVersion": "v1", "kind": "List", "items": items}
+    def _pod(self, run: Run, index: int) -> dict[str, Any]:
+        name = f"{run.name}-{index}"
+        launcher = self._launcher.format(index=index, leader=f"{run.name}-0.{run.name}")
+        spec = {**_pod_spec(run, launcher), "hostname": name, "subdomain": run.name}
+        metadata = {"name": name, "labels": {"run": run.name}}
+        return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
 
 class Rtj(Way):
-    def _objects(self, run: str, start_seconds: float) -> dict[str, Any]:
-        labels = {"run": run}
-        template = {"metadata": {"labels": labels}, "spec": _pod_spec(run, self._launcher, start_seconds)}
-        return {
+    def victim(self, run: Run, turn: int) -> Place:
+        return run.place((turn + 1) % PODS)
+
+    def replace_pod(self, run: Run, index: int) -> None:
+        pass
+
+    def first_sign(self, run: Run, kind: str, victim: Place, since: float) -> Sign | None:
+        incidents = json.loads(run.kubectl("get", "rtj", run.name, "--output=json"))["status"].get("incidents", [])
+        signs = (
+            Sign(_seconds(each["time"]), each["message"], each.get("rank"))
+            for each in incidents
+            if each["kind"] == kind
+        )
+        return next((sign for sign in signs if sign.time > since), None)
+
+    def _objects(self, run: Run) -> list[dict[str, Any]]:
+        template = {"spec": _pod_spec(run, self._launcher)}
+        job = {
             "apiVersion": "rtj.dev/v1alpha1",
             "kind": "ResilientTrainingJob",
-            "metadata": {"name": run, "labels": labels},
+            "metadata": {"name": run.name},
             "spec": {"replicas": PODS, "runPolicy": {"backoffLimit": 99}, "template": template},
         }
+        return [job]
 
 
 class RecreatePods(Way):
     """What JobSet does by default: when one pod fails, delete them all and make them again."""
 
-    def after_kill(self, sandbox: Sandbox, run: str, start_seconds: float) -> None:
-        watch = [
-            "kubectl",
-            "get",
-            "pods",
-            f"--selector=run={run}",
-            "--watch",
-            '--output=jsonpath={.status.phase}{"\\n"}',
-        ]
-        with subprocess.Popen(watch, env=os.environ | sandbox.env(), stdout=subprocess.PIPE, text=True) as process:
+    def after_kill(self, run: Run) -> None:
+        phases = '--output=jsonpath={.status.phase}{"\\n"}'
+        watch = ["kubectl", "get", "pods", f"--namespace={run.name}", "--watch", phases]
+        with subprocess.Popen(watch, env=os.environ | run.sandbox.env(), stdout=subprocess.PIPE, text=True) as process:
             assert process.stdout
             next(line for line in process.stdout if line.strip() == "Failed")
             process.terminate()
-        sandbox.kubectl("delete", "pods", f"--selector=run={run}")
-        self.start(sandbox, run, start_seconds)
+        run.kubectl("delete", "pods", "--all")
+        _apply(run, *self._objects(run))
 
 
 class FtLauncher(Way):
-    def prepare(self, sandbox: Sandbox) -> None:
-        target: Path = sandbox.shared / "nvrx"
+    def _prepare(self, sandbox: Sandbox) -> None:
+        target = sandbox.shared / "nvrx"
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", f"--target={target}", *_NVRX]
         if not target.exists():
             subprocess.run(install, check=True)
 
 
-def _pod_spec(run: str, launcher: str, start_seconds: float) -> dict[str, Any]:
+def _seconds(moment: str) -> float:
+    return datetime.fromisoformat(moment).timestamp()
+
+
+def _apply(run: Run, *objects: dict[str, Any]) -> None:
+    run.kubectl("apply", "--filename=-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
+
+
+def _pod_spec(run: Run, launcher: str) -> dict[str, Any]:
+    place = [
+        {"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}}
+        for name, field in (("POD", "metadata.name"), ("NODE", "spec.nodeName"))
+    ]
     trainer = {
         "name": "trainer",
         "image": WORKSPACE_IMAGE,
-        "command": [*launcher.split(), "train.py", str(start_seconds)],
-        "workingDir": f"/shared/{run}",
-        "env": [{"name": "OMP_NUM_THREADS", "value": "1"}],
+        "command": [*launcher.split(), *run.script.split()],
+        "workingDir": f"/shared/{run.name}",
+        "env": [{"name": "OMP_NUM_THREADS", "value": "1"}, *place],
         "resources": {"limits": {"nvidia.com/gpu": 1}},
         "volumeMounts": [{"name": "shared", "mountPath": "/shared"}],
     }
-    volume = {"name": "shared", "persistentVolumeClaim": {"claimName": "shared"}}
+    # The claim for this folder is in another namespace.
+    volume = {"name": "shared", "hostPath": {"path": str(INNER_SHARED)}}
     return {"restartPolicy": "Never", "containers": [trainer], "volumes": [volume]}
 
 
-WAYS = [
-    Rtj("rtj", "torchrun"),
+_RESTARTING = "--max-restarts=99 --rdzv-backend=c10d --rdzv-endpoint={leader}:29400"
+_FIXED = f"--nnodes={PODS} --monitor-interval=0.1 {_RESTARTING}"
+_ELASTIC = f"--nnodes={PODS - 1}:{PODS} {_RESTARTING}"
+# With its default, shared store, torchrun's ranks dial the addresses that the attempt before left there.
+_TORCHRUN = "env TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 torchrun"
+_FT_LAUNCHER = "env PYTHONPATH=/shared/nvrx /shared/nvrx/bin/ft_launcher"
+
+RTJ = Rtj("rtj", "torchrun")
+KILL_WAYS = [
+    RTJ,
     RecreatePods(
         "recreate", f"torchrun --nnodes={PODS} --node-rank={{index}} --master-addr={{leader}} --master-port=29500"
     ),
-    # With its default, shared store, torchrun's ranks dial the addresses that the attempt before left there.
-    Way("torchrun", f"env TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 torchrun {_ELASTIC}"),
-    FtLauncher(
-        "ft_launcher",
-        f"env PYTHONPATH=/shared/nvrx /shared/nvrx/bin/ft_launcher {_ELASTIC} "
-        "--ignore-missing-fault-tol-cfg --ft-rank-heartbeat-timeout=60",
-    ),
+    Way("torchrun", f"{_TORCHRUN} {_FIXED}"),
+    FtLauncher("ft_launcher", f"{_FT_LAUNCHER} {_FIXED} --ignore-missing-fault-tol-cfg --ft-rank-heartbeat-timeout=60"),
+]
+WAYS_AT_DEFAULTS = [
+    RTJ,
+    Way("torchrun", f"{_TORCHRUN} {_ELASTIC}"),
+    # It refuses to start without one fault-tolerance setting, so it gets one at its default value.
+    FtLauncher("ft_launcher", f"{_FT_LAUNCHER} {_ELASTIC} --ft-rank-heartbeat-timeout=2700"),
 ]

@@ -1,0 +1,41 @@
+"""Inside a rank: tells the benchmark what happens, and takes its orders, through the working folder."""
+
+import os
+import signal
+import time
+
+_RANK = os.environ["RANK"]
+
+
+def mark(event: str) -> None:
+    with open("marks", "a") as marks:
+        marks.write(f"{time.time()} {_RANK} {event}\n")
+
+
+def mark_start() -> None:
+    mark("started")
+    with open(f"place-{_RANK}", "w") as place:
+        place.write(f"{os.environ['POD']} {os.environ['NODE']}")
+
+
+def end_step(step: int, resumed: int) -> None:
+    """`step` and `resumed` count the steps that were finished before this one, and before this start."""
+    if _RANK == "0":
+        with open("steps", "a") as steps:
+            steps.write(f"{step + 1}\n")
+    if step == resumed:
+        mark("stepped")
+    if step == resumed + 30:
+        mark("settled")
+    if _take("kill"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    if _take("hang"):
+        time.sleep(10**9)
+
+
+def _take(order: str) -> bool:
+    if not os.path.exists(path := f"{order}-{_RANK}"):
+        return False
+    os.unlink(path)
+    mark(order)
+    return True

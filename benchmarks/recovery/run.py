@@ -1,0 +1,63 @@
+"""One job of the benchmark: its namespace, its folder, and what its ranks have written there."""
+
+import itertools
+import secrets
+import shutil
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from rtj.sandbox import Sandbox
+
+PATIENCE_SECONDS = 120
+
+
+class Place(NamedTuple):
+    rank: int
+    pod: str
+    node: str
+
+
+class Run:
+    """The namespace is its own, so that the faults of earlier runs quarantine no node."""
+
+    def __init__(self, sandbox: Sandbox, way: str, script: str) -> None:
+        self.sandbox, self.script = sandbox, script
+        self.name = f"{way.replace('_', '-')}-{secrets.token_hex(2)}"
+        self.folder = sandbox.shared / self.name
+        self.folder.mkdir()
+        for file in ("marks.py", script.split()[0]):
+            shutil.copyfile(Path(__file__).with_name(file), self.folder / file)
+
+    def kubectl(self, *arguments: str, stdin: str = "") -> str:
+        return self.sandbox.kubectl(f"--namespace={self.name}", *arguments, stdin=stdin)
+
+    def order(self, order: str, rank: int) -> float:
+        """Have the rank "kill" itself or "hang", and return when it did."""
+        asked = time.time()
+        (self.folder / f"{order}-{rank}").touch()
+        return self.wait_for(order, 1, since=asked)
+
+    def place(self, rank: int) -> Place:
+        return Place(rank, *(self.folder / f"place-{rank}").read_text().split())
+
+    def times(self, event: str, since: float) -> list[float]:
+        marks = (line.split() for line in self._lines("marks"))
+        return [float(moment) for moment, _, name in marks if name == event and float(moment) > since]
+
+    def wait_for(self, event: str, count: int, since: float) -> float:
+        """Return when `count` ranks had marked the event."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while len(times := self.times(event, since)) < count:
+            if time.monotonic() > deadline:
+                raise TimeoutError(event)
+            time.sleep(0.05)
+        return sorted(times)[count - 1]
+
+    def steps_done_again(self) -> int:
+        steps = map(int, self._lines("steps"))
+        return sum(max(0, before + 1 - after) for before, after in itertools.pairwise(steps))
+
+    def _lines(self, name: str) -> list[str]:
+        path = self.folder / name
+        return path.read_text().split("\n")[:-1] if path.exists() else []
