@@ -20,6 +20,7 @@ class Verdict(str, enum.Enum):
     HEALTHY = "Healthy"
     UNKNOWN = "Unknown"  # nothing failed, but the GPUs could not be asked
     UNHEALTHY = "Unhealthy"  # final for the pod
+    MISCONFIGURED = "Misconfigured"  # the user's command can't be run, so any attempt gets a `Run.fatal`
 
 
 @dataclass(frozen=True)

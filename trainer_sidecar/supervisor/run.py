@@ -137,7 +137,7 @@ class Run:
         if isinstance(message, rank.Stopping):
             self._note_stop(hello.rank if message.signalled else None)
         elif isinstance(message, rank.Fatal):
-            self._fatal = pod.Remark(message.reason, message.message[:2000])
+            self.fail_job(message.reason, message.message)
         elif isinstance(message, rank.Resumed | rank.Stepped | rank.Saved | rank.Stopped):
             urgent = self._progress.note(message, time.time())
         if isinstance(message, rank.Left | rank.Stopped):
@@ -193,6 +193,9 @@ class Run:
             self._save_settings = settings
             for channel in self._callbacks:
                 channel.send(settings)
+
+    def fail_job(self, reason: str, message: str) -> None:
+        self._fatal = pod.Remark(reason, message[:2000])
 
     def stop(self) -> None:
         """Signal each rank's main process, once. Its data loader's workers must live to see the save."""

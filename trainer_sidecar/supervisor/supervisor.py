@@ -16,6 +16,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trainer_sidecar.protocol import places, rank
+from trainer_sidecar.protocol.health import Verdict
 from trainer_sidecar.protocol.pod import TERMINATED_EXIT_CODE, Mark, Orders, Remark, Report
 from trainer_sidecar.supervisor import messages, process_tree
 from trainer_sidecar.supervisor.channel import Channel, listen
@@ -168,6 +169,8 @@ class Supervisor:
         run.follow(orders.checkpointing)
         if attempt.stop or self._hold_is_over(orders):
             run.stop()
+        elif self._gate.health.verdict is Verdict.MISCONFIGURED:
+            run.fail_job("InvalidPreflightCommand", self._gate.health.message)
         elif run.started_at is None and self._terminated_at is None and self._gate.is_open:
             self._launcher.start(run, orders)
 

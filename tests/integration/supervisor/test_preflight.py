@@ -120,11 +120,24 @@ def test_a_failed_command_is_final_and_no_rank_starts(start_pod):
     assert (pod.report.health, pod.report.run.started_at) == (health, None)
 
 
-def test_a_command_that_cannot_be_run_fails(start_pod):
+def test_a_command_that_cannot_be_run_fails_the_job_and_not_the_node(start_pod):
     pod = start_pod("true")
     pod.order(preflight=Preflight(command=("./no-such-check",)))
+    assert verdict_of(pod).verdict is Verdict.MISCONFIGURED
+
+    pod.begin(1)
+
+    run = pod.report.run
+    assert (run.fatal.reason, run.started_at) == ("InvalidPreflightCommand", None)
+    assert "can't run ./no-such-check" in run.fatal.message
+
+
+def test_a_command_that_could_be_run_before_is_no_typo(start_pod):
+    pod = start_pod("false")
+    pod.order(preflight=shell("mkdir once || exit 127"))
+    pod.train(1)
+    pod.begin(2)
     assert verdict_of(pod).verdict is UNHEALTHY
-    assert "can't run ./no-such-check" in pod.report.health.message
 
 
 def test_switching_the_checks_off_ends_a_running_one(start_pod, folder):
@@ -165,6 +178,7 @@ def test_only_a_fault_brings_a_recheck_and_only_once_the_old_ranks_are_gone(star
     [
         ({}, HEALTHY, ""),
         ({"context": 214}, UNHEALTHY, "GPU 1 (0000:01:00.0): cuDevicePrimaryCtxRetain gave CUDA_ERROR_ECC"),
+        ({"context": 2}, UNKNOWN, "GPU 1 has no free memory"),
         ({"stuck_bits": 1}, UNHEALTHY, "GPU 1 (0000:01:00.0): what was read"),
         ({"init": 100}, UNHEALTHY, "CUDA finds 0 of the pod's 2 GPU(s)"),
         ({"crash": 1}, UNHEALTHY, "The CUDA probe exited with code 137"),

@@ -7,6 +7,7 @@ import os
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from trainer_sidecar.protocol.health import Health, Preflight, Verdict
@@ -20,6 +21,7 @@ from trainer_sidecar.supervisor.preflight.processes import Ending, run_check
 Findings = TypeVar("Findings")
 
 _BOOTSTRAP = "import sys; sys.path.insert(0, sys.argv.pop(1)); from {package}.{module} import main; main()"
+_CANNOT_RUN = (126, 127)  # as in a shell
 
 
 class Checks:
@@ -29,6 +31,7 @@ class Checks:
         self._layout = layout
         self._has_driver = driver.may_be_present(env)
         self._gpus_seen = 0
+        self._passed_command: tuple[str, ...] = ()
 
     def has_work(self, settings: Preflight) -> bool:
         return self._has_driver or bool(settings.command)
@@ -39,8 +42,14 @@ class Checks:
         health = await self._check_gpus(deadline, alone=alone) if self._has_driver else verdicts.NO_DRIVER
         if settings.command and health.verdict is not Verdict.UNHEALTHY:
             ending = await run_check(self._children, settings.command, self._env, os.getcwd(), deadline)
+            name = f"The preflight command `{shlex.join(settings.command):.100}`"
+            # No other node would mend that, unless it has run here before.
+            if ending.exit_code in _CANNOT_RUN and settings.command != self._passed_command:
+                health = verdicts.unhealthy(f"{name} can't be run (exit code {ending.exit_code})", ending.output)
+                return replace(health, verdict=Verdict.MISCONFIGURED)
             if ending.exit_code != 0:
-                return _failed(f"The preflight command `{shlex.join(settings.command):.100}`", ending)
+                return _failed(name, ending)
+            self._passed_command = settings.command
         return health
 
     async def _check_gpus(self, deadline: float, *, alone: bool) -> Health:

@@ -18,6 +18,7 @@ _WORDS = 256 * 1024
 _PATTERNS = (0x5A5AA5A5, 0xA5A55A5A)  # between them, each bit is both set and cleared
 _COMPUTE_MODE_ATTRIBUTE = 20
 _EXCLUSIVE_PROCESS = 3
+_OUT_OF_MEMORY = 2
 _DEVICE_UNAVAILABLE = 46
 _NVML_NO_PERMISSION = 4
 
@@ -95,6 +96,8 @@ def _probe(cuda: _Cuda, index: int, *, alone: bool) -> Gpu:
     except _CudaError as error:
         if mode.value == _EXCLUSIVE_PROCESS and error.code == _DEVICE_UNAVAILABLE:
             return Gpu(bus_id.value.decode(), skipped="is in exclusive-process mode, and in use")
+        if error.code == _OUT_OF_MEMORY:  # as on a GPU that is shared
+            return Gpu(bus_id.value.decode(), skipped="has no free memory")
         return Gpu(bus_id.value.decode(), error=str(error))
     return Gpu(bus_id.value.decode())
 
