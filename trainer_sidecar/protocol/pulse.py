@@ -1,7 +1,7 @@
 """Signs of life in one pod's ranks, from which the operator tells a hang from a pause.
 
-A *beat* is a finished step or collective of any of the pod's ranks. All times are durations on the pod's own monotonic
-clock, so clocks that disagree do no harm.
+A *beat* is a finished step or collective, a send or receive on gloo, or a replay of a CUDA graph, in any of the pod's
+ranks. All times are durations on the pod's own monotonic clock, so clocks that disagree do no harm.
 """
 
 from __future__ import annotations
@@ -35,6 +35,8 @@ class RankState:
     waiting: bool = False  # it is in a collective, send or receive that has not finished
     sequences: tuple[Sequence, ...] = ()  # empty where they can't be read, or may be out of date
     stack: str = ""  # of its main thread, as in a traceback; sent only for the pod's likeliest culprits
+    waiting_from: float = 0.0  # the pod's `quiet_seconds` when it came to the wait that it is in now
+    in_pause: bool = False  # it is in a function whose name gives a long wait a good reason, such as `evaluate`
 
 
 @dataclass(frozen=True)
@@ -47,3 +49,4 @@ class Pulse:
     longest_quiet_seconds: float = 0.0  # of the spells after the first step that ended in a beat
     longest_idle_seconds: float = 0.0  # the most that a rank was idle and not waiting in such a spell, saves aside
     ranks: tuple[RankState, ...] = ()  # the live ranks; sent only after some quiet seconds, or if one is stopped
+    stale_seconds: float = 0.0  # set by the sidecar, which adds it to `quiet_seconds`: the supervisor's silence

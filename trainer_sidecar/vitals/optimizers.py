@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -52,3 +53,15 @@ def watch(torch: Any, on_update: Callable[[bool], None], compiled: Compiled) -> 
 
     register_optimizer_step_pre_hook(counter.begin_update)
     register_optimizer_step_post_hook(after_update)
+
+
+def watch_replays(graph_class: Any, compiled: Compiled) -> None:
+    """A CUDA graph may hold a whole step, and its replay calls no hook and records no collective."""
+    replay = graph_class.replay
+
+    @functools.wraps(replay)
+    def replay_and_note(*arguments: Any, **options: Any) -> Any:
+        compiled.has_updated = True
+        return replay(*arguments, **options)
+
+    graph_class.replay = replay_and_note

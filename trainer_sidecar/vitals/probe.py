@@ -47,6 +47,8 @@ class Probe:
         with contextlib.suppress(Exception):
             optimizers.watch(sys.modules["torch"], self._on_update, self._compiled)
         with contextlib.suppress(Exception):
+            optimizers.watch_replays(sys.modules["torch"].cuda.CUDAGraph, self._compiled)
+        with contextlib.suppress(Exception):
             self._watch_default_group(sys.modules["torch.distributed.distributed_c10d"])
 
     def note_import(self) -> None:
@@ -93,6 +95,8 @@ class Probe:
         if is_new_step:
             if not sheet.first_step_at:
                 sheet.first_step_at = now
+                if self._sampler:
+                    self._sampler.note_loop()
             sheet.steps += 1
 
     def _watch_default_group(self, c10d: Any) -> None:

@@ -49,15 +49,18 @@ class Recorder:
         self._groups = groups
         self._host: dict[int, Counts] = {}
         self._device: dict[int, Counts] = {}
+        self._issued_on_host = 0
         self._listed: dict[int, Counts] = {}  # the host's counts when the entries were last listed
         self._entries: dict[str, Counts] = {}
         self._next_listing = 0.0
 
     def poll(self) -> bool:
-        """Read the counts, which takes microseconds, and say whether more collectives have finished."""
-        before = self._finished()
+        """Read the counts, which takes microseconds, and say whether there was a beat."""
+        finished, host, issued = self._finished(), self._host, self._issued_on_host
+        self._issued_on_host = sum(group.issued for group in self._groups() if group.device_id is None)
         self._host, self._device = _counts(self._dump_host), _counts(self._dump_device)
-        return self._finished() != before
+        # gloo numbers its sends and receives, but does not record them.
+        return self._finished() != finished or (self._issued_on_host > issued and self._host == host)
 
     @property
     def device_waits(self) -> bool:

@@ -36,6 +36,7 @@ class Sampler:
             sys.modules.get("torch._C._distributed_c10d"),
             lambda: live_groups(getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)),
         )
+        self._loop: frozenset[str] = frozenset()
         self._written: Details | None = None
         self._goes_on, self._running = _thread.allocate_lock(), _thread.allocate_lock()
         self._goes_on.acquire()
@@ -50,6 +51,10 @@ class Sampler:
         """Call this once. A thread that is in torch's code while Python shuts down would abort the process."""
         self._goes_on.release()
         self._running.acquire(timeout=_LEAVE_SECONDS)
+
+    def note_loop(self) -> None:
+        """Call this from a step."""
+        self._loop = frozenset(frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
 
     def _listen_for_dumps(self) -> None:
         """For when the GIL is never let go. The signal is aimed at the sampler, so it cuts no call short."""
@@ -73,7 +78,9 @@ class Sampler:
     def _sample(self, now: float) -> None:
         sheet = self._sheet
         sheet.sampled_at = now
-        if self._recorder.poll() or self._compiled.has_updated:
+        has_peers = sheet.standing == Standing.JOINED
+        # The first poll fixes the recorder's settings, which the script may yet want to make.
+        if (has_peers and self._recorder.poll()) or self._compiled.has_updated:
             self._compiled.has_updated = False
             sheet.advances += 1
             sheet.advanced_at = now
@@ -81,8 +88,8 @@ class Sampler:
         if now - max(sheet.beat_at, sheet.born_at) >= _DETAIL_AFTER_SECONDS:
             waiting, sequences = self._recorder.describe(now)
             frames = _frames_of(int(sheet.main_thread))
-            waiting |= stacks.is_waiting(frames, has_peers=sheet.standing == Standing.JOINED)
-            self._write(Details(waiting, sequences, stacks.render(frames)))
+            waiting |= stacks.is_waiting(frames, has_peers)
+            self._write(Details(waiting, sequences, stacks.render(frames), stacks.is_in_pause(frames, self._loop)))
             sheet.detailed_at = now
 
     def _write(self, details: Details) -> None:

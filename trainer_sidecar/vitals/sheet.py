@@ -55,7 +55,7 @@ class Sheet:
     dump_fd: float = 0  # 0 where faulthandler is not listening
     sampled_at: float = 0
     detailed_at: float = 0
-    advances: float = 0  # how many samples found that more collectives had finished
+    advances: float = 0  # how many samples found a beat that is no step
     advanced_at: float = 0
     device_waits: float = 0  # whether the last sample found collectives unfinished on a GPU
 
@@ -69,6 +69,7 @@ class Details:
     waiting: bool = False
     sequences: tuple[Sequence, ...] = ()
     stack: str = ""
+    in_pause: bool = False
 
 
 _NAMES = [field.name for field in fields(Sheet)]

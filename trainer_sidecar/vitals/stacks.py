@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 MAX_CHARACTERS = 1500
@@ -17,6 +17,8 @@ _BOOTSTRAP = re.compile(r"<string>|<frozen runpy>|.*/runpy\.py")
 _C10D = ("/torch/distributed/distributed_c10d.py", "/torch/distributed/rendezvous.py")
 # Only native code can be below the innermost frame, and the standard library's other `wait`s are written in Python.
 _WAITS_FOR_WORK = re.compile(r"(?<!\bos)\.wait\(")
+_PAUSE = re.compile(r"(?i)(?:^|_)(?:save|eval|validat|export|upload|download|state_dict)")
+_TRAINS = re.compile(r"(?i)(?:^|_)train(?:_|$)")
 
 
 class Frame(NamedTuple):
@@ -31,6 +33,12 @@ def is_waiting(frames: Sequence[Frame], has_peers: bool) -> bool:
     if not frames:
         return False
     return frames[-1].file.endswith(_C10D) or (has_peers and bool(_WAITS_FOR_WORK.search(frames[-1].source)))
+
+
+def is_in_pause(frames: Sequence[Frame], loop: Collection[str] = ()) -> bool:
+    """`loop` names the functions around the steps, such as `train_and_evaluate`. Without it, their names must tell."""
+    names = {frame.function for frame in frames if _PAUSE.search(frame.function)}
+    return any(name not in loop if loop else not _TRAINS.search(name) for name in names)
 
 
 def parse_dump(dump: str, thread: int) -> list[Frame]:

@@ -51,7 +51,7 @@ WORKS = {
     "downloads": "peer = socket.socket(socket.AF_UNIX); peer.connect('feed')\n"
     "threading.Thread(target=lambda: [0 for _ in iter(lambda: peer.recv(9999), b'')]).start()\ntime.sleep(1e9)",
     "has a busy child": "subprocess.run(['nice', 'sh', '-c', 'while :; do sleep 0.05; done'])",
-    "evaluates": "while True: time.sleep(0.05); model.module(torch.ones(2))",
+    "evaluates": "def evaluate():\n  while True: time.sleep(0.05); model.module(torch.ones(2))\nevaluate()",
 }
 IDLES = {
     "ticks": "while True: time.sleep(1)",
@@ -124,12 +124,13 @@ dist.init_process_group("gloo")
 last = dist.get_world_size() - 1
 groups = [dist.new_group([1, last]), dist.new_group([2, last])]
 model = torch.nn.parallel.DistributedDataParallel(model)
-for _ in range(5):
-    step()
+def fit_and_validate():
+    for _ in range(5):
+        step()
 """
     for rank, code in enumerate(CASES.values()):
-        script += f"if rank == {rank}:\n" + "".join(f"    {line}\n" for line in code.splitlines())
-    job.run(script, ranks=len(CASES))
+        script += f"    if rank == {rank}:\n" + "".join(f"        {line}\n" for line in code.splitlines())
+    job.run(script + "fit_and_validate()", ranks=len(CASES))
 
     def has_settled(pulse):
         ranks = by_rank(pulse)
@@ -141,6 +142,7 @@ for _ in range(5):
     ranks = {name: by_rank(pulse)[rank] for name, rank in RANK_OF.items()}
     assert (pulse.activity, pulse.steps, len(pulse.ranks)) == (Activity.STEPPING, 5, len(CASES))
     assert {name for name, state in ranks.items() if state.waiting} == set(WAITS)
+    assert [name for name, state in ranks.items() if state.in_pause] == ["evaluates"]
     assert [name for name in WORKS if ranks[name].idle_seconds >= 3] == []
     assert len([name for name in IDLES if "train.py" in ranks[name].stack]) == 2
     culprit = {sequence.group: sequence for sequence in ranks["sleeps"].sequences}
@@ -233,6 +235,8 @@ import torch, torch.distributed as dist
 
 def work(index):
     dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", rank=index, world_size=2)
+    from trainer_sidecar.vitals.probe import probe
+    probe._sheet.advances += 118  # instead of a minute's wait
     stop = torch.zeros(1)
     while not stop:
         time.sleep(0.05)

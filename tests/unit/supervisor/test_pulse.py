@@ -17,7 +17,7 @@ from trainer_sidecar.supervisor.pulse.rhythm import Rhythm
 from trainer_sidecar.supervisor.pulse.roster import Member, activity_of, ranks_among, steps_of
 from trainer_sidecar.supervisor.pulse.suspects import shortlist
 from trainer_sidecar.supervisor.pulse.watch import Watch
-from trainer_sidecar.vitals.sheet import Phase, SharedSheet, Sheet, Standing
+from trainer_sidecar.vitals.sheet import DETAILS_SUFFIX, Details, Phase, SharedSheet, Sheet, Standing
 
 
 def hear(step_times, until, other_beats=()):
@@ -103,9 +103,9 @@ def test_launchers_and_helpers_are_not_ranks():
 @pytest.mark.parametrize(
     ("members", "activity"),
     [
-        ([member(1, advances=4)], Activity.STARTING),
-        ([member(1, advances=5)], Activity.STEPPING),
-        ([member(1, advances=9, phase=Phase.STARTING)], Activity.STARTING),
+        ([member(1, advances=20)], Activity.STARTING),
+        ([member(1, advances=120)], Activity.STEPPING),
+        ([member(1, advances=999, phase=Phase.STARTING)], Activity.STARTING),
         ([member(1, phase=Phase.ENDING), member(2, rank=1, phase=Phase.SAVING)], Activity.SAVING),
         ([member(1, steps=3), member(2, rank=1, alive=False)], Activity.ENDING),
         ([member(1, steps=3), member(2, alive=False)], Activity.STEPPING),
@@ -181,3 +181,41 @@ def test_time_that_the_supervisor_did_not_see_is_no_evidence(sleeper, tmp_path, 
 
     assert pulse.quiet_seconds == 3
     assert 0 < pulse.ranks[0].stopped_seconds <= 2
+
+
+class Watched:
+    """A rank in a quiet spell that began at time 0."""
+
+    def __init__(self, folder):
+        self.member, self.watch = replace(member(1), path=str(folder / "sheet")), Watch(1)
+        self._file = folder / f"sheet{DETAILS_SUFFIX}"
+
+    def at(self, now, details=None):
+        if details:
+            self._file.write_bytes(encode(details))
+            self.member.sheet.detailed_at = now
+        return self.watch.state(0, self.member, now, quiet=now)
+
+
+def test_what_is_known_of_a_rank_outlasts_a_held_gil_but_not_a_beat(tmp_path):
+    rank = Watched(tmp_path)
+    rank.at(2, Details(stack="in save", in_pause=True))
+    assert (rank.at(5).stack, rank.at(5).in_pause) == ("in save", True)
+    rank.member.sheet.stepped_at = 6
+    assert rank.at(7) == RankState(0)
+
+
+def test_idleness_in_a_pause_does_not_count_after_it(tmp_path):
+    rank = Watched(tmp_path)
+    for _ in range(30):
+        rank.watch.measure([], (), 1.0)
+    assert rank.at(30, Details(in_pause=True)).idle_seconds == 30
+    assert rank.at(31, Details()).idle_seconds == 0
+
+
+@pytest.mark.parametrize(("device_waits", "starts"), [(False, [2, 2, 4]), (True, [2, 2, 2])])
+def test_a_wait_in_another_place_is_a_new_one_except_on_a_gpu(tmp_path, device_waits, starts):
+    rank = Watched(tmp_path)
+    rank.member.sheet.device_waits = device_waits
+    places = enumerate(["recv", "recv", "send"], start=2)
+    assert [rank.at(now, Details(waiting=True, stack=place)).waiting_from for now, place in places] == starts

@@ -113,7 +113,7 @@ class Monitor:
         self._measure(ranks, processes, elapsed)
         states: list[RankState] = []
         if is_quiet or is_stopped:
-            states = [rank.watch.state(rank.number, rank.member, now) for rank in ranks.values()]
+            states = [rank.watch.state(rank.number, rank.member, now, rhythm.quiet) for rank in ranks.values()]
         if activity != Activity.SAVING:
             idle = max((state.idle_seconds for state in states if not state.waiting), default=0.0)
             rhythm.note_idle(min(idle, now - max((member.sheet.saved_at for member in members), default=0.0)))
@@ -192,7 +192,7 @@ class Monitor:
         samplers = {int(member.sheet.sampler_tid) for member in self._members.values() if member.alive}
         for pid, rank in ranks.items():
             if not processes or self._rhythm.quiet <= elapsed:
-                rank.watch.forget_effort()
+                rank.watch.forget_spell()
             if processes:
                 rank.watch.measure(_tree(pid, children, others=ranks), samplers, elapsed)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from trainer_sidecar.protocol.pulse import Activity
 from trainer_sidecar.vitals.sheet import Phase, Sheet, Standing
 
-_ADVANCES_OF_A_LOOP = 5
+_ADVANCES_OF_A_LOOP = 120  # a minute's worth at least, since setting up takes collectives too
 
 
 @dataclass

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from trainer_sidecar.protocol.pulse import RankState
@@ -29,7 +30,9 @@ class Watch:
         self._usage: dict[int, Usage] = {}
         self._sampled_at = 0.0
         self._silent_seconds = 0.0  # how long the process has been free to run, and its sampler has not
-        self._has_asked = False
+        self._has_asked = self._in_pause = False
+        self._wait: str | None = None
+        self._waiting_from = 0.0
 
     def look(self, life: procfs.Life, sampled_at: float, elapsed: float) -> None:
         is_still_stopped = life.stop is not None and life.stop == self._stop
@@ -40,8 +43,8 @@ class Watch:
             self._silent_seconds += elapsed
         self._stop, self._sampled_at = life.stop, sampled_at
 
-    def forget_effort(self) -> None:
-        self._usage, self._idle_seconds = {}, 0.0
+    def forget_spell(self) -> None:
+        self._usage, self._idle_seconds, self._wait = {}, 0.0, None
 
     def measure(self, pids: Iterable[int], samplers: Collection[int], elapsed: float) -> None:
         before = self._usage
@@ -51,10 +54,25 @@ class Watch:
         else:
             self._idle_seconds = 0.0
 
-    def state(self, rank: int, member: Member | None, now: float) -> RankState:
+    def state(self, rank: int, member: Member | None, now: float, quiet: float) -> RankState:
         details = self._details(member, now) if member else Details()
-        stopped, idle = round(self.stopped_seconds, 1), round(self._idle_seconds, 1)
-        return RankState(rank, stopped, idle, details.waiting, details.sequences, details.stack)
+        if self._in_pause and not details.in_pause:  # that idleness had its reason
+            self._idle_seconds = 0.0
+        self._in_pause = details.in_pause
+        # A host that moves on is not stuck, unless it only runs ahead of its GPU.
+        wait = ("" if member and member.sheet.device_waits else details.stack) if details.waiting else None
+        if wait != self._wait:
+            self._wait, self._waiting_from = wait, 0.0 if wait is None else round(quiet, 1)
+        return RankState(
+            rank,
+            stopped_seconds=round(self.stopped_seconds, 1),
+            idle_seconds=round(self._idle_seconds, 1),
+            waiting=details.waiting,
+            sequences=details.sequences,
+            stack=details.stack,
+            waiting_from=self._waiting_from,
+            in_pause=details.in_pause,
+        )
 
     def _details(self, member: Member, now: float) -> Details:
         sheet, last = member.sheet, Details(waiting=bool(member.sheet.device_waits))
@@ -64,7 +82,10 @@ class Watch:
             if now - sheet.detailed_at < _FRESH_SECONDS:
                 return last
         frames = self._dump(member) if self._silent_seconds >= _FRESH_SECONDS else []
-        return Details(last.waiting or stacks.is_waiting(frames, has_peers=False), (), stacks.render(frames))
+        if not frames:
+            return replace(last, sequences=())
+        waiting = last.waiting or stacks.is_waiting(frames, has_peers=False)
+        return Details(waiting, (), stacks.render(frames), last.in_pause or stacks.is_in_pause(frames))
 
     def _dump(self, member: Member) -> list[stacks.Frame]:
         """Ask once, and read from the next sample on: no frame can change until the GIL is let go."""

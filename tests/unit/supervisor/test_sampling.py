@@ -1,0 +1,61 @@
+"""What a rank finds out about itself."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from trainer_sidecar.vitals import optimizers, sampler, stacks
+from trainer_sidecar.vitals.recorder import Group, Recorder
+from trainer_sidecar.vitals.sheet import Sheet, Standing
+
+
+@pytest.mark.parametrize(
+    ("functions", "loop", "in_pause"),
+    [
+        (["main", "evaluate", *["forward"] * 50], ["main"], True),
+        (["run_with_eval", "fetch"], ["run_with_eval"], False),
+        (["run_with_eval", "evaluate_on_train_set"], ["run_with_eval"], True),
+        (["train_and_evaluate", "fetch"], [], False),
+        (["train_and_evaluate", "save_pretrained"], [], True),
+        (["retrieval"], [], False),
+    ],
+)
+def test_a_pause_is_known_by_a_name_in_any_frame_inside_the_loop(functions, loop, in_pause):
+    assert stacks.is_in_pause([stacks.Frame("t.py", 1, name) for name in functions], loop) is in_pause
+
+
+def test_a_send_on_gloo_is_a_beat_and_entering_a_collective_is_none():
+    status, issued = '{"pg_status": {}}', 0
+    recorder = Recorder(SimpleNamespace(_dump_fr_trace_json=lambda *_: status), lambda: [Group("0", 0, issued, None)])
+    assert not recorder.poll()
+    issued += 1
+    assert [recorder.poll(), recorder.poll()] == [True, False]
+    issued += 1
+    status = """{"pg_status": {"0":
+        {"last_enqueued_collective": 1, "last_started_collective": -1, "last_completed_collective": -1}}}"""
+    assert not recorder.poll()
+
+
+def test_the_recorder_is_left_alone_until_there_is_a_process_group(tmp_path, monkeypatch):
+    monkeypatch.setattr(Recorder, "poll", lambda _: True)
+    monkeypatch.setattr(sampler.Sampler, "_listen_for_dumps", lambda _: None)
+    sheet = Sheet(Standing.TRAINS)
+    thread = sampler.Sampler(str(tmp_path / "sheet"), sheet, optimizers.Compiled())
+    thread.stop()
+
+    thread._sample(1.0)
+    assert not sheet.advances
+    sheet.standing = Standing.JOINED
+    thread._sample(1.0)
+    assert sheet.advances
+
+
+def test_the_replay_of_a_graph_is_a_beat():
+    class Graph:
+        def replay(self):
+            return self
+
+    compiled, graph = optimizers.Compiled(), Graph()
+    optimizers.watch_replays(Graph, compiled)
+    assert graph.replay() is graph
+    assert compiled.has_updated
