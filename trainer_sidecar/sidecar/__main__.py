@@ -27,7 +27,9 @@ def main() -> None:
     relay = Relay(os.environ[places.OPERATOR_URL_ENV], Path(places.CREDENTIALS_MOUNT), bulletin, prober)
 
     async def serve() -> None:
-        await asyncio.gather(relay.run(volume / places.SIDECAR_SOCKET), watch_cloud(os.environ, bulletin.set_cloud))
+        await asyncio.gather(
+            relay.run(volume / places.SIDECAR_SOCKET), bulletin.keep_time(), watch_cloud(os.environ, bulletin.set_cloud)
+        )
 
     asyncio.run(serve())
 

@@ -6,7 +6,9 @@ import asyncio
 import dataclasses
 
 from trainer_sidecar.protocol.health import CloudNotice
-from trainer_sidecar.protocol.pod import Remark, Report
+from trainer_sidecar.protocol.pod import Remark, Report, Run
+
+_STALE_SECONDS = 3  # a live run's pulse is sent every second
 
 
 class Bulletin:
@@ -14,6 +16,7 @@ class Bulletin:
         self.changed = asyncio.Event()
         self._report: Report | None = None
         self._gone = False
+        self._age_seconds = 0
         self._unreachable: tuple[str, ...] = ()
         self._cloud_notices: tuple[CloudNotice, ...] = ()
         self._warnings: tuple[Remark, ...] = ()
@@ -24,6 +27,7 @@ class Bulletin:
             return None
         return dataclasses.replace(
             self._report,
+            run=self._stale_run() or self._report.run,
             gone=self._gone,
             unreachable=self._unreachable,
             cloud_notices=self._cloud_notices,
@@ -31,8 +35,19 @@ class Bulletin:
         )
 
     def set_report(self, report: Report) -> None:
-        self._report, self._gone = report, False
+        self._report, self._gone, self._age_seconds = report, False, 0
         self.changed.set()
+
+    async def keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            self.tick()
+
+    def tick(self) -> None:
+        """Seconds are counted, so that time in which the sidecar was frozen too is no evidence."""
+        self._age_seconds += 1
+        if self._stale_run():
+            self.changed.set()
 
     def set_gone(self) -> None:
         self._gone = True
@@ -45,3 +60,10 @@ class Bulletin:
     def set_cloud(self, notices: tuple[CloudNotice, ...], warnings: tuple[Remark, ...]) -> None:
         self._cloud_notices, self._warnings = notices, warnings
         self.changed.set()
+
+    def _stale_run(self) -> Run | None:
+        run, age = self._report and self._report.run, self._age_seconds
+        if not (run and run.alive and run.pulse) or self._gone or age < _STALE_SECONDS:
+            return None
+        pulse = dataclasses.replace(run.pulse, quiet_seconds=run.pulse.quiet_seconds + age, stale_seconds=age)
+        return dataclasses.replace(run, pulse=pulse)

@@ -22,7 +22,8 @@ class Uplink:
         self._dial()
 
     def report(self, report: Report) -> None:
-        if report != self._report:
+        has_pulse = report.run and report.run.alive and report.run.pulse  # then silence would look like a freeze
+        if has_pulse or report != self._report:
             self._report = report
             if self._channel:
                 self._channel.send(report)

@@ -1,0 +1,35 @@
+import pytest
+
+from trainer_sidecar.protocol.pod import Report, Run
+from trainer_sidecar.protocol.pulse import Pulse
+from trainer_sidecar.sidecar.bulletin import Bulletin
+
+LIVE = Report(run=Run(1, alive=1, pulse=Pulse(quiet_seconds=0.5)))
+
+
+def after(seconds, report):
+    bulletin = Bulletin()
+    bulletin.set_report(report)
+    bulletin.changed.clear()
+    for _ in range(seconds):
+        bulletin.tick()
+    return bulletin
+
+
+def test_a_pulse_ages_until_the_supervisor_speaks_again():
+    bulletin = after(10, LIVE)
+    assert bulletin.changed.is_set()
+    assert bulletin.current().run.pulse == Pulse(quiet_seconds=10.5, stale_seconds=10)
+
+    bulletin.set_report(LIVE)
+    assert bulletin.current() == LIVE
+
+
+@pytest.mark.parametrize(
+    ("seconds", "report"),
+    [(2, LIVE), (10, Report()), (10, Report(run=Run(1, alive=1))), (10, Report(run=Run(1, pulse=Pulse())))],
+    ids=["a little late", "no run", "no pulse", "no ranks"],
+)
+def test_other_silences_are_no_news(seconds, report):
+    bulletin = after(seconds, report)
+    assert (bulletin.current(), bulletin.changed.is_set()) == (report, False)
