@@ -5,7 +5,6 @@ on the pauses that it has come through before.
 """
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,7 +13,7 @@ from rtj.api.status import Action, Cause, IncidentKind, JobStatus
 from rtj.policy import budget
 from rtj.policy.decision import Decision
 from rtj.policy.fault import Blame, Fault, with_tail
-from rtj.policy.members import Members
+from rtj.policy.members import Members, first_rank
 from rtj.policy.situation import Situation
 from trainer_sidecar.protocol.pulse import Activity, Pulse, RankState
 
@@ -24,18 +23,57 @@ _DEADLOCK_SECONDS = 120.0
 _KNOWN_PAUSES_SECONDS = 180.0
 _UNKNOWN_PAUSE_SECONDS = 1800.0
 _PAUSES_TO_KNOW = 3
+_STEPS_TO_KNOW = 5  # nothing is learned from the first
 _MARGIN_WITH_EVIDENCE = 2
 _MARGIN = 4
 _LOOK_SECONDS = 5.0
-
-# A function in a rank's stack that gives a long wait a good reason.
-_PAUSE_FUNCTION = re.compile(r"(?im), in (?:\w*_)?(?:save|eval|validat|export|upload|download|state_dict)\w*$")
 
 
 @dataclass(frozen=True)
 class _Rank:
     pod: Pod
     state: RankState
+    quiet_seconds: float  # of its pod
+
+
+@dataclass(frozen=True)
+class _Spell:
+    """What is known of the job's present quiet spell."""
+
+    pulses: Sequence[Pulse]
+    ranks: Sequence[_Rank]
+    stepping: bool
+    sees_all: bool
+
+    @property
+    def quiet(self) -> float:
+        return min(pulse.quiet_seconds for pulse in self.pulses)
+
+    @property
+    def awaited(self) -> list[_Rank]:
+        return [rank for rank in self.ranks if not rank.state.waiting]
+
+    @property
+    def someone_waits(self) -> bool:
+        return any(rank.state.waiting for rank in self.ranks)
+
+    @property
+    def is_ordinary(self) -> bool:
+        return self.stepping and not any(state.in_pause for pulse in self.pulses for state in pulse.ranks)
+
+    @property
+    def stuck(self) -> float:
+        """For how long no rank has worked, or gone from one wait to another."""
+        if not self.sees_all:
+            return 0.0
+        if awaited := self.awaited:
+            return min(self.quiet, *(rank.state.idle_seconds for rank in awaited))
+        return min(rank.quiet_seconds - rank.state.waiting_from for rank in self.ranks)
+
+    @property
+    def held_up(self) -> float:
+        """Ranks that work while nobody waits for them are never taken for hung."""
+        return self.quiet if self.someone_waits else self.stuck
 
 
 def learn_pauses(situation: Situation, status: JobStatus) -> None:
@@ -49,10 +87,12 @@ def learn_pauses(situation: Situation, status: JobStatus) -> None:
 def find_hang(situation: Situation, decision: Decision, members: Members) -> Fault | None:
     status, timeout = decision.status, situation.job.spec.hangs.timeout_seconds
     runs = [(pod, situation.run(pod, status.attempt)) for pod in members if pod and situation.is_heard(pod)]
-    pulses = [run.pulse for _, run in runs if run and run.alive and run.pulse]
-    if not pulses or timeout == math.inf:
+    live = [(pod, run.pulse) for pod, run in runs if run and run.alive and run.pulse]
+    if not live or timeout == math.inf:
         return None
-    ranks = [_Rank(pod, state) for pod, run in runs if run and run.alive and run.pulse for state in run.pulse.ranks]
+    pulses = [pulse for _, pulse in live]
+    fresh = [(pod, pulse) for pod, pulse in live if not pulse.stale_seconds]
+    ranks = [_Rank(pod, state, pulse.quiet_seconds) for pod, pulse in fresh for state in pulse.ranks]
 
     stopped = max(ranks, key=lambda rank: rank.state.stopped_seconds, default=None)
     if stopped and _is_due(situation, decision, stopped.state.stopped_seconds, timeout or _STOPPED_SECONDS):
@@ -60,37 +100,51 @@ def find_hang(situation: Situation, decision: Decision, members: Members) -> Fau
     if any(run is None or run.started_at is None or (run.alive and run.pulse is None) for _, run in runs):
         return None  # a pod that tells nothing of its ranks may be the one at work
 
-    quiet = min(pulse.quiet_seconds for pulse in pulses)
     stepping = all(run and run.alive for _, run in runs) and all(p.activity is Activity.STEPPING for p in pulses)
-    sees_all = len(runs) == len(members) and all(pulse.ranks for pulse in pulses)
+    sees_all = len(runs) == len(members) and all(pulse.ranks and not pulse.stale_seconds for pulse in pulses)
+    spell = _Spell(pulses, ranks, stepping, sees_all)
+    if len(fresh) < len(live):
+        return _find_frozen(situation, decision, spell, *max(live, key=lambda each: each[1].stale_seconds))
     if timeout is None:
-        waited, limit = _learned_limit(situation, status, ranks, quiet, stepping, sees_all)
+        waited, limit = _learned_limit(situation, status, spell)
+    elif stepping:
+        waited, limit = spell.quiet, timeout
     else:
-        waited, limit = quiet, timeout if stepping else max(timeout, _UNKNOWN_PAUSE_SECONDS)
-    if not _is_due(situation, decision, waited, limit):
+        waited, limit = spell.held_up, max(timeout, _UNKNOWN_PAUSE_SECONDS)
+    return _name_the_culprit(spell) if _is_due(situation, decision, waited, limit) else None
+
+
+def _find_frozen(situation: Situation, decision: Decision, spell: _Spell, pod: Pod, pulse: Pulse) -> Fault | None:
+    """A supervisor that has stopped reporting would not restart its ranks, so its pod must go."""
+    status, timeout = decision.status, situation.job.spec.hangs.timeout_seconds
+    if spell.is_ordinary and spell.someone_waits and not spell.awaited:
+        limit = timeout or max(_IDLE_PEER_SECONDS, _MARGIN_WITH_EVIDENCE * status.pauses.longest_seconds)
+    else:
+        limit = max(timeout or 0, _UNKNOWN_PAUSE_SECONDS, _MARGIN * status.pauses.longest_seconds)
+    if not _is_due(situation, decision, min(spell.quiet, pulse.stale_seconds), limit):
         return None
-    return _name_the_culprit(ranks, pulses, sees_all)
+    rank = first_rank(situation, pod.node_rank, status.attempt)
+    message = (
+        f"Rank {rank} on {pod.node} hangs: the trainer container of pod {pod.name}"
+        f" has been frozen for {pulse.stale_seconds:.0f} s."
+    )
+    return Fault(IncidentKind.HANG, message, Action.REPLACE, rank, pod.node, cause=Cause.NODE, blame=Blame.SUSPECTED)
 
 
-def _learned_limit(
-    situation: Situation, status: JobStatus, ranks: Sequence[_Rank], quiet: float, stepping: bool, sees_all: bool
-) -> tuple[float, float]:
+def _learned_limit(situation: Situation, status: JobStatus, spell: _Spell) -> tuple[float, float]:
     """Return how long the job has looked stuck, and how long it may."""
-    pauses = status.pauses
-    awaited = [rank.state for rank in ranks if not rank.state.waiting]
-    someone_waits = len(awaited) < len(ranks)
-    idle = min([quiet, *(state.idle_seconds for state in awaited)])
-    ordinary = stepping and not any(_PAUSE_FUNCTION.search(rank.state.stack) for rank in ranks)
-
-    known = ordinary and pauses.count >= _PAUSES_TO_KNOW
-    plain = max(_KNOWN_PAUSES_SECONDS if known else _UNKNOWN_PAUSE_SECONDS, _MARGIN * pauses.longest_seconds)
-    # Ranks that work while nobody waits for them are never taken for hung.
-    options = [(quiet if someone_waits else idle if sees_all else 0.0, plain)]
-    if ordinary and someone_waits and sees_all:
-        if awaited:
-            options.append((idle, max(_IDLE_PEER_SECONDS, _MARGIN_WITH_EVIDENCE * pauses.longest_idle_seconds)))
-        else:
-            options.append((quiet, max(_DEADLOCK_SECONDS, _MARGIN_WITH_EVIDENCE * pauses.longest_seconds)))
+    pauses, steps = status.pauses, max(pulse.steps for pulse in spell.pulses)
+    # Before the first step, one rank may prepare the data for hours.
+    starting = any(pulse.activity is Activity.STARTING for pulse in spell.pulses)
+    longest = _MARGIN * pauses.longest_seconds
+    options = [(spell.stuck if starting else spell.held_up, max(_UNKNOWN_PAUSE_SECONDS, longest))]
+    if spell.is_ordinary and spell.sees_all:
+        if pauses.count >= _PAUSES_TO_KNOW:
+            options.append((spell.stuck, max(_KNOWN_PAUSES_SECONDS, longest)))
+        if not spell.awaited:
+            options.append((spell.stuck, max(_DEADLOCK_SECONDS, _MARGIN_WITH_EVIDENCE * pauses.longest_seconds)))
+        elif spell.someone_waits and not 0 < steps < _STEPS_TO_KNOW:  # a loop without steps has run for a minute
+            options.append((spell.stuck, max(_IDLE_PEER_SECONDS, _MARGIN_WITH_EVIDENCE * pauses.longest_idle_seconds)))
     # What "hangs" at the same step again may be a pause that has never been let run to its end.
     doubt = _MARGIN ** min(budget.hangs_at_this_step(situation, status), 5)
     return min(((waited, limit * doubt) for waited, limit in options), key=lambda option: option[1] - option[0])
@@ -102,13 +156,12 @@ def _is_due(situation: Situation, decision: Decision, waited: float, limit: floa
     return waited >= limit
 
 
-def _name_the_culprit(ranks: Sequence[_Rank], pulses: Sequence[Pulse], sees_all: bool) -> Fault:
-    quiet = f"no step or collective has finished for {min(pulse.quiet_seconds for pulse in pulses):.0f} s"
-    behind = _behind(ranks)
-    awaited = [rank for rank in ranks if not rank.state.waiting]
+def _name_the_culprit(spell: _Spell) -> Fault:
+    ranks, awaited, behind = spell.ranks, spell.awaited, _behind(spell.ranks)
+    quiet = f"no step or collective has finished for {spell.quiet:.0f} s"
     # A rank that is behind in one group and waits in another is only a link in the chain.
     suspects = [rank for rank in awaited if rank.state.rank in behind]
-    if not suspects and sees_all and (len(awaited) < len(ranks) or len(ranks) == 1):
+    if not suspects and spell.sees_all and (spell.someone_waits or len(ranks) == 1):
         suspects = awaited or [rank for rank in ranks if rank.state.rank in behind]
     if not suspects:
         message = f"The job hangs: {quiet}, and no rank can be named."

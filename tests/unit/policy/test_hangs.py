@@ -3,7 +3,7 @@
 import pytest
 
 from tests.unit.policy.world import World
-from trainer_sidecar.protocol.pulse import Activity, Sequence
+from trainer_sidecar.protocol.pulse import Activity, RankState, Sequence
 
 BUSY = {"idle_seconds": 0}
 
@@ -37,11 +37,13 @@ def test_e1_a_stopped_rank_is_named_whatever_the_job_is_doing(activity):
         {"culprit": 0, "activity": Activity.SAVING},
         {"culprit": 0, "activity": Activity.ENDING},
         {"culprit": 0, "states": {0: BUSY}},
-        {"culprit": 0, "states": {0: {"stack": 'File "t.py", line 9, in save_model\n    upload.wait()'}}},
+        {"culprit": 0, "states": {0: {"in_pause": True}}},
         {"culprit": 0, "states": {0: BUSY, 1: {"waiting": False}}},
         {},
+        {"culprit": 0, "steps": 1},
+        {"culprit": -1, "states": {0: {"waiting_from": lambda quiet: quiet - 1}}},
     ],
-    ids=["first step", "save", "export", "evaluation", "a script's own save", "one works, one polls", "all idle"],
+    ids=["start", "save", "export", "evaluation", "own save", "one polls", "all idle", "second step", "a moving wait"],
 )
 def test_e2_a_pause_of_25_minutes_is_no_hang_before_any_is_known(pause):
     world = World.training()
@@ -67,9 +69,35 @@ def test_without_evidence_the_timeout_is_learned_from_the_pauses_of_earlier_atte
     world.crash()
     world.step()
 
-    assert world.stall(2000, culprit=2, states={2: BUSY}) == seconds
+    assert world.stall(2000) == seconds
 
-    assert (world.kinds()[-1], world.status.incidents[-1].rank) == ("Hang", 2)
+    assert world.kinds()[-1] == "Hang"
+
+
+@pytest.mark.parametrize(("longest", "seconds"), [(5, 1800), (500, 2000)])
+def test_short_pauses_do_not_cut_short_a_rank_that_works(longest, seconds):
+    world = World.training()
+
+    assert world.stall(2100, culprit=2, states={2: BUSY}, pauses=3, longest_quiet_seconds=longest) == seconds
+
+    assert (world.kinds(), world.status.incidents[-1].rank) == (["Hang"], 2)
+
+
+@pytest.mark.parametrize(
+    ("timeout", "pause", "kinds"),
+    [
+        ("auto", {"culprit": 0, "states": {0: BUSY}}, []),
+        ("auto", {"culprit": 0}, ["Hang"]),
+        ("5m", {"states": dict.fromkeys(range(3), BUSY)}, []),
+    ],
+    ids=["rank 0 prepares the data", "rank 0 sleeps", "there never is a beat"],
+)
+def test_before_the_first_step_only_idle_ranks_are_hung(timeout, pause, kinds):
+    world = World.training(hangs={"timeout": timeout})
+
+    world.stall(1810, activity=Activity.STARTING, steps=0, **pause)
+
+    assert world.kinds() == kinds
 
 
 def test_long_busy_pauses_do_not_slow_the_verdict_on_an_idle_rank_and_idle_ones_do():
@@ -137,7 +165,7 @@ def test_a_pod_that_is_not_heard_may_be_the_one_at_work():
     world = World.training()
     world.silence(world.pod(1))
 
-    assert world.stall(1500, culprit=1) == 1500
+    assert world.stall(1500, culprit=1, pauses=3) == 1500
 
 
 def test_a_pod_of_an_earlier_release_may_be_the_one_at_work():
@@ -147,3 +175,32 @@ def test_a_pod_of_an_earlier_release_may_be_the_one_at_work():
     world.wait(60)
 
     assert world.kinds() == []
+
+
+def freeze(world, seconds, peers):
+    """Pod 1's pulse ages. `peers` is given the seconds so far, and a rank."""
+    for age in range(5, seconds + 1, 5):
+        for rank in (0, 2):
+            world.pulse(world.pod(rank), **peers(age, rank))
+        world.pulse(world.pod(1), quiet_seconds=age, stale_seconds=age)
+        world.wait(5)
+        if world.kinds():
+            return age
+    return None
+
+
+def test_a_frozen_container_that_the_others_wait_for_is_named_and_replaced():
+    world = World.training()
+    frozen = world.pod(1)
+
+    assert freeze(world, 60, lambda age, rank: {"quiet_seconds": age, "ranks": (RankState(rank, waiting=True),)}) == 20
+
+    assert (world.kinds(), world.status.incidents[0].rank) == (["Hang"], 1)
+    assert world.pod(1).uid != frozen.uid
+
+
+def test_a_silent_supervisor_is_left_alone_while_the_others_step_or_work():
+    assert not freeze(World.training(), 2000, lambda age, rank: {"steps": age})
+    assert not freeze(
+        World.training(), 600, lambda age, rank: {"quiet_seconds": age, "ranks": (RankState(rank, waiting=rank > 0),)}
+    )
