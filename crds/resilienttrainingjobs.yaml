@@ -453,6 +453,22 @@ spec:
                   - reason
                   type: object
                 type: array
+              doomedNodes:
+                description: The nodes whose cloud has given notice to a pod of this job.
+                items:
+                  properties:
+                    node:
+                      description: The node.
+                      type: string
+                    until:
+                      description: Until when the job's new pods keep off it.
+                      format: date-time
+                      type: string
+                  required:
+                  - node
+                  - until
+                  type: object
+                type: array
               startTime:
                 format: date-time
                 type: string
@@ -590,6 +606,9 @@ spec:
                   step:
                     type: integer
                     description: The step at which the last attempt ended.
+                  reach:
+                    description: 'How far it got: that step, or its seconds of training where steps can''t be seen.'
+                    type: integer
                   checkpointStep:
                     type: integer
                     description: The newest checkpoint's step at that time.
@@ -603,9 +622,9 @@ spec:
                     format: date-time
                     type: string
                     description: When a restart was last counted.
-                  chargeStep:
+                  chargeReach:
+                    description: How far the job had then got.
                     type: integer
-                    description: The step that the job had then reached.
                   fruitless:
                     description: The free restarts since the job last made progress.
                     type: integer

@@ -27,7 +27,7 @@ cloudNotices:
 quarantine:
   strikes: 3
   duration: 1h
-  maxShare: 0.25  # of the nodes with the job's kind of GPU; 0 turns quarantine off
+  maxShare: 0.25  # of the nodes that the job could use; 0 turns quarantine off
 
 sidecar:
   # To keep a Guaranteed pod Guaranteed, make the limits equal to the requests. A low CPU limit slows each start.

@@ -8,6 +8,7 @@ from pydantic import Field
 from rtj.api.model import Model, Timestamp
 
 MAX_INCIDENTS = 20
+MAX_DOOMED_NODES = 100
 
 
 class Phase(StrEnum):
@@ -189,6 +190,9 @@ class Budget(Model):
     step: int | None = None
     """The step at which the last attempt ended."""
 
+    reach: int = 0
+    """How far it got: that step, or its seconds of training where steps can't be seen."""
+
     checkpoint_step: int | None = None
     """The newest checkpoint's step at that time."""
 
@@ -201,8 +205,8 @@ class Budget(Model):
     charge_time: Timestamp | None = None
     """When a restart was last counted."""
 
-    charge_step: int | None = None
-    """The step that the job had then reached."""
+    charge_reach: int = 0
+    """How far the job had then got."""
 
     fruitless: int = 0
     """The free restarts since the job last made progress."""
@@ -223,6 +227,14 @@ class Strike(Model):
 
     quarantined_until: Timestamp | None = None
     """Set if new pods of the namespace's jobs are to keep off the node."""
+
+
+class DoomedNode(Model):
+    node: str
+    """The node."""
+
+    until: Timestamp
+    """Until when the job's new pods keep off it."""
 
 
 class JobStatus(Model):
@@ -258,6 +270,9 @@ class JobStatus(Model):
 
     strikes: list[Strike] = Field(default_factory=list)
     """The recent faults of the job's nodes, oldest first."""
+
+    doomed_nodes: list[DoomedNode] = Field(default_factory=list)
+    """The nodes whose cloud has given notice to a pod of this job."""
 
     start_time: Timestamp | None = None
     """When the job was created or last resumed."""

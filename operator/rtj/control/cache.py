@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from rtj.api.objects import Job, Pod
-from rtj.api.status import Strike
 from rtj.control.nodes import Nodes
 from rtj.control.store import Store
+from rtj.policy.situation import Cluster
 from rtj.tables.signals import Signals
 
 
@@ -28,10 +28,17 @@ class Cache:
         job = self.jobs.get(pod.job_uid)
         return job if job and job.namespace == pod.namespace else None
 
-    def strikes_beside(self, job: Job) -> list[list[Strike]]:
-        """Only a namespace's own: a tenant's reports must not take nodes from another."""
-        others = (other for other in self._jobs_with_strikes.values() if other.uid != job.uid)
-        return [other.status.strikes for other in others if other.namespace == job.namespace]
+    def cluster_around(self, job: Job, listening_since: float) -> Cluster:
+        pool = self.nodes.pool_of(job.spec)
+        used = {pod.node for pod in self.pods_of(job)}
+        findings = {node: each for node, each in self.nodes.findings.items() if node in pool or node in used}
+        # Only a namespace's own: a tenant's reports must not take nodes from another.
+        strikes = [
+            [strike for strike in other.status.strikes if strike.node in pool]
+            for other in self._jobs_with_strikes.values()
+            if other.namespace == job.namespace and other.uid != job.uid
+        ]
+        return Cluster(findings, len(pool), strikes, listening_since)
 
     def _job_changed(self, before: Job | None, after: Job | None) -> None:
         if before:

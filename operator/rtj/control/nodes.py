@@ -1,13 +1,24 @@
-"""What the operator keeps of nodes: their kinds of device, and the few signs on them that mean something."""
+"""What the operator keeps of nodes: which jobs they suit, and the few signs on them that mean something."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
+import sys
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rtj.api.model import Json
+from rtj.api.placement import admits
 from rtj.api.signs import sign_of_event, signs_of_node
+from rtj.api.spec import JobSpec
 from rtj.control.store import Store
 from rtj.tables.signals import Finding, Signals
+
+_MAX_POOLS = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class _Traits:
+    devices: frozenset[str]
+    labels: dict[str, str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,7 +28,7 @@ class _View:
     uid: str
     node: str
     findings: tuple[Finding, ...]
-    devices: frozenset[str] = frozenset()
+    traits: _Traits | None = None
 
 
 class Nodes:
@@ -25,30 +36,44 @@ class Nodes:
         self._signals = signals
         self._on_findings_changed = on_findings_changed
         self._views: defaultdict[str, dict[str, _View]] = defaultdict(dict)
-        self._counts: Counter[frozenset[str]] = Counter()
+        self._traits: dict[str, _Traits] = {}
+        self._pools: dict[str, frozenset[str]] = {}  # by template hash
         self.nodes = Store(self._read_node, self._node_changed)
         self.events = Store(self._read_event, self._view_changed)
         self.findings: dict[str, tuple[Finding, ...]] = {}
 
-    def count_with(self, devices: Collection[str]) -> int:
-        return sum(count for offered, count in self._counts.items() if offered.issuperset(devices))
+    def pool_of(self, spec: JobSpec) -> frozenset[str]:
+        """Return the nodes that have the job's kinds of device, and that its template admits."""
+        if spec.template_hash not in self._pools:
+            if len(self._pools) >= _MAX_POOLS:
+                self._pools.clear()
+            self._pools[spec.template_hash] = frozenset(
+                node
+                for node, traits in self._traits.items()
+                if traits.devices.issuperset(spec.devices) and admits(spec.template["spec"], node, traits.labels)
+            )
+        return self._pools[spec.template_hash]
 
     def _read_node(self, body: Json) -> _View:
-        devices = frozenset(name for name in body.get("status", {}).get("capacity", {}) if "/" in name)
-        return _View(
-            body["metadata"]["uid"], body["metadata"]["name"], self._signals.read(signs_of_node(body)), devices
-        )
+        metadata, capacity = body["metadata"], body.get("status", {}).get("capacity", {})
+        devices = frozenset(name for name, count in capacity.items() if "/" in name and count != "0")
+        labels = {sys.intern(key): sys.intern(value) for key, value in metadata.get("labels", {}).items()}
+        findings = self._signals.read(signs_of_node(body))
+        return _View(metadata["uid"], metadata["name"], findings, _Traits(devices, labels))
 
     def _read_event(self, body: Json) -> _View | None:
         findings = self._signals.read([sign_of_event(body)])
         return _View(body["metadata"]["uid"], body["involvedObject"]["name"], findings) if findings else None
 
     def _node_changed(self, before: _View | None, after: _View | None) -> None:
-        if before:
-            self._counts[before.devices] -= 1
-        if after:
-            self._counts[after.devices] += 1
         self._view_changed(before, after)
+        if (view := after or before) and (before and before.traits) != (after and after.traits):
+            self._pools.clear()
+            # A node that has come back under its name may be seen before the old one is seen to be gone.
+            traits = [each.traits for each in self._views.get(view.node, {}).values() if each.traits]
+            self._traits.pop(view.node, None)
+            if traits:
+                self._traits[view.node] = traits[-1]
 
     def _view_changed(self, before: _View | None, after: _View | None) -> None:
         if before:

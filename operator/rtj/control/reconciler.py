@@ -17,7 +17,7 @@ from rtj.manifests.pod import Sidecar, build_pod
 from rtj.manifests.review import errors_in
 from rtj.policy.decide import decide
 from rtj.policy.decision import Event, NewPod
-from rtj.policy.situation import Cluster, Settings, Situation
+from rtj.policy.situation import Settings, Situation
 
 _REFUSAL_SECONDS = 5.0
 
@@ -51,9 +51,8 @@ class Reconciler:
         if refusal and now < refusal.retry_at:
             self._refusals[job_uid], invalid = refusal, refusal.invalid_template
         pods = self._cache.pods_of(job)
-        decision = decide(
-            Situation(job, pods, now, self._hub.links_of(pods), self._cluster_of(job), invalid, self._settings)
-        )
+        cluster = self._cache.cluster_around(job, self._hub.listening_since)
+        decision = decide(Situation(job, pods, now, self._hub.links_of(pods), cluster, invalid, self._settings))
 
         if decision.status.to_json() != job.status.to_json() and not await self._write_status(job, decision.status):
             return 0.0
@@ -74,10 +73,6 @@ class Reconciler:
         if refusal := self._refusals.get(job_uid):
             decision.has_passed(refusal.retry_at, now)
         return None if decision.wake_at is None else max(0.0, decision.wake_at - time.time())
-
-    def _cluster_of(self, job: Job) -> Cluster:
-        nodes, strikes = self._cache.nodes, self._cache.strikes_beside(job)
-        return Cluster(nodes.findings, nodes.count_with(job.spec.devices), strikes, self._hub.listening_since)
 
     async def _write_status(self, job: Job, status: JobStatus) -> bool:
         """Say whether the job was still as the decision saw it."""

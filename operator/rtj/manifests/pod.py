@@ -68,6 +68,8 @@ def build_pod(
         spec.setdefault("dnsPolicy", "ClusterFirstWithHostNet")  # the sidecar finds the operator by name
     _supervise(job, spec)
     _add_sidecar(spec, sidecar)
+    if spec.get("nodeName"):  # the kubelet would only reject a pod that is told to avoid its own node
+        return pod
     if avoided := sorted(avoided_nodes)[:_MAX_AVOIDED_NODES]:
         annotations[names.AVOIDED_NODES_ANNOTATION] = " ".join(avoided)
         _avoid(spec, avoided)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rtj.api import names
 from rtj.api.spec import Rule
-from rtj.api.status import Cause, IncidentKind, JobStatus
+from rtj.api.status import IncidentKind, JobStatus
 from rtj.policy.decision import Decision
 from rtj.policy.fault import Fault
 from rtj.policy.situation import Situation
@@ -16,7 +16,8 @@ _LONGEST_DELAY_SECONDS = 300.0
 _LONGEST_EXTERNAL_DELAY_SECONDS = 60.0
 _MAX_FRUITLESS = 10  # after which the job pays for the free restarts that it may be causing
 _FRUITFUL_SECONDS = 60.0
-_REFUND_SECONDS = 60.0
+_SAME_REACH = 1.2  # a leak or a bad batch strikes at about the same place each time
+_VICTIM_EXIT_CODES = (1, 134)  # an exception, and the abort of NCCL's watchdog
 _EXCEPTION_LINE = re.compile(r"^(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception)\b.*)", re.MULTILINE)
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
 
@@ -54,47 +55,33 @@ def settle(situation: Situation, decision: Decision, fault: Fault) -> Defeat | N
         return Defeat("BackoffLimitExceeded", message)
     status.restarts_counted += 1
     status.incidents[-1].counted = True
-    budget.charge_time, budget.charge_step = situation.now, budget.step
+    budget.charge_time, budget.charge_reach = situation.now, budget.reach
     return None
 
 
 def earn_back(situation: Situation, decision: Decision, at_fault: bool = False) -> None:
     """Real progress is a checkpoint past the last crash. Where rtj can't see checkpoints, it is long, steady training.
 
-    A script that starts afresh each time, and crashes at the same step, makes none.
+    A script that starts afresh each time, and crashes at about the same place, makes none.
     """
     status, budget = decision.status, decision.status.budget
     if not status.restarts_counted:
         return
     seconds = situation.job.spec.run_policy.backoff_reset_seconds
     if _saves_are_seen(situation, status):
-        is_past = (status.checkpoint_step or 0) > (budget.charge_step or 0)
+        is_past = (status.checkpoint_step or 0) > budget.charge_reach
         earned = is_past and situation.now >= (budget.charge_time or status.start_time or 0) + seconds
     else:
-        step = step_of(situation, status)
-        is_past = step != budget.charge_step if at_fault else step > (budget.charge_step or 0)
+        reach = _reach(situation, status)
+        # An attempt that ends sooner may have resumed by the script's own logic. One that uses `Training` has not.
+        may_be_shorter = at_fault and status.step is None
+        is_past = not _is_near(reach, budget.charge_reach) and (reach > budget.charge_reach or may_be_shorter)
         earned = is_past and _training_seconds(situation, status) >= seconds
     if earned:
         decision.tell(
             "RestartsEarned", f"The job has made progress, and gets {status.restarts_counted} restart(s) back."
         )
         status.restarts_counted = 0
-
-
-def refund(situation: Situation, decision: Decision, fault: Fault) -> None:
-    """Take back the last charge if `fault`, which is not yet on record, shows that the infrastructure was behind it."""
-    status = decision.status
-    if not (status.incidents and status.restarts_counted and fault.cause in (Cause.NODE, Cause.PREEMPTION)):
-        return
-    last = status.incidents[-1]
-    had_no_culprit = last.victim and fault.external and situation.now < last.time + _REFUND_SECONDS
-    same_node = last.node == fault.node and status.recovery is not None and last.kind is not IncidentKind.NODE_UNHEALTHY
-    explains = fault.cause is Cause.NODE or (fault.external and last.cause is Cause.UNKNOWN)
-    if last.counted and (had_no_culprit or (same_node and explains)):
-        last.counted = False
-        status.restarts_counted -= 1
-        headline = fault.message.partition("\n")[0]
-        decision.tell("RestartRefunded", f"The last restart was not the job's fault after all. {headline}")
 
 
 def is_waiting(situation: Situation, decision: Decision) -> bool:
@@ -115,14 +102,27 @@ def hangs_at_this_step(situation: Situation, status: JobStatus) -> int:
 
 def _remember(situation: Situation, status: JobStatus, fault: Fault) -> None:
     budget, step, error = status.budget, step_of(situation, status), _digest(fault)
+    reach, is_long = _reach(situation, status), _training_seconds(situation, status) >= _FRUITFUL_SECONDS
+    is_elsewhere = is_long and not _is_near(reach, budget.reach)
     if _saves_are_seen(situation, status):
         progressed = (status.checkpoint_step or 0) > (budget.checkpoint_step or 0)
     else:
-        progressed = _training_seconds(situation, status) >= _FRUITFUL_SECONDS and (step != budget.step or not step)
+        progressed = is_elsewhere or (is_long and fault.external)
     if progressed:
         budget.fruitless = 0
-    budget.repeats = budget.repeats + 1 if (error, step) == (budget.error, budget.step) else 1
-    budget.step, budget.error, budget.checkpoint_step = step, error, status.checkpoint_step
+    is_repeat = (error, step) == (budget.error, budget.step) and (step > 0 or not is_elsewhere)
+    budget.repeats = budget.repeats + 1 if is_repeat else 1
+    budget.step, budget.reach, budget.error, budget.checkpoint_step = step, reach, error, status.checkpoint_step
+
+
+def _reach(situation: Situation, status: JobStatus) -> int:
+    if status.step is not None:
+        return status.step
+    return step_of(situation, status) or round(_training_seconds(situation, status))
+
+
+def _is_near(reach: int, other: int) -> bool:
+    return max(reach, other) <= _SAME_REACH * min(reach, other)
 
 
 def _back_off(situation: Situation, decision: Decision, fault: Fault) -> None:
@@ -138,7 +138,9 @@ def _back_off(situation: Situation, decision: Decision, fault: Fault) -> None:
 
 
 def _matches(rule: Rule, fault: Fault) -> bool:
-    if fault.external or fault.victim or fault.kind in (IncidentKind.PREEMPTION, IncidentKind.RESCALE):
+    if fault.external or fault.kind in (IncidentKind.PREEMPTION, IncidentKind.RESCALE):
+        return False
+    if fault.victim and rule.message is None and fault.exit_code in _VICTIM_EXIT_CODES:
         return False
     text_matches = rule.message is None or rule.message in fault.message or rule.message in fault.log_tail
     return text_matches and (rule.exit_codes is None or fault.exit_code in rule.exit_codes)

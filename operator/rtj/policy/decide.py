@@ -2,7 +2,19 @@
 
 from rtj.api import names
 from rtj.api.status import JobStatus, Phase
-from rtj.policy import attempts, budget, endings, goodput, hangs, incidents, quarantine, staffing, suspension
+from rtj.policy import (
+    attempts,
+    budget,
+    endings,
+    findings,
+    goodput,
+    hangs,
+    incidents,
+    quarantine,
+    refunds,
+    staffing,
+    suspension,
+)
 from rtj.policy.decision import Decision
 from rtj.policy.orders import orders_for
 from rtj.policy.phases import enter
@@ -34,6 +46,8 @@ def _advance(situation: Situation, decision: Decision) -> None:
     goodput.account(situation, status)
     hangs.learn_pauses(situation, status)
     quarantine.forget_old_strikes(situation, status)
+    findings.remember_doomed_nodes(situation, status)
+    refunds.refund_for_late_signs(situation, decision)
     incidents.notice_recovery(situation, decision)
     if endings.enforce_limits(situation, decision):
         return

@@ -6,12 +6,14 @@ from dataclasses import replace
 from rtj.api.model import Json
 from rtj.api.objects import Pod
 from rtj.api.signs import Sign, SignKind
+from rtj.api.status import MAX_DOOMED_NODES, DoomedNode, JobStatus
 from rtj.policy.situation import Situation
 from rtj.tables.signals import Finding, Meaning
 
 UNFIT = (Meaning.DEADLINE, Meaning.UNHEALTHY)
 
 _SMALLEST_WAVE = 3
+_SECONDS_TO_GO_DOWN = 60.0  # until Kubernetes itself sees that a node is gone
 _SENTENCES = {
     SignKind.TAINT: "Node {node} of pod {pod} was tainted {key}",
     SignKind.LABEL: "Node {node} of pod {pod} was labelled {key}={value}",
@@ -30,15 +32,20 @@ def describe(pod: Pod, finding: Finding) -> str:
     return sentence.removesuffix(" ()")
 
 
+def name_of(sign: Sign) -> str:
+    return f"{sign.key}={sign.value}" if sign.value else sign.key
+
+
 def on_node(situation: Situation, node: str | None) -> list[Finding]:
     """A fault that most nodes are said to have is more likely their monitor's, and leaves nowhere to move to."""
     cluster, findings = situation.cluster, []
+    is_pinned = bool(situation.job.spec.template["spec"].get("nodeName"))
     for finding in cluster.findings.get(node or "", ()):
         sign = finding.sign
         if sign.kind is SignKind.ALLOCATABLE and sign.key not in situation.job.spec.devices:
             continue
         is_wave = cluster.unhealthy_counts[sign.key] >= max(_SMALLEST_WAVE, cluster.node_count // 2 + 1)
-        doubted = is_wave and finding.meaning is Meaning.UNHEALTHY
+        doubted = (is_wave or is_pinned) and finding.meaning is Meaning.UNHEALTHY
         findings.append(replace(finding, meaning=Meaning.ADVICE) if doubted else finding)
     return findings
 
@@ -59,19 +66,26 @@ def about(situation: Situation, pod: Pod, *meanings: Meaning) -> list[Finding]:
     return [finding for finding in findings if finding.meaning in meanings]
 
 
-def unfit_nodes(situation: Situation) -> set[str]:
-    """Return the nodes that are doomed or sick, and that the scheduler would still give to this job."""
-    nodes = {
-        pod.node
-        for pod in situation.pods
-        if pod.node and any(finding.meaning in UNFIT for finding in from_cloud(situation, pod))
-    }
+def remember_doomed_nodes(situation: Situation, status: JobStatus) -> None:
+    """A cloud's notice leaves no mark on the node, and goes with the pod that fetched it."""
+    doomed = {each.node: each for each in status.doomed_nodes if situation.now < each.until}
+    for pod in situation.pods:
+        for finding in from_cloud(situation, pod):
+            if pod.node and finding.meaning in UNFIT and len(doomed) < MAX_DOOMED_NODES:
+                until = situation.now + finding.seconds + _SECONDS_TO_GO_DOWN
+                doomed.setdefault(pod.node, DoomedNode(node=pod.node, until=until))
+    status.doomed_nodes = list(doomed.values())
+
+
+def unfit_nodes(situation: Situation, status: JobStatus) -> dict[str, str]:
+    """Return the nodes that are doomed or sick, and that the scheduler would still give to this job, with the sign."""
+    nodes = {each.node: "the cloud's notice" for each in status.doomed_nodes}
     tolerations = situation.job.spec.template["spec"].get("tolerations") or []
     for node in situation.cluster.findings:
         findings = on_node(situation, node)
-        unfit = any(finding.meaning in (*UNFIT, Meaning.DOWN) for finding in findings)
+        unfit = [finding.sign for finding in findings if finding.meaning in (*UNFIT, Meaning.DOWN)]
         if unfit and not any(_repels(finding.sign, tolerations) for finding in findings):
-            nodes.add(node)
+            nodes[node] = name_of(unfit[0])
     return nodes
 
 

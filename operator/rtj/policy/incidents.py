@@ -1,7 +1,7 @@
 """Recording an incident, and later what it cost."""
 
 from rtj.api.status import MAX_INCIDENTS, Incident, IncidentKind, JobStatus, Recovery
-from rtj.policy import budget, quarantine
+from rtj.policy import quarantine, refunds
 from rtj.policy.decision import Decision
 from rtj.policy.fault import Fault
 from rtj.policy.situation import Situation
@@ -10,7 +10,7 @@ from trainer_sidecar.protocol.pod import Mark
 
 def record(situation: Situation, decision: Decision, fault: Fault) -> None:
     status = decision.status
-    budget.refund(situation, decision, fault)
+    refunds.refund(situation, decision, fault)
     if status.recovery:  # a fault in the middle of a restart takes over the steps that are still to be redone
         _write_cost(status, situation.now, steps_lost=None if status.recovery.step is None else 0)
         status.recovery.since = situation.now

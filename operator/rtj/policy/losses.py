@@ -19,6 +19,7 @@ _MAX_PROBED = 64
 _STALL_SECONDS = 3.0
 _STALL_SECONDS_UNPROBED = 30.0  # a node that Kubernetes calls down may only be cut off from the control plane
 _UNHEARD_SECONDS = 60.0
+_UNCONFIRMED_SECONDS = 120.0
 
 
 def silent_since(situation: Situation, pod: Pod) -> float | None:
@@ -38,20 +39,26 @@ def witnesses(situation: Situation) -> list[Pod]:
 def addresses_to_probe(situation: Situation, members: Members) -> tuple[str, ...]:
     member_uids = {pod.uid for pod in members if pod}
     wanted = (pod for pod in situation.pods if not pod.deleting or pod.uid in member_uids)
-    return tuple(sorted(pod.ip for pod in wanted if pod.ip and silent_since(situation, pod) is not None)[:_MAX_PROBED])
+    silent = sorted(pod.ip for pod in wanted if pod.ip and silent_since(situation, pod) is not None)
+    controls = [pod.ip for pod in witnesses(situation) if pod.ip] if silent else []
+    return (*controls, *silent)[:_MAX_PROBED]
 
 
 def lost_members(situation: Situation, decision: Decision, members: Members) -> list[Pod]:
     """While training advances nothing is lost, whatever else is said."""
     unreachable = _unreachable(situation)
-    stalls_needed = [
-        (pod, _STALL_SECONDS if pod.ip in unreachable else _STALL_SECONDS_UNPROBED)
-        for pod in members
-        if pod and silent_since(situation, pod) is not None and (pod.ip in unreachable or _is_down(situation, pod))
-    ]
-    if not stalls_needed:
+    silent = [(pod, since) for pod in members if pod and (since := silent_since(situation, pod)) is not None]
+    doubted = [(pod, since) for pod, since in silent if pod.ip in unreachable or _is_down(situation, pod)]
+    if not doubted:
         return []
     decision.wake(situation.now + 1)  # steps cause no pass, and neither does their absence
+    # Peers that don't confirm it may be able to reach it, or be training on with it behind the same cut.
+    patience = _UNCONFIRMED_SECONDS if len({pod.node for pod in members if pod}) > 1 else 0.0
+    stalls_needed = [
+        (pod, _STALL_SECONDS if pod.ip in unreachable else _STALL_SECONDS_UNPROBED)
+        for pod, since in doubted
+        if pod.ip in unreachable or situation.now >= since + patience
+    ]
     runs = (situation.run(pod, decision.status.attempt) for pod in members if pod and situation.is_heard(pod))
     stall = min((_quiet_seconds(situation, run) for run in runs if run and run.alive), default=math.inf)
     return [pod for pod, needed in stalls_needed if stall >= needed]
@@ -89,7 +96,10 @@ def fault_of_loss(situation: Situation, status: JobStatus, lost: Sequence[Pod], 
 
 
 def _unreachable(situation: Situation) -> frozenset[str]:
-    verdicts = [frozenset(situation.links[pod.uid].report.unreachable) for pod in witnesses(situation)]
+    """A witness that can't reach the other witnesses either may be behind a firewall, and proves nothing."""
+    heard = witnesses(situation)
+    verdicts = [frozenset(situation.links[pod.uid].report.unreachable) for pod in heard]
+    verdicts = [verdict for verdict in verdicts if verdict.isdisjoint(pod.ip for pod in heard)]
     return frozenset.intersection(*verdicts) if verdicts else frozenset()
 
 

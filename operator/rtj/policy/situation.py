@@ -40,7 +40,7 @@ class Cluster:
     """The job's surroundings."""
 
     findings: Mapping[str, Sequence[Finding]] = field(default_factory=dict)  # by node; only nodes that have some
-    node_count: int = 0  # of the nodes that have the job's kind of GPU
+    node_count: int = 0  # of the nodes that the job could use
     strikes: Sequence[Sequence[Strike]] = ()  # of each other job in the namespace
     listening_since: float = 0.0  # when sidecars could first reach this operator
 

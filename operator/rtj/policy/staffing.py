@@ -5,7 +5,7 @@ import itertools
 from rtj.api import names
 from rtj.api.objects import Pod
 from rtj.api.status import Action, Cause, JobStatus
-from rtj.policy import budget, findings, losses, quarantine
+from rtj.policy import budget, findings, losses, quarantine, refunds
 from rtj.policy.decision import Decision, NewPod
 from rtj.policy.failures import fault_of_pod, was_taken_away, was_turned_away
 from rtj.policy.members import Members, members_of
@@ -13,6 +13,7 @@ from rtj.policy.situation import Situation
 
 _SHORTEST_LIFE_SECONDS = 5.0  # pods that are turned away, doomed or broken from birth are replaced no faster
 _REVIEW_SECONDS = 5.0
+_NODES_NAMED = 5
 
 
 def roster_of(situation: Situation, status: JobStatus) -> Members:
@@ -26,7 +27,7 @@ def roster_of(situation: Situation, status: JobStatus) -> Members:
     for pod in sorted(situation.pods, key=lambda pod: (pod.first_attempt, pod.created_at), reverse=True):
         # The rest of the command, such as an upload, is not cut short for a taint.
         doomed = not finished and (_is_doomed(situation, pod) or pod.node in leaving or _is_condemned(pod, status))
-        needlessly_picky = pod.node is None and not pod.avoided_nodes <= avoided
+        needlessly_picky = pod.node is None and not pod.avoided_nodes <= avoided.keys()
         lost = pod.uid in given_up
         fit = _is_sound(situation, pod) and not (doomed or needlessly_picky or lost)
         if pod.node_rank < len(roster) and (fit or (finished and _is_finishing(situation, status, pod, lost))):
@@ -38,7 +39,7 @@ def staff(situation: Situation, decision: Decision) -> Members:
     status, job = decision.status, situation.job
     roster, members = roster_of(situation, status), members_of(situation, status)
     wanted = {pod.uid for pod in (*roster, *members) if pod}
-    held_ranks = set()
+    given_up, held_ranks = losses.given_up(situation, status, members), set()
     for pod in situation.pods:
         if pod.deleting:
             continue
@@ -46,7 +47,7 @@ def staff(situation: Situation, decision: Decision) -> Members:
             # Nothing tells this job when a quarantine expires, or when a silence has lasted too long.
             if (pod.node is None and pod.avoided_nodes) or (pod.node and not situation.is_heard(pod)):
                 decision.wake(situation.now + _REVIEW_SECONDS)
-        elif _must_wait(situation, decision, pod):
+        elif _must_wait(situation, decision, pod, given_up):
             held_ranks.add(pod.node_rank)
         else:
             _dismiss(situation, decision, pod)
@@ -54,7 +55,10 @@ def staff(situation: Situation, decision: Decision) -> Members:
     vacant = [node_rank for node_rank, kept in enumerate(roster) if kept is None and node_rank not in held_ranks]
     if vacant and not (job.spec.suspend or situation.refusal or budget.is_waiting(situation, decision)):
         taken = {pod.name for pod in situation.pods}
-        avoided = _nodes_to_avoid(situation, status, losses.given_up(situation, status, members))
+        reasons = _nodes_to_avoid(situation, status, given_up)
+        avoided = frozenset(reasons)
+        if avoided:
+            decision.tell("AvoidingNodes", f"New pods keep off {_listed(reasons)}.")
         disliked = quarantine.suspects(situation, status) - avoided
         for node_rank in vacant:
             tries = (names.pod_name(job.name, job.uid, node_rank, status.attempt + 1, n) for n in itertools.count())
@@ -77,16 +81,23 @@ def chargeable(situation: Situation, status: JobStatus) -> list[Pod]:
     return [pod for pod in failed if pod.node_rank < len(roster) and roster[pod.node_rank] is None]
 
 
-def _nodes_to_avoid(situation: Situation, status: JobStatus, given_up: set[str]) -> frozenset[str]:
-    """The scheduler trusts a dead node for most of a minute. It is back when its kubelet has removed the old pod."""
+def _nodes_to_avoid(situation: Situation, status: JobStatus, given_up: set[str]) -> dict[str, str]:
+    """Return them with the reason."""
+    # The scheduler trusts a dead node for most of a minute. It is back when its kubelet has removed the old pod.
     dead = {
-        pod.node
+        pod.node: "silent"
         for pod in situation.pods
         if pod.node
         and losses.silent_since(situation, pod) is not None
         and (pod.deleting or pod.uid in given_up or _is_condemned(pod, status))
     }
-    return frozenset(dead | findings.unfit_nodes(situation) | quarantine.quarantined(situation, status))
+    quarantined = dict.fromkeys(quarantine.quarantined(situation, status), "quarantined")
+    return dead | findings.unfit_nodes(situation, status) | quarantined
+
+
+def _listed(reasons: dict[str, str]) -> str:
+    named = ", ".join(f"{node} ({reasons[node]})" for node in sorted(reasons)[:_NODES_NAMED])
+    return f"{named} and {len(reasons) - _NODES_NAMED} more" if len(reasons) > _NODES_NAMED else named
 
 
 def _dismiss(situation: Situation, decision: Decision, pod: Pod) -> None:
@@ -97,7 +108,7 @@ def _dismiss(situation: Situation, decision: Decision, pod: Pod) -> None:
     if (is_unfit or (pod.ending and _answers_for_itself(pod, status))) and not _is_condemned(pod, status):
         fault = fault_of_pod(situation, status, pod)
         decision.warn("PodFailed", fault.message)
-        budget.refund(situation, decision, fault)
+        refunds.refund(situation, decision, fault)
         quarantine.strike(situation, decision, fault)
 
 
@@ -133,7 +144,7 @@ def _is_sound(situation: Situation, pod: Pod) -> bool:
     return not (leaving or situation.failed_preflight(pod)) and pod.template_hash == situation.job.spec.template_hash
 
 
-def _must_wait(situation: Situation, decision: Decision, pod: Pod) -> bool:
+def _must_wait(situation: Situation, decision: Decision, pod: Pod, given_up: set[str]) -> bool:
     """Say whether it is too early to replace a pod that is of no use."""
     status = decision.status
     if not _answers_for_itself(pod, status):
@@ -141,7 +152,7 @@ def _must_wait(situation: Situation, decision: Decision, pod: Pod) -> bool:
     report = situation.report(pod)
     if pod.ending is None and report and report.gone and not report.leaving:
         # The kubelet has yet to say how it ended, if it ever will.
-        return pod.uid not in losses.given_up(situation, status, members_of(situation, status))
+        return pod.uid not in given_up
     if situation.failed_preflight(pod) or was_turned_away(situation, pod):
         life = _SHORTEST_LIFE_SECONDS * max(1, len(status.strikes) - 1)  # slower and slower, if it is so everywhere
     elif pod.ending or _is_doomed(situation, pod) or pod.node in quarantine.to_leave(situation, status):

@@ -45,7 +45,10 @@ def call(path: Path, name: str, *arguments: object) -> Any:
             connection.sendall(json.dumps([name, arguments]).encode() + b"\n")
             reply = json.loads(replies.readline())
     except (OSError, ValueError) as error:
-        raise Unreachable(f"The sandbox's {path.stem} does not answer: see the logs in {path.parent}/logs.") from error
+        raise Unreachable(
+            f"The sandbox's {path.stem} does not answer: see the logs in {path.parent}/logs. "
+            "If another version of rtj started it, run `rtj sandbox down` and `up`."
+        ) from error
     finally:
         os.close(folder)
     if "error" in reply:

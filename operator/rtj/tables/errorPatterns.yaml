@@ -6,7 +6,6 @@ gpu-hardware:
     - uncorrectable ECC error
     - uncorrectable NVLink error
     - fallen off the bus
-    - no CUDA-capable device
   role: Culprit
   cause: Node
   source: the error strings of CUDA and NVIDIA's driver, unconfirmed on a GPU
@@ -23,6 +22,10 @@ unkillable:
   role: Culprit
   cause: Node
   source: rtj's supervisor, of a rank that is stuck in a driver
+no-gpu:  # as often a wrong CUDA_VISIBLE_DEVICES; the preflight checks before the restart tell which
+  patterns: [no CUDA-capable device]
+  role: Culprit
+  source: the error strings of CUDA, unconfirmed on a GPU
 gpu-memory:
   patterns: [(CUDA|HIP) out of memory, 'CUDA error: out of memory']
   role: Culprit

@@ -45,6 +45,19 @@ def test_the_users_own_settings_are_kept_and_the_template_is_not_changed():
     assert spec.template == template
 
 
+def test_a_suspect_node_is_only_disliked_and_a_pinned_pod_avoids_nothing():
+    def affinity(spec):
+        pod = build_pod(Job("ns", "gpt", "uid", spec), SIDECAR, "gpt-1", 1, 4, ["dead"], ["suspect"])
+        return pod["spec"].get("affinity")
+
+    [preferred] = affinity(spec_of())["nodeAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"]
+
+    assert preferred["preference"]["matchFields"] == [
+        {"key": "metadata.name", "operator": "NotIn", "values": ["suspect"]}
+    ]
+    assert affinity(spec_of(nodeName="dead")) is None
+
+
 def test_only_the_sidecar_gets_the_token():
     pod = pod_of(spec_of(volumes=None))["spec"]
 

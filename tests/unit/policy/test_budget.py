@@ -24,6 +24,7 @@ def fail(world, code, error, node_rank=1):
         (1, "NVRM: Xid (PCI:0000:3b:00): 79, pid=1", "Node", ""),
         (1, "NVRM: Xid (PCI:0000:3b:00): 13, pid=1", "Code", ""),
         (137, "warning: Connection reset by peer", "Unknown", ""),
+        (1, "no CUDA-capable device is detected", "Unknown", ""),
         (1, "DistBackendError: ncclSystemError", "Unknown", ""),
     ],
 )
@@ -81,6 +82,8 @@ RULES = [
         (1, "uncorrectable ECC error", "Restarting", 1),
         (1, "ValueError", "Failed", 0),
         (1, VICTIM, "Restarting", 1),
+        (42, VICTIM, "Failed", 0),
+        (1, f"{VICTIM} after 503 Slow Down", "Restarting", 0),
     ],
 )
 def test_the_first_rule_that_matches_the_culprit_counts(code, error, phase, counted):
@@ -137,15 +140,36 @@ def test_d8_neither_time_without_a_checkpoint_past_the_crash_nor_a_quick_one_ear
 
 
 @pytest.mark.parametrize(
-    ("steps", "phase"), [([900, 400, 700, 200], "Running"), ([500] * 4, "Failed")], ids=["resumes", "starts afresh"]
+    ("steps", "phase"),
+    [([900, 400, 700, 200], "Running"), ([500, 501, 470, 520], "Failed")],
+    ids=["resumes", "starts afresh"],
 )
-def test_d8_a_script_with_its_own_checkpoints_earns_by_training_unless_it_dies_at_the_same_step(steps, phase):
+def test_d8_a_script_with_its_own_checkpoints_earns_by_training_unless_it_dies_at_the_same_place(steps, phase):
     world = World.training(uses_training=False, runPolicy={"backoffLimit": 2})
     for count in steps:
         if not world.status.is_over:
             world.pulse(world.pod(0), steps=count, training_seconds=86400)
             world.wait(6)
             world.crash()
+
+    assert world.status.phase == phase
+
+
+def test_a_job_that_uses_training_and_saves_nothing_earns_nothing_by_starting_afresh():
+    world = World.training(runPolicy={"backoffLimit": 2})
+    for steps in (1, 12, 6):
+        world.step(steps, seconds=3600)
+        world.crash()
+
+    assert world.status.phase == "Failed"
+
+
+@pytest.mark.parametrize(("hours", "phase"), [([72, 20, 40, 90], "Running"), ([5, 5.1], "Failed")])
+def test_d8_where_steps_cannot_be_seen_time_stands_in_for_them(hours, phase):
+    world = World.training(uses_training=False, runPolicy={"backoffLimit": 1, "failOnRepeatedError": True})
+    for each in hours:
+        world.now += each * 3600
+        world.crash(1, 139)
 
     assert world.status.phase == phase
 

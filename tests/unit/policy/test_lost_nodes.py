@@ -1,10 +1,13 @@
 """Silence, and what confirms that a node is gone."""
 
+import pytest
+
 from rtj.api.signs import Sign, SignKind
 from rtj.policy.situation import Link
 from tests.unit.policy.world import VICTIM, World
 
 NOT_READY = [Sign(SignKind.CONDITION, "Ready", "Unknown")]
+SHUTTING_DOWN = Sign(SignKind.CONDITION, "Ready", "False", "node is shutting down")
 SHUT_DOWN = (Sign(SignKind.POD_REASON, "Terminated"),)
 
 
@@ -51,7 +54,7 @@ def test_c3_a_cut_link_restarts_nothing_even_in_a_long_pause():
 
     world.wait(900)
 
-    assert world.orders[world.pod(0).uid].probe == (world.pod(1).ip,)
+    assert world.pod(1).ip in world.orders[world.pod(0).uid].probe
     assert (world.kinds(), len(world.pods)) == ([], 3)
 
 
@@ -63,6 +66,30 @@ def test_c3_nothing_is_touched_while_training_advances_whatever_probes_and_kuber
     world.step(120)
 
     assert (world.kinds(), len(world.pods)) == ([], 3)
+
+
+def test_c3_a_firewall_that_drops_every_probe_confirms_nothing():
+    world = World.training()
+    world.cut_off = {pod.ip for pod in world.running()}
+    world.silence(world.pod(1))
+
+    world.wait(900)
+
+    assert world.kinds() == []
+
+
+@pytest.mark.parametrize("node_ranks", [[1], [0, 1, 2]])
+def test_a_loss_that_no_peer_confirms_needs_two_minutes_of_silence(node_ranks):
+    world = World.training()
+    for pod in map(world.pod, node_ranks):
+        world.silence(pod)
+        world.signs[pod.node] = NOT_READY
+
+    world.wait(115)
+    assert world.kinds() == []
+
+    world.wait(10)
+    assert world.kinds() == ["NodeLost"]
 
 
 def test_one_peer_that_can_reach_it_clears_the_node():
@@ -190,6 +217,27 @@ def test_d4_a_charge_without_a_culprit_is_refunded_when_the_shutdown_shows_late(
     world.settle()
 
     assert (world.status.restarts_counted, [each.counted for each in world.status.incidents]) == (0, [False, False])
+
+
+@pytest.mark.parametrize(
+    ("code", "error", "sign", "counted"),
+    [
+        (137, "", SHUTTING_DOWN, 0),
+        (1, "ValueError", SHUTTING_DOWN, 1),
+        (1, "CUDA error: unspecified launch failure", Sign(SignKind.CONDITION, "SysLogsGPUFallenOff", "True"), 0),
+    ],
+)
+def test_d4_a_sign_that_comes_after_training_has_gone_on_refunds_what_it_explains(code, error, sign, counted):
+    world = World.training()
+    world.exit(world.pod(1), code, error)
+    world.wait(6)
+    world.step(2)
+    assert world.status.restarts_counted == 1
+
+    world.signs[world.pod(1).node] = [sign]
+    world.settle()
+
+    assert world.status.restarts_counted == counted
 
 
 def test_d4_the_last_retry_waits_longer_for_a_culprit():

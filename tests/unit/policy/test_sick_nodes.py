@@ -140,6 +140,40 @@ def test_a_notice_that_the_sidecar_fetched_counts_as_a_taint_would(notice, stops
     assert [pod.avoided_nodes for pod in pending(world)] == [{world.pod(1).node}] * stops
 
 
+def test_a_node_under_a_clouds_notice_is_avoided_after_its_pod_is_gone_until_the_notice_is_over():
+    world = World.training()
+    doomed = world.pod(1)
+    world.report(doomed, cloud_notices=(CloudNotice("aws/spot", "terminate"),))
+    world.wait(8)
+    world.save_and_stop()
+    world.settle()
+    world.remove(doomed)
+
+    world.wait(100)
+    assert world.pod(1).avoided_nodes == {doomed.node}
+
+    world.wait(100)
+    assert world.pod(1).avoided_nodes == set()
+
+
+def test_a_job_says_which_nodes_it_keeps_off_and_why():
+    world = World()
+    world.signs["n1"] = [SICK]
+
+    world.settle()
+
+    assert "New pods keep off n1 (AcceleratedHardwareReady=False)." in [event.message for event in world.events]
+
+
+def test_a_job_that_is_pinned_to_a_sick_node_saves_and_trains_on():
+    world = World.training(replicas=1, template={"spec": {**TEMPLATE["spec"], "nodeName": "only"}})
+    world.signs[world.pod(0).node] = [SICK]
+
+    world.wait(60)
+
+    assert save_request(world) and len(world.pods) == 1
+
+
 def test_kueues_condition_is_a_notice_before_the_pod_is_deleted():
     world = World.training()
     sign = Sign(SignKind.POD_CONDITION, "TerminationTarget", "WorkloadEvictedDueToPreempted")

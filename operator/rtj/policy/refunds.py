@@ -1,0 +1,41 @@
+"""Taking a charge back, when the infrastructure turns out to have been behind the fault."""
+
+from rtj.api.status import Action, Cause, IncidentKind
+from rtj.policy import findings
+from rtj.policy.decision import Decision
+from rtj.policy.fault import Fault
+from rtj.policy.situation import Situation
+from rtj.tables.signals import Meaning
+
+_REFUND_SECONDS = 60.0
+
+
+def refund(situation: Situation, decision: Decision, fault: Fault) -> None:
+    """Take back the last charge if `fault`, which is not yet on record, explains it."""
+    status = decision.status
+    if not (status.incidents and status.restarts_counted and fault.cause in (Cause.NODE, Cause.PREEMPTION)):
+        return
+    last = status.incidents[-1]
+    is_recent = situation.now < last.time + _REFUND_SECONDS
+    had_no_culprit = last.victim and fault.external and is_recent
+    same_node = last.node == fault.node and last.kind is not IncidentKind.NODE_UNHEALTHY
+    explains = fault.cause is Cause.NODE or (fault.external and last.cause is Cause.UNKNOWN)
+    if last.counted and (had_no_culprit or (same_node and explains and (is_recent or status.recovery))):
+        last.counted = False
+        status.restarts_counted -= 1
+        headline = fault.message.partition("\n")[0]
+        decision.tell("RestartRefunded", f"The last restart was not the job's fault after all. {headline}")
+
+
+def refund_for_late_signs(situation: Situation, decision: Decision) -> None:
+    """A kubelet or a health agent may speak only after the ranks have failed."""
+    last = decision.status.incidents[-1] if decision.status.incidents else None
+    if last is None or not last.counted or situation.now >= last.time + _REFUND_SECONDS:
+        return
+    signs = [(last.node, each) for each in findings.on_node(situation, last.node) if each.meaning in findings.UNFIT]
+    signs += [(pod.node, each) for pod in situation.pods for each in findings.about(situation, pod, *findings.UNFIT)]
+    for node, finding in signs:
+        cause = Cause.NODE if finding.meaning is Meaning.UNHEALTHY else Cause.PREEMPTION
+        message = f"Node {node} shows {findings.name_of(finding.sign)}."
+        fault = Fault(IncidentKind.NODE_UNHEALTHY, message, Action.REPLACE, node=node, cause=cause, external=True)
+        refund(situation, decision, fault)

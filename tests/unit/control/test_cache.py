@@ -1,0 +1,99 @@
+import itertools
+
+import pytest
+
+from rtj.control.cache import Cache
+from rtj.tables.signals import Signals
+
+GPU = "nvidia.com/gpu"
+DEADLOCK = {"type": "KernelDeadlock", "status": "True"}
+VERSIONS = itertools.count(1)
+
+
+def metadata(name, **more):
+    return {"name": name, "uid": name, "resourceVersion": str(next(VERSIONS)), **more}
+
+
+def node(name, gpus="8", conditions=(), **labels):
+    status = {"capacity": {GPU: gpus}, "conditions": list(conditions)}
+    return {"metadata": metadata(name, labels=labels), "status": status}
+
+
+def job(name, namespace="a", struck=(), **pod):
+    trainer = {"name": "trainer", "resources": {"limits": {GPU: 1}}}
+    strikes = [{"node": each, "time": "2026-01-01T00:00:00Z", "reason": ""} for each in struck]
+    spec = {"replicas": 1, "template": {"spec": {"containers": [trainer], **pod}}}
+    return {"metadata": metadata(name, namespace=namespace), "spec": spec, "status": {"strikes": strikes}}
+
+
+@pytest.fixture
+def cache():
+    cache = Cache(Signals(), lambda uid: None)
+    for each in (node("n1", pool="x", age="1"), node("n2", pool="y", age="9"), node("n3"), node("cpu", gpus="0")):
+        cache.nodes.nodes.put(each)
+    return cache
+
+
+def around(cache, body):
+    cache.jobs.put(body)
+    return cache.cluster_around(cache.jobs.get(body["metadata"]["uid"]), 0)
+
+
+def requiring(*terms):
+    required = {"nodeSelectorTerms": list(terms)}
+    return {"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}}
+
+
+def label(key, operator, *values):
+    return {"matchExpressions": [{"key": key, "operator": operator, "values": list(values)}]}
+
+
+@pytest.mark.parametrize(
+    ("pod", "pool"),
+    [
+        ({}, "n1 n2 n3"),
+        ({"nodeSelector": {"pool": "x"}}, "n1"),
+        ({"nodeName": "n2"}, "n2"),
+        (requiring(label("pool", "NotIn", "x")), "n2 n3"),
+        (requiring(label("pool", "In", "x"), label("pool", "DoesNotExist")), "n1 n3"),
+        (requiring(label("age", "Gt", "5")), "n2"),
+        (requiring({"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n3"]}]}), "n3"),
+        ({"nodeSelector": ["not a map"]}, "n1 n2 n3"),
+    ],
+)
+def test_a_jobs_pool_is_the_nodes_that_have_its_devices_and_that_its_template_admits(cache, pod, pool):
+    cache.jobs.put(job("j", **pod))
+
+    assert cache.nodes.pool_of(cache.jobs.get("j").spec) == set(pool.split())
+
+
+def test_the_pool_follows_nodes_that_change_and_go(cache):
+    picky = job("j", nodeSelector={"pool": "x"})
+    assert around(cache, picky).node_count == 1
+
+    cache.nodes.nodes.put(node("n3", pool="x"))
+    assert around(cache, picky).node_count == 2
+
+    cache.nodes.nodes.remove("n1")
+    assert around(cache, picky).node_count == 1
+
+
+def test_a_job_sees_the_signs_and_events_of_its_own_pool_while_they_last(cache):
+    for name, gpus in (("n1", "8"), ("cpu", "0")):
+        cache.nodes.nodes.put(node(name, gpus, [DEADLOCK]))
+    cache.nodes.events.put({"metadata": metadata("e"), "involvedObject": {"name": "n2"}, "reason": "SpotInterrupted"})
+    assert around(cache, job("j")).findings.keys() == {"n1", "n2"}
+
+    cache.nodes.nodes.put(node("n1"))
+    cache.nodes.events.remove("e")
+
+    assert around(cache, job("j")).findings == {}
+
+
+def test_strikes_stay_within_their_namespace(cache):
+    cache.jobs.put(job("neighbour", struck=["n1", "cpu"]))
+    cache.jobs.put(job("stranger", namespace="b", struck=["n2"]))
+
+    strikes = around(cache, job("j", struck=["n3"])).strikes
+
+    assert [[strike.node for strike in each] for each in strikes] == [["n1"]]
