@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,10 @@ class Cluster:
 
     def helm(self, *arguments: str | Path, stdin: str = "", check: bool = True) -> str:
         return self.run("helm", *arguments, stdin=stdin, check=check)
+
+    def heal(self) -> None:
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(self.faults.heal, self.workers))
 
     def get(self, *arguments: str) -> Any:
         """Return what `kubectl get` finds: one object, or a list's object with its "items"."""

@@ -53,6 +53,4 @@ def job(request: pytest.FixtureRequest, cluster: Cluster, job_name: str) -> Iter
     if request.session.testsfailed > failures:
         print(job.describe())
     job.delete()
-    for node in cluster.get("nodes")["items"]:
-        if node["metadata"]["name"] in cluster.workers and node["spec"].keys() & {"taints", "unschedulable"}:
-            cluster.faults.heal(node["metadata"]["name"])
+    cluster.heal()

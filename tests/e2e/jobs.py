@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 from rtj.sandbox import WORKSPACE_IMAGE
 from tests.e2e.cluster import wait_for
 
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
+IDLE = ("sh", "-c", "touch started-$RANK; until [ -e finish ]; do sleep 0.1; done")
 _SCRIPTS = Path(__file__).with_name("scripts")
 
 
@@ -92,6 +94,13 @@ class Job:
         assert len(status["incidents"]) == incidents
         return status["incidents"][-1]
 
+    @contextmanager
+    def recovering(self):
+        """Yield a dict that afterwards holds the one incident that the block caused, once training has gone on."""
+        incident, before = {}, len(self.status["incidents"])
+        yield incident
+        incident.update(self.wait_for_recovery(before + 1))
+
     def pods(self):
         """Return the pods that are not being deleted, by node rank."""
         items = self.cluster.get("pods", f"--selector=rtj.dev/job-name={self.name}")["items"]
@@ -106,6 +115,9 @@ class Job:
 
     def node(self, node_rank):
         return self.pods()[node_rank]["spec"]["nodeName"]
+
+    def nodes(self):
+        return {pod["spec"].get("nodeName") for pod in self.pods().values()}
 
     def events(self, reason=None):
         events = self.cluster.get("events", f"--field-selector=involvedObject.name={self.name}")["items"]

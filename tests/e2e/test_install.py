@@ -3,9 +3,13 @@
 import json
 
 import pytest
+import yaml
 
+from rtj.api.signs import Sign, SignKind
+from rtj.control.config import settings_from
 from rtj.sandbox.chart import VALUES
 from tests.e2e import deployment
+from tests.e2e.cluster import CommandFailed
 from tests.e2e.deployment import NAMESPACE
 from tests.e2e.jobs import KILL
 
@@ -85,6 +89,35 @@ def test_h1_the_real_image_takes_a_job_at_once_and_an_upgrade_restarts_nothing(j
     assert (status["attempt"], job.pod_uids()) == (2, pods)
     job.tell(2, KILL)
     assert job.wait_for_recovery(2)["rank"] == 2
+
+
+def rendered_env(cluster, **values):
+    documents = yaml.safe_load_all(helm(cluster, "template", *CHART, **values))
+    [operator] = next(each for each in documents if each["kind"] == "Deployment")["spec"]["template"]["spec"][
+        "containers"
+    ]
+    return {each["name"]: json.loads(each["value"]) for each in operator["env"] if "value" in each}
+
+
+def test_values_extend_and_override_the_tables_and_cloud_polling_is_off_by_default(cluster):
+    signals = {
+        "ours": {"kind": "Label", "keys": ["example.com/broken"], "meaning": "Unhealthy"},
+        "karpenter": {"meaning": "Advice"},
+    }
+    signs = [Sign(SignKind.LABEL, "example.com/broken"), Sign(SignKind.TAINT, "karpenter.sh/disrupted")]
+
+    env = rendered_env(cluster, signals=signals, quarantine={"duration": "10m"})
+
+    settings = settings_from(env["RTJ_POLICY"])
+    assert [finding.meaning for finding in settings.signals.read(signs)] == ["Unhealthy", "Advice"]
+    assert (settings.quarantine_seconds, settings.quarantine_strikes) == (600, 3)
+    assert "cloud_endpoint" not in env["RTJ_SIDECAR"]
+
+
+@pytest.mark.parametrize("row", [{"karpenter": {"meaning": "Doom"}}, {"karpentr": {"meaning": "Advice"}}], ids=str)
+def test_helm_refuses_a_bad_row_by_name(cluster, row):
+    with pytest.raises(CommandFailed, match=next(iter(row))):
+        rendered_env(cluster, signals=row)
 
 
 def test_only_a_token_bound_to_a_training_pod_opens_a_link(job):

@@ -1,8 +1,7 @@
 """How jobs pause, change and end."""
 
 from tests.e2e.cluster import wait_for
-
-IDLE = ("sh", "-c", "touch started-$RANK; until [ -e finish ]; do sleep 0.1; done")
+from tests.e2e.jobs import IDLE
 
 
 def test_suspending_and_scaling_lose_no_step(job):

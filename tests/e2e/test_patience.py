@@ -1,27 +1,55 @@
-"""Scenarios that are mostly waiting. Their jobs ask for no GPU and run side by side, so the waits overlap."""
+"""Scenarios that are mostly waiting. Their trainers ask for no GPU and run side by side, so the waits overlap."""
 
 import secrets
 
 import pytest
 
+from rtj.sandbox import WORKSPACE_IMAGE
 from tests.e2e.cluster import wait_for
-from tests.e2e.jobs import Job
+from tests.e2e.jobs import Job, manifest
 
 NO_GPU = {"resources": {}}
+ONE_GPU = {"resources": {"limits": {"nvidia.com/gpu": 1}}}
 COMMANDS = {
     "late": '[ "$RANK" != 0 ] || sleep 70; torchrun trainer.py --timeouts 20 20 20',
     "saving": "python trainer.py",
     "uploading": "torchrun trainer.py; echo begin $RANK >> uploads; sleep 2; echo end $RANK >> uploads",
+    "hanging": "python plain.py",
+    "pausing": "python trainer.py",
+    "proxied": "true",
 }
+PROXY = {"name": "proxy", "image": WORKSPACE_IMAGE, "command": ["sleep", "infinity"]}
+
+# Each pause is longer than what an idle rank gets in an ordinary step, and the others wait for it throughout.
+FIRST_STEP_EVALUATION_AND_EXPORT = """
+def rest():
+    time.sleep(24)
+    note("rested")
+
+def evaluate(*_):
+    if training.step == 10:
+        rest()
+        open("finish", "w")
+
+rest()
+optimizer.register_step_post_hook(evaluate)
+"""
 
 
 @pytest.fixture(scope="module")
 def jobs(cluster):
     jobs = {name: Job(cluster, f"{name}-{secrets.token_hex(2)}") for name in COMMANDS}
+    (jobs["pausing"].folder / "do-0").write_text(FIRST_STEP_EVALUATION_AND_EXPORT)
+    (jobs["pausing"].folder / "epilogue-0").write_text("rest()")
     for name, job in jobs.items():
-        job.apply(("sh", "-c", COMMANDS[name]), container=NO_GPU)
+        document = manifest(job.name, ("sh", "-c", COMMANDS[name]), container=NO_GPU)
+        if name == "proxied":
+            document["spec"]["template"]["spec"]["containers"] += [PROXY | ONE_GPU]
+            document["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] = 1
+        cluster.apply(document)
     jobs["saving"].wait_for_steps().tell(1, "lineage.while_saving = 'time.sleep(45)'")
     jobs["saving"].evict(1)
+    jobs["hanging"].wait_for_steps(count=10).tell(1, "def fetch_batch(): time.sleep(10**6)\nfetch_batch()")
     yield jobs
     for job in jobs.values():
         print(job.describe())
@@ -44,6 +72,29 @@ def test_d6_success_waits_for_the_last_rank_and_then_for_the_upload(jobs):
     wait_for(lambda: [pod["status"]["phase"] for pod in job.pods().values()] == ["Succeeded"] * 3, what="pods to end")
 
 
+def test_e1_a_sleeping_rank_and_a_stopped_one_are_named_in_an_unmodified_script(jobs):
+    job = jobs["hanging"]
+
+    asleep = job.wait_for_recovery()
+    job.wait_for_steps(attempt=2).tell(2, "import os, signal; os.kill(os.getpid(), signal.SIGSTOP)")
+    stopped = job.wait_for_recovery(2)
+
+    assert (asleep["kind"], asleep["rank"], asleep["node"], asleep["action"]) == ("Hang", 1, job.node(1), "Restart")
+    assert "never entered collective" in asleep["message"]
+    assert "in fetch_batch" in asleep["message"]
+    assert (stopped["kind"], stopped["rank"]) == ("Hang", 2)
+    assert "stopped by a signal" in stopped["message"]
+    job.wait_for_steps(attempt=3).delete()
+
+
+def test_d7_a_job_ends_and_frees_its_gpus_while_a_proxy_runs_on(jobs):
+    job = jobs["proxied"]
+
+    assert job.wait_for_phase("Succeeded")["attempt"] == 1
+
+    wait_for(lambda: not job.cluster.get("pods", f"--selector=rtj.dev/job-name={job.name}")["items"], what="no pods")
+
+
 def test_b4_a_save_of_45_seconds_completes(jobs):
     job = jobs["saving"]
 
@@ -58,3 +109,11 @@ def test_a5_the_rest_wait_for_a_pod_that_is_70_seconds_late(jobs):
     status = jobs["late"].wait_for_steps().finish()
 
     assert (status["attempt"], status["restartsCounted"], status["incidents"]) == (1, 0, [])
+
+
+def test_e2_a_long_first_step_evaluation_and_export_restart_nothing(jobs):
+    job = jobs["pausing"]
+
+    status = job.wait_for_phase("Succeeded")
+
+    assert (len(job.log("rested")), status["attempt"], status["incidents"]) == (3, 1, [])

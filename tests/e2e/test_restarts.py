@@ -148,3 +148,25 @@ def test_d2_a_limit_of_two_is_three_attempts_through_an_operator_kill(job):
     status = job.wait_for_phase("Failed")
     assert (status["attempt"], status["conditions"][-1]["reason"]) == (3, "BackoffLimitExceeded")
     assert set((job.folder / "attempts").read_text().split()) == {"1", "2", "3"}
+
+
+def test_d8_d9_want_of_memory_is_named_progress_earns_the_retry_back_and_a_rule_ends_the_job(job):
+    rules = [{"action": "Fail", "exitCodes": [1], "message": "loss is NaN"}]
+    job.apply(replicas=1, runPolicy={"backoffLimit": 1, "backoffResetAfter": "1s", "rules": rules}).wait_for_steps()
+
+    def make_progress(attempt):
+        job.wait_for_steps(attempt, count=len(job.log("step")) + 10).save()
+        job.wait_for_status(lambda status: status["restartsCounted"] == 0, "the retry to be earned back")
+
+    job.cluster.faults.kill_for_memory(job.node(0), job.pod_name(0), "trainer")
+    killed = job.wait_for_recovery()
+    make_progress(attempt=2)
+    job.tell(0, "os.kill(os.getpid(), signal.SIGBUS)")
+    bus_error = job.wait_for_recovery(2)
+    make_progress(attempt=3)
+    job.tell(0, "raise ValueError('loss is NaN')")
+
+    assert [(each["cause"], each["counted"]) for each in (killed, bus_error)] == [("Memory", True)] * 2
+    assert "resources.limits.memory" in killed["message"]
+    assert "/dev/shm is full" in bus_error["message"]
+    assert job.wait_for_phase("Failed")["conditions"][-1]["reason"] == "FailedByRule"

@@ -92,8 +92,7 @@ def processes_in(pid_namespace: str) -> list[str]:
 @pytest.fixture
 def tidy(cluster: Cluster) -> Iterator[None]:
     yield
-    for node in cluster.workers:
-        cluster.faults.heal(node)
+    cluster.heal()
     cluster.kubectl("delete", "pods,services", "--selector", LABEL, "--force", "--wait=false")
 
 

@@ -5,7 +5,6 @@ exists.
 """
 
 import argparse
-import json
 import os
 import random
 import signal  # noqa: F401 (for the test's code)
@@ -18,16 +17,10 @@ WARM = "torch" in sys.modules
 
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
+from steering import ATTEMPT, RANK, note, obey  # noqa: E402
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset  # noqa: E402
 
 from trainer_sidecar import Training  # noqa: E402
-
-RANK, ATTEMPT = int(os.environ["RANK"]), int(os.environ["RTJ_ATTEMPT"])
-
-
-def note(event, **details):
-    with open("log", "a") as log:
-        log.write(json.dumps({"event": event, "rank": RANK, "attempt": ATTEMPT, **details}) + "\n")
 
 
 class Lineage:
@@ -62,10 +55,7 @@ lineage = Lineage()
 with Training(state={"model": model, "optimizer": optimizer, "lineage": lineage}, data=loader) as training:
     note("resumed", step=training.step, lineage=lineage.attempts, size=dist.get_world_size())
     for (batch,) in training.batches(steps=10**9):
-        if (instruction := Path(f"do-{RANK}")).exists():
-            code = instruction.read_text()
-            instruction.unlink()
-            exec(code)
+        obey(globals())
         time.sleep(random.uniform(0.03, 0.09))
         model(batch).pow(2).mean().backward()
         optimizer.step()
