@@ -143,8 +143,8 @@ spec:
                       true.'
                     type: boolean
                   command:
-                    description: A check of your own, run in the trainer container. If it exits non-zero, the pod is replaced
-                      on another node.
+                    description: Your own check, in the trainer container. A pod that fails it is replaced; exit code 126
+                      or 127 fails the job.
                     items:
                       maxLength: 2048
                       type: string

@@ -131,7 +131,7 @@ class Preflight(Model):
     """Check a pod's GPUs before it first trains, and before it is used again after a fault."""
 
     command: list[Annotated[str, Field(max_length=2048)]] = Field(default_factory=list, max_length=32)
-    """A check of your own, run in the trainer container. If it exits non-zero, the pod is replaced on another node."""
+    """Your own check, in the trainer container. A pod that fails it is replaced; exit code 126 or 127 fails the job."""
 
     timeout: Annotated[str, _duration_schema()] = "2m"
     """Checks that take longer have failed."""
