@@ -3,7 +3,10 @@
 import os
 import re
 import secrets
+import subprocess
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -13,8 +16,12 @@ from tests.e2e.jobs import Job
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """Tests that start a sandbox of their own go before the shared one exists, so that only one runs at a time."""
-    items.sort(key=lambda item: "cluster" in getattr(item, "fixturenames", ()))
+    """Tests that start a sandbox of their own go first, so that only one runs at a time. The image's users go last."""
+    items.sort(key=lambda item: (_uses(item, "cluster"), _uses(item, "real_image") or item.path.stem == "test_install"))
+
+
+def _uses(item: pytest.Item, fixture: str) -> bool:
+    return fixture in getattr(item, "fixturenames", ())
 
 
 @pytest.fixture(scope="session")
@@ -23,18 +30,33 @@ def cluster(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Cluster]:
         yield Cluster(Sandbox(running))
         return
     sandbox = Sandbox(tmp_path_factory.mktemp("sandbox"))
-    sandbox.up(nodes=4)
+    sandbox.up(nodes=4, values=["statusIntervalSeconds=1"])  # many tests wait for a save to show
     try:
         yield Cluster(sandbox)
     finally:
         sandbox.down(purge=True)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def image_build(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Future | None]:
+    """The image is built with the time that the earlier tests spend waiting."""
+
+    def build(archive: Path) -> Path:
+        result = subprocess.run(
+            ["nice", "--adjustment=19", REPOSITORY / ".ci/build-image", archive], capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stderr
+        return archive
+
+    is_wanted = any(_uses(item, "real_image") for item in request.session.items)
+    with ThreadPoolExecutor() as pool:
+        yield pool.submit(build, tmp_path_factory.mktemp("image") / "rtj.tar") if is_wanted else None
+
+
 @pytest.fixture(scope="session")
-def real_image(cluster: Cluster, tmp_path_factory: pytest.TempPathFactory) -> str:
+def real_image(cluster: Cluster, image_build: Future) -> str:
     """The name of the image that the Dockerfile builds, loaded on every node."""
-    archive = tmp_path_factory.mktemp("image") / "rtj.tar"
-    cluster.run(REPOSITORY / ".ci/build-image", archive)
+    archive = image_build.result()
     cluster.sandbox.load(archive)
     archive.unlink()
     return REAL_IMAGE

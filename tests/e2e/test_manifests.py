@@ -125,7 +125,7 @@ def test_what_a_running_job_may_not_change_can_be_changed_while_it_is_suspended(
 
 
 def test_kubectl_explains_the_fields(cluster):
-    assert "Preemptions are free" in cluster.kubectl("explain", "rtj.spec.runPolicy.backoffLimit")
+    assert "restarts after crashes" in cluster.kubectl("explain", "rtj.spec.runPolicy.backoffLimit")
 
 
 def test_the_manuals_manifests_are_accepted(cluster):
