@@ -1,0 +1,186 @@
+"""The judge: reports in, a verdict out. Its state is a few dozen numbers per rank and section."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median_low
+
+from rtj.policy.stragglers.causes import Pattern
+from rtj.policy.stragglers.history import WINDOW_REPORTS, RankHistory, SectionHistory
+from rtj.policy.stragglers.scores import Thresholds, is_under
+from rtj.policy.stragglers.verdict import Reason, SlowRank, Verdict
+
+WHOLE_STEP = "step"
+"""The only section of a rank that has no others."""
+MIN_STEPS = 3
+_MIN_STEPS_IN_TWO_REPORTS = 6
+_FEW_REPORTS = 7
+_MAX_SECTIONS = 16
+# A section that takes 3 ms instead of 1 ms has a bad score, and costs a step of 1 s nothing.
+_MIN_SHARE_OF_STEP = 0.1
+_MAX_MARGIN = -math.log(0.7) / 2
+_MIN_MARGIN = 0.01
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """One rank's steps in one interval, without saves and evaluation."""
+
+    node: str
+    steps: int
+    seconds: Mapping[str, float]
+    """The median compute time of each section, without the waits for other ranks."""
+
+
+class Judge:
+    """Keep one for as long as rank numbers mean the same work: across restarts and swaps, but not across sizes."""
+
+    def __init__(self, thresholds: Thresholds) -> None:
+        self._thresholds = thresholds
+        self._sections: dict[str, SectionHistory] = {}
+        self._reports = 0
+
+    def set_thresholds(self, thresholds: Thresholds) -> None:
+        self._thresholds = thresholds
+        for section in self._sections.values():
+            section.margin = self._margin
+
+    def observe(self, reports: Mapping[int, Report]) -> None:
+        """Take one interval's reports, by rank. They should cover the same steps."""
+        timings: dict[str, dict[int, tuple[str, int, float]]] = {}
+        for rank, report in reports.items():
+            for name, seconds in report.seconds.items():
+                if report.steps > 0 and 0 <= seconds < math.inf:
+                    timings.setdefault(name, {})[rank] = report.node, report.steps, seconds
+        if not timings:
+            return
+        self._reports += 1
+        for section in self._sections.values():
+            section.forget_before(self._reports - WINDOW_REPORTS)
+        self._sections = {name: section for name, section in self._sections.items() if section.ranks}
+        for name, by_rank in timings.items():
+            if name not in self._sections and len(self._sections) < _MAX_SECTIONS:
+                self._sections[name] = SectionHistory(self._margin)
+            if name in self._sections:
+                self._sections[name].add(self._reports, by_rank)
+
+    def verdict(self) -> Verdict:
+        """Each slow rank is named once: as a suspect if any section says so, and for the section that costs most."""
+        found = [
+            slow
+            for name, section in self._sections.items()
+            for slow in _Hearing(name, section, self._thresholds).slow_ranks()
+            if self._matters(slow)
+        ]
+        found.sort(key=lambda slow: (slow.rank, slow.reason.suspects_node, slow.lost_seconds))
+        named = {slow.rank: slow for slow in found}.values()
+        return Verdict(
+            suspects=tuple(slow for slow in named if slow.reason.suspects_node),
+            workload=tuple(slow for slow in named if not slow.reason.suspects_node),
+        )
+
+    @property
+    def _margin(self) -> float:
+        """Half way to the more sensitive threshold."""
+        highest = max(self._thresholds.relative or 0, self._thresholds.individual or 0)
+        return min(_MAX_MARGIN, max(_MIN_MARGIN, -math.log(highest) / 2)) if highest else _MAX_MARGIN
+
+    def _matters(self, slow: SlowRank) -> bool:
+        if self._sections[slow.section].ranks[slow.rank].last_report < self._reports - 1:
+            return False
+        histories = (section.ranks.get(slow.rank) for section in self._sections.values())
+        step = sum(history.seconds for history in histories if history)
+        return slow.lost_seconds >= step * _MIN_SHARE_OF_STEP * self._margin / _MAX_MARGIN
+
+
+class _Hearing:
+    """The ranks of one section, at one moment."""
+
+    def __init__(self, name: str, section: SectionHistory, thresholds: Thresholds) -> None:
+        self._name, self._section, self._thresholds = name, section, thresholds
+        self._ranks = section.ranks
+        self._nodes = {rank: history.node for rank, history in self._ranks.items()}
+        self._lasting = {rank for rank, history in self._ranks.items() if section.has_lasting_spell(history)}
+        self._levels = {rank: median_low(self._evidence(rank)) for rank in self._ranks}
+        self._fastest = min(self._levels.values())
+
+    def slow_ranks(self) -> Iterator[SlowRank]:
+        changed = self._that_got_slower()
+        for rank, reason in (self._that_are_slower() | changed).items():
+            history = self._ranks[rank]
+            relative, individual = self._relative(rank), self._individual(rank)
+            seconds = math.exp(self._levels[rank] + self._section.pace)
+            lost = seconds * (1 - (individual if rank in changed else relative))
+            yield SlowRank(rank, history.node, self._name, reason, relative, individual, lost)
+
+    def _that_got_slower(self) -> dict[int, Reason]:
+        ranks = [rank for rank in self._lasting if is_under(self._individual(rank), self._thresholds.individual)]
+        if not ranks:
+            return {}
+        changes = {
+            rank: median_low(history.spell or [history.recent[-1]]) - history.usual
+            for rank, history in self._ranks.items()
+        }
+        return Pattern(changes, self._nodes, self._section.margin).explain_changes(ranks)
+
+    def _that_are_slower(self) -> dict[int, Reason]:
+        threshold = self._thresholds.relative
+        doubts = {
+            rank: self._section.doubt(self._evidence(rank))
+            for rank in self._ranks
+            if is_under(self._relative(rank), threshold) and (rank in self._lasting or self._has_stayed_slow(rank))
+        }
+        # The fastest rank's level is as uncertain as this one's.
+        doubts = {rank: doubt for rank, doubt in doubts.items() if self._levels[rank] - self._fastest > 1.5 * doubt}
+        if not (doubts and threshold):
+            return {}
+        pattern = Pattern(self._levels, self._nodes, max(_MIN_MARGIN, -math.log(threshold) / 2))
+        reasons = {}
+        for rank, reason in pattern.explain_levels(doubts).items():
+            if self._was_as_slow_elsewhere(rank):
+                reasons[rank] = Reason.FOLLOWS_RANK
+            elif reason is not Reason.STANDS_OUT or self._stands_out_steadily(rank, pattern.typical, doubts[rank]):
+                reasons[rank] = reason
+        return reasons
+
+    def _evidence(self, rank: int) -> Sequence[float]:
+        history = self._ranks[rank]
+        return history.spell if rank in self._lasting else history.recent
+
+    def _relative(self, rank: int) -> float:
+        return math.exp(self._fastest - self._levels[rank])
+
+    def _individual(self, rank: int) -> float:
+        """A rank whose peers sped up has risen in level, but has not got slower."""
+        history = self._ranks[rank]
+        sped_up = max(0.0, median_low(history.calm_paces) - self._section.pace)
+        return min(1.0, math.exp(history.usual - self._levels[rank] + sped_up))
+
+    def _has_stayed_slow(self, rank: int) -> bool:
+        history = self._ranks[rank]
+        reports = len(history.recent)
+        enough = reports >= MIN_STEPS or (reports == 2 and history.recent_steps >= _MIN_STEPS_IN_TWO_REPORTS)
+        return enough and _stays_above(history, self._fastest + self._section.margin)
+
+    def _stands_out_steadily(self, rank: int, typical: float, doubt: float) -> bool:
+        history = self._ranks[rank]
+        if self._levels[rank] - typical <= doubt:
+            return False
+        if rank in self._lasting:
+            return True
+        # Pauses can hit a rank several times in a row, but they differ in length. A slow device is steady.
+        recent = list(history.recent)[1:] if len(history.recent) > MIN_STEPS else history.recent
+        if len(recent) < _FEW_REPORTS and max(recent) - min(recent) > self._section.margin:
+            return False
+        patient = len(history.recent) >= min(self._section.patience(history.node), WINDOW_REPORTS)
+        return patient and _stays_above(history, typical + self._section.margin)
+
+    def _was_as_slow_elsewhere(self, rank: int) -> bool:
+        before = self._ranks[rank].level_on_previous_node
+        return before is not None and self._levels[rank] - before < self._section.margin
+
+
+def _stays_above(history: RankHistory, floor: float) -> bool:
+    """In three reports of four, and in one of the last two."""
+    above = [level > floor for level in history.recent]
+    return above.count(False) <= len(above) // 4 and any(above[-2:])
