@@ -1,0 +1,71 @@
+"""The judge's verdict, in words and as JSON."""
+
+import json
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from rtj.policy.stragglers.judge import MIN_STEPS
+from rtj.policy.stragglers.replay import Step
+from rtj.policy.stragglers.verdict import Reason, SlowRank, Verdict
+
+_MAX_LISTED = 8
+_WHY = {
+    Reason.GOT_SLOWER: "It got slower and stayed so, while the other nodes did not.",
+    Reason.GOT_SLOWER_WITH_OTHERS: "It got slower and stayed so. Another node did too, so look for a shared cause.",
+    Reason.STANDS_OUT: "No pattern across ranks explains it. Swap its ranks with another node's to be sure.",
+    Reason.STAGE: "They form a regular set, as the ranks of a heavier pipeline stage do.",
+    Reason.STAGE_OR_NODE: "That fits a heavier pipeline stage. If the job has none, swap ranks to test the node.",
+    Reason.SHARED: "Too many ranks are equally slow for faults to explain it.",
+    Reason.FOLLOWS_RANK: "The slowness followed the rank from one node to another.",
+}
+_CHANGES = (Reason.GOT_SLOWER, Reason.GOT_SLOWER_WITH_OTHERS)
+
+
+def as_json(verdict: Verdict) -> str:
+    suspects, workload = ([slow.rank for slow in ranks] for ranks in (verdict.suspects, verdict.workload))
+    return json.dumps({"suspects": suspects, "workload": workload})
+
+
+def as_text(verdict: Verdict, steps: Sequence[Step]) -> str:
+    ranks = {rank for step in steps for rank in step}
+    lines = [f"Read {_count(len(steps), 'step')} of {_count(len(ranks), 'rank')}."]
+    if len(steps) < MIN_STEPS or len(ranks) < 2:
+        return f"{lines[0]} That is too little to judge: it takes {MIN_STEPS} steps of 2 ranks."
+    for group in _groups(verdict.suspects, by_node=True):
+        lines += [f"Suspect {group[0].node}: {_speed(group)}.", f"  {_WHY[group[0].reason]}"]
+    for group in _groups(verdict.workload, by_node=False):
+        lines += [f"The workload: {_speed(group)}.", f"  {_WHY[group[0].reason]}"]
+    if not verdict.suspects:
+        lines.append("No node is suspect." if verdict.workload else "No rank is persistently slower than the others.")
+    return "\n".join(lines)
+
+
+def _groups(ranks: Sequence[SlowRank], by_node: bool) -> Iterator[list[SlowRank]]:
+    groups: dict[tuple[str, Reason], list[SlowRank]] = {}
+    for slow in ranks:
+        groups.setdefault((slow.node if by_node else "", slow.reason), []).append(slow)
+    return iter(groups.values())
+
+
+def _speed(group: list[SlowRank]) -> str:
+    who = f"rank {group[0].rank} runs" if len(group) == 1 else f"ranks {_listed([each.rank for each in group])} run"
+    if all(each.reason in _CHANGES or each.individual < each.relative for each in group):
+        scores, whose = [each.individual for each in group], "its earlier" if len(group) == 1 else "their earlier"
+    else:
+        scores, whose = [each.relative for each in group], "the fastest rank's"
+    lowest, highest = f"{min(scores):.0%}", f"{max(scores):.0%}"
+    return f"{who} at {lowest if lowest == highest else f'{lowest} to {highest}'} of {whose} speed"
+
+
+def _listed(ranks: list[int]) -> str:
+    parts = []
+    for _, pairs in groupby(enumerate(ranks), key=lambda pair: pair[1] - pair[0]):
+        run = [str(rank) for _, rank in pairs]
+        parts += [f"{run[0]} to {run[-1]}"] if len(run) > 2 else run
+    if len(parts) > _MAX_LISTED:
+        return f"{', '.join(parts[:_MAX_LISTED])} and more ({len(ranks)} in all)"
+    return f"{', '.join(parts[:-1])} and {parts[-1]}" if len(parts) > 1 else parts[0]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
