@@ -1,0 +1,1 @@
+"""The straggler judge beside the plain NVRx rule, on seeded synthetic traces."""
