@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rtj.api import names
 from rtj.api.spec import Rule
-from rtj.api.status import IncidentKind, JobStatus
+from rtj.api.status import Cause, IncidentKind, JobStatus
 from rtj.policy.decision import Decision
 from rtj.policy.fault import Fault
 from rtj.policy.situation import Situation
@@ -42,7 +42,8 @@ def settle(situation: Situation, decision: Decision, fault: Fault) -> Defeat | N
     if policy.fail_on_repeated_error and is_repeat and rule is None:
         return Defeat("RepeatedError", f"The job crashed in the same way at step {budget.step} twice. {fault.message}")
 
-    counted = rule.action == "Restart" if rule else fault.kind in (IncidentKind.CRASH, IncidentKind.HANG)
+    is_the_jobs = fault.kind in (IncidentKind.CRASH, IncidentKind.HANG) and fault.cause is not Cause.NODE
+    counted = rule.action == "Restart" if rule else is_the_jobs
     if not counted and fault.kind is not IncidentKind.RESCALE:
         budget.fruitless += 1
         _back_off(situation, decision, fault)

@@ -33,7 +33,7 @@ class Fault:
 
 
 def with_tail(headline: str, log_tail: str) -> str:
-    tail = log_tail.strip()
+    tail = log_tail.rstrip().lstrip("\n")
     if len(tail) > _MAX_TAIL_CHARACTERS:
         cut = tail[-_MAX_TAIL_CHARACTERS:]
         tail = cut.partition("\n")[2] or cut

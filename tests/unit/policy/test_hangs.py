@@ -195,7 +195,7 @@ def test_a_frozen_container_that_the_others_wait_for_is_named_and_replaced():
 
     assert freeze(world, 60, lambda age, rank: {"quiet_seconds": age, "ranks": (RankState(rank, waiting=True),)}) == 20
 
-    assert (world.kinds(), world.status.incidents[0].rank) == (["Hang"], 1)
+    assert (world.kinds(), world.status.incidents[0].rank, world.status.restarts_counted) == (["Hang"], 1, 0)
     assert world.pod(1).uid != frozen.uid
 
 
