@@ -145,9 +145,15 @@ def _learned_limit(situation: Situation, status: JobStatus, spell: _Spell) -> tu
             options.append((spell.stuck, max(_DEADLOCK_SECONDS, _MARGIN_WITH_EVIDENCE * pauses.longest_seconds)))
         elif spell.someone_waits and not 0 < steps < _STEPS_TO_KNOW:  # a loop without steps has run for a minute
             options.append((spell.stuck, max(_IDLE_PEER_SECONDS, _MARGIN_WITH_EVIDENCE * pauses.longest_idle_seconds)))
-    # What "hangs" at the same step again may be a pause that has never been let run to its end.
-    doubt = _MARGIN ** min(budget.hangs_at_this_step(situation, status), 5)
+    doubt = _MARGIN ** min(_repeats(situation, status, spell), 5)
     return min(((waited, limit * doubt) for waited, limit in options), key=lambda option: option[1] - option[0])
+
+
+def _repeats(situation: Situation, status: JobStatus, spell: _Spell) -> int:
+    """A rank that "hangs" at the same step again may be in a pause that has never been let run to its end."""
+    repeats, awaited = budget.hangs_at_this_step(situation, status), {rank.state.rank for rank in spell.awaited}
+    is_another_rank = repeats and awaited and status.incidents[-1].rank not in (None, *awaited)
+    return 0 if is_another_rank else repeats
 
 
 def _is_due(situation: Situation, decision: Decision, waited: float, limit: float) -> bool:

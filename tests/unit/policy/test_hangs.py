@@ -115,6 +115,14 @@ def test_a_hang_at_the_same_step_gets_longer_each_time_and_uses_up_the_retries()
     assert (waits, world.status.conditions[-1].reason) == ([20, 80, 320], "BackoffLimitExceeded")
 
 
+def test_another_rank_that_hangs_at_that_step_gets_no_longer():
+    world = World.training()
+    world.stall(600, culprit=1)
+    world.step(10)
+
+    assert world.stall(600, culprit=2) == 20
+
+
 @pytest.mark.parametrize(
     ("timeout", "pause", "seconds"),
     [
