@@ -20,7 +20,7 @@ COMMANDS = {
 }
 PROXY = {"name": "proxy", "image": WORKSPACE_IMAGE, "command": ["sleep", "infinity"]}
 
-# Each pause is longer than what an idle rank gets in an ordinary step, and the others wait for it throughout.
+# Each pause is longer than what an idle rank gets in an ordinary step. By the export the others have exited.
 FIRST_STEP_EVALUATION_AND_EXPORT = """
 def rest():
     time.sleep(24)

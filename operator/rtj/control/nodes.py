@@ -36,7 +36,6 @@ class Nodes:
         self._signals = signals
         self._on_findings_changed = on_findings_changed
         self._views: defaultdict[str, dict[str, _View]] = defaultdict(dict)
-        self._traits: dict[str, _Traits] = {}
         self._pools: dict[str, frozenset[str]] = {}  # by template hash
         self.nodes = Store(self._read_node, self._node_changed)
         self.events = Store(self._read_event, self._view_changed)
@@ -47,9 +46,13 @@ class Nodes:
         if spec.template_hash not in self._pools:
             if len(self._pools) >= _MAX_POOLS:
                 self._pools.clear()
+            # A node that has come back under its name may be seen before the old one is seen to be gone.
+            newest = {
+                node: view.traits for node, views in self._views.items() for view in views.values() if view.traits
+            }
             self._pools[spec.template_hash] = frozenset(
                 node
-                for node, traits in self._traits.items()
+                for node, traits in newest.items()
                 if traits.devices.issuperset(spec.devices) and admits(spec.template["spec"], node, traits.labels)
             )
         return self._pools[spec.template_hash]
@@ -67,13 +70,8 @@ class Nodes:
 
     def _node_changed(self, before: _View | None, after: _View | None) -> None:
         self._view_changed(before, after)
-        if (view := after or before) and (before and before.traits) != (after and after.traits):
+        if (before and before.traits) != (after and after.traits):
             self._pools.clear()
-            # A node that has come back under its name may be seen before the old one is seen to be gone.
-            traits = [each.traits for each in self._views.get(view.node, {}).values() if each.traits]
-            self._traits.pop(view.node, None)
-            if traits:
-                self._traits[view.node] = traits[-1]
 
     def _view_changed(self, before: _View | None, after: _View | None) -> None:
         if before:

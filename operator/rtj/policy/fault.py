@@ -31,6 +31,10 @@ class Fault:
     victim: bool = False
     certain: bool = True  # otherwise a better explanation may be on its way
 
+    @property
+    def headline(self) -> str:
+        return self.message.partition("\n")[0]
+
 
 def with_tail(headline: str, log_tail: str) -> str:
     tail = log_tail.rstrip().lstrip("\n")

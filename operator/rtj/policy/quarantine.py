@@ -14,7 +14,7 @@ def strike(situation: Situation, decision: Decision, fault: Fault) -> None:
     status, settings, now = decision.status, situation.settings, situation.now
     if fault.blame is Blame.NONE or fault.node is None:
         return
-    new = Strike(node=fault.node, time=now, reason=fault.message.partition("\n")[0][:_MAX_REASON_CHARACTERS])
+    new = Strike(node=fault.node, time=now, reason=fault.headline[:_MAX_REASON_CHARACTERS])
     status.strikes.append(new)
     count = _count(situation, status, fault.node)
     if fault.blame is Blame.PROVEN or count >= settings.quarantine_strikes:

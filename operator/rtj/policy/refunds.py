@@ -23,8 +23,7 @@ def refund(situation: Situation, decision: Decision, fault: Fault) -> None:
     if last.counted and (had_no_culprit or (same_node and explains and (is_recent or status.recovery))):
         last.counted = False
         status.restarts_counted -= 1
-        headline = fault.message.partition("\n")[0]
-        decision.tell("RestartRefunded", f"The last restart was not the job's fault after all. {headline}")
+        decision.tell("RestartRefunded", f"The last restart was not the job's fault after all. {fault.headline}")
 
 
 def refund_for_late_signs(situation: Situation, decision: Decision) -> None:
