@@ -41,6 +41,8 @@ def endure(sandbox: Sandbox, way: Way, script: str, kinds: Sequence[str], seed: 
             try:
                 _inflict(run, way, kind, victim, index=2 * PODS + turn)
                 _sleep_until(end - (0 if kind == "slow" else _HEAL_SECONDS))
+                if kind == "slow":
+                    faults[-1] = faults[-1]._replace(slow_until=run.last_step_on(victim.node))
                 if run.step_log()[-1].end < time.time() - _STALL_SECONDS and not isinstance(way, Rtj):
                     rescues.append(kind)  # or this fault would be charged to all that follow
                     way.recreate(run, "--force")

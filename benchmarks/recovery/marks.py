@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 PODS = 3
 
@@ -27,6 +28,7 @@ def end_step(step: int, resumed: int, share: float = 1.0) -> None:
     if _rank() == "0":
         with open("steps", "a") as steps:
             steps.write(f"{step + 1} {time.time()} {share}\n")
+    Path(f"stepped-on-{os.environ['NODE']}").touch()
     if step == resumed:
         mark("stepped")
     if step == resumed + 30:

@@ -74,6 +74,9 @@ class Run:
         """Rank 0's."""
         return [Step(int(step), float(end), float(share)) for step, end, share in map(str.split, self.lines("steps"))]
 
+    def last_step_on(self, node: str) -> float:
+        return (self.folder / f"stepped-on-{node}").stat().st_mtime
+
     def steps_done(self) -> int:
         return len(self.lines("steps"))
 

@@ -3,7 +3,6 @@
 After the model's arguments comes `plain` or `rtj`. Each rank logs the time and its CPU seconds after each step.
 """
 
-import ctypes
 import os
 import sys
 import time
@@ -11,11 +10,6 @@ import time
 import torch.distributed as dist
 import work
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
-
-# Left to itself, malloc gives memory back by the luck of a process's heap, and the page faults outweigh rtj's cost.
-ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 1 << 30)
-ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 32 << 20)
 core = max(os.sched_getaffinity(0))
 for thread in os.listdir("/proc/self/task"):
     os.sched_setaffinity(int(thread), {core})
