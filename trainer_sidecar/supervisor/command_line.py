@@ -7,7 +7,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-_TORCHRUN_MODULES = ("torch.distributed.run", "torch.distributed.launch")
+TORCHRUN_MODULE = "torch.distributed.run"
+_TORCHRUN_MODULES = (TORCHRUN_MODULE, "torch.distributed.launch")
 _LAUNCHER_MODULES = (*_TORCHRUN_MODULES, "accelerate.commands.launch", "accelerate.commands.accelerate_cli")
 
 

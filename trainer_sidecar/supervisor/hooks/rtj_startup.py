@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import sys
 from types import ModuleType
 
 from trainer_sidecar.protocol import places
 from trainer_sidecar.timing.imports import AfterImport
 
 _LAUNCHER_MODULE = "torch.distributed.launcher.api"
+_TORCHRUN_NAMES = ("torchrun", "torch.distributed.run")
 
 
 def run() -> None:
@@ -17,6 +19,14 @@ def run() -> None:
         AfterImport(_LAUNCHER_MODULE, _take_over_torchrun)
     if places.PULSE_ENV in os.environ:
         AfterImport("torch", _watch_torch)
+
+
+def hand_off_if_torchrun() -> None:
+    """Call this last: it may not return."""
+    if places.HANDOFF_ENV in os.environ and any(word.endswith(_TORCHRUN_NAMES) for word in sys.orig_argv):
+        from trainer_sidecar.supervisor.hooks.rtj_torchrun import take_over_early
+
+        take_over_early()
 
 
 def report_signals() -> None:

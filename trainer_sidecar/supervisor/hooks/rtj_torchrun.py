@@ -1,4 +1,4 @@
-"""Inside torchrun: hands the call, already parsed by torch, to the supervisor."""
+"""Inside torchrun: hands the call to the supervisor."""
 
 from __future__ import annotations
 
@@ -8,11 +8,33 @@ import sys
 from typing import Any
 
 from trainer_sidecar.protocol import places
-from trainer_sidecar.supervisor import messages
-from trainer_sidecar.vitals.probe import probe
+from trainer_sidecar.reading import read_at_most
+from trainer_sidecar.supervisor import messages, torchrun_options
+from trainer_sidecar.supervisor.command_line import TORCHRUN_MODULE, is_torchrun, parse_python
+
+_NOT_RUN = "rtj: this call of torchrun was not run: a pod runs one at a time"
+_SCRIPT_BYTES = 1 << 16
+
+
+def take_over_early() -> None:
+    """Hand over a common call before torch is imported, and end the process. Return for any other."""
+    call = parse_python(sys.orig_argv)
+    if call is None or not is_torchrun(sys.orig_argv):
+        return
+    if not (call.target == TORCHRUN_MODULE if call.is_module else _is_entry_point(call.target)):
+        return
+    if launch := torchrun_options.read_call(call.arguments, os.environ):
+        argv = (os.environ.get("PYTHON_EXEC", sys.executable), *launch.python_arguments)
+        has_run = _hand_off(argv, launch.nproc, role="default")
+        if not has_run:
+            print(_NOT_RUN, file=sys.stderr, flush=True)
+        os._exit(int(not has_run))  # Python is still starting, and would take SystemExit for a crash
 
 
 def take_over(launcher_api: Any) -> None:
+    """Hand over the call once torch has parsed it."""
+    from trainer_sidecar.vitals.probe import probe
+
     original = launcher_api.launch_agent
 
     def launch_agent(config: Any, entrypoint: Any, args: list[Any], *more: Any, **options: Any) -> Any:
@@ -20,21 +42,27 @@ def take_over(launcher_api: Any) -> None:
             entrypoint = sys.executable
         if not isinstance(entrypoint, str):  # a function can't be run by another process
             return original(config, entrypoint, args, *more, **options)
-        argv = (entrypoint, *map(str, args))
-        _hand_off(
-            messages.Handoff(argv, dict(os.environ), os.getcwd(), config.nproc_per_node, config.role, sys.executable)
-        )
+        probe.close()  # this process is no rank after all
+        if not _hand_off((entrypoint, *map(str, args)), config.nproc_per_node, config.role):
+            sys.exit(_NOT_RUN)
         return dict.fromkeys(range(config.nproc_per_node))
 
     launcher_api.launch_agent = launch_agent
 
 
-def _hand_off(call: messages.Handoff) -> None:
-    probe.close()  # this process is no rank after all
+def _is_entry_point(path: str) -> bool:
+    try:
+        return torchrun_options.is_entry_point(read_at_most(path, _SCRIPT_BYTES).decode(errors="replace"))
+    except OSError:
+        return False
+
+
+def _hand_off(argv: tuple[str, ...], nproc: int, role: str) -> bool:
+    """Block until training has finished, and say whether it has."""
+    call = messages.Handoff(argv, dict(os.environ), os.getcwd(), nproc, role, sys.executable)
     sys.stdout.flush()
     sys.stderr.flush()
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(os.environ[places.SUPERVISOR_SOCKET_ENV])
         messages.send(connection, call, fds=[1, 2])
-        if not connection.recv(4096):
-            sys.exit("rtj: this call of torchrun was not run: a pod runs one at a time")
+        return bool(connection.recv(4096))
