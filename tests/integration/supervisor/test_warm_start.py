@@ -72,6 +72,13 @@ def hook(*_, log=open("unfinished", "w")):
 torch.nn.modules.module.register_module_forward_hook(hook)
 torch.nn.Identity()(0)
 """,
+    "in a module of its own that outlives the script": """
+import ctypes, gzip, sys, torch
+kept = torch.kept = sys.modules["kept"] = type(sys)("kept")
+kept.packed = gzip.open("kept.gz", "wb")
+kept.packed.write(b"whole")
+ctypes.CDLL(None).puts(b"from native code")
+""",
 }
 
 
@@ -86,8 +93,22 @@ def test_a_rank_that_fails_finalizes_what_its_script_left_open(start_pod, folder
         assert [failure.exit_code for failure in pod.train(attempt).failures] == [7]
 
     assert gzip.decompress((folder / "out.gz").read_bytes()) == b"whole"
+    assert gzip.decompress((folder / "kept.gz").read_bytes()) == b"whole"
+    assert "from native code" in pod.log
     assert (folder / "finished").exists()
     assert (folder / "unfinished").read_text() == "whole"
+
+
+def test_a_rank_that_fails_ends_with_the_code_that_python_would_give(start_pod, folder):
+    (folder / "train.py").touch()
+    pod = start_pod("python", "train.py")
+    pod.wait_until_ready()
+
+    for attempt, (argument, code) in enumerate([("'no data'", 1), (-1, 255), (True, 1), (259, 3)], start=1):
+        (folder / "train.py").write_text(f"raise SystemExit({argument})")
+        assert [failure.exit_code for failure in pod.train(attempt).failures] == [code]
+
+    assert "no data" in pod.log
 
 
 def test_a_traceback_has_only_the_scripts_own_frames(start_pod, folder):

@@ -78,10 +78,10 @@ def _run(call: PythonCall, ending: Ending) -> None:
             exec(code, main)
     except SystemExit as stop:
         if stop.code:
-            ending.hurry()
+            ending.hurry(stop.code % 256 if isinstance(stop.code, int) else 1)
         raise
     except Exception as error:
-        ending.hurry()
+        ending.hurry(1)
         frames = _without_our_frames(error.__traceback__)
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         sys.exit(1)

@@ -15,6 +15,7 @@ import os
 import stat
 import sys
 import weakref
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -22,33 +23,55 @@ _BUFFERING = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
 class Ending:
-    """Make it in the fork server, once the libraries are loaded and before the collector is frozen."""
+    """Make it in the fork server, once the libraries are loaded."""
 
     def __init__(self) -> None:
-        self._preloaded = [dict(vars(module)) for module in sys.modules.values() if type(module) is ModuleType]
+        self._preloaded = dict(sys.modules)
+        self._border = ModuleType("rtj_border")
         self._unregistering_operators = [
             each
-            for each in gc.get_objects()
-            if type(each) is weakref.finalize and (call := each.peek()) and _module_of(call[1]) == "torch.library"
+            for each in list(getattr(weakref.finalize, "_registry", ()))  # a search of all objects takes 0.2 s
+            if (call := each.peek()) and _module_of(call[1]) == "torch.library"
         ]
 
     def prepare(self) -> None:
         """Call this before the script runs, so that the script's own exit handlers come first."""
         atexit.register(_flush_files)
+        # Python empties modules from the newest to the oldest, so at this one it is done with the script's.
+        sys.modules[self._border.__name__] = self._border
         _renew_main()
 
-    def hurry(self) -> None:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._preloaded))  # so they are never freed
+    def hurry(self, code: int) -> None:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # so that no library is freed
         for finalizer in self._unregistering_operators:
             finalizer.detach()
-        _skip_native_destructors()
+        vars(self._border)["exit"] = _ExitWhenFreed(code)
+
+
+class _ExitWhenFreed:
+    def __init__(self, code: int) -> None:
+        self._steps = gc.collect, partial(ctypes.CDLL(None).fflush, None), partial(os._exit, code)
+        self._streams = sys.__stdout__, sys.__stderr__
+
+    def __del__(self) -> None:
+        collect, flush_native_streams, leave = self._steps
+        try:
+            collect()
+            flush_native_streams()
+            for stream in self._streams:
+                if stream and not stream.closed:
+                    stream.flush()
+        finally:
+            leave()
 
 
 def _renew_main() -> None:
     """The server's own is frozen, so the collector could not finalize the script's globals in their order."""
     frozen, main = sys.modules["__main__"], ModuleType("__main__")
     vars(main).update(vars(frozen))
-    sys.modules.update({name: main for name, module in sys.modules.items() if module is frozen})
+    for name in [name for name, module in sys.modules.items() if module is frozen]:
+        del sys.modules[name]  # so that it is among the newest
+        sys.modules[name] = main
 
 
 def _module_of(function: object) -> object:
@@ -62,10 +85,3 @@ def _flush_files() -> None:
         with contextlib.suppress(Exception):
             if file.writable() and stat.S_ISREG(os.fstat(file.fileno()).st_mode):  # a pipe might block
                 file.flush()
-
-
-def _skip_native_destructors() -> None:
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "on_exit"):  # glibc's; such handlers run last to first, and get the exit code
-        libc.on_exit(libc._exit, None)
-        libc["__cxa_atexit"](libc.fflush, None, None)
