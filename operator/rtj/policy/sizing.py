@@ -55,7 +55,7 @@ def reason_to_rescale(situation: Situation, decision: Decision, roster: Members)
         status.staffing.enough_since = None
         return None
     more = lineups.counting_on(situation, status, roster, lambda pod: _is_coming(situation, pod))
-    seconds = max(_probation_seconds(situation, status), _GATHER_SECONDS if len(more) > size else 0.0)
+    seconds = max(_probation_seconds(situation, status, size), _GATHER_SECONDS if len(more) > size else 0.0)
     if not _has_waited(situation, decision, seconds):
         return None
     status.staffing.enough_since = None
@@ -115,7 +115,7 @@ def _can_pause(situation: Situation, status: JobStatus, live: CurrentAttempt) ->
     return status.recovery is None and len(runs) == live.size and not (is_finishing or would_lose_steps)
 
 
-def _probation_seconds(situation: Situation, status: JobStatus) -> float:
+def _probation_seconds(situation: Situation, status: JobStatus, size: int) -> float:
     """Return how long new pods must stay warm: three times longer for each recent growth that was in vain."""
     recent = [each for each in status.incidents if each.replicas and situation.now < each.time + _FLAP_MEMORY_SECONDS]
     flaps = sum(
@@ -123,6 +123,8 @@ def _probation_seconds(situation: Situation, status: JobStatus) -> float:
         for index, (growth, loss) in enumerate(pairwise(recent))
         if growth.kind is IncidentKind.RESCALE and loss.kind is not IncidentKind.RESCALE
     )
+    if not flaps and size == situation.job.spec.replicas:
+        return 0.0  # no further pod can join them
     return min(_LONGEST_PROBATION_SECONDS, _FIRST_PROBATION_SECONDS * 3.0**flaps)
 
 

@@ -157,6 +157,14 @@ def test_growing_waits_for_warm_pods_and_takes_those_on_their_way_in_one_restart
     assert (world.status.attempt, world.status.replicas) == (3, 4)
 
 
+def test_a_job_that_can_be_whole_again_grows_at_once():
+    world = shrunk_to_two()
+
+    world.warm_up()
+
+    assert world.told_to_stop() == [True] * 2
+
+
 def test_growing_waits_out_a_long_evaluation_unless_a_notice_comes():
     world = shrunk_to_two()
     world.can_save()
