@@ -1,16 +1,20 @@
 """The sandbox that a benchmark runs on."""
 
+import compileall
 import contextlib
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+import trainer_sidecar
 from rtj.sandbox import Sandbox
 
 
 @contextlib.contextmanager
 def given_or_temporary(folder: str | None, **settings: Any) -> Iterator[Sandbox]:
     """The one that runs in `folder` is left running. Without a folder, `settings` are for `Sandbox.up`."""
+    compileall.compile_dir(Path(trainer_sidecar.__file__).parent, quiet=1)  # as pip has done for the peers
     if folder:
         yield Sandbox(folder)
         return

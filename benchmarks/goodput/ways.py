@@ -19,7 +19,7 @@ from benchmarks.recovery.ways import (
 from rtj.sandbox import Sandbox
 
 CHART_VALUES = ["handoverSeconds=25"]  # of a notice of 30 s
-_HANG_SECONDS = 3
+_HANG_SECONDS = 1.5  # six steps
 _PEERS = f"2s {_HANG_SECONDS}"  # Young's interval for a pause of 30 ms and a fault a minute, and gloo's timeout
 _OURS = "auto 1800"  # the defaults of both
 _STOP_SECONDS = 3  # for a rank that gets SIGTERM: enough for a save, and no long wait for one that hangs

@@ -7,6 +7,7 @@ import contextlib
 import faulthandler
 import gc
 import linecache
+import math
 import os
 import signal
 import sys
@@ -22,13 +23,16 @@ from trainer_sidecar.vitals.recorder import Recorder, live_groups
 from trainer_sidecar.vitals.sheet import DETAILS_SUFFIX, DUMP_SIGNAL, DUMP_SUFFIX, Details, Sheet, Standing
 
 _PERIOD_SECONDS = 0.5
-_DETAIL_AFTER_SECONDS = 1.5
+_SHORTEST_PERIOD_SECONDS = 0.1
+_PERIODS_TO_DETAIL = 3
+_PERIODS_IN_A_TIMEOUT = 6  # at least, so that the details are there when it runs out
 _LEAVE_SECONDS = 2.0
 _LEFT_TO_THE_SCRIPT = signal.valid_signals() - {DUMP_SIGNAL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT}
 
 
 class Sampler:
-    def __init__(self, path: str, sheet: Sheet, compiled: Compiled) -> None:
+    def __init__(self, path: str, sheet: Sheet, compiled: Compiled, hang_seconds: float = math.inf) -> None:
+        self._period = min(_PERIOD_SECONDS, max(_SHORTEST_PERIOD_SECONDS, hang_seconds / _PERIODS_IN_A_TIMEOUT))
         self._path = path
         self._sheet = sheet
         self._compiled = compiled
@@ -69,7 +73,7 @@ class Sampler:
             signal.pthread_sigmask(signal.SIG_SETMASK, _LEFT_TO_THE_SCRIPT)
             self._sheet.sampler_tid = _thread.get_native_id()
             self._sheet.sampled_at = time.monotonic()
-            while not self._goes_on.acquire(timeout=_PERIOD_SECONDS):
+            while not self._goes_on.acquire(timeout=self._period):
                 with contextlib.suppress(Exception):
                     self._sample(time.monotonic())
         finally:
@@ -90,7 +94,7 @@ class Sampler:
             sheet.advances += 1
             sheet.advanced_at = before if was_skipped else now
         sheet.device_waits = self._recorder.device_waits
-        if now - max(sheet.beat_at, sheet.born_at) >= _DETAIL_AFTER_SECONDS:
+        if now - max(sheet.beat_at, sheet.born_at) >= _PERIODS_TO_DETAIL * self._period:
             waiting, sequences = self._recorder.describe(now)
             frames = _frames_of(int(sheet.main_thread))
             waiting |= stacks.is_waiting(frames, has_peers)

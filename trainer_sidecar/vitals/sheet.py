@@ -64,6 +64,11 @@ class Sheet:
     def beat_at(self) -> float:
         return max(self.stepped_at, self.advanced_at)
 
+    @property
+    def is_detailed(self) -> bool:
+        """Whether the details are of the present quiet spell."""
+        return self.detailed_at > self.beat_at
+
 
 @dataclass(frozen=True)
 class Details:

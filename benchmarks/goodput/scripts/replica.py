@@ -51,6 +51,7 @@ for (tokens,) in work.for_ever(loader):
     work.learn(model, committing, tokens)
     if (step := manager.current_step()) > before:
         resumed = step - 1 if resumed is None else resumed
-        signal.alarm(_TIMEOUT.seconds)  # torchft trains on without a replica that hangs, but would never restart it
+        # torchft trains on without a replica that hangs, but would never restart it.
+        signal.setitimer(signal.ITIMER_REAL, _TIMEOUT.total_seconds())
         end_step(step - 1, resumed, min(1.0, manager.num_participants() / PODS))
-        signal.alarm(0)
+        signal.setitimer(signal.ITIMER_REAL, 0)

@@ -10,6 +10,8 @@ from trainer_sidecar.protocol.wire import encode
 
 # Silence is counted in ticks, so that a stall of the operator itself does not pass for it.
 TICK_SECONDS = 0.5
+_TICKS_TO_SILENCE = 6
+_FEWEST_TICKS_TO_SILENCE = 3  # a report is due in two, and a ping needs one
 
 
 class Connection:
@@ -21,6 +23,7 @@ class Connection:
         self._changed = asyncio.Event()
         self._unsent = self._ping_wanted = self._hanging_up = False
         self.quiet_ticks = 0
+        self.ticks_to_silence = _TICKS_TO_SILENCE
         self.has_reported = False
         self.sender = asyncio.create_task(self._send())
 
@@ -30,8 +33,14 @@ class Connection:
             self._changed.set()
 
     def note_life(self) -> None:
-        """A sidecar that is told to report less often may be quiet for as much longer."""
-        self.quiet_ticks = -round((self._orders.report_every - 1) / TICK_SECONDS) if self._orders else 0
+        """A sidecar that is told to report less often may be quiet for as much longer.
+
+        A job with a short timeout must know by then whether a pod has gone.
+        """
+        every, timeout = (self._orders.report_every, self._orders.hang_seconds) if self._orders else (1, 0.0)
+        self.quiet_ticks = -round((every - 1) / TICK_SECONDS)
+        wanted = int(timeout / TICK_SECONDS) if timeout else _TICKS_TO_SILENCE
+        self.ticks_to_silence = min(_TICKS_TO_SILENCE, max(_FEWEST_TICKS_TO_SILENCE, wanted))
 
     def ping(self) -> None:
         self._ping_wanted = True

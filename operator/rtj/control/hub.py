@@ -32,8 +32,6 @@ from trainer_sidecar.protocol.wire import MAX_MESSAGE_BYTES, ProtocolError, deco
 
 log = logging.getLogger(__name__)
 
-_TICKS_TO_PING = 3
-_TICKS_TO_SILENCE = 6
 _TICKS_TO_CUT = 30
 _REVIEWS_AT_ONCE = 64
 _WARNINGS_PER_REPORT = 32
@@ -87,14 +85,17 @@ class Hub:
         """A node that loses power closes no connection."""
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            for uid, connection in self._connections.items():
-                connection.quiet_ticks += 1
-                if connection.quiet_ticks == _TICKS_TO_PING:
-                    connection.ping()
-                elif connection.quiet_ticks == _TICKS_TO_SILENCE and (pod := self._cache.pod(uid)):
-                    self._note_silence(pod)
-                elif connection.quiet_ticks == _TICKS_TO_CUT:
-                    connection.cut()
+            self.tick()
+
+    def tick(self) -> None:
+        for uid, connection in self._connections.items():
+            connection.quiet_ticks += 1
+            if connection.quiet_ticks == (connection.ticks_to_silence + 1) // 2:
+                connection.ping()
+            elif connection.quiet_ticks == connection.ticks_to_silence and (pod := self._cache.pod(uid)):
+                self._note_silence(pod)
+            elif connection.quiet_ticks == _TICKS_TO_CUT:
+                connection.cut()
 
     async def serve(self, request: web.Request) -> web.WebSocketResponse:
         if self._opened_at is None:

@@ -101,6 +101,27 @@ def test_a_pod_speaks_and_hears_for_itself_alone():
     asyncio.run(scenario())
 
 
+@pytest.mark.parametrize(("timeout", "every", "ticks"), [(0, 1, 6), (60, 1, 6), (2, 1, 4), (0.1, 1, 3), (2, 5, 12)])
+def test_a_pod_is_pinged_and_then_silent_by_the_time_that_its_jobs_timeout_runs_out(timeout, every, ticks):
+    async def scenario():
+        async with serving() as (operator, dial):
+            link = await dial("ours")
+            await say(link, Report())
+            operator.hub.send({"ours": Orders("gpt", 0, 1, hang_seconds=timeout, report_every=every)})
+            await link.receive_bytes()
+            await say(link, Report())
+
+            def is_silent_after_a_tick():
+                operator.hub.tick()
+                return operator.hub.links_of([operator.cache.pod("ours")])["ours"].lost_at is not None
+
+            assert [is_silent_after_a_tick() for _ in range(ticks - 1)] == [False] * (ticks - 1)
+            assert (await link.receive()).type is aiohttp.WSMsgType.PING
+            assert is_silent_after_a_tick()
+
+    asyncio.run(scenario())
+
+
 def test_a_standby_takes_no_link_and_a_deposed_leader_gives_no_order():
     async def scenario():
         async with serving(is_open=False) as (operator, dial):

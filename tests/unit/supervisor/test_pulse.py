@@ -211,6 +211,16 @@ def test_a_pulse_is_overdue_at_the_moment_that_the_timeout_runs_out(stepped, tim
     assert min(later.quiet_seconds - earlier.quiet_seconds for earlier, later in pairwise(pulses)) > 0.39
 
 
+@pytest.mark.parametrize(("has_said", "seconds"), [(True, 1.5), (False, 3.5)])
+def test_a_short_timeout_brings_the_ranks_states_as_soon_as_they_have_said_where_they_are(stepped, has_said, seconds):
+    watcher, clock, sheet = stepped
+    sheet.detailed_at = clock.now + 0.75 * has_said
+
+    pulses = pulses_as_the_supervisor_asks(watcher, clock, 1.5)
+
+    assert next(pulse.quiet_seconds for pulse in pulses if pulse.ranks) == seconds
+
+
 @pytest.mark.parametrize(("timeout", "phase"), [(0, Phase.STEPPING), (3, Phase.SAVING)])
 def test_no_pulse_is_overdue_without_a_timeout_or_outside_the_loop(stepped, timeout, phase):
     watcher, clock, sheet = stepped

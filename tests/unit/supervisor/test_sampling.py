@@ -1,5 +1,6 @@
 """What a rank finds out about itself, as far as that can be tested without torch."""
 
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -68,6 +69,20 @@ def test_the_recorder_is_left_alone_while_steps_come_and_that_delays_no_timeout(
     assert sheet.beat_at == 1.0
     sample(2.0)
     assert sheet.beat_at == 2.0
+
+
+@pytest.mark.parametrize(("timeout", "seconds"), [(math.inf, 1.5), (60, 1.5), (1.5, 0.75)])
+def test_a_quiet_rank_says_where_it_is_well_before_its_timeout(tmp_path, monkeypatch, timeout, seconds):
+    monkeypatch.setattr(sampler.Sampler, "_listen_for_dumps", lambda _: None)
+    sheet = Sheet(Standing.TRAINS)
+    thread = sampler.Sampler(str(tmp_path / "sheet"), sheet, optimizers.Compiled(), timeout)
+    thread.stop()
+    sheet.stepped_at, sheet.sampled_at, sheet.detailed_at = 100.0, 100.0, 0.0
+
+    thread._sample(100 + seconds - 0.01)
+    assert not sheet.is_detailed
+    thread._sample(100 + seconds)
+    assert sheet.is_detailed
 
 
 def test_the_replay_of_a_graph_is_a_beat():

@@ -139,7 +139,9 @@ class Monitor:
         lives = self._check_lives()
         activity, steps = roster.activity_of(members), roster.steps_of(members)
         self._note_beats(now, elapsed, activity, steps)
-        is_quiet = rhythm.quiet >= _MEASURE_AFTER_SECONDS
+        limit = hang_seconds if hang_seconds and activity == Activity.STEPPING else math.inf
+        is_overdue = round(rhythm.quiet, 1) >= limit
+        is_quiet = is_overdue or rhythm.quiet >= _MEASURE_AFTER_SECONDS
         processes = process_tree.scan() if is_quiet else []
         ranks = self._find_ranks(lives, processes, elapsed)
         is_stopped = any(rank.watch.stopped_seconds for rank in ranks.values())
@@ -152,8 +154,10 @@ class Monitor:
         if activity != Activity.SAVING:
             idle = max((state.idle_seconds for state in states if not state.waiting), default=0.0)
             rhythm.note_idle(min(idle, now - max((member.sheet.saved_at for member in members), default=0.0)))
-        limit = hang_seconds if hang_seconds and activity == Activity.STEPPING else math.inf
         self._look_at = now + rhythm.seconds_to_look(limit)
+        # A rank that has yet to say where it is would pass for the one that the others wait for.
+        have_said = all(rank.member and rank.member.sheet.is_detailed for rank in ranks.values())
+        tells = is_stopped or (is_overdue and have_said) or round(rhythm.quiet, 1) >= _TELL_AFTER_SECONDS
         return Pulse(
             activity=activity,
             steps=steps if self._steps_at_failure is None else self._steps_at_failure,
@@ -162,8 +166,8 @@ class Monitor:
             pauses=rhythm.pauses,
             longest_quiet_seconds=round(rhythm.longest_quiet, 1),
             longest_idle_seconds=round(rhythm.longest_idle, 1),
-            ranks=shortlist(states) if is_stopped or round(rhythm.quiet, 1) >= _TELL_AFTER_SECONDS else (),
-            overdue=round(rhythm.quiet, 1) >= limit,
+            ranks=shortlist(states) if tells else (),
+            overdue=is_overdue,
         )
 
     def _read_sheets(self) -> None:

@@ -76,7 +76,7 @@ class Watch:
 
     def _details(self, member: Member, now: float) -> Details:
         sheet, last = member.sheet, Details(waiting=bool(member.sheet.device_waits))
-        if sheet.detailed_at > sheet.beat_at:
+        if sheet.is_detailed:
             with contextlib.suppress(OSError, ProtocolError):
                 last = decode(read_at_most(member.path + DETAILS_SUFFIX, MAX_MESSAGE_BYTES), Details)
             if now - sheet.detailed_at < _FRESH_SECONDS:
