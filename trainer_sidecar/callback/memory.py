@@ -34,7 +34,7 @@ class Memory:
         if self._taken:  # the cost of the last one is known by now
             self._ask_for_pace(pace)
         if step % pace == 0:
-            with probe.saving():
+            with probe.saving(is_snapshot=True):
                 self._keeper.take(epoch, step, self._seconds / self._steps, progress)
             self._taken, self._steps, self._seconds = self._taken + 1, 0, 0.0
 

@@ -45,7 +45,7 @@ class Timer:
         self._stretch = Stretch(DATA)
         self._named: tuple[int, ...] = ()
         self._waits = self._asides = self._backwards = 0
-        self._is_in_gap = True
+        self._is_in_gap = self._aside_disturbs = True
         self.is_updating = self.follows_backward = self._follows_evaluation = False
         self._put_off: int | None = None
 
@@ -195,11 +195,12 @@ class Timer:
         self._waits -= 1
         self._mark()
 
-    def begin_aside(self) -> bool:
+    def begin_aside(self, disturbs: bool = True) -> bool:
         if self._thread not in (0, get_ident()):
             return False
         self._asides += 1
         if self._asides == 1:
+            self._aside_disturbs = disturbs
             self.listen(False)
             self._mark()
         return True
@@ -269,7 +270,7 @@ class Timer:
         except Exception as error:
             self.give_up(error)
             return
-        if self._asides:
+        if self._asides and self._aside_disturbs:
             timeline.is_disturbed = True
         timeline.stretches.append(_ASIDE if self._asides else _WAITING if self._waits else self._stretch)
         timeline.named.append(self._named)

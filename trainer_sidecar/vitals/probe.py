@@ -104,9 +104,10 @@ class Probe:
             self._profiler.end_step(number)
 
     @contextlib.contextmanager
-    def saving(self) -> Iterator[None]:
+    def saving(self, is_snapshot: bool = False) -> Iterator[None]:
+        """A step with a snapshot still counts for the rank's speed, since every step may have one."""
         before, self._sheet.phase = self._sheet.phase, Phase.SAVING
-        is_aside = timer.begin_aside()
+        is_aside = timer.begin_aside(disturbs=not is_snapshot)
         try:
             yield
         finally:

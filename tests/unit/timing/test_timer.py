@@ -74,6 +74,15 @@ def test_saves_and_evaluation_with_its_loading_are_no_part_of_the_step(rig):
     assert [(step.is_disturbed, step.seconds) for step in rig.reader.new_steps()] == [(True, 31), (False, 15)]
 
 
+def test_a_snapshot_is_no_part_of_its_step_and_does_not_spoil_it(rig):
+    rig.timer.begin_aside(disturbs=False)
+    rig.idle(100)
+    rig.timer.end_aside()
+    rig.step()
+    rig.step()
+    assert [(step.is_disturbed, step.seconds) for step in rig.reader.new_steps()] == [(False, 15), (False, 15)]
+
+
 def test_a_named_section_overlaps_the_others_and_may_span_steps(rig):
     rig.step()
     place = rig.timer.begin_section("mine")
