@@ -69,7 +69,7 @@ _TUNED = {
     "elasticPolicy": {"minReplicas": PODS - 1},
     "checkpoint": {"snapshots": {"overhead": 0.025}},  # every step or two, for a fault a minute
     "hangs": {"timeout": f"{_HANG_SECONDS}s"},
-    "stragglers": {"reportInterval": "2s", "individualThreshold": 0.8},
+    "stragglers": {"reportInterval": "1s"},
 }
 _RESERVE = f"--nnodes={PODS}:{PODS + 1} --monitor-interval=0.1 --ft-restart-policy=min-healthy {RESTARTING}"
 _QUICK = f"--shutdown-timeout={_STOP_SECONDS}"

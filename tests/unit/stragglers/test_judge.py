@@ -76,6 +76,22 @@ def test_the_section_is_named(section, factor):
     assert [(slow.rank, slow.node, slow.section) for slow in job.verdict.suspects] == [(5, "node-5", section)]
 
 
+@pytest.mark.parametrize(("has_whole", "named"), [(True, [(1, "backward", Reason.GOT_SLOWER)]), (False, [])])
+def test_a_slow_node_shows_in_the_whole_step_while_its_sections_are_too_noisy(has_whole, named):
+    judge, chance = Judge(Thresholds()), random.Random(0)
+
+    def report(rank, is_slow):
+        forward = 0.12 if is_slow else chance.uniform(0.02, 0.18)
+        seconds = {"forward": forward, "backward": (0.4 if is_slow else 0.2) - forward}
+        return Report(f"node-{rank}", 5, seconds, whole_seconds=sum(seconds.values()) if has_whole else None)
+
+    for slow_rank in [None] * 20 + [1] * 2:
+        assert judge.verdict().suspects == ()
+        judge.observe({rank: report(rank, rank == slow_rank) for rank in range(3)})
+
+    assert [(slow.rank, slow.section, slow.reason) for slow in judge.verdict().suspects] == named
+
+
 def test_a_section_too_short_to_matter_is_ignored():
     assert Job(sections=SECTIONS).run(6, {5: 4}, "data") == {}
 

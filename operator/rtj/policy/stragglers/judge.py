@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median, median_low
 
 from rtj.policy.stragglers.causes import Pattern
@@ -33,6 +33,8 @@ class Report:
     """The median compute time of each section, without the waits for other ranks."""
     total_seconds: float | None = None
     """For sections that overlap."""
+    whole_seconds: float | None = None
+    """The median of the steps' whole compute time, which is steadier than any section's."""
 
 
 class Judge:
@@ -41,12 +43,14 @@ class Judge:
     def __init__(self, thresholds: Thresholds) -> None:
         self._thresholds = thresholds
         self._sections: dict[str, SectionHistory] = {}
+        self._whole = SectionHistory(self._margin)
+        self._newest: Mapping[int, Report] = {}
         self._totals: dict[int, float] = {}
         self._reports = 0
 
     def set_thresholds(self, thresholds: Thresholds) -> None:
         self._thresholds = thresholds
-        for section in self._sections.values():
+        for section in (*self._sections.values(), self._whole):
             section.margin = self._margin
 
     def observe(self, reports: Mapping[int, Report]) -> None:
@@ -60,7 +64,7 @@ class Judge:
             return
         self._reports += 1
         self._totals |= {rank: each.total_seconds or sum(each.seconds.values()) for rank, each in reports.items()}
-        for section in self._sections.values():
+        for section in (*self._sections.values(), self._whole):
             section.forget_before(self._reports - WINDOW_REPORTS)
         self._sections = {name: section for name, section in self._sections.items() if section.ranks}
         for name, by_rank in timings.items():
@@ -68,6 +72,10 @@ class Judge:
                 self._sections[name] = SectionHistory(self._margin)
             if name in self._sections:
                 self._sections[name].add(self._reports, by_rank)
+        self._newest = reports
+        wholes = {rank: (each.node, each.steps, each.whole_seconds or 0.0) for rank, each in reports.items()}
+        if all(0 < seconds < math.inf for _, _, seconds in wholes.values()):
+            self._whole.add(self._reports, wholes)
 
     def verdict(self) -> Verdict:
         """Each slow rank is named once: as a suspect if any section says so, and for the section that costs most."""
@@ -75,10 +83,14 @@ class Judge:
             slow
             for name, section in self._sections.items()
             for slow in _Hearing(name, section, self._thresholds).slow_ranks()
-            if self._matters(slow)
+            if self._matters(slow, section)
         ]
         found.sort(key=lambda slow: (slow.rank, slow.reason.suspects_node, slow.lost_seconds))
-        named = {slow.rank: slow for slow in found}.values()
+        by_rank = {slow.rank: slow for slow in found}
+        for slow in self._slowed_as_a_whole():
+            if slow.rank not in by_rank or not by_rank[slow.rank].reason.blames_node:
+                by_rank[slow.rank] = slow
+        named = [by_rank[rank] for rank in sorted(by_rank)]
         return Verdict(
             suspects=tuple(slow for slow in named if slow.reason.suspects_node),
             workload=tuple(slow for slow in named if not slow.reason.suspects_node),
@@ -90,8 +102,24 @@ class Judge:
         highest = max(self._thresholds.relative or 0, self._thresholds.individual or 0)
         return min(_MAX_MARGIN, max(_MIN_MARGIN, -math.log(highest) / 2)) if highest else _MAX_MARGIN
 
-    def _matters(self, slow: SlowRank) -> bool:
-        if self._sections[slow.section].ranks[slow.rank].last_report < self._reports - 1:
+    def _slowed_as_a_whole(self) -> Iterator[SlowRank]:
+        """A slow node slows every section, which shows in their sum before any of them proves it."""
+        if not any(history.spell or history.on_previous_node for history in self._whole.ranks.values()):
+            return
+        for slow in _Hearing(WHOLE_STEP, self._whole, self._thresholds).slow_ranks():
+            if slow.reason.blames_node and self._matters(slow, self._whole):
+                yield replace(slow, section=self._lagging_section(slow.rank), is_of_whole_step=True)
+
+    def _lagging_section(self, rank: int) -> str:
+        own = self._newest[rank].seconds if rank in self._newest else {}
+
+        def lag(name: str) -> float:
+            return own[name] - median_low(each.seconds[name] for each in self._newest.values() if name in each.seconds)
+
+        return max(own, key=lag, default=WHOLE_STEP)
+
+    def _matters(self, slow: SlowRank, section: SectionHistory) -> bool:
+        if section.ranks[slow.rank].last_report < self._reports - 1:
             return False
         return slow.lost_seconds >= self._totals[slow.rank] * _MIN_SHARE_OF_STEP * self._margin / _MAX_MARGIN
 

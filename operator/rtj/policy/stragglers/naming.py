@@ -43,7 +43,8 @@ def name_slow_ranks(decision: Decision, assessment: Assessment, proven_by_test: 
 
 def describe(slow: SlowRank) -> str:
     score, whose = (slow.individual, "its earlier") if slow.reason.is_change else (slow.relative, "the fastest rank's")
-    return f"Rank {slow.rank} on {slow.node} runs at {score:.0%} of {whose} speed in {slow.section}."
+    where = f"{', and lags most' if slow.is_of_whole_step else ''} in {slow.section}"
+    return f"Rank {slow.rank} on {slow.node} runs at {score:.0%} of {whose} speed{where}."
 
 
 def _tell_news(

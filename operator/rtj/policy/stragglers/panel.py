@@ -80,7 +80,13 @@ class Panel:
         nodes, compute = latest.nodes, dict(latest.gpu_seconds) if blind else smoothed
 
         reports = {
-            rank: Report(nodes[rank], each.steps, _evidence(sections[rank], gpu_seconds.get(rank)), compute.get(rank))
+            rank: Report(
+                nodes[rank],
+                each.steps,
+                _evidence(sections[rank], gpu_seconds.get(rank)),
+                total_seconds=compute.get(rank),
+                whole_seconds=None if blind else each.compute_seconds,
+            )
             for rank, each in ranks.items()
         }
         self._judge.set_thresholds(thresholds_of(policy))

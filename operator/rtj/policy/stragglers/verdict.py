@@ -51,6 +51,8 @@ class SlowRank:
     """Its speed against its own usual speed, leaving out what all ranks lost alike."""
     lost_seconds: float
     """Per step, against its own past if it got slower, and otherwise against the fastest rank."""
+    is_of_whole_step: bool = False
+    """The figures are the whole step's, and `section` is only where the rank lags most."""
 
 
 @dataclass(frozen=True)
