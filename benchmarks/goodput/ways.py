@@ -20,7 +20,8 @@ from rtj.sandbox import Sandbox
 
 CHART_VALUES = ["handoverSeconds=25"]  # of a notice of 30 s
 _HANG_SECONDS = 1.5  # six steps
-_PEERS = f"2s {_HANG_SECONDS}"  # Young's interval for a pause of 30 ms and a fault a minute, and gloo's timeout
+# Young's interval for a pause of 30 ms and a fault a minute, and gloo's timeout: a false alarm costs a launcher 10 s.
+_LAUNCHERS = "2s 3"
 _OURS = "auto 1800"  # the defaults of both
 _STOP_SECONDS = 3  # for a rank that gets SIGTERM: enough for a save, and no long wait for one that hangs
 _FT_FLAGS = (
@@ -34,7 +35,7 @@ _TELEMETRY = ("opentelemetry-sdk==1.39.*", "opentelemetry-exporter-otlp-proto-ht
 class Contender(NamedTuple):
     way: Way
     script: str = "train.py"
-    arguments: str = _PEERS
+    arguments: str = _LAUNCHERS
 
 
 class Torchft(Way):
@@ -80,7 +81,7 @@ _ALL = [
     Contender(Way("torchrun", f"{TORCHRUN} {FIXED} {_QUICK} --rdzv-conf=keep_alive_interval=2")),
     Contender(FtLauncher("ft_launcher", f"{FT_LAUNCHER} {FIXED} {_FT_FLAGS}")),
     Contender(FtLauncher("inprocess", f"{FT_LAUNCHER} {_RESERVE} {_FT_FLAGS}", pods=PODS + 1), "wrapped.py"),
-    Contender(Torchft("torchft", _REPLICA), "replica.py"),
-    Contender(Torchft("torchft-spare", _REPLICA, pods=PODS + 1), "replica.py"),
+    Contender(Torchft("torchft", _REPLICA), "replica.py", f"never {_HANG_SECONDS}"),
+    Contender(Torchft("torchft-spare", _REPLICA, pods=PODS + 1), "replica.py", f"never {_HANG_SECONDS}"),
 ]
 CONTENDERS = {contender.way.name: contender for contender in _ALL}
