@@ -68,7 +68,7 @@ class Keeper:
         self._outlet = Outlet(arrangement.peer) if arrangement.peer else None
         self._pair, self._pins = home.pair("own"), Pins()
         self._views: dict[Path, tuple[object, list[torch.Tensor]]] = {}
-        self._costs: deque[tuple[float, float]] = deque(maxlen=_SAMPLES)  # of training's time, and in flight; in steps
+        self._costs: deque[plans.Cost] = deque(maxlen=_SAMPLES)
         self._crowding = Crowding()
         self._step_seconds = math.inf  # as it would be on a core of its own
         self._failure: Exception | None = None
@@ -90,7 +90,7 @@ class Keeper:
             return plans.NEVER
         if not (costs := list(self._costs)):
             return 1
-        cost, flight = map(min, zip(*costs, strict=True))  # what is more than the least was another process's turn
+        cost, flight = plans.usual(costs)
         if len(costs) < _WARM_UP and cost < _BEARABLE_STEPS:
             return 1
         return plans.pace(cost, flight, self._home.order.overhead, self._step_seconds)
@@ -160,12 +160,14 @@ class Keeper:
             self._send(header, body)
             flight = _Spent.so_far().minus(began)
             if transfer.is_queued:
-                self._step_seconds, cost = step_seconds, pause.wall + device_seconds
+                self._step_seconds, work, delay = step_seconds, 0.0, pause.wall + device_seconds
             else:  # the CPUs train, so the threads take their time from the training too
                 crowding = self._crowding.factor()
                 threads = flight.cpu + (self._inlet.cpu_seconds if self._inlet else 0.0)
-                self._step_seconds, cost = step_seconds / crowding, max(pause.cpu, pause.wall / crowding) + threads
-            self._costs.append((cost / self._step_seconds, flight.wall / step_seconds))
+                work, delay = pause.cpu + threads, pause.wall / crowding + threads
+                self._step_seconds = step_seconds / crowding
+            step = self._step_seconds
+            self._costs.append(plans.Cost(work / step, delay / step, flight.wall / step_seconds))
             if self._is_unchecked:
                 self._is_unchecked = False
                 self._warn_unless_data(body[split:])

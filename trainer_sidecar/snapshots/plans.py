@@ -35,6 +35,14 @@ class Recall(NamedTuple):
     sources: list[Source]  # by the rank that made the piece
 
 
+class Cost(NamedTuple):
+    """Of one snapshot, in steps."""
+
+    work: float  # of the CPUs, where they train
+    delay: float  # all that it took from the training, by the clock
+    flight: float  # until the peer had it
+
+
 def owners(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
     """Deal out what every rank holds, the largest first."""
     loads, chosen = [(0, rank) for rank in range(min(ranks, len(sizes)))], {}
@@ -54,6 +62,15 @@ def peers(places: Sequence[Place]) -> list[int | None]:
     order, shift = sorted(range(len(sites)), key=sites.__getitem__), max(Counter(sites).values())
     chosen = {rank: order[(at + shift) % len(order)] for at, rank in enumerate(order)}
     return [chosen[rank] if sites[chosen[rank]] != site else None for rank, site in enumerate(sites)]
+
+
+def usual(costs: Sequence[Cost]) -> tuple[float, float]:
+    """What a snapshot takes from training, and its flight.
+
+    By the clock, more than the least was another process's turn. Of the work, the two dearest may have laid out a slot.
+    """
+    works, delays, flights = zip(*costs, strict=True)
+    return max(*sorted(works)[:-2], min(works), min(delays)), min(flights)
 
 
 def pace(cost_in_steps: float, flight_in_steps: float, overhead: float, step_seconds: float) -> int:

@@ -44,6 +44,15 @@ def test_the_pace_fits_the_budget_and_the_network(cost, flight, pace):
     assert plans.pace(cost, flight, 0.01, step_seconds=20) == pace
 
 
+@pytest.mark.parametrize(("works", "cost"), [([90], 90), ([90, 80, 2], 2), ([90, 80, 2, 3], 3), ([2, 3, 4, 5, 6], 4)])
+def test_a_snapshot_is_priced_at_its_usual_work_and_not_at_its_luckiest_or_its_first(works, cost):
+    assert plans.usual([plans.Cost(work, delay=1, flight=work) for work in works]) == (cost, min(works))
+
+
+def test_a_snapshot_that_always_waits_is_priced_at_its_shortest_wait():
+    assert plans.usual([plans.Cost(work=0, delay=delay, flight=1) for delay in (9, 5, 7)]) == (5, 1)
+
+
 @pytest.mark.parametrize(("step_seconds", "pace"), [(20, 1), (0.2, 2), (0.001, 4)])
 def test_short_steps_leave_snapshots_less_of_the_budget_but_a_quarter_at_least(step_seconds, pace):
     assert plans.pace(0.009, 0.1, 0.01, step_seconds) == pace
