@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.goodput import calm, chart
 from benchmarks.goodput.schedules import SCHEDULES, Outcome, endure
-from benchmarks.goodput.ways import CHART_VALUES, CONTENDERS
+from benchmarks.goodput.ways import CHART_VALUES, CONTENDERS, NODES
 from benchmarks.sandboxes import given_or_temporary
 from benchmarks.tables import markdown
 from rtj.sandbox import Sandbox
@@ -52,10 +52,10 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1, help="for the victims, and each fault's moment")
     parser.add_argument("--apart", type=float, default=60.0, help="seconds from one fault to the next")
     parser.add_argument("--charts", type=Path, help="a folder to draw them in")
-    parser.add_argument("--sandbox", help=f"the folder of a running sandbox with {calm.NODES} nodes and {CHART_VALUES}")
+    parser.add_argument("--sandbox", help=f"the folder of a running sandbox with {NODES} nodes and {CHART_VALUES}")
     options = parser.parse_args()
 
-    with given_or_temporary(options.sandbox, nodes=calm.NODES, values=CHART_VALUES) as sandbox:
+    with given_or_temporary(options.sandbox, nodes=NODES, values=CHART_VALUES) as sandbox:
         for name in options.schedules:
             text = calm.compare(sandbox, MODELS[options.model]) if name == "calm" else race(sandbox, name, options)
             print(f"\n{name}, with the {options.model} model on {os.cpu_count()} cores:\n\n{text}", flush=True)

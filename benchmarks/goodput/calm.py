@@ -8,15 +8,16 @@ from typing import NamedTuple
 
 from benchmarks.gauges import OPERATOR, cpu_seconds
 from benchmarks.recovery.run import Run
-from benchmarks.recovery.ways import PODS, RTJ, STATIC_TORCHRUN, Way
+from benchmarks.recovery.ways import PODS, STATIC_TORCHRUN, Rtj, Way
 from benchmarks.tables import markdown
 from rtj.sandbox import Sandbox
 
-NODES = 2 * PODS
-_PLAIN = Way("plain", STATIC_TORCHRUN)
+_RANKS = 2  # one for each core of the smallest machine
+_PLAIN = Way("plain", STATIC_TORCHRUN.replace(f"--nnodes={PODS}", f"--nnodes={_RANKS}"), pods=_RANKS)
+_OURS = Rtj("rtj", "torchrun", replicas=_RANKS)
 _PAIRS = 6
-_WARM_UP_STEPS = 12
-_SECONDS = 100.0
+_WARM_UP_STEPS = 50  # past the early first save, which a job makes once
+_SECONDS = 75.0
 
 
 class _Step(NamedTuple):
@@ -52,7 +53,7 @@ def _with_margin(shares: Sequence[float]) -> str:
 
 def _measure(sandbox: Sandbox, model: str) -> _Pair:
     script = f"../goodput/scripts/beside.py {model}"
-    with _PLAIN.running(sandbox, f"{script} plain") as plain, RTJ.running(sandbox, f"{script} rtj") as ours:
+    with _PLAIN.running(sandbox, f"{script} plain") as plain, _OURS.running(sandbox, f"{script} rtj") as ours:
         gauges = (
             lambda: _beside_the_ranks(plain),
             lambda: _beside_the_ranks(ours),
@@ -66,14 +67,14 @@ def _measure(sandbox: Sandbox, model: str) -> _Pair:
         cores = [(gauge() - then) / (ended - began) for gauge, then in zip(gauges, before, strict=True)]
         pace = ours.kubectl("get", "rtj", ours.name, "--output=jsonpath={.status.snapshotSteps}")
         without, with_rtj = (_mean_step(run, began, ended) for run in (plain, ours))
-    pair = _Pair(without, with_rtj, pace, (cores[0] / PODS, cores[1] / PODS, cores[2]))
+    pair = _Pair(without, with_rtj, pace, (cores[0] / _RANKS, cores[1] / _RANKS, cores[2]))
     print(f"  {pair}", file=sys.stderr)
     return pair
 
 
 def _mean_step(run: Run, began: float, ended: float) -> _Step:
     of_ranks = []
-    for rank in range(PODS):
+    for rank in range(_RANKS):
         marks = (_Step(*map(float, line.split())) for line in run.lines(f"times-{rank}"))
         first, *later = (mark for mark in marks if began <= mark.seconds <= ended)
         of_ranks.append([(now - then) / len(later) for now, then in zip(later[-1], first, strict=True)])

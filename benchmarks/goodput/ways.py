@@ -18,6 +18,7 @@ from benchmarks.recovery.ways import (
 )
 from rtj.sandbox import Sandbox
 
+NODES = 2 * PODS
 CHART_VALUES = ["handoverSeconds=25"]  # of a notice of 30 s
 _HANG_SECONDS = 1.5  # six steps
 # Young's interval for a pause of 30 ms and a fault a minute, and gloo's timeout: a false alarm costs a launcher 10 s.

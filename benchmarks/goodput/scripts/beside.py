@@ -1,4 +1,4 @@
-"""Trains beside another job on the same core, so that both meet the machine at the same speed.
+"""Each rank shares a core with the same rank of another job, so that both jobs meet the machine at the same speed.
 
 After the model's arguments comes `plain` or `rtj`. Each rank logs the time and its CPU seconds after each step.
 """
@@ -10,7 +10,7 @@ import time
 import torch.distributed as dist
 import work
 
-core = max(os.sched_getaffinity(0))
+core = sorted(os.sched_getaffinity(0))[int(os.environ["RANK"])]
 for thread in os.listdir("/proc/self/task"):
     os.sched_setaffinity(int(thread), {core})
 
