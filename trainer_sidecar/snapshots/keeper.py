@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import queue
 import threading
 import time
@@ -70,7 +69,7 @@ class Keeper:
         self._views: dict[Path, tuple[object, list[torch.Tensor]]] = {}
         self._costs: deque[plans.Cost] = deque(maxlen=_SAMPLES)
         self._crowding = Crowding()
-        self._step_seconds = math.inf  # as it would be on a core of its own
+        self._pace = 1
         self._failure: Exception | None = None
         self._has_failed = False
         self._is_unchecked = self._outlet is not None
@@ -86,14 +85,7 @@ class Keeper:
     @property
     def pace(self) -> int:
         """The steps between snapshots that this rank can afford."""
-        if self._has_failed:
-            return plans.NEVER
-        if not (costs := list(self._costs)):
-            return 1
-        cost, flight = plans.usual(costs)
-        if len(costs) < _WARM_UP and cost < _BEARABLE_STEPS:
-            return 1
-        return plans.pace(cost, flight, self._home.order.overhead, self._step_seconds)
+        return plans.NEVER if self._has_failed else self._pace
 
     def take(self, epoch: int, step: int, step_seconds: float, progress: Callable[[], Mapping[str, Any]]) -> None:
         """Every rank takes the same steps' states, even to drop them: a `state_dict` may be a collective call."""
@@ -160,19 +152,24 @@ class Keeper:
             self._send(header, body)
             flight = _Spent.so_far().minus(began)
             if transfer.is_queued:
-                self._step_seconds, work, delay = step_seconds, 0.0, pause.wall + device_seconds
+                step, work, delay = step_seconds, 0.0, pause.wall + device_seconds
             else:  # the CPUs train, so the threads take their time from the training too
                 crowding = self._crowding.factor()
                 threads = flight.cpu + (self._inlet.cpu_seconds if self._inlet else 0.0)
                 work, delay = pause.cpu + threads, pause.wall / crowding + threads
-                self._step_seconds = step_seconds / crowding
-            step = self._step_seconds
-            self._costs.append(plans.Cost(work / step, delay / step, flight.wall / step_seconds))
+                step = step_seconds / crowding  # as it would be on a core of its own
+            self._set_pace(plans.Cost(work / step, delay / step, flight.wall / step_seconds), step)
             if self._is_unchecked:
                 self._is_unchecked = False
                 self._warn_unless_data(body[split:])
 
         self._submit(finish)
+
+    def _set_pace(self, newest: plans.Cost, step_seconds: float) -> None:
+        self._costs.append(newest)
+        cost, flight = plans.usual(self._costs)
+        is_warming_up = len(self._costs) < _WARM_UP and cost < _BEARABLE_STEPS
+        self._pace = 1 if is_warming_up else plans.pace(cost, flight, self._home.order.overhead, step_seconds)
 
     def _warn_unless_data(self, own_section: memoryview) -> None:
         """Once, so that the user need not lose a node to find out."""
