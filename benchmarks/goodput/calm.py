@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from benchmarks.gauges import OPERATOR, cpu_seconds
+from benchmarks.goodput.ways import MALLOC
 from benchmarks.recovery.run import Run
-from benchmarks.recovery.ways import PODS, STATIC_TORCHRUN, Rtj, Way
+from benchmarks.recovery.ways import STATIC_TORCHRUN, Rtj, Way
 from benchmarks.tables import markdown
 from rtj.sandbox import Sandbox
 
 _RANKS = 2  # one for each core of the smallest machine
-_PLAIN = Way("plain", STATIC_TORCHRUN.replace(f"--nnodes={PODS}", f"--nnodes={_RANKS}"), pods=_RANKS)
+_PLAIN = Way("plain", STATIC_TORCHRUN, pods=_RANKS)
 _OURS = Rtj("rtj", "torchrun", replicas=_RANKS)
 _PAIRS = 6
 _WARM_UP_STEPS = 50  # past the early first save, which a job makes once
@@ -53,7 +54,10 @@ def _with_margin(shares: Sequence[float]) -> str:
 
 def _measure(sandbox: Sandbox, model: str) -> _Pair:
     script = f"../goodput/scripts/beside.py {model}"
-    with _PLAIN.running(sandbox, f"{script} plain") as plain, _OURS.running(sandbox, f"{script} rtj") as ours:
+    with (
+        _PLAIN.running(sandbox, f"{script} plain", GLIBC_TUNABLES=MALLOC) as plain,
+        _OURS.running(sandbox, f"{script} rtj", GLIBC_TUNABLES=MALLOC) as ours,
+    ):
         gauges = (
             lambda: _beside_the_ranks(plain),
             lambda: _beside_the_ranks(ours),

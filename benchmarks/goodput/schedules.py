@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from benchmarks.goodput.losses import Fault, Result, tally
+from benchmarks.goodput.ways import MALLOC
 from benchmarks.recovery.preemptions import preempt
 from benchmarks.recovery.run import Place, Run
 from benchmarks.recovery.ways import PODS, RecreatePods, Rtj, Way
@@ -29,7 +30,7 @@ class Outcome(NamedTuple):
 
 def endure(sandbox: Sandbox, way: Way, script: str, kinds: Sequence[str], seed: int, apart: float) -> Outcome:
     chance, faults, rescues = random.Random(seed), [], []
-    with way.running(sandbox, script) as run:
+    with way.running(sandbox, script, GLIBC_TUNABLES=MALLOC) as run:
         run.wait_for("settled", PODS, since=0)
         begin = time.time()
         for turn, kind in enumerate(kinds):

@@ -20,7 +20,10 @@ from rtj.sandbox import Sandbox
 
 NODES = 2 * PODS
 CHART_VALUES = ["handoverSeconds=25"]  # of a notice of 30 s
-_HANG_SECONDS = 1.5  # six steps
+# Left to itself, malloc gives memory back by the luck of a process's heap, so each start would step at its own pace.
+# And it gets huge pages, as on a node that has them always on: in a VM, small ones take a third of a first step.
+MALLOC = f"glibc.malloc.trim_threshold={1 << 30}:glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.hugetlb=1"
+_HANG_SECONDS = 1.0  # six steps
 # Young's interval for a pause of 30 ms and a fault a minute, and gloo's timeout: a false alarm costs a launcher 10 s.
 _LAUNCHERS = "2s 3"
 _OURS = "auto 1800"  # the defaults of both

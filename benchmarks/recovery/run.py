@@ -27,13 +27,14 @@ class Step(NamedTuple):
 class Run:
     """The namespace is its own, so that the faults of earlier runs quarantine no node."""
 
-    def __init__(self, sandbox: Sandbox, way: str, script: str) -> None:
+    def __init__(self, sandbox: Sandbox, way: str, script: str, **env: str) -> None:
         """`script` is a path from this file's folder, and its arguments."""
         path, *arguments = script.split()
         self.sandbox, self.script = sandbox, " ".join([Path(path).name, *arguments])
         self.name = f"{way.replace('_', '-')}-{secrets.token_hex(2)}"
         self.folder = sandbox.shared / self.name
         self.folder.mkdir()
+        self.env = {"OMP_NUM_THREADS": "1", **env}
         self.created = 0.0  # when its objects were applied
         here = Path(__file__).parent
         for file in (here / "marks.py", *(here / path).parent.glob("*.py")):

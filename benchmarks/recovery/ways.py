@@ -35,9 +35,9 @@ class Way:
         self._launcher = launcher
 
     @contextlib.contextmanager
-    def running(self, sandbox: Sandbox, script: str) -> Iterator[Run]:
+    def running(self, sandbox: Sandbox, script: str, **env: str) -> Iterator[Run]:
         self._prepare(sandbox)
-        run = Run(sandbox, self.name, script)
+        run = Run(sandbox, self.name, script, **env)
         sandbox.kubectl("create", "namespace", run.name)
         try:
             run.kubectl("wait", "--for=create", "serviceaccount/default")
@@ -87,7 +87,7 @@ class Way:
 
     def _pod(self, run: Run, index: int) -> dict[str, Any]:
         name = f"{run.name}-{index}"
-        launcher = self._launcher.format(index=index, leader=f"{run.name}-0.{run.name}")
+        launcher = self._launcher.format(index=index, pods=self._pods, leader=f"{run.name}-0.{run.name}")
         spec = {**_pod_spec(run, launcher), "hostname": name, "subdomain": run.name}
         metadata = {"name": name, "labels": {"run": run.name}}
         return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
@@ -176,7 +176,7 @@ def _pod_spec(run: Run, launcher: str) -> dict[str, Any]:
         "image": WORKSPACE_IMAGE,
         "command": [*launcher.split(), *run.script.split()],
         "workingDir": f"/shared/{run.name}",
-        "env": [{"name": "OMP_NUM_THREADS", "value": "1"}, *place],
+        "env": [*({"name": name, "value": value} for name, value in run.env.items()), *place],
         "resources": {"limits": {"nvidia.com/gpu": 1}},
         "volumeMounts": [{"name": "shared", "mountPath": "/shared"}],
     }
@@ -191,7 +191,7 @@ _ELASTIC = f"--nnodes={PODS - 1}:{PODS} {RESTARTING}"
 # With its default, shared store, torchrun's ranks dial the addresses that the attempt before left there.
 TORCHRUN = "env TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 torchrun"
 FT_LAUNCHER = "env PYTHONPATH=/shared/nvrx /shared/nvrx/bin/ft_launcher"
-STATIC_TORCHRUN = f"torchrun --nnodes={PODS} --node-rank={{index}} --master-addr={{leader}} --master-port=29500"
+STATIC_TORCHRUN = "torchrun --nnodes={pods} --node-rank={index} --master-addr={leader} --master-port=29500"
 
 RTJ = Rtj("rtj", "torchrun")
 WITH_A_SPARE = Rtj("rtj-spare", "torchrun", spares=1)

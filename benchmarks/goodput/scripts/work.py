@@ -1,6 +1,5 @@
 """The GPT example's model, data and step. Every script's first arguments are the width, layers and batch size."""
 
-import ctypes
 import sys
 
 import torch
@@ -10,11 +9,6 @@ sys.path.append("/examples")
 from gpt import train as gpt
 
 gpt.WIDTH, gpt.LAYERS, _BATCH_SIZE = map(int, sys.argv[1:4])
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
-
-# Left to itself, malloc gives memory back by the luck of a process's heap, so each start would step at its own pace.
-ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 1 << 30)
-ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 32 << 20)
 
 
 def build(wrap=torch.nn.parallel.DistributedDataParallel, **place):
