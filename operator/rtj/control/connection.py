@@ -11,7 +11,7 @@ from trainer_sidecar.protocol.wire import encode
 # Silence is counted in ticks, so that a stall of the operator itself does not pass for it.
 TICK_SECONDS = 0.5
 _TICKS_TO_SILENCE = 6
-_FEWEST_TICKS_TO_SILENCE = 3  # a report is due in two, and a ping needs one
+_FEWEST_TICKS_TO_SILENCE = 2  # one until the ping, and one for its answer
 
 
 class Connection:

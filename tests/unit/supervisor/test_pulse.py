@@ -211,6 +211,20 @@ def test_a_pulse_is_overdue_at_the_moment_that_the_timeout_runs_out(stepped, tim
     assert min(later.quiet_seconds - earlier.quiet_seconds for earlier, later in pairwise(pulses)) > 0.39
 
 
+@pytest.mark.parametrize("steps", range(8))
+def test_a_timeout_of_one_second_is_kept_to_wherever_the_last_step_falls(stepped, steps):
+    watcher, clock, sheet = stepped
+    due, pulse, ends = clock.now + 1, None, [clock.now + 1 + 0.13 * step for step in range(steps + 1)]
+
+    while not (pulse and pulse.overdue):
+        clock.now = due
+        sheet.stepped_at = max(end for end in ends if end <= clock.now)
+        pulse = watcher.pulse(is_live=True, hang_seconds=1)
+        due = clock.now + min(1.0, watcher.seconds_to_look)
+
+    assert clock.now - ends[-1] == pytest.approx(1, abs=0.05)
+
+
 @pytest.mark.parametrize(("has_said", "seconds"), [(True, 1.5), (False, 3.5)])
 def test_a_short_timeout_brings_the_ranks_states_as_soon_as_they_have_said_where_they_are(stepped, has_said, seconds):
     watcher, clock, sheet = stepped

@@ -10,6 +10,7 @@ _PAUSE_SECONDS = 3.0
 _PAUSE_STEPS = 5
 _WINDOW = 51
 _LOOK_SECONDS = 1.0  # between samples, as a rule
+_SHORTEST_LIMIT_SECONDS = 1.0
 
 
 class Rhythm:
@@ -42,10 +43,10 @@ class Rhythm:
 
         None comes hard upon another: over so short a time, a rank that is idle can't be told from one at work.
         """
-        left = limit - self.quiet
-        if not 0 < left < 2 * _LOOK_SECONDS:
+        left, look = limit - self.quiet, min(_LOOK_SECONDS, max(limit, _SHORTEST_LIMIT_SECONDS) * 2 / 3)
+        if not 0 < left < 2 * look:
             return math.inf
-        return left / 2 if left > _LOOK_SECONDS else max(left, _LOOK_SECONDS / 2)
+        return left / 2 if left > look else max(left, look / 2)
 
     def note_idle(self, seconds: float) -> None:
         self._idle = max(self._idle, seconds)
