@@ -32,6 +32,7 @@ SIGNAL_PIPE_ENV = "RTJ_SIGNAL_PIPE"
 PULSE_ENV = "RTJ_PULSE"  # how the paths of the files with a rank's signs of life begin
 PULSE_TAKEN_ENV = "RTJ_PULSE_TAKEN"  # set below a process that keeps such files
 HANG_SECONDS_ENV = "RTJ_HANG_SECONDS"  # the job's own timeout as the attempt began, if it has one
+REPORT_SECONDS_ENV = "RTJ_REPORT_SECONDS"  # between its reports of timings, likewise
 PROFILE_ENV = "RTJ_PROFILE"  # the folder through which a rank is asked for a profile
 TIMING_ENV = "RTJ_TIMING"  # the user's: on, sections (no kernels) or off
 

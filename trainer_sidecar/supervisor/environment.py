@@ -101,6 +101,8 @@ def of_attempt(orders: Orders) -> dict[str, str]:
         values[places.CHECKPOINT_KEEP_ENV] = checkpointing.keep
     if orders.hang_seconds:
         values[places.HANG_SECONDS_ENV] = orders.hang_seconds
+    if orders.report_seconds:
+        values[places.REPORT_SECONDS_ENV] = orders.report_seconds
     if orders.snapshots:  # also for a script that names a folder of its own
         values[places.SNAPSHOTS_ENV] = encode(orders.snapshots).decode().rstrip()
     return {name: str(value) for name, value in values.items()}

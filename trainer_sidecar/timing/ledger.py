@@ -17,12 +17,14 @@ _SECONDS_PER_TIMELINE = 150e-6  # its hooks and sums, which run from cold caches
 _FREE_SECONDS = 100e-6  # what timing may cost in any step,
 _FREE_SHARE = 0.001  # or this share of a longer one
 _LEAST_SHARE = 1 / 50
+_STEPS_IN_A_REPORT = 16  # enough for its medians
 _GOLDEN_RATIO = 0.6180339887498949
 
 
 class Ledger:
     def __init__(self) -> None:
         self.notes = Notes()
+        self.report_seconds = 0.0  # if known
         self._writer: Writer | None = None
         self._unread: deque[tuple[Clock, Timeline]] = deque()
         self._share = 1.0
@@ -74,7 +76,8 @@ class Ledger:
             marks = sum(stretch.kind != ASIDE for stretch in timeline.stretches)
             cost = _SECONDS_PER_TIMELINE + marks * clock.seconds_per_mark
             allowed = max(_FREE_SECONDS, _FREE_SHARE * step.seconds)
-            self._share = max(_LEAST_SHARE, allowed / max(cost, allowed))
+            needed = _STEPS_IN_A_REPORT * step.seconds / self.report_seconds if self.report_seconds else 1.0
+            self._share = max(_LEAST_SHARE, min(needed, allowed / max(cost, allowed)))
 
 
 def complain(message: str) -> None:

@@ -57,9 +57,9 @@ class Timer:
 
         os.register_at_fork(after_in_child=forget)
 
-    def attach(self, path: str) -> None:
+    def attach(self, path: str, report_seconds: float = 0.0) -> None:
         """Time this process from its next step on, into files that begin with `path`."""
-        self._path = path
+        self._path, self.ledger.report_seconds = path, report_seconds
 
     def give_up(self, error: Exception) -> None:
         was_on, self._path, self.timeline = self._path, None, None

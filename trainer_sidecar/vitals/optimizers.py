@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from trainer_sidecar.timing.patching import hide
+
 _MAX_OPTIMIZERS = 100_000  # some scripts have one for each parameter, and some make new ones for ever
 
 
@@ -55,14 +57,16 @@ def watch(
         if counter.is_step_over:
             between_steps()
 
-    count = torch._disable_dynamo(note)
+    note_between_graphs = torch._disable_dynamo(note)  # too slow for a step that isn't compiled
+    hide(note, with_callees=True)
 
     def after_update(optimizer: object, *_: object) -> None:
-        # torch's own optimizers break the graph anyway. For another, a break may be an error.
-        if is_compiling() and not type(optimizer).__module__.startswith("torch.optim."):
+        if not is_compiling():
+            note(optimizer)
+        elif type(optimizer).__module__.startswith("torch.optim."):  # these break the graph anyway
+            note_between_graphs(optimizer)
+        else:  # a break may be an error
             compiled.has_updated = True
-        else:
-            count(optimizer)
 
     register_optimizer_step_pre_hook(counter.begin_update)
     register_optimizer_step_post_hook(after_update)

@@ -210,7 +210,7 @@ class Probe:
         sheet.born_at = time.monotonic()
         sheet.main_thread = threading.main_thread().ident or 0
         if self._is_timed:
-            timer.attach(path)
+            timer.attach(path, float(os.environ.get(places.REPORT_SECONDS_ENV, "0")))
         self._sampler = Sampler(path, sheet, self._compiled, float(os.environ.get(places.HANG_SECONDS_ENV, "inf")))
         if folder := os.environ.get(places.PROFILE_ENV):
             self._profiler = Profiler(Mailbox(folder), self._open_toolbox(), timer, self._pausing)

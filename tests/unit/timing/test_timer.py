@@ -123,6 +123,15 @@ def test_with_many_marks_only_some_steps_are_timed_odd_and_even_alike(rig):
     assert 8 <= sum(number % 2 for number in numbers) <= len(numbers) - 8
 
 
+@pytest.mark.parametrize(("report_seconds", "timed"), [(0, 200), (4, 200), (40, 40)])
+def test_no_more_steps_are_timed_than_a_report_needs(rig, report_seconds, timed):
+    rig.timer.ledger.report_seconds = report_seconds
+    for _ in range(200):
+        rig.passes(0.1, 0.2, 0.2)
+        rig.end_step()
+    assert len(rig.reader.new_steps()) == pytest.approx(timed, abs=2)
+
+
 def test_a_slow_reader_gets_the_newest_steps(rig):
     for _ in range(1000):
         rig.step()
