@@ -7,16 +7,19 @@ import os
 import select
 import socket
 import threading
+import time
 from collections.abc import Callable
 
 from trainer_sidecar.protocol import wire
-from trainer_sidecar.protocol.rank import Hello, SaveSettings, Stepped
+from trainer_sidecar.protocol.rank import Hello, SaveSettings, Stepped, Stopping
 from trainer_sidecar.protocol.timings import Scores
 
 _PATIENCE_SECONDS = 1.0  # for connecting, and for the last messages
 _MAX_BACKLOG_BYTES = 1 << 20
 # `json` would take 50 µs of every step.
-_STEPPED = f'{{"version":{wire.VERSION},"type":"Stepped","step":%d,"seconds":%r,"saving_seconds":%r}}\n'.encode()
+_STEPPED = (
+    f'{{"version":{wire.VERSION},"type":"Stepped","step":%d,"seconds":%r,"saving_seconds":%r,"sent_at":%.6f}}\n'
+).encode()
 
 
 class Link:
@@ -31,7 +34,7 @@ class Link:
             self._socket.close()
             raise
         self._socket.setblocking(False)
-        self._on_settings = on_settings
+        self._path, self._on_settings = path, on_settings
         self.scores: Scores | None = None
         self._lock = threading.Lock()
         self._backlog = bytearray()
@@ -43,7 +46,10 @@ class Link:
         self._thread.start()
 
     def send(self, message: object) -> None:
-        line = _STEPPED % tuple(vars(message).values()) if isinstance(message, Stepped) else wire.encode(message)
+        if isinstance(message, Stepped):
+            line = _STEPPED % (message.step, message.seconds, message.saving_seconds, time.time())
+        else:
+            line = wire.encode(message)
         with self._lock:
             if not self._is_open:
                 return
@@ -57,6 +63,8 @@ class Link:
             elif len(self._backlog) < _MAX_BACKLOG_BYTES:
                 self._backlog += self._unsent_step + line
                 self._unsent_step = b""
+        if isinstance(message, Stopping):
+            self._knock()
 
     def close(self) -> None:
         with self._lock:
@@ -72,6 +80,12 @@ class Link:
         self._socket.close()
         os.close(self._nudge)
         os.close(self._nudged)
+
+    def _knock(self) -> None:
+        """The operator must hear who got the signal before it hears of another pod's exit."""
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as door:
+            door.setblocking(False)
+            door.connect(self._path)
 
     def _flush(self) -> None:
         try:

@@ -3,6 +3,8 @@
 The rank says `Hello` first. The supervisor sends `SaveSettings` then, and again whenever they change, and in the
 first pod `timings.Scores` too. A request to stop is not a message: it is the job's signal, sent to the process that
 said hello.
+
+After a `Stepped`, the supervisor may read nothing for a second. Any new connection makes it read at once.
 """
 
 from __future__ import annotations
@@ -44,6 +46,7 @@ class Stepped:
     step: int
     seconds: float
     saving_seconds: float = 0.0  # in all, up to this step
+    sent_at: float = field(default=0.0, compare=False)  # set by the link, so that the message may be read late
 
 
 @dataclass(frozen=True)

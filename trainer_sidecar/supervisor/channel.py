@@ -31,7 +31,7 @@ class Channel:
         self._on_close = on_close
         self._received = b""
         self._fds: list[int] = []
-        self.closed = False
+        self.closed = self._is_resting = False
         connection.setblocking(False)
         asyncio.get_running_loop().add_reader(connection, self.drain)
 
@@ -53,6 +53,18 @@ class Channel:
     def take_fds(self) -> list[int]:
         fds, self._fds = self._fds, []
         return fds
+
+    def rest(self, seconds: float) -> None:
+        """Leave what arrives to `drain` for so long. A write that wakes nobody costs the peer far less."""
+        if not (self.closed or self._is_resting):
+            self._is_resting, loop = True, asyncio.get_running_loop()
+            loop.remove_reader(self._connection)
+            loop.call_later(seconds, self._wake)
+
+    def _wake(self) -> None:
+        self._is_resting = False
+        if not self.closed:
+            asyncio.get_running_loop().add_reader(self._connection, self.drain)
 
     def drain(self) -> None:
         """Handle all that has arrived."""

@@ -71,6 +71,7 @@ class Companion:
         self._run.follow(replace(orders, scores=orders.scores and replace(orders.scores, attempt=self._run.number)))
 
     def _on_connection(self, connection: socket.socket) -> None:
+        self._run.catch_up()
         Channel(connection, rank.FROM_RANK, self._on_message, lambda channel: None).drain()
 
     def _on_message(self, channel: Channel, message: Any) -> None:

@@ -26,6 +26,8 @@ from trainer_sidecar.supervisor.signal_pipe import SignalPipe
 from trainer_sidecar.supervisor.store_port import listen_on
 
 _MAX_FAILURES = 8  # with their log tails, they must fit a message
+_REST_SECONDS = 1.0
+_REST_STEPS = 50  # a socket holds some 250 messages
 
 
 @dataclass
@@ -101,6 +103,7 @@ class Run:
         return self._monitor.seconds_to_look if self._monitor else math.inf
 
     def report(self) -> pod.Run:
+        self.catch_up()
         monitor = self._monitor
         pulse = monitor.pulse(self.aborted_at is None, self.report_seconds, self._hang_seconds) if monitor else None
         return pod.Run(
@@ -175,13 +178,16 @@ class Run:
     def hear(self, channel: Channel, message: object) -> None:
         if (hello := self._callbacks.get(channel)) is None:
             return
-        urgent = True
+        urgent, now = True, time.time()
+        if isinstance(message, rank.Stepped) and message.sent_at:
+            now = min(now, message.sent_at)
+            channel.rest(min(_REST_SECONDS, _REST_STEPS * message.seconds))
         if isinstance(message, rank.Stopping):
             self._note_stop(hello.rank if message.signalled else None)
         elif isinstance(message, rank.Fatal):
             self.fail_job(message.reason, message.message)
         elif isinstance(message, rank.Resumed | rank.Outlook | rank.Paced | rank.Stepped | rank.Saved | rank.Stopped):
-            urgent = self._progress.note(message, time.time())
+            urgent = self._progress.note(message, now)
         if isinstance(message, rank.Left | rank.Stopped):
             self._in_training.pop(hello.pid, None)
         if isinstance(message, rank.Stopped):
@@ -190,11 +196,15 @@ class Run:
         if urgent:
             self._on_change()
 
+    def catch_up(self) -> None:
+        """Hear what the ranks have said while their channels rested."""
+        for channel in list(self._callbacks):
+            channel.drain()
+
     def exited(self, process: RankProcess, code: int) -> None:
         now = time.time()
         process.signals.drain()
-        for channel in list(self._callbacks):
-            channel.drain()
+        self.catch_up()
         self._saw(process.rank, code - 128)
         self._alive.remove(process)
         process.signals.close()
@@ -264,6 +274,7 @@ class Run:
         """Signal each rank's main process, once, and return them. A loader's workers must live to see the save."""
         if not (self._alive or self.has_launcher):
             return []
+        self.catch_up()
         asked = []
         self._stop_ordered = self._stopping = True
         # A rank that is saving, or past its `Training` block and on its way out, is left in peace.
@@ -303,6 +314,6 @@ class Run:
         if self.aborted_at is None:
             self.aborted_at = time.monotonic()
             self.free_store_port()
+            self.catch_up()
             for channel in list(self._callbacks):
-                channel.drain()
                 channel.close()

@@ -87,6 +87,8 @@ class Supervisor:
             self._reconcile_in()
 
     def _on_connection(self, connection: socket.socket) -> None:
+        if self._run:
+            self._run.catch_up()
         expected = (*rank.FROM_RANK, messages.Handoff, messages.Cold)
         Channel(connection, expected, self._on_message, lambda channel: self._reconcile_in()).drain()
 

@@ -67,7 +67,9 @@ class FakeSupervisor:
 
     def _read(self, connection):
         with connection, connection.makefile("rb") as lines, contextlib.suppress(ConnectionResetError):
-            hello = wire.decode(lines.readline(), Hello)
+            if not (first := lines.readline()):  # a knock
+                return
+            hello = wire.decode(first, Hello)
             self._connections[hello.rank] = connection
             self.heard[hello.rank] = [hello]
             for line in lines:
