@@ -11,7 +11,7 @@ from benchmarks.tables import markdown
 
 _WARM_UP_SECONDS = 12  # until the first round of timings is in
 _STEADY_SECONDS = 30
-_KILLS = 5
+_KILLS = 15
 _HEADINGS = ["Jobs", "Pods each", "Started after", "Next attempt after", "Cores", "Reports a second"]
 _HEADINGS += ["Writes a second", "Peak memory", "Failover", "Its peak memory"]
 

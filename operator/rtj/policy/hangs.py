@@ -78,11 +78,12 @@ class _Spell:
 
 
 def learn_pauses(situation: Situation, status: JobStatus) -> None:
-    pauses = status.pauses
-    for pulse in situation.pulses(status.attempt):
-        pauses.count = max(pauses.count, pulse.pauses)
-        pauses.longest_seconds = max(pauses.longest_seconds, round(pulse.longest_quiet_seconds, 1))
-        pauses.longest_idle_seconds = max(pauses.longest_idle_seconds, round(pulse.longest_idle_seconds, 1))
+    if pulses := situation.pulses(status.attempt):
+        pauses = status.pauses
+        quiet, idle = max(p.longest_quiet_seconds for p in pulses), max(p.longest_idle_seconds for p in pulses)
+        pauses.count = max(pauses.count, *(pulse.pauses for pulse in pulses))
+        pauses.longest_seconds = max(pauses.longest_seconds, round(quiet, 1))
+        pauses.longest_idle_seconds = max(pauses.longest_idle_seconds, round(idle, 1))
 
 
 def find_hang(situation: Situation, decision: Decision, members: Members) -> Fault | None:

@@ -86,6 +86,12 @@ class Situation:
         }
 
     @cached_property
+    def may_have_notice(self) -> set[str]:
+        """The uids of the marked pods, and of those on their way out."""
+        leaving = (uid for uid, link in self.links.items() if link.report.leaving)
+        return {*self.marked, *leaving, *(pod.uid for pod in self.pods if pod.deleting)}
+
+    @cached_property
     def oldest_first(self) -> list[Pod]:
         return sorted(self.pods, key=attrgetter("first_attempt", "node_rank"))
 
@@ -102,6 +108,21 @@ class Situation:
                 runs[run.attempt][pod.uid] = run
         return runs
 
+    @cached_property
+    def _progresses(self) -> dict[int, list[Progress]]:
+        return {
+            attempt: [run.progress for run in runs.values() if run.progress] for attempt, runs in self._runs.items()
+        }
+
+    @cached_property
+    def _readiness(self) -> dict[str, tuple[int | None, bool]]:
+        """Of the pods that are heard and cleared: the stage that each is ready for, and whether it hands off."""
+        return {
+            uid: (link.report.ready_stage, link.report.hands_off)
+            for uid, link in self.links.items()
+            if link.lost_at is None and link.report.health.verdict not in _NOT_CLEARED
+        }
+
     def is_heard(self, pod: Pod) -> bool:
         link = self.links.get(pod.uid)
         return link is not None and link.lost_at is None
@@ -117,7 +138,7 @@ class Situation:
         return list(self._runs[attempt].values())
 
     def progresses(self, attempt: int) -> list[Progress]:
-        return [run.progress for run in self.runs(attempt) if run.progress]
+        return list(self._progresses.get(attempt, ()))
 
     def pulses(self, attempt: int) -> list[Pulse]:
         return [run.pulse for run in self.runs(attempt) if run.pulse]
@@ -128,8 +149,6 @@ class Situation:
 
     def is_ready(self, pod: Pod | None, status: JobStatus) -> bool:
         """Say whether the pod would start its ranks the moment that it was told to."""
-        link = self.links.get(pod.uid) if pod and pod.ip else None
-        if link is None or link.lost_at is not None or link.report.health.verdict in _NOT_CLEARED:
-            return False
+        stage, hands_off = self._readiness.get(pod.uid if pod and pod.ip else "", (None, False))
         # A new pod calls itself ready until it is told that its command can run ahead and warm up.
-        return link.report.ready_stage == status.stages_done + 1 and (link.report.hands_off or not status.hands_off)
+        return stage == status.stages_done + 1 and (hands_off or not status.hands_off)

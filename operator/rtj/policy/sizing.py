@@ -29,6 +29,8 @@ def lineup_to_start(situation: Situation, decision: Decision, roster: Members) -
     if not warm:
         status.staffing.enough_since = None
         return []
+    if len(warm) == len(roster):
+        return warm
 
     def is_back_soon(pod: Pod) -> bool:
         return _is_about_to_be_back(situation, status, pod)

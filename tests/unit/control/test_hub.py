@@ -101,7 +101,9 @@ def test_a_pod_speaks_and_hears_for_itself_alone():
     asyncio.run(scenario())
 
 
-@pytest.mark.parametrize(("timeout", "every", "ticks"), [(0, 1, 6), (60, 1, 6), (2, 1, 4), (1, 1, 2), (0.1, 1, 2), (2, 5, 12)])
+@pytest.mark.parametrize(
+    ("timeout", "every", "ticks"), [(0, 1, 6), (60, 1, 6), (2, 1, 4), (1, 1, 2), (0.1, 1, 2), (2, 5, 12)]
+)
 def test_a_pod_is_pinged_and_then_silent_by_the_time_that_its_jobs_timeout_runs_out(timeout, every, ticks):
     async def scenario():
         async with serving() as (operator, dial):
