@@ -19,7 +19,8 @@ from benchmarks.recovery.ways import (
 from rtj.sandbox import Sandbox
 
 NODES = 2 * PODS
-CHART_VALUES = ["handoverSeconds=25"]  # of a notice of 30 s
+_HANDOVER_SECONDS = 25  # of a notice of 30 s
+CHART_VALUES = [f"handoverSeconds={_HANDOVER_SECONDS}"]
 # Left to itself, malloc gives memory back by the luck of a process's heap, so each start would step at its own pace.
 # And it gets huge pages, as on a node that has them always on: in a VM, small ones take a third of a first step.
 MALLOC = f"glibc.malloc.trim_threshold={1 << 30}:glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.hugetlb=1"
@@ -68,6 +69,15 @@ class Torchft(Way):
         return pod
 
 
+class LingeringTorchft(Torchft):
+    """A replica trains on through its notice while its replacement starts, as rtj's pods do."""
+
+    def _pod(self, run: Run, index: int) -> dict[str, Any]:
+        pod = super()._pod(run, index)
+        pod["spec"]["containers"][0]["lifecycle"] = {"preStop": {"sleep": {"seconds": _HANDOVER_SECONDS}}}
+        return pod
+
+
 _TORCHFT = "env PYTHONPATH=/shared/torchft:/shared/telemetry TORCHFT_LIGHTHOUSE=http://lighthouse:29510"
 _REPLICA = f"{_TORCHFT} REPLICA={{index}} torchrun --standalone --max-restarts=99"
 _TUNED = {
@@ -86,6 +96,7 @@ _ALL = [
     Contender(FtLauncher("ft_launcher", f"{FT_LAUNCHER} {FIXED} {_FT_FLAGS}")),
     Contender(FtLauncher("inprocess", f"{FT_LAUNCHER} {_RESERVE} {_FT_FLAGS}", pods=PODS + 1), "wrapped.py"),
     Contender(Torchft("torchft", _REPLICA), "replica.py", f"never {_HANG_SECONDS}"),
+    Contender(LingeringTorchft("torchft-prestop", _REPLICA), "replica.py", f"never {_HANG_SECONDS}"),
     Contender(Torchft("torchft-spare", _REPLICA, pods=PODS + 1), "replica.py", f"never {_HANG_SECONDS}"),
 ]
 CONTENDERS = {contender.way.name: contender for contender in _ALL}
