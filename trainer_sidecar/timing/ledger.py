@@ -27,7 +27,7 @@ class Ledger:
         self.report_seconds = 0.0  # if known
         self._writer: Writer | None = None
         self._unread: deque[tuple[Clock, Timeline]] = deque()
-        self._share = 1.0
+        self._share = self._needed_share = 1.0
         self._has_complained = False
 
     def open(self, path: str) -> None:
@@ -77,7 +77,8 @@ class Ledger:
             cost = _SECONDS_PER_TIMELINE + marks * clock.seconds_per_mark
             allowed = max(_FREE_SECONDS, _FREE_SHARE * step.seconds)
             needed = _STEPS_IN_A_REPORT * step.seconds / self.report_seconds if self.report_seconds else 1.0
-            self._share = max(_LEAST_SHARE, min(needed, allowed / max(cost, allowed)))
+            self._needed_share = min(1.0, max(needed, self._needed_share / 2))  # one short step says little
+            self._share = max(_LEAST_SHARE, min(self._needed_share, allowed / max(cost, allowed)))
 
 
 def complain(message: str) -> None:

@@ -132,6 +132,14 @@ def test_no_more_steps_are_timed_than_a_report_needs(rig, report_seconds, timed)
     assert len(rig.reader.new_steps()) == pytest.approx(timed, abs=2)
 
 
+def test_one_short_step_does_not_stop_the_timing_of_long_ones(rig):
+    rig.timer.ledger.report_seconds = 10
+    for seconds in (0.001, *[1] * 10):
+        rig.passes(0, seconds, seconds)
+        rig.end_step()
+    assert len(rig.reader.new_steps()) >= 10
+
+
 def test_a_slow_reader_gets_the_newest_steps(rig):
     for _ in range(1000):
         rig.step()
