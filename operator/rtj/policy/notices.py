@@ -48,8 +48,7 @@ def notice_for(situation: Situation, pod: Pod, since: float) -> Notice | None:
 def notices_of(situation: Situation, status: JobStatus, members: Members) -> list[Notice]:
     """The most urgent comes first."""
     since = (status.current.notice_time if status.current else None) or situation.now
-    doubted = situation.may_have_notice
-    pods = [pod for pod in members if pod and pod.uid in doubted] if doubted else []
+    pods = (pod for pod in members if pod and pod.uid in situation.may_have_notice)
     notices = [notice for pod in pods if (notice := notice_for(situation, pod, since))]
     return sorted(notices, key=lambda notice: notice.seconds)
 
