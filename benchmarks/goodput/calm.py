@@ -16,7 +16,7 @@ from rtj.sandbox import Sandbox
 _RANKS = 2  # one for each core of the smallest machine
 _PLAIN = Way("plain", STATIC_TORCHRUN, pods=_RANKS)
 _OURS = Rtj("rtj", "torchrun", replicas=_RANKS)
-_PAIRS = 12  # two processes of one script differ by 0.4%, however long they run
+_PAIRS = 12  # pairs differ by some tenths of a percent
 _WARM_UP_STEPS = 50  # past the early first save, which a job makes once
 _SECONDS = 75.0
 
