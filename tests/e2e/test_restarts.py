@@ -7,9 +7,11 @@ from tests.e2e.jobs import KILL
 # The kernel keeps a container's own processes from killing its PID 1, but not a fault of PID 1's own making.
 KILL_PID_1 = "import resource; resource.prlimit(1, resource.RLIMIT_CPU, (0, 0))"
 
-# The rank closes its connections first, so its peers fail well before it does.
+# The rank closes its connections first, so its peers fail well before it does. It does that after the step's first
+# collective: until then they may be between steps, where they would wait for its vote and notice nothing.
 FAIL_AFTER_THE_VICTIMS = """
 import traceback
+model(batch).sum().backward()
 try:
     raise ValueError("bad batch")
 except ValueError:
