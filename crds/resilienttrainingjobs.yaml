@@ -890,6 +890,9 @@ spec:
                           size:
                             description: The number of pods that go on.
                             type: integer
+                          fromSize:
+                            type: integer
+                            description: The number before.
                           evenStepSeconds:
                             description: The step time at which they would be as fast as the job was with the slow node.
                             type: number
@@ -897,7 +900,7 @@ spec:
                         - size
                         - evenStepSeconds
                         type: object
-                        description: Set if nothing can replace the node, and the job goes on smaller.
+                        description: Set if the job goes on smaller until the node is replaced.
                       swap:
                         description: The node ranks that pods get once the ranks have stopped.
                         items:
@@ -1159,6 +1162,10 @@ spec:
                     format: date-time
                     type: string
                     description: Since when enough pods have been warm to start or to grow, while the job waits a little.
+                  warmUpSeconds:
+                    type: number
+                    description: How long a pod took from getting a node to being warm, when all of the job's pods were last
+                      new.
                   release:
                     properties:
                       time:

@@ -48,6 +48,9 @@ class Staffing(Model):
     enough_since: Timestamp | None = None
     """Since when enough pods have been warm to start or to grow, while the job waits a little."""
 
+    warm_up_seconds: float | None = None
+    """How long a pod took from getting a node to being warm, when all of the job's pods were last new."""
+
     release: Release | None = None
     """Set while the job has given back pods that it could not use."""
 

@@ -93,6 +93,9 @@ class Drop(Model):
     size: int
     """The number of pods that go on."""
 
+    from_size: int | None = None
+    """The number before."""
+
     even_step_seconds: float
     """The step time at which they would be as fast as the job was with the slow node."""
 
@@ -117,7 +120,7 @@ class Move(Timed):
     """Set once the ranks have been asked to save and stop."""
 
     drop: Drop | None = None
-    """Set if nothing can replace the node, and the job goes on smaller."""
+    """Set if the job goes on smaller until the node is replaced."""
 
     swap: list[PodRank] = Field(default_factory=list)
     """The node ranks that pods get once the ranks have stopped."""

@@ -53,6 +53,7 @@ def start_if_ready(situation: Situation, decision: Decision, roster: Members) ->
         return True  # the leader has yet to hear of the last attempt, and to offer a fresh port
     size, replicas = len(lineup), situation.job.spec.replicas
     sizing.tell_changes(situation, decision, lineup)
+    sizing.time_warm_up(situation, status, lineup)
     seats.assign(situation, status, lineup)
     if previous and previous.size != size:
         goodput.forget_step_time(status)

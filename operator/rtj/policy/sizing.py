@@ -17,6 +17,7 @@ _LONGEST_PROBATION_SECONDS = 600.0
 _FLAP_MEMORY_SECONDS = 1800.0
 _PAYBACK = 2  # times its pauses that a growth should gain
 _NAMED_PODS = 3
+_CHOSEN = (IncidentKind.RESCALE, IncidentKind.STRAGGLER)  # no capacity was taken away
 
 
 def lineup_to_start(situation: Situation, decision: Decision, roster: Members) -> list[Pod]:
@@ -79,6 +80,13 @@ def tell_changes(situation: Situation, decision: Decision, lineup: Sequence[Pod]
             decision.tell("SparePromoted", f"Spare {', '.join(moved[:_NAMED_PODS])}{more}.")
 
 
+def time_warm_up(situation: Situation, status: JobStatus, lineup: Sequence[Pod]) -> None:
+    """Call this as an attempt begins. Only one that has waited for all of its pods shows when they got warm."""
+    if all(pod.first_attempt > status.attempt for pod in lineup):
+        placed_at = max(pod.placed_at or pod.created_at for pod in lineup)
+        status.staffing.warm_up_seconds = round(max(0.0, situation.now - placed_at), 1)
+
+
 def count_spares(situation: Situation, status: JobStatus, roster: Members) -> None:
     if not situation.job.spec.spares:
         status.spares = None
@@ -123,7 +131,7 @@ def _probation_seconds(situation: Situation, status: JobStatus, size: int) -> fl
     flaps = sum(
         _was_in_vain(growth, loss, earlier=recent[:index])
         for index, (growth, loss) in enumerate(pairwise(recent))
-        if growth.kind is IncidentKind.RESCALE and loss.kind is not IncidentKind.RESCALE
+        if growth.kind is IncidentKind.RESCALE and loss.kind not in _CHOSEN
     )
     if not flaps and size == situation.job.spec.replicas:
         return 0.0  # no further pod can join them

@@ -361,6 +361,64 @@ def test_a_spare_replaces_a_slow_node_at_once():
     assert (world.nodes()[1], world.status.incidents[0].steps_lost) == (spare.node, 0)
 
 
+def with_pods_that_warm_up_in(seconds, **spec):
+    world = TimedWorld(**spec)
+    world.settle()
+    world.wait(seconds)
+    world.warm_up()
+    world.step(10)
+    world.save()
+    world.rounds(4)
+    return world
+
+
+def quarantined(world):
+    return [strike.node for strike in world.status.strikes if strike.quarantined_until]
+
+
+@pytest.mark.parametrize("rounds_to_warm", [1, 8], ids=["before its review", "after it"])
+def test_a_slow_node_is_left_at_once_where_its_replacement_takes_long_and_the_job_grows_back(rounds_to_warm):
+    world = with_pods_that_warm_up_in(9, **ELASTIC)
+    slow = world.pod(1).node
+    world.slow[slow] = 2
+
+    world.rounds(2)
+    assert (len(world.running()), slow in world.nodes().values()) == (3, False)
+    assert "Until then, 3 pod(s) are faster without it." in world.status.incidents[0].message
+
+    world.rounds(rounds_to_warm)
+    world.warm_up()
+    world.rounds(10)
+    moved, grown = world.status.incidents
+    assert (len(world.running()), quarantined(world), world.reasons().count("SpeedRestored")) == (4, [slow], 1)
+    assert (moved.steps_lost, grown.steps_lost, grown.kind) == (0, 0, "Rescale")
+    assert moved.step_seconds_after == pytest.approx(1, rel=0.03)
+
+
+def test_a_replacement_that_is_quick_is_waited_for_until_it_is_overdue():
+    world = with_pods_that_warm_up_in(2, **ELASTIC)
+    world.slow[world.pod(1).node] = 2
+
+    world.rounds(2)
+    assert (len(world.pending()), world.status.attempt) == (1, 1)
+
+    world.rounds(1)
+    assert (len(world.running()), world.status.attempt) == (3, 2)
+
+
+def test_a_node_that_was_left_for_its_ranks_own_work_is_cleared_though_the_job_grew_back_first():
+    world = with_pods_that_warm_up_in(9, **ELASTIC)
+    world.slow[1] = 2
+    world.rounds(2)
+    assert len(world.running()) == 3
+
+    world.warm_up()
+    world.rounds(10)
+
+    assert (len(world.running()), quarantined(world)) == (4, [])
+    assert "lifted" in world.status.incidents[0].message
+
+
 def with_a_slow_node_and_no_other(factor, **spec):
     world = TimedWorld.healthy(**spec)
     slow = world.pod(1).node

@@ -17,6 +17,7 @@ from rtj.policy.stragglers.plans import Plan
 
 ROUNDS_TO_ACT = 2  # an attempt's first round may still carry the last attempt's verdict
 _ROUNDS_TO_FORGET = 5  # a judge that has just begun knows of no slow rank
+_STAYS = "It stays: no node can replace it, and the job would be no faster without it."
 
 
 def watch(situation: Situation, decision: Decision, members: Members, notices: Sequence[Notice]) -> None:
@@ -82,6 +83,8 @@ def follow_size(status: JobStatus, size: int) -> None:
     is_moving = move is not None and move.attempt == status.attempt
     if move and move.drop and is_moving and move.drop.size == size:
         state.cleared_node_ranks = []
+    elif move and move.drop and not is_moving and move.drop.from_size == size:
+        move.drop = None  # the job is whole again before the review, which is now that of a replacement
     elif status.current and status.current.size != size:
         futile_moves = state.futile_moves if status.current.wanted else 0  # growing back may undo a futile drop
         forget(status)
@@ -165,12 +168,13 @@ def _begin_if_possible(
         return None
     warm = lineups.of_warm_pods(situation, status, staffing.roster_of(situation, status))
     if len(warm) < len(members):
-        if not drops.is_an_option(situation, status, move, len(warm)):
+        if not drops.is_an_option(situation, move, len(warm)):
             return None
         move.drop = drops.if_faster(situation, status, assessment, move, len(warm))
         if move.drop is None:
-            return "It stays: no node can replace it, and the job would be no faster without it."
-        records.amend(status, Action.REPLACE, f"There is none, and {len(warm)} pod(s) are faster without it.")
+            return _STAYS if status.waiting else None
+        reason = "There is none, and" if status.waiting else "Until then,"
+        records.amend(status, Action.REPLACE, f"{reason} {len(warm)} pod(s) are faster without it.")
     _begin(situation, decision, members, assessment, plan)
     return None
 
