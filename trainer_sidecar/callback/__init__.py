@@ -8,6 +8,7 @@ _NEEDED_BY_THE_FIRST_STEP = (
     "torch._dynamo",  # by the first optimizer
     "torch.profiler._cupti_monitor",  # by the first record_function, as in DDP and the DataLoader
     "torch.utils.serialization.config",  # by torch.save and torch.load
+    "encodings.idna",  # by getaddrinfo
     "multiprocessing.popen_fork",  # these by a DataLoader's workers
     "multiprocessing.queues",
     "multiprocessing.synchronize",
@@ -23,3 +24,4 @@ def preload() -> None:
         except ModuleNotFoundError as error:
             if not name.startswith(error.name or ""):  # torch's private modules come and go
                 raise
+    importlib.import_module("trainer_sidecar.checkpoint.parcels").of_libraries()  # fills its cache

@@ -85,7 +85,7 @@ def torch_constants() -> dict[Name, object]:
 
 
 @functools.cache
-def _of_libraries() -> dict[Name, object]:
+def of_libraries() -> dict[Name, object]:
     from torch.distributed.checkpoint import filesystem, metadata, planner, storage
 
     # By kind and not by name, since torch's private ones come and go.
@@ -104,7 +104,7 @@ def _of_libraries() -> dict[Name, object]:
 
 class _Reader(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        found = _carried.get((module, name)) or _of_libraries().get((module, name))
+        found = _carried.get((module, name)) or of_libraries().get((module, name))
         if found is None:
             raise pickle.UnpicklingError(f"{module}.{name} is not one of rtj's records")
         return found

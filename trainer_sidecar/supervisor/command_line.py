@@ -10,6 +10,8 @@ from dataclasses import dataclass
 TORCHRUN_MODULE = "torch.distributed.run"
 _TORCHRUN_MODULES = (TORCHRUN_MODULE, "torch.distributed.launch")
 _LAUNCHER_MODULES = (*_TORCHRUN_MODULES, "accelerate.commands.launch", "accelerate.commands.accelerate_cli")
+_PYTHON = re.compile(r"python[0-9.]*t?")
+_HARMLESS_OPTION = re.compile(r"-[uOBbqs]+|-[WX].+")
 
 
 @dataclass(frozen=True)
@@ -25,14 +27,14 @@ class PythonCall:
 
 def parse_python(argv: Sequence[str]) -> PythonCall | None:
     """Return None for anything but a script or module, run with options that leave the import system alone."""
-    if not re.fullmatch(r"python[0-9.]*t?", os.path.basename(argv[0])):
+    if not _PYTHON.fullmatch(os.path.basename(argv[0])):
         return None
     at = 1
     while at < len(argv):
         word, options = argv[at], tuple(argv[1:at])
         if word in ("-W", "-X"):
             at += 2
-        elif re.fullmatch(r"-[uOBbqs]+|-[WX].+", word):
+        elif _HARMLESS_OPTION.fullmatch(word):
             at += 1
         elif word == "-m" and at + 1 < len(argv):
             return PythonCall(argv[0], options, True, argv[at + 1], tuple(argv[at + 2 :]))

@@ -27,6 +27,7 @@ class Ending:
 
     def __init__(self) -> None:
         self._preloaded = dict(sys.modules)
+        self._names_of_main = [name for name, module in sys.modules.items() if module is sys.modules["__main__"]]
         self._border = ModuleType("rtj_border")
         self._unregistering_operators = [
             each
@@ -39,7 +40,7 @@ class Ending:
         atexit.register(_flush_files)
         # Python empties modules from the newest to the oldest, so at this one it is done with the script's.
         sys.modules[self._border.__name__] = self._border
-        _renew_main()
+        _renew_main(self._names_of_main)
 
     def hurry(self, code: int) -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # so that no library is freed
@@ -65,11 +66,11 @@ class _ExitWhenFreed:
             leave()
 
 
-def _renew_main() -> None:
+def _renew_main(names: list[str]) -> None:
     """The server's own is frozen, so the collector could not finalize the script's globals in their order."""
     frozen, main = sys.modules["__main__"], ModuleType("__main__")
     vars(main).update(vars(frozen))
-    for name in [name for name, module in sys.modules.items() if module is frozen]:
+    for name in names:
         del sys.modules[name]  # so that it is among the newest
         sys.modules[name] = main
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import inspect
 import os
 import pkgutil
 import re
@@ -42,11 +43,11 @@ def preload(call: PythonCall) -> dict[str, set[str]]:
     try:
         for name in (*_ALWAYS, *_imported_by(call)):
             if importlib.util.find_spec(name):
-                with _recording_reads() as reads[name]:
+                with _recording_reads() as reads[name], _finding_modules_by_name():
                     importlib.import_module(name)
         from trainer_sidecar import callback
 
-        with _recording_reads() as callback_reads:
+        with _recording_reads() as callback_reads, _finding_modules_by_name():
             callback.preload()
     except Exception as error:
         raise UnsafeToFork(f"preloading failed with {type(error).__name__}: {error}") from error
@@ -110,6 +111,22 @@ def _recording_reads() -> Iterator[set[str]]:
     finally:
         environ_type.__getitem__, environ_type.copy = get, copy
         del environ_type.items, environ_type.keys  # they are inherited
+
+
+@contextmanager
+def _finding_modules_by_name() -> Iterator[None]:
+    """torch asks where each of its operators is defined, for which `inspect` resolves the path of every module."""
+    getmodule = inspect.getmodule
+
+    def by_name(thing: object, *arguments: Any, **options: Any) -> Any:
+        module = sys.modules.get(thing.f_globals.get("__name__", "")) if inspect.isframe(thing) else None
+        return module or getmodule(thing, *arguments, **options)
+
+    setattr(inspect, "getmodule", by_name)  # noqa: B010
+    try:
+        yield
+    finally:
+        setattr(inspect, "getmodule", getmodule)  # noqa: B010
 
 
 def _send_canary() -> None:
