@@ -14,7 +14,7 @@ from trainer_sidecar.snapshots.slots import Copy, Moment
 NEVER = 2**31  # as a pace
 MAX_RECALLS = 2  # the state itself, such as a NaN, may be what makes the ranks fail
 _LEAST_SHARE = 1 / 8
-_OTHER_WORK_SECONDS = 0.001  # in each step: timing it, reporting it, and its share of the saves
+_OTHER_WORK_SECONDS = 0.00075  # in each step: timing it, reporting it, and its share of the saves
 
 
 @carried
