@@ -26,7 +26,6 @@ from trainer_sidecar.snapshots.pieces import Packer, Piece, Spot
 from trainer_sidecar.snapshots.ring import Outlet
 from trainer_sidecar.snapshots.slots import Header, Moment, Slot
 
-_SAMPLES = 5
 _WARM_UP = 3  # the first two snapshots lay out a slot each, so they set the pace only if they cost much
 _BEARABLE_STEPS = 0.5
 _QUICK_BYTES = 64 << 20  # more memory than this takes long to get, so training does not wait for it
@@ -67,7 +66,7 @@ class Keeper:
         self._outlet = Outlet(arrangement.peer) if arrangement.peer else None
         self._pair, self._pins = home.pair("own"), Pins()
         self._views: dict[Path, tuple[object, list[torch.Tensor]]] = {}
-        self._costs: deque[plans.Cost] = deque(maxlen=_SAMPLES)
+        self._costs: deque[plans.Cost] = deque(maxlen=plans.COSTS_KEPT)
         self._crowding = Crowding()
         self._pace = 1
         self._failure: Exception | None = None

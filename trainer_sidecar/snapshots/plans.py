@@ -13,6 +13,8 @@ from trainer_sidecar.snapshots.slots import Copy, Moment
 
 NEVER = 2**31  # as a pace
 MAX_RECALLS = 2  # the state itself, such as a NaN, may be what makes the ranks fail
+COSTS_KEPT = 31
+_RECENT_COSTS = 5
 _LEAST_SHARE = 1 / 8
 _OTHER_WORK_SECONDS = 0.00075  # in each step: timing it, reporting it, and its share of the saves
 
@@ -67,10 +69,12 @@ def peers(places: Sequence[Place]) -> list[int | None]:
 def usual(costs: Sequence[Cost]) -> tuple[float, float]:
     """What a snapshot takes from training, and its flight.
 
-    By the clock, more than the least was another process's turn. Of the work, the two dearest may have laid out a slot.
+    By the clock, more than the least was another process's turn. Of the work, the two dearest may have laid out a slot,
+    and the median is over many: one rank's run of bad luck would slow the pace of all.
     """
-    works, delays, flights = zip(*costs, strict=True)
-    return max(*sorted(works)[:-2], min(works), min(delays)), min(flights)
+    works = sorted(cost.work for cost in costs)
+    _, delays, flights = zip(*[*costs][-_RECENT_COSTS:], strict=True)
+    return max(works[max(0, min(len(works) - 3, len(works) // 2))], min(delays)), min(flights)
 
 
 def pace(cost_in_steps: float, flight_in_steps: float, overhead: float, step_seconds: float) -> int:

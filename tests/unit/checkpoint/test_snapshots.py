@@ -49,6 +49,11 @@ def test_a_snapshot_is_priced_at_its_usual_work_and_not_at_its_luckiest_or_its_f
     assert plans.usual([plans.Cost(work, delay=1, flight=work) for work in works]) == (cost, min(works))
 
 
+def test_a_few_dear_snapshots_in_a_row_raise_no_price_but_a_slower_network_shows_at_once():
+    costs = [plans.Cost(work=2, delay=1, flight=1)] * 20 + [plans.Cost(work=3, delay=1, flight=4)] * 5
+    assert plans.usual(costs) == (2, 4)
+
+
 def test_a_snapshot_that_always_waits_is_priced_at_its_shortest_wait():
     assert plans.usual([plans.Cost(work=0, delay=delay, flight=1) for delay in (9, 5, 7)]) == (5, 1)
 
