@@ -19,6 +19,7 @@ from trainer_sidecar.supervisor.pulse.rhythm import Rhythm
 from trainer_sidecar.supervisor.pulse.roster import Member, activity_of, ranks_among, steps_of
 from trainer_sidecar.supervisor.pulse.suspects import shortlist
 from trainer_sidecar.supervisor.pulse.watch import Watch
+from trainer_sidecar.timing.ring import Step, Writer
 from trainer_sidecar.vitals.sheet import DETAILS_SUFFIX, Details, Phase, SharedSheet, Sheet, Standing
 
 
@@ -243,6 +244,22 @@ def test_no_pulse_is_overdue_without_a_timeout_or_outside_the_loop(stepped, time
     pulses = pulses_as_the_supervisor_asks(watcher, clock, timeout)
 
     assert [(pulse.quiet_seconds, pulse.overdue) for pulse in pulses] == [(second, False) for second in range(1, 13)]
+
+
+@pytest.mark.parametrize("lateness", [0.2, 0.7])
+def test_timings_are_reported_as_their_interval_ends_and_not_at_the_next_sample(stepped, lateness):
+    watcher, clock, sheet = stepped
+    sheet.first_step_at += lateness
+    [path] = watcher._folder.iterdir()
+    Writer(str(path)).add(Step(3, clock.now + 2, False, 1.0, (0.1, 0.3, 0.5, 0.1)))
+
+    while watcher.timings is None and clock.now < 110:
+        clock.now += min(1.0, watcher.seconds_to_look)
+        watcher.pulse(is_live=True, report_seconds=3)
+
+    assert clock.now - sheet.first_step_at == pytest.approx(3, abs=0.02)
+    watcher.pulse(is_live=False, report_seconds=3)
+    assert watcher.seconds_to_look == math.inf
 
 
 def test_no_look_is_asked_for_once_the_run_is_aborted(stepped):

@@ -21,6 +21,7 @@ from trainer_sidecar.timing.ring import BUILT_IN, Notes, Reader, Step
 
 _MAX_STEPS = 1024  # of a rank in one interval: the newest
 _DISTURBED_STEPS_THAT_DO = 3  # if every step saves or evaluates
+_SLACK_SECONDS = 0.01  # for ranks to note a step that ended just in time
 _MAX_BYTES = MAX_MESSAGE_BYTES // 2  # the rest is for log tails and stacks
 
 
@@ -85,7 +86,8 @@ class Intervals:
         self._sources: dict[str, _Source] = {}
         self._looked_until = 0.0
 
-    def advance(self, members: Collection[Member], now: float, seconds: float) -> None:
+    def advance(self, members: Collection[Member], now: float, seconds: float) -> float:
+        """Return when the next interval can be cut."""
         ranks = self._read(members)
         if not seconds > 0:
             self.newest = None
@@ -97,6 +99,8 @@ class Intervals:
             if end > self._looked_until:
                 self._looked_until = end
                 self.newest = self._cut(ranks, end) or self.newest
+            return end + seconds + _SLACK_SECONDS
+        return math.inf
 
     def _read(self, members: Collection[Member]) -> list[tuple[int, _Source]]:
         earlier: Counter[tuple[int, int]] = Counter()  # a shell may have run other scripts as this rank

@@ -59,6 +59,7 @@ class Monitor:
         self._intervals: Intervals | None = Intervals()
         self._sampled_at = time.monotonic()
         self._look_at = math.inf  # a sample out of turn, as a timeout runs out
+        self._cut_at = math.inf
         self._looping_since = 0.0
         self._has_exits = self._has_complained = False
         self._steps_at_failure: int | None = None
@@ -97,19 +98,19 @@ class Monitor:
 
     @property
     def timings(self) -> Timings | None:
-        """The newest interval, as of the last sample."""
+        """The newest interval, as of the last call of `pulse`."""
         return self._intervals.newest if self._intervals else None
 
     @property
     def seconds_to_look(self) -> float:
-        return max(0.0, self._look_at - time.monotonic())
+        return max(0.0, min(self._look_at, self._cut_at) - time.monotonic())
 
     def pulse(self, is_live: bool, report_seconds: float = 0.0, hang_seconds: float = 0.0) -> Pulse | None:
         """Return the newest pulse, after a sample if one is due."""
         now = time.monotonic()
         due = self._look_at if self._look_at < math.inf else self._sampled_at + _SAMPLE_SECONDS
         if not (is_live and self._roots):
-            self._look_at = math.inf
+            self._look_at = self._cut_at = math.inf
         elif now >= due:
             elapsed, self._sampled_at, self._look_at = now - self._sampled_at, now, math.inf
             try:
@@ -120,15 +121,18 @@ class Monitor:
                     log(f"can't watch for hangs: {error!r}")
                 self._has_complained = True
             self._cut_intervals(now, report_seconds)
+        elif now >= self._cut_at:
+            self._cut_intervals(now, report_seconds)
         if self._pulse and self._has_exits:
             ranks = self._pulse.ranks if is_live and self._roots else ()
             return replace(self._pulse, activity=Activity.ENDING, ranks=ranks)
         return self._pulse
 
     def _cut_intervals(self, now: float, seconds: float) -> None:
+        self._cut_at = math.inf
         if self._intervals and not self._has_exits:  # an interval must have every rank
             try:
-                self._intervals.advance(self._members.values(), now, seconds)
+                self._cut_at = self._intervals.advance(self._members.values(), now, seconds)
             except Exception as error:
                 self._intervals = None
                 log(f"can't report timings: {error!r}")
