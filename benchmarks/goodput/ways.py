@@ -82,7 +82,7 @@ _TORCHFT = "env PYTHONPATH=/shared/torchft:/shared/telemetry TORCHFT_LIGHTHOUSE=
 _REPLICA = f"{_TORCHFT} REPLICA={{index}} torchrun --standalone --max-restarts=99"
 _TUNED = {
     "elasticPolicy": {"minReplicas": PODS - 1},
-    "checkpoint": {"snapshots": {"overhead": 0.025}},  # every step or two, for a fault a minute
+    "checkpoint": {"snapshots": {"overhead": 0.03}},  # room for one at every step
     "hangs": {"timeout": f"{_HANG_SECONDS}s"},
     "stragglers": {"reportInterval": "1s"},
 }
