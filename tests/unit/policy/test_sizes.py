@@ -395,6 +395,22 @@ def test_a_slow_node_is_left_at_once_where_its_replacement_takes_long_and_the_jo
     assert moved.step_seconds_after == pytest.approx(1, rel=0.03)
 
 
+def test_leaving_a_slow_node_soon_after_growing_does_not_put_off_the_next_growth():
+    world = with_pods_that_warm_up_in(9, **ELASTIC)
+    world.node_count = 16
+    for _ in range(2):
+        world.slow[world.pod(1).node] = 2
+        world.rounds(8, until=lambda: len(world.running()) == 3)
+        world.warm_up()
+        world.wait(1)
+        assert all(world.told_to_stop())
+        world.obey_stop()
+        world.status.incidents[-1].downtime_seconds = 60
+        world.rounds(6)
+
+    assert world.kinds() == ["Straggler", "Rescale"] * 2
+
+
 def test_a_replacement_that_is_quick_is_waited_for_until_it_is_overdue():
     world = with_pods_that_warm_up_in(2, **ELASTIC)
     world.slow[world.pod(1).node] = 2
