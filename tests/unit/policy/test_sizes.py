@@ -6,7 +6,7 @@ from rtj.api.holdups import Holdup, Stage
 from rtj.api.spec import JobSpec
 from rtj.api.survey import Survey
 from tests.unit.policy.crowded import NO_ROOM, Crowd
-from tests.unit.policy.timed import TimedWorld
+from tests.unit.policy.timed import TimedWorld, quarantined
 from tests.unit.policy.world import TEMPLATE, World
 from trainer_sidecar.protocol.health import Health, Verdict
 
@@ -361,24 +361,9 @@ def test_a_spare_replaces_a_slow_node_at_once():
     assert (world.nodes()[1], world.status.incidents[0].steps_lost) == (spare.node, 0)
 
 
-def with_pods_that_warm_up_in(seconds, **spec):
-    world = TimedWorld(**spec)
-    world.settle()
-    world.wait(seconds)
-    world.warm_up()
-    world.step(10)
-    world.save()
-    world.rounds(4)
-    return world
-
-
-def quarantined(world):
-    return [strike.node for strike in world.status.strikes if strike.quarantined_until]
-
-
 @pytest.mark.parametrize("rounds_to_warm", [1, 8], ids=["before its review", "after it"])
 def test_a_slow_node_is_left_at_once_where_its_replacement_takes_long_and_the_job_grows_back(rounds_to_warm):
-    world = with_pods_that_warm_up_in(9, **ELASTIC)
+    world = TimedWorld.healthy(warm_up_seconds=9, **ELASTIC)
     slow = world.pod(1).node
     world.slow[slow] = 2
 
@@ -396,7 +381,7 @@ def test_a_slow_node_is_left_at_once_where_its_replacement_takes_long_and_the_jo
 
 
 def test_leaving_a_slow_node_soon_after_growing_does_not_put_off_the_next_growth():
-    world = with_pods_that_warm_up_in(9, **ELASTIC)
+    world = TimedWorld.healthy(warm_up_seconds=9, **ELASTIC)
     world.node_count = 16
     for _ in range(2):
         world.slow[world.pod(1).node] = 2
@@ -412,7 +397,7 @@ def test_leaving_a_slow_node_soon_after_growing_does_not_put_off_the_next_growth
 
 
 def test_a_replacement_that_is_quick_is_waited_for_until_it_is_overdue():
-    world = with_pods_that_warm_up_in(2, **ELASTIC)
+    world = TimedWorld.healthy(warm_up_seconds=2, **ELASTIC)
     world.slow[world.pod(1).node] = 2
 
     world.rounds(2)
@@ -423,7 +408,7 @@ def test_a_replacement_that_is_quick_is_waited_for_until_it_is_overdue():
 
 
 def test_a_node_that_was_left_for_its_ranks_own_work_is_cleared_though_the_job_grew_back_first():
-    world = with_pods_that_warm_up_in(9, **ELASTIC)
+    world = TimedWorld.healthy(warm_up_seconds=9, **ELASTIC)
     world.slow[1] = 2
     world.rounds(2)
     assert len(world.running()) == 3

@@ -2,7 +2,7 @@ import pytest
 
 from rtj.api.spec import JobSpec
 from rtj.policy.stragglers import swaps
-from tests.unit.policy.timed import TimedWorld
+from tests.unit.policy.timed import TimedWorld, quarantined
 
 REPORT = {"action": "Report"}
 
@@ -31,10 +31,6 @@ def replace_and_review(world):
 
 def actions(world):
     return [(incident.action, incident.cause, incident.node) for incident in world.status.incidents]
-
-
-def quarantined(world):
-    return [strike.node for strike in world.status.strikes if strike.quarantined_until]
 
 
 def test_a_slow_node_trains_on_until_its_replacement_is_warm_and_speed_comes_back():

@@ -10,6 +10,10 @@ from trainer_sidecar.protocol.timings import RankTimings, Timings
 SECTIONS = {"data": 0.05, "forward": 0.3, "backward": 0.6, "optimizer": 0.05}
 
 
+def quarantined(world):
+    return [strike.node for strike in world.status.strikes if strike.quarantined_until]
+
+
 class TimedWorld(World):
     """`slow` multiplies times by node, by rank, or by rank and section. A healthy step takes a second."""
 

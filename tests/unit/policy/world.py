@@ -49,9 +49,10 @@ class World:
         self._numbers = itertools.count(1)
 
     @classmethod
-    def training(cls, **options):
+    def training(cls, warm_up_seconds=0, **options):
         world = cls(**options)
         world.settle()
+        world.now += warm_up_seconds
         world.warm_up()
         world.step(10)
         return world
