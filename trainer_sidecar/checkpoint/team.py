@@ -13,6 +13,7 @@ from torch._C import _distributed_c10d as c10d
 
 from trainer_sidecar.checkpoint import parcels
 from trainer_sidecar.checkpoint.errors import describe
+from trainer_sidecar.checkpoint.groups import gloo_group
 from trainer_sidecar.checkpoint.handshake import LEVEL, name_run
 
 _PATIENCE = timedelta(minutes=30)  # for the slowest rank's part of a save or a restore
@@ -62,7 +63,7 @@ class Team:
                 store = store.underlying_store
             self._root, self._prefix = store, f"rtj/{run}"
             self.store = c10d.PrefixStore(self._prefix, store)
-            self._group = c10d.ProcessGroupGloo(c10d.PrefixStore("gloo", self.store), self.rank, self.size, _PATIENCE)
+            self._group = gloo_group(c10d.PrefixStore("gloo", self.store), self.rank, self.size, _PATIENCE)
 
     @property
     def is_up_to_date(self) -> bool:
