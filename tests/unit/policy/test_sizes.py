@@ -448,6 +448,15 @@ def test_a_straggler_that_cannot_be_replaced_is_dropped_only_if_the_job_is_then_
         assert "no faster without it" in world.status.stragglers.message
 
 
+def test_with_no_node_to_move_to_a_drop_has_the_rest_of_the_job_to_pay_for_a_slow_save():
+    world, _ = with_a_slow_node_and_no_other(2, **ELASTIC)
+    world.save(seconds=200)
+
+    world.rounds(15, until=lambda: world.status.attempt == 2)
+
+    assert "There is none, and 3 pod(s) are faster without it." in world.status.incidents[0].message
+
+
 def test_a_drop_that_does_not_help_gives_the_node_back():
     world, _ = with_a_slow_node_and_no_other(2, **ELASTIC)
     world.rounds(8, until=lambda: world.status.attempt == 2)
