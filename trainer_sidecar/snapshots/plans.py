@@ -16,7 +16,8 @@ MAX_RECALLS = 2  # the state itself, such as a NaN, may be what makes the ranks 
 COSTS_KEPT = 31
 _RECENT_COSTS = 5
 _LEAST_SHARE = 1 / 8
-_OTHER_WORK_SECONDS = 0.00075  # in each step: timing it, reporting it, and its share of the saves
+_OTHER_WORK_SECONDS = 0.0005  # in each step: timing it and reporting it
+_OTHER_WORK_SHARE = 0.0025  # of the time: saves, and watching for hangs
 
 
 @carried
@@ -80,9 +81,9 @@ def usual(costs: Sequence[Cost]) -> tuple[float, float]:
 def pace(cost_in_steps: float, flight_in_steps: float, overhead: float, step_seconds: float) -> int:
     """The steps between snapshots. One must have arrived before the next overwrites the one before it.
 
-    The rest of rtj's work comes out of `overhead` first, which shows only where steps are short.
+    The rest of rtj's work comes out of `overhead` first.
     """
-    allowed = max(overhead - _OTHER_WORK_SECONDS / step_seconds, _LEAST_SHARE * overhead)
+    allowed = max(overhead - _OTHER_WORK_SHARE - _OTHER_WORK_SECONDS / step_seconds, _LEAST_SHARE * overhead)
     return min(max(1, math.ceil(cost_in_steps / allowed), math.ceil(flight_in_steps)), NEVER - 1)
 
 

@@ -39,7 +39,7 @@ def test_shared_state_is_dealt_out_evenly():
     assert plans.owners({"a": 5, "b": 3, "c": 2, "d": 1}, 2) == {"a": 0, "b": 1, "c": 1, "d": 0}
 
 
-@pytest.mark.parametrize(("cost", "flight", "pace"), [(0.002, 0.1, 1), (0.025, 0.1, 3), (0.002, 4.5, 5)])
+@pytest.mark.parametrize(("cost", "flight", "pace"), [(0.002, 0.1, 1), (0.009, 0.1, 2), (0.025, 0.1, 4), (0.002, 4.5, 5)])
 def test_the_pace_fits_the_budget_and_the_network(cost, flight, pace):
     assert plans.pace(cost, flight, 0.01, step_seconds=20) == pace
 
@@ -58,9 +58,9 @@ def test_a_snapshot_that_always_waits_is_priced_at_its_shortest_wait():
     assert plans.usual([plans.Cost(work=0, delay=delay, flight=1) for delay in (9, 5, 7)]) == (5, 1)
 
 
-@pytest.mark.parametrize(("step_seconds", "pace"), [(20, 1), (0.2, 2), (0.001, 8)])
+@pytest.mark.parametrize(("step_seconds", "pace"), [(20, 1), (0.2, 2), (0.001, 6)])
 def test_short_steps_leave_snapshots_less_of_the_budget_but_an_eighth_at_least(step_seconds, pace):
-    assert plans.pace(0.009, 0.1, 0.01, step_seconds) == pace
+    assert plans.pace(0.007, 0.1, 0.01, step_seconds) == pace
 
 
 @pytest.mark.parametrize(
