@@ -63,6 +63,7 @@ bench-goodput: $(VENV)/.base
 	$(BIN)/pip install --quiet -e '.[bench]'
 	$(BIN)/python -m benchmarks.goodput $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.goodput --model large --schedules kills --ways rtj torchft)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.goodput --model small-long --schedules kills calm --ways rtj-defaults)
 
 bench-scale: $(VENV)/.base
 	$(BIN)/python -m benchmarks.scale $(ARGS)

@@ -15,7 +15,8 @@ from benchmarks.tables import markdown
 from rtj.sandbox import Sandbox
 
 # Width, layers and batch size. The large model has ten times the parameters, and steps of about the same length.
-MODELS = {"small": "64 2 64", "large": "192 3 8"}
+# With four times its batch, the small model's steps are long enough for frequent snapshots in the default budget.
+MODELS = {"small": "64 2 64", "large": "192 3 8", "small-long": "64 2 256"}
 
 
 def table(outcomes: Mapping[str, Outcome]) -> str:

@@ -15,7 +15,8 @@ from rtj.sandbox import Sandbox
 
 _RANKS = 2  # one for each core of the smallest machine
 _PLAIN = Way("plain", STATIC_TORCHRUN, pods=_RANKS)
-_OURS = Rtj("rtj", "torchrun", replicas=_RANKS)
+# A twin can slow one rank more than the other. rtj judges that as ever, but is not to restart the job for it.
+_OURS = Rtj("rtj", "torchrun", replicas=_RANKS, stragglers={"action": "Report"})
 _PAIRS = 12  # pairs differ by some tenths of a percent
 _WARM_UP_STEPS = 50  # past the early first save, which a job makes once
 _SECONDS = 75.0
@@ -69,7 +70,10 @@ def _measure(sandbox: Sandbox, model: str) -> _Pair:
         time.sleep(_SECONDS)
         ended = time.time()
         cores = [(gauge() - then) / (ended - began) for gauge, then in zip(gauges, before, strict=True)]
-        pace = ours.kubectl("get", "rtj", ours.name, "--output=jsonpath={.status.snapshotSteps}")
+        fields = "--output=jsonpath={.status.attempt},{.status.snapshotSteps}"
+        attempt, pace = ours.kubectl("get", "rtj", ours.name, fields).split(",")
+        if attempt != "1":
+            raise RuntimeError(f"{ours.name} has restarted, so this was no run without faults")
         without, with_rtj = (_mean_step(run, began, ended) for run in (plain, ours))
     pair = _Pair(without, with_rtj, pace, (cores[0] / _RANKS, cores[1] / _RANKS, cores[2]))
     print(f"  {pair}", file=sys.stderr)

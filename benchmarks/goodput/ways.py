@@ -90,6 +90,7 @@ _RESERVE = f"--nnodes={PODS}:{PODS + 1} --monitor-interval=0.1 --ft-restart-poli
 _QUICK = f"--shutdown-timeout={_STOP_SECONDS}"
 _ALL = [
     Contender(Rtj("rtj", "torchrun", **_TUNED), arguments=_OURS),
+    Contender(Rtj("rtj-defaults", "torchrun"), arguments=_OURS),
     Contender(Rtj("rtj-spare", "torchrun", spares=1, **_TUNED), arguments=_OURS),
     Contender(RecreatePods("recreate", f"{STATIC_TORCHRUN} --monitor-interval=0.1 {_QUICK}")),
     Contender(Way("torchrun", f"{TORCHRUN} {FIXED} {_QUICK} --rdzv-conf=keep_alive_interval=2")),
