@@ -39,7 +39,9 @@ def test_shared_state_is_dealt_out_evenly():
     assert plans.owners({"a": 5, "b": 3, "c": 2, "d": 1}, 2) == {"a": 0, "b": 1, "c": 1, "d": 0}
 
 
-@pytest.mark.parametrize(("cost", "flight", "pace"), [(0.002, 0.1, 1), (0.009, 0.1, 2), (0.025, 0.1, 4), (0.002, 4.5, 5)])
+@pytest.mark.parametrize(
+    ("cost", "flight", "pace"), [(0.002, 0.1, 1), (0.009, 0.1, 2), (0.025, 0.1, 4), (0.002, 4.5, 5)]
+)
 def test_the_pace_fits_the_budget_and_the_network(cost, flight, pace):
     assert plans.pace(cost, flight, 0.01, step_seconds=20) == pace
 
