@@ -93,6 +93,12 @@ class Coordinator:
                 self.restart_interval()
                 self._agreement.ask(save=True)
 
+    def share_of_saves(self, cost_seconds: float | None) -> float:
+        """Of the training's time, for the saves that rtj schedules. An interval that the user chose is not counted."""
+        if cost_seconds is None or self.settings.interval_seconds is not None:
+            return 0.0
+        return cost_seconds / seconds_between_saves(None, cost_seconds, self._fault_seconds)
+
     def ask_to_save_after_this_step(self) -> None:
         assert self._agreement is not None
         self._save_is_asked = True

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
 
 from trainer_sidecar.callback.coordinator import Coordinator
+from trainer_sidecar.callback.progress import Progress
 from trainer_sidecar.protocol.rank import Paced
 from trainer_sidecar.snapshots.keeper import Keeper
 from trainer_sidecar.snapshots.plans import NEVER
@@ -24,7 +23,7 @@ class Memory:
         self._seconds = 0.0
         self._quickened_at = -math.inf
 
-    def finish_step(self, step: int, seconds: float, epoch: int, progress: Callable[[], Mapping[str, Any]]) -> None:
+    def finish_step(self, progress: Progress, seconds: float) -> None:
         """Call this after the step's boundary, where a new pace takes effect."""
         coordinator, pace = self._coordinator, self._coordinator.pace
         self._steps, self._seconds = self._steps + 1, self._seconds + seconds
@@ -33,9 +32,10 @@ class Memory:
             coordinator.reporter.send(Paced(None if pace == NEVER else pace))
         if self._taken:  # the cost of the last one is known by now
             self._ask_for_pace(pace)
-        if step % pace == 0:
+        if progress.step % pace == 0:
+            self._keeper.saves_share = coordinator.share_of_saves(progress.cost_seconds)
             with probe.saving(is_snapshot=True):
-                self._keeper.take(epoch, step, self._seconds / self._steps, progress)
+                self._keeper.take(progress.epoch, progress.step, self._seconds / self._steps, progress.record)
             self._taken, self._steps, self._seconds = self._taken + 1, 0, 0.0
 
     def _ask_for_pace(self, pace: int) -> None:

@@ -152,7 +152,7 @@ class Progress(Saver):
         if self._pending:
             self._pending[1].leave(0.0 if has_failed else _LEAVE_SECONDS)
         if self.keeper:
-            self.keeper.close(is_needed=self.saved_step != self.step)
+            self.keeper.close(is_needed=self.saved_step != self.step, has_failed=has_failed)
         if self.feed:
             self.feed.close()
 

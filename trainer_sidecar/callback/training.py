@@ -252,7 +252,7 @@ class Training:
     def _pass_boundary(self, progress: Progress, step_seconds: float) -> None:
         decision, began = self._coordinator.pass_boundary(), time.monotonic()
         if self._memory:  # first, for a stop whose save runs out of time
-            self._memory.finish_step(progress.step, step_seconds, progress.epoch, progress.record)
+            self._memory.finish_step(progress, step_seconds)
         if decision and (decision.stop or decision.waits or not self._coordinator.team.is_up_to_date):
             self._act(stop=decision.stop)
         elif decision:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,8 +20,9 @@ from trainer_sidecar.checkpoint.packing import Entry, Loader, Stateful
 from trainer_sidecar.checkpoint.saving import rank_file
 from trainer_sidecar.checkpoint.team import Team
 
-# Errors in loading that a restart may not meet again.
-MAY_PASS = (OSError, MemoryError, torch.cuda.OutOfMemoryError, torch.distributed.DistError)
+_TRANSIENT = (OSError, MemoryError, torch.cuda.OutOfMemoryError, torch.AcceleratorError, torch.distributed.DistError)
+# By their text too, since `Module.load_state_dict` gathers errors into a RuntimeError of its own.
+_OF_A_PEER_OR_DEVICE = re.compile(r"(?i)gloo/transport|closed by peer|reset by peer|NCCL error|CUDA (driver )?error")
 
 
 @dataclass(frozen=True)
@@ -94,8 +97,41 @@ def load_holders(
         entry = entries[name]
         try:
             own = [loaded[record["key"]] for record in entry["tensors"]]
-            holder.load_state_dict(packing.unpack(entry, own, accelerator, load))
-        except MAY_PASS:
-            raise
+            with _keeping_addresses(holder):
+                holder.load_state_dict(packing.unpack(entry, own, accelerator, load))
         except Exception as error:
+            if is_transient(error):
+                raise
             raise RestoreError(f"{name!r} cannot load its state from {source}: {describe(error)}") from error
+
+
+def is_transient(error: BaseException) -> bool:
+    """Say whether a restart, perhaps on another node, may get past this error in loading."""
+    return isinstance(error, _TRANSIENT) or bool(_OF_A_PEER_OR_DEVICE.search(str(error)))
+
+
+@contextlib.contextmanager
+def _keeping_addresses(holder: Stateful) -> Iterator[None]:
+    """Loading replaces an optimizer's tensors, and a CUDA graph that was captured before would go on with the old."""
+    if not isinstance(holder, torch.optim.Optimizer):
+        yield
+        return
+
+    def dicts() -> dict[int, Any]:
+        states = {id(parameter): state for parameter, state in getattr(holder, "state", {}).items()}
+        return {**dict(enumerate(holder.param_groups)), **states}
+
+    before = {owner: dict(values) for owner, values in dicts().items() if isinstance(values, dict)}
+    yield
+    for owner, values in dicts().items():
+        for key, old in before.get(owner, {}).items():
+            if type(old) is type(new := values.get(key)) is torch.Tensor and _is_alike(old, new):
+                values[key] = old.copy_(new)
+
+
+def _is_alike(old: torch.Tensor, new: torch.Tensor) -> bool:
+    return old.layout is new.layout is torch.strided and (old.shape, old.dtype, old.device) == (
+        new.shape,
+        new.dtype,
+        new.device,
+    )

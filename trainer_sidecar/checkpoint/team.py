@@ -63,7 +63,8 @@ class Team:
                 store = store.underlying_store
             self._root, self._prefix = store, f"rtj/{run}"
             self.store = c10d.PrefixStore(self._prefix, store)
-            self._group = gloo_group(c10d.PrefixStore("gloo", self.store), self.rank, self.size, _PATIENCE)
+            host = store.host if isinstance(store, c10d.TCPStore) else None
+            self._group = gloo_group(c10d.PrefixStore("gloo", self.store), host, self.rank, self.size, _PATIENCE)
 
     @property
     def is_up_to_date(self) -> bool:

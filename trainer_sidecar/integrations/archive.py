@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,9 @@ from trainer_sidecar.callback.saver import Saver
 from trainer_sidecar.checkpoint.errors import RestoreError, SaveError, describe
 from trainer_sidecar.checkpoint.folder import Folder
 from trainer_sidecar.checkpoint.foreign import ForeignCheckpoints
-from trainer_sidecar.checkpoint.restoring import MAY_PASS, Restored
+from trainer_sidecar.checkpoint.restoring import Restored, is_transient
 from trainer_sidecar.checkpoint.team import Team
 from trainer_sidecar.protocol.rank import Resumed
-
-_OF_A_PEER_OR_DEVICE = re.compile(r"(?i)gloo/transport|closed by peer|reset by peer|NCCL error|CUDA error")
 
 
 class Archive(Saver):
@@ -101,4 +98,4 @@ def _write(write: Callable[[Path], None], folder: Path) -> None:
 def _may_pass(error: BaseException) -> bool:
     if isinstance(error, CheckpointException):
         return any(_may_pass(cause) for cause, _ in error.failures.values())
-    return isinstance(error, MAY_PASS) or bool(_OF_A_PEER_OR_DEVICE.search(str(error)))
+    return is_transient(error)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from trainer_sidecar.cuda import gpu_in_use
 from trainer_sidecar.profiling.mailbox import REPORT_ENV
 from trainer_sidecar.timing.patching import bracket
 
@@ -152,5 +153,5 @@ class Toolbox:
 
     def await_device(self) -> None:
         """The host runs ahead, so without this a capture would have the kernels of other steps."""
-        if self._torch.cuda.is_initialized():
-            self._torch.cuda.synchronize()
+        if (gpu := gpu_in_use(self._torch)) is not None:
+            self._torch.cuda.synchronize(gpu)

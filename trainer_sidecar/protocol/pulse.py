@@ -37,6 +37,7 @@ class RankState:
     stack: str = ""  # of its main thread, as in a traceback; sent only for the pod's likeliest culprits
     waiting_from: float = 0.0  # the pod's `quiet_seconds` when it came to the wait that it is in now
     in_pause: bool = False  # it is in a function whose name gives a long wait a good reason, such as `evaluate`
+    stalled_seconds: float = 0.0  # how long its host and its GPU have stood still, outside any known wait for a rank
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from trainer_sidecar import cuda
 from trainer_sidecar.checkpoint.errors import describe
 from trainer_sidecar.checkpoint.packing import Stateful, accelerator_of
 from trainer_sidecar.checkpoint.team import Team
 from trainer_sidecar.snapshots import pieces, plain, plans
 from trainer_sidecar.snapshots.crowding import Crowding
-from trainer_sidecar.snapshots.device import Pins, Transfer
+from trainer_sidecar.snapshots.device import Transfer, pin, unpin
 from trainer_sidecar.snapshots.home import Home, NoRoom
 from trainer_sidecar.snapshots.meeting import Arrangement
 from trainer_sidecar.snapshots.pieces import Packer, Piece, Spot
@@ -33,6 +34,10 @@ _LEAST_PATIENCE_SECONDS = 0.25
 _LEAVE_SECONDS = 1.0
 _SURVIVED = 3  # snapshots after which a lost peer is not just a rank that crashed
 _NO_ROOM_ADVICE = "Give the trainer more memory, or set checkpoint.snapshots.memoryLimit"
+_NOT_PINNED = (
+    "CUDA can't pin the snapshots' memory ({}), so they are slower and rarer. "
+    "Check that /dev/shm is in memory, and the limit on locked memory"
+)
 
 
 class _Spent(NamedTuple):
@@ -64,11 +69,12 @@ class Keeper:
         self._home, self._state, self._warn = home, state, warn
         self._packer, self._inlet = Packer(state, arrangement.sharing), arrangement.inlet
         self._outlet = Outlet(arrangement.peer) if arrangement.peer else None
-        self._pair, self._pins = home.pair("own"), Pins()
+        self._pair = home.pair("own")
         self._views: dict[Path, tuple[object, list[torch.Tensor]]] = {}
         self._costs: deque[plans.Cost] = deque(maxlen=plans.COSTS_KEPT)
         self._crowding = Crowding()
         self._pace = 1
+        self.saves_share = 0.0  # of the training's time
         self._failure: Exception | None = None
         self._has_failed = False
         self._is_unchecked = self._outlet is not None
@@ -105,15 +111,15 @@ class Keeper:
                 message = "Snapshots don't reach their peers, so the loss of a pod falls back to the newest checkpoint"
                 self._warn("SnapshotsNotShared", message)
 
-    def close(self, is_needed: bool) -> None:
-        """The newest piece is sealed and sent first, if that is quick."""
+    def close(self, is_needed: bool, has_failed: bool) -> None:
+        """The newest piece is sealed and sent first, if that is quick. A restart waits for a rank that has failed."""
         self._jobs.put(None)
         self._thread.join(_LEAVE_SECONDS)
         for end in (self._inlet, self._outlet):
             if end:
                 end.close()
-        if not self._thread.is_alive():
-            self._pins.release()
+        if not (has_failed or self._thread.is_alive()):
+            unpin(self._pair.slots)
         if not is_needed:
             self._home.vacate()
 
@@ -124,8 +130,10 @@ class Keeper:
 
         def grow() -> None:
             self._views.clear()
+            unpin(self._pair.slots)
             self._pair.make_room(length)
-            self._pins.hold([slot.body for slot in self._pair.slots], device)
+            if device and device.type == "cuda" and (refusal := pin(self._pair.slots, device)):
+                self._warn("SnapshotsNotPinned", _NOT_PINNED.format(refusal))
 
         self._submit(grow)  # in the thread: CUDA would report a failure to lock pages at the training's next kernel
         if length > _QUICK_BYTES or not self._is_idle.wait(_LEAVE_SECONDS):
@@ -136,22 +144,23 @@ class Keeper:
 
     def _copy(self, piece: Piece, moment: Moment, packing: _Spent, step_seconds: float) -> None:
         began = _Spent.so_far().minus(packing)
-        slot, split, length = self._pair.take_older(), piece.split, piece.length
-        piece.write_pickles(slot.body)
-        transfer = Transfer(self._views_of(slot, piece.spots), piece.sources)
+        slot, split, length = self._pair.older, piece.split, piece.length
+        transfer = Transfer(slot, self._views_of(slot, piece.spots), piece.sources)
+        piece = piece._replace(sources=[])  # the script may want their memory back
         pause = _Spent.so_far().minus(began)
 
         def finish() -> None:
-            if (device_seconds := transfer.wait()) is None:
+            if (device_seconds := transfer.finish()) is None:
                 return
             began = _Spent.so_far()
-            body = slot.body[:length]
+            piece.write_pickles(body := slot.body[:length])
             header = Header(moment, self._rank, split, length, zlib.crc32(body))
             self._pair.commit(header)
             self._send(header, body)
             flight = _Spent.so_far().minus(began)
             if transfer.is_queued:
-                step, work, delay = step_seconds, 0.0, pause.wall + device_seconds
+                # The host may have waited for the device meanwhile, which is no cost of the copy.
+                step, work, delay = step_seconds, 0.0, packing.wall + device_seconds
             else:  # the CPUs train, so the threads take their time from the training too
                 crowding = self._crowding.factor()
                 threads = flight.cpu + (self._inlet.cpu_seconds if self._inlet else 0.0)
@@ -168,7 +177,8 @@ class Keeper:
         self._costs.append(newest)
         cost, flight = plans.usual(self._costs)
         is_warming_up = len(self._costs) < _WARM_UP and cost < _BEARABLE_STEPS
-        self._pace = 1 if is_warming_up else plans.pace(cost, flight, self._home.order.overhead, step_seconds)
+        overhead = self._home.order.overhead
+        self._pace = 1 if is_warming_up else plans.pace(cost, flight, overhead, step_seconds, self.saves_share)
 
     def _warn_unless_data(self, own_section: memoryview) -> None:
         """Once, so that the user need not lose a node to find out."""
@@ -199,6 +209,7 @@ class Keeper:
         self._jobs.put(job)
 
     def _work(self) -> None:
+        cuda.allow_calls_during_captures()
         while job := self._jobs.get():
             try:
                 job()

@@ -17,7 +17,8 @@ COSTS_KEPT = 31
 _RECENT_COSTS = 5
 _LEAST_SHARE = 1 / 8
 _OTHER_WORK_SECONDS = 0.0005  # in each step: timing it and reporting it
-_OTHER_WORK_SHARE = 0.0025  # of the time: saves, and watching for hangs
+_WATCHING_SHARE = 0.001  # of the time, for hangs
+_LEAST_SAVES_SHARE = 0.0015
 
 
 @carried
@@ -78,12 +79,15 @@ def usual(costs: Sequence[Cost]) -> tuple[float, float]:
     return max(works[max(0, min(len(works) - 3, len(works) // 2))], min(delays)), min(flights)
 
 
-def pace(cost_in_steps: float, flight_in_steps: float, overhead: float, step_seconds: float) -> int:
+def pace(
+    cost_in_steps: float, flight_in_steps: float, overhead: float, step_seconds: float, saves_share: float = 0.0
+) -> int:
     """The steps between snapshots. One must have arrived before the next overwrites the one before it.
 
     The rest of rtj's work comes out of `overhead` first.
     """
-    allowed = max(overhead - _OTHER_WORK_SHARE - _OTHER_WORK_SECONDS / step_seconds, _LEAST_SHARE * overhead)
+    other_work = _WATCHING_SHARE + max(saves_share, _LEAST_SAVES_SHARE) + _OTHER_WORK_SECONDS / step_seconds
+    allowed = max(overhead - other_work, _LEAST_SHARE * overhead)
     return min(max(1, math.ceil(cost_in_steps / allowed), math.ceil(flight_in_steps)), NEVER - 1)
 
 

@@ -13,6 +13,7 @@ import time
 from typing import NamedTuple
 
 from trainer_sidecar.checkpoint.parcels import carried
+from trainer_sidecar.network import address_towards
 from trainer_sidecar.snapshots import greeting
 from trainer_sidecar.snapshots.home import NoRoom
 from trainer_sidecar.snapshots.slots import HEADER_BYTES, Header, Pair
@@ -29,7 +30,7 @@ class Address(NamedTuple):
 
 class Inlet:
     def __init__(self) -> None:
-        host, family = _own_host()
+        host, family = address_towards(os.environ.get("MASTER_ADDR", "localhost"))
         self._listener = socket.create_server((host, 0), family=family)
         self._connection: socket.socket | None = None
         self._is_closed = False
@@ -79,16 +80,6 @@ class Outlet:
     def close(self) -> None:
         if self._connection:
             _hang_up(self._connection)
-
-
-def _own_host() -> tuple[str, socket.AddressFamily]:
-    """The address from which the store is reached. Connecting a datagram socket sends nothing."""
-    family, kind, _, _, master = socket.getaddrinfo(
-        os.environ.get("MASTER_ADDR", "localhost"), 1, type=socket.SOCK_DGRAM
-    )[0]
-    with socket.socket(family, kind) as probe:
-        probe.connect(master)
-        return probe.getsockname()[0], family
 
 
 def _fill(connection: socket.socket, buffer: memoryview) -> memoryview:

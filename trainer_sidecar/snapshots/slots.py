@@ -67,7 +67,7 @@ class Slot:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.body = memoryview(b"")
-        self._whole = memoryview(b"")
+        self.whole = memoryview(b"")
 
     def fit(self, length: int) -> None:
         """Every page is taken now: touching one that a full /dev/shm can't give would kill the rank."""
@@ -79,14 +79,19 @@ class Slot:
                 memory = mmap.mmap(descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
             finally:
                 os.close(descriptor)
-            self._whole = memoryview(memory)
-            self.body = self._whole[_BODY_AT:]
+            self.whole = memoryview(memory)
+            self.body = self.whole[_BODY_AT:]
+
+    @property
+    def head(self) -> memoryview:
+        """Zeros in it unseal the slot."""
+        return self.whole[:_BODY_AT]
 
     def unseal(self) -> None:
-        self._whole[:_BODY_AT] = bytes(_BODY_AT)
+        self.head[:] = bytes(_BODY_AT)
 
     def seal(self, header: Header) -> None:
-        self._whole[:HEADER_BYTES] = header.encode()
+        self.whole[:HEADER_BYTES] = header.encode()
 
 
 class Pair:
@@ -105,9 +110,13 @@ class Pair:
         for slot in self.slots:
             slot.fit(length)
 
-    def take_older(self) -> Slot:
-        self.slots[0].unseal()
+    @property
+    def older(self) -> Slot:
         return self.slots[0]
+
+    def take_older(self) -> Slot:
+        self.older.unseal()
+        return self.older
 
     def commit(self, header: Header) -> None:
         self.slots[0].seal(header)

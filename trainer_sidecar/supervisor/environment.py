@@ -69,6 +69,16 @@ def of_rank(orders: Orders, local_rank: int, nproc: int, role: str, layout: Layo
     return {name: str(value) for name, value in values.items()}
 
 
+def visible_gpus(env: Mapping[str, str]) -> list[str] | None:
+    chosen = env.get("CUDA_VISIBLE_DEVICES")
+    return None if chosen is None else [each.strip() for each in chosen.split(",")]
+
+
+def of_virtual_local_rank(env: Mapping[str, str], local_rank: int) -> dict[str, str]:
+    gpus = visible_gpus(env)
+    return {"LOCAL_RANK": "0", "CUDA_VISIBLE_DEVICES": gpus[local_rank] if gpus else str(local_rank)}
+
+
 def of_command(orders: Orders, nproc: int) -> dict[str, str]:
     """Return what a command that runs once per pod is given. As in Kubeflow, its RANK is the pod's."""
     attempt = orders.attempt or _NO_ATTEMPT

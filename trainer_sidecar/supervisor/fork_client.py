@@ -6,7 +6,9 @@ import signal
 import socket
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
+from trainer_sidecar.protocol.wire import encode
 from trainer_sidecar.supervisor import messages
 from trainer_sidecar.supervisor.channel import Channel
 from trainer_sidecar.supervisor.children import Children, OnExit, send_signal
@@ -40,11 +42,11 @@ class ForkClient:
         self._asked: deque[tuple[Callable[[int], None], OnExit]] = deque()
         ours, theirs = socket.socketpair()
         with theirs:
-            argv = [python.interpreter, *python.options, "-c", _BOOTSTRAP, str(theirs.fileno()), _TITLE_ROOM]
+            call = encode(replace(python, arguments=())).decode().rstrip()
+            argv = [python.interpreter, *python.options, "-c", _BOOTSTRAP, str(theirs.fileno()), call, "", _TITLE_ROOM]
             self.pid = children.spawn(argv, env, cwd, self._server_exited, pass_fds=[theirs.fileno()])
         expected = (messages.Warm, messages.Cold, messages.Forked, messages.Exited)
         self._channel = Channel(ours, expected, self._hear, lambda channel: None)
-        self._channel.send(python)
 
     def fork(self, request: object, fds: Sequence[int], on_pid: Callable[[int], None], on_exit: OnExit) -> None:
         self._asked.append((on_pid, on_exit))

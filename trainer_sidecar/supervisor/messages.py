@@ -22,6 +22,7 @@ class Handoff:
     role: str
     python: str
     cpus: tuple[int, ...] = ()  # to which MPI has bound the rank
+    virtual_local_rank: bool = False  # torchrun's option: each rank sees its own GPU alone
 
 
 @dataclass(frozen=True)

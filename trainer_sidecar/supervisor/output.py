@@ -10,7 +10,8 @@ import time
 import weakref
 from typing import ClassVar
 
-_TAIL_BYTES = 3000
+from trainer_sidecar.supervisor import log_tail
+
 _CATCH_UP_SECONDS = 0.2
 _LAST_WORDS_SECONDS = 2.0
 _LONGEST_HELD_BYTES = 16384  # the container runtime holds back an unfinished line for as long
@@ -68,7 +69,7 @@ class Tee:
         self._readable = select.poll()
         self._readable.register(self._source, select.POLLIN)
         self._lock = threading.Lock()
-        self._tail = b""
+        self._tail = bytearray()
         self._ended = False
         self._copied = threading.Event()
         self._all.add(self)
@@ -82,7 +83,7 @@ class Tee:
         while True:
             with self._lock:
                 if self._ended or not self._readable.poll(0) or time.monotonic() > deadline:
-                    return self._tail.decode(errors="replace")
+                    return log_tail.cut(bytes(self._tail))
             time.sleep(0.001)
 
     def flush(self) -> None:
@@ -103,7 +104,8 @@ class Tee:
             waiter.poll()
             with self._lock:
                 data = os.read(self._source, 65536)
-                self._tail = (self._tail + data)[-_TAIL_BYTES:]
+                self._tail += data
+                del self._tail[: -log_tail.KEPT_BYTES]
                 self._ended = not data
             self._write(self._target, data)
         os.close(self._source)

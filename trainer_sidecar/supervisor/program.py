@@ -88,6 +88,8 @@ class Program:
             environment.expand(word, values).replace("${local_rank}", values["LOCAL_RANK"]) for word in self._call.argv
         ]
         added = environment.additions(self._env, values)
+        if self._call.virtual_local_rank:
+            added |= environment.of_virtual_local_rank(self._env, int(values["LOCAL_RANK"]))
         env = {**self._env, **added}
         wrapper = run.profiles.wrapper(process.rank, env)
 

@@ -6,6 +6,7 @@ import os
 from types import ModuleType
 from typing import Any
 
+from trainer_sidecar.cuda import gpu_in_use
 from trainer_sidecar.protocol import places
 from trainer_sidecar.timing import backwards, sections
 from trainer_sidecar.timing.clocks import Clock, DeviceClock, HostClock
@@ -76,16 +77,13 @@ class Hooks:
 
     def _find_gpu(self) -> int | None:
         """The current device may be one that the script never chose, which must not get a context from us."""
-        cuda, device = self._torch.cuda, self._device
+        device = self._device
         if device is not None and device.type == "cuda":
             return int(device.index)
         if device is not None and device.type != "cpu":
             self._timer.go_blind(f"the model is on a device of type {device.type}")
-        elif cuda.is_initialized():  # the optimizer may be offloaded
-            used = max(range(cuda.device_count()), key=cuda.memory_allocated)
-            if cuda.memory_allocated(used):
-                return used
-        return None
+            return None
+        return gpu_in_use(self._torch)  # the optimizer may be offloaded
 
     def _before_update(self, optimizer: Any, *_: object) -> None:
         if self._is_traced():

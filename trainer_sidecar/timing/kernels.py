@@ -9,7 +9,9 @@ from __future__ import annotations
 import atexit
 import contextlib
 import importlib
+import importlib.util
 import os
+import sys
 import time
 from collections.abc import Callable
 from types import ModuleType
@@ -22,6 +24,7 @@ from trainer_sidecar.timing.nvrx import PACKAGES, heaviest
 from trainer_sidecar.timing.patching import bracket
 from trainer_sidecar.timing.timeline import Timeline
 
+_EXTENSION = "nvrx_cupti_module"
 _EVERY_STEPS = 25
 _LEAST_SECONDS_APART = 2.0  # reading the results takes milliseconds
 _SET_BY_OTHER_PROFILERS = ("CUDA_INJECTION64_PATH", "NSYS_PROFILING_SESSION_ID", "KINETO_USE_DAEMON")
@@ -120,8 +123,11 @@ class KernelSampler:
 
 
 def _find_cupti() -> ModuleType | None:
+    """Raises `ImportError` if NVRx's extension is there and can't load, as with the libcupti of another CUDA."""
+    if not sys.modules.get(_EXTENSION) and importlib.util.find_spec(_EXTENSION) is None:
+        return None
+    importlib.import_module(_EXTENSION)
     for package in PACKAGES:
         with contextlib.suppress(ImportError):
-            importlib.import_module("nvrx_cupti_module")  # fails without libcupti
             return importlib.import_module(f"{package}.cupti")
     return None

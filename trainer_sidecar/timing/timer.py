@@ -38,6 +38,7 @@ class Timer:
         self.is_capturing = False
         self.has_captured_waits = False
         self.on_next_forward: Callable[[], None] | None = None
+        self.on_wait: Callable[[bool], None] | None = None  # hears of each wait's two ends, also in untimed steps
         self._is_suspended = False
         self._path: str | None = None
         self._clock: Clock | None = None
@@ -145,7 +146,7 @@ class Timer:
     def begin_backward(self) -> bool:
         """Say whether `end_backward` must follow."""
         self.has_captured_waits |= self.is_capturing
-        if self.timeline is None or not self._is_training_thread():
+        if not (self.timeline or self.on_wait) or not self._is_training_thread():
             return False
         self._backwards += 1
         if self._backwards == 1:
@@ -157,6 +158,8 @@ class Timer:
     def end_backward(self, was_waiting: bool) -> None:
         self._backwards -= 1
         self._waits -= was_waiting
+        if was_waiting and self.on_wait:
+            self.on_wait(False)
         if self._backwards:
             self._mark()
             return
@@ -182,17 +185,19 @@ class Timer:
     # What interrupts them. Each `begin` says whether its `end` must follow.
 
     def begin_wait(self) -> bool:
-        if self.timeline is None:
-            self.has_captured_waits |= self.is_capturing
-            return False
-        if self._waits or self._asides or not self._is_training_thread():
+        self.has_captured_waits |= self.is_capturing
+        if not (self.timeline or self.on_wait) or self._waits or self._asides or not self._is_training_thread():
             return False
         self._waits += 1
         self._mark()
+        if self.on_wait:
+            self.on_wait(True)
         return True
 
     def end_wait(self) -> None:
         self._waits -= 1
+        if self.on_wait:
+            self.on_wait(False)
         self._mark()
 
     def begin_aside(self, disturbs: bool = True) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,28 +11,33 @@ _MAX_OPTIMIZERS = 100_000  # some scripts have one for each parameter, and some 
 
 
 class StepCounter:
-    """A step is counted as its first optimizer finishes, and lasts until one of its optimizers finishes again."""
+    """A step is counted as its first optimizer finishes, and lasts until one of its updates is made again.
+
+    An update is known by its optimizer and its first parameter: DeepSpeed calls one optimizer once for each group.
+    """
 
     def __init__(self) -> None:
         self._is_updating = False
-        self._in_this_step: set[int] = set()
+        self._in_this_step: set[tuple[int, int]] = set()
         self._fewest = 0  # optimizers in any step so far
         self.is_step_over = False  # as far as earlier steps tell, the newest update was its step's last
 
     def begin_update(self, *_: object) -> None:
         self._is_updating = True
 
-    def end_update(self, optimizer: object) -> bool:
+    def end_update(self, optimizer: Any) -> bool:
         """Say whether this is a new step."""
         self.is_step_over = False
         if not self._is_updating:  # the outer one of nested calls, as in a subclass
             return False
         self._is_updating = False
-        is_new = id(optimizer) in self._in_this_step or not 0 < len(self._in_this_step) < _MAX_OPTIMIZERS
+        first = next((each for group in optimizer.param_groups for each in group["params"]), None)
+        update = id(optimizer), id(first)
+        is_new = update in self._in_this_step or not 0 < len(self._in_this_step) < _MAX_OPTIMIZERS
         if is_new:
             self._fewest = min(self._fewest or _MAX_OPTIMIZERS, len(self._in_this_step))
             self._in_this_step.clear()
-        self._in_this_step.add(id(optimizer))
+        self._in_this_step.add(update)
         self.is_step_over = len(self._in_this_step) == (self._fewest or 1)
         return is_new
 
@@ -70,15 +74,3 @@ def watch(
 
     register_optimizer_step_pre_hook(counter.begin_update)
     register_optimizer_step_post_hook(after_update)
-
-
-def watch_replays(graph_class: Any, compiled: Compiled) -> None:
-    """A CUDA graph may hold a whole step, and its replay calls no hook and records no collective."""
-    replay = graph_class.replay
-
-    @functools.wraps(replay)
-    def replay_and_note(*arguments: Any, **options: Any) -> Any:
-        compiled.has_updated = True
-        return replay(*arguments, **options)
-
-    graph_class.replay = replay_and_note

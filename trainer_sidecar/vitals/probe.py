@@ -16,13 +16,17 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from trainer_sidecar import cuda
 from trainer_sidecar.profiling.mailbox import Mailbox
 from trainer_sidecar.profiling.profiler import Profiler
 from trainer_sidecar.profiling.tools import Toolbox
 from trainer_sidecar.protocol import places
 from trainer_sidecar.timing import hooks
+from trainer_sidecar.timing.ledger import complain
+from trainer_sidecar.timing.patching import bracket, hide
 from trainer_sidecar.timing.timer import timer
-from trainer_sidecar.vitals import optimizers
+from trainer_sidecar.vitals import optimizers, recorder
+from trainer_sidecar.vitals.device import Marks
 from trainer_sidecar.vitals.sampler import Sampler
 from trainer_sidecar.vitals.sheet import Phase, SharedSheet, Sheet, Standing, path_of_this_process
 
@@ -40,7 +44,8 @@ class Probe:
     def _forget(self) -> None:
         self._sheet = Sheet()  # nobody reads this one
         self._sampler: Sampler | None = None
-        self._has_tried = self._is_aside = False
+        self._marks: Marks | None = None
+        self._has_tried = self._has_looked_for_gpu = self._is_aside = False
         self._inherited, self._profiler = self._profiler, None  # a child must not destroy its parent's capture
 
     def close(self) -> None:
@@ -54,12 +59,13 @@ class Probe:
     # From the start-up hook.
 
     def watch_torch(self) -> None:
+        recorder.set_defaults(os.environ)
         with contextlib.suppress(Exception):  # first, so that an update is timed before it ends its step
             self._is_timed = hooks.install(sys.modules["torch"], timer)
         with contextlib.suppress(Exception):
             optimizers.watch(sys.modules["torch"], self._on_update, self._compiled, self._between_steps)
         with contextlib.suppress(Exception):
-            optimizers.watch_replays(sys.modules["torch"].cuda.CUDAGraph, self._compiled)
+            self._watch_graphs(sys.modules["torch"].cuda.CUDAGraph)
         with contextlib.suppress(Exception):
             self._watch_default_group(sys.modules["torch.distributed.distributed_c10d"])
         with contextlib.suppress(Exception):
@@ -177,6 +183,47 @@ class Probe:
                     self._sampler.note_loop()
             sheet.steps += 1
             timer.end_step(int(sheet.steps))
+            self._mark_step()
+
+    def _mark_step(self) -> None:
+        if not self._has_looked_for_gpu:
+            self._look_for_gpu(sys.modules["torch"])
+        if self._marks:
+            self._marks.after_step()
+
+    def _look_for_gpu(self, torch: Any) -> None:
+        if self._sampler is None or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+            return
+        self._has_looked_for_gpu = True
+        try:
+            if (gpu := cuda.gpu_in_use(torch)) is None or (driver := cuda.loaded_driver()) is None:
+                return
+            self._marks = self._sampler.marks = Marks(torch, driver, gpu)
+        except Exception as error:
+            complain(f"this rank's GPU is not watched for hangs: {error!r}")
+            return
+        self._sheet.device_fd = self._marks.fd
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            timer.on_wait = self._marks.set_waiting if torch.distributed.get_world_size() > 1 else None
+
+    def _watch_graphs(self, graph: type) -> None:
+        def before_capture() -> bool:
+            if self._marks:
+                self._marks.before_capture()
+            return False
+
+        def after_replay() -> None:
+            """A graph may hold a whole step, and its replay calls no hook and records no collective."""
+            self._compiled.has_updated = True
+            self._mark_step()
+
+        def always() -> bool:
+            return True
+
+        for each in (before_capture, after_replay, always):
+            hide(each, with_callees=True)
+        bracket(graph, "capture_begin", before_capture, lambda: None)
+        bracket(graph, "replay", always, after_replay)
 
     def _watch_default_group(self, c10d: Any) -> None:
         update = c10d._update_default_pg

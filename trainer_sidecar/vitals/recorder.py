@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +18,13 @@ from trainer_sidecar.protocol.pulse import Sequence
 _MAX_SEQUENCES = 64
 _LISTING_SHARE = 0.01  # of a core; the GIL is held for some 0.1 s when the recorder is full
 _MAX_SECONDS_BETWEEN_LISTINGS = 8.0
+
+
+def set_defaults(env: MutableMapping[str, str]) -> None:
+    """Call this before any process group is made."""
+    if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in env:  # the older name
+        env.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # before torch 2.11, the recorder is off without it
+    env.setdefault("NCCL_SET_THREAD_NAME", "1")  # so that NCCL's polling does not count as the rank's work
 
 
 class Counts(NamedTuple):
@@ -64,26 +71,28 @@ class Recorder:
 
     @property
     def device_waits(self) -> bool:
-        return any(counts.queued != counts.finished for counts in self._device.values())
+        """Whether a collective, send or receive is unfinished on the GPU, other than in a destroyed group."""
+        unfinished = {key for key, counts in self._device.items() if counts.queued != counts.finished}
+        groups = self._groups() if unfinished else []
+        return any(group.device_id in unfinished for group in groups) if groups else bool(unfinished)
 
     def describe(self, now: float) -> tuple[bool, tuple[Sequence, ...]]:
-        """Return whether a collective is unfinished, and the sequences, unfinished ones first."""
+        """Return whether a collective is unfinished on gloo, and the sequences, unfinished ones first."""
         if self._host != self._listed and now >= self._next_listing:
             self._list_entries(now)
         entries = self._entries if self._host == self._listed else {}
-        groups = self._groups()
-        sequences, waiting = [], self.device_waits and not groups
-        for group in groups:
+        sequences, waiting = [], False
+        for group in self._groups():
             if not group.issued and group.device_id not in self._device:
                 sequences.append(group.sequence(0, 0, 0))
             elif group.device_id is None:
                 if counts := entries.get(group.name):
+                    waiting |= counts.queued > counts.finished
                     sequences.append(group.sequence(*counts))
             elif counts := self._device.get(group.device_id):
-                waiting |= counts.queued != counts.finished
                 sequences += _on_device(group, counts)
         sequences.sort(key=lambda each: (each.queued == each.finished, -each.queued))
-        return waiting or any(each.queued > each.finished for each in sequences), tuple(sequences[:_MAX_SEQUENCES])
+        return waiting, tuple(sequences[:_MAX_SEQUENCES])
 
     def _finished(self) -> list[dict[int, int]]:
         return [

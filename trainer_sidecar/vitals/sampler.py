@@ -16,8 +16,10 @@ import traceback
 import warnings
 from types import FrameType
 
+from trainer_sidecar import cuda
 from trainer_sidecar.protocol.wire import encode
 from trainer_sidecar.vitals import stacks
+from trainer_sidecar.vitals.device import Marks
 from trainer_sidecar.vitals.optimizers import Compiled
 from trainer_sidecar.vitals.recorder import Recorder, live_groups
 from trainer_sidecar.vitals.sheet import DETAILS_SUFFIX, DUMP_SIGNAL, DUMP_SUFFIX, Details, Sheet, Standing
@@ -40,6 +42,7 @@ class Sampler:
             sys.modules.get("torch._C._distributed_c10d"),
             lambda: live_groups(getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)),
         )
+        self.marks: Marks | None = None
         self._loop: frozenset[str] = frozenset()
         self._written: Details | None = None
         self._is_skipped = False
@@ -98,8 +101,12 @@ class Sampler:
             waiting, sequences = self._recorder.describe(now)
             frames = _frames_of(int(sheet.main_thread))
             waiting |= stacks.is_waiting(frames, has_peers)
-            self._write(Details(waiting, sequences, stacks.render(frames), stacks.is_in_pause(frames, self._loop)))
+            in_pause = stacks.is_in_pause(frames, self._loop)
+            self._write(Details(waiting, sequences, stacks.render(frames), in_pause, stacks.is_synchronizing(frames)))
             sheet.detailed_at = now
+            if self.marks:
+                cuda.allow_calls_during_captures()
+                self.marks.check()
 
     def _write(self, details: Details) -> None:
         if details != self._written:

@@ -51,6 +51,7 @@ class Sheet:
     stepped_at: float = 0
     saved_at: float = 0
     main_thread: float = 0  # as `threading.get_ident` has it
+    device_fd: float = 0  # of the page of `device.Marks`, or 0
     # The sampler's.
     sampler_tid: float = 0
     dump_fd: float = 0  # 0 where faulthandler is not listening
@@ -72,10 +73,12 @@ class Sheet:
 
 @dataclass(frozen=True)
 class Details:
-    waiting: bool = False
+    waiting: bool = False  # the host does. `Sheet.device_waits` is for the GPU
     sequences: tuple[Sequence, ...] = ()
     stack: str = ""
     in_pause: bool = False
+    is_synchronizing: bool = False
+    is_launching: bool = False  # a compiled kernel, without ever letting go of the GIL
 
 
 _NAMES = [field.name for field in fields(Sheet)]

@@ -19,6 +19,7 @@ _BOOTSTRAP = re.compile(r"<string>|<frozen runpy>|.*/runpy\.py")
 _C10D = ("/torch/distributed/distributed_c10d.py", "/torch/distributed/rendezvous.py")
 # Only native code can be below the innermost frame, and the standard library's other `wait`s are written in Python.
 _WAITS_FOR_WORK = re.compile(r"(?<!\bos)\.wait\(")
+_INDUCTOR_LAUNCHERS = re.compile(r"/torch/_inductor/runtime/(static_\w+_launcher|triton_heuristics)\.py$")
 _PAUSE = re.compile(r"(?i)(?:^|_)(?:save|eval|validat|export|upload|download|state_dict)")
 _TRAINS = re.compile(r"(?i)(?:^|_)train(?:_|$)")
 
@@ -36,6 +37,16 @@ def is_waiting(frames: Sequence[Frame], has_peers: bool) -> bool:
     if not frames:
         return False
     return frames[-1].file.endswith(_C10D) or (has_peers and bool(_WAITS_FOR_WORK.search(frames[-1].source)))
+
+
+def is_synchronizing(frames: Sequence[Frame]) -> bool:
+    return any(frame.function == "synchronize" and "/torch/" in frame.file for frame in frames)
+
+
+def is_launching(frames: Sequence[Frame]) -> bool:
+    """Inductor keeps the GIL while it waits for room in the GPU's queue. It calls its launchers from generated code."""
+    named = [frame for frame in frames if frame.file != "<string>"]
+    return bool(named and named[-1].function == "run" and _INDUCTOR_LAUNCHERS.search(named[-1].file))
 
 
 def is_in_pause(frames: Sequence[Frame], loop: Collection[str] = ()) -> bool:

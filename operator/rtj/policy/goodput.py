@@ -8,7 +8,7 @@ from trainer_sidecar.protocol.pod import Progress
 
 _FULL_SAMPLE_STEPS = 200
 _HOUR = 3600.0
-_HOURS_WITH_SNAPSHOTS = 8  # a guess: most faults take one rank or one node
+_HOURS_WITH_SNAPSHOTS = 8  # a guess: most faults take one rank, and any one node seldom fails
 
 
 def account(situation: Situation, status: JobStatus) -> None:
@@ -43,8 +43,7 @@ def seconds_between_faults(status: JobStatus, now: float) -> float:
     are coarse.
     """
     ledger = status.ledger
-    has_peer_copies = status.snapshot_steps and status.current and status.current.size > 1
-    hours_before = _HOURS_WITH_SNAPSHOTS if has_peer_copies else 1
+    hours_before = _HOURS_WITH_SNAPSHOTS if status.snapshot_steps else 1
     seconds = ledger.earlier_seconds + (max(now - ledger.since, 0.0) if ledger.since else 0.0)
     doublings = math.log2((hours_before + seconds / _HOUR) / (1 + ledger.faults))
     return float(round(_HOUR * 2 ** (round(2 * doublings) / 2)))

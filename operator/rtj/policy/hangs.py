@@ -19,6 +19,7 @@ from trainer_sidecar.protocol.pulse import Activity, Pulse, RankState
 
 _STOPPED_SECONDS = 10.0
 _IDLE_PEER_SECONDS = 20.0
+_STUCK_GPU_SECONDS = 40.0
 _DEADLOCK_SECONDS = 120.0
 _KNOWN_PAUSES_SECONDS = 180.0
 _UNKNOWN_PAUSE_SECONDS = 1800.0
@@ -52,7 +53,12 @@ class _Spell:
 
     @property
     def awaited(self) -> list[_Rank]:
-        return [rank for rank in self.ranks if not rank.state.waiting]
+        return [rank for rank in self.ranks if not (rank.state.waiting or rank.state.stalled_seconds)]
+
+    @property
+    def stalled(self) -> list[_Rank]:
+        """The ranks whose GPU is stuck, or else is in a collective that can't be seen."""
+        return [rank for rank in self.ranks if rank.state.stalled_seconds]
 
     @property
     def someone_waits(self) -> bool:
@@ -67,9 +73,10 @@ class _Spell:
         """For how long no rank has worked, or gone from one wait to another."""
         if not self.sees_all:
             return 0.0
+        stalls = [rank.state.stalled_seconds for rank in self.stalled]
         if awaited := self.awaited:
-            return min(self.quiet, *(rank.state.idle_seconds for rank in awaited))
-        return min(rank.quiet_seconds - rank.state.waiting_from for rank in self.ranks)
+            return min(self.quiet, *(rank.state.idle_seconds for rank in awaited), *stalls)
+        return min(rank.state.stalled_seconds or rank.quiet_seconds - rank.state.waiting_from for rank in self.ranks)
 
     @property
     def held_up(self) -> float:
@@ -155,8 +162,11 @@ def _learned_limit(situation: Situation, status: JobStatus, spell: _Spell) -> tu
         if pauses.count >= _PAUSES_TO_KNOW:
             options.append((spell.stuck, max(_KNOWN_PAUSES_SECONDS, longest)))
         if not spell.awaited:
-            options.append((spell.stuck, max(_DEADLOCK_SECONDS, _MARGIN_WITH_EVIDENCE * pauses.longest_seconds)))
-        elif spell.someone_waits and not 0 < steps < _STEPS_TO_KNOW:  # a loop without steps has run for a minute
+            knows_a_step = steps > 1 or any(pulse.training_seconds for pulse in spell.pulses)
+            least = _STUCK_GPU_SECONDS if spell.stalled and knows_a_step else _DEADLOCK_SECONDS
+            options.append((spell.stuck, max(least, _MARGIN_WITH_EVIDENCE * pauses.longest_seconds)))
+        # A loop without steps has run for a minute.
+        elif (spell.someone_waits or spell.stalled) and not 0 < steps < _STEPS_TO_KNOW:
             options.append((spell.stuck, max(_IDLE_PEER_SECONDS, _MARGIN_WITH_EVIDENCE * pauses.longest_idle_seconds)))
     doubt = _MARGIN ** min(_repeats(situation, status, spell), 5)
     return min(((waited, limit * doubt) for waited, limit in options), key=lambda option: option[1] - option[0])
@@ -164,7 +174,8 @@ def _learned_limit(situation: Situation, status: JobStatus, spell: _Spell) -> tu
 
 def _repeats(situation: Situation, status: JobStatus, spell: _Spell) -> int:
     """A rank that "hangs" at the same step again may be in a pause that has never been let run to its end."""
-    repeats, awaited = budget.hangs_at_this_step(situation, status), {rank.state.rank for rank in spell.awaited}
+    repeats = budget.hangs_at_this_step(situation, status)
+    awaited = {rank.state.rank for rank in spell.awaited or spell.stalled}
     is_another_rank = repeats and awaited and status.incidents[-1].rank not in (None, *awaited)
     return 0 if is_another_rank else repeats
 
@@ -179,15 +190,14 @@ def _is_due(situation: Situation, decision: Decision, waited: float, limit: floa
 def _name_the_culprit(spell: _Spell) -> Fault:
     ranks, awaited, behind = spell.ranks, spell.awaited, _behind(spell.ranks)
     quiet = f"no step or collective has finished for {spell.quiet:.0f} s"
+    if spell.stalled and spell.sees_all and not awaited:
+        return _name_the_stuck_gpu(spell, quiet)
     # A rank that is behind in one group and waits in another is only a link in the chain.
     suspects = [rank for rank in awaited if rank.state.rank in behind]
-    if not suspects and spell.sees_all and (spell.someone_waits or len(ranks) == 1):
+    if not suspects and spell.sees_all and (spell.someone_waits or spell.stalled or len(ranks) == 1):
         suspects = awaited or [rank for rank in ranks if rank.state.rank in behind]
     if not suspects:
-        message = f"The job hangs: {quiet}, and no rank can be named."
-        if shown := next((rank.state for rank in ranks if rank.state.stack), None):
-            message = with_tail(f"{message} Rank {shown.rank} is at:", shown.stack)
-        return Fault(IncidentKind.HANG, message, Action.RESTART, cause=Cause.UNKNOWN)
+        return _unnamed(quiet, ranks)
     culprit = max(suspects, key=lambda rank: (rank.state.idle_seconds, -rank.state.rank))
     details = [f"hangs: {quiet}"]
     if not culprit.state.waiting and culprit.state.idle_seconds >= _LOOK_SECONDS:
@@ -195,6 +205,24 @@ def _name_the_culprit(spell: _Spell) -> Fault:
     if culprit.state.rank in behind:
         details.append(behind[culprit.state.rank])
     return _fault(culprit, ", ".join(details), ranks)
+
+
+def _name_the_stuck_gpu(spell: _Spell, quiet: str) -> Fault:
+    """Of several stalled ranks, those with a collective queued may only be waiting in it."""
+    suspects = [rank for rank in spell.stalled if not rank.state.waiting] or spell.stalled
+    if len(suspects) > 1:
+        return _unnamed(f"{quiet}, the GPUs of {len(spell.stalled)} ranks stand still", spell.stalled)
+    [culprit] = suspects
+    return _fault(
+        culprit, f"hangs: {quiet}, and its GPU has been stuck for {culprit.state.stalled_seconds:.0f} s", spell.ranks
+    )
+
+
+def _unnamed(what: str, ranks: Sequence[_Rank]) -> Fault:
+    message = f"The job hangs: {what}, and no rank can be named."
+    if shown := next((rank.state for rank in ranks if rank.state.stack), None):
+        message = with_tail(f"{message} Rank {shown.rank} is at:", shown.stack)
+    return Fault(IncidentKind.HANG, message, Action.RESTART, cause=Cause.UNKNOWN)
 
 
 def _behind(ranks: Sequence[_Rank]) -> dict[int, str]:

@@ -27,21 +27,30 @@ no-gpu:  # as often a wrong CUDA_VISIBLE_DEVICES; the preflight checks before th
   role: Culprit
   source: the error strings of CUDA, unconfirmed on a GPU
 gpu-memory:
-  patterns: [(CUDA|HIP) out of memory, 'CUDA error: out of memory']
+  patterns:
+    - (CUDA|HIP) out of memory
+    - 'CUDA (driver )?error: out of memory'
+    - CU(BLAS|DNN|SOLVER|SPARSE)_STATUS_ALLOC_FAILED
+    - Cuda failure (2 )?'out of memory'
+    - Failed to CUDA [cm]alloc
   role: Culprit
   cause: Memory
   advice: >-
     The GPU ran out of memory: lower the batch size on each rank, or use activation checkpointing or sharding.
-  source: github.com/pytorch/pytorch, c10/cuda/CUDACachingAllocator.cpp
+  source: github.com/pytorch/pytorch, c10/cuda/CUDACachingAllocator.cpp; the texts of CUDA's libraries and NCCL 2.28
 shared-memory:
-  patterns: ['killed by signal: Bus error', insufficient shared memory, unable to allocate shared memory]
+  patterns:
+    - 'killed by signal: Bus error'
+    - insufficient shared memory
+    - unable to allocate shared memory
+    - '(failed to extend|shared memory segment) /dev/shm/nccl-.*No space left'
   exitCodes: [135]
   role: Culprit
   cause: Memory
   advice: >-
     Most likely /dev/shm is full: raise the sizeLimit of the volume that is mounted there and the trainer's memory
     limit, or use fewer DataLoader workers.
-  source: github.com/pytorch/pytorch, torch/csrc/DataLoader.cpp; 135 is SIGBUS
+  source: github.com/pytorch/pytorch, torch/csrc/DataLoader.cpp; the texts of NCCL 2.28; 135 is SIGBUS
 host-memory:
   patterns: [\bMemoryError\b, 'std::bad_alloc', 'DefaultCPUAllocator: can''t allocate memory', \bOOMKilled\b]
   role: Culprit
@@ -64,6 +73,16 @@ segfault:
   role: Culprit
   cause: Code
   source: 139 is SIGSEGV
+gpu-or-fabric:  # above lost-peer, since torch reports some of these as a peer's
+  patterns:
+    - Invalid access of peer GPU memory over nvlink
+    - system not yet initialized
+    - busy or unavailable
+    - 'CUDA (driver )?error: unknown error'
+    - CUDA unknown error
+    - 'NET/IB ?: Got completion from peer'
+  role: Unclear
+  source: the texts of CUDA 13 and NCCL 2.28, unconfirmed on a faulty GPU or link
 lost-peer:
   patterns:
     - Connection closed by peer

@@ -19,14 +19,16 @@ static int knob(const char *name, int value) {
 }
 
 static __thread intptr_t current; /* the GPU's index plus 1 */
+static int is_initialized;
 
 int cuInit(unsigned flags) {
     while (knob("hang", 0)) pause();
     if (knob("crash", 0)) raise(SIGKILL);
+    is_initialized = 1;
     return knob("init", 0);
 }
 int cuGetErrorName(int code, const char **name) { *name = code == 214 ? "CUDA_ERROR_ECC_UNCORRECTABLE" : NULL; return 0; }
-int cuDeviceGetCount(int *count) { *count = knob("count", 2); return 0; }
+int cuDeviceGetCount(int *count) { *count = knob("count", 2); return is_initialized ? 0 : 3; }
 int cuDeviceGet(int *device, int index) { *device = index; return 0; }
 int cuDeviceGetPCIBusId(char *id, int size, int device) { snprintf(id, size, "0000:0%d:00.0", device); return 0; }
 int cuDeviceGetAttribute(int *value, int attribute, int device) { *value = attribute == 20 ? knob("mode", 0) : 0; return 0; }
@@ -36,6 +38,13 @@ int cuMemAlloc_v2(void **memory, size_t size) { *memory = malloc(size); return c
 int cuMemsetD32_v2(uint32_t *memory, uint32_t value, size_t words) {
     while (words--) memory[words] = value;
     if (current == 2) memory[1000] |= knob("stuck_bits", 0);
+    return 0;
+}
+int cuModuleLoadData(intptr_t *module, const char *text) { *module = 1; return knob("compiler", 0); }
+int cuModuleGetFunction(intptr_t *function, intptr_t module, const char *name) { *function = 1; return 0; }
+int cuLaunchKernel(intptr_t function, unsigned blocks, unsigned y, unsigned z, unsigned threads, unsigned ty, unsigned tz,
+                   unsigned shared, void *stream, uint32_t ***arguments, void *extra) {
+    for (unsigned at = current == 2 && knob("idle_thread", 0); at < blocks * threads; at++) (*arguments[0])[at] ^= ~0u;
     return 0;
 }
 int cuMemcpyDtoH_v2(void *to, void *from, size_t size) { memcpy(to, from, size); return 0; }

@@ -16,9 +16,23 @@ from trainer_sidecar.protocol.pod import Attempt, Orders, Report
 from trainer_sidecar.protocol.wire import decode, encode
 from trainer_sidecar.sidecar.install import install
 
+# What a machine may need to find its GPUs and its compiled modules.
+_MACHINE = ("LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "PYTHONPYCACHEPREFIX")
+
+
+def base_environment():
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
+    return {
+        "PATH": path,
+        "GLOO_SOCKET_IFNAME": "lo",
+        **{name: os.environ[name] for name in _MACHINE if name in os.environ},
+    }
+
 
 class Pod:
-    def __init__(self, folder, name, command, env):
+    def __init__(self, folder, name, command, env, on_report=lambda report: None):
+        """`on_report` is called from a thread, and last with None."""
+        self._on_report = on_report
         volume = folder / name
         volume.mkdir()
         install(volume)
@@ -26,14 +40,13 @@ class Pod:
         self.report = Report()
         self.reports = []
         self.orders = Orders(run_id="job", node_rank=0, nodes=1)
-        path = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
         with socket.socket(socket.AF_UNIX) as listener, self._log.open("a") as log:
             listener.bind(str(volume / places.SIDECAR_SOCKET))
             listener.listen()
             listener.settimeout(60)
             self.process = subprocess.Popen(
                 ["sh", volume / places.LIBRARY / "trainer_sidecar/supervisor/start.sh", *command],
-                env={"PATH": path, "GLOO_SOCKET_IFNAME": "lo", **env},
+                env={**base_environment(), **env},
                 cwd=folder,
                 stdout=log,
                 stderr=log,
@@ -47,8 +60,10 @@ class Pod:
             for line in self._connection.makefile("rb"):
                 self.reports.append(decode(line, Report))
                 self.report = self.reports[-1]
+                self._on_report(self.report)
         except ConnectionResetError:
             pass
+        self._on_report(None)
 
     @property
     def log(self):

@@ -175,6 +175,8 @@ def test_only_a_fault_brings_a_recheck_and_only_once_the_old_ranks_are_gone(star
         ({"context": 214}, UNHEALTHY, "GPU 1 (0000:01:00.0): cuDevicePrimaryCtxRetain gave CUDA_ERROR_ECC"),
         ({"context": 2}, UNKNOWN, "GPU 1 has no free memory"),
         ({"stuck_bits": 1}, UNHEALTHY, "GPU 1 (0000:01:00.0): what was read"),
+        ({"idle_thread": 1}, UNHEALTHY, "GPU 1 (0000:01:00.0): what was read"),
+        ({"compiler": 221}, HEALTHY, ""),
         ({"init": 100}, UNHEALTHY, "CUDA finds 0 of the pod's 2 GPU(s)"),
         ({"crash": 1}, UNHEALTHY, "The CUDA probe exited with code 137"),
         ({"init": 34, "nvml_init": 9}, UNKNOWN, "no NVML"),

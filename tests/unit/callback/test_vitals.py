@@ -9,7 +9,8 @@ from torch.optim import optimizer as optimizer_module
 
 from trainer_sidecar.protocol.pulse import Sequence
 from trainer_sidecar.vitals import optimizers, stacks
-from trainer_sidecar.vitals.recorder import Recorder, live_groups
+from trainer_sidecar.vitals.probe import Probe
+from trainer_sidecar.vitals.recorder import Recorder, live_groups, set_defaults
 from trainer_sidecar.vitals.stacks import Frame
 
 
@@ -50,22 +51,37 @@ def test_on_a_gpu_only_finished_collectives_are_beats_and_queued_ones_are_a_wait
 
     group.issued, statuses[2] = 12, (12, 8, 7)
     assert (recorder.poll(), recorder.device_waits) == (False, True)
-    assert recorder.describe(0) == (True, (Sequence("nccl:5@4", 12, 8, 7),))
+    assert recorder.describe(0) == (False, (Sequence("nccl:5@4", 12, 8, 7),))
 
     statuses[2] = (12, 9, 8)
     assert recorder.poll()
 
 
-def test_sends_and_receives_are_a_wait_but_not_counted():
-    groups = {ProcessGroupNCCL(uid=0, issued=7): "0"}
-    assert recorder_of(groups, {0: (90, -1, 90)}).describe(0) == (False, (Sequence("nccl:0@4", 7, 7, 7),))
-    assert recorder_of(groups, {0: (91, -1, 90)}).describe(0) == (True, ())
-    assert recorder_of(groups, {0: (7, -1, 90)}).describe(0) == (True, (Sequence("nccl:0@4", 7, 6, 6),))
+@pytest.mark.parametrize(
+    ("counts", "waits", "sequences"),
+    [
+        ((90, -1, 90), False, (Sequence("nccl:0@4", 7, 7, 7),)),
+        ((91, -1, 90), True, ()),
+        ((7, -1, 90), True, (Sequence("nccl:0@4", 7, 6, 6),)),
+    ],
+)
+def test_sends_and_receives_are_a_wait_but_not_counted(counts, waits, sequences):
+    recorder = recorder_of({ProcessGroupNCCL(uid=0, issued=7): "0"}, {0: counts})
+    assert (recorder.device_waits, recorder.describe(0)) == (waits, (False, sequences))
 
 
 def test_a_destroyed_group_is_not_waited_for_and_an_unused_one_is_at_zero():
     recorder = recorder_of({ProcessGroupNCCL(uid=1, issued=0): "0"}, {0: (9, -1, 3)})
     assert recorder.describe(0) == (False, (Sequence("nccl:0@4", 0, 0, 0),))
+    assert not recorder.device_waits
+
+
+@pytest.mark.parametrize(
+    ("own", "size"), [({}, "2000"), ({"TORCH_FR_BUFFER_SIZE": "9"}, "9"), ({"TORCH_NCCL_TRACE_BUFFER_SIZE": "9"}, None)]
+)
+def test_the_recorder_is_on_and_nccls_threads_are_named_unless_the_user_has_chosen(own, size):
+    set_defaults(env := dict(own))
+    assert (env.get("TORCH_FR_BUFFER_SIZE"), env["NCCL_SET_THREAD_NAME"]) == (size, "1")
 
 
 @pytest.mark.parametrize(("retired", "finished"), [(True, 11), (False, 10)])
@@ -108,6 +124,16 @@ def test_a_compiled_optimizer_is_counted(hooked):
     assert hooked.updates == [True] * 3
 
 
+def test_an_optimizer_that_is_called_once_for_each_group_as_under_zero_makes_one_step(hooked):
+    optimizer = torch.optim.SGD([{"params": parameters()}, {"params": parameters()}], lr=0.1)
+    groups = optimizer.param_groups
+    for _ in range(10):
+        for group in groups:
+            optimizer.param_groups = [group]
+            optimizer.step()
+    assert hooked.updates == [True, False] * 10
+
+
 def test_an_optimizer_that_compiles_to_one_graph_still_does(hooked):
     class Own(torch.optim.Optimizer):
         def step(self):
@@ -135,3 +161,14 @@ def test_a_long_stack_keeps_its_innermost_frame_and_the_scripts():
 @pytest.mark.parametrize(("source", "waits"), [("work.wait()", True), ("os.wait()", False), ("time.sleep(9)", False)])
 def test_a_native_wait_is_a_wait_for_a_peer(source, waits):
     assert stacks.is_waiting([Frame("train.py", 1, "main", source)], has_peers=True) == waits
+
+
+def test_the_replay_of_a_graph_is_a_beat():
+    class Graph:
+        def replay(self):
+            return self
+
+    probe, graph = Probe(), Graph()
+    probe._watch_graphs(Graph)
+    assert graph.replay() is graph
+    assert probe._compiled.has_updated

@@ -127,12 +127,12 @@ class LateDevice:
 
     is_queued = True
 
-    def __init__(self, destinations, sources):
-        self.copy = lambda: device.Transfer(destinations, sources)
+    def __init__(self, *arguments):
+        self.copy = lambda: device.Transfer(*arguments)
         self.outcome = None
         LateDevice.newest = self
 
-    def wait(self):
+    def finish(self):
         wait_for(lambda: self.outcome, "the device")
         self.copy()
         return 0.0 if self.outcome == "done" else None
@@ -148,7 +148,7 @@ def test_a_snapshot_counts_only_once_the_device_has_finished_it_with_no_error(ho
     LateDevice.newest.outcome = "done"
     taker.take(1, 2, 60.0, dict)
     LateDevice.newest.outcome = "aborted"
-    taker.close(is_needed=True)
+    taker.close(is_needed=True, has_failed=False)
 
     [kept] = home.copies()
     assert kept.header.moment.step == 1
@@ -160,7 +160,8 @@ def through_memory(packer):
     piece = packer.pack({})
     body = memoryview(bytearray(piece.length))
     piece.write_pickles(body)
-    device.Transfer([pieces.view(body[start:], spot) for start, spots in piece.spots for spot in spots], piece.sources)
+    views = [pieces.view(body[start:], spot) for start, spots in piece.spots for spot in spots]
+    device.Transfer(SimpleNamespace(unseal=lambda: None), views, piece.sources)
     contents = pieces.read_contents(own := body[piece.split :])
     views = {key: pieces.view(own, spot) for key, spot in contents.spots.items()}
     states = {

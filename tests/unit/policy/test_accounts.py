@@ -151,12 +151,12 @@ def test_pods_are_told_how_often_the_job_has_faults():
     assert told() == 7200
 
 
-@pytest.mark.parametrize(("replicas", "hours"), [(1, 1), (3, 8)])
-def test_a_job_with_snapshots_on_peers_expects_to_need_its_checkpoints_less_often(replicas, hours):
+@pytest.mark.parametrize("replicas", [1, 3])
+def test_a_job_with_snapshots_expects_to_need_its_checkpoints_less_often(replicas):
     world = started(replicas=replicas)
     world._advance(world.pod(0), snapshot_steps=2)
     world.step(10)
-    assert world.orders[world.pod(0).uid].checkpointing.fault_seconds == hours * 3600
+    assert world.orders[world.pod(0).uid].checkpointing.fault_seconds == 8 * 3600
 
     world.crash(node_rank=0)
     resume(world, after=1, stored_step=0)

@@ -235,3 +235,50 @@ def test_a_silent_supervisor_is_left_alone_while_the_others_step_or_work():
     assert not freeze(
         World.training(), 600, lambda age, rank: {"quiet_seconds": age, "ranks": (RankState(rank, waiting=rank > 0),)}
     )
+
+
+STALLED = {"idle_seconds": 0, "waiting": False, "stalled_seconds": float}
+
+
+@pytest.mark.parametrize("has_queued", [False, True])
+@pytest.mark.parametrize("replicas", [1, 3])
+def test_e1_a_stuck_gpu_is_named_although_its_host_spins(replicas, has_queued):
+    world, last = World.training(replicas=replicas), replicas - 1
+
+    assert world.stall(600, culprit=last, states={last: STALLED | {"waiting": has_queued}}) == 40
+
+    [incident] = world.status.incidents
+    assert (incident.kind, incident.rank) == ("Hang", last)
+    assert "its GPU has been stuck for 40 s" in incident.message
+
+
+@pytest.mark.parametrize(
+    ("states", "rank"),
+    [
+        (dict.fromkeys(range(3), STALLED), None),
+        ({0: STALLED | {"waiting": True}, 1: STALLED, 2: STALLED | {"waiting": True}}, 1),
+        ({0: STALLED, 1: STALLED}, 2),
+    ],
+    ids=["all alike", "one has not queued it", "one sleeps"],
+)
+def test_a_gpu_that_may_be_in_an_unseen_collective_is_not_blamed(states, rank):
+    world = World.training()
+
+    assert world.stall(600, states=states) <= 40
+
+    assert (world.kinds(), world.status.incidents[0].rank) == (["Hang"], rank)
+
+
+@pytest.mark.parametrize(
+    "pause",
+    [
+        {"states": {0: STALLED, 1: STALLED, 2: BUSY}},
+        {"states": {rank: STALLED | {"stalled_seconds": lambda quiet: quiet % 10 + 1} for rank in range(3)}},
+        {"culprit": 0, "states": {0: STALLED}, "activity": Activity.STARTING},
+        {"culprit": 0, "states": {0: STALLED | {"in_pause": True}}},
+        {"culprit": 0, "states": {0: STALLED}, "longest_quiet_seconds": 800},
+    ],
+    ids=["a peer works", "long kernels end", "the first step", "evaluation", "steps are that long"],
+)
+def test_e2_a_gpu_that_is_long_at_its_work_is_no_hang(pause):
+    assert World.training().stall(1500, **pause) == 1500

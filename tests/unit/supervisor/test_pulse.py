@@ -303,9 +303,7 @@ def test_idleness_in_a_pause_does_not_count_after_it(tmp_path):
     assert rank.at(31, Details()).idle_seconds == 0
 
 
-@pytest.mark.parametrize(("device_waits", "starts"), [(False, [2, 2, 4]), (True, [2, 2, 2])])
-def test_a_wait_in_another_place_is_a_new_one_except_on_a_gpu(tmp_path, device_waits, starts):
+def test_a_wait_in_another_place_is_a_new_one(tmp_path):
     rank = Watched(tmp_path)
-    rank.member.sheet.device_waits = device_waits
     places = enumerate(["recv", "recv", "send"], start=2)
-    assert [rank.at(now, Details(waiting=True, stack=place)).waiting_from for now, place in places] == starts
+    assert [rank.at(now, Details(waiting=True, stack=place)).waiting_from for now, place in places] == [2, 2, 4]

@@ -83,14 +83,3 @@ def test_a_quiet_rank_says_where_it_is_well_before_its_timeout(tmp_path, monkeyp
     assert not sheet.is_detailed
     thread._sample(100 + seconds)
     assert sheet.is_detailed
-
-
-def test_the_replay_of_a_graph_is_a_beat():
-    class Graph:
-        def replay(self):
-            return self
-
-    compiled, graph = optimizers.Compiled(), Graph()
-    optimizers.watch_replays(Graph, compiled)
-    assert graph.replay() is graph
-    assert compiled.has_updated

@@ -114,6 +114,15 @@ def test_without_the_extension_sections_go_on_in_silence(rig, monkeypatch, capsy
     assert (len(rig.published()), capsys.readouterr().err) == (27, "")
 
 
+def test_an_extension_that_cannot_load_is_one_line_in_the_log(rig, monkeypatch, tmp_path, capsys):
+    monkeypatch.delitem(sys.modules, "nvrx_cupti_module", raising=False)
+    (tmp_path / "nvrx_cupti_module.py").write_text("raise ImportError('libcupti.so.12: cannot open shared object')")
+    monkeypatch.syspath_prepend(tmp_path)
+    train(rig, 60)
+    [line] = capsys.readouterr().err.splitlines()
+    assert (len(rig.published()), "kernels are not timed" in line, "libcupti.so.12" in line) == (57, True, True)
+
+
 @pytest.mark.parametrize("begins_at", [2, 25])
 def test_a_scripts_detector_gets_cupti_and_its_reports_are_forwarded(rig, cupti, begins_at):
     train(rig, begins_at)

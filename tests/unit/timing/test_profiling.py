@@ -49,7 +49,9 @@ def rank(tmp_path, monkeypatch):
     cuda = SimpleNamespace(
         is_initialized=lambda: True,
         is_current_stream_capturing=lambda: False,
-        synchronize=lambda: calls.append("wait"),
+        device_count=lambda: 2,
+        memory_allocated=[0, 1 << 30].__getitem__,  # the model is on cuda:1, and the script has set no device
+        synchronize=lambda gpu=0: calls.append("wait" if gpu == 1 else "wait for another GPU"),
         profiler=SimpleNamespace(start=lambda: calls.append("start"), stop=stop),
         nvtx=SimpleNamespace(range_start=lambda name: 0, range_end=lambda opened: None),
     )

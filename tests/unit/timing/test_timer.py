@@ -212,3 +212,17 @@ def test_outside_rtj_a_section_does_nothing_and_needs_no_torch():
 def test_off_touches_nothing_of_torch(monkeypatch):
     monkeypatch.setenv("RTJ_TIMING", "off")
     assert not hooks.install(torch=None, timer=None)
+
+
+def test_both_ends_of_each_wait_are_told_also_in_a_step_that_is_not_timed(tmp_path):
+    timer, told = Rig(tmp_path, on_gpu=True).timer, []
+    timer.on_wait = told.append
+    timer.drop_step()
+
+    assert timer.begin_wait()
+    assert not timer.begin_wait()  # within the first
+    timer.end_wait()
+    assert timer.begin_backward()
+    timer.end_backward(was_waiting=timer.begin_wait())
+
+    assert told == [True, False, True, False]

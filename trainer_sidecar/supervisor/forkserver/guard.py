@@ -13,6 +13,7 @@ _READ_NATIVELY = {
     "numpy": re.compile(r"(OMP|OPENBLAS|MKL|NPY)_.*"),
     "torch": re.compile(
         r"(OMP|GOMP|KMP|MKL|GLOG)_.*|PYTORCH_(CUDA_|HIP_)?ALLOC_CONF|TORCH_(CPP_LOG_LEVEL|DISTRIBUTED_DEBUG)"
+        r"|TORCH_ALLOW_TF32_CUBLAS_OVERRIDE|TORCH_(BLAS|LINALG|ROCM_FA)_PREFER_.*"
     ),
 }
 

@@ -10,11 +10,13 @@ import pkgutil
 import re
 import signal
 import sys
+import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from trainer_sidecar import cuda
 from trainer_sidecar.supervisor.command_line import PythonCall
 
 # The first optimizer imports torch._dynamo, which takes as long as torch itself.
@@ -25,6 +27,10 @@ _IF_THE_SCRIPT_IMPORTS = ("transformers", "accelerate")
 _PER_RANK = re.compile(
     r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_(RUN_ID|RESTART_COUNT)"
 )
+_FROM_TRANSFORMERS = re.compile(r"^from transformers[\w.]* import (\([\w\s,]+\)|[\w, ]+)", re.MULTILINE)
+_COMPILES = re.compile(r"(?<!\bre)\.compile\b")
+_ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"  # with it, `torch.cuda.is_available` leaves CUDA alone
+_CANARY_DIED = "a forked test process could not compute; the pod's log has its error"
 _CANARY_SECONDS = 120
 _SCRIPT_CHARACTERS = 1 << 20  # an import beyond these is only not warm
 
@@ -33,15 +39,38 @@ class UnsafeToFork(Exception):
     pass
 
 
-def preload(call: PythonCall) -> dict[str, set[str]]:
+class UnsafeExtra(Exception):
+    """The process must start again, with only the first `safe_count` extras."""
+
+    def __init__(self, safe_count: int) -> None:
+        self.safe_count = safe_count
+
+
+def preload(call: PythonCall, most_extras: int | None = None) -> dict[str, set[str]]:
     """Import the libraries, and return the environment variables that each one read as it loaded."""
     if not call.is_module and not os.path.isfile(call.target):
         raise UnsafeToFork(f"{call.target} is not a file")
     if importlib.util.find_spec("torch") is None:
         raise UnsafeToFork(f"{sys.executable} has no torch")
+    source = _source_of(call)
+    reads = _import_libraries(source)
+    _check_safety(call, reads)
+    extras = _extras_for(source)[:most_extras]
+    for count, (library, statement) in enumerate(extras):
+        try:
+            _import_extra(statement, source, reads.setdefault(library, set()))
+            _check_safety(call, reads)
+        except Exception as error:
+            raise UnsafeExtra(count) from error
+    if not _canary_lives():
+        raise UnsafeExtra(0) if extras else UnsafeToFork(_CANARY_DIED)
+    return reads
+
+
+def _import_libraries(source: str) -> dict[str, set[str]]:
     reads: dict[str, set[str]] = {}
     try:
-        for name in (*_ALWAYS, *_imported_by(call)):
+        for name in (*_ALWAYS, *(name for name in _IF_THE_SCRIPT_IMPORTS if _imports(source, name))):
             if importlib.util.find_spec(name):
                 with _recording_reads() as reads[name], _finding_modules_by_name():
                     importlib.import_module(name)
@@ -52,14 +81,42 @@ def preload(call: PythonCall) -> dict[str, set[str]]:
     except Exception as error:
         raise UnsafeToFork(f"preloading failed with {type(error).__name__}: {error}") from error
     reads["torch"] |= callback_reads
+    return reads
+
+
+def _extras_for(source: str) -> list[tuple[str, str]]:
+    """What the libraries import only on first use, each with the library for whose import the guard is to wait.
+
+    These bring in whatever else is installed, which may be unsafe to fork. The server then does without them.
+    """
+    extras = []
+    if "transformers" in sys.modules:
+        extras.append(("transformers", "import transformers.modeling_utils"))
+        extras += [("transformers", found[0]) for found in _FROM_TRANSFORMERS.finditer(source)]
+    if _COMPILES.search(source):
+        extras.append(("torch._inductor.compile_fx", "import torch._inductor.compile_fx"))
+    return extras
+
+
+def _import_extra(statement: str, source: str, reads: set[str]) -> None:
+    threads = threading.active_count()
+    with _asking_nvml(), _recording_reads() as new, _finding_modules_by_name():
+        exec(statement, {})
+    new -= {_ASK_NVML, *reads}
+    if threading.active_count() > threads or any(re.search(rf"""['"]{re.escape(name)}['"]""", source) for name in new):
+        raise UnsafeToFork("it starts a thread, or reads a variable that the script may set")
+    reads |= new
+
+
+def _check_safety(call: PythonCall, reads: Mapping[str, set[str]]) -> None:
     for name, variables in reads.items():
         if per_rank := sorted(filter(_PER_RANK.fullmatch, variables)):
             raise UnsafeToFork(f"{name} reads {per_rank[0]} when it is imported")
     for module in pkgutil.iter_modules([script_folder(call)]):
         if _is_hidden_by(module.name, script_folder(call)):
             raise UnsafeToFork(f"the script's own module {module.name} has the name of one that torch imports")
-    _send_canary()
-    return reads
+    if cuda.is_initialized():  # a child would only find no GPU, and might train on the CPU
+        raise UnsafeToFork("CUDA was initialized before the script ran, as by a sitecustomize or a .pth file")
 
 
 def script_folder(call: PythonCall) -> str:
@@ -74,14 +131,27 @@ def _is_hidden_by(name: str, folder: str) -> bool:
     return not os.path.realpath(spec.origin).startswith(os.path.join(folder, name))
 
 
-def _imported_by(call: PythonCall) -> list[str]:
+def _source_of(call: PythonCall) -> str:
     path = call.target.replace(".", "/") + ".py" if call.is_module else call.target
     try:
         with open(path, errors="replace") as file:
-            source = file.read(_SCRIPT_CHARACTERS)
+            return file.read(_SCRIPT_CHARACTERS)
     except OSError:
-        return []
-    return [name for name in _IF_THE_SCRIPT_IMPORTS if re.search(rf"^(import|from) {name}\b", source, re.MULTILINE)]
+        return ""
+
+
+def _imports(source: str, name: str) -> bool:
+    return bool(re.search(rf"^(import|from) {name}\b", source, re.MULTILINE))
+
+
+@contextmanager
+def _asking_nvml() -> Iterator[None]:
+    before = os.environ.get(_ASK_NVML)
+    os.environ[_ASK_NVML] = "1"
+    yield
+    del os.environ[_ASK_NVML]
+    if before is not None:
+        os.environ[_ASK_NVML] = before
 
 
 @contextmanager
@@ -129,7 +199,7 @@ def _finding_modules_by_name() -> Iterator[None]:
         setattr(inspect, "getmodule", getmodule)  # noqa: B010
 
 
-def _send_canary() -> None:
+def _canary_lives() -> bool:
     """An import that started a thread pool or touched CUDA shows only in a child, which hangs or raises."""
     pid = os.fork()
     if pid == 0:
@@ -144,5 +214,4 @@ def _send_canary() -> None:
             traceback.print_exc()
             os._exit(1)
         os._exit(0)
-    if os.waitpid(pid, 0)[1]:
-        raise UnsafeToFork("a forked test process could not compute; the pod's log has its error")
+    return not os.waitpid(pid, 0)[1]

@@ -17,17 +17,21 @@ from trainer_sidecar.supervisor.command_line import PythonCall
 from trainer_sidecar.supervisor.forkserver import store
 from trainer_sidecar.supervisor.forkserver.become import become_rank
 from trainer_sidecar.supervisor.forkserver.ending import Ending
-from trainer_sidecar.supervisor.forkserver.preload import UnsafeToFork, preload
+from trainer_sidecar.supervisor.forkserver.preload import UnsafeExtra, UnsafeToFork, preload
 
 
 def main() -> None:
     first_env = dict(os.environ)
-    with socket.socket(fileno=int(sys.argv[1])) as connection:
+    fd, call_line, most_extras, title_room = sys.argv[1:]
+    with socket.socket(fileno=int(fd)) as connection:
         connection.set_inheritable(False)
-        call = decode(_receive(connection)[0], PythonCall)
+        call = decode(call_line, PythonCall)
         gc.disable()  # imports make little garbage, and many passes over it
         try:
-            reads = preload(call)
+            reads = preload(call, int(most_extras) if most_extras else None)
+        except UnsafeExtra as error:
+            connection.set_inheritable(True)
+            os.execve(sys.executable, [*sys.orig_argv[:-2], str(error.safe_count), title_room], first_env)
         except UnsafeToFork as error:
             messages.send(connection, messages.Cold(str(error)))
             os._exit(0)

@@ -7,7 +7,7 @@ import sys
 from types import ModuleType
 
 from trainer_sidecar.protocol import places
-from trainer_sidecar.timing.imports import AfterImport
+from trainer_sidecar.timing.imports import AfterImport, after_import
 
 _LAUNCHER_MODULE = "torch.distributed.launcher.api"
 _TORCHRUN_NAMES = ("torchrun", "torch.distributed.run")
@@ -19,6 +19,8 @@ def run() -> None:
         AfterImport(_LAUNCHER_MODULE, _take_over_torchrun)
     if places.PULSE_ENV in os.environ:
         AfterImport("torch", _watch_torch)
+    if places.SUPERVISOR_SOCKET_ENV in os.environ:
+        after_import("torch.utils.file_baton", _watch_build_locks)
 
 
 def hand_off_if_torchrun() -> None:
@@ -48,6 +50,12 @@ def _take_over_torchrun(launcher_api: ModuleType) -> None:
     from trainer_sidecar.supervisor.hooks.rtj_torchrun import take_over
 
     take_over(launcher_api)
+
+
+def _watch_build_locks(file_baton: ModuleType) -> None:
+    from trainer_sidecar.supervisor.hooks.rtj_build_locks import watch
+
+    watch(file_baton.FileBaton, os.path.dirname(os.environ[places.SUPERVISOR_SOCKET_ENV]))
 
 
 def _watch_torch(torch: ModuleType) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from trainer_sidecar.protocol import places
 from trainer_sidecar.reading import read_at_most
-from trainer_sidecar.supervisor import messages, torchrun_options
+from trainer_sidecar.supervisor import environment, messages, torchrun_options
 from trainer_sidecar.supervisor.command_line import TORCHRUN_MODULE, is_torchrun, parse_python
 
 _NOT_RUN = "rtj: this call of torchrun was not run: a pod runs one at a time"
@@ -43,7 +43,10 @@ def take_over(launcher_api: Any) -> None:
         if not isinstance(entrypoint, str):  # a function can't be run by another process
             return original(config, entrypoint, args, *more, **options)
         probe.close()  # this process is no rank after all
-        if not _hand_off((entrypoint, *map(str, args)), config.nproc_per_node, config.role):
+        is_virtual = getattr(config, "virtual_local_rank", False)  # since torch 2.10
+        if is_virtual and (gpus := environment.visible_gpus(os.environ)) and len(gpus) < config.nproc_per_node:
+            sys.exit(f"rtj: --virtual-local-rank needs a GPU for each rank, and CUDA_VISIBLE_DEVICES has {len(gpus)}")
+        if not _hand_off((entrypoint, *map(str, args)), config.nproc_per_node, config.role, is_virtual):
             sys.exit(_NOT_RUN)
         return dict.fromkeys(range(config.nproc_per_node))
 
@@ -57,9 +60,11 @@ def _is_entry_point(path: str) -> bool:
         return False
 
 
-def _hand_off(argv: tuple[str, ...], nproc: int, role: str) -> bool:
+def _hand_off(argv: tuple[str, ...], nproc: int, role: str, is_virtual: bool = False) -> bool:
     """Block until training has finished, and say whether it has."""
-    call = messages.Handoff(argv, dict(os.environ), os.getcwd(), nproc, role, sys.executable)
+    call = messages.Handoff(
+        argv, dict(os.environ), os.getcwd(), nproc, role, sys.executable, virtual_local_rank=is_virtual
+    )
     sys.stdout.flush()
     sys.stderr.flush()
     with socket.socket(socket.AF_UNIX) as connection:

@@ -1,4 +1,4 @@
-"""The checks, one after another, so that none finds a GPU taken by the next."""
+"""The checks. Those that use a GPU run one after another, so that none finds it taken."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import asyncio
 import os
 import shlex
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -31,7 +31,7 @@ class Checks:
         self._env = env
         self._layout = layout
         self._has_driver = driver.may_be_present(env)
-        self._gpus_seen = 0
+        self._bus_ids: list[str] = []  # of the GPUs that the last check found
         self._passed_command: tuple[str, ...] = ()
 
     def has_work(self, settings: Preflight) -> bool:
@@ -54,17 +54,26 @@ class Checks:
         return health
 
     async def _check_gpus(self, deadline: float, *, alone: bool) -> Health:
+        """NVRx takes seconds to import and makes no context. So once the GPUs are known, it runs beside the probe."""
+        early = asyncio.create_task(self._check_with_nvrx(self._bus_ids, deadline)) if self._bus_ids else None
+        try:
+            return await self._probe_gpus(deadline, early, alone=alone)
+        finally:
+            if early:
+                early.cancel()
+
+    async def _probe_gpus(self, deadline: float, nvrx: Awaitable[Health] | None, *, alone: bool) -> Health:
         sharing = "alone" if alone else "shared"
         ending, cuda = await self._ask("cuda_probe", ["-I", "-S"], [sharing], CudaFindings, deadline)
         if ending.exit_code is None or ending.exit_code > 128:
             return _failed("The CUDA probe", ending)
         if cuda is None:  # as with a Python that was built without ctypes
             return _could_not_run("the CUDA probe", ending)
-        health = verdicts.of_cuda(cuda, self._env, self._gpus_seen)
-        self._gpus_seen = len(cuda.gpus)
+        health = verdicts.of_cuda(cuda, self._env, len(self._bus_ids))
+        self._bus_ids = [gpu.bus_id for gpu in cuda.gpus]
         if health.verdict is Verdict.UNHEALTHY or not cuda.gpus or cuda.nvml_gpus is None:
             return health
-        return verdicts.overall([health, await self._check_with_nvrx([gpu.bus_id for gpu in cuda.gpus], deadline)])
+        return verdicts.overall([health, await (nvrx or self._check_with_nvrx(self._bus_ids, deadline))])
 
     async def _check_with_nvrx(self, bus_ids: Sequence[str], deadline: float) -> Health:
         ending, nvrx = await self._ask("nvrx_check", [], bus_ids, NvrxFindings, deadline)

@@ -1,4 +1,4 @@
-"""Writes to every visible GPU and reads back, through the driver's C API: importing torch would take seconds."""
+"""Runs a kernel on every visible GPU and reads back, through the driver's C API: importing torch would take seconds."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import array
 import ctypes
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from ctypes import addressof, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,6 +21,27 @@ _EXCLUSIVE_PROCESS = 3
 _OUT_OF_MEMORY = 2
 _DEVICE_UNAVAILABLE = 46
 _NVML_NO_PERMISSION = 4
+_THREADS = 256
+_INVERT = b"""
+.version 6.0
+.target sm_50
+.address_size 64
+.visible .entry invert(.param .u64 words) {
+    .reg .b32 %r<5>;
+    .reg .b64 %a<3>;
+    ld.param.u64 %a0, [words];
+    mov.u32 %r0, %ctaid.x;
+    mov.u32 %r1, %ntid.x;
+    mov.u32 %r2, %tid.x;
+    mad.lo.u32 %r3, %r0, %r1, %r2;
+    mul.wide.u32 %a1, %r3, 4;
+    add.u64 %a2, %a0, %a1;
+    ld.u32 %r4, [%a2];
+    not.b32 %r4, %r4;
+    st.u32 [%a2], %r4;
+    ret;
+}
+"""
 
 
 class _CudaError(Exception):
@@ -109,8 +130,21 @@ def _write_and_read(cuda: _Cuda, device: c_int) -> None:
     cuda("cuDevicePrimaryCtxRetain", byref(context), device)
     cuda("cuCtxSetCurrent", context)
     cuda("cuMemAlloc_v2", byref(memory), size)
+    invert, arguments = _load_kernel(cuda), (c_void_p * 1)(addressof(memory))
     for pattern in _PATTERNS:
-        cuda("cuMemsetD32_v2", memory, c_uint(pattern), c_size_t(_WORDS))
+        cuda("cuMemsetD32_v2", memory, c_uint(~pattern if invert else pattern), c_size_t(_WORDS))
+        if invert:
+            cuda("cuLaunchKernel", invert, _WORDS // _THREADS, 1, 1, _THREADS, 1, 1, 0, None, arguments, None)
         cuda("cuMemcpyDtoH_v2", copy, memory, size)
         if bytes(copy) != array.array("I", [pattern]).tobytes() * _WORDS:
             raise _CudaError("what was read from its memory is not what was written")
+
+
+def _load_kernel(cuda: _Cuda) -> c_void_p | None:
+    module, function = c_void_p(), c_void_p()
+    try:
+        cuda("cuModuleLoadData", byref(module), _INVERT)
+        cuda("cuModuleGetFunction", byref(function), module, b"invert")
+    except _CudaError:  # the driver's compiler may be missing. An error of the GPU's comes again at the next call
+        return None
+    return function

@@ -6,8 +6,10 @@ import os
 import re
 from collections.abc import Mapping
 
+from trainer_sidecar import cuda
+
 NVML_LIBRARY = "libnvidia-ml.so.1"
-CUDA_LIBRARY = "libcuda.so.1"
+CUDA_LIBRARY = cuda.LIBRARY
 
 _CONTROL_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
 

@@ -156,7 +156,9 @@ class Monitor:
         if is_quiet or is_stopped:
             states = [rank.watch.state(rank.number, rank.member, now, rhythm.quiet) for rank in ranks.values()]
         if activity != Activity.SAVING:
-            idle = max((state.idle_seconds for state in states if not state.waiting), default=0.0)
+            idle = max(
+                (state.idle_seconds for state in states if not (state.waiting or state.stalled_seconds)), default=0.0
+            )
             rhythm.note_idle(min(idle, now - max((member.sheet.saved_at for member in members), default=0.0)))
         self._look_at = now + rhythm.seconds_to_look(limit)
         # A rank that has yet to say where it is would pass for the one that the others wait for.

@@ -22,7 +22,7 @@ def shortlist(ranks: Collection[RankState]) -> tuple[RankState, ...]:
     def innocence(state: RankState) -> tuple[float, ...]:
         behind = sum(furthest[sequence.group] - sequence.queued for sequence in state.sequences)
         idle = 0 if state.waiting else round(state.idle_seconds)
-        return -state.stopped_seconds, state.waiting, -idle, -behind, state.rank
+        return -state.stopped_seconds, not state.stalled_seconds, state.waiting, -idle, -behind, state.rank
 
     ordered = sorted(ranks, key=innocence)
     with_stack = [state.rank for state in ordered if state.stack][:_MAX_STACKS]

@@ -1,0 +1,17 @@
+"""The end of a process's stderr, without the dumps that would push its error out of a report. Pure."""
+
+from __future__ import annotations
+
+import re
+
+KEPT_BYTES = 256 * 1024
+_TAIL_BYTES = 3000
+_NATIVE_FRAME = re.compile(rb"^(\[rank\d+\]: ?)?frame #\d+: .*\n", re.MULTILINE)
+# faulthandler's. Of the thread that crashed, the innermost frames stay.
+_OTHER_THREAD = re.compile(rb"^Thread 0x[0-9a-f]+.*:\n(  .*\n)*\n?|^Extension modules: .*\n", re.MULTILINE)
+_CURRENT_THREAD = re.compile(rb"^(Current thread.*:\n(?:  .*\n){8})(?:  .*\n)+", re.MULTILINE)
+
+
+def cut(output: bytes) -> str:
+    output = _CURRENT_THREAD.sub(rb"\1", _OTHER_THREAD.sub(b"", _NATIVE_FRAME.sub(b"", output)))
+    return output[-_TAIL_BYTES:].decode(errors="replace")
