@@ -3,13 +3,20 @@ VENV := .venv
 BIN := $(VENV)/bin
 CRDS := resilienttrainingjobs traininghistories
 NVRX := $(VENV)/nvrx
+NVRX_RELEASE := nvidia-resiliency-ext==0.4.1
 XLA := $(VENV)/xla
+GPU := build/gpu
+GPU_NEEDS := pydantic pyyaml pytest pytest-timeout pytest-xdist
+GPU_PYTHON_VERSION := 3.12
+FOR_GPU_MACHINE := --only-binary=:all: --python-version=$(GPU_PYTHON_VERSION) \
+	$(foreach glibc,17 28 31,--platform=manylinux_2_$(glibc)_x86_64)
+ON_GPU := PYTHONPATH=$(CURDIR):$(CURDIR)/operator:$(abspath $(GPU))/site RTJ_TEST_NVRX=$(abspath $(GPU))/nvrx
 # The integration tests that time nothing, and so may be starved.
 UNTIMED := tests/integration/training tests/integration/frameworks/test_callbacks.py tests/integration/report
 # pip compiles on one core. Like pip, pass over the files that are meant for another Python.
 COMPILE := $(BIN)/python -m compileall -qq -j0 $(VENV)/lib || true
 
-.PHONY: setup demo test test-e2e test-quick test-when-idle test-compat test-xla test-gpu lint crd bench bench-goodput bench-scale bench-stragglers soak
+.PHONY: setup demo test test-e2e test-quick test-when-idle test-compat test-xla test-gpu gpu-wheels lint crd bench bench-gpu bench-goodput bench-scale bench-stragglers soak
 
 setup: $(VENV)/.base
 
@@ -40,8 +47,25 @@ test-compat: $(VENV)/.dev
 test-xla: $(VENV)/.dev $(XLA)/.installed
 	RTJ_TEST_XLA_PYTHON=$(abspath $(XLA))/bin/python $(BIN)/pytest tests/integration/supervisor/test_xla.py
 
-test-gpu: $(VENV)/.dev
-	$(BIN)/pytest -m gpu tests/gpu
+# These two run on the machine's own Python and torch, and need no network. PARTS are those of tests/gpu/run.
+test-gpu: $(GPU)/.installed
+	$(ON_GPU) tests/gpu/run $(PYTHON) $(GPU)/logs $(PARTS)
+
+bench-gpu: $(GPU)/.installed
+	$(ON_GPU) $(PYTHON) -m benchmarks.gpu $(ARGS)
+
+# What a GPU machine with torch, transformers, accelerate and Lightning may still lack. Fetch it where there is a network.
+gpu-wheels: $(GPU)/wheels
+
+$(GPU)/wheels:
+	$(PYTHON) -m pip download --quiet $(FOR_GPU_MACHINE) --dest=$@.new $(GPU_NEEDS)
+	$(PYTHON) -m pip download --quiet $(FOR_GPU_MACHINE) --dest=$@.new --no-deps $(NVRX_RELEASE)
+	mv $@.new $@
+
+$(GPU)/.installed: $(GPU)/wheels
+	$(PYTHON) -m pip install --quiet --no-index --find-links=$< --upgrade --target=$(GPU)/site $(GPU_NEEDS)
+	$(PYTHON) -m pip install --quiet --no-index --find-links=$< --upgrade --target=$(GPU)/nvrx --no-deps $(NVRX_RELEASE)
+	touch $@
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -90,7 +114,7 @@ $(VENV)/.dev: $(VENV)/.base
 
 # Only the test of our scores imports NVRx. Its dependencies would make every `import torch` warn.
 $(NVRX)/.installed: | $(VENV)/.base
-	$(BIN)/pip install --quiet --no-deps --upgrade --target=$(NVRX) nvidia-resiliency-ext==0.4.1
+	$(BIN)/pip install --quiet --no-deps --upgrade --target=$(NVRX) $(NVRX_RELEASE)
 	touch $@
 
 $(XLA)/.installed:

@@ -1,22 +1,44 @@
-"""The preflight checks against a real driver."""
-
-import os
+"""The preflight checks and the fork server, against a real driver."""
 
 import pytest
-import torch
 
+from tests.gpu.machine import needs_gpu
 from trainer_sidecar.protocol.health import Verdict
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA device")]
+pytestmark = needs_gpu
 
 
 @pytest.mark.parametrize(
     ("env", "verdict"), [({}, Verdict.HEALTHY), ({"CUDA_VISIBLE_DEVICES": ""}, Verdict.UNKNOWN)], ids=["all", "hidden"]
 )
 def test_working_gpus_pass_before_the_first_attempt_and_after_a_crash(start_pod, env, verdict):
-    pod = start_pod("false", **{**os.environ, **env})
+    pod = start_pod("false", **env)
     for attempt in (1, 2):
         pod.begin(attempt)
         health = pod.wait(lambda report: report.health.verdict is not Verdict.CHECKING, "a verdict").health
         assert health.verdict is verdict, health.message
         assert pod.wait_until_ranks_end().failures
+
+
+def test_the_probes_kernel_loads(start_pod):
+    """The probe does without one that the driver can't compile."""
+    code = """
+from trainer_sidecar.supervisor.preflight import cuda_probe as probe
+cuda = probe._Cuda()
+cuda("cuInit", 0)
+probe._write_and_read(cuda, probe.c_int(0))
+assert probe._load_kernel(cuda)
+"""
+    assert start_pod("python", "-c", code).train().failures == ()
+
+
+def test_ranks_start_cold_and_find_their_gpu_if_a_sitecustomize_has_initialized_cuda(start_pod, folder):
+    (folder / "site").mkdir()
+    (folder / "site/sitecustomize.py").write_text("import ctypes\nassert ctypes.CDLL('libcuda.so.1').cuInit(0) == 0")
+    (folder / "train.py").write_text("import torch\nassert torch.ones(1, device='cuda').item() == 1")
+    pod = start_pod("python", "train.py", PYTHONPATH=str(folder / "site"))
+
+    [warning] = pod.wait_until_ready().warnings
+
+    assert "CUDA was initialized" in warning.message
+    assert pod.train().failures == ()

@@ -10,11 +10,11 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-import torch
 
+from tests.gpu.machine import needs_gpu
 from trainer_sidecar.protocol.profiling import Profiling, State
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA device")]
+pytestmark = needs_gpu
 
 # Step N has N long kernels, so the host runs ahead, and their count tells which steps a trace has.
 TRAINS = """

@@ -1,19 +1,20 @@
 """CUDA events and CUPTI, which the other tests only model."""
 
-import importlib.util
 import os
+import re
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA device")]
+from tests.gpu.machine import POD_ENV, needs_gpu
 
-NVRX = Path(sys.prefix) / "nvrx"
-needs_nvrx = pytest.mark.skipif(
-    not (NVRX.exists() or importlib.util.find_spec("nvrx_cupti_module")), reason="needs NVRx, and its libcupti"
-)
+pytestmark = needs_gpu
+
+NVRX = Path(os.environ.get("RTJ_TEST_NVRX", Path(sys.prefix) / "nvrx"))
+NVRX_FITS = (torch.version.cuda or "").startswith("12.")  # NVRx 0.4.1 links libcupti.so.12
+needs_nvrx = pytest.mark.skipif(not (NVRX.exists() and NVRX_FITS), reason="needs NVRx, and a torch for CUDA 12")
 
 SLOW = 0.05
 PRELUDE = f"""
@@ -21,7 +22,7 @@ import itertools, os, time, torch, torch.distributed as dist
 from torch import nn
 
 rank = int(os.environ["RANK"])
-torch.cuda.set_device(rank)
+torch.cuda.set_device(0)
 dist.init_process_group("nccl")
 
 began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -97,9 +98,9 @@ while True:
 
 @pytest.fixture
 def run(start_pod, folder):
-    def run(script, slow_in="forward", ranks=1, until=lambda timings: True, **env):
+    def run(script, slow_in="forward", ranks=1, until=lambda timings: True, complaints=(), **env):
         (folder / "train.py").write_text(PRELUDE + script)
-        env |= {"LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""), "PYTHONPATH": str(NVRX)}
+        env = {**POD_ENV, "PYTHONPATH": str(NVRX) if NVRX_FITS else "", **env}
         pod = start_pod("python", "train.py", SLOW_IN=slow_in, RTJ_NPROC_PER_NODE=str(ranks), **env)
         pod.order(report_seconds=2.0)
         pod.wait_until_ready()
@@ -112,7 +113,7 @@ def run(start_pod, folder):
             ]
 
         pod.wait(lambda _: wanted(), "an interval")
-        assert "rtj: this rank's" not in pod.log
+        assert re.findall(r"rtj: this rank's ([^:]*)", pod.log) == list(complaints)
         return wanted()[0]
 
     return run
@@ -128,7 +129,6 @@ def test_the_devices_time_is_measured_though_the_host_runs_ahead(run, place):
     assert slow_sections(run("train()", place, RTJ_TIMING="sections")) == {(0, place)}
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 @pytest.mark.parametrize("place", ["data", "forward", "backward"])
 @pytest.mark.parametrize("wrapper", WRAP)
 def test_e3_waits_for_nccl_are_in_no_section(run, wrapper, place):
@@ -141,6 +141,12 @@ def test_nothing_synchronises(run):
 
 def test_a_graph_can_be_captured_between_timed_steps(run):
     assert slow_sections(run(CAPTURES, until=lambda timings: timings.first_step > 10)) == {(0, "forward")}
+
+
+@pytest.mark.skipif(not NVRX.exists() or NVRX_FITS, reason="needs NVRx, and a torch that is not for CUDA 12")
+def test_an_nvrx_that_cannot_load_is_one_line_in_the_log(run):
+    options = {"until": lambda timings: timings.last_step > 60, "complaints": ["kernels are not timed"]}
+    assert slow_sections(run("train()", PYTHONPATH=str(NVRX), **options)) == {(0, "forward")}
 
 
 @needs_nvrx

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from tests.gpu.sharing import SHARED_GPU
 from tests.waiting import wait_for
 from trainer_sidecar.protocol import places, wire
 from trainer_sidecar.protocol.rank import FROM_RANK, Hello, Note
@@ -147,7 +148,8 @@ def _rank(rank, environment, backend, script, arguments, folder):
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
     if backend == "nccl":
-        torch.cuda.set_device(rank)
+        os.environ.update(SHARED_GPU, NCCL_HOSTID=f"rank-{rank}")
+        torch.cuda.set_device(0)
     if backend:
         dist.init_process_group(backend)
     try:

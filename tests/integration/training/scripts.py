@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
@@ -78,14 +78,21 @@ def train(
     rank = dist.get_rank()
     for seed in (torch.manual_seed, random.seed, numpy.random.seed):
         seed(rank)
+    if parallel == "hsdp":  # nothing else makes its replicas equal
+        torch.manual_seed(0)
     net = Net(width).to(device)
     if parallel == "fsdp":
         model = fully_shard(net, mesh=init_device_mesh(device, (dist.get_world_size(),)))
+    elif parallel == "hsdp":
+        mesh = init_device_mesh(device, (2, dist.get_world_size() // 2), mesh_dim_names=("replicate", "shard"))
+        model = fully_shard(net, mesh=mesh)
+    elif parallel == "fsdp1":
+        model = FullyShardedDataParallel(net, device_id=next(net.parameters()).device)
     else:
         model = DistributedDataParallel(net, **(ddp_options or {}))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.9)
-    scaler = torch.amp.GradScaler(device, growth_interval=2, enabled=parallel != "fsdp")
+    scaler = torch.amp.GradScaler(device, growth_interval=2, enabled="sdp" not in parallel)
     diary = Diary()
     loader = DataLoader(Noisy(), batch_size=4, sampler=DistributedSampler(Noisy()), num_workers=workers)
     state = {"model": net if parallel == "inner" else model, "optimizer": optimizer}

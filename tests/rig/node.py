@@ -1,0 +1,82 @@
+"""A node with one pod, and what can be done to it."""
+
+import contextlib
+import shutil
+import signal
+import time
+
+from rtj.policy.situation import Link
+from tests.integration.supervisor.pod import Pod as Supervisor
+from trainer_sidecar.protocol.routine import gist_of
+from trainer_sidecar.sidecar.bulletin import Bulletin
+from trainer_sidecar.supervisor import process_tree
+from trainer_sidecar.supervisor.children import send_signal
+
+
+class Node:
+    """`on_news` is called, from any thread, where the operator would make a pass."""
+
+    def __init__(self, folder, name, command, env, on_news):
+        self.name = name
+        self.signs = []
+        self.off_since = None
+        self.reports = []  # each with the time at which it came
+        self.bulletin = Bulletin()
+        self._on_news = on_news
+        self.supervisor = Supervisor(folder, name, command, env, self._hear)
+
+    @property
+    def link(self):
+        report = self.bulletin.current()
+        return report and Link(report, self.off_since)
+
+    @property
+    def exit_code(self):
+        """As its kubelet tells it."""
+        code = None if self.off_since else self.supervisor.process.poll()
+        return code if code is None or code >= 0 else 128 - code
+
+    def order(self, orders, dead_addresses):
+        if self.off_since is None and orders != self.supervisor.orders:
+            with contextlib.suppress(ConnectionError):
+                self.supervisor.order(**vars(orders))
+        unreachable = tuple(address for address in orders.probe if address in dead_addresses)
+        if self.link and self.link.report.unreachable != unreachable:
+            self.bulletin.set_unreachable(unreachable)
+            self._on_news()
+
+    def freeze(self):
+        """Stop every process of the trainer container, and return them."""
+        root, stopped = self.supervisor.process, set()
+        if root.poll() is not None:
+            return stopped
+        while new := {root.pid, *(each.pid for each in process_tree.below(process_tree.scan(), root.pid))} - stopped:
+            for pid in new:
+                send_signal(pid, signal.SIGSTOP)
+            stopped |= new
+        return stopped
+
+    def kill(self):
+        for pid in self.freeze():
+            send_signal(pid, signal.SIGKILL)
+        self.supervisor.process.wait()
+        if snapshots := self.supervisor.orders.snapshots:
+            shutil.rmtree(snapshots.folder, ignore_errors=True)
+
+    def power_off(self):
+        """Unlike a real node's, its connections close, since its kernel lives on."""
+        self.off_since = time.time()
+        self._on_news()
+        self.kill()
+
+    def _hear(self, report):
+        if self.off_since:
+            return
+        before = self.bulletin.current()
+        if report:
+            self.reports.append((time.time(), report))
+            self.bulletin.set_report(report)
+        else:
+            self.bulletin.set_gone()
+        if not (before and report) or gist_of(before) != gist_of(self.bulletin.current()):
+            self._on_news()

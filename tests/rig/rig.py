@@ -1,0 +1,169 @@
+"""One job. A thread carries out the policy's decisions, and each new pod gets a new node."""
+
+import signal
+import threading
+import time
+import uuid
+from dataclasses import replace
+from pathlib import Path
+
+from rtj.api.objects import Ending, Job, Pod
+from rtj.api.signs import Sign, SignKind
+from rtj.api.spec import JobSpec
+from rtj.api.status import JobStatus
+from rtj.manifests.pod import _launch_variables
+from rtj.policy.decide import decide
+from rtj.policy.situation import Cluster, Settings, Situation
+from tests.rig.node import Node
+from tests.waiting import PATIENCE, wait_for
+from trainer_sidecar.snapshots import slots
+
+_SPOT_NOTICE = Sign(SignKind.TAINT, "aws-node-termination-handler/spot-itn", text="NoSchedule")
+_NODE_COUNT = 100
+_TICK_SECONDS = 0.1
+
+
+class Rig:
+    """`spec` is the job's, without its template. The folder's path must be short enough for Unix sockets."""
+
+    def __init__(self, folder, command, env, **spec):
+        template = {"spec": {"containers": [{"name": "trainer", "image": "local", "command": [*map(str, command)]}]}}
+        self.folder = folder
+        self.spec = JobSpec.model_validate({"template": template, **spec})
+        self.status = JobStatus()
+        self.events = []
+        self.nodes = {}  # by pod uid, also of the pods that are gone
+        self._pods = {}
+        self._env = {**env, **_launch_variables(self.spec)}
+        self._uid, self._settings = str(uuid.uuid4()), Settings()
+        self._news, self._is_closed, self._error = threading.Event(), False, None
+        self._thread = threading.Thread(target=self._operate, daemon=True)
+
+    def __enter__(self):
+        self._news.set()
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._is_closed = True
+        self._thread.join()
+        for node in self.nodes.values():
+            node.kill()
+
+    # What a test sees.
+
+    def node(self, node_rank):
+        """That of the oldest pod of this node rank that is not being deleted."""
+        pods = (pod for pod in list(self._pods.values()) if pod.node_rank == node_rank and not pod.deleting)
+        return self.nodes[next(pods).uid]
+
+    @property
+    def run(self):
+        """The first pod's part in the live attempt."""
+        runs = (self.nodes[pod.uid].supervisor.report.run for pod in list(self._pods.values()) if pod.node_rank == 0)
+        return next((run for run in runs if run and self.status.live and run.attempt == self.status.attempt), None)
+
+    @property
+    def step(self):
+        """The steps that are finished, once the live attempt has made one."""
+        run = self.run
+        return run.progress.latest.step if run and run.progress and run.progress.latest else 0
+
+    def snapshots(self):
+        """The copies that the nodes hold."""
+        orders = (node.supervisor.orders.snapshots for node in list(self.nodes.values()))
+        files = (path for order in orders if order for path in Path(order.folder).glob("*/*"))
+        return [copy for path in files if (copy := slots.read_copy(path))]
+
+    @property
+    def warnings(self):
+        """Those of the pods, by reason."""
+        reports = (node.supervisor.report for node in self.nodes.values())
+        return {each.reason: each.message for report in reports for each in report.warnings}
+
+    @property
+    def log(self):
+        events = "".join(f"{when:.1f} {event.reason}: {event.message}\n" for when, event in self.events)
+        return events + "".join(f"--- {node.name}\n{node.supervisor.log}" for node in self.nodes.values())
+
+    def wait(self, condition, what, incidents=None, timeout=PATIENCE):
+        """Fail at once if the job ends first, or has more than so many incidents."""
+
+        def look():
+            if self._error:
+                raise self._error
+            status, value = self.status, condition()
+            assert incidents is None or len(status.incidents) <= incidents, status.incidents[-1].message
+            assert value or not status.is_over, f"the job ended before {what}: {status.conditions[-1].message}"
+            return value
+
+        try:
+            return wait_for(look, what, timeout, pause=0.05)
+        except AssertionError as error:
+            raise AssertionError(f"{error}\n{[node.supervisor.report for node in self.nodes.values()]}") from None
+
+    def preempt(self, node_rank):
+        self.node(node_rank).signs = [_SPOT_NOTICE]
+        self._news.set()
+
+    # The operator and the kubelets.
+
+    def _operate(self):
+        wake_at, next_second = None, time.time() + 1
+        try:
+            while not self._is_closed:
+                has_news = self._news.wait(_TICK_SECONDS)
+                self._news.clear()
+                if time.time() >= next_second:
+                    next_second = time.time() + 1
+                    for node in self.nodes.values():
+                        node.bulletin.tick()
+                if self._follow_pods() or has_news or (wake_at and time.time() >= wake_at):
+                    wake_at = self._run_pass()
+        except Exception as error:
+            self._error = error
+
+    def _run_pass(self):
+        pods, now = list(self._pods.values()), time.time()
+        links = {pod.uid: link for pod in pods if (link := self.nodes[pod.uid].link)}
+        findings = {node.name: self._settings.signals.read(node.signs) for node in self.nodes.values() if node.signs}
+        job = Job("rig", "job", self._uid, self.spec, self.status)
+        decision = decide(Situation(job, pods, now, links, Cluster(findings, _NODE_COUNT), settings=self._settings))
+        if decision.status.to_json() != self.status.to_json() or decision.relabel or decision.delete or decision.create:
+            self._news.set()
+        self.status = JobStatus.model_validate(decision.status.to_json())
+        self.events += [(now, event) for event in decision.events]
+        dead = {pod.ip for pod in pods if self.nodes[pod.uid].off_since}
+        for uid, orders in decision.orders.items():
+            self.nodes[uid].order(orders, dead)
+        for pod in decision.relabel:
+            self._change(pod, node_rank=pod.node_rank)
+        for pod in decision.delete:
+            self._change(pod, kill_time=now + self.spec.grace_seconds)
+            self.nodes[pod.uid].supervisor.process.send_signal(signal.SIGTERM)
+        for new in decision.create:
+            self._create(new)
+        return decision.wake_at
+
+    def _create(self, new):
+        uid, number, now = str(uuid.uuid4()), len(self.nodes) + 1, time.time()
+        node = Node(self.folder, f"node{number}", self.spec.trainer["command"], self._env, self._news.set)
+        self.nodes = {**self.nodes, uid: node}
+        pod = Pod("rig", new.name, uid, self._uid, new.node_rank, new.first_attempt, self.spec.template_hash, now)
+        self._pods[uid] = replace(pod, node=node.name, ip=f"127.0.0.{number}", placed_at=now, started_at=now)
+
+    def _follow_pods(self):
+        """Say whether any has ended."""
+        before = dict(self._pods)
+        for pod in before.values():
+            node = self.nodes[pod.uid]
+            if pod.deleting and time.time() >= pod.kill_time:
+                node.kill()
+            if (code := node.exit_code) is not None and pod.deleting:
+                del self._pods[pod.uid]
+            elif code is not None:
+                self._change(pod, ending=Ending(code, "Error" if code else "Completed"), all_ended=True)
+        return self._pods != before
+
+    def _change(self, pod, **changes):
+        self._pods[pod.uid] = replace(self._pods[pod.uid], **changes)
