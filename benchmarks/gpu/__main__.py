@@ -22,7 +22,7 @@ def main() -> None:
         "--variants", nargs="+", choices=_VARIANTS, default=["ddp", "fsdp2-compiled"], help="to restart"
     )
     parser.add_argument("--kills", type=int, default=2, help="of each variant, under each launcher")
-    parser.add_argument("--steps", type=int, default=100, help="of each run without faults")
+    parser.add_argument("--steps", type=int, default=110, help="of each run without faults")
     parser.add_argument("--pairs", type=int, default=2, help="of such runs")
     arguments = parser.parse_args()
 

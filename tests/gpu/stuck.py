@@ -88,4 +88,4 @@ if CASE == "compiled":
     step()
 x[0, 0].item()
 dist.barrier()
-os._exit(0)  # NCCL waits for a graph to be freed
+dist.destroy_process_group()

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.gpu.machine import ON_GPU
+from tests.gpu.machine import ON_GPU, needs_gpu
 
 SCRIPT = Path(__file__).with_name("stuck.py")
 HANGS = {} if ON_GPU else {"timeout": "3s"}  # at the defaults, a lone rank that sleeps gets half an hour
@@ -22,39 +22,6 @@ def hang_of(job, record_property):
     assert seconds < 60
     assert "rtj: this rank's" not in job.log
     return incident
-
-
-@pytest.mark.parametrize(
-    ("case", "ranks", "env"),
-    [
-        pytest.param("compiled", 2, {}, id="in a compiled launch, which holds the GIL"),
-        pytest.param("item", 2, {}, id="before it queues a collective"),
-        pytest.param("graph", 2, {}, id="in a graph with a collective"),
-        pytest.param("item", 1, {}, id="alone"),
-        pytest.param("graph", 1, {}, id="alone in a graph"),
-        pytest.param("queued", 2, {"TORCH_FR_BUFFER_SIZE": "0"}, id="without the flight recorder"),
-        pytest.param("queued", 2, {"TORCH_DIST_USE_NCCL2": "1"}, id="under NCCL2", marks=needs_nccl2),
-    ],
-)
-def test_e1_a_rank_whose_gpu_is_stuck_is_named(start_job, record_property, case, ranks, env):
-    if not ON_GPU and "TORCH_FR_BUFFER_SIZE" in env:
-        pytest.skip("on gloo, only the recorder shows a wait in DDP")
-    job = start_job("python", SCRIPT, case, env=env, replicas=1, nprocPerNode=ranks, hangs=HANGS)
-
-    incident = hang_of(job, record_property)
-
-    assert incident.rank == ranks - 1, incident.message
-    assert not ON_GPU or "its GPU has been stuck" in incident.message
-    assert "stuck.py" in incident.message
-
-
-def test_e1_one_of_four_ranks_that_sleeps_is_idle_although_nccls_threads_poll(start_job, record_property):
-    job = start_job("python", SCRIPT, "sleep", replicas=1, nprocPerNode=4)
-
-    incident = hang_of(job, record_property)
-
-    assert (incident.rank, "it is idle" in incident.message) == (3, True), incident.message
-    assert "3 rank(s) wait for it" in incident.message
 
 
 @pytest.mark.parametrize(
@@ -75,3 +42,34 @@ def test_e2_a_healthy_job_is_left_alone(start_job, case, ranks, seconds):
     first_rank = [state for pulse in pulses if pulse.steps for state in pulse.ranks if state.rank == 0]
     assert not ON_GPU or max(pulse.quiet_seconds for pulse in pulses) > 0.8 * seconds
     assert max((state.stalled_seconds for state in first_rank), default=0) < 10
+
+
+@pytest.mark.parametrize(
+    ("case", "ranks", "env"),
+    [
+        pytest.param("compiled", 2, {}, id="in a compiled launch, which holds the GIL"),
+        pytest.param("item", 2, {}, id="before it queues a collective"),
+        pytest.param("graph", 2, {}, id="in a graph with a collective"),
+        pytest.param("item", 1, {}, id="alone"),
+        pytest.param("graph", 1, {}, id="alone in a graph"),
+        pytest.param("queued", 2, {"TORCH_FR_BUFFER_SIZE": "0"}, id="without the flight recorder", marks=needs_gpu),
+        pytest.param("queued", 2, {"TORCH_DIST_USE_NCCL2": "1"}, id="under NCCL2", marks=needs_nccl2),
+    ],
+)
+def test_e1_a_rank_whose_gpu_is_stuck_is_named(start_job, record_property, case, ranks, env):
+    job = start_job("python", SCRIPT, case, env=env, replicas=1, nprocPerNode=ranks, hangs=HANGS)
+
+    incident = hang_of(job, record_property)
+
+    assert incident.rank == ranks - 1, incident.message
+    assert not ON_GPU or "its GPU has been stuck" in incident.message
+    assert "stuck.py" in incident.message
+
+
+def test_e1_one_of_four_ranks_that_sleeps_is_idle_although_nccls_threads_poll(start_job, record_property):
+    job = start_job("python", SCRIPT, "sleep", replicas=1, nprocPerNode=4)
+
+    incident = hang_of(job, record_property)
+
+    assert (incident.rank, "it is idle" in incident.message) == (3, True), incident.message
+    assert "3 rank(s) wait for it" in incident.message

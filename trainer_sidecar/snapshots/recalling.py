@@ -75,11 +75,9 @@ class _Recalling:
         before_loading(contents.progress)
         missing = set(contents.shared)
         self._fill(self._own, contents.spots)
-        for piece, (server, copy) in enumerate(plan.sources):
-            if copy.header.split:
-                body = self._bodies.get(piece)
-                section = body[: copy.header.split] if body else memoryview(bytearray(copy.header.split))
-                self._team.broadcast(section, server)
+        for piece, source in enumerate(plan.sources):
+            if source.copy.header.split:
+                section = self._shared_section(piece, source)
                 spots = pieces.read_spots(section)
                 self._fill(section, {key: spot for key, spot in spots.items() if key in missing})
                 missing -= spots.keys()
@@ -98,6 +96,15 @@ class _Recalling:
 
         self._team.agree(finish, self._choice.pin)
         return contents.progress
+
+    def _shared_section(self, piece: int, source: Source) -> memoryview:
+        """A collective call. Where all ranks are in one pod, each reads the file itself."""
+        body, length = self._bodies.get(piece), source.copy.header.split
+        if self._home.neighbours == self._team.size:
+            return (body or slots.map_body(self._home.path, source.copy))[:length]
+        section = body[:length] if body else memoryview(bytearray(length))
+        self._team.broadcast(section, source.server)
+        return section
 
     def _survey(self, reports: Sequence[tuple[str, list[Copy]]]) -> tuple[Recall | None, int]:
         self._pods = [pod for pod, _ in reports]

@@ -147,12 +147,18 @@ def open_body(folder: Path, copy: Copy) -> memoryview | None:
     if "/" in copy.name:  # rank 0 chose it
         return None
     with contextlib.suppress(OSError, ValueError), open(folder / copy.name, "r+b") as file:
-        whole = memoryview(mmap.mmap(file.fileno(), 0))
-        whole[_RECALLS_AT] = min(copy.recalls + 1, 255)
-        body = whole[_BODY_AT : _BODY_AT + copy.header.length]
+        os.pwrite(file.fileno(), bytes([min(copy.recalls + 1, 255)]), _RECALLS_AT)
+        body = map_body(folder, copy)
         if len(body) == copy.header.length and zlib.crc32(body) == copy.header.crc32:
             return body
     return None
+
+
+def map_body(folder: Path, copy: Copy) -> memoryview:
+    """For a copy that `open_body` has checked, in any process of the pod."""
+    with open(folder / os.path.basename(copy.name), "r+b") as file:
+        whole = memoryview(mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE))
+    return whole[_BODY_AT : _BODY_AT + copy.header.length]
 
 
 def discard(path: Path) -> None:

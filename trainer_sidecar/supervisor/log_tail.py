@@ -6,12 +6,13 @@ import re
 
 KEPT_BYTES = 256 * 1024
 _TAIL_BYTES = 3000
-_NATIVE_FRAME = re.compile(rb"^(\[rank\d+\]: ?)?frame #\d+: .*\n", re.MULTILINE)
+# After an error of CUDA's, each event that is freed repeats it.
+_NATIVE_FRAME_OR_EVENT = re.compile(rb"^(\[rank\d+\]: ?)?(frame #\d+: .*|\[W.*\(function ~CUDAEvent\))\n", re.MULTILINE)
 # faulthandler's. Of the thread that crashed, the innermost frames stay.
 _OTHER_THREAD = re.compile(rb"^Thread 0x[0-9a-f]+.*:\n(  .*\n)*\n?|^Extension modules: .*\n", re.MULTILINE)
 _CURRENT_THREAD = re.compile(rb"^(Current thread.*:\n(?:  .*\n){8})(?:  .*\n)+", re.MULTILINE)
 
 
 def cut(output: bytes) -> str:
-    output = _CURRENT_THREAD.sub(rb"\1", _OTHER_THREAD.sub(b"", _NATIVE_FRAME.sub(b"", output)))
+    output = _CURRENT_THREAD.sub(rb"\1", _OTHER_THREAD.sub(b"", _NATIVE_FRAME_OR_EVENT.sub(b"", output)))
     return output[-_TAIL_BYTES:].decode(errors="replace")

@@ -41,6 +41,9 @@ class Ledger:
             self._writer.withdraw()
         self._writer = None
 
+    def unread(self) -> list[Timeline]:
+        return [timeline for _, timeline in self._unread]
+
     def amend(self, **changes: Any) -> None:
         self.notes = dataclasses.replace(self.notes, **changes)
         if self._writer:

@@ -63,12 +63,14 @@ class Timer:
         self._path, self.ledger.report_seconds = path, report_seconds
 
     def give_up(self, error: Exception) -> None:
-        was_on, self._path, self.timeline = self._path, None, None
+        if was_on := self._path:  # after an error of CUDA's, freeing each of their events would log it again
+            self._abandoned = self.timeline, self.ledger.unread()
+        self._path = self.timeline = None
         with contextlib.suppress(Exception):
             self.listen(False)
             self.ledger.close()
             if was_on:
-                complain(f"this rank's steps are no longer timed: {error!r}")
+                complain(f"this rank's steps are no longer timed: {error!r:.100}")
 
     def go_blind(self, reason: str) -> None:
         if not self.ledger.notes.blind:

@@ -14,7 +14,7 @@ _MAX_SOURCE_CHARACTERS = 160
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _WRAPPERS = f"{_PACKAGE}/timing/"
 _OURS = (f"{_PACKAGE}/supervisor/", f"{_PACKAGE}/vitals/", _WRAPPERS)
-_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3[^/]*/|/trainer_sidecar/|^<frozen ")
+_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3[^/]*/|/trainer_sidecar/|/torchinductor_|^<")
 _BOOTSTRAP = re.compile(r"<string>|<frozen runpy>|.*/runpy\.py")
 _C10D = ("/torch/distributed/distributed_c10d.py", "/torch/distributed/rendezvous.py")
 # Only native code can be below the innermost frame, and the standard library's other `wait`s are written in Python.

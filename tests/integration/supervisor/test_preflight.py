@@ -235,3 +235,28 @@ def test_nvrx(start_gpu_pod, folder, source, gpus, env, verdict, text):
     pod.order()
     assert verdict_of(pod).verdict is verdict
     assert text in pod.report.health.message
+
+
+def test_ranks_start_cold_if_other_code_than_torchs_has_initialized_cuda(start_gpu_pod, folder):
+    pytest.importorskip("torch")
+    (folder / "site").mkdir()
+    (folder / "site/sitecustomize.py").write_text("import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)")
+    (folder / "train.py").touch()
+
+    [warning] = start_gpu_pod("python", "train.py", PYTHONPATH=str(folder / "site")).wait_until_ready().warnings
+
+    assert (warning.reason, "CUDA was initialized" in warning.message) == ("ColdStart", True)
+
+
+def test_after_a_fault_nvrx_is_asked_while_the_probe_runs(start_gpu_pod, folder):
+    package = folder / "site/nvidia_resiliency_ext"
+    (package / "shared_utils").mkdir(parents=True)
+    (package / "__init__.py").touch()
+    (package / "shared_utils/health_check.py").write_text(f"open({str(folder / 'asked')!r}, 'w')\n{FAKE_NVRX}")
+    pod = start_gpu_pod("sh", "-c", "rm asked; echo 1 > hang; exit 1", PYTHONPATH=str(package.parent))
+    assert pod.train(1).failures
+
+    pod.begin(2)
+
+    wait_for((folder / "asked").exists, "NVRx's check")
+    assert pod.report.health.verdict is CHECKING

@@ -6,7 +6,6 @@ import signal
 import socket
 import tempfile
 import threading
-from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -140,12 +139,9 @@ def fit_and_validate():
     ranks = {name: by_rank(pulse)[rank] for name, rank in RANK_OF.items()}
     assert (pulse.activity, pulse.steps, len(pulse.ranks)) == (Activity.STEPPING, 5, len(CASES))
     waiting = {name for name, state in ranks.items() if state.waiting}
-    assert waiting | {"backward"} == set(WAITS)
+    assert waiting == set(WAITS)
     assert [name for name, state in ranks.items() if state.in_pause] == ["evaluates"]
     assert [name for name in WORKS if ranks[name].idle_seconds >= 3] == []
-    if "backward" not in waiting and metadata.version("torch").startswith(("2.8.", "2.10.")):
-        return  # a limit that the manual states
-    assert "backward" in waiting
     assert len([name for name in IDLES if "train.py" in ranks[name].stack]) == 2
     culprit = {sequence.group: sequence for sequence in ranks["sleeps"].sequences}
     assert len(culprit) == 3

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -191,3 +192,17 @@ def test_a_promoted_spare_runs_its_command_again_only_if_that_uses_its_rank(star
 
     assert (folder / "story").read_text().splitlines() == story
     assert "attempt=1 sum=0" in pod.log
+
+
+@pytest.mark.skipif(metadata.version("torch").startswith(("2.8.", "2.9.")), reason="their torchrun lacks the option")
+@pytest.mark.parametrize(("env", "gpus"), [({}, "01"), ({"CUDA_VISIBLE_DEVICES": "5, 3"}, "53")])
+def test_with_a_virtual_local_rank_each_rank_sees_its_own_gpu_alone(start_pod, folder, env, gpus):
+    (folder / "train.py").write_text(
+        "from os import environ as e\nopen(e['RANK'], 'w').write(e['LOCAL_RANK'] + e['CUDA_VISIBLE_DEVICES'])"
+    )
+    pod = start_pod("torchrun", "--nproc-per-node=2", "--virtual-local-rank", "train.py", **env)
+    pod.order()
+    pod.wait_until_ready()
+
+    assert pod.train().failures == ()
+    assert [(folder / rank).read_text() for rank in "01"] == [f"0{gpu}" for gpu in gpus]

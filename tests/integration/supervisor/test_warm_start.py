@@ -192,3 +192,54 @@ raise SystemExit(int(os.environ["RTJ_ATTEMPT"]) + 10 * ("torch" in sys.modules))
     (folder / "go").touch()
     assert pod.wait_until_ranks_end().failures[0].exit_code == 11
     assert pod.train(2).failures[0].exit_code == 12
+
+
+def test_tf32_that_the_script_turns_on_before_it_imports_torch_is_on(start_pod, folder):
+    (folder / "train.py").write_text("""
+import os
+os.environ["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"] = "1"
+import torch
+assert torch.backends.cuda.matmul.allow_tf32
+""")
+    pod = start_pod("python", "train.py")
+    pod.wait_until_ready()
+    assert pod.train().failures == ()
+
+
+TELLS_WHAT_IS_LOADED = """
+import sys
+names = ("torch", "transformers.trainer", "torch._inductor.compile_fx")
+print("loaded:", *(name for name in names if name in sys.modules))
+raise SystemExit
+from transformers import (
+    Trainer,
+)
+torch.compile(model)
+"""
+
+
+@pytest.mark.parametrize(
+    ("trainer", "loaded"),
+    [
+        ("", "torch transformers.trainer torch._inductor.compile_fx"),
+        ("import os; os.environ.get('LOCAL_RANK')", "torch"),
+    ],
+    ids=["safe", "reads its rank"],
+)
+def test_what_libraries_load_on_first_use_is_warm_too_or_else_left_out(start_pod, folder, trainer, loaded):
+    package = folder / "site/transformers"
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("""
+def __getattr__(name):
+    if name != "Trainer":
+        raise AttributeError(name)
+    return __import__("transformers.trainer")
+""")
+    (package / "modeling_utils.py").touch()
+    (package / "trainer.py").write_text(trainer)
+    (folder / "train.py").write_text(TELLS_WHAT_IS_LOADED)
+    pod = start_pod("python", "train.py", PYTHONPATH=str(package.parent))
+
+    assert pod.wait_until_ready().warnings == ()
+    assert pod.train().failures == ()
+    assert f"loaded: {loaded}\n" in pod.log

@@ -157,3 +157,5 @@ def _rank(rank, environment, backend, script, arguments, folder):
     except Exception as error:
         (folder / str(rank)).write_text(json.dumps({"error": f"{type(error).__name__}: {error}"}))
         raise
+    if backend == "nccl":  # or its last message may not get out before it exits
+        dist.destroy_process_group()

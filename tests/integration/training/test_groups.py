@@ -1,6 +1,8 @@
 """The gloo group on which ranks save and restore, beside the script's."""
 
 import os
+import subprocess
+import sys
 from datetime import timedelta
 from pathlib import Path
 
@@ -68,3 +70,10 @@ def form_a_team():
 
 def test_it_has_a_device_of_its_own_where_the_script_has_no_gloo_for_the_cpu():
     assert succeed(form_a_team, backend="cuda:gloo").results == [[3, 2]] * 3
+
+
+def test_ranks_reach_each_other_where_host_names_resolve_to_loopback():
+    command = ["unshare", "--map-root-user", "--net", "--uts", sys.executable, Path(__file__).with_name("two_hosts.py")]
+    env = {"PATH": f"{os.environ['PATH']}:/usr/sbin", "PYTHONPATH": str(Path(__file__).parents[3])}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.stdout == "3\n", done.stderr

@@ -172,3 +172,9 @@ def test_the_replay_of_a_graph_is_a_beat():
     probe._watch_graphs(Graph)
     assert graph.replay() is graph
     assert probe._compiled.has_updated
+
+
+def test_inductors_generated_code_is_not_taken_for_the_scripts():
+    library = [Frame(f"/opt/site-packages/torch/{'x' * 90}.py", line, "call") for line in range(30)]
+    generated = [Frame("/tmp/torchinductor_root/ab/cab.py", 1, "call"), Frame("<string>", 5, "launcher")]
+    assert "train.py" in stacks.render([Frame("/app/train.py", 7, "main"), *library, *generated, library[0]])

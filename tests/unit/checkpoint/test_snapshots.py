@@ -60,6 +60,11 @@ def test_a_snapshot_that_always_waits_is_priced_at_its_shortest_wait():
     assert plans.usual([plans.Cost(work=0, delay=delay, flight=1) for delay in (9, 5, 7)]) == (5, 1)
 
 
+@pytest.mark.parametrize(("saves_share", "pace"), [(0.001, 14), (0.005, 26), (0.05, 80)])
+def test_saves_that_cost_much_leave_snapshots_less_of_the_budget(saves_share, pace):
+    assert plans.pace(0.1, 0.1, 0.01, 20, saves_share) == pace
+
+
 @pytest.mark.parametrize(("step_seconds", "pace"), [(20, 1), (0.2, 2), (0.001, 6)])
 def test_short_steps_leave_snapshots_less_of_the_budget_but_an_eighth_at_least(step_seconds, pace):
     assert plans.pace(0.007, 0.1, 0.01, step_seconds) == pace

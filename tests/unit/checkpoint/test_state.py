@@ -173,3 +173,34 @@ def test_a_save_does_not_use_the_copies_that_wait_only_for_the_current_gpu(tmp_p
     monkeypatch.delattr(filesystem, "_OverlappingCpuLoader")
     save(tmp_path, model=nn.Linear(1, 1))
     assert newest_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize("kind", [torch.AcceleratorError, RuntimeError])
+def test_an_error_of_the_gpus_in_a_restore_is_one_that_a_restart_may_mend(tmp_path, kind):
+    class OnABadGpu(Box):
+        def load_state_dict(self, state):
+            raise kind("CUDA error: uncorrectable ECC error encountered")
+
+    with Training({"box": Box(1)}, path=tmp_path) as training:
+        training.save()
+
+    with pytest.raises(Exception, match="ECC error") as raised, Training({"box": OnABadGpu()}, path=tmp_path):
+        pass
+    assert not isinstance(raised.value, RestoreError)
+
+
+def test_an_optimizer_keeps_the_tensors_that_a_cuda_graph_may_have_captured(tmp_path):
+    def train(steps, lr):
+        model = nn.Linear(2, 2)
+        optimizer = torch.optim.Adam(model.parameters(), lr=torch.tensor(lr))
+        for _ in range(steps):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+        captured = [optimizer.param_groups[0]["lr"], *optimizer.state[model.bias].values()]
+        with Training({"model": model, "optimizer": optimizer}, path=tmp_path) as training:
+            training.save()
+        live = [optimizer.param_groups[0]["lr"], *optimizer.state[model.bias].values()]
+        assert [*map(id, live)] == [*map(id, captured)]
+        return [each.tolist() for each in captured]
+
+    assert train(steps=3, lr=0.1) == train(steps=1, lr=0.5)

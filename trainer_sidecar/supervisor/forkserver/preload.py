@@ -29,6 +29,15 @@ _PER_RANK = re.compile(
 )
 _FROM_TRANSFORMERS = re.compile(r"^from transformers[\w.]* import (\([\w\s,]+\)|[\w, ]+)", re.MULTILINE)
 _COMPILES = re.compile(r"(?<!\bre)\.compile\b")
+# A rank's first compilation would also sum all of torch's and Triton's files, for the keys of its caches.
+_PREPARE_INDUCTOR = """
+import torch._inductor.compile_fx
+from torch._inductor import codecache
+from torch._inductor.runtime import triton_compat
+codecache.torch_key()
+if triton_compat.HAS_TRITON and hasattr(triton_compat, "triton_key"):
+    triton_compat.triton_key()
+"""
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"  # with it, `torch.cuda.is_available` leaves CUDA alone
 _CANARY_DIED = "a forked test process could not compute; the pod's log has its error"
 _CANARY_SECONDS = 120
@@ -94,7 +103,7 @@ def _extras_for(source: str) -> list[tuple[str, str]]:
         extras.append(("transformers", "import transformers.modeling_utils"))
         extras += [("transformers", found[0]) for found in _FROM_TRANSFORMERS.finditer(source)]
     if _COMPILES.search(source):
-        extras.append(("torch._inductor.compile_fx", "import torch._inductor.compile_fx"))
+        extras.append(("torch._inductor.compile_fx", _PREPARE_INDUCTOR))
     return extras
 
 
@@ -102,7 +111,7 @@ def _import_extra(statement: str, source: str, reads: set[str]) -> None:
     threads = threading.active_count()
     with _asking_nvml(), _recording_reads() as new, _finding_modules_by_name():
         exec(statement, {})
-    new -= {_ASK_NVML, *reads}
+    new -= {_ASK_NVML, "CUDA_VISIBLE_DEVICES", *reads}  # torch reads these two again at each use
     if threading.active_count() > threads or any(re.search(rf"""['"]{re.escape(name)}['"]""", source) for name in new):
         raise UnsafeToFork("it starts a thread, or reads a variable that the script may set")
     reads |= new
