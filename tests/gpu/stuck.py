@@ -74,6 +74,9 @@ step, slow_step = make_step(0), make_step(A_SECOND if CASE == "ahead" else FOR_E
 for _ in range(10):
     step()
 x[0, 0].item()
+while CASE == "steady":
+    step()
+    time.sleep(0.05)
 if CASE == "receive":
     compute_with_a_receive_open(int(sys.argv[2]))
 elif CASE == "ahead":

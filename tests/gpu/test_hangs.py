@@ -73,3 +73,18 @@ def test_e1_one_of_four_ranks_that_sleeps_is_idle_although_nccls_threads_poll(st
 
     assert (incident.rank, "it is idle" in incident.message) == (3, True), incident.message
     assert "3 rank(s) wait for it" in incident.message
+
+
+def test_a_frozen_pod_is_named_and_replaced(start_job):
+    job = start_job("python", SCRIPT, "steady", replicas=2, hangs=HANGS)
+
+    def trains(attempt):
+        return (run := job.run) and run.attempt == attempt and run.pulse and run.pulse.steps > 10
+
+    job.wait(lambda: trains(1), "training", incidents=0)
+    (frozen := job.node(1)).freeze()
+    job.wait(lambda: trains(2), "training on a new pod", incidents=1)
+
+    [incident] = job.status.incidents
+    assert (incident.kind, incident.rank, incident.node, incident.counted) == ("Hang", 1, frozen.name, False)
+    assert job.node(1) is not frozen

@@ -123,15 +123,22 @@ def _keeping_addresses(holder: Stateful) -> Iterator[None]:
 
     before = {owner: dict(values) for owner, values in dicts().items() if isinstance(values, dict)}
     yield
+    # Memory that several values shared before may have to hold different ones now.
+    taken = {each.data_ptr() for each in packing.optimized_parameters(holder) if _is_plain(each)}
     for owner, values in dicts().items():
         for key, old in before.get(owner, {}).items():
-            if type(old) is type(new := values.get(key)) is torch.Tensor and _is_alike(old, new):
-                values[key] = old.copy_(new)
+            new = values.get(key)
+            if _is_plain(old) and _is_plain(new) and _kind(old) == _kind(new) and old.data_ptr() not in taken:
+                taken.add(old.data_ptr())
+                old.detach().copy_(new.detach())
+                values[key] = old
 
 
-def _is_alike(old: torch.Tensor, new: torch.Tensor) -> bool:
-    return old.layout is new.layout is torch.strided and (old.shape, old.dtype, old.device) == (
-        new.shape,
-        new.dtype,
-        new.device,
+def _is_plain(value: Any) -> bool:
+    return (
+        type(value) in (torch.Tensor, torch.nn.Parameter) and packing.is_dense_tensor(value) and value.is_contiguous()
     )
+
+
+def _kind(tensor: torch.Tensor) -> object:
+    return tensor.shape, tensor.dtype, tensor.device

@@ -63,7 +63,7 @@ kernel-bug:
   patterns: [device-side assert triggered, illegal memory access]
   role: Culprit
   cause: Code
-  source: the error strings of CUDA, unconfirmed on a GPU
+  source: the error strings of CUDA 13; the second was seen on a GPU
 killed:  # no lost peer causes these, whatever the rank had printed before
   exitCodes: [137]
   role: Culprit

@@ -204,3 +204,17 @@ def test_an_optimizer_keeps_the_tensors_that_a_cuda_graph_may_have_captured(tmp_
         return [each.tolist() for each in captured]
 
     assert train(steps=3, lr=0.1) == train(steps=1, lr=0.5)
+
+
+def test_optimizer_state_that_starts_as_one_tensor_or_as_the_weights_is_restored_apart(tmp_path):
+    def restored(change):
+        model = nn.Linear(1, 1, bias=False)
+        optimizer, zeros = torch.optim.SGD(model.parameters()), torch.zeros(1, 1)
+        nn.init.ones_(model.weight)
+        optimizer.state[model.weight] = {"a": zeros, "b": zeros, "start": model.weight.data, **change}
+        with Training({"model": model, "optimizer": optimizer}, path=tmp_path) as training:
+            training.save()
+        return [each.item() for each in (model.weight, *optimizer.state[model.weight].values())]
+
+    later = {name: torch.full((1, 1), value) for name, value in {"a": 2.0, "b": 3.0, "start": 4.0}.items()}
+    assert restored(later) == restored({}) == [1, 2, 3, 4]
