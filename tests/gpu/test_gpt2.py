@@ -9,6 +9,7 @@ from tests.gpu.journal import SCRIPT, Journal, under_torchrun
 from tests.gpu.machine import BACKEND, ON_GPU, POD_ENV
 
 RANKS = 2
+BATCH = 1 if ON_GPU else 4  # so that the ranks of all four jobs fit in 80 GB
 PATIENCE = 200  # seconds; the first attempt compiles
 # A snapshot as often as they can be sent, and no save but the preemption's, so that each restart has one source.
 CHECKPOINT = {"interval": "1h", "snapshots": {"overhead": 0.5}}
@@ -30,7 +31,7 @@ def train_until_a_snapshot_is_whole(job, attempt):
 def test_it_learns_through_five_faults_and_ends_as_under_plain_torchrun(
     start_job, folder, record_property, parallel, compiled
 ):
-    arguments, journal = ["--deterministic", "--parallel", parallel, *compiled], Journal(folder)
+    arguments, journal = ["--deterministic", "--batch", BATCH, "--parallel", parallel, *compiled], Journal(folder)
     checkpoint = {"path": str(folder / "checkpoints"), **CHECKPOINT}
     job = start_job("python", SCRIPT, folder, *arguments, replicas=RANKS, checkpoint=checkpoint)
 
