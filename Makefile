@@ -27,7 +27,8 @@ demo: $(VENV)/.base
 test: $(VENV)/.dev $(NVRX)/.installed
 	.ci/install-system
 	$(MAKE) --jobs=2 test-e2e test-when-idle
-	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile tests/integration tests/gpu $(addprefix --ignore=,$(UNTIMED))
+	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile --no-loadscope-reorder tests/gpu tests/integration \
+		$(addprefix --ignore=,$(UNTIMED))
 
 test-e2e: $(VENV)/.dev
 	$(BIN)/pytest -v --durations=10 tests/e2e

@@ -19,6 +19,7 @@ from ctypes import byref, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
 _PORTABLE_AND_MAPPED = 3
+_CLOSE_ON_EXEC = 1
 _MARKS_A_SECOND = 300  # at some 10 µs each. Where they come faster, none is made
 _WINDOW_SECONDS = 5.0
 _FILE_NAME = "rtj-device"
@@ -72,7 +73,7 @@ class Marks:
         self._lock = threading.Lock()  # keeps the sampler's write out of a capture
         self._is_capturing = self._is_in_wait = False
         self._steps, self._waits = _RateLimit(), _RateLimit()
-        self.fd = os.memfd_create(_FILE_NAME)
+        self.fd = ctypes.CDLL(None).memfd_create(_FILE_NAME.encode(), _CLOSE_ON_EXEC)  # conda's `os` lacks it
         os.ftruncate(self.fd, mmap.PAGESIZE)
         self._words = (c_uint32 * len(Position._fields)).from_buffer(mmap.mmap(self.fd, mmap.PAGESIZE))
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._words))  # the GPU may write to it until the process is gone

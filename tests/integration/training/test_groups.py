@@ -76,4 +76,4 @@ def test_ranks_reach_each_other_where_host_names_resolve_to_loopback():
     command = ["unshare", "--map-root-user", "--net", "--uts", sys.executable, Path(__file__).with_name("two_hosts.py")]
     env = {"PATH": f"{os.environ['PATH']}:/usr/sbin", "PYTHONPATH": str(Path(__file__).parents[3])}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert done.stdout == "3\n", done.stderr
+    assert done.stdout.endswith("total 3\n"), done.stderr

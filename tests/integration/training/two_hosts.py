@@ -38,4 +38,4 @@ ranks = team.Team()
 total = ranks.agree(lambda: rank + 1, sum)
 if pid:
     os.waitpid(pid, 0)
-    print(total)
+    print("total", total)
