@@ -35,7 +35,7 @@ import torch._inductor.compile_fx
 from torch._inductor import codecache
 from torch._inductor.runtime import triton_compat
 codecache.torch_key()
-if triton_compat.HAS_TRITON and hasattr(triton_compat, "triton_key"):
+if hasattr(triton_compat, "triton_key") and triton_compat.HAS_TRITON:
     triton_compat.triton_key()
 """
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"  # with it, `torch.cuda.is_available` leaves CUDA alone
