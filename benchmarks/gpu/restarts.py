@@ -71,11 +71,12 @@ def _is_settled(job: Rig, attempt: int) -> bool:
 
 
 def _parts(journal: Journal, attempt: int) -> Seconds:
-    """Each part ends when the slower rank is through it."""
+    """Each part ends when the slower rank is through it. The counts of compiled graphs and breaks come along."""
     ends = [max(journal.of(note, rank, attempt + 1)[0]["time"] for rank in range(RANKS)) for note in _PARTS.values()]
     times = [journal.of("fault", 1, attempt)[0]["time"], *ends]
     parts = {name: round(end - start, 2) for name, (start, end) in zip(_PARTS, pairwise(times), strict=True)}
-    return {"total": round(times[-1] - times[0], 2), **parts}
+    compilations = journal.of("step", attempt=attempt)[-1]["compilations"]  # up to the kill
+    return {"total": round(times[-1] - times[0], 2), **parts, **compilations}
 
 
 def _with_preflight(parts: Seconds, job: Rig, attempt: int) -> Seconds:
