@@ -77,7 +77,7 @@ gpu-or-fabric:  # above lost-peer, since torch reports some of these as a peer's
   patterns:
     - Invalid access of peer GPU memory over nvlink
     - system not yet initialized
-    - busy or unavailable
+    - CUDA-capable device.* busy or unavailable
     - 'CUDA (driver )?error: unknown error'
     - CUDA unknown error
     - 'NET/IB ?: Got completion from peer'

@@ -46,6 +46,11 @@ def test_an_error_is_known_behind_the_dumps_that_follow_it(text, role, cause, af
     assert (row.role, row.cause, text in tail) == (role, cause, True)
 
 
+def test_a_server_that_is_busy_is_not_taken_for_a_gpu():
+    patterns = ErrorPatterns()
+    assert patterns.classify(1, "OSError: the server is busy or unavailable") == patterns.classify(1, "OSError: no")
+
+
 def test_the_thread_that_crashed_keeps_its_innermost_frames():
     dump = f"Fatal Python error: Segmentation fault\n\n{THREADS}Current thread 0x7f (most recent call first):\n{FRAMES}"
 
