@@ -20,7 +20,8 @@ from typing import Any, NamedTuple
 
 _PORTABLE_AND_MAPPED = 3
 _CLOSE_ON_EXEC = 1
-_MARKS_A_SECOND = 300  # at some 10 µs each. Where they come faster, none is made
+_MARKS_A_SECOND = 300  # at some 10 µs each. Where they come faster, no wait is marked, and only some steps
+_FAST_STEPS_A_MARK = 8
 _WINDOW_SECONDS = 5.0
 _FILE_NAME = "rtj-device"
 
@@ -73,6 +74,7 @@ class Marks:
         self._lock = threading.Lock()  # keeps the sampler's write out of a capture
         self._is_capturing = self._is_in_wait = False
         self._steps, self._waits = _RateLimit(), _RateLimit()
+        self._step_count = 0
         self.fd = ctypes.CDLL(None).memfd_create(_FILE_NAME.encode(), _CLOSE_ON_EXEC)  # conda's `os` lacks it
         os.ftruncate(self.fd, mmap.PAGESIZE)
         self._words = (c_uint32 * len(Position._fields)).from_buffer(mmap.mmap(self.fd, mmap.PAGESIZE))
@@ -85,7 +87,8 @@ class Marks:
 
     def after_step(self) -> None:
         """The host may be many steps ahead, so the end of each one must show."""
-        if self._steps.allows() or self._is_capturing:
+        self._step_count += 1
+        if self._steps.allows() or self._is_capturing or self._step_count % _FAST_STEPS_A_MARK == 0:
             self._is_capturing = self._is_capturing and self._cuda.is_current_stream_capturing()
             if not self._is_capturing:
                 self._follow_stream()

@@ -102,6 +102,22 @@ def test_a_gpu_that_is_many_steps_behind_is_not_stalled(rank):
     assert rank.after(45, writes=1) == (False, 0)
 
 
+def test_slow_steps_that_are_queued_right_after_very_fast_ones_still_show_progress(tmp_path, monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(device, "time", clock)
+    rank = Rank(tmp_path)
+    for _ in range(6000):
+        clock.now += 0.001
+        rank.marks.after_step()
+    rank.gpu.run()
+
+    for _ in range(800):
+        rank.marks.after_step()
+
+    assert 45 < len(rank.gpu.queue) < 200
+    assert rank.after(45, writes=1) == (False, 0)
+
+
 @pytest.mark.parametrize("is_stream_blocked", [False, True])
 def test_a_host_that_works_with_a_receive_open_is_neither_waiting_nor_stalled(rank, is_stream_blocked):
     rank.sheet.device_waits = True
