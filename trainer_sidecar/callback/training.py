@@ -20,6 +20,7 @@ from trainer_sidecar.callback.buckets import find_wrappers
 from trainer_sidecar.callback.coordinator import Coordinator
 from trainer_sidecar.callback.memory import Memory
 from trainer_sidecar.callback.progress import Progress
+from trainer_sidecar.callback.state import check_state
 from trainer_sidecar.checkpoint.packing import Stateful
 from trainer_sidecar.checkpoint.team import has_process_group, world_size
 from trainer_sidecar.protocol.rank import Left, Stepped
@@ -51,7 +52,7 @@ class Training:
         keep: int | None = None,
         stop_signal: str | int | None = None,
     ) -> None:
-        _check_state(state)
+        check_state(state)
         if data is not None and not (hasattr(data, "__iter__") or hasattr(data, "__getitem__")):
             raise TypeError(f"data must be a DataLoader or another iterable, not {type(data).__name__}")
         self._state = state
@@ -159,7 +160,7 @@ class Training:
         launched = settings.launched_world_size(os.environ)
         if launched > 1 and not has_process_group() and self._settings.path:
             raise RuntimeError(f"{launched} ranks were started: call init_process_group before Training's first step")
-        _check_state(self._state)
+        check_state(self._state)
         team = coordinator.form_team()
         progress = Progress(
             team,
@@ -330,16 +331,3 @@ def _whole_number(name: str, value: int, least: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
     return operator.index(value)
-
-
-def _check_state(state: Mapping[str, Stateful]) -> None:
-    if not isinstance(state, Mapping):
-        raise TypeError(f'state must be a dict such as {{"model": model}}, not {type(state).__name__}')
-    for name, holder in state.items():
-        if not isinstance(name, str):
-            raise TypeError(f"the names in state must be strings, not {name!r}")
-        if not all(callable(getattr(holder, method, None)) for method in ("state_dict", "load_state_dict")):
-            raise TypeError(
-                f"state[{name!r}] is a {type(holder).__name__}, which lacks state_dict or load_state_dict: "
-                "pass the object itself, or wrap the value in one that has both"
-            )

@@ -39,6 +39,9 @@ TIMING_ENV = "RTJ_TIMING"  # the user's: on, sections (no kernels) or off
 # For the ranks. Outside Kubernetes, users may set the last four themselves.
 SUPERVISOR_SOCKET_ENV = "RTJ_SUPERVISOR_SOCKET"
 ATTEMPT_ENV = "RTJ_ATTEMPT"
+JOB_ENV = "RTJ_JOB"  # namespace/name
+JOB_UID_ENV = "RTJ_JOB_UID"
+STAGE_ENV = "RTJ_STAGE"  # which of the command's calls of torchrun this is, from 1
 SNAPSHOTS_ENV = "RTJ_SNAPSHOTS"  # `pod.Snapshotting`, as a message
 CHECKPOINT_PATH_ENV = "RTJ_CHECKPOINT_PATH"
 CHECKPOINT_INTERVAL_ENV = "RTJ_CHECKPOINT_INTERVAL"  # `auto`, or a duration such as 90s

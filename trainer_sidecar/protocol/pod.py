@@ -38,6 +38,7 @@ class Checkpointing:
     keep: int = 3
     request: str = ""  # each new value asks for one save
     fault_seconds: float | None = None  # the mean time between the job's faults
+    deadline: float | None = None  # when the ranks will be gone, saved or not, if some pod has such a time
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Snapshotting:
     node: str
     overhead: float = 0.01  # the share of training's time that snapshots may take
     limit_bytes: int | None = None  # for the pod; None leaves it to what is spare
+    request_bytes: int | None = None  # the memory that the trainer's container asks for
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class Orders:
     snapshots: Snapshotting | None = None
     report_every: int = 1  # for the sidecar: of the routine reports, one a second, it passes on one in so many
     hang_seconds: float = 0.0  # the job's own timeout for a hang; 0 if it has none
+    job: str = ""  # its namespace and name, which a re-created job shares while its `run_id` is new
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,10 @@ class Progress:
     load_seconds: float = 0.0
     stored_step: int | None = None  # of the newest checkpoint as it resumed, which may have been from a snapshot
     snapshot_steps: int | None = None  # between snapshots; told by rank 0 alone
+    training: int = 1  # which of this run's `Training`s all of the above is about
+    saved_steps: dict[str, int] = field(default_factory=dict)  # by folder: the newest checkpoint of each of them
+    fresh_folders: tuple[str, ...] = ()  # of those that found nothing to resume from
+    non_finite_step: int | None = None  # by which the weights were no longer finite
 
 
 @dataclass(frozen=True)
@@ -131,6 +138,13 @@ class Run:
     pulse: Pulse | None = None
     timings: Timings | None = None
     traces: tuple[Trace, ...] = ()
+
+    @property
+    def last_mark(self) -> Mark | None:
+        """Without `Training`, steps are the optimizers', and count from the attempt's start."""
+        if self.progress:
+            return self.progress.latest
+        return Mark(self.pulse.steps, self.pulse.last_step_at) if self.pulse and self.pulse.last_step_at else None
 
 
 @dataclass(frozen=True)

@@ -52,3 +52,7 @@ class Pulse:
     ranks: tuple[RankState, ...] = ()  # the live ranks; sent only after some quiet seconds, or if one is stopped
     stale_seconds: float = 0.0  # set by the sidecar, which adds it to `quiet_seconds`: the supervisor's silence
     overdue: bool = False  # the training loop has been quiet for `Orders.hang_seconds`
+    first_step_at: float | None = None  # the Unix time at which the first of `steps` was finished
+    last_step_at: float | None = None
+    world_size: int = 0  # of the ranks' default process group; 0 while they have had none
+    spans_pods: bool = False  # some process group has had more ranks than this pod runs

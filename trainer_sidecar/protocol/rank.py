@@ -28,6 +28,7 @@ class Resumed:
     step: int
     load_seconds: float = field(default=0.0, compare=False)
     stored_step: int | None = None  # of the newest checkpoint, if that is an earlier one
+    folder: str = field(default="", compare=False)  # of its checkpoints, if it has any
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,7 @@ class SaveSettings:
     requests: int = 0  # how many saves were asked for during this attempt
     has_spec: bool = True  # without one, as in an injected pod, only `requests` counts
     fault_seconds: float | None = None
+    deadline: float | None = None  # the Unix time at which the ranks will be gone, saved or not
 
 
 FROM_RANK = (Hello, Resumed, Outlook, Stepped, Paced, Saved, Stopping, Stopped, Left, Note, Fatal)

@@ -102,6 +102,9 @@ def of_attempt(orders: Orders) -> dict[str, str]:
         "MASTER_ADDR": attempt.master_addr,
         "MASTER_PORT": attempt.master_port,
         places.ATTEMPT_ENV: attempt.number,
+        places.JOB_ENV: orders.job,
+        places.JOB_UID_ENV: orders.run_id,
+        places.STAGE_ENV: orders.stages_done + 1,
         places.STOP_SIGNAL_ENV: orders.stop_signal,
     }
     if checkpointing.path:

@@ -253,6 +253,7 @@ class Run:
             keep=checkpointing.keep,
             requests=requests,
             fault_seconds=checkpointing.fault_seconds,
+            deadline=checkpointing.deadline,
         )
         if settings != self._save_settings:
             self._save_settings = settings

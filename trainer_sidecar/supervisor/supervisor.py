@@ -167,8 +167,8 @@ class Supervisor:
                 unused.close()
             return
         if self._run is None or self._run.number < attempt.number:
-            if self._run and (progress := self._run.report().progress):
-                self._earlier = progress.latest or self._earlier
+            if self._run:
+                self._earlier = self._run.report().last_mark or self._earlier
             listener = self._store_port.take(attempt.master_port) if orders.node_rank == 0 else None
             self._run, self._run_cleared = Run(orders, listener, self._layout.runtime, self._reconcile_in), False
         run = self._run

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, WithJsonSchema
 
 from rtj.api.model import OPEN_OBJECT, Json, Model, Timestamp
+from rtj.api.pauses import Pauses
 from rtj.api.profiling import Profiles
 from rtj.api.seconds import Books, Seconds
 from rtj.api.staffing import Staffing
@@ -206,17 +207,6 @@ class Ledger(Model):
 
     faults: int = 0
     """The faults that have sent the job back to a checkpoint, from which the time between saves is derived."""
-
-
-class Pauses(Model):
-    count: int = 0
-    """The most pauses, such as saves and evaluations, that one attempt has come through."""
-
-    longest_seconds: float = 0.0
-    """The longest of them."""
-
-    longest_idle_seconds: float = 0.0
-    """The longest that a rank did nothing in one."""
 
 
 class Budget(Model):

@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 
 from rtj.api.status import JobStatus
-from rtj.policy import goodput, load, losses, profiling
-from rtj.policy.members import Members, members_of
+from rtj.policy import commands, goodput, load, losses, profiling
+from rtj.policy.members import members_of
 from rtj.policy.notices import notices_of, patience, with_deadline
 from rtj.policy.peers import Peers
 from rtj.policy.situation import Situation
@@ -30,7 +30,7 @@ def orders_for(situation: Situation, status: JobStatus) -> dict[str, Orders]:
     checks = job.spec.preflight
     preflight = Preflight(checks.enabled, tuple(checks.command), checks.timeout_seconds)
     probe, witnesses = losses.addresses_to_probe(situation, members), {pod.uid for pod in losses.witnesses(situation)}
-    may_start = _all_in_torchrun(situation, status, members)
+    may_start = commands.may_start(situation, status, members)
     profile, peers = profiling.order_for(situation, status), Peers(situation, status, members)
     report_seconds, report_every = job.spec.stragglers.report_seconds, load.report_every(situation)
     timeout = job.spec.hangs.timeout_seconds
@@ -45,14 +45,14 @@ def orders_for(situation: Situation, status: JobStatus) -> dict[str, Orders]:
         # The rest of the command, such as an upload, is not for a pod that only stood by.
         stood_by = status.finished is not None and pod.node_rank >= status.finished.size
         snapshotting = Snapshotting(_SNAPSHOTS + pod.uid, pod.node or "", snapshots.overhead, limit)
-        orders[pod.uid] = Orders(
+        plain = Orders(
             run_id=job.uid,
+            job=f"{job.namespace}/{job.name}",
             node_rank=pod.node_rank,
             nodes=live.size if live and attempt else job.spec.replicas,
             attempt=attempt,
             spent_port=status.current.master_port if status.current else 0,
             stages_done=status.stages_done - stood_by if pod.template_hash == status.template_hash else 0,
-            prestart=status.hands_off and pod.template_hash == status.template_hash,
             hold_seconds=hold_seconds,
             leave=status.is_over or stood_by or (pod.deleting and attempt is None and not status.finished),
             stop_signal=job.spec.preemption.signal,
@@ -66,6 +66,7 @@ def orders_for(situation: Situation, status: JobStatus) -> dict[str, Orders]:
             profiling=profile,
             snapshots=snapshotting if snapshots.enabled else None,
         )
+        orders[pod.uid] = commands.steer(situation, status, pod, plain)
     return orders
 
 
@@ -82,9 +83,3 @@ def scores_for(situation: Situation, status: JobStatus) -> Scores | None:
         suspects=tuple(each.rank for each in state.suspects),
         workload=tuple(each.rank for each in state.workload),
     )
-
-
-def _all_in_torchrun(situation: Situation, status: JobStatus, members: Members) -> bool:
-    """No rank dials the store while another pod is still busy with its preamble."""
-    reports = [situation.report(pod) for pod in members]
-    return all(report and report.hands_off and report.ready_stage == status.stages_done + 1 for report in reports)
