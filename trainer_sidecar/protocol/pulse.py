@@ -55,4 +55,4 @@ class Pulse:
     first_step_at: float | None = None  # the Unix time at which the first of `steps` was finished
     last_step_at: float | None = None
     world_size: int = 0  # of the ranks' default process group; 0 while they have had none
-    spans_pods: bool = False  # some process group has had more ranks than this pod runs
+    spans_pods: bool = False  # a process group has had more ranks than this pod runs, or see `vitals/peers.py`

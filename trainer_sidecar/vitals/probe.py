@@ -25,7 +25,7 @@ from trainer_sidecar.timing import hooks
 from trainer_sidecar.timing.ledger import complain
 from trainer_sidecar.timing.patching import bracket, hide
 from trainer_sidecar.timing.timer import timer
-from trainer_sidecar.vitals import optimizers, recorder
+from trainer_sidecar.vitals import optimizers, peers, recorder
 from trainer_sidecar.vitals.device import Marks
 from trainer_sidecar.vitals.sampler import Sampler
 from trainer_sidecar.vitals.sheet import Phase, SharedSheet, Sheet, Standing, path_of_this_process
@@ -50,6 +50,7 @@ class Probe:
 
     def close(self) -> None:
         self._end_profile()
+        self._look_for_peers()
         sampler, self._sampler = self._sampler, None
         self._has_tried = True
         self._sheet.phase = Phase.ENDING
@@ -80,7 +81,7 @@ class Probe:
     def begin_training(self) -> None:
         self._enlist(Standing.TRAINS)
         if self._sheet.phase == Phase.UNTOLD:  # what optimizers did before was no step
-            self._sheet.steps = self._sheet.first_step_at = 0
+            self._sheet.steps = self._sheet.first_step_at = self._sheet.first_step_time = 0
             timer.await_forward(None)
             if self._profiler:
                 self._profiler.start_over()
@@ -177,13 +178,22 @@ class Probe:
         sheet = self._sheet
         sheet.stepped_at = now = time.monotonic()
         if is_new_step:
+            sheet.last_step_time = time.time()
             if not sheet.first_step_at:
-                sheet.first_step_at = now
+                sheet.first_step_at, sheet.first_step_time = now, sheet.last_step_time
+                self._look_for_peers()
                 if self._sampler:
                     self._sampler.note_loop()
             sheet.steps += 1
             timer.end_step(int(sheet.steps))
             self._mark_step()
+
+    def _look_for_peers(self) -> None:
+        if self._sampler and not self._sheet.has_other_peers:
+            with contextlib.suppress(Exception):
+                self._sheet.has_other_peers = peers.has_own_transport() or (
+                    not self._sheet.world_size and peers.is_connected_to(os.environ["MASTER_ADDR"])
+                )
 
     def _mark_step(self) -> None:
         if not self._has_looked_for_gpu:
@@ -233,6 +243,7 @@ class Probe:
             result = update(*arguments, **options)
             with contextlib.suppress(Exception):
                 self._enlist(Standing.JOINED, c10d._world.default_pg.rank())
+                self._sheet.world_size = max(self._sheet.world_size, c10d._world.default_pg.size())
             return result
 
         c10d._update_default_pg = update_and_note

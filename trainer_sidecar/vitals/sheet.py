@@ -50,6 +50,10 @@ class Sheet:
     first_step_at: float = 0
     stepped_at: float = 0
     saved_at: float = 0
+    first_step_time: float = 0  # these two are Unix times
+    last_step_time: float = 0
+    world_size: float = 0  # of the largest default process group that it has had
+    has_other_peers: float = 0  # see `peers.py`
     main_thread: float = 0  # as `threading.get_ident` has it
     device_fd: float = 0  # of the page of `device.Marks`, or 0
     # The sampler's.

@@ -223,6 +223,8 @@ time.sleep(1e9)
 
     assert (run.pulse.steps, run.pulse.activity) == (37, Activity.ENDING)
     assert (run.failures[0].exit_code, run.failures[0].out_of_memory) == (137, False)
+    assert run.started_at < run.pulse.first_step_at < run.pulse.last_step_at <= run.failures[0].time
+    assert (run.pulse.world_size, run.pulse.spans_pods) == (0, False)
 
 
 def test_ranks_started_below_a_shell_are_found_and_step_without_an_optimizer(start_pod, folder):
@@ -259,7 +261,8 @@ if __name__ == "__main__":
     assert [(state.rank, state.waiting) for state in pulse.ranks] == [(0, True), (1, False)]
     assert pulse.ranks[1].stack.endswith("in work\n    time.sleep(1)\n")
     (folder / "end").touch()
-    assert pod.wait_until_ranks_end().failures == ()
+    run = pod.wait_until_ranks_end()
+    assert (run.failures, run.pulse.world_size, run.pulse.spans_pods) == ((), 2, False)
 
 
 def test_a_script_without_torch_has_a_pulse_only_while_it_is_stopped(start_pod, folder):

@@ -16,7 +16,7 @@ from trainer_sidecar.protocol.wire import MAX_MESSAGE_BYTES, encode
 from trainer_sidecar.supervisor.pulse import monitor, procfs
 from trainer_sidecar.supervisor.pulse.effort import ThreadUsage, Usage, did_work
 from trainer_sidecar.supervisor.pulse.rhythm import Rhythm
-from trainer_sidecar.supervisor.pulse.roster import Member, activity_of, ranks_among, steps_of
+from trainer_sidecar.supervisor.pulse.roster import Member, activity_of, ranks_among, spans_pods, steps_of
 from trainer_sidecar.supervisor.pulse.suspects import shortlist
 from trainer_sidecar.supervisor.pulse.watch import Watch
 from trainer_sidecar.timing.ring import Step, Writer
@@ -125,6 +125,21 @@ def test_a_later_script_adds_to_its_ranks_steps():
     assert steps_of([member(1, steps=3, alive=False), member(60, steps=2), member(61, rank=1, steps=4)]) == 5
 
 
+@pytest.mark.parametrize(
+    ("members", "spans"),
+    [
+        ([member(1)], False),
+        ([member(1, Standing.IMPORTED), member(2, world_size=2), member(3, rank=1, world_size=2)], False),
+        ([member(1, rank=2, world_size=4, alive=False), member(2, rank=3, world_size=4, alive=False)], True),
+        ([member(1, rank=1, world_size=2, alive=False), member(60, world_size=1)], True),
+        ([member(1, world_size=1, has_other_peers=1)], True),
+    ],
+    ids=["no group", "spawned here", "they have exited", "an earlier script", "another transport"],
+)
+def test_whether_the_ranks_have_worked_with_other_pods(members, spans):
+    assert spans_pods(members) == spans
+
+
 def test_a_large_pod_fits_a_message_and_keeps_its_culprits():
     sequences = tuple(Sequence(f"nccl:{number:048}@0", 10**9, 10**9, 10**9) for number in range(64))
     ranks = [RankState(rank, 0, 1, False, sequences, "é" * 1500) for rank in range(1024)]
@@ -190,6 +205,20 @@ def test_time_that_the_supervisor_did_not_see_is_no_evidence(sleeper, stepped):
 
     assert pulse.quiet_seconds == 3
     assert 0 < pulse.ranks[0].stopped_seconds <= 2
+
+
+@pytest.mark.parametrize("is_aborted", [False, True])
+def test_the_steps_since_the_last_sample_are_in_the_last_pulse(stepped, is_aborted):
+    watcher, clock, sheet = stepped
+    clock.now += 1
+    watcher.pulse(is_live=True)
+    sheet.steps, sheet.first_step_time, sheet.last_step_time = 7, 5000.5, 5003.25
+    if not is_aborted:
+        watcher.exited(SimpleNamespace(rank=0), failed=False)
+
+    pulse = watcher.pulse(is_live=not is_aborted)
+
+    assert (pulse.steps, pulse.first_step_at, pulse.last_step_at) == (7, 5000.5, 5003.25)
 
 
 def pulses_as_the_supervisor_asks(watcher, clock, hang_seconds):

@@ -1,11 +1,12 @@
 """What a rank finds out about itself, as far as that can be tested without torch."""
 
 import math
+import socket
 from types import SimpleNamespace
 
 import pytest
 
-from trainer_sidecar.vitals import optimizers, sampler, stacks
+from trainer_sidecar.vitals import optimizers, peers, sampler, stacks
 from trainer_sidecar.vitals.recorder import Group, Recorder
 from trainer_sidecar.vitals.sheet import Sheet, Standing
 
@@ -23,6 +24,13 @@ from trainer_sidecar.vitals.sheet import Sheet, Standing
 )
 def test_a_pause_is_known_by_a_name_in_any_frame_inside_the_loop(functions, loop, in_pause):
     assert stacks.is_in_pause([stacks.Frame("t.py", 1, name) for name in functions], loop) is in_pause
+
+
+def test_a_connection_to_the_first_pod_is_a_sign_of_peers():
+    with socket.create_server(("127.0.0.77", 0)) as server:
+        assert not peers.is_connected_to("127.0.0.77")
+        with socket.create_connection(server.getsockname(), source_address=("127.0.0.78", 0)):
+            assert peers.is_connected_to("127.0.0.77")
 
 
 def test_a_send_on_gloo_is_a_beat_and_entering_a_collective_is_none():

@@ -62,7 +62,7 @@ class Monitor:
         self._cut_at = math.inf
         self._looping_since = 0.0
         self._has_exits = self._has_complained = False
-        self._steps_at_failure: int | None = None
+        self._at_failure: list[Member] | None = None  # whose steps count, as they were when a rank failed
         self._pulse: Pulse | None = None
         shutil.rmtree(folder.parent, ignore_errors=True)
         with contextlib.suppress(OSError):
@@ -77,16 +77,12 @@ class Monitor:
         """A restart may be waiting, so this reads no more than it must."""
         self._roots.pop(root.rank, None)
         self._has_exits = True
-        if self._steps_at_failure is not None or not (failed or not self._roots):
-            return
-        self._read_sheets()
-        members = self._members.values()
-        # The others may or may not have finished the step that the failed rank was in.
-        own = [member for member in members if member.slot == root.rank and member.trains] if failed else []
-        steps = roster.steps_of(own or members)
-        self._steps_at_failure = steps if failed else None
-        if members:
-            self._pulse = replace(self._pulse or Pulse(), steps=steps, training_seconds=self._training_seconds())
+        if failed and self._at_failure is None:
+            self._read_sheets()
+            members = list(self._members.values())
+            # The others may or may not have finished the step that the failed rank was in.
+            self._at_failure = [each for each in members if each.slot == root.rank and each.trains] or members
+            self._pulse = self._with_totals(self._pulse)
 
     def forget_earlier_ranks(self) -> bool:
         """Say whether the command has started its ranks again. If so, steps count from 0, as on a new pod."""
@@ -111,6 +107,8 @@ class Monitor:
         due = self._look_at if self._look_at < math.inf else self._sampled_at + _SAMPLE_SECONDS
         if not (is_live and self._roots):
             self._look_at = self._cut_at = math.inf
+            self._read_sheets()  # they outlive their ranks
+            self._pulse = self._with_totals(self._pulse)
         elif now >= due:
             elapsed, self._sampled_at, self._look_at = now - self._sampled_at, now, math.inf
             try:
@@ -164,16 +162,31 @@ class Monitor:
         # A rank that has yet to say where it is would pass for the one that the others wait for.
         have_said = all(rank.member and rank.member.sheet.is_detailed for rank in ranks.values())
         tells = is_stopped or (is_overdue and have_said) or round(rhythm.quiet, 1) >= _TELL_AFTER_SECONDS
-        return Pulse(
+        pulse = Pulse(
             activity=activity,
-            steps=steps if self._steps_at_failure is None else self._steps_at_failure,
-            training_seconds=self._training_seconds(),
             quiet_seconds=round(rhythm.quiet, 1),
             pauses=rhythm.pauses,
             longest_quiet_seconds=round(rhythm.longest_quiet, 1),
             longest_idle_seconds=round(rhythm.longest_idle, 1),
             ranks=shortlist(states) if tells else (),
             overdue=is_overdue,
+        )
+        return self._with_totals(pulse)
+
+    def _with_totals(self, pulse: Pulse | None) -> Pulse | None:
+        """Add what stays true when the ranks are gone."""
+        if not (members := self._members.values()):
+            return pulse
+        counted = self._at_failure or members
+        first_step_at, last_step_at = roster.step_times(counted)
+        return replace(
+            pulse or Pulse(),
+            steps=roster.steps_of(counted),
+            training_seconds=self._training_seconds(),
+            first_step_at=first_step_at,
+            last_step_at=last_step_at,
+            world_size=int(max(member.sheet.world_size for member in members)),
+            spans_pods=roster.spans_pods(members),
         )
 
     def _read_sheets(self) -> None:

@@ -51,6 +51,21 @@ def steps_of(members: Iterable[Member]) -> int:
     return max(steps.values(), default=0)
 
 
+def step_times(members: Iterable[Member]) -> tuple[float | None, float | None]:
+    """Return the Unix times of the first step and the last."""
+    sheets = [member.sheet for member in members if member.sheet.steps]
+    first = min((sheet.first_step_time for sheet in sheets), default=0)
+    return first or None, max((sheet.last_step_time for sheet in sheets), default=0) or None
+
+
+def spans_pods(members: Collection[Member]) -> bool:
+    """Say whether a process group has had ranks that this pod has not. So it seems until the last of its own joins."""
+    ranks: defaultdict[float, set[int]] = defaultdict(set)
+    for member in members:
+        ranks[member.sheet.world_size].add(member.rank)
+    return any(size > len(own) for size, own in ranks.items()) or any(each.sheet.has_other_peers for each in members)
+
+
 def have_started_again(members: Collection[Member]) -> bool:
     """Say whether every live rank began after the last of the earlier ones had ended."""
     ends = [member.sheet.sampled_at for member in members if member.trains and not member.alive]
