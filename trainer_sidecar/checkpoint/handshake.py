@@ -12,7 +12,8 @@ from typing import Any
 
 # What ranks can do together. After an upgrade, a job's new pods train with ones that have an earlier release's code.
 FIRST_LEVEL = 1  # which knows nothing of levels
-LEVEL = 2  # adds snapshots, saves in the background, and the votes for them
+SNAPSHOT_LEVEL = 2  # adds snapshots, saves in the background, and the votes for them
+LEVEL = 3  # adds the owner of a path, the check of the weights, and the retries of a last save
 
 _FIRST_PAUSE_SECONDS = 0.0002
 _LONGEST_PAUSE_SECONDS = 0.05

@@ -29,6 +29,8 @@ class Resumed:
     load_seconds: float = field(default=0.0, compare=False)
     stored_step: int | None = None  # of the newest checkpoint, if that is an earlier one
     folder: str = field(default="", compare=False)  # of its checkpoints, if it has any
+    name: str = field(default="", compare=False)  # with `folder`, it tells this `Training` from a run's others
+    is_fresh: bool = field(default=False, compare=False)  # it found neither a checkpoint nor a snapshot
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,13 @@ class Saved:
 
     step: int
     seconds: float
+
+
+@dataclass(frozen=True)
+class NonFinite:
+    """The weights were no longer finite after `step` steps, and the rank is about to raise."""
+
+    step: int
 
 
 @dataclass(frozen=True)
@@ -108,4 +117,5 @@ class SaveSettings:
     deadline: float | None = None  # the Unix time at which the ranks will be gone, saved or not
 
 
-FROM_RANK = (Hello, Resumed, Outlook, Stepped, Paced, Saved, Stopping, Stopped, Left, Note, Fatal)
+FROM_RANK = (Hello, Resumed, Outlook, Stepped, Paced, Saved, NonFinite, Stopping, Stopped, Left, Note, Fatal)
+OfProgress = Resumed | Outlook | Paced | Stepped | Saved | NonFinite | Stopped

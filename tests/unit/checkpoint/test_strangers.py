@@ -116,4 +116,4 @@ def test_ranks_records_travel_as_earlier_releases_pickle_them():
     records.append(meeting._Answer(0, 1, True, Address("::1", 1, b""), frozenset()))
 
     assert parcels.unwrap(pickle.dumps(records)) == pickle.loads(parcels.wrap(records)) == records
-    assert handshake.LEVEL == 2
+    assert handshake.LEVEL == 3
