@@ -27,6 +27,7 @@ class Verdict(str, enum.Enum):
 class Health:
     verdict: Verdict = Verdict.UNKNOWN
     message: str = ""
+    may_pass: bool = False  # of UNHEALTHY: a new pod on the same node may be well, so the node is only suspected
 
 
 @dataclass(frozen=True)

@@ -206,12 +206,31 @@ def test_a_wedged_driver_times_out(start_gpu_pod):
     wait_for(lambda: not children.exists() or not children.read_text(), "the end of the probe")
 
 
+def test_a_fabric_that_is_coming_up_is_waited_for(start_gpu_pod, folder):
+    pod = start_gpu_pod("true", faults={"init": 802})
+    pod.order()
+    wait_for(lambda: "error 802" in pod.log, "the first try")
+    (folder / "init").unlink()
+    verdict_of(pod)
+    assert verdicts_so_far(pod) == [CHECKING, HEALTHY]
+
+
+@pytest.mark.slow
+def test_a_fabric_that_stays_down_costs_the_pod_and_only_suspects_the_node(start_gpu_pod):
+    pod = start_gpu_pod("true", faults={"init": 802})
+    pod.order(preflight=Preflight(timeout_seconds=3))
+    health = verdict_of(pod)
+    assert (health.verdict, health.may_pass) == (UNHEALTHY, True)
+    assert "(802)" in health.message
+
+
 def test_a_gpu_that_vanished_in_a_crash_keeps_the_next_ranks_from_starting(start_gpu_pod):
     pod = start_gpu_pod("sh", "-c", "echo 1 > count; exit 1", CUDA_VISIBLE_DEVICES="1,0")
     assert pod.train(1).failures
     pod.begin(2)
     assert "CUDA finds 1 of the pod's 2 GPU(s)" in verdict_of(pod).message
     assert verdicts_so_far(pod) == [CHECKING, HEALTHY, CHECKING, UNHEALTHY]
+    assert pod.report.health.may_pass
     assert pod.report.run.started_at is None
 
 

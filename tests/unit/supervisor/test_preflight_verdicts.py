@@ -39,8 +39,21 @@ def test_a_missing_gpu_is_told_from_one_that_never_was_there(case):
     assert bool(health.message) == (verdict is not HEALTHY)
 
 
-def test_whatever_hides_a_gpu_that_worked_before_is_the_nodes_fault():
-    assert of_cuda(CudaFindings(803), {CHOSEN: "3"}, seen_before=1).verdict is UNHEALTHY
+@pytest.mark.parametrize(
+    ("findings", "seen_before", "may_pass"),
+    [
+        (CudaFindings(803), 1, True),
+        (CudaFindings(100, device_files=True), 8, True),
+        (CudaFindings(0, gpus=ONE, nvml_gpus=2), 2, True),
+        (CudaFindings(802, nvml_gpus=8), 0, True),
+        (CudaFindings(0, gpus=(Gpu(error="not ready", error_code=802),), nvml_gpus=1), 0, True),
+        (CudaFindings(0, gpus=ONE, nvml_gpus=2), 0, False),
+        (CudaFindings(0, gpus=(Gpu(error="ECC", error_code=214),), nvml_gpus=2), 2, False),
+    ],
+)
+def test_gpus_that_a_pod_has_lost_or_that_are_not_ready_prove_nothing_of_the_node(findings, seen_before, may_pass):
+    health = of_cuda(findings, {}, seen_before)
+    assert (health.verdict, health.may_pass) == (UNHEALTHY, may_pass)
 
 
 @pytest.mark.parametrize(

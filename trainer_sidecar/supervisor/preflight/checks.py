@@ -15,6 +15,7 @@ from trainer_sidecar.protocol.wire import MAX_MESSAGE_BYTES, ProtocolError, deco
 from trainer_sidecar.reading import read_at_most
 from trainer_sidecar.supervisor.children import Children
 from trainer_sidecar.supervisor.layout import Layout
+from trainer_sidecar.supervisor.output import log
 from trainer_sidecar.supervisor.preflight import driver, verdicts
 from trainer_sidecar.supervisor.preflight.findings import CudaFindings, NvrxFindings
 from trainer_sidecar.supervisor.preflight.processes import Ending, run_check
@@ -23,6 +24,7 @@ Findings = TypeVar("Findings")
 
 _BOOTSTRAP = "import sys; sys.path.insert(0, sys.argv.pop(1)); from {package}.{module} import main; main()"
 _CANNOT_RUN = (126, 127)  # as in a shell
+_RETRY_SECONDS = 1.0
 
 
 class Checks:
@@ -32,6 +34,7 @@ class Checks:
         self._layout = layout
         self._has_driver = driver.may_be_present(env)
         self._bus_ids: list[str] = []  # of the GPUs that the last check found
+        self._is_not_ready = False  # by CUDA's word, in the last check
         self._passed_command: tuple[str, ...] = ()
 
     def has_work(self, settings: Preflight) -> bool:
@@ -39,8 +42,15 @@ class Checks:
 
     async def run(self, settings: Preflight, *, alone: bool) -> Health:
         """`alone` says that nothing else in the pod is about to use a GPU."""
-        deadline = asyncio.get_running_loop().time() + settings.timeout_seconds
+        now = asyncio.get_running_loop().time
+        deadline = last_retry = now() + settings.timeout_seconds
         health = await self._check_gpus(deadline, alone=alone) if self._has_driver else verdicts.NO_DRIVER
+        if self._is_not_ready:
+            log("preflight: CUDA is not ready yet (error 802), as while a node's NVSwitch fabric comes up")
+        while self._is_not_ready and now() < last_retry:
+            await asyncio.sleep(_RETRY_SECONDS)
+            deadline = now() + settings.timeout_seconds  # the wait takes no time from the checks
+            health = await self._check_gpus(deadline, alone=alone)
         if settings.command and health.verdict is not Verdict.UNHEALTHY:
             ending = await run_check(self._children, settings.command, self._env, os.getcwd(), deadline)
             name = f"The preflight command `{shlex.join(settings.command):.100}`"
@@ -65,11 +75,14 @@ class Checks:
     async def _probe_gpus(self, deadline: float, nvrx: Awaitable[Health] | None, *, alone: bool) -> Health:
         sharing = "alone" if alone else "shared"
         ending, cuda = await self._ask("cuda_probe", ["-I", "-S"], [sharing], CudaFindings, deadline)
+        self._is_not_ready = cuda is not None and verdicts.is_not_ready(cuda)
         if ending.exit_code is None or ending.exit_code > 128:
             return _failed("The CUDA probe", ending)
         if cuda is None:  # as with a Python that was built without ctypes
             return _could_not_run("the CUDA probe", ending)
         health = verdicts.of_cuda(cuda, self._env, len(self._bus_ids))
+        if self._is_not_ready:
+            return health
         self._bus_ids = [gpu.bus_id for gpu in cuda.gpus]
         if health.verdict is Verdict.UNHEALTHY or not cuda.gpus or cuda.nvml_gpus is None:
             return health

@@ -119,7 +119,7 @@ def _probe(cuda: _Cuda, index: int, *, alone: bool) -> Gpu:
             return Gpu(bus_id.value.decode(), skipped="is in exclusive-process mode, and in use")
         if error.code == _OUT_OF_MEMORY:  # as on a GPU that is shared
             return Gpu(bus_id.value.decode(), skipped="has no free memory")
-        return Gpu(bus_id.value.decode(), error=str(error))
+        return Gpu(bus_id.value.decode(), error=str(error), error_code=error.code)
     return Gpu(bus_id.value.decode())
 
 

@@ -10,6 +10,7 @@ class Gpu:
     bus_id: str = ""
     error: str = ""
     skipped: str = ""  # why it was not tried
+    error_code: int = 0
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import signal
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from trainer_sidecar.protocol import pod
 from trainer_sidecar.protocol.health import Health, Verdict
@@ -18,6 +19,7 @@ NO_DRIVER = Health(Verdict.UNKNOWN, "no NVIDIA driver, and so no NVML")
 _MAX_MESSAGE = 1000
 _MAX_REASON = 200
 _WRONG_LIBCUDA = (34, 35, 803, 804)  # a stub, or a copy that does not fit the kernel's driver
+_SYSTEM_NOT_READY = 802  # as on a new NVSwitch node, until its fabric is up
 
 
 def ends_by_fault(run: pod.Run, stop_signal: str) -> bool:
@@ -54,7 +56,10 @@ def of_nvrx(findings: NvrxFindings) -> Health:
 def of_cuda(findings: CudaFindings, env: Mapping[str, str], seen_before: int) -> Health:
     """`seen_before` is the number of GPUs that the pod's last check found."""
     if problems := _cuda_problems(findings, env, seen_before):
-        return unhealthy("The CUDA probe failed", "; ".join(problems))
+        # A container can lose its devices while the node is well, as on `systemctl daemon-reload`.
+        has_only_lost = len(findings.gpus) < seen_before and not any(gpu.error for gpu in findings.gpus)
+        health = unhealthy("The CUDA probe failed", "; ".join(problems))
+        return replace(health, may_pass=has_only_lost or is_not_ready(findings))
     doubts = [f"GPU {index} {gpu.skipped}" for index, gpu in enumerate(findings.gpus) if gpu.skipped][:1]
     if findings.init_code is None:
         doubts.append("no libcuda")
@@ -63,6 +68,10 @@ def of_cuda(findings: CudaFindings, env: Mapping[str, str], seen_before: int) ->
     if findings.nvml_gpus is None:
         doubts.append("no NVML")
     return unknown("; ".join(doubts)) if doubts else PASSED
+
+
+def is_not_ready(findings: CudaFindings) -> bool:
+    return {findings.init_code, *(gpu.error_code for gpu in findings.gpus if gpu.error)} - {0} == {_SYSTEM_NOT_READY}
 
 
 def _cuda_problems(findings: CudaFindings, env: Mapping[str, str], seen_before: int) -> list[str]:
