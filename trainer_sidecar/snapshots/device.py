@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from trainer_sidecar.snapshots import freeing
 from trainer_sidecar.snapshots.slots import Slot
 
 _PORTABLE = 1
@@ -65,8 +66,9 @@ def pin(slots: Sequence[Slot], device: torch.device) -> str | None:
     """Lock the slots' pages, or say why CUDA won't. Into other pages, a copy is slower and blocks the host."""
     with torch.cuda.device(device):  # or this thread would make a context on the first GPU
         for slot in slots:
-            if error := int(_runtime().cudaHostRegister(_address_of(slot), len(slot.whole), _PORTABLE)):
-                return f"error {error}"
+            with freeing.in_use(slot.path):
+                if error := int(_runtime().cudaHostRegister(_address_of(slot), len(slot.whole), _PORTABLE)):
+                    return f"error {error}"
             _pinned[_address_of(slot)] = slot.whole, device
     return None
 

@@ -5,20 +5,17 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import shutil
-import stat
 import threading
 from collections.abc import Collection
 from pathlib import Path
 
-from trainer_sidecar import cgroup
 from trainer_sidecar.protocol.pod import Snapshotting
-from trainer_sidecar.snapshots import slots
+from trainer_sidecar.snapshots import freeing, room, slots
+from trainer_sidecar.snapshots.freeing import is_private
+from trainer_sidecar.snapshots.room import MIB
 from trainer_sidecar.snapshots.slots import Copy, Moment, Pair
 
-_SHARE_OF_SPARE = 0.5  # the rest is for the training, whose use may yet grow
 _KINDS = ("own", "guest")
-_MIB = 1 << 20
 
 
 class NoRoom(Exception):
@@ -32,9 +29,21 @@ class Home:
         self.order = order
         self.path = Path(order.folder, hashlib.sha256(os.fsencode(checkpoints)).hexdigest()[:16])
         self.seat, self.neighbours = 0, 1
-        self._allowance: int | None = None
+        self.has_guest = True
         self._reserved: dict[str, int] = {}
         self._lock = threading.Lock()
+
+    @property
+    def is_off(self) -> bool:
+        return self.order.limit_bytes == 0 or freeing.is_marked(self.path.parent, freeing.OFF) or self.is_freed
+
+    @property
+    def is_freed(self) -> bool:
+        return freeing.is_marked(self.path.parent, freeing.FREED)
+
+    def turn_off(self) -> None:
+        """For the pod's later attempts."""
+        freeing.mark(self.path.parent, freeing.OFF)
 
     def copies(self) -> list[Copy]:
         return [copy for path in self._files() if (copy := slots.read_copy(path))]
@@ -56,7 +65,8 @@ class Home:
 
     def vacate(self) -> None:
         for name in self._names(self.seat):
-            with contextlib.suppress(OSError):
+            freeing.free(self.path / name)
+            with contextlib.suppress(OSError):  # one that is in use goes with its last mapping
                 (self.path / name).unlink()
 
     def _names(self, seat: int) -> Collection[str]:
@@ -64,38 +74,33 @@ class Home:
 
     def _files(self) -> list[Path]:
         try:
-            return sorted(self.path.iterdir()) if _is_private(self.path.parent) and _is_private(self.path) else []
+            return sorted(self.path.iterdir()) if is_private(self.path.parent) and is_private(self.path) else []
         except OSError:
             return []
 
     def _reserve(self, pair: str, size: int) -> None:
         with self._lock:
-            if self._allowance is None:  # not before the first step, which brings the optimizer's state and workers
-                self._allowance = self._measure() // self.neighbours
+            if self.is_freed:
+                raise freeing.Freed
+            allowance = self._allowance() // self.neighbours
             # A guest's piece is about as large as the rank's own, and comes at about the same time.
             sizes = {**self._reserved, pair: size}
-            if (needed := len(_KINDS) * max(sizes.values())) > self._allowance:
-                raise NoRoom(f"they need {needed / _MIB:.1f} MiB a rank, and may take {self._allowance / _MIB:.1f} MiB")
+            if (needed := (1 + self.has_guest) * max(sizes.values())) > allowance:
+                raise NoRoom(f"they need {needed / MIB:.1f} MiB a rank, and may take {allowance / MIB:.1f} MiB")
             self._reserved = sizes
 
-    def _measure(self) -> int:
+    def _allowance(self) -> int:
+        """For this folder. It is first asked after a step, which brings the optimizer's state and the workers."""
         for folder in (self.path.parent, self.path):
             folder.mkdir(0o700, exist_ok=True)
-            if not _is_private(folder):
+            if not is_private(folder):
                 raise PermissionError(f"{folder} is a link, or another user owns it or may write to it")
-        held = sum(path.stat().st_size for path in self._files())
-        free = shutil.disk_usage(self.path).free + held
-        if self.order.limit_bytes is not None:
-            return min(self.order.limit_bytes, free)
-        return int(_SHARE_OF_SPARE * min(free, cgroup.spare_bytes() + held))
+        paths = freeing.slots_in(self.path.parent)
+        of_others = freeing.bytes_in([path for path in paths if path.parent != self.path])
+        now = room.measure(self.order, freeing.bytes_in(paths))
+        return max(0, room.allowance(now, self.order.limit_bytes) - of_others)
 
 
 def was_written_here(copy: Copy) -> bool:
     """Whether a rank of this pod wrote it, so that it has never been on the network."""
     return copy.name.startswith("own-")
-
-
-def _is_private(folder: Path) -> bool:
-    """With hostIPC it lies among strangers' files, and one of them may have made it first."""
-    status = folder.lstat()
-    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o022

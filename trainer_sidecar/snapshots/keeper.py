@@ -1,4 +1,4 @@
-"""Taking a rank's snapshots. Between steps it only copies; a thread sums, seals and sends. Nothing here raises."""
+"""Taking a rank's snapshots. Between steps it only copies; a thread sums, seals and sends."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from trainer_sidecar import cuda
 from trainer_sidecar.checkpoint.errors import describe
 from trainer_sidecar.checkpoint.packing import Stateful, accelerator_of
 from trainer_sidecar.checkpoint.team import Team
-from trainer_sidecar.snapshots import pieces, plain, plans
+from trainer_sidecar.snapshots import collectives, freeing, pieces, plain, plans
+from trainer_sidecar.snapshots.collectives import Collectives
 from trainer_sidecar.snapshots.crowding import Crowding
 from trainer_sidecar.snapshots.device import Transfer, pin, unpin
 from trainer_sidecar.snapshots.home import Home, NoRoom
@@ -32,8 +33,10 @@ _BEARABLE_STEPS = 0.5
 _QUICK_BYTES = 64 << 20  # more memory than this takes long to get, so training does not wait for it
 _LEAST_PATIENCE_SECONDS = 0.25
 _LEAVE_SECONDS = 1.0
+_LOOK_SECONDS = 0.1  # between looks at whether the supervisor has freed the slots
 _SURVIVED = 3  # snapshots after which a lost peer is not just a rank that crashed
-_NO_ROOM_ADVICE = "Give the trainer more memory, or set checkpoint.snapshots.memoryLimit"
+_NO_ROOM_ADVICE = "Give the trainer more memory in resources.requests, or set checkpoint.snapshots.memoryLimit"
+_UNMATCHED = "A state_dict failed between its collective calls, so the ranks must restart, and will take no snapshots"
 _NOT_PINNED = (
     "CUDA can't pin the snapshots' memory ({}), so they are slower and rarer. "
     "Check that /dev/shm is in memory, and the limit on locked memory"
@@ -55,7 +58,10 @@ class _Spent(NamedTuple):
 
 
 class Keeper:
-    """`warn` takes a reason and a message. They name no rank, so that any number of ranks make one event."""
+    """Creating one is a collective call.
+
+    `warn` takes a reason and a message. They name no rank, so that any number of ranks make one event.
+    """
 
     def __init__(
         self,
@@ -69,7 +75,14 @@ class Keeper:
         self._home, self._state, self._warn = home, state, warn
         self._packer, self._inlet = Packer(state, arrangement.sharing), arrangement.inlet
         self._outlet = Outlet(arrangement.peer) if arrangement.peer else None
+        self._collectives = Collectives(team)
+        home.has_guest = self._inlet is not None
         self._pair = home.pair("own")
+        self._is_pinned = self._has_given_back = False
+        self._look_at = 0.0
+        # No rank may then call a `state_dict` for a snapshot.
+        self.is_off = team.agree(lambda: home.is_off, any) if team.size > 1 else home.is_off
+        self.newest_step = max((copy.header.moment.step for copy in home.copies()), default=0)  # that it has held
         self._views: dict[Path, tuple[object, list[torch.Tensor]]] = {}
         self._costs: deque[plans.Cost] = deque(maxlen=plans.COSTS_KEPT)
         self._crowding = Crowding()
@@ -84,20 +97,38 @@ class Keeper:
         self._is_idle.set()
         self._thread = threading.Thread(target=self._work, name="rtj-snapshots", daemon=True)
         self._thread.start()
-        if self._inlet:
+        if self.is_off:
+            self.give_back()
+            self._is_idle.wait(_LEAVE_SECONDS)
+        elif self._inlet:
             self._inlet.start(home.pair("guest"))
 
     @property
     def pace(self) -> int:
         """The steps between snapshots that this rank can afford."""
+        if not self._has_given_back and time.monotonic() >= self._look_at:
+            self._look_at = time.monotonic() + _LOOK_SECONDS
+            if self._home.is_freed:
+                self.give_back()
         return plans.NEVER if self._has_failed else self._pace
 
+    def give_back(self) -> None:
+        """Free this rank's slots, and fill no more."""
+        if not self._has_given_back:
+            self._has_given_back = True
+            self._give_up(freeing.Freed())
+            self._submit(self._free)
+
     def take(self, epoch: int, step: int, step_seconds: float, progress: Callable[[], Mapping[str, Any]]) -> None:
-        """Every rank takes the same steps' states, even to drop them: a `state_dict` may be a collective call."""
+        """Every rank takes the same steps' states, even to drop them: a `state_dict` may be a collective call.
+
+        It raises only where such calls have failed or no longer match those of other ranks.
+        """
         began = _Spent.so_far()
+        if (piece := self._pack(step, progress)) is None:
+            return
+        packing = _Spent.so_far().minus(began)
         try:
-            piece = self._packer.pack(progress())
-            packing = _Spent.so_far().minus(began)
             if self._failure:
                 raise self._failure
             if self._is_idle.wait(max(step_seconds, _LEAST_PATIENCE_SECONDS)) and self._has_room_for(piece):
@@ -123,6 +154,31 @@ class Keeper:
         if not is_needed:
             self._home.vacate()
 
+    def _pack(self, step: int, progress: Callable[[], Mapping[str, Any]]) -> Piece | None:
+        self._collectives.begin(step)
+        try:
+            try:
+                return self._packer.pack(progress())
+            finally:
+                self._collectives.end()
+        except Exception as error:
+            if collectives.is_of_a_collective(error):
+                raise
+            is_matched = self._collectives.are_matched()
+            self._give_up(error)
+            if not is_matched:
+                self._home.turn_off()
+                raise RuntimeError(f"{_UNMATCHED}: {describe(error)}") from error
+        return None
+
+    def _free(self) -> None:
+        for end in (self._inlet, self._outlet):
+            if end:
+                end.close()
+        unpin(self._pair.slots)
+        self._is_pinned, self._outlet = False, None
+        self._home.vacate()
+
     def _has_room_for(self, piece: Piece) -> bool:
         if self._pair.has_room(piece.length):
             return True
@@ -132,8 +188,10 @@ class Keeper:
             self._views.clear()
             unpin(self._pair.slots)
             self._pair.make_room(length)
-            if device and device.type == "cuda" and (refusal := pin(self._pair.slots, device)):
-                self._warn("SnapshotsNotPinned", _NOT_PINNED.format(refusal))
+            if device and device.type == "cuda":
+                self._is_pinned = True
+                if refusal := pin(self._pair.slots, device):
+                    self._warn("SnapshotsNotPinned", _NOT_PINNED.format(refusal))
 
         self._submit(grow)  # in the thread: CUDA would report a failure to lock pages at the training's next kernel
         if length > _QUICK_BYTES or not self._is_idle.wait(_LEAVE_SECONDS):
@@ -145,7 +203,10 @@ class Keeper:
     def _copy(self, piece: Piece, moment: Moment, packing: _Spent, step_seconds: float) -> None:
         began = _Spent.so_far().minus(packing)
         slot, split, length = self._pair.older, piece.split, piece.length
-        transfer = Transfer(slot, self._views_of(slot, piece.spots), piece.sources)
+        with contextlib.ExitStack() as until_queued:
+            until_queued.enter_context(freeing.in_use(slot.path))
+            transfer = Transfer(slot, self._views_of(slot, piece.spots), piece.sources)
+            in_use = until_queued.pop_all()
         piece = piece._replace(sources=[])  # the script may want their memory back
         pause = _Spent.so_far().minus(began)
 
@@ -156,6 +217,7 @@ class Keeper:
             piece.write_pickles(body := slot.body[:length])
             header = Header(moment, self._rank, split, length, zlib.crc32(body))
             self._pair.commit(header)
+            self.newest_step = moment.step
             self._send(header, body)
             flight = _Spent.so_far().minus(began)
             if transfer.is_queued:
@@ -171,7 +233,11 @@ class Keeper:
                 self._is_unchecked = False
                 self._warn_unless_data(body[split:])
 
-        self._submit(finish)
+        def finish_and_unlock() -> None:
+            with in_use:
+                finish()
+
+        self._submit(finish_and_unlock)
 
     def _set_pace(self, newest: plans.Cost, step_seconds: float) -> None:
         self._costs.append(newest)
@@ -210,17 +276,28 @@ class Keeper:
 
     def _work(self) -> None:
         cuda.allow_calls_during_captures()
-        while job := self._jobs.get():
+        while job := self._next_job():
             try:
                 job()
             except Exception as error:
                 self._failure = error
             self._is_idle.set()
 
+    def _next_job(self) -> Callable[[], None] | None:
+        """Pages that the supervisor has freed stay in memory while they are pinned, and a step may be long."""
+        while self._is_pinned:
+            with contextlib.suppress(queue.Empty):
+                return self._jobs.get(timeout=_LOOK_SECONDS)
+            if self._home.is_freed:
+                self._is_pinned = False
+                with contextlib.suppress(RuntimeError):  # the training will hear of a broken device
+                    unpin(self._pair.slots)
+        return self._jobs.get()
+
     def _give_up(self, error: Exception) -> None:
         self._failure = error.with_traceback(None)
-        if not self._has_failed:
-            self._has_failed = True
+        was_failed, self._has_failed = self._has_failed, True
+        if not (was_failed or isinstance(error, freeing.Freed)):
             is_full = isinstance(error, NoRoom)
             why = f"don't fit in memory: {error}. {_NO_ROOM_ADVICE}" if is_full else f"failed: {describe(error)}"
             self._warn("SnapshotsOff", f"Snapshots {why}. A fault now falls back to the newest checkpoint")

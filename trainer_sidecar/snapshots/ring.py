@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from trainer_sidecar.checkpoint.parcels import carried
 from trainer_sidecar.network import address_towards
-from trainer_sidecar.snapshots import greeting
+from trainer_sidecar.snapshots import freeing, greeting
 from trainer_sidecar.snapshots.home import NoRoom
 from trainer_sidecar.snapshots.slots import HEADER_BYTES, Header, Pair
 
@@ -46,7 +46,7 @@ class Inlet:
             _hang_up(each)
 
     def _serve(self, pair: Pair) -> None:
-        with contextlib.closing(self), contextlib.suppress(OSError, NoRoom):  # the sender says so
+        with contextlib.closing(self), contextlib.suppress(OSError, NoRoom, freeing.Freed):  # the sender says so
             self._connection = connection = greeting.admit(self._listener, self.address.secret)
             _hang_up(self._listener)
             start = memoryview(bytearray(HEADER_BYTES))
@@ -54,8 +54,9 @@ class Inlet:
                 if not pair.has_room(header.length):
                     pair.make_room(header.length)
                 began = time.thread_time()
-                _fill(connection, pair.take_older().body[: header.length])
-                pair.commit(header)
+                with freeing.in_use(pair.older.path):
+                    _fill(connection, pair.take_older().body[: header.length])
+                    pair.commit(header)
                 self.cpu_seconds = time.thread_time() - began
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainer_sidecar.checkpoint.parcels import carried
+from trainer_sidecar.snapshots import freeing
 
 _MAGIC = b"rtj-mem1"  # after an upgrade, pods of two releases hold each other's pieces
 _FIELDS = struct.Struct("<8s8Q")
@@ -64,6 +65,8 @@ class Copy(NamedTuple):
 
 
 class Slot:
+    """Its memory may be touched only within `freeing.in_use(path)`."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.body = memoryview(b"")
@@ -72,13 +75,10 @@ class Slot:
     def fit(self, length: int) -> None:
         """Every page is taken now: touching one that a full /dev/shm can't give would kill the rank."""
         if len(self.body) < length:
-            descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
-            try:
+            with freeing.in_use(self.path, create=not self.whole) as descriptor:
                 size = max(size_for(length), os.fstat(descriptor).st_size)
                 os.posix_fallocate(descriptor, 0, size)
                 memory = mmap.mmap(descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-            finally:
-                os.close(descriptor)
             self.whole = memoryview(memory)
             self.body = self.whole[_BODY_AT:]
 
@@ -146,7 +146,8 @@ def open_body(folder: Path, copy: Copy) -> memoryview | None:
     """Return None if it is not as it was written. Using a copy counts as a recall, however that ends."""
     if "/" in copy.name:  # rank 0 chose it
         return None
-    with contextlib.suppress(OSError, ValueError), open(folder / copy.name, "r+b") as file:
+    with contextlib.suppress(OSError, ValueError, freeing.Freed), open(folder / copy.name, "r+b") as file:
+        freeing.lock(file.fileno())
         os.pwrite(file.fileno(), bytes([min(copy.recalls + 1, 255)]), _RECALLS_AT)
         body = map_body(folder, copy)
         if len(body) == copy.header.length and zlib.crc32(body) == copy.header.crc32:
@@ -155,8 +156,9 @@ def open_body(folder: Path, copy: Copy) -> memoryview | None:
 
 
 def map_body(folder: Path, copy: Copy) -> memoryview:
-    """For a copy that `open_body` has checked, in any process of the pod."""
+    """For a copy that `open_body` has checked, in any process of the pod. It can't be freed while the view lives."""
     with open(folder / os.path.basename(copy.name), "r+b") as file:
+        freeing.lock(file.fileno())
         whole = memoryview(mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE))
     return whole[_BODY_AT : _BODY_AT + copy.header.length]
 

@@ -1,0 +1,149 @@
+"""The supervisor's care of the pod's snapshots: it frees them before the job runs short, and once they are off.
+
+Ranks can't do this themselves. They may be inside a long call that keeps the GIL, and between attempts there are none.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import os
+import re
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from trainer_sidecar import cgroup
+from trainer_sidecar.protocol.pod import Failure, Orders, Run, Snapshotting
+from trainer_sidecar.snapshots import freeing, room
+
+_SHARED_MEMORY = "/dev/shm"
+_NO_SHARED_MEMORY = re.compile(
+    r"Bus error|(insufficient|unable to allocate) shared memory|(/torch_|/dev/shm/|shared memory).*No space left"
+    r"|(?s:multiprocessing/(synchronize|heap|shared_memory)\.py.{0,300}No space left)"
+)
+_COUNT_SECONDS = 0.2  # between counts of what is held, which seldom changes
+_RETRY_SECONDS = 0.01  # for a slot that is in use
+_FALLBACK = "A fault now falls back to the newest checkpoint"
+
+
+class Snapshots:
+    """`warn` takes a reason and a message, and is called in the event loop.
+
+    Where a volume is mounted at `own_volume`, snapshots go there, and take none of /dev/shm.
+    """
+
+    def __init__(self, warn: Callable[[str, str], None], own_volume: str, proc: Path = cgroup.SELF) -> None:
+        self._loop, self._warn, self._proc = asyncio.get_running_loop(), warn, proc
+        self._own_volume = own_volume if os.path.ismount(own_volume) else None
+        self._order: Snapshotting | None = None  # the last one
+        self._is_ordered_off = False
+        self._must_free = threading.Event()
+        self._is_closed = False
+
+    def follow(self, orders: Orders) -> Orders:
+        """Return the orders as ranks are to have them: with the folder, for as long as it may hold a snapshot."""
+        if order := orders.snapshots:
+            if self._own_volume:
+                order = replace(order, folder=os.path.join(self._own_volume, os.path.basename(order.folder)))
+            is_first, self._order = self._order is None, order
+            if is_first:
+                threading.Thread(target=self._watch, name="snapshots", daemon=True).start()
+        if self._order is None:
+            return orders
+        was_off, self._is_ordered_off = self._is_ordered_off, order is None or order.limit_bytes == 0
+        if self._is_ordered_off and not was_off:
+            freeing.mark(self._folder, freeing.OFF)
+        elif was_off and not self._is_ordered_off:
+            self._must_free.clear()
+            for name in (freeing.OFF, freeing.FREED):
+                with contextlib.suppress(OSError):
+                    (self._folder / name).unlink()
+        return replace(orders, snapshots=None if order is None and self._must_free.is_set() else self._order)
+
+    def see(self, run: Run | None, orders: Orders | None) -> None:
+        """Call this in each pass, before any ranks start."""
+        if self._order is None or run is None or self._must_free.is_set():
+            return
+        is_off = freeing.is_marked(self._folder, freeing.OFF)
+        if not is_off and any(map(lacked_shared_memory, run.failures)) and self._holds_shared_memory():
+            is_off = True
+            freeing.mark(self._folder, freeing.OFF)
+            self._warn("SnapshotsOff", f"Snapshots are off, since a rank ran out of shared memory. {_FALLBACK}")
+        if is_off and has_had_its_chance(run, orders):
+            self._must_free.set()
+
+    def close(self) -> None:
+        """A volume lasts as long as the ended pod, and the node's own /dev/shm for ever."""
+        self._is_closed = True
+        if self._order:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    @property
+    def _folder(self) -> Path:
+        assert self._order is not None
+        return Path(self._order.folder)
+
+    def _holds_shared_memory(self) -> bool:
+        try:
+            return bool(freeing.slots_in(self._folder)) and self._folder.stat().st_dev == os.stat(_SHARED_MEMORY).st_dev
+        except OSError:
+            return False
+
+    def _watch(self) -> None:
+        held, counted_at = 0, -math.inf
+        while not self._is_closed:
+            if self._must_free.is_set():
+                self._free()
+                time.sleep(_RETRY_SECONDS if freeing.slots_in(self._folder) else _COUNT_SECONDS)
+                continue
+            if time.monotonic() >= counted_at + _COUNT_SECONDS:
+                held, counted_at = freeing.bytes_in(freeing.slots_in(self._folder)), time.monotonic()
+            self._must_free.wait(self._look(held) if held else _COUNT_SECONDS)
+
+    def _look(self, held: int) -> float:
+        """Return the seconds until the next look."""
+        order = self._order
+        assert order is not None
+        try:
+            now = room.measure(order, held, self._proc)
+        except OSError:
+            return _COUNT_SECONDS
+        if why := room.shortage(now, order.limit_bytes):
+            self._must_free.set()
+            self._free()
+            message = f"Snapshots gave back {held / room.MIB:.0f} MiB, since {why}. {_FALLBACK}"
+            with contextlib.suppress(RuntimeError):  # the loop has ended
+                self._loop.call_soon_threadsafe(self._warn, "SnapshotsOff", message)
+        return room.seconds_to_next_look(now)
+
+    def _free(self) -> None:
+        """All slots at once: one thread frees pages no faster than one of the job's takes them."""
+        if not (self._is_closed or freeing.is_marked(self._folder, freeing.FREED)):
+            freeing.mark(self._folder, freeing.FREED)
+        threads = [threading.Thread(target=freeing.free, args=(path,)) for path in freeing.slots_in(self._folder)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+
+
+def lacked_shared_memory(failure: Failure) -> bool:
+    return failure.exit_code == 128 + signal.SIGBUS or bool(_NO_SHARED_MEMORY.search(failure.log_tail))
+
+
+def has_had_its_chance(run: Run, orders: Orders | None) -> bool:
+    """Say whether no attempt is left to resume from snapshots that are off.
+
+    Ranks that failed before they resumed may have lacked that very memory, so the next ones start without it.
+    """
+    if run.failures:
+        return run.progress is None
+    attempt = orders.attempt if orders else None
+    is_live = attempt is not None and attempt.number == run.attempt and not attempt.stop and run.alive > 0
+    return is_live and run.progress is not None and run.progress.latest is not None
