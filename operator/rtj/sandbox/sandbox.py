@@ -152,6 +152,7 @@ class Sandbox:
         listener.close()
         link = Link(self._folder.state)
         startup.wait_for_api_server(self._folder, link, "The sandbox did not start")
+        startup.share_files(self._folder)
         report("Starting the nodes")
         startup.furnish(link)
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from rtj.sandbox import process, settings
-from rtj.sandbox.commands import last_lines
+from rtj.sandbox.commands import last_lines, run
 from rtj.sandbox.daemons import last_words
 from rtj.sandbox.errors import SandboxError
 from rtj.sandbox.layout import SandboxFolder
@@ -32,6 +32,11 @@ def launch_hub(folder: SandboxFolder, listener: socket.socket) -> None:
         launcher.wait()
     if launcher.returncode:
         raise SandboxError(f"The sandbox did not start: {last_lines(complaint)}")
+
+
+def share_files(folder: SandboxFolder) -> None:
+    if hub := process.live_pid(folder.process_record):
+        run(sys.executable, "-P", "-m", "rtj.sandbox.sharing", folder.shared, str(hub))
 
 
 def wait_for_api_server(folder: SandboxFolder, link: Link, failure: str) -> None:
