@@ -1,11 +1,13 @@
 """Reads recorded timings from a CSV file, as a program writes it or as a spreadsheet saves it."""
 
 import csv
-import io
 import math
 import re
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
+from typing import overload
 
 from rtj.cli import inputs
 from rtj.policy.stragglers.replay import Step
@@ -15,6 +17,8 @@ MAX_MEBIBYTES = 256
 _COLUMNS = ("step", "rank", "node", "seconds")
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_ROWS = 20
+_EXACT_DIGITS = 16  # of a float
+_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 
 _Row = tuple[int, list[str]]
 """A line number, and the cells."""
@@ -24,7 +28,60 @@ class BadTimingsError(Exception):
     """The message is one sentence, for whoever made the file."""
 
 
-def read_steps(path: Path) -> list[Step]:
+class _Steps(Sequence[Step]):
+    """A row takes 24 bytes here, and would take ten times that as objects. A step is made when it is asked for."""
+
+    def __init__(self, rows: Iterable[tuple[int, int, int, str, float]]) -> None:
+        """Each row is a line number, a step, a rank, a node and the seconds."""
+        places: dict[tuple[int, str], int] = {}
+        self._lines, self._places, self._seconds = array("I"), array("I"), array("d")
+        numbers = array("d")
+        for line, step, rank, node, seconds in rows:
+            self._lines.append(line)
+            numbers.append(step)
+            self._places.append(places.setdefault((rank, node), len(places)))
+            self._seconds.append(seconds)
+        self._ranks_and_nodes = list(places)
+        self._order = order = _order_of(numbers)
+        starts = (at for at in range(len(order)) if at == 0 or numbers[order[at]] != numbers[order[at - 1]])
+        self._starts = array("I", starts)
+        self._starts.append(len(order))
+        if clash := min(filter(None, map(self._first_clash, range(len(self)))), default=None):
+            row, rank = clash
+            raise _bad(self._lines[row], f"rank {rank} already has a different row for step {numbers[row]:.0f}")
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    @overload
+    def __getitem__(self, index: int) -> Step: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Step]: ...
+    def __getitem__(self, index: int | slice) -> Step | Sequence[Step]:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        return {rank: timing for _, rank, timing in self._rows_of(range(len(self))[index])}
+
+    def _rows_of(self, index: int) -> Iterator[tuple[int, int, tuple[str, float]]]:
+        for row in self._order[self._starts[index] : self._starts[index + 1]]:
+            rank, node = self._ranks_and_nodes[self._places[row]]
+            yield row, rank, (node, self._seconds[row])
+
+    def _first_clash(self, index: int) -> tuple[int, int] | None:
+        step: dict[int, tuple[str, float]] = {}
+        rows = self._rows_of(index)
+        return next(((row, rank) for row, rank, timing in rows if step.setdefault(rank, timing) != timing), None)
+
+
+def _order_of(numbers: Sequence[float]) -> Sequence[int]:
+    """The rows by their step, and within a step as in the file."""
+    rows = range(len(numbers))
+    if all(earlier <= later for earlier, later in pairwise(numbers)):
+        return rows
+    return array("I", sorted(rows, key=numbers.__getitem__))
+
+
+def read_steps(path: Path) -> Sequence[Step]:
     """The file's steps, in the order of their numbers."""
     try:
         text = inputs.read_text(path, MAX_MEBIBYTES, errors="backslashreplace")
@@ -33,15 +90,14 @@ def read_steps(path: Path) -> list[Step]:
     except OSError as error:
         raise BadTimingsError(f"Can't read {path}: {error.strerror}.") from None
     try:
-        return _steps(_table(text))
+        return _Steps(_timings(text))
     except BadTimingsError as error:
         raise BadTimingsError(f"{path}, {error}") from None
 
 
-def _steps(rows: list[_Row]) -> list[Step]:
-    decimal = _decimal_mark(rows)
-    steps: dict[int, dict[int, tuple[str, float]]] = {}
-    for line, cells in rows:
+def _timings(text: str) -> Iterator[tuple[int, int, int, str, float]]:
+    decimal = _decimal_mark(_table(text))
+    for line, cells in _table(text):
         for column, cell in zip(_COLUMNS, cells, strict=True):
             if not cell:
                 raise _bad(line, f"{column} is empty")
@@ -49,13 +105,10 @@ def _steps(rows: list[_Row]) -> list[Step]:
         seconds = _number(cells[3], decimal)
         if not 0 < seconds < math.inf:
             raise _bad(line, f"seconds must be a number above 0, such as 1{decimal}5, not {cells[3][:40]!r}")
-        timing = cells[2], seconds
-        if steps.setdefault(step, {}).setdefault(rank, timing) != timing:
-            raise _bad(line, f"rank {rank} already has a different row for step {step}")
-    return [steps[step] for step in sorted(steps)]
+        yield line, step, rank, cells[2], seconds
 
 
-def _table(text: str) -> list[_Row]:
+def _table(text: str) -> Iterator[_Row]:
     """The rows under the header, with only our columns, in our order."""
     delimiter, header_line, header = _header(text)
     if missing := [column for column in _COLUMNS if column not in header]:
@@ -63,16 +116,16 @@ def _table(text: str) -> list[_Row]:
     if repeated := [column for column in _COLUMNS if header.count(column) > 1]:
         raise _bad(header_line, f"the header has {repeated[0]!r} twice")
     places = [header.index(column) for column in _COLUMNS]
-    rows = []
+    is_empty, last = True, max(places)
     for line, cells in _rows(text, delimiter):
-        if line <= header_line or _names(cells) == header:
+        if line <= header_line or (not cells[0].isdecimal() and _names(cells) == header):
             continue
-        if any(cells[len(header) :]) or len(cells) <= max(places):
+        if any(cells[len(header) :]) or len(cells) <= last:
             raise _bad(line, f"the header has {len(header)} fields, but this row has {len(cells)}")
-        rows.append((line, [cells[place] for place in places]))
-    if not rows:
+        is_empty = False
+        yield line, [cells[place] for place in places]
+    if is_empty:
         raise _bad(header_line, "no timings follow the header")
-    return rows
 
 
 def _header(text: str) -> tuple[str, int, list[str]]:
@@ -86,7 +139,8 @@ def _header(text: str) -> tuple[str, int, list[str]]:
 
 
 def _rows(text: str, delimiter: str) -> Iterator[_Row]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    lines = (found[0] for found in _LINE.finditer(text))  # a StringIO would take four bytes a character
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     line = 1
     try:
         for row in reader:
@@ -101,14 +155,15 @@ def _names(cells: list[str]) -> list[str]:
     return [cell.lstrip("\ufeff").lower() for cell in cells]
 
 
-def _decimal_mark(rows: list[_Row]) -> str:
+def _decimal_mark(rows: Iterable[_Row]) -> str:
     """The mark that most times end with. A file has only one, so the other can't be mistaken for it."""
-    commas = sum(cells[3].rfind(",") > cells[3].rfind(".") for _, cells in rows)
-    points = sum(cells[3].rfind(".") > cells[3].rfind(",") for _, cells in rows)
-    return "," if commas > points else "."
+    ends = ((cells[3].rfind(","), cells[3].rfind(".")) for _, cells in rows)
+    return "," if sum((comma > point) - (point > comma) for comma, point in ends) > 0 else "."
 
 
 def _whole(line: int, column: str, cell: str, decimal: str) -> int:
+    if cell.isdecimal() and len(cell) < _EXACT_DIGITS:
+        return int(cell)
     number = _number(re.sub(r"^([1-9]\d{0,2})[.,](?!000)(\d{3})$", r"\1\2", cell), decimal, grouped=True)
     if not (number >= 0 and number.is_integer()):
         raise _bad(line, f"{column} must be a whole number from 0 up, not {cell[:40]!r}")

@@ -58,7 +58,7 @@ def test_timings_come_back(file, steps, form, encoding):
     rows = [(index, rank, "nœud", seconds) for index, step in enumerate(steps) for rank, seconds in step.items()]
     lines = [form[0].join(map(str, row)).replace(".", form[1]) for row in [("step", "rank", "node", "seconds"), *rows]]
     file.write_text("\r\n".join(lines), encoding=encoding)
-    assert timings.read_steps(file) == [{rank: ("nœud", each) for rank, each in step.items()} for step in steps]
+    assert [*timings.read_steps(file)] == [{rank: ("nœud", each) for rank, each in step.items()} for step in steps]
 
 
 @seeded(50)

@@ -7,6 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from rtj.cli.main import app
+from tests.capped import run_capped
 
 HEADER = "step,rank,node,seconds\n"
 FACTORS = {2: 2.5, 6: 1.6, 7: 1.6}
@@ -90,6 +91,16 @@ def test_a_bad_file_gets_one_sentence(run, content, message):
     result = run(content)
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1)
     assert message in result.stderr
+
+
+def test_a_long_file_takes_a_few_times_its_size_in_memory(tmp_path):
+    rows = (f"{s},{r},n{r},{0.02 if r == 2 and s > 5000 else 0.01}\n" for r in range(8) for s in range(10_000))
+    (path := tmp_path / "timings.csv").write_text(HEADER + "".join(rows))
+    setup = "import pathlib, rtj.cli.timings, rtj.cli.verdicts; from rtj.cli.stragglers import stragglers"
+
+    said = run_capped(f"stragglers(pathlib.Path({str(path)!r}))", setup=setup, megabytes=16)
+
+    assert "Read 10,000 steps of 8 ranks.\nSuspect n2: rank 2 runs at 50% of its earlier speed." in said
 
 
 def test_the_policy_is_imported_late_and_needs_no_numpy():

@@ -1,6 +1,6 @@
 """Recorded steps, cut into the reports that a running job would have sent."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import median
 
 from rtj.policy.stragglers.judge import WHOLE_STEP, Judge, Report
@@ -29,10 +29,10 @@ def _intervals(steps: Sequence[Step]) -> Iterator[dict[int, Report]]:
     step_seconds = median(max(seconds for _, seconds in step.values()) for step in steps)
     count = int(min(len(steps), max(_MIN_REPORTS, len(steps) * step_seconds / _REPORT_SECONDS)))
     for index in range(count):
-        yield _summary(steps[index * len(steps) // count : (index + 1) * len(steps) // count])
+        yield _summary(steps[at] for at in range(index * len(steps) // count, (index + 1) * len(steps) // count))
 
 
-def _summary(steps: Sequence[Step]) -> dict[int, Report]:
+def _summary(steps: Iterable[Step]) -> dict[int, Report]:
     runs: dict[int, tuple[str, list[float]]] = {}
     for step in steps:
         for rank, (node, seconds) in step.items():
