@@ -79,10 +79,10 @@ class Cluster:
     def metadata(self, path: str, **query: str) -> Iterator[Json]:
         return (item["metadata"] for item in self._items(path, query, _ONLY_METADATA))
 
-    def watch(self, path: str, **query: str) -> Iterator[Json]:
+    def watch(self, path: str, seconds: int = _WATCH_SECONDS, /, **query: str) -> Iterator[Json]:
         """Yield events for a while. Without a `resourceVersion`, they begin with an ADDED for all that exists."""
-        query = {"watch": "1", "timeoutSeconds": str(_WATCH_SECONDS), **query}
-        for line in self.lines(path, _WATCH_SECONDS + self._timeout_seconds, **query):
+        query = {"watch": "1", "timeoutSeconds": str(seconds), **query}
+        for line in self.lines(path, seconds + min(seconds, self._timeout_seconds), **query):
             event = self._parse(line)
             if event["type"] == "ERROR":
                 raise refusals.of_status(event["object"].get("code", 500), event["object"], path, self.server)

@@ -154,7 +154,8 @@ class _Reader:
         if (node_rank := self._node_rank) not in self._watched:
             self._watched.add(node_rank)
             labels = log_sources.selector(self._case.job, node_rank)
-            once = partial(self._cluster.watch, self._cluster.within(PODS), labelSelector=labels)
+            path = self._cluster.within(PODS)
+            once = partial(self._cluster.watch, path, watching.RENEW_SECONDS, labelSelector=labels)
             self._spawn(watching.again_and_again(once, is_quiet=True), self._on_pod)
 
     def _on_pod(self, event: Json) -> None:

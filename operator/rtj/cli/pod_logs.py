@@ -32,8 +32,9 @@ class PodLog:
         query = {"container": self._container, "timestamps": "true", **query}
         query |= {"sinceTime": self._second} if self._second else {}
         path, seen = self._cluster.within(PODS, self.pod.name, "log"), frozenset(self._seen)
+        silence_seconds = watching.RENEW_SECONDS if "follow" in query else _PATIENCE_SECONDS
         try:
-            for data in self._cluster.lines(path, None if "follow" in query else _PATIENCE_SECONDS, **query):
+            for data in self._cluster.lines(path, silence_seconds, **query):
                 if hash(data) not in seen:
                     yield self._take(data)
         except ApiError as error:
@@ -41,9 +42,13 @@ class PodLog:
                 raise
 
     def follow(self) -> Iterator[tuple[float, str]]:
-        """Go on until the trainer has ended or the pod is gone."""
+        """Go on until the trainer has ended or the pod is gone.
+
+        A stream can stall for good, as on the API server's old connection to a node that has been away.
+        """
         pause = watching.FIRST_PAUSE_SECONDS
         while True:
+            began = time.monotonic()
             try:
                 # Asked first: the stream of a container that has ended is its last.
                 body = self._cluster.find(self._cluster.within(PODS, self.pod.name))
@@ -58,7 +63,8 @@ class PodLog:
             except CliError as error:
                 if not is_passing(error):
                     raise
-                pause = min(2 * pause, watching.LONGEST_PAUSE_SECONDS)
+                was_quiet = time.monotonic() - began >= watching.RENEW_SECONDS
+                pause = watching.FIRST_PAUSE_SECONDS if was_quiet else min(2 * pause, watching.LONGEST_PAUSE_SECONDS)
             time.sleep(pause)
 
     def _take(self, data: bytes) -> tuple[float, str]:

@@ -12,6 +12,7 @@ from rtj.explain.text import Tone
 
 FIRST_PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 8.0
+RENEW_SECONDS = 10  # a stalled stream looks like a quiet one, so small ones are asked for anew this often
 
 Item = TypeVar("Item")
 
@@ -43,7 +44,7 @@ def versions_of(cluster: Cluster, job: Json) -> Iterator[Json]:
             if error.code != 404:
                 raise
             yield None
-        for event in cluster.watch(cluster.within(JOBS), fieldSelector=f"metadata.name={name}"):
+        for event in cluster.watch(cluster.within(JOBS), RENEW_SECONDS, fieldSelector=f"metadata.name={name}"):
             yield None if event["type"] == "DELETED" else event["object"]
 
     for version in again_and_again(once):

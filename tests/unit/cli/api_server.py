@@ -36,6 +36,7 @@ class ApiServer:
         self.page_size = 500
         self.changed = threading.Condition()
         self.cuts = 0
+        self.stalls = lambda request: False  # whether to leave it unanswered until the streams are cut
         self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._http.api = self
         self.url = f"http://127.0.0.1:{self._http.server_port}"
@@ -116,6 +117,10 @@ class _Handler(BaseHTTPRequestHandler):
         api, url = self.server.api, urlsplit(self.path)
         request = Request(url.path, dict(parse_qsl(url.query)), dict(self.headers))
         api.requests.append(request)
+        with api.changed:
+            if api.stalls(request):
+                api.changed.wait_for(lambda cuts=api.cuts: cuts != api.cuts)
+                return
         try:
             if answer := self._answer(api, request):
                 self._begin(answer[0])

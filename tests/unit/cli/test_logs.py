@@ -116,6 +116,30 @@ def test_a_rank_is_found_across_a_swap_with_few_requests_in_a_large_job(server, 
     assert "too many for --all-ranks" in rtj("logs", "gpt", "--all-ranks").err
 
 
+def test_following_outlasts_a_stalled_watch_and_a_stalled_log_of_the_new_pod(server, tmp_path):
+    world, stalled, out = World.training(), set(), tmp_path / "out"
+
+    def stalls_once(request):
+        is_first = bool({"watch", "follow"} & request.query.keys()) and request.path not in stalled
+        stalled.update([request.path] * is_first)
+        return is_first
+
+    server.stalls = stalls_once
+    server.put(JOBS, job(status=world.status))
+    code = "from rtj.cli import main, watching; watching.RENEW_SECONDS = 0.2; main.main()"
+    with out.open("w") as file, subprocess.Popen([sys.executable, "-c", code, "logs", "gpt", "-f"], stdout=file) as rtj:
+        try:
+            wait_for(lambda: any(path.endswith("/pods") for path in stalled), "the watch")
+            server.put("pods", pod("gpt-0-b", 0))
+            server.log("gpt-0-b", world.now, start(1, 0), "one")
+            wait_for(lambda: streams(server, "gpt-0-b") >= 3, "a quiet stream to be renewed")
+            server.log("gpt-0-b", world.now + 0.5, "two")
+            wait_for(lambda: "two" in out.read_text(), "the new pod's lines")
+        finally:
+            rtj.kill()
+    assert out.read_text().splitlines()[1:] == ["one", "two"]
+
+
 def test_following_goes_through_a_cut_a_lost_pod_and_its_replacement(server):
     world = World.training()
     server.put(JOBS, job(status=world.status))
