@@ -1,65 +1,99 @@
-"""Batches from the user's data, epoch after epoch, from any position."""
+"""Batches from the user's data, epoch after epoch, from any position: the same ones as a plain loop gets.
+
+To resume, the data is put back as it was when the epoch began, and is brought forward in one of three ways. A loader of
+a map-style dataset skips indices. A stream that saves its own place is left to that. All else is replayed.
+"""
 
 from __future__ import annotations
 
-import copy
-import itertools
+import contextlib
 import signal
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import IterableDataset
 
-from trainer_sidecar.callback import randomness
-from trainer_sidecar.callback.positions import Deal, Position, share_of_rest
-from trainer_sidecar.callback.workers import SeededIndices, ShieldingInit
-from trainer_sidecar.checkpoint.tensors import from_bytes, to_bytes
+from trainer_sidecar.callback import parts, randomness
+from trainer_sidecar.callback.attributes import Attributes
+from trainer_sidecar.callback.draws import Draws
+from trainer_sidecar.callback.generators import OwnGenerators
+from trainer_sidecar.callback.indices import Indices, drops_last, skip
+from trainer_sidecar.callback.positions import Deal, Position
+from trainer_sidecar.callback.worker_states import Workers
+from trainer_sidecar.checkpoint.tensors import from_bytes
 
 _NOTHING: Any = object()
+_MOST_ITEMS_IN_A_RECORD = 10_000  # of a list that is compared for every snapshot
 
 
 class Feed:
-    """`restored` are the objects that checkpoints restore. Data that is among them keeps its own position."""
+    """`restored` are the objects that checkpoints restore. Make this before they are."""
 
     def __init__(
-        self, data: Iterable[Any], rank: int, stop_signal: signal.Signals, restored: Iterable[object] = ()
+        self,
+        data: Any,
+        rank: int,
+        stop_signal: signal.Signals,
+        restored: Iterable[object] = (),
+        warn: Callable[[str, str], None] = lambda *_: None,
+        must_resume: bool = False,
     ) -> None:
         self.position = Position()
+        self.replicas = parts.replicas_of(data)
         self._data = data
         self._rank = rank
+        self._warn = warn
         self._batches: Iterator[Any] | None = None
         self._held = _NOTHING
-        self._loader: Any = data
-        self._indices: _Indices | None = None
-        self._samples_per_step: int | None = None
         self._deal: Deal | None = None
-        # Workers advance their own copies of a dataset, and not the one that is saved.
-        dataset = None if getattr(data, "num_workers", 0) else getattr(data, "dataset", None)
-        self._resumes_itself = any(holder is data or holder is dataset for holder in restored)
-        if isinstance(data, DataLoader) and type(data).__iter__ is DataLoader.__iter__:
-            self._adapt(data, stop_signal)
+        self._draws: Draws | None = None
+        self._saved: Mapping[str, Any] | None = None  # the data's state at the save, until the epoch is back there
+        self._generators = OwnGenerators(data)
+        found = parts.parts_of(data)
+        self._attributes = Attributes(found)
+
+        holders = {id(holder) for holder in restored}
+        is_plain = parts.is_plain_loader(data)
+        self._is_loaded = any(id(part) in holders and parts.makes_order(part) for part in found.values())
+        # Workers advance their own copies of a dataset, and a wrapper may be ahead of the loop.
+        is_stream = is_plain and not data.num_workers and parts.makes_order(data.dataset)
+        is_saved = id(data) in holders or (is_stream and id(data.dataset) in holders)
+        self._resumes_itself = is_saved and parts.saves_its_place(data)
+        if must_resume and not self._resumes_itself:
+            parts.check_resumable(data)
+
+        self._loader, self._indices, loaders = _adapt(data, found)
+        self._workers = {
+            path: Workers(loader, stop_signal, each_batch=self._indices is not None)
+            for path, loader in loaders.items()
+            if loader.num_workers and (is_plain or not self._resumes_itself)
+        }
+        sampler = parts.shared_order(data) if is_plain and self._indices is not None else None
+        self._samples_per_step: int | None = None
+        if sampler is not None:
+            self._samples_per_step = sampler.num_replicas * getattr(data.batch_sampler, "batch_size", 1)
 
     @property
     def survives_resizing(self) -> bool:
-        return self._samples_per_step is not None
+        return bool(self._samples_per_step)
 
-    def deal_for(self, global_batch: int, world_size: int) -> Deal:
-        """Only a shared order can be dealt out. With other data, a rank takes whole batches."""
-        data: Any = self._data
-        size = getattr(getattr(data, "batch_sampler", None), "batch_size", None) or getattr(data, "batch_size", None)
-        if not isinstance(size, int):
+    def deal_for(self, global_batch: int, replicas: int) -> Deal:
+        """Only a shared order can be dealt out. With other data, each of `replicas` takes whole batches."""
+        data = self._data
+        size = parts.batch_size_of(data, replicas)
+        if size is None or (self.survives_resizing and data.batch_sampler is None):
             raise ValueError(f"steps() needs data with a batch_size, such as a DataLoader, not {type(data).__name__}")
-        if self.survives_resizing and (sampler := _shared_order(data)):
-            if len(data.dataset) < (global_batch if _drops_last(data) else 1):
+        if self.survives_resizing and (sampler := parts.shared_order(data)) is not None:
+            if len(data.dataset) < (global_batch if drops_last(data) else 1):
                 raise ValueError(f"data has {len(data.dataset)} samples, too few for a global_batch of {global_batch}")
             return Deal.of(global_batch, sampler.rank, sampler.num_replicas, size)
-        if global_batch % (world_size * size):
+        if global_batch % (replicas * size):
             raise ValueError(
-                f"global_batch {global_batch} is no multiple of {world_size} rank(s) with batches of {size}: "
+                f"global_batch {global_batch} is no multiple of {replicas} replica(s) with batches of {size}: "
                 "change one of them, or give the DataLoader a plain DistributedSampler, which works at any size"
             )
-        return Deal(global_batch, world_size, (size,) * (global_batch // (world_size * size)))
+        return Deal(global_batch, replicas, (size,) * (global_batch // (replicas * size)))
 
     def follow(self, deal: Deal | None) -> None:
         """Call this as a step begins: from here on, batches are the micro-batches of `deal`, or the loader's own."""
@@ -67,21 +101,22 @@ class Feed:
             self._deal = deal
             self.rewind(self.position)
         if self._deal:
-            data: Any = self._data
-            left = len(data.dataset) - (self.position.samples or 0)
-            if left < (self._deal.global_batch if _drops_last(data) else 1):
-                self.rewind(Position(self.position.epoch + 1))
+            left = len(self._data.dataset) - (self.position.samples or 0)
+            if left < (self._deal.global_batch if drops_last(self._data) else 1):
+                self._go_to_epoch(self.position.epoch + 1)
 
     def end_dealt_step(self) -> None:
         """A step that an epoch can't fill takes the first samples of the next."""
         if self._deal:
-            data: Any = self._data
-            epochs, samples = divmod((self.position.samples or 0) + self._deal.global_batch, len(data.dataset))
+            epochs, samples = divmod((self.position.samples or 0) + self._deal.global_batch, len(self._data.dataset))
             self.position.samples = samples
             if epochs:
-                self.rewind(Position(self.position.epoch + epochs, samples=samples))
+                self._go_to_epoch(self.position.epoch + epochs, samples)
 
     def rewind(self, position: Position) -> None:
+        if self._batches is not None:  # they are ahead
+            for workers in self._workers.values():
+                workers.stop()
         self.position, self._batches, self._held = position, None, _NOTHING
 
     def peek(self) -> Any:
@@ -91,7 +126,7 @@ class Feed:
                 self._batches = self.rest_of_epoch()
             self._held = next(self._batches, _NOTHING)
         if self._held is _NOTHING:
-            self.position = Position(self.position.epoch + bool(self.position.batches))
+            self._go_to_epoch(self.position.epoch + bool(self.position.batches))
             self._batches = self._begin_epoch()
             self._held = next(self._batches, _NOTHING)
         if self._held is _NOTHING:
@@ -102,152 +137,183 @@ class Feed:
         return self._held
 
     def advance(self) -> None:
-        self._held = _NOTHING
-        self.position.batches += 1
-        if self._samples_per_step and self.position.samples is not None and not self._deal:
-            self.position.samples += self._samples_per_step
+        position, self._held = self.position, _NOTHING
+        if self._indices is not None:
+            for path, workers in self._workers.items():
+                position.workers = {path: {**position.workers.get(path, {}), **workers.after_batch(position.batches)}}
+        if not (position.batches or position.epoch):
+            self._generators.find()
+        position.batches += 1
+        if self._samples_per_step and position.samples is not None and not self._deal:
+            position.samples += self._samples_per_step
+
+    def record(self) -> dict[str, Any]:
+        """For `restore`, in built-in types."""
+        return {**vars(self.position), "at_save": self._saved or self._capture(_MOST_ITEMS_IN_A_RECORD)}
+
+    def restore(self, record: Mapping[str, Any], saved_world_size: int, world_size: int) -> None:
+        fields = dict(record)
+        self._saved = fields.pop("at_save", None)
+        self.position = position = Position(**fields)
+        if saved_world_size != world_size:  # each rank has other samples, and its objects other lengths and ranks
+            start, self._saved = position.at_start, None
+            position.at_start = start and {**start, "attributes": {}}
+            position.first_item = None
+        if self._rank >= saved_world_size:  # the random states are another rank's
+            self.position = Position(position.epoch, position.batches, position.samples)
 
     def rest_of_epoch(self) -> Iterator[Any]:
         """The batches from `position` on. Drawing from them doesn't move it."""
+        if self._is_loaded and not self._resumes_itself and (self.position.batches or self.position.epoch):
+            self._attributes.undo_loading()
+        self._is_loaded = False
         return self._resume_epoch() if self.position.random_state else self._begin_epoch()
 
     def note_epoch_start(self) -> None:
-        """Keep the random state from which the epoch's order is about to be drawn."""
+        """Keep all from which the epoch's order is about to be drawn."""
+        self._generators.find()
         self.position.random_state = randomness.capture()
-        self.position.generator_states = [to_bytes(generator.get_state()) for generator in self._generators()]
+        self.position.at_start = self._capture()
 
     def close(self) -> None:
+        for workers in self._workers.values():
+            workers.close()
         # A loader ends its workers when its iterator is dropped.
-        self._batches = self._loader = self._indices = self._held = None
+        self._batches = self._loader = self._indices = self._held = self._draws = None
 
-    def _adapt(self, data: DataLoader[Any], stop_signal: signal.Signals) -> None:
-        """Work on a copy of the loader, whose indices come from us."""
-        self._loader = copy.copy(data)
-        changes: dict[str, Any] = {"_iterator": None, "worker_init_fn": ShieldingInit(stop_signal, data.worker_init_fn)}
-        if not isinstance(data.dataset, IterableDataset):
-            self._indices = _Indices()
-            changes["sampler" if data.batch_sampler is None else "batch_sampler"] = self._indices
-            if sampler := _shared_order(data):
-                self._samples_per_step = sampler.num_replicas * getattr(data.batch_sampler, "batch_size", 1)
-        vars(self._loader).update(changes)  # its __setattr__ refuses these
+    def _go_to_epoch(self, epoch: int, samples: int | None = None) -> None:
+        lasting = {
+            path: self.position.workers.get(path, {}) if self._indices is not None else dict(workers.latest)
+            for path, workers in self._workers.items()
+            if workers.loader.persistent_workers
+        }
+        self.position, self._batches, self._held = Position(epoch, samples=samples, workers=lasting), None, _NOTHING
 
     def _begin_epoch(self) -> Iterator[Any]:
         position = self.position
         if not position.batches and not (position.samples and self._samples_per_step):
             position.samples = 0 if self._samples_per_step else None
+        self._put_back_saved()
         self._set_epoch()
         self.note_epoch_start()
         return self._open()
 
     def _resume_epoch(self) -> Iterator[Any]:
-        assert self.position.random_state is not None
-        self._set_epoch()
-        for generator, state in zip(self._generators(), self.position.generator_states, strict=False):
-            generator.set_state(from_bytes(state))
-        if self._loader is not self._data and self._loader.persistent_workers and self.position.epoch:
-            # Persistent workers draw their seed in the first epoch only, so this draw must disturb nothing.
-            self._loader.generator = torch.Generator().manual_seed(self._epoch_seed())
-        with randomness.rewound_to(self.position.random_state):
-            return self._open()
-
-    def _open(self) -> Iterator[Any]:
-        done = self.position.batches
-        if self._indices:
-            self._indices.start_over(self._remaining_indices)
-        batches: Iterator[Any] = iter(self._loader)
-        if self._indices and done:
-            self._indices.draw()  # now, under the epoch's random state, and not with the first batch
-        elif not self._resumes_itself:
-            _skip(batches, done)
-        return batches
-
-    def _remaining_indices(self) -> Iterator[Any]:
-        data: Any = self._data
-        position = self.position
-        sampler = _shared_order(data)
-        indices: Iterator[Any]
-        if sampler and self._deal:
-            indices = _dealt(sampler, self._deal, position.epoch, position.samples or 0)
-        elif sampler and position.samples:
-            order = _whole_order(sampler, position.epoch)
-            share = share_of_rest(order, position.samples, sampler.rank, sampler.num_replicas, sampler.drop_last)
-            batcher = data.batch_sampler
-            indices = iter(share if batcher is None else BatchSampler(share, batcher.batch_size, batcher.drop_last))
-        else:
-            indices = iter(data.sampler if data.batch_sampler is None else data.batch_sampler)
-            _skip(indices, position.batches)
-        if not data.num_workers:
-            return indices
-        seed = self._epoch_seed()
-        numbered = enumerate(indices, position.batches)
-        return (SeededIndices(randomness.derive_seed(seed, number), batch) for number, batch in numbered)
-
-    def _epoch_seed(self) -> int:
         position = self.position
         assert position.random_state is not None
-        drawn_from = position.generator_states or position.random_state["torch"]
-        return randomness.derive_seed(drawn_from, position.epoch, self._rank)
+        self._set_epoch()
+        if position.at_start:
+            self._generators.restore(position.at_start["generators"])
+            if not self._resumes_itself:
+                self._attributes.return_to(position.at_start["attributes"])
+        for generator, state in zip(_outer_generators(self._data), position.generator_states, strict=False):
+            generator.set_state(from_bytes(state))
+        with randomness.rewound_to(position.random_state):
+            batches = self._open()
+        self._put_back_saved()
+        return batches
 
-    def _parts(self) -> list[Any]:
-        batch_sampler = getattr(self._data, "batch_sampler", None)
-        samplers = [getattr(self._data, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)]
-        return list({id(part): part for part in (self._data, *samplers, getattr(self._data, "dataset", None))}.values())
+    def _open(self) -> Iterator[Any]:
+        done, self._draws = self.position.batches, None
+        with contextlib.ExitStack() as opening:
+            is_late_start = False
+            for path, workers in self._workers.items():
+                if self.position.epoch and workers.loader.persistent_workers and not workers.are_running:
+                    is_late_start = True
+                    opening.enter_context(_without_drawing_a_seed(workers.loader))
+                workers.prepare(self.position.workers.get(path, {}))
+            if self._indices is not None:
+                padding = self._indices.start_over(self.position, self._deal, self._watch)
+                batches: Iterator[Any] = iter(self._loader)
+                skip(batches, padding)
+                if done:
+                    self._indices.skip()
+            elif self._resumes_itself:
+                batches = iter(self._loader)
+            else:
+                batches = self._watch(iter(self._loader))
+                skip(batches, done)
+            if is_late_start and not done:
+                batches = _begun(batches)
+        self._end_replay()
+        return batches
+
+    def _watch(self, items: Iterator[Any]) -> Draws:
+        self._draws = Draws(items, self.position, self._warn_of_other_order)
+        if not self.position.batches:
+            self._draws.end_replay()
+        return self._draws
+
+    def _end_replay(self) -> None:
+        if self._draws is not None and self.position.batches:
+            self._draws.end_replay()
+
+    def _warn_of_other_order(self) -> None:
+        self._warn(
+            "DataOrderChanged",
+            f"Epoch {self.position.epoch} began with another batch than before the restart, so it may repeat or skip "
+            "samples. Unless the data was changed, it takes its order from the clock, a set or an unseeded generator",
+        )
+
+    def _capture(self, *most_items: int) -> dict[str, Any]:
+        attributes = {} if self._resumes_itself else self._attributes.changes(*most_items)
+        return {"generators": self._generators.capture(), "attributes": attributes}
+
+    def _put_back_saved(self) -> None:
+        saved, self._saved = self._saved, None
+        if saved:
+            self._generators.restore(saved["generators"])
+            self._attributes.apply(saved["attributes"])
 
     def _set_epoch(self) -> None:
-        for part in self._parts():
+        for part in reversed(parts.parts_of(self._data).values()):  # a wrapper has the last word
             if hasattr(part, "set_epoch"):
                 part.set_epoch(self.position.epoch)
 
-    def _generators(self) -> list[torch.Generator]:
-        found = (getattr(part, "generator", None) for part in self._parts())
-        return [each for each in found if isinstance(each, torch.Generator) and each is not torch.default_generator]
+
+def _adapt(data: Any, found: Mapping[str, Any]) -> tuple[Any, Indices | None, dict[str, Any]]:
+    """What to run through in place of `data`, the indices if they come from us, and the loaders within, by path."""
+    is_wrapped = parts.is_accelerate_shard(data) and data.num_workers  # or its look ahead draws in this process
+    base = data.base_dataloader if is_wrapped else data
+    if not parts.is_plain_loader(base):
+        return data, None, {path: part for path, part in found.items() if parts.is_plain_loader(part)}
+    indices = None if isinstance(base.dataset, IterableDataset) else Indices(base)
+    loader = _copy(base, {} if indices is None else {indices.name: indices})
+    return _copy(data, {"base_dataloader": loader}) if is_wrapped else loader, indices, {"": loader}
 
 
-class _Indices:
-    """Stands in for a loader's sampler. Like one, it draws nothing until its first item is wanted."""
-
-    def start_over(self, source: Callable[[], Iterator[Any]]) -> None:
-        self._source = source
-        self._drawn: Iterator[Any] | None = None
-
-    def draw(self) -> Iterator[Any]:
-        if self._drawn is None:
-            self._drawn = self._source()
-        return self._drawn
-
-    def __iter__(self) -> Iterator[Any]:
-        yield from self.draw()
+def _copy(original: Any, changes: Mapping[str, Any]) -> Any:
+    made = object.__new__(type(original))
+    vars(made).update(vars(original), **changes)
+    return made
 
 
-def _skip(items: Iterator[Any], count: int) -> None:
-    next(itertools.islice(items, count, count), None)
+@contextlib.contextmanager
+def _without_drawing_a_seed(loader: Any) -> Iterator[None]:
+    """Persistent workers draw theirs in the first epoch only, so this draw must disturb nothing."""
+    own, loader.generator = loader.generator, torch.Generator()
+    loader.generator.manual_seed(randomness.derive_seed(randomness.capture()["torch"]))
+    try:
+        yield
+    finally:
+        loader.generator = own
 
 
-def _shared_order(data: DataLoader[Any]) -> DistributedSampler[Any] | None:
-    """The loader's sampler, if all ranks take turns at one order of samples."""
-    batcher: Any = data.batch_sampler
-    if batcher is not None and type(batcher) is not BatchSampler:
-        return None
-    sampler = data.sampler if batcher is None else batcher.sampler
-    is_plain = isinstance(sampler, DistributedSampler) and type(sampler).__iter__ is DistributedSampler.__iter__
-    return sampler if is_plain else None  # type: ignore[return-value]
+def _begun(batches: Iterator[Any]) -> Iterator[Any]:
+    """A wrapper opens its loader only when the first batch is wanted."""
+    first = [next(batches, _NOTHING)]
+    return iter(()) if first[0] is _NOTHING else _then(first, batches)
 
 
-def _drops_last(data: Any) -> bool:
-    return bool(data.batch_sampler.drop_last or data.batch_sampler.sampler.drop_last)
+def _then(first: list[Any], rest: Iterator[Any]) -> Iterator[Any]:
+    yield first.pop()
+    yield from rest
 
 
-def _dealt(sampler: DistributedSampler[Any], deal: Deal, epoch: int, done: int) -> Iterator[list[int]]:
-    """The micro-batches of the steps that begin in this epoch."""
-    order = _whole_order(sampler, epoch)
-    later = itertools.chain.from_iterable(_whole_order(sampler, each) for each in itertools.count(epoch + 1))
-    for start in range(done, len(order), deal.global_batch):
-        samples = order[start : start + deal.global_batch]
-        samples += itertools.islice(later, deal.global_batch - len(samples))
-        yield from deal.micro_batches(samples, sampler.rank)
-
-
-def _whole_order(sampler: DistributedSampler[Any], epoch: int) -> list[int]:
-    alone: DistributedSampler[Any] = DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, sampler.seed)
-    alone.set_epoch(epoch)
-    return list(alone)
+def _outer_generators(data: Any) -> list[torch.Generator]:
+    """Those that a checkpoint of an earlier release has the states of, in its order."""
+    batch_sampler = getattr(data, "batch_sampler", None)
+    samplers = [getattr(data, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)]
+    outer = {id(part): part for part in (data, *samplers, getattr(data, "dataset", None))}.values()
+    found = (getattr(part, "generator", None) for part in outer)
+    return [each for each in found if isinstance(each, torch.Generator) and each is not torch.default_generator]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -13,9 +13,14 @@ class Position:
     epoch: int = 0
     batches: int = 0  # that this rank has trained on in this epoch
     samples: int | None = None  # that all ranks together have, where they share one order of samples
-    # The random state from which this epoch's order was drawn: the global generators, and the loader's own.
+    # What this epoch's order was drawn from: the global generators, and the data's own generators and attributes.
     random_state: dict[str, Any] | None = None
-    generator_states: Sequence[bytes] = ()
+    generator_states: Sequence[bytes] = ()  # in checkpoints of earlier releases, instead of `at_start`
+    at_start: Mapping[str, Any] | None = None
+    draws: Sequence[tuple[int, Any]] = ()  # the notes of `Draws`
+    first_item: int | None = None  # its fingerprint
+    # By the loader's path, what its workers start from: as of this batch, or if the epoch is replayed, of its start.
+    workers: Mapping[str, Any] = field(default_factory=dict)
 
 
 def share_of_rest(order: Sequence[int], done: int, rank: int, replicas: int, drop_last: bool) -> list[int]:

@@ -39,8 +39,10 @@ def restore(state: RandomState, accelerator: torch.device | None = None) -> None
 def resume(state: RandomState, step: int, rank: int, saved_world_size: int, accelerator: torch.device | None) -> None:
     if rank < saved_world_size:
         restore(state, accelerator)
-    else:  # it has another rank's state, and must not draw that rank's numbers
-        seed(derive_seed(state["torch"], step, rank), accelerator)
+    else:
+        # It has another rank's state, and must not draw that rank's numbers. But where lenders drew alike, as those of
+        # a tensor-parallel group must, so do the ranks that they lend to.
+        seed(derive_seed(state["torch"], step, rank // saved_world_size), accelerator)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""What `Training` does inside DataLoader workers."""
+"""Keeping DataLoader workers alive through the stop signal."""
 
 from __future__ import annotations
 
@@ -9,30 +9,8 @@ import signal
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
-
-from trainer_sidecar.callback import randomness
 
 _THREAD_NAME = "rtj-shield"
-
-
-@dataclass(frozen=True)
-class SeededIndices:
-    """Seeds the worker that unpickles it, and arrives as the bare indices.
-
-    A batch's augmentations then don't depend on what its worker loaded before, which a resumed worker never does.
-    """
-
-    seed: int
-    indices: Any
-
-    def __reduce__(self) -> tuple[Callable[[int, Any], Any], tuple[int, Any]]:
-        return _seed_and_unwrap, (self.seed, self.indices)
-
-
-def _seed_and_unwrap(seed: int, indices: Any) -> Any:
-    randomness.seed(seed)
-    return indices
 
 
 class Shield:

@@ -125,7 +125,7 @@ def test_a_step_that_is_left_before_its_update_comes_again(data):
         ([1, 2], 4, "needs data with a batch_size"),
         (loader(10, 2), 0, "global_batch must be a whole number, 1 or more"),
         (loader(3, 2, drop_last=True), 4, "3 samples, too few"),
-        (DataLoader(range(10), 3), 4, "no multiple of 1 rank"),
+        (DataLoader(range(10), 3), 4, "no multiple of 1 replica"),
     ],
 )
 def test_what_cannot_be_dealt_is_refused(data, global_batch, said):

@@ -1,55 +1,30 @@
-import copy
+import contextlib
+import itertools
+import os
+import pickle
 import random
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset, RandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from tests.unit.callback import loaders
 from tests.unit.callback.feeding import feed_of
-from trainer_sidecar.callback import randomness
+from tests.unit.callback.loaders import LOADERS, WITH_WORKERS, holders_in, plain_loop
+from trainer_sidecar.callback import draws, randomness
 from trainer_sidecar.callback.positions import share_of_rest
+from trainer_sidecar.checkpoint.tensors import to_bytes
+from trainer_sidecar.snapshots import plain
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork.*:DeprecationWarning")
 
-
-class Noisy(Dataset):
-    def __init__(self):
-        self.loaded = []
-
-    def __len__(self):
-        return 7
-
-    def __getitem__(self, index):
-        self.loaded.append(index)
-        return index + (torch.rand(()).item() + random.random()) / 2
-
-
-class Stream(IterableDataset):
-    def __iter__(self):
-        yield from torch.randperm(7).tolist()
-
-
-LOADERS = {
-    "in order": lambda: DataLoader(Noisy(), 2),
-    "shuffled": lambda: DataLoader(Noisy(), 2, shuffle=True),
-    "unbatched": lambda: DataLoader(Noisy(), None, shuffle=True),
-    "own generator": lambda: DataLoader(Noisy(), 2, shuffle=True, generator=torch.Generator().manual_seed(5)),
-    "batch sampler": lambda: DataLoader(Noisy(), batch_sampler=BatchSampler(RandomSampler(range(7)), 3, True)),
-    "distributed": lambda: DataLoader(Noisy(), 3, sampler=DistributedSampler(range(7), 2, 1)),
-    "stream": lambda: DataLoader(Stream(), 2),
-    "list": lambda: [1, 2, 3],
-}
-WITH_WORKERS = {
-    "workers": lambda: DataLoader(Noisy(), 2, shuffle=True, num_workers=2),
-    "persistent workers": lambda: DataLoader(Noisy(), 2, shuffle=True, num_workers=2, persistent_workers=True),
-    "stream in workers": lambda: DataLoader(Stream(), 4, num_workers=2),
-}
+STEPS = 11
 
 
 def as_step(batch):
-    return torch.as_tensor(batch).tolist(), torch.rand(()).item()  # a step draws numbers too
+    return torch.as_tensor(batch).tolist(), torch.rand(()).item(), random.random()  # a step draws numbers too
 
 
 def take(feed, count):
@@ -60,33 +35,126 @@ def take(feed, count):
     return taken
 
 
-@pytest.mark.parametrize("kind", LOADERS)
-def test_batches_are_those_of_a_plain_loop(kind):
+def run(make, saved, count):
+    """A start that takes `count` steps: what they got, and what is saved after each."""
     randomness.seed(1)
-    loader, expected = LOADERS[kind](), []
-    for epoch in range(3):
-        if kind == "distributed":
-            loader.sampler.set_epoch(epoch)
-        expected += map(as_step, loader)
-    randomness.seed(1)
-    assert take(feed_of(LOADERS[kind]()), len(expected)) == expected
+    data, warnings = make(), []
+    holders = holders_in(data)
+    feed = feed_of(data, restored=holders, warn=lambda *said: warnings.append(said), must_resume=True)
+    if saved:
+        record, random_state, states = plain.loads(saved)
+        for holder, state in zip(holders, states, strict=True):
+            holder.load_state_dict(state)
+        feed.restore(record, 1, 1)
+        randomness.restore(random_state)
+    steps, saves = [], []
+    for _ in range(count):
+        steps += take(feed, 1)
+        saves.append(pickle.dumps((feed.record(), randomness.capture(), [each.state_dict() for each in holders]), 5))
+    feed.close()
+    assert not warnings
+    return steps, saves
 
 
 @pytest.mark.parametrize("kind", LOADERS | WITH_WORKERS)
-def test_resuming_anywhere_gives_the_same_batches(kind):
+def test_batches_are_those_of_a_plain_loop_however_often_it_is_resumed(kind):
     make = (LOADERS | WITH_WORKERS)[kind]
     randomness.seed(1)
-    feed, expected, saved = feed_of(make()), [], {}
-    for step in range(1, 11):
-        expected += take(feed, 1)
-        saved[step] = copy.deepcopy(feed.position), randomness.capture()
+    expected = [as_step(batch) for batch in itertools.islice(plain_loop(make()), STEPS)]
+
+    steps, saves = [], [None]
+    for count in (1, 3, 1, 4, 2) if kind in WITH_WORKERS else [1] * STEPS:
+        taken, saves = run(make, saves[-1], count)
+        steps += taken
+
+    assert steps == expected
+
+
+@pytest.mark.parametrize("kind", [*LOADERS, *(pytest.param(kind, marks=pytest.mark.slow) for kind in WITH_WORKERS)])
+def test_resuming_anywhere_gives_the_same_batches(kind):
+    make = (LOADERS | WITH_WORKERS)[kind]
+    expected, saves = run(make, None, STEPS)
+    for step in range(1, STEPS):
+        assert run(make, saves[step - 1], STEPS - step)[0] == expected[step:], step
+
+
+@pytest.mark.parametrize("kind", ["buffered stream", "choosing sampler", "accelerate"])
+def test_an_epoch_with_more_draws_than_can_be_noted_resumes_exactly(kind, monkeypatch):
+    monkeypatch.setattr(draws, "_MOST_NOTES", 1)
+    expected, saves = run(LOADERS[kind], None, STEPS)
+    assert max(len(plain.loads(saved)[0]["draws"]) for saved in saves) == 1
+    assert expected[:4] != expected[4:8]
+    for step in range(1, STEPS):
+        assert run(LOADERS[kind], saves[step - 1], STEPS - step)[0] == expected[step:], step
+
+
+def test_ranks_with_one_seed_and_one_place_in_the_sampler_draw_alike_in_their_workers():
+    def batches_of(rank):
+        randomness.seed(1)
+        data = DataLoader(loaders.Noisy(), 4, sampler=loaders.distributed(1, 0), num_workers=1)
+        with contextlib.closing(feed_of(data, None, rank)) as feed:
+            return take(feed, 2)
+
+    assert batches_of(0) == batches_of(1)
+
+
+def test_new_ranks_draw_alike_where_those_that_they_come_from_did_and_unlike_those():
+    def draw(rank, lenders_seed):
+        randomness.seed(lenders_seed)
+        randomness.resume(randomness.capture(), 5, rank, 2, None)
+        return torch.rand(()).item()
+
+    assert draw(2, 1) == draw(3, 1)
+    assert len({draw(0, 1), draw(2, 1), draw(3, 2), draw(4, 1)}) == 4
+
+
+def test_batches_come_in_order_and_the_scripts_loader_is_left_as_it_was():
+    inner = DataLoader(range(4), 2, num_workers=1, in_order=False)
+    feed = feed_of(loaders.Prefetcher(inner))
+    feed.peek()
+    assert inner.in_order
     feed.close()
-    for step in (1, 4, 6) if kind in WITH_WORKERS else range(1, 10):
-        position, random_state = saved[step]
-        feed = feed_of(make(), position)
-        randomness.restore(random_state)
-        assert take(feed, 10 - step) == expected[step:], step
-        feed.close()
+    assert (inner.in_order, inner.worker_init_fn) == (False, None)
+
+
+def test_a_loader_that_keeps_its_iterator_is_refused_only_where_it_would_be_resumed():
+    assert feed_of(loaders.Endless(range(4), 2)).peek().tolist() == [0, 1]
+    with pytest.raises(ValueError, match=r"Endless keeps one iterator.*persistent_workers=True"):
+        feed_of(loaders.Endless(range(4), 2), must_resume=True)
+
+
+def test_a_stream_that_never_has_the_same_order_is_told_of():
+    class Unseeded(IterableDataset):
+        def __iter__(self):
+            return iter([os.urandom(8).hex()] * 3)
+
+    first, reasons = feed_of(Unseeded()), []
+    first.peek(), first.advance()
+    feed_of(Unseeded(), first.position, warn=lambda reason, _: reasons.append(reason)).peek()
+    assert reasons == ["DataOrderChanged"]
+
+
+def test_a_position_of_an_earlier_release_resumes():
+    first = feed_of(LOADERS["own generator"]())
+    order = [[int(each) for each in step[0]] for step in take(first, 3)]
+    old = {"epoch": 0, "batches": 2, "samples": None, "random_state": first.position.random_state}
+    feed = feed_of(DataLoader(range(7), 2, shuffle=True, generator=torch.Generator()))
+    feed.restore({**old, "generator_states": [to_bytes(loaders.seeded().get_state())] * 2}, 1, 1)
+    assert feed.peek().tolist() == order[2]
+
+
+@pytest.mark.parametrize(
+    ("make", "micro_batches"),
+    [
+        (lambda: loaders.Prefetcher(DataLoader(range(7), 2, sampler=loaders.distributed(2, 1))), 4),
+        (lambda: loaders.prepared(DataLoader(range(7), 2), 4), 2),
+        (lambda: loaders.prepared(DataLoader(range(7), 4), 2, split_batches=True), 4),
+        (lambda: loaders.prepared(DataLoader(loaders.Stream(), 4), 2, split_batches=True), 4),
+    ],
+)
+def test_a_global_batch_is_divided_among_the_samplers_replicas(make, micro_batches):
+    feed = feed_of(make())
+    assert len(feed.deal_for(16, feed.replicas).sizes) == micro_batches
 
 
 @pytest.mark.parametrize("kind", ["shuffled", "batch sampler", "distributed"])

@@ -45,6 +45,7 @@ class Bookmark:
             "random": randomness.capture(self._accelerator),
             "epoch_random": self._position.random_state,
             "epoch_generators": self._position.generator_states,
+            "epoch_data": self._position.at_start,
             "metrics": {name: value.item() for name, value in metrics.items() if _is_scalar(value)},
         }
 
@@ -75,6 +76,7 @@ class Bookmark:
         saved = self._found.progress if self._found and self._is_mid_epoch else None
         if saved:
             self._position = Position(epoch, done, None, saved["epoch_random"], saved["epoch_generators"])
+            self._position.at_start = saved.get("epoch_data")
         else:
             self._position = Position(epoch, done)
         if feed:

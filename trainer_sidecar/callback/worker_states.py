@@ -1,0 +1,163 @@
+"""The random state of DataLoader workers: they send it along with their batches, and a resumed loader's start from it.
+
+So workers draw exactly what they draw in a loop without rtj, whatever the script seeds them with.
+"""
+
+from __future__ import annotations
+
+import collections
+import os
+import signal
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, cast
+
+from torch.utils.data import IterableDataset, _DatasetKind, get_worker_info
+from torch.utils.data._utils import worker as torch_worker
+
+from trainer_sidecar.callback import generators
+from trainer_sidecar.callback.attributes import Attributes
+from trainer_sidecar.callback.parts import parts_of
+from trainer_sidecar.callback.workers import ShieldingInit
+
+WorkerState = dict[str, Any]
+WorkerStates = dict[int, WorkerState]  # by the worker's id
+
+_listeners: weakref.WeakValueDictionary[bytes, Workers] = weakref.WeakValueDictionary()
+
+
+class Padding:
+    """In place of indices: the worker loads nothing. Workers take turns, and this passes one's turn on."""
+
+
+class _End:
+    """In place of a batch: the worker's stream has ended."""
+
+
+class Workers:
+    """Those of one loader, which this changes until `close`. Without `each_batch`, only persistent ones report."""
+
+    def __init__(self, loader: Any, stop_signal: signal.Signals, each_batch: bool) -> None:
+        self.loader = loader
+        self.latest: WorkerStates = {}
+        self._original = {name: vars(loader)[name] for name in ("worker_init_fn", "in_order") if name in vars(loader)}
+        self._init = ShieldingInit(stop_signal, loader.worker_init_fn)
+        self._reports = each_batch or loader.persistent_workers
+        self._token = b""
+        self._arrived: dict[int, collections.deque[WorkerState]] = {}
+        self.stop()
+
+    @property
+    def are_running(self) -> bool:
+        return self.loader._iterator is not None
+
+    def prepare(self, states: Mapping[int, WorkerState]) -> None:
+        """Call this before an epoch is opened. Any workers that start then will start from `states`."""
+        if self.are_running:
+            return
+        loader = self.loader
+        _listeners.pop(self._token, None)
+        self._token, self.latest = os.urandom(8), dict(states)
+        _listeners[self._token] = self
+        ahead = loader.prefetch_factor + 4  # the loop and a wrapper hold batches too
+        self._arrived = {worker: collections.deque(maxlen=ahead) for worker in range(loader.num_workers)}
+        init = _Init(self._init, self._token, dict(states), loader.persistent_workers) if self._reports else self._init
+        vars(loader).update(worker_init_fn=init, in_order=True)  # its __setattr__ refuses some names
+
+    def after_batch(self, number: int) -> WorkerStates:
+        """Call this for each batch, in order: the state in which it left its worker."""
+        worker = number % self.loader.num_workers
+        return {worker: self._arrived[worker].popleft()} if self._arrived[worker] else {}
+
+    def stop(self) -> None:
+        self.loader._iterator = None  # a loader ends its workers when its iterator is dropped
+
+    def close(self) -> None:
+        self.stop()
+        vars(self.loader).update(self._original)
+
+    def hear(self, worker: int, state: WorkerState) -> None:
+        self.latest[worker] = state
+        self._arrived[worker].append(state)
+
+
+@dataclass(frozen=True)
+class _Report:
+    """Hands the state over as the rank unpickles it, and arrives as the bare content, so no wrapper sees it."""
+
+    token: bytes
+    worker: int
+    state: WorkerState
+    content: Any
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return _arrive, (self.token, self.worker, self.state, self.content)
+
+
+def _arrive(token: bytes, worker: int, state: WorkerState, content: Any) -> Any:
+    if listener := _listeners.get(token):
+        listener.hear(worker, state)
+    return torch_worker._IterableDatasetStopIteration(worker) if content is _End else content
+
+
+@dataclass(frozen=True)
+class _Init:
+    """A `worker_init_fn`."""
+
+    first: Callable[[int], None]
+    token: bytes
+    states: WorkerStates
+    is_persistent: bool
+
+    def __call__(self, worker: int) -> None:
+        if state := self.states.get(worker):
+            object.__setattr__(get_worker_info(), "seed", state["seed"])
+        self.first(worker)
+        _Reporting(self.token, state, self.is_persistent).install()
+
+
+class _Reporting:
+    """In a worker. torch has no hook around a fetch, so this replaces two of its names, in this process alone."""
+
+    def __init__(self, token: bytes, state: WorkerState | None, is_persistent: bool) -> None:
+        self._token = token
+        self._state = state
+        self._info = cast(Any, get_worker_info())
+        self._attributes = Attributes(parts_of(self._info.dataset) if is_persistent else {})
+        self._own: generators.OwnGenerators | None = None
+        self._has_reported = False
+
+    def install(self) -> None:
+        create = _DatasetKind.create_fetcher
+
+        def create_fetcher(kind: int, dataset: Any, auto_collation: bool, collate: Any, *others: Any) -> Any:
+            if dataset is self._info.dataset and self._own is None:
+                self._start(collate)
+            fetcher: Any = create(kind, dataset, auto_collation, collate, *others)  # type: ignore[no-untyped-call]
+            if dataset is self._info.dataset and not isinstance(dataset, IterableDataset):
+                fetch = fetcher.fetch
+                fetcher.fetch = lambda indices: () if indices is Padding else self._report(fetch(indices))
+            return fetcher
+
+        setattr(_DatasetKind, "create_fetcher", staticmethod(create_fetcher))  # noqa: B010
+        if isinstance(self._info.dataset, IterableDataset):  # it is replayed, so only the epoch's end matters
+            vars(torch_worker)["_IterableDatasetStopIteration"] = lambda _: self._report(_End)
+
+    def _start(self, collate: Any) -> None:
+        self._own = generators.OwnGenerators((self._info.dataset, collate))
+        if self._state:
+            generators.restore_global(self._state["global"])
+            self._own.restore(self._state["own"])
+            self._attributes.apply(self._state["attributes"])
+
+    def _report(self, content: Any) -> _Report:
+        assert self._own is not None
+        if not self._has_reported:
+            self._has_reported = True
+            self._own.find()
+        attributes = self._attributes.numbers_set_by_epoch()  # the rank's later calls never reach a persistent worker
+        if isinstance(self._info.dataset, IterableDataset):
+            attributes |= self._attributes.changes()
+        state = {"global": generators.capture_global(), "own": self._own.capture(), "attributes": attributes}
+        return _Report(self._token, self._info.id, {**state, "seed": self._info.seed}, content)
