@@ -1,0 +1,106 @@
+"""How ranks go on when snapshots end: for lack of memory, by order, or because a `state_dict` fails."""
+
+import os
+import signal
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.integration.training import scripts
+from tests.integration.training.ranks import Attempt, succeed
+from tests.integration.training.scripts import train
+from tests.integration.training.test_resuming import outcome
+from tests.integration.training.test_snapshots import STEPS, copies_in, crash, in_pods
+from tests.waiting import wait_for
+from trainer_sidecar.protocol.rank import Paced, Resumed, Saved
+from trainer_sidecar.snapshots import freeing, keeper
+
+
+@pytest.fixture(scope="module")
+def undisturbed():
+    return outcome(succeed(train, size=2, path=None, steps=STEPS))
+
+
+def die_in(step, training):
+    if training.step + 1 == step:
+        dist.barrier()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_after_an_oom_ranks_resume_from_memory_free_it_and_save(tmp_path, undisturbed):
+    crash(tmp_path, after=4, copies=4, size=2)
+
+    arguments = {"root": tmp_path, "pods": "ac", "limit_bytes": 0, "during_step": partial(die_in, 9)}
+    with Attempt(in_pods, 2, arguments) as second:
+        second.wait()
+
+    assert second.supervisor.of(Resumed)[0].step == 4
+    assert second.supervisor.of(Paced) == [Paced(None)]
+    assert ([each.step for each in second.supervisor.of(Saved)], list(tmp_path.glob("[ac]/*/*"))) == ([6], [])
+    assert outcome(succeed(in_pods, size=2, root=tmp_path, pods="ac", limit_bytes=0)) == undisturbed
+
+
+def free_a_pod(root, training):
+    """As its supervisor does. From then on, steps are slow enough for a vote."""
+    keeper._LOOK_SECONDS = 0.0
+    if training.step == 3 and dist.get_rank() == 0:
+        freeing.mark(root / "a", freeing.FREED)
+        wait_for(lambda: not [freeing.free(path) for path in freeing.slots_in(root / "a")], "the slots")
+    if training.step == 7:
+        agreement = training._coordinator._agreement
+        wait_for(lambda: keeper.plans.NEVER in (agreement.pace, *agreement._paces.values()), "the vote")
+    if training.step == STEPS - 1:
+        wait_for(lambda: not copies_in(root), "the other pod to free its own")
+
+
+def test_when_one_pod_gives_its_memory_back_all_ranks_save_and_train_on(tmp_path, undisturbed):
+    attempt = succeed(in_pods, size=2, root=tmp_path, during_step=partial(free_a_pod, tmp_path))
+
+    assert attempt.supervisor.of(Paced)[-1] == Paced(None)
+    assert [each.step < STEPS for each in attempt.supervisor.of(Saved)] == [True, False]
+    assert attempt.supervisor.notes("SnapshotsOff") == []
+    assert outcome(attempt) == undisturbed
+
+
+def gather_and_fail(step, ranks, after):
+    """Each snapshot makes two collective calls, and that of `step` fails on `ranks` after so many."""
+    state_dict, take, taken = scripts.Diary.state_dict, keeper.Keeper.take, []
+
+    def noting_take(self, epoch, number, *arguments):
+        taken[:] = [number]
+        take(self, epoch, number, *arguments)
+        taken.clear()
+
+    def gathering(diary):
+        for calls in range(3):
+            if (taken, calls) == ([step], after) and dist.get_rank() in ranks:
+                raise ValueError("no memory for the gather")
+            if taken and calls < 2:
+                dist.all_reduce(torch.ones(1))
+        return state_dict(diary)
+
+    scripts.Diary.state_dict, keeper.Keeper.take = gathering, noting_take
+
+
+@pytest.mark.parametrize("step", [pytest.param(1, marks=pytest.mark.slow), 4])
+def test_a_state_dict_that_fails_between_its_collectives_costs_one_restart(tmp_path, undisturbed, step):
+    arguments = {"root": tmp_path, "before": partial(gather_and_fail, step, [1], 1)}
+    with Attempt(in_pods, 2, arguments) as first:
+        first.wait()
+    assert "failed between its collective calls" in first.errors[1]
+    assert [(tmp_path / pod / freeing.OFF).exists() for pod in "ab"] == [False, True]
+
+    second = succeed(in_pods, size=2, **arguments)
+
+    assert second.supervisor.of(Resumed)[0].step == step - 1
+    assert outcome(second) == undisturbed
+
+
+@pytest.mark.parametrize(("step", "ranks", "after"), [(1, [0, 1], 1), (4, [1], 2)], ids=["on all", "after both"])
+def test_one_that_leaves_them_matched_only_ends_the_snapshots(tmp_path, undisturbed, step, ranks, after):
+    attempt = succeed(in_pods, size=2, root=tmp_path, before=partial(gather_and_fail, step, ranks, after))
+
+    assert "no memory for the gather" in attempt.supervisor.notes("SnapshotsOff")[0]
+    assert outcome(attempt) == undisturbed
