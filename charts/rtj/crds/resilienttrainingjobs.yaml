@@ -126,6 +126,10 @@ spec:
                   warmStart:
                     description: 'Fork ranks from a process that has already imported torch. Default: true.'
                     type: boolean
+                  independentPods:
+                    description: 'The pods are meant to train apart, as in a sweep. Otherwise pods that each train alone fail
+                      the job. Default: false.'
+                    type: boolean
                   mpi:
                     properties:
                       processes:
@@ -599,13 +603,36 @@ spec:
                 description: The label selector of the job's pods.
               step:
                 type: integer
-                description: The number of finished steps, for scripts that use `Training`.
+                description: The number of finished steps. Without `Training`, those of the optimizer since the ranks last
+                  started.
+              stepsFromOptimizer:
+                type: boolean
+                description: Set if the script has no `Training`, so that rtj can't tell whether it resumes.
               totalSteps:
                 type: integer
                 description: The step at which the script's loop ends, for scripts that use `Training`.
               checkpointStep:
                 type: integer
                 description: The step of the newest checkpoint that the job saved or resumed from.
+              savedFolders:
+                items:
+                  properties:
+                    path:
+                      description: The folder.
+                      type: string
+                    step:
+                      description: The step of its newest checkpoint.
+                      type: integer
+                    attempt:
+                      description: The attempt in which it first had one.
+                      type: integer
+                  required:
+                  - path
+                  - step
+                  - attempt
+                  type: object
+                type: array
+                description: Where the job is known to have checkpoints. It fails rather than start over in one of these.
               savesOnStop:
                 type: boolean
                 description: Whether a request to stop would lose no step, for scripts that use `Training`.
@@ -648,6 +675,9 @@ spec:
               snapshotSteps:
                 type: integer
                 description: The steps between snapshots in memory, while they are being taken.
+              snapshotsOff:
+                type: boolean
+                description: Set once a pod has run out of memory, until the template changes.
               restartsCounted:
                 description: The restarts that count against backoffLimit.
                 type: integer
@@ -723,8 +753,8 @@ spec:
                         `Training`.
                     downtimeSeconds:
                       type: number
-                      description: From the last finished step to the next. Without `Training`, from the ranks' end to their
-                        start.
+                      description: From the last finished step to the next. Where no step can be seen, from the ranks' end
+                        to their start.
                     stepSecondsBefore:
                       type: number
                       description: The step time with a straggler.
@@ -1278,6 +1308,9 @@ spec:
                     description: The faults that have sent the job back to a checkpoint, from which the time between saves
                       is derived.
                     type: integer
+                  training:
+                    description: Which `Training` of the script the steps are of; 0 between two calls of torchrun.
+                    type: integer
                 type: object
                 description: What goodput is computed from.
               books:
@@ -1358,6 +1391,19 @@ spec:
                   fruitless:
                     description: The free restarts since the job last made progress.
                     type: integer
+                  stepless:
+                    description: The counted restarts since the last finished step.
+                    type: integer
+                  podToReplace:
+                    type: string
+                    description: The pod whose rank has failed again without a step.
+                  nonFiniteStep:
+                    type: integer
+                    description: The step at which the weights were found not finite, until the job has got well past it.
+                  nonFiniteTime:
+                    format: date-time
+                    type: string
+                    description: When that was.
                   retryTime:
                     format: date-time
                     type: string

@@ -174,8 +174,8 @@ spec:
                         `Training`.
                     downtimeSeconds:
                       type: number
-                      description: From the last finished step to the next. Without `Training`, from the ranks' end to their
-                        start.
+                      description: From the last finished step to the next. Where no step can be seen, from the ranks' end
+                        to their start.
                     stepSecondsBefore:
                       type: number
                       description: The step time with a straggler.

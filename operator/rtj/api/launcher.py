@@ -26,5 +26,8 @@ class Launcher(Model):
     warm_start: bool = True
     """Fork ranks from a process that has already imported torch."""
 
+    independent_pods: bool = False
+    """The pods are meant to train apart, as in a sweep. Otherwise pods that each train alone fail the job."""
+
     mpi: Mpi | None = None
     """Options for the kind MPI."""

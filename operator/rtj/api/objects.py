@@ -37,6 +37,7 @@ class Job:
     stands_for: Owner | None = None  # set on what a group of guests is seen as
     restart_request: RestartRequest | None = None
     releases: Mapping[str, float] = field(default_factory=dict)  # by node: strikes up to then no longer count
+    created_at: float = 0.0
 
     def has_released(self, strike: Strike) -> bool:
         return strike.time <= self.releases.get(strike.node, -math.inf)
@@ -82,6 +83,7 @@ class Job:
             labels=metadata.get("labels", {}),
             restart_request=RestartRequest.from_annotation(annotations.get(names.RESTART_REQUEST_ANNOTATION, ""), uid),
             releases=releases_from_annotation(annotations.get(names.RELEASED_NODES_ANNOTATION, "")),
+            created_at=parse_time(metadata.get("creationTimestamp") or 0.0),
         )
 
 
@@ -117,6 +119,7 @@ class Pod:
     holdup: Holdup | None = None
     queue_group: str | None = None  # if rtj has put it in a Kueue pod group
     is_retired: bool = False  # Kueue was told that its group gets no more pods
+    job_name: str = ""
 
     @property
     def deleting(self) -> bool:
@@ -165,6 +168,7 @@ class Pod:
             holdup=None if started else holdup_of(body["spec"], status),
             queue_group=labels.get(scheduling.KUEUE_GROUP_LABEL) if is_grouped else None,
             is_retired=annotations.get(scheduling.KUEUE_RETRIABLE_ANNOTATION) == "false",
+            job_name=sys.intern(labels.get(names.JOB_NAME_LABEL, "")),
         )
 
 

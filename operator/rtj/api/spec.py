@@ -13,7 +13,7 @@ from rtj.api.durations import MAX_SECONDS, DurationField, bounded_seconds, secon
 from rtj.api.launcher import Launcher
 from rtj.api.model import OPEN_OBJECT, Json, Model, rules
 from rtj.api.profiling import Profiling
-from rtj.api.resources import MAX_QUANTITY_CHARACTERS, ONE, QUANTITY_PATTERN, amounts_in
+from rtj.api.resources import MAX_QUANTITY_CHARACTERS, ONE, QUANTITY_PATTERN, amounts_in, requests_in
 from rtj.api.scheduling import VOLCANO, Gang, SchedulingPolicy
 from rtj.api.sizes import ElasticPolicy
 from rtj.api.stragglers import StragglerPolicy
@@ -278,6 +278,15 @@ class JobSpec(Model):
     def grace_seconds(self) -> int:
         seconds = self.template["spec"].get("terminationGracePeriodSeconds")
         return max(0, min(seconds, MAX_SECONDS)) if isinstance(seconds, int) else DEFAULT_GRACE_SECONDS
+
+    @property
+    def memory_request_bytes(self) -> int | None:
+        """The trainer's, or else the pod's own."""
+        requests = (requests_in(each.get("resources")) for each in (self.trainer, self.template["spec"]))
+        try:
+            return next((min(each["memory"] // ONE, _MOST_BYTES) for each in requests if each["memory"]), None)
+        except (TypeError, AttributeError):  # the API server will say what is wrong, when it refuses the pod
+            return None
 
     @property
     def ranks_per_pod(self) -> int:

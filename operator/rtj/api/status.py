@@ -120,7 +120,7 @@ class Incident(Model):
     """Finished steps that had to be done again. Set once training goes on, for scripts that use `Training`."""
 
     downtime_seconds: float | None = None
-    """From the last finished step to the next. Without `Training`, from the ranks' end to their start."""
+    """From the last finished step to the next. Where no step can be seen, from the ranks' end to their start."""
 
     step_seconds_before: float | None = None
     """The step time with a straggler."""
@@ -208,6 +208,9 @@ class Ledger(Model):
     faults: int = 0
     """The faults that have sent the job back to a checkpoint, from which the time between saves is derived."""
 
+    training: int = 1
+    """Which `Training` of the script the steps are of; 0 between two calls of torchrun."""
+
 
 class Budget(Model):
     step: int | None = None
@@ -233,6 +236,18 @@ class Budget(Model):
 
     fruitless: int = 0
     """The free restarts since the job last made progress."""
+
+    stepless: int = 0
+    """The counted restarts since the last finished step."""
+
+    pod_to_replace: str | None = None
+    """The pod whose rank has failed again without a step."""
+
+    non_finite_step: int | None = None
+    """The step at which the weights were found not finite, until the job has got well past it."""
+
+    non_finite_time: Timestamp | None = None
+    """When that was."""
 
     retry_time: Timestamp | None = None
     """Until when the next attempt is held back."""
@@ -260,6 +275,17 @@ class DoomedNode(Model):
     """Until when the job's new pods keep off it."""
 
 
+class SavedFolder(Model):
+    path: str
+    """The folder."""
+
+    step: int
+    """The step of its newest checkpoint."""
+
+    attempt: int
+    """The attempt in which it first had one."""
+
+
 class JobStatus(Model):
     phase: Phase | None = None
     """Where the job stands."""
@@ -280,13 +306,19 @@ class JobStatus(Model):
     """The label selector of the job's pods."""
 
     step: int | None = None
-    """The number of finished steps, for scripts that use `Training`."""
+    """The number of finished steps. Without `Training`, those of the optimizer since the ranks last started."""
+
+    steps_from_optimizer: bool | None = None
+    """Set if the script has no `Training`, so that rtj can't tell whether it resumes."""
 
     total_steps: int | None = None
     """The step at which the script's loop ends, for scripts that use `Training`."""
 
     checkpoint_step: int | None = None
     """The step of the newest checkpoint that the job saved or resumed from."""
+
+    saved_folders: list[SavedFolder] | None = None
+    """Where the job is known to have checkpoints. It fails rather than start over in one of these."""
 
     saves_on_stop: bool | None = None
     """Whether a request to stop would lose no step, for scripts that use `Training`."""
@@ -299,6 +331,9 @@ class JobStatus(Model):
 
     snapshot_steps: int | None = None
     """The steps between snapshots in memory, while they are being taken."""
+
+    snapshots_off: bool | None = None
+    """Set once a pod has run out of memory, until the template changes."""
 
     restarts_counted: int = 0
     """The restarts that count against backoffLimit."""
@@ -363,6 +398,17 @@ class JobStatus(Model):
     @property
     def is_over(self) -> bool:
         return self.phase in (Phase.SUCCEEDED, Phase.FAILED)
+
+    @property
+    def has_training(self) -> bool:
+        """Whether the script has entered `Training`, or has a callback."""
+        return self.step is not None and not self.steps_from_optimizer
+
+    @property
+    def has_unsaved_snapshot(self) -> bool:
+        if not (self.step and self.snapshot_steps):
+            return False
+        return self.step - self.step % self.snapshot_steps > (self.checkpoint_step or 0)
 
     @property
     def waiting(self) -> Condition | None:

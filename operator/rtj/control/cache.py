@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from rtj.api.objects import Job, Pod
 from rtj.api.survey import Survey
+from rtj.api.volumes import checkpoint_key
 from rtj.control.guests import Groups
 from rtj.control.nodes import Nodes
 from rtj.control.store import Store
@@ -17,6 +18,7 @@ class Cache:
         self._mark_job = mark_job
         self._pods_by_job: defaultdict[str, dict[str, Pod]] = defaultdict(dict)
         self._jobs_with_strikes: dict[str, Job] = {}
+        self._jobs_by_folder: defaultdict[tuple[str, str], dict[str, Job]] = defaultdict(dict)
         self._training_jobs = 0
         self.jobs = Store(Job.from_json, self._job_changed)
         self.pods = Store(Pod.from_json, self._pod_changed)
@@ -54,7 +56,25 @@ class Cache:
             if other.namespace == job.namespace and other.uid != job.uid
         ]
         pod_count = self.pods.count + self.groups.guests.count
-        return Cluster(findings, len(pool), strikes, listening_since, survey, pod_count, self._training_jobs)
+        return Cluster(
+            findings,
+            len(pool),
+            strikes,
+            listening_since,
+            survey,
+            pod_count,
+            self._training_jobs,
+            path_sharers=self._path_sharers(job),
+            predecessors=() if job.status.attempt else self._predecessors(job),
+        )
+
+    def _path_sharers(self, job: Job) -> list[Job]:
+        sharers = self._jobs_by_folder.get(folder, {}) if (folder := _folder_of(job)) else {}
+        return [other for other in sharers.values() if other.uid != job.uid]
+
+    def _predecessors(self, job: Job) -> list[Pod]:
+        orphans = (pod for uid in self._pods_by_job for pod in self.orphans_of(uid))
+        return [pod for pod in orphans if (pod.namespace, pod.job_name) == (job.namespace, job.name)]
 
     def _job_changed(self, before: Job | None, after: Job | None) -> None:
         self._training_jobs += bool(after and after.status.live) - bool(before and before.status.live)
@@ -62,6 +82,12 @@ class Cache:
             self._jobs_with_strikes.pop(before.uid, None)
         if after and after.status.strikes:
             self._jobs_with_strikes[after.uid] = after
+        if before and (folder := _folder_of(before)):
+            del self._jobs_by_folder[folder][before.uid]
+            if not self._jobs_by_folder[folder]:
+                del self._jobs_by_folder[folder]
+        if after and (folder := _folder_of(after)):
+            self._jobs_by_folder[folder][after.uid] = after
         if job := after or before:
             self._mark_job(job.uid)
 
@@ -83,3 +109,8 @@ class Cache:
                 self._mark_job(job_uid)
         for key in self.groups.keys_on(node):
             self._mark_job(key)
+
+
+def _folder_of(job: Job) -> tuple[str, str] | None:
+    key = None if job.status.is_over or job.deleting else checkpoint_key(job.spec)
+    return None if key is None else (job.namespace, key)

@@ -20,6 +20,7 @@ from rtj.control.surveyor import Surveyor
 from rtj.policy import load, queues
 from rtj.policy.decide import decide
 from rtj.policy.decision import Event
+from rtj.policy.orders import orders_for_orphans
 from rtj.policy.situation import Settings, Situation
 
 _CRD_ADVICE = "If rtj was upgraded, apply its CRD too: Helm does not."
@@ -59,7 +60,9 @@ class Reconciler:
         if job is None:
             self._maker.forget(job_uid)
             self._historian.forget(job_uid)
-            await self._retire(None, self._cache.orphans_of(job_uid))
+            orphans = self._cache.orphans_of(job_uid)
+            self._hub.send(orders_for_orphans(orphans, self._hub.links_of(orphans)))
+            await self._retire(None, orphans)
             return None
         is_starting = job.takes_new_defaults and not (job.spec.suspend or job.deleting)
         if is_starting and job.status.defaults != self._defaults and await self._lay_defaults_under(job):

@@ -58,8 +58,12 @@ def progress(case: Case) -> str:
     if status.step is None:
         has_run = status.phase is Phase.RUNNING and not status.finished
         return (
-            "No steps reported. rtj counts them once the script is in `Training`, or a framework's callback." * has_run
+            "No steps seen. rtj counts those of a torch optimizer, of `Training` or of a framework's callback."
+            * has_run
         )
+    if status.steps_from_optimizer:
+        doubt = " rtj can't tell whether the script resumed, or began again." * (status.attempt > 1)
+        return f"{count(status.step, 'step')} of the optimizer since the ranks last started.{doubt}"
     text = f"Step {status.step:,}"
     if status.total_steps:
         text += f" of {status.total_steps:,} ({min(100, 100 * status.step // status.total_steps)}%)"
@@ -73,7 +77,7 @@ def progress(case: Case) -> str:
 
 def _saved(case: Case) -> str:
     status, path = case.status, case.job.spec.checkpoint.path
-    if status.step is None:
+    if not status.has_training:
         return ""
     if status.checkpoint_step:
         text = f"Step {status.checkpoint_step:,}{f', in {path}' if path else ''}."

@@ -10,8 +10,10 @@ from rtj.explain.text import count, duration, last_drawn, one_line, safe, senten
 _MAX_ERROR_CHARACTERS = 200
 _ERROR = re.compile(r"^(?:\[rank\d+\]: )?((?:[\w.]+\.)?\w*(?:Error|Exception)(?::.*)?)$", re.MULTILINE)
 _SAVE = re.compile(
-    r" (All ranks saved at step \d+\.|The script resumes by its own logic\.|The ranks [^\n.]+ falls back to [^\n.]+\.)$"
+    r" (All ranks saved at step \d+\.|The script resumes by its own logic\.|"
+    r"rtj can't tell whether the script saved\.|The ranks [^\n.]+ falls back to [^\n.]+\.)$"
 )
+_UNKNOWN_LOSS = " rtj can't tell how many steps were lost."
 _STACK_OF = re.compile(r"Rank (\d+) is at:$")
 TITLES = {
     IncidentKind.CRASH: "Crash",
@@ -122,7 +124,7 @@ def _charge(incident: Incident) -> str:
     if not is_restart or incident.kind in (IncidentKind.RESCALE, IncidentKind.STRAGGLER):
         return ""
     if incident.kind in (IncidentKind.CRASH, IncidentKind.HANG) and incident.cause is not Cause.NODE:
-        return "That does not count against backoffLimit: a rule says so, or a node failed or left just afterwards."
+        return "That does not count against backoffLimit: it may not have been the job's fault, or a rule says so."
     return "That does not count against backoffLimit."
 
 
@@ -134,7 +136,9 @@ def _cost(incident: Incident) -> str:
         return "No pause, but every step waits for the slow rank."
     if incident.downtime_seconds is None:
         return "The time until the job is resumed." if incident.action is Action.STOP else "Not known yet."
-    steps = "" if lost is None else f", and {count(lost, 'step')} to do again" if lost else ", and no step lost"
+    if lost is None:
+        return sentence(f"{duration(incident.downtime_seconds)} without training") + _UNKNOWN_LOSS
+    steps = f", and {count(lost, 'step')} to do again" if lost else ", and no step lost"
     return sentence(f"{duration(incident.downtime_seconds)} without training{steps}")
 
 

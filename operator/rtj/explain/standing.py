@@ -24,6 +24,9 @@ _REMEDIES = {
     "UnsuitableImage": "Use an image that has what is missing.",
     "InvalidPreflightCommand": "Correct preflight.command, or add it to the image.",
     "RestoreFailed": "Make the script's state fit the checkpoint, or give the job a new checkpoint.path.",
+    "PathInUse": "Give the job a checkpoint.path of its own.",
+    "NonFiniteWeights": "Lower the learning rate, clip the gradients, or look at the data before that step.",
+    "PodsTrainAlone": "Change the command, or set launcher.independentPods.",
 }
 
 
@@ -116,7 +119,8 @@ def _doing(case: Case) -> str:
     if live:
         return f"The ranks of attempt {status.attempt} are starting."
     if (retry := status.budget.retry_time or 0) > now:
-        return f"{status.budget.fruitless} restarts brought no progress, so the next waits until {moment(retry, now)}."
+        restarts = max(status.budget.fruitless, status.budget.stepless)
+        return f"{restarts} restarts brought no progress, so the next waits until {moment(retry, now)}."
     if release := status.staffing.release:
         return f"It has given back its idle pods, and asks again by {moment(release.until, now)}."
     return "" if status.waiting or case.pods is None else _of_pods(case)

@@ -7,6 +7,7 @@ from rtj.api.extent import MAX_DEPTH, is_too_deep
 from rtj.api.objects import Job
 from rtj.api.scheduling import VOLCANO, Gang
 from rtj.api.spec import MAX_RANKS_PER_POD, JobSpec
+from rtj.api.volumes import locate
 from rtj.manifests.pod import SHM_VOLUME
 from rtj.manifests.profiling import errors_in_profiling, warnings_about_profiling
 from rtj.manifests.sidecar import CREDENTIALS_VOLUME, SHARED_VOLUME
@@ -117,4 +118,9 @@ def warnings_about(spec: JobSpec) -> list[str]:
         warnings.append("spec.template.spec.restartPolicy is ignored: rtj does the restarting")
     if spec.checkpoint.path and (problem := problem_with_folder(spec, spec.checkpoint.path, "checkpoints")):
         warnings.append(f"spec.checkpoint.path {spec.checkpoint.path} {problem}; use a volume that every pod shares")
+    elif spec.checkpoint.path and (location := locate(spec, spec.checkpoint.path)) and not location.is_shared:
+        warnings.append(
+            f"spec.checkpoint.path {spec.checkpoint.path} is on a hostPath volume: unless every node has the same "
+            "files there, the job fails when it has to move"
+        )
     return warnings

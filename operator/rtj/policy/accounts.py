@@ -48,7 +48,7 @@ def _use(situation: Situation, status: JobStatus) -> Use:
             return Use.KEPT
         # A script that shows no steps, as one without torch, is taken at its word after a while.
         starts = [run.started_at for run in runs if run.started_at and not run.pulse]
-        if starts and status.step is None and situation.now > max(starts) + _SILENT_SECONDS:
+        if starts and not status.has_training and situation.now > max(starts) + _SILENT_SECONDS:
             return Use.KEPT
         if status.books and status.books.use is Use.KEPT and status.phase is Phase.RUNNING and not status.stages_done:
             return Use.KEPT  # also while a new operator has yet to hear from the pods

@@ -1,9 +1,23 @@
 """The life of an attempt: when it starts, and what ends it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rtj.api.status import Action, AttemptState, CurrentAttempt, IncidentKind, JobStatus, Phase
-from rtj.policy import budget, endings, goodput, hangs, incidents, restarts, seats, sizing, stopping
+from rtj.policy import (
+    budget,
+    checkpoints,
+    endings,
+    goodput,
+    hangs,
+    incidents,
+    lone_pods,
+    non_finite,
+    restarts,
+    seats,
+    sizing,
+    stopping,
+)
 from rtj.policy.decision import Decision
 from rtj.policy.failures import fault_of_pod, find_fault, lack_of_image
 from rtj.policy.fault import Fault
@@ -25,6 +39,7 @@ def learn_command(situation: Situation, status: JobStatus) -> None:
     template_hash = situation.job.spec.template_hash
     if status.template_hash != template_hash and not status.live:
         status.template_hash, status.hands_off, status.stages_done = template_hash, False, 0
+        status.snapshots_off = None
         moves.forget(status)
         if status.current:
             status.current.state = AttemptState.ENDED
@@ -43,7 +58,7 @@ def start_if_ready(situation: Situation, decision: Decision, roster: Members) ->
         _fail_on_differing_commands(situation, decision)
         return False
     lineup = sizing.lineup_to_start(situation, decision, roster)
-    if not lineup or budget.is_waiting(situation, decision):
+    if not lineup or budget.is_waiting(situation, decision) or checkpoints.waits_for_predecessor(situation, decision):
         return False
     if decision.delete:  # pods on their way out must be seen to be so first: membership depends on it
         return True
@@ -68,7 +83,8 @@ def start_if_ready(situation: Situation, decision: Decision, roster: Members) ->
         master_port=report.store_port,
         warning_signs=len(warning_signs(situation, [*lineup])),
     )
-    status.budget.retry_time, status.staffing.enough_since, status.staffing.releases = None, None, 0
+    status.budget.retry_time = status.budget.pod_to_replace = None
+    status.staffing.enough_since, status.staffing.releases = None, 0
     doubts = _doubts([situation.report(pod) for pod in lineup])
     decision.tell("AttemptStarted", f"Attempt {status.attempt} starts on {size} pod(s).{doubts}")
     return True
@@ -90,7 +106,14 @@ def watch(situation: Situation, decision: Decision) -> None:
     if fatal := next((run.fatal for run in runs if run and run.fatal), None):
         endings.fail(situation, decision, fatal.reason, fatal.message)
         return
-    if all(run and _has_finished(run) for run in runs):
+    has_finished = all(run and _has_finished(run) for run in runs)
+    if defeat := lone_pods.find(situation, status, has_finished):
+        endings.fail(situation, decision, defeat.reason, defeat.message)
+        return
+    if fault := non_finite.judge(situation, status):
+        _end_by_fault(situation, decision, live, fault)
+        return
+    if has_finished:
         _finish(situation, decision, live)
         return
     if any(report.done for pod in members if (report := situation.report(pod))):
@@ -122,7 +145,8 @@ def watch(situation: Situation, decision: Decision) -> None:
         if live.stop.incident:
             incident = status.incidents[-1]
             incident.message = f"{incident.message} {outcome}".rstrip()
-            external = incident.action is Action.REPLACE  # a signal to one rank may be the script's own
+            # A signal to one rank may be the script's own.
+            external = incident.action is Action.REPLACE and incident.kind is not IncidentKind.CRASH
             _restart_or_fail(
                 situation, decision, Fault(incident.kind, incident.message, incident.action, external=external)
             )
@@ -177,6 +201,7 @@ def _finish(situation: Situation, decision: Decision, live: CurrentAttempt) -> N
     status = decision.status
     live.state = AttemptState.FINISHED
     status.stages_done += 1
+    status.ledger.training = 0
     moves.forget(status)
     incidents.abandon_recovery(status, situation.now)
     if status.hands_off:
@@ -187,6 +212,8 @@ def _finish(situation: Situation, decision: Decision, live: CurrentAttempt) -> N
 
 
 def _end_by_fault(situation: Situation, decision: Decision, attempt: CurrentAttempt | None, fault: Fault) -> None:
+    if fault.lacked_memory:
+        fault = _without_snapshots(decision, fault)
     if attempt:
         decision.status.ledger.faults += attempt.state is AttemptState.LIVE
         attempt.state = AttemptState.ENDED
@@ -194,6 +221,16 @@ def _end_by_fault(situation: Situation, decision: Decision, attempt: CurrentAtte
     if fault.kind is IncidentKind.PREEMPTION and (outcome := stopping.tell_outcome(situation, decision)):
         decision.status.incidents[-1].message += f" {outcome}"
     _restart_or_fail(situation, decision, fault)
+
+
+def _without_snapshots(decision: Decision, fault: Fault) -> Fault:
+    """They may have taken the memory that was lacking, and then the restart is not the job's to pay for."""
+    status = decision.status
+    had_snapshots = bool(status.snapshot_steps) and not status.snapshots_off
+    if had_snapshots:
+        decision.warn("SnapshotsOff", "A pod ran out of memory, so the job goes on without snapshots.")
+    status.snapshots_off = True
+    return replace(fault, excused=had_snapshots)
 
 
 def _restart_or_fail(situation: Situation, decision: Decision, fault: Fault) -> None:

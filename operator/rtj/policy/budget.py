@@ -1,20 +1,16 @@
 """What a fault costs the job: a retry, a wait, its life, or nothing. `spec.runPolicy` has the rules."""
 
 import re
-from dataclasses import dataclass
 
 from rtj.api import names
 from rtj.api.spec import Rule
-from rtj.api.status import Cause, IncidentKind, JobStatus
+from rtj.api.status import Cause, Incident, IncidentKind, JobStatus
+from rtj.policy import backoff
 from rtj.policy.decision import Decision
-from rtj.policy.fault import Fault
+from rtj.policy.fault import Defeat, Fault
 from rtj.policy.situation import Situation
 
 _PLANNED = (IncidentKind.RESCALE, IncidentKind.STRAGGLER)
-_PROMPT_RESTARTS = 2
-_FIRST_DELAY_SECONDS = 5.0
-_LONGEST_DELAY_SECONDS = 300.0
-_LONGEST_EXTERNAL_DELAY_SECONDS = 60.0
 _MAX_FRUITLESS = 10  # after which the job pays for the free restarts that it may be causing
 _FRUITFUL_SECONDS = 60.0
 _SAME_REACH = 1.2  # a leak or a bad batch strikes at about the same place each time
@@ -23,18 +19,14 @@ _EXCEPTION_LINE = re.compile(r"^(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception)\b.*
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
 
 
-@dataclass(frozen=True)
-class Defeat:
-    reason: str
-    message: str
-
-
 def settle(situation: Situation, decision: Decision, fault: Fault) -> Defeat | None:
     """Charge the newest incident, once. Return why the job can't go on, if it can't."""
     status, policy = decision.status, situation.job.spec.run_policy
     budget = status.budget
     earn_back(situation, decision, at_fault=True)
     _remember(situation, status, fault)
+    if fault.defeat or fault.excused:
+        return fault.defeat
 
     rule = next((rule for rule in policy.rules if _matches(rule, fault)), None)
     if rule and rule.action == "Fail":
@@ -47,18 +39,30 @@ def settle(situation: Situation, decision: Decision, fault: Fault) -> Defeat | N
     counted = rule.action == "Restart" if rule else is_the_jobs
     if not counted and fault.kind not in _PLANNED:
         budget.fruitless += 1
-        _back_off(situation, decision, fault)
-        counted = budget.fruitless > _MAX_FRUITLESS and not fault.external
+        backoff.after_free_restart(situation, decision, fault)
+        counted = is_going_in_circles(status) and not fault.external
     if not counted:
         return None
-    if status.restarts_counted >= policy.backoff_limit:
-        what = {IncidentKind.CRASH: "crashed", IncidentKind.HANG: "hung"}.get(fault.kind, "made no progress")
-        message = f"The job {what} with its {policy.backoff_limit} restart(s) used up. {fault.message}"
-        return Defeat("BackoffLimitExceeded", message)
-    status.restarts_counted += 1
-    status.incidents[-1].counted = True
-    budget.charge_time, budget.charge_reach = situation.now, budget.reach
+    if defeat := charge(situation, status, status.incidents[-1]):
+        return defeat
+    budget.stepless += 1
+    backoff.after_counted_restart(situation, decision, fault)
     return None
+
+
+def charge(situation: Situation, status: JobStatus, incident: Incident) -> Defeat | None:
+    limit = situation.job.spec.run_policy.backoff_limit
+    if status.restarts_counted >= limit:
+        what = {IncidentKind.CRASH: "crashed", IncidentKind.HANG: "hung"}.get(incident.kind, "made no progress")
+        return Defeat("BackoffLimitExceeded", f"The job {what} with its {limit} restart(s) used up. {incident.message}")
+    status.restarts_counted += 1
+    incident.counted = True
+    status.budget.charge_time, status.budget.charge_reach = situation.now, status.budget.reach
+    return None
+
+
+def is_going_in_circles(status: JobStatus) -> bool:
+    return status.budget.fruitless > _MAX_FRUITLESS
 
 
 def earn_back(situation: Situation, decision: Decision, at_fault: bool = False) -> None:
@@ -76,7 +80,7 @@ def earn_back(situation: Situation, decision: Decision, at_fault: bool = False) 
     else:
         reach = _reach(situation, status)
         # An attempt that ends sooner may have resumed by the script's own logic. One that uses `Training` has not.
-        may_be_shorter = at_fault and status.step is None
+        may_be_shorter = at_fault and not status.has_training
         is_past = not _is_near(reach, budget.charge_reach) and (reach > budget.charge_reach or may_be_shorter)
         earned = is_past and _training_seconds(situation, status) >= seconds
     if earned:
@@ -114,31 +118,21 @@ def _remember(situation: Situation, status: JobStatus, fault: Fault) -> None:
         progressed = is_elsewhere or (is_long and fault.external)
     if progressed:
         budget.fruitless = 0
+    if is_long or any(run.last_mark and run.last_mark.step for run in situation.runs(status.attempt)):
+        budget.stepless = 0
     is_repeat = (error, step) == (budget.error, budget.step) and (step > 0 or not is_elsewhere)
     budget.repeats = budget.repeats + 1 if is_repeat else 1
     budget.step, budget.reach, budget.error, budget.checkpoint_step = step, reach, error, kept or None
 
 
 def _reach(situation: Situation, status: JobStatus) -> int:
-    if status.step is not None:
-        return status.step
+    if status.has_training:
+        return status.step or 0
     return step_of(situation, status) or round(_training_seconds(situation, status))
 
 
 def _is_near(reach: int, other: int) -> bool:
     return max(reach, other) <= _SAME_REACH * min(reach, other)
-
-
-def _back_off(situation: Situation, decision: Decision, fault: Fault) -> None:
-    budget = decision.status.budget
-    doublings = budget.fruitless - _PROMPT_RESTARTS - 1
-    if doublings >= 0:
-        longest = _LONGEST_EXTERNAL_DELAY_SECONDS if fault.external else _LONGEST_DELAY_SECONDS
-        delay = min(longest, _FIRST_DELAY_SECONDS * 2 ** min(doublings, 10))
-        budget.retry_time = situation.now + delay
-        decision.warn(
-            "BackingOff", f"{budget.fruitless} restarts have brought no progress. The next waits {delay:g} s."
-        )
 
 
 def _matches(rule: Rule, fault: Fault) -> bool:
@@ -159,7 +153,7 @@ def _digest(fault: Fault) -> str:
 
 
 def _saves_are_seen(situation: Situation, status: JobStatus) -> bool:
-    return status.checkpoint_step is not None or bool(situation.job.spec.checkpoint.path and status.step is not None)
+    return status.checkpoint_step is not None or bool(situation.job.spec.checkpoint.path and status.has_training)
 
 
 def _training_seconds(situation: Situation, status: JobStatus) -> float:

@@ -1,5 +1,6 @@
 """The policy's one entry point."""
 
+import math
 from typing import Any
 
 from rtj.api import names
@@ -8,7 +9,9 @@ from rtj.policy import (
     accounts,
     attempts,
     budget,
+    checkpoints,
     endings,
+    evictions,
     findings,
     goodput,
     hangs,
@@ -25,16 +28,19 @@ from rtj.policy import (
     suspension,
 )
 from rtj.policy.decision import Decision
-from rtj.policy.orders import orders_for
+from rtj.policy.orders import orders_for, orders_for_orphans
 from rtj.policy.phases import enter
 from rtj.policy.situation import Situation
 from rtj.policy.stragglers import moves
 from rtj.policy.waiting import condition, release
 
 _TIME_ALONE_SECONDS = 60.0  # between writes of a job in which nothing else changes
+_WAITING_SECONDS, _WAITING_SHARE = 15.0, 0.1  # the same for one that does not train
 _PROGRESS_FIELDS: dict[str, Any] = {
     **dict.fromkeys(("step", "checkpoint_step", "goodput", "ledger", "pauses", "update_time"), True),
     **dict.fromkeys(("seconds", "books", "snapshot_steps", "total_steps", "saves_on_stop"), True),
+    "steps_from_optimizer": True,
+    "saved_folders": {"__all__": {"step"}},
     "stragglers": {"scores", "sections"},
 }
 
@@ -42,6 +48,7 @@ _PROGRESS_FIELDS: dict[str, Any] = {
 def decide(situation: Situation) -> Decision:
     decision = Decision(situation.job.status.model_copy(deep=True))
     if situation.job.deleting:  # the garbage collector deletes its pods, whose ranks then save by themselves
+        decision.orders = orders_for_orphans(situation.pods, situation.links)
         return decision
     if not decision.status.is_over:
         _advance(seats.follow(situation, decision), decision)
@@ -64,6 +71,10 @@ def _advance(situation: Situation, decision: Decision) -> None:
     if not spec.suspend and status.phase in (None, Phase.SUSPENDED):
         suspension.resume(situation, decision)
 
+    if defeat := checkpoints.find_other_owner(situation, status) or checkpoints.find_loss(situation, status):
+        endings.fail(situation, decision, defeat.reason, defeat.message)
+        return
+    checkpoints.remember(situation, status)
     goodput.account(situation, status)
     restarts.note_outlook(situation, status)
     hangs.learn_pauses(situation, status)
@@ -81,9 +92,11 @@ def _advance(situation: Situation, decision: Decision) -> None:
     if not status.live and not status.is_over:
         attempts.learn_command(situation, status)
         attempts.watch_commands(situation, decision)
+    if not status.is_over:
+        evictions.charge_late(situation, decision)
     if status.is_over:
         return
-    if spec.suspend and not status.live:
+    if spec.suspend and not status.live and not suspension.must_save_first(situation, status):
         suspension.suspend(situation, decision)
         moves.forget(status)
         return
@@ -112,8 +125,10 @@ def _pace_writes(situation: Situation, decision: Decision) -> None:
         use_changed = before.books and status.books and before.books.use is not status.books.use
         is_only_time = status.model_copy(update={"seconds": before.seconds, "books": before.books}) == before
         due = (before.update_time or 0) + (max(interval, _TIME_ALONE_SECONDS) if is_only_time else interval)
-        is_idle = is_only_time and not status.live  # a queue of any length costs no writes
-        if not (clock_started or use_changed or (not is_idle and decision.has_passed(due, now))):
+        if is_only_time and not status.live:  # ever more seldom, so that a long queue costs few writes
+            waited = before.books.open_seconds if before.books else math.inf
+            due = (before.update_time or 0) + max(interval, _WAITING_SECONDS, _WAITING_SHARE * waited)
+        if not (clock_started or use_changed or decision.has_passed(due, now)):
             if status.ledger.since is not None:
                 decision.wake(now + interval)
             decision.status = before

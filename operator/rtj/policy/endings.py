@@ -8,6 +8,7 @@ from rtj.policy.situation import Situation
 
 _EXIT_SECONDS = 15.0  # for an ended job's pods to exit by themselves, and so keep their logs
 _UNLINKED_EXIT_SECONDS = 60.0  # the sidecar ends last, and a busy kubelet is slow to tell that its pod has
+_LAST_SAVE_SECONDS = 3600.0
 
 
 def succeed(situation: Situation, decision: Decision) -> None:
@@ -20,6 +21,9 @@ def fail(situation: Situation, decision: Decision, reason: str, message: str, sa
     if live := decision.status.live:
         if save_first:
             stopping.begin(situation, decision, live, None)
+            assert live.stop
+            longest = max(_LAST_SAVE_SECONDS, situation.job.spec.grace_seconds)  # nothing looks for hangs any more
+            live.stop.deadline = min(live.stop.deadline, situation.now + longest)
         else:
             live.state = AttemptState.ENDED
     _end(situation, decision, Phase.FAILED, reason, message)
@@ -42,6 +46,9 @@ def clean_up(situation: Situation, decision: Decision) -> None:
     ended_at = decision.status.completion_time or now
     if (live := decision.status.live) and live.stop and decision.has_passed(live.stop.deadline, now):
         live.state = AttemptState.ENDED
+    status = decision.status
+    if status.live and status.saves_on_stop and any(run.alive for run in situation.runs(status.attempt)):
+        return  # the last save is under way
     # While no operator led, a pod may have missed its order to exit. It has yet to link to a new one.
     since = max(ended_at, situation.cluster.listening_since)
     for pod in situation.pods:

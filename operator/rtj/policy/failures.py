@@ -47,7 +47,8 @@ def fault_of_pod(situation: Situation, status: JobStatus, pod: Pod) -> Fault:
     fault = Fault(IncidentKind.CRASH, "", Action.REPLACE, rank, pod.node)
     if report and situation.failed_preflight(pod):
         message = with_tail(f"Pod {pod.name} failed its preflight checks on {pod.node}.", report.health.message)
-        return replace(fault, kind=IncidentKind.NODE_UNHEALTHY, message=message, cause=Cause.NODE, blame=Blame.PROVEN)
+        blame = Blame.SUSPECTED if report.health.may_pass else Blame.PROVEN
+        return replace(fault, kind=IncidentKind.NODE_UNHEALTHY, message=message, cause=Cause.NODE, blame=blame)
     if ending is None and not situation.is_heard(pod):
         return replace(losses.fault_of_loss(situation, status, [pod], "its trainer has ended"), certain=False)
     if ending is None:  # the sidecar is quicker to tell than the kubelet
@@ -64,7 +65,13 @@ def fault_of_pod(situation: Situation, status: JobStatus, pod: Pod) -> Fault:
     pattern = _classify(situation, ending.exit_code, ending.message, ending.reason == _OOM_REASON)
     # Its peers are not in the habit of taking a whole container with them.
     pattern = pattern.model_copy(update={"role": Role.CULPRIT})
-    return _explained(replace(fault, exit_code=ending.exit_code, log_tail=ending.message), headline, pattern)
+    fault = replace(fault, exit_code=ending.exit_code, log_tail=ending.message)
+    return _explained(situation, fault, headline, pattern)
+
+
+def fault_of_failure(situation: Situation, pod: Pod, failure: Failure) -> Fault:
+    pattern = _classify(situation, failure.exit_code, failure.log_tail, failure.out_of_memory)
+    return _fault_of_rank(situation, pod, failure, pattern)
 
 
 def lack_of_image(pod: Pod) -> str | None:
@@ -113,27 +120,28 @@ def _fault_of_ranks(
         if silent:
             fault = losses.fault_of_loss(situation, status, silent, "its peers lost their connections")
             return replace(fault, certain=False)
-    fault = _fault_of_rank(pod, failure, pattern)
+    fault = _fault_of_rank(situation, pod, failure, pattern)
     # What a lost node makes its peers raise may be an error that no pattern knows.
     losses_of_link = (link.lost_at for each in silent if (link := situation.links.get(each.uid)))
     just_silent = any(lost_at and situation.now < lost_at + _FRESH_SILENCE_SECONDS for lost_at in losses_of_link)
     return replace(fault, certain=fault.certain and not just_silent)
 
 
-def _fault_of_rank(pod: Pod, failure: Failure, pattern: ErrorPattern) -> Fault:
+def _fault_of_rank(situation: Situation, pod: Pod, failure: Failure, pattern: ErrorPattern) -> Fault:
     headline = f"Rank {failure.rank} on {pod.node} {_how_it_ended(failure.exit_code)}"
     headline += " after losing touch with a peer." if pattern.role is Role.VICTIM else "."
     fault = Fault(
         IncidentKind.CRASH, "", Action.RESTART, failure.rank, pod.node, failure.exit_code, log_tail=failure.log_tail
     )
-    return _explained(fault, headline, pattern)
+    return _explained(situation, replace(fault, pod=pod.name), headline, pattern)
 
 
 def _classify(situation: Situation, exit_code: int | None, log_tail: str, out_of_memory: bool) -> ErrorPattern:
     return situation.settings.error_patterns.classify(exit_code, _OOM_REASON if out_of_memory else log_tail)
 
 
-def _explained(fault: Fault, headline: str, pattern: ErrorPattern) -> Fault:
+def _explained(situation: Situation, fault: Fault, headline: str, pattern: ErrorPattern) -> Fault:
+    gpu_memory = situation.settings.error_patterns.rows["gpu-memory"]
     fault = replace(
         fault,
         message=with_tail(f"{headline} {pattern.advice}".rstrip(), fault.log_tail),
@@ -141,6 +149,7 @@ def _explained(fault: Fault, headline: str, pattern: ErrorPattern) -> Fault:
         blame=Blame.SUSPECTED if pattern.role is Role.UNCLEAR else Blame.NONE,
         victim=pattern.role is Role.VICTIM,
         certain=pattern.role is Role.CULPRIT,
+        lacked_memory=pattern.cause is Cause.MEMORY and pattern.patterns != gpu_memory.patterns,
     )
     if pattern.cause is Cause.NODE and not fault.victim:
         return replace(fault, kind=IncidentKind.NODE_UNHEALTHY, action=Action.REPLACE, blame=Blame.PROVEN)

@@ -17,6 +17,14 @@ class Blame(Enum):
 
 
 @dataclass(frozen=True)
+class Defeat:
+    """Why the job fails."""
+
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True)
 class Fault:
     kind: IncidentKind
     message: str
@@ -30,6 +38,10 @@ class Fault:
     external: bool = False  # the job can't have brought it on itself
     victim: bool = False
     certain: bool = True  # otherwise a better explanation may be on its way
+    excused: bool = False  # it costs no retry, and no rule applies
+    lacked_memory: bool = False  # the pod's, which snapshots use too
+    pod: str | None = None  # the name of the culprit's
+    defeat: Defeat | None = None  # no restart can mend it
 
     @property
     def headline(self) -> str:

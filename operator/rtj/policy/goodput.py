@@ -4,7 +4,7 @@ import math
 
 from rtj.api.status import JobStatus, Ledger, Phase
 from rtj.policy.situation import Situation
-from trainer_sidecar.protocol.pod import Progress
+from trainer_sidecar.protocol.pod import Mark, Progress
 
 _FULL_SAMPLE_STEPS = 200
 _HOUR = 3600.0
@@ -19,7 +19,9 @@ def account(situation: Situation, status: JobStatus) -> None:
     _follow_share(situation, status)
     if progresses := situation.progresses(status.attempt):
         furthest = max(progresses, key=_step)
-        status.step = _step(furthest)
+        if furthest.training != ledger.training and not status.finished:
+            _begin_training(status, furthest)
+        status.step, status.steps_from_optimizer = _step(furthest), None
         status.total_steps = max(each.last_step or 0 for each in progresses) or status.total_steps
         status.checkpoint_step = max(map(_stored_step, progresses)) or None
         if furthest.step_seconds is not None:  # by then the ranks have told their pace
@@ -27,9 +29,18 @@ def account(situation: Situation, status: JobStatus) -> None:
         if ledger.base_step is None:
             ledger.base_step = furthest.resumed_step
         _learn_step_time(ledger, furthest)
+    elif not status.has_training and (marks := marks_of(situation, status)):
+        status.step, status.steps_from_optimizer = max(mark.step for mark in marks), True
     if ledger.since is not None and ledger.step_seconds is not None:
         wall_seconds = ledger.earlier_seconds + situation.now - ledger.since
         status.goodput = round(min(1.0, _kept_seconds(status) / wall_seconds), 3) if wall_seconds > 0 else None
+
+
+def marks_of(situation: Situation, status: JobStatus) -> list[Mark]:
+    """Return each pod's last step in the newest attempt."""
+    if status.has_training:
+        return [each.latest for each in situation.progresses(status.attempt) if each.latest]
+    return [mark for run in situation.runs(status.attempt) if (mark := run.last_mark)]
 
 
 def stop_clock(status: JobStatus, now: float) -> None:
@@ -55,6 +66,17 @@ def forget_step_time(status: JobStatus) -> None:
     status.ledger.step_seconds, status.ledger.step_samples = None, 0
 
 
+def _begin_training(status: JobStatus, progress: Progress) -> None:
+    """The script's next `Training` counts steps of its own, and those of the last stay done."""
+    forget_step_time(status)
+    status.ledger.training, status.ledger.base_step = progress.training, progress.resumed_step
+    status.total_steps, status.budget.charge_reach, status.budget.checkpoint_step = None, 0, None
+    if status.books:
+        status.books.step = progress.resumed_step
+    if status.recovery:
+        status.recovery.step = None
+
+
 def _follow_share(situation: Situation, status: JobStatus) -> None:
     """A job at half its size does half the work in a second, whether its steps are longer or its batch smaller."""
     spec = situation.job.spec
@@ -67,7 +89,8 @@ def _follow_share(situation: Situation, status: JobStatus) -> None:
 
 def _bank_steps(status: JobStatus) -> None:
     ledger = status.ledger
-    ledger.base_seconds, ledger.base_step = round(_kept_seconds(status), 3), status.step
+    ledger.base_seconds = round(_kept_seconds(status), 3)
+    ledger.base_step = status.step if status.has_training else None
 
 
 def _step(progress: Progress) -> int:

@@ -1,11 +1,14 @@
 """Recording an incident, and later what it cost."""
 
 from rtj.api.status import MAX_INCIDENTS, Incident, IncidentKind, JobStatus, Recovery
-from rtj.policy import quarantine, refunds
+from rtj.policy import goodput, quarantine, refunds
 from rtj.policy.decision import Decision
 from rtj.policy.fault import Fault
 from rtj.policy.situation import Situation
 from trainer_sidecar.protocol.pod import Mark
+
+_LOOK_SECONDS = 1.0
+_UNKNOWN_RESUME = " rtj can't tell whether the script resumed, or began again."
 
 
 def record(situation: Situation, decision: Decision, fault: Fault) -> None:
@@ -33,11 +36,11 @@ def record(situation: Situation, decision: Decision, fault: Fault) -> None:
 
 def begin_recovery(situation: Situation, status: JobStatus) -> None:
     """Note where training paused. Reports of steps lag a little, so this is refined when it goes on."""
-    marks = [progress.latest for progress in situation.progresses(status.attempt) if progress.latest]
-    recovery = status.recovery or Recovery(attempt=status.attempt, since=situation.now, step=status.step)
-    if marks:
-        last = max(marks, key=lambda mark: mark.step)
-        recovery.since, recovery.step = last.time, last.step
+    step = status.step if status.has_training else None
+    recovery = status.recovery or Recovery(attempt=status.attempt, since=situation.now, step=step)
+    if marks := goodput.marks_of(situation, status):
+        last = max(marks, key=lambda mark: (mark.step, mark.time))
+        recovery.since, recovery.step = last.time, last.step if status.has_training else None
     recovery.attempt = status.attempt
     status.recovery = recovery
 
@@ -48,20 +51,29 @@ def notice_recovery(situation: Situation, decision: Decision) -> None:
         return
     stepping = [(progress, progress.first) for progress in situation.progresses(status.attempt) if progress.first]
     starts = [run.started_at for run in situation.runs(status.attempt) if run.started_at is not None]
+    firsts = [pulse.first_step_at for pulse in situation.pulses(status.attempt) if pulse.first_step_at]
+    earlier = [link.report.earlier for link in situation.links.values() if link.report.earlier]
+    doubt = ""
     if stepping:
         progress, first = min(stepping, key=lambda item: item[1].time)
-        _refine(recovery, [link.report.earlier for link in situation.links.values() if link.report.earlier])
+        _refine(recovery, earlier if recovery.step is not None else [])
         lost = max(0, (recovery.step or 0) - progress.resumed_step)
         _write_cost(status, first.time, lost)
         if progress.stored_step is not None:  # a snapshot took the fault, so it is no reason to save more often
             status.ledger.faults = max(0, status.ledger.faults - 1)
         outcome = f"Training goes on from step {progress.resumed_step}, with {lost} step(s) to redo,"
+    elif status.steps_from_optimizer and firsts:
+        recovery.since = max([recovery.since, *(mark.time for mark in earlier)])
+        _write_cost(status, min(firsts), None)
+        outcome, doubt = "The optimizer steps again", _UNKNOWN_RESUME
     elif status.step is None and len(starts) == status.live.size:
         _write_cost(status, max(starts), None)
-        outcome = "The ranks are running again"
+        outcome, doubt = "The ranks are running again", _UNKNOWN_RESUME
     else:
+        if status.steps_from_optimizer:
+            decision.wake(situation.now + _LOOK_SECONDS)  # its steps cause no pass
         return
-    decision.tell("Recovered", f"{outcome} after {status.incidents[-1].downtime_seconds} s.")
+    decision.tell("Recovered", f"{outcome} after {status.incidents[-1].downtime_seconds} s.{doubt}")
     status.recovery = None
 
 

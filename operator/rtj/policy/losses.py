@@ -57,7 +57,7 @@ def lost_members(situation: Situation, decision: Decision, members: Members) -> 
     stalls_needed = [
         (pod, _STALL_SECONDS if pod.ip in unreachable else _STALL_SECONDS_UNPROBED)
         for pod, since in doubted
-        if pod.ip in unreachable or situation.now >= since + patience
+        if (pod.ip in unreachable or situation.now >= since + patience) and not _may_be_paused(situation, pod, since)
     ]
     runs = (situation.run(pod, decision.status.attempt) for pod in members if pod and situation.is_heard(pod))
     stall = min((_quiet_seconds(situation, run) for run in runs if run and run.alive), default=math.inf)
@@ -101,6 +101,10 @@ def _unreachable(situation: Situation) -> frozenset[str]:
     verdicts = [frozenset(situation.links[pod.uid].report.unreachable) for pod in heard]
     verdicts = [verdict for verdict in verdicts if verdict.isdisjoint(pod.ip for pod in heard)]
     return frozenset.intersection(*verdicts) if verdicts else frozenset()
+
+
+def _may_be_paused(situation: Situation, pod: Pod, since: float) -> bool:
+    return any(situation.now < since + each.seconds for each in findings.about(situation, pod, Meaning.PAUSE))
 
 
 def _is_down(situation: Situation, pod: Pod) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rtj.api.objects import Pod
 from rtj.api.signs import SignKind
 from rtj.api.status import Action, Cause, IncidentKind, JobStatus
-from rtj.policy import findings
+from rtj.policy import checkpoints, findings
 from rtj.policy.decision import Decision
 from rtj.policy.fault import Blame, Fault
 from rtj.policy.members import Members, first_rank
@@ -16,6 +16,8 @@ from rtj.tables.signals import SHORTEST_NOTICE_SECONDS, Finding, Meaning
 
 _MARGIN_SECONDS = 2.0
 _SHARE_FOR_AN_UNMEASURED_SAVE = 0.75
+_MOVING = "Asking for a save, and moving once a replacement is warm."
+_STAYING = "The job stays while a move might lose steps, as it would without a save. `rtj restart` moves it."
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,8 @@ def save_on_advice(situation: Situation, decision: Decision, members: Members, n
         pod, finding = max(signs, key=lambda item: item[1].meaning is Meaning.UNHEALTHY)
         what = findings.describe(pod, finding)
         if finding.meaning is Meaning.UNHEALTHY:
-            decision.warn("NodeSick", f"{what}. Asking for a save, and moving once a replacement is warm.")
+            plan = _MOVING if checkpoints.can_move(situation, decision.status) else _STAYING
+            decision.warn("NodeSick", f"{what}. {plan}")
         else:
             decision.tell("SaveAdvised", f"{what}. Asking for a save, and training on.")
     live.warning_signs = len(signs)

@@ -1,14 +1,16 @@
 """What each pod is to be doing, given the status. Orders are derived, never remembered."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from rtj.api.objects import Pod
 from rtj.api.status import JobStatus
-from rtj.policy import commands, goodput, load, losses, profiling
+from rtj.policy import commands, goodput, load, losses, profiling, stopping
 from rtj.policy.members import members_of
 from rtj.policy.notices import notices_of, patience, with_deadline
 from rtj.policy.peers import Peers
-from rtj.policy.situation import Situation
+from rtj.policy.situation import Link, Situation
 from trainer_sidecar.protocol.health import Preflight
 from trainer_sidecar.protocol.pod import Attempt, Checkpointing, Orders, Snapshotting
 from trainer_sidecar.protocol.timings import Scores
@@ -25,8 +27,13 @@ def orders_for(situation: Situation, status: JobStatus) -> dict[str, Orders]:
     hold_seconds = round(patience(situation, status, notices)) + _HOLD_SLACK_SECONDS if notices else 0.0
     request = f"{job.save_request}+{live.advised_saves}" if live and live.advised_saves else job.save_request
     fault_seconds = goodput.seconds_between_faults(status, situation.now)
-    checkpointing = Checkpointing(checkpoint.path, checkpoint.interval_seconds, checkpoint.keep, request, fault_seconds)
-    snapshots, limit = checkpoint.snapshots, checkpoint.snapshots.limit_bytes
+    deadline = stopping.deadline_of(situation, status, notices)
+    checkpointing = Checkpointing(
+        checkpoint.path, checkpoint.interval_seconds, checkpoint.keep, request, fault_seconds, deadline
+    )
+    memory_request = job.spec.memory_request_bytes
+    snapshots = checkpoint.snapshots
+    limit = 0 if status.snapshots_off else snapshots.limit_bytes  # with 0, ranks still resume from what is held
     checks = job.spec.preflight
     preflight = Preflight(checks.enabled, tuple(checks.command), checks.timeout_seconds)
     probe, witnesses = losses.addresses_to_probe(situation, members), {pod.uid for pod in losses.witnesses(situation)}
@@ -44,7 +51,7 @@ def orders_for(situation: Situation, status: JobStatus) -> dict[str, Orders]:
             attempt = peers.introduce(replace(shared, may_start=False) if pod.deleting else shared, pod.node_rank)
         # The rest of the command, such as an upload, is not for a pod that only stood by.
         stood_by = status.finished is not None and pod.node_rank >= status.finished.size
-        snapshotting = Snapshotting(_SNAPSHOTS + pod.uid, pod.node or "", snapshots.overhead, limit)
+        snapshotting = Snapshotting(_SNAPSHOTS + pod.uid, pod.node or "", snapshots.overhead, limit, memory_request)
         plain = Orders(
             run_id=job.uid,
             job=f"{job.namespace}/{job.name}",
@@ -83,3 +90,16 @@ def scores_for(situation: Situation, status: JobStatus) -> Scores | None:
         suspects=tuple(each.rank for each in state.suspects),
         workload=tuple(each.rank for each in state.workload),
     )
+
+
+def orders_for_orphans(pods: Sequence[Pod], links: Mapping[str, Link]) -> dict[str, Orders]:
+    """The pods of a deleted job save by themselves. Under MPI, each stays until it is told that all have."""
+    running = [(pod, links.get(pod.uid)) for pod in pods if pod.started_at is not None]
+    reports = [link.report for _, link in running if link and link.lost_at is None]
+    if len(reports) < len(running) or any(report.run and report.run.alive for report in reports):
+        return {}
+    return {
+        pod.uid: Orders(pod.job_uid, pod.node_rank, len(pods), leave=True)
+        for pod, link in running
+        if link and link.report.leaving and link.report.shell_port
+    }

@@ -5,7 +5,7 @@ from rtj.policy import findings
 from rtj.policy.decision import Decision
 from rtj.policy.fault import Fault
 from rtj.policy.situation import Situation
-from rtj.tables.signals import Meaning
+from rtj.tables.signals import SHORTEST_NOTICE_SECONDS, Meaning
 
 _REFUND_SECONDS = 60.0
 
@@ -15,7 +15,9 @@ def refund(situation: Situation, decision: Decision, fault: Fault) -> None:
     status, last = decision.status, _last_fault(decision.status)
     if not (last and status.restarts_counted and fault.cause in (Cause.NODE, Cause.PREEMPTION)):
         return
-    is_recent = situation.now < last.time + _REFUND_SECONDS
+    # A node that is being taken away is gone soon after it has killed a rank. If the job trained on, it was not that.
+    has_trained_on = fault.cause is Cause.PREEMPTION and status.recovery is None
+    is_recent = situation.now < last.time + (SHORTEST_NOTICE_SECONDS if has_trained_on else _REFUND_SECONDS)
     had_no_culprit = last.victim and fault.external and is_recent
     same_node = last.node == fault.node and last.kind is not IncidentKind.NODE_UNHEALTHY
     explains = fault.cause is Cause.NODE or (fault.external and last.cause is Cause.UNKNOWN)

@@ -32,8 +32,6 @@ def begin_if_asked(situation: Situation, decision: Decision, notices: Sequence[N
         decision.tell("RestartRequested", f"{HEADLINE} {how}.")
         # A pod that has to move does so now, and its incident says why.
         stopping.begin(situation, decision, live, fault_of_notice(situation, status, notices[0]) if notices else None)
-        if not notices and any(each.saves_on_stop for each in situation.progresses(status.attempt)):
-            stopping.take_time(situation, live)
     assert live.stop
     if request.at_once:
         live.stop.deadline = min(live.stop.deadline, situation.now)

@@ -1,7 +1,7 @@
 """All that a decision may depend on."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
@@ -57,6 +57,8 @@ class Cluster:
     survey: Survey | None = None  # the newest, however old
     pod_count: int = 0  # of all that report to this operator
     training_jobs: int = 0
+    path_sharers: Sequence[Job] = ()  # the namespace's other unfinished jobs with the same checkpoint folder
+    predecessors: Sequence[Pod] = ()  # of a deleted job of the same name; looked for only before the first attempt
 
     @cached_property
     def unhealthy_counts(self) -> Counter[str]:
@@ -110,9 +112,14 @@ class Situation:
 
     @cached_property
     def _progresses(self) -> dict[int, list[Progress]]:
-        return {
-            attempt: [run.progress for run in runs.values() if run.progress] for attempt, runs in self._runs.items()
-        }
+        return {attempt: self._of_newest_training(runs.values()) for attempt, runs in self._runs.items()}
+
+    def _of_newest_training(self, runs: Iterable[Run]) -> list[Progress]:
+        """A restarted script passes through its finished `Training`s again, which is no step back."""
+        progresses = [run.progress for run in runs if run.progress]
+        newest = max((each.training for each in progresses), default=0)
+        reached = self.job.status.ledger.training
+        return [each for each in progresses if each.training == newest and (newest >= reached or each.latest)]
 
     @cached_property
     def _readiness(self) -> dict[str, tuple[int | None, bool]]:

@@ -6,11 +6,12 @@ from rtj.api import names
 from rtj.api.objects import Pod
 from rtj.api.status import Action, Cause, JobStatus
 from rtj.api.stragglers import Response
-from rtj.policy import budget, findings, lineups, losses, quarantine, queues, refunds
+from rtj.policy import budget, checkpoints, findings, lineups, losses, quarantine, queues, refunds
 from rtj.policy.decision import Decision, NewPod
 from rtj.policy.failures import fault_of_pod, was_taken_away, was_turned_away
 from rtj.policy.members import Members, members_of
 from rtj.policy.situation import Situation
+from rtj.tables.signals import Meaning
 
 _SHORTEST_LIFE_SECONDS = 5.0  # pods that are turned away, doomed or broken from birth are replaced no faster
 _REVIEW_SECONDS = 5.0
@@ -27,9 +28,14 @@ def roster_of(situation: Situation, status: JobStatus) -> Members:
     avoided = nodes_to_avoid(situation, status, given_up)
     # A node that is only suspected is trained on until there is something better.
     leaving = (quarantine.to_leave(situation, status) if status.live else set()) | _slow_nodes(status)
+    # A job that a move would set back stays on nodes that are only sick.
+    stays = status.live is not None and not checkpoints.can_move(situation, status)
+    staying = {pod.uid for pod in members_of(situation, status) if pod} if stays else set()
     for pod in sorted(situation.pods, key=lambda pod: (pod.first_attempt, pod.created_at), reverse=True):
         # The rest of the command, such as an upload, is not cut short for a taint.
         doomed = not finished and (_is_doomed(situation, pod) or pod.node in leaving or _is_condemned(pod, status))
+        if doomed and pod.uid in staying:
+            doomed = bool(findings.about(situation, pod, Meaning.DEADLINE))
         needlessly_picky = pod.node is None and not pod.avoided_nodes <= avoided.keys()
         lost = pod.uid in given_up
         fit = _is_sound(situation, pod) and queues.belongs(pod, status) and not (doomed or needlessly_picky or lost)
@@ -143,9 +149,11 @@ def _dismiss(situation: Situation, decision: Decision, pod: Pod) -> None:
 
 
 def _is_condemned(pod: Pod, status: JobStatus) -> bool:
-    """Say whether the incident that the job is recovering from was laid at this pod's node."""
+    """Say whether the incident that the job is recovering from was laid at this pod or its node."""
     if status.live or status.recovery is None or pod.first_attempt > status.attempt:
         return False
+    if pod.name == status.budget.pod_to_replace:
+        return True
     incident = status.incidents[-1]
     is_of_node = incident.cause is Cause.NODE and incident.action is Action.REPLACE
     return is_of_node and pod.node is not None and incident.node == pod.node
@@ -177,6 +185,8 @@ def _is_sound(situation: Situation, pod: Pod) -> bool:
 def _must_wait(situation: Situation, decision: Decision, pod: Pod, given_up: set[str]) -> bool:
     """Say whether it is too early to replace a pod that is of no use."""
     status = decision.status
+    if pod.name == status.budget.pod_to_replace:  # it holds its node until a new one may be made
+        return budget.is_waiting(situation, decision)
     if not _answers_for_itself(pod, status):
         return False
     report = situation.report(pod)

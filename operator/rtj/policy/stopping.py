@@ -6,23 +6,30 @@ from collections.abc import Sequence
 
 from rtj.api.objects import Pod
 from rtj.api.requests import RestartRequest
-from rtj.api.status import Action, Cause, CurrentAttempt, IncidentKind, Stop
-from rtj.policy import hangs, incidents, lineups, losses, quarantine, sizing, staffing
+from rtj.api.status import Action, Cause, CurrentAttempt, IncidentKind, JobStatus, Stop
+from rtj.policy import checkpoints, hangs, incidents, lineups, losses, quarantine, sizing, staffing, suspension
 from rtj.policy.decision import Decision
 from rtj.policy.failures import find_fault
 from rtj.policy.fault import Fault
-from rtj.policy.members import Members, first_rank
-from rtj.policy.notices import Notice, fault_of_notice, patience, seconds_to_stop, with_deadline
+from rtj.policy.members import Members, first_rank, members_of
+from rtj.policy.notices import Notice, fault_of_notice, notices_of, patience, seconds_to_stop, with_deadline
 from rtj.policy.situation import Link, Situation
 
 _WIND_DOWN_SECONDS = 5.0  # for ranks to exit, once the save is done or can no longer be
 _SILENCE_SECONDS = 15.0  # after which a pod under notice is taken for powered off
 _UNHURRIED_SECONDS = 24 * 3600.0
+_UNSEEN_SAVE_SECONDS = 3600.0  # for a script that has stopped stepping, and may be saving by itself
+_UNSEEN_SAVE = "rtj can't tell whether the script saved."
 
 
 def begin(situation: Situation, decision: Decision, live: CurrentAttempt, fault: Fault | None) -> None:
-    now = situation.now
-    live.stop = Stop(incident=fault is not None, since=now, deadline=now + situation.job.spec.grace_seconds)
+    """Where no pod is being taken away, a long evaluation or save is waited for."""
+    status, now, seconds = decision.status, situation.now, float(situation.job.spec.grace_seconds)
+    if with_deadline(notices_of(situation, status, members_of(situation, status))):
+        live.notice_time = live.notice_time or now
+    elif any(run.progress or run.last_mark for run in situation.runs(status.attempt)) or _is_unheard(situation, status):
+        seconds = max(seconds, _UNHURRIED_SECONDS if status.saves_on_stop else _UNSEEN_SAVE_SECONDS)
+    live.stop = Stop(incident=fault is not None, since=now, deadline=now + seconds)
     if fault:
         incidents.record(situation, decision, fault)
 
@@ -62,7 +69,9 @@ def begin_if_due(situation: Situation, decision: Decision, members: Members, not
         remedy = "A spare takes its place" if status.spares else "Starting a replacement"
         decision.warn("PreemptionNotice", f"{notices[0].what}. {remedy}.")
 
-    leaving = quarantine.to_leave(situation, status)
+    can_move = checkpoints.can_move(situation, status)
+    notices = notices if can_move else deadlines
+    leaving = quarantine.to_leave(situation, status) if can_move else set()
     suspect = next((pod for pod in members if pod and pod.node in leaving), None)
     is_as_wanted = live.size == spec.replicas and live.wanted is None and status.staffing.enough_since is None
     if is_as_wanted and not (notices or suspect or spec.suspend or status.template_hash != spec.template_hash):
@@ -71,6 +80,9 @@ def begin_if_due(situation: Situation, decision: Decision, members: Members, not
     warm = lineups.of_warm_pods(situation, status, roster)
     # Kueue deletes a group's extra pods, so none can warm up ahead.
     all_warm = len(warm) >= max(1, spec.size_for(live.size)) or status.staffing.queue_group is not None
+    has_resumed = bool(situation.progresses(status.attempt))
+    if spec.suspend and not (has_resumed or deadlines) and suspension.must_save_first(situation, status):
+        return
     if spec.suspend:
         decision.tell("Suspending", "Asking the ranks to save and stop.")
         begin(situation, decision, live, None)
@@ -87,14 +99,6 @@ def begin_if_due(situation: Situation, decision: Decision, members: Members, not
         begin(situation, decision, live, Fault(kind, message, Action.REPLACE, rank, suspect.node, cause=Cause.NODE))
     elif why := sizing.reason_to_rescale(situation, decision, roster):
         begin(situation, decision, live, Fault(IncidentKind.RESCALE, why, Action.RESTART))
-        if any(progress.saves_on_stop for progress in situation.progresses(status.attempt)):
-            take_time(situation, live)
-
-
-def take_time(situation: Situation, live: CurrentAttempt) -> None:
-    """No pod is being taken away, so a long evaluation or save is waited for."""
-    assert live.stop
-    live.stop.deadline = situation.now + _UNHURRIED_SECONDS
 
 
 def hurry_if_needed(situation: Situation, decision: Decision, members: Members, notices: Sequence[Notice]) -> None:
@@ -104,11 +108,18 @@ def hurry_if_needed(situation: Situation, decision: Decision, members: Members, 
     stop = status.live.stop
     if stop.deadline <= now + spec.grace_seconds:
         return
-    is_own_suspension = stop.incident and status.incidents[-1].action is Action.STOP
-    if hangs.find_hang(situation, decision, members):
+    if hangs.find_hang(situation, decision, members) or _ignores_the_signal(situation, decision, stop):
         stop.deadline = now
-    elif notices or (spec.suspend and not is_own_suspension):
-        stop.deadline = now + spec.grace_seconds
+    elif with_deadline(notices):
+        stop.deadline, status.live.notice_time = now + spec.grace_seconds, status.live.notice_time or now
+
+
+def deadline_of(situation: Situation, status: JobStatus, notices: Sequence[Notice]) -> float | None:
+    """Return when the ranks will be gone, if a pod has a deadline."""
+    if status.live is None or status.live.notice_time is None or not notices:
+        return None
+    end = status.live.notice_time + min(notice.seconds for notice in notices)
+    return round(min(end, status.live.stop.deadline if status.live.stop else end), 1)
 
 
 def is_over(situation: Situation, decision: Decision, members: Members, notices: Sequence[Notice]) -> bool:
@@ -157,7 +168,7 @@ def tell_outcome(situation: Situation, decision: Decision) -> str:
     if stopped_at and stopped_at == status.checkpoint_step:
         return f"All ranks saved at step {stopped_at}."
     if not any(each.latest for each in progresses):
-        return "The script resumes by its own logic." if status.step is None else ""
+        return "" if status.has_training else _UNSEEN_SAVE
     problem = f"stopped at step {stopped_at} and could not save it" if stopped_at else "did not save in time"
     if not stopped_at and situation.job.restart_request == RestartRequest(status.attempt, at_once=True):
         problem = "were ended without a save"
@@ -166,6 +177,19 @@ def tell_outcome(situation: Situation, decision: Decision) -> str:
     outcome = f"The ranks {problem}, so training falls back to {source}."
     decision.warn("SaveMissed", outcome)
     return outcome
+
+
+def _is_unheard(situation: Situation, status: JobStatus) -> bool:
+    """A new operator knows only from the status that the job was training."""
+    return status.step is not None and not situation.runs(status.attempt)
+
+
+def _ignores_the_signal(situation: Situation, decision: Decision, stop: Stop) -> bool:
+    status, grace = decision.status, situation.job.spec.grace_seconds
+    if status.saves_on_stop or not decision.has_passed(stop.since + grace, situation.now):
+        return False
+    marks = (run.last_mark for run in situation.runs(status.attempt))
+    return any(mark and mark.time > stop.since + grace / 2 for mark in marks)
 
 
 def _is_down(situation: Situation, decision: Decision, pod: Pod, notices: Sequence[Notice]) -> bool:

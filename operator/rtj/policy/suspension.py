@@ -1,8 +1,8 @@
 """`spec.suspend`. By the time that `suspend` is called, the ranks have saved and stopped."""
 
 from rtj.api.staffing import Staffing
-from rtj.api.status import Phase
-from rtj.policy import goodput, incidents
+from rtj.api.status import JobStatus, Phase
+from rtj.policy import goodput, incidents, staffing
 from rtj.policy.decision import Decision
 from rtj.policy.phases import enter
 from rtj.policy.situation import Situation
@@ -13,6 +13,9 @@ def suspend(situation: Situation, decision: Decision) -> None:
     decision.delete += [pod for pod in situation.pods if not pod.deleting]
     if status.phase is Phase.SUSPENDED:
         return
+    if status.has_unsaved_snapshot:
+        source = f"the checkpoint of step {status.checkpoint_step}" if status.checkpoint_step else "the start"
+        decision.warn("SnapshotsLost", f"The job could not save step {status.step}, and will resume from {source}.")
     incidents.abandon_recovery(status, situation.now)
     goodput.stop_clock(status, situation.now)
     status.start_time, status.replicas, status.spares, status.staffing = None, 0, None, Staffing()
@@ -29,3 +32,12 @@ def resume(situation: Situation, decision: Decision) -> None:
     status.start_time = situation.now
     enter(status, Phase.PENDING, reason, message, situation.now)
     decision.tell(reason, message)
+
+
+def must_save_first(situation: Situation, status: JobStatus) -> bool:
+    """A job that is restarting from a snapshot does so first, and saves it, if it still has all of its pods."""
+    if not (status.recovery and status.has_unsaved_snapshot) or status.budget.stepless > 1:
+        return False
+    if status.template_hash != situation.job.spec.template_hash:
+        return False
+    return status.live is not None or all(staffing.roster_of(situation, status)[: situation.job.spec.replicas])

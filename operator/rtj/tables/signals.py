@@ -16,6 +16,7 @@ from rtj.tables.rows import Row, load
 SHORTEST_NOTICE_SECONDS = 15.0  # GKE Spot's; assumed wherever the notice is unknown
 
 _XIDS = re.compile(r"(?i)xids?\W{0,3}(?:PCI:[^)]*\): )?(\d{1,9}(?:, ?\d{1,9}\b)*)")
+_XID_KEYS = re.compile(r'"(\d{1,9})": ?true')  # GKE's reason is a JSON map
 
 
 class Meaning(StrEnum):
@@ -23,6 +24,7 @@ class Meaning(StrEnum):
     UNHEALTHY = "Unhealthy"
     DOWN = "Down"
     ADVICE = "Advice"
+    PAUSE = "Pause"
     IGNORE = "Ignore"
 
 
@@ -40,7 +42,8 @@ class Signal(Row):
             return False
         if (self.value and not self.value.fullmatch(sign.value)) or (self.text and not self.text.search(sign.text)):
             return False
-        xids = {int(number) for numbers in _XIDS.findall(sign.text) for number in numbers.split(",")}
+        lists = (*_XIDS.findall(sign.text), *_XID_KEYS.findall(sign.text))
+        xids = {int(number) for numbers in lists for number in numbers.split(",")}
         return not (xids and xids <= self.harmless_xids)
 
 

@@ -28,6 +28,13 @@ aws-metadata-rebalance:
   keys: [aws/rebalance]
   meaning: Advice
   source: github.com/aws/aws-node-termination-handler, pkg/ec2metadata
+eks-routine:  # these keep new pods from starting, and leave running ones alone
+  kind: Condition
+  keys: [AcceleratedHardwareReady, NetworkingReady, ContainerRuntimeReady]
+  value: "False"
+  text: ^(DCGMError|IPAMDNotReady|IPAMDNotRunning|PodStuckTerminating)\b
+  meaning: Advice
+  source: github.com/aws/eks-node-monitoring-agent, pkg/reasons/reasons.yaml
 eks-monitoring-agent:
   kind: Condition
   keys: [AcceleratedHardwareReady, KernelReady, NetworkingReady, StorageReady, ContainerRuntimeReady]
@@ -102,7 +109,7 @@ gke-maintenance-scheduled:  # it may be days away
 gke-xid:
   kind: Condition
   keys: [XidCriticalError]
-  harmlessXids: &application-xids [13, 31, 43, 45, 68, 109]  # as NVIDIA's device plugin has them
+  harmlessXids: [13, 31, 43, 45, 63, 68, 109]  # GKE starts no repair for 63
   meaning: Unhealthy
   source: github.com/GoogleCloudPlatform/container-engine-accelerators, pkg/gpu/nvidia/health_check
 gcp-metadata-preempted:
@@ -122,7 +129,8 @@ gcp-metadata-migrate:  # the machine lives on
   kind: Cloud
   keys: [gcp/maintenance-event]
   value: MIGRATE_ON_HOST_MAINTENANCE
-  meaning: Ignore
+  meaning: Pause
+  seconds: 60
   source: github.com/GoogleCloudPlatform/python-docs-samples, compute/metadata
 
 # Azure
@@ -151,7 +159,8 @@ aks-freeze:  # a pause of seconds
   kind: Condition
   keys: [VMEventScheduled]
   text: (?i)freeze
-  meaning: Ignore
+  meaning: Pause
+  seconds: 60
   source: github.com/MicrosoftDocs/azure-aks-docs, articles/aks/node-auto-drain.md
 aks-other-event:
   kind: Condition
@@ -171,7 +180,7 @@ aks-freeze-event:
 aks-gpu-health:
   kind: Condition
   keys: [GPUMissing, XIDErrors, NVLinkStatusInactive, IBLinkFlapping]
-  harmlessXids: *application-xids
+  harmlessXids: [13, 31, 43, 45, 68, 109]  # as NVIDIA's device plugin has them
   meaning: Unhealthy
   source: github.com/MicrosoftDocs/azure-aks-docs, articles/aks/node-problem-detector.md
 azure-metadata-preempt:
@@ -192,7 +201,8 @@ azure-metadata-freeze:
   kind: Cloud
   keys: [azure/scheduled-event]
   value: Freeze
-  meaning: Ignore
+  meaning: Pause
+  seconds: 60
   source: github.com/MicrosoftDocs/azure-compute-docs, articles/virtual-machines/linux/scheduled-events.md
 
 # Kubernetes and Kueue
@@ -241,9 +251,15 @@ kueue:
 
 # Health agents
 
+device-plugin-restart:  # the kubelet shows no device until the plugin is back, and running pods keep theirs
+  kind: Allocatable
+  keys: &gpus [nvidia.com/gpu, amd.com/gpu, aws.amazon.com/neuron, aws.amazon.com/neuroncore]
+  value: 0 of .*
+  meaning: Advice
+  source: github.com/kubernetes/kubernetes, pkg/kubelet/cm/devicemanager/manager.go
 allocatable-gpus:
   kind: Allocatable
-  keys: [nvidia.com/gpu, amd.com/gpu, aws.amazon.com/neuron, aws.amazon.com/neuroncore]
+  keys: *gpus
   meaning: Unhealthy
   source: github.com/NVIDIA/k8s-device-plugin, internal/rm/health.go; unconfirmed for the other plugins
 node-problem-detector:

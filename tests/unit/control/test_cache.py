@@ -83,3 +83,29 @@ def test_strikes_stay_within_their_namespace(cache):
     strikes = around(cache, job("j", struck=["n3"])).strikes
 
     assert [[strike.node for strike in each] for each in strikes] == [["n1"]]
+
+
+def saving(name, path="/data/run", claim="shared", namespace="a", **mount):
+    body = job(name, namespace, volumes=[{"name": f"of-{name}", "persistentVolumeClaim": {"claimName": claim}}])
+    mounts = [{"name": f"of-{name}", "mountPath": "/data", **mount}]
+    body["spec"]["template"]["spec"]["containers"][0]["volumeMounts"] = mounts
+    body["spec"]["checkpoint"] = {"path": path}
+    return body
+
+
+def test_jobs_share_a_path_if_it_is_the_same_folder_of_the_same_volume(cache):
+    others = [
+        saving("copy", "/data/run/"),
+        saving("mounted-otherwise", "/out", mountPath="/out", subPath="run"),
+        saving("other-folder", subPath="mine"),
+        saving("other-claim", claim="mine"),
+        saving("other-namespace", namespace="b"),
+        saving("by-variable", subPathExpr="$(NAME)"),
+        {**saving("over"), "status": {"phase": "Succeeded"}},
+        saving("deleted"),
+    ]
+    for each in others:
+        cache.jobs.put(each)
+    cache.jobs.remove("deleted")
+
+    assert [each.name for each in around(cache, saving("own")).path_sharers] == ["copy", "mounted-otherwise"]

@@ -121,18 +121,15 @@ def test_a_pods_wrong_clock_cannot_make_or_lose_time(skew):
     assert used(world) == {"waiting": 20, "starting": 10, "kept": 30}
 
 
-def test_a_job_in_a_queue_is_not_written_for_its_time_alone():
+def test_the_time_of_a_job_in_a_queue_keeps_up_for_few_writes():
     world = World()
-    world.wait(600)
-    before = world.writes
+    world.wait(360)
+    assert 320 <= world.status.seconds.waiting <= 360
 
-    for _ in range(600):
-        world.now += 1
-        world.settle()
-
-    assert world.writes == before
+    world.wait(7200 - 360)
+    assert world.status.seconds.waiting > 0.9 * 7200 and world.writes < 60
     world.warm_up()
-    assert world.status.seconds.waiting == 1200
+    assert world.status.seconds.waiting == 7200
 
 
 def test_pods_are_told_how_often_the_job_has_faults():

@@ -63,8 +63,9 @@ def test_d1_the_culprit_is_named_and_charged_once(victims_first):
     world.exit(world.pod(1), 42, "Traceback (most recent call last):\nValueError: bad batch")
     world.exit(world.pod(2), 1, VICTIM)
     world.settle()
-    world.crash(0)
-    world.crash(2)
+    for node_rank in (0, 2):
+        world.step()
+        world.crash(node_rank)
 
     first = world.status.incidents[0]
     assert (first.kind, first.rank, first.node, first.exit_code) == ("Crash", 1, world.pod(1).node, 42)
@@ -92,6 +93,7 @@ def test_d2_a_limit_of_two_is_three_attempts_wherever_the_operator_dies(killed_a
         world.exit(world.pod(1), 1)
         world.run_pass(killed_after_status)
         world.restart_operator()
+        world.step()
 
     assert (world.status.phase, world.status.attempt, world.status.restarts_counted) == ("Failed", 3, 2)
     assert [incident.action for incident in world.status.incidents] == ["Restart", "Restart", "Fail"]
@@ -199,6 +201,7 @@ def test_status_stays_small():
     for _ in range(25):
         world.exit(world.pod(7), 1, "x" * 4096)
         world.settle()
+        world.step()
 
     assert len(world.status.incidents) == 20
     assert len(world.status.model_dump_json()) < 50_000

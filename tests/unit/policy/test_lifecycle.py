@@ -277,9 +277,11 @@ def test_an_extra_pod_that_fails_is_tried_again_and_never_charged():
     assert (world.status.phase, world.status.incidents) == ("Running", [])
 
 
-def test_ranks_that_outlast_the_deadline_and_the_grace_period_are_killed():
+def test_ranks_that_never_end_their_save_after_the_deadline_are_killed():
     world = World.training(runPolicy={"activeDeadlineSeconds": 60, "cleanPodPolicy": "None"})
 
     world.wait(200)
+    assert len(world.running()) == 3
+    world.wait(3600)
 
     assert world.running() == []

@@ -85,6 +85,7 @@ def test_an_interrupted_range_is_tried_once_more():
 
     tell(world, 0, 2, last_step=22, is_cut_short=True)
     assert order(world).is_retry
+    world.step()
     world.crash()
 
     profiles = world.status.profiling

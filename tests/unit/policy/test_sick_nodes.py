@@ -342,3 +342,56 @@ def test_a_wave_of_faults_excludes_only_a_share_of_the_nodes_the_newest_first(no
 
     assert world.pod(0).avoided_nodes == {f"n{age}" for age in range(avoided)}
     assert len(world.disliked_nodes) == nodes - avoided
+
+
+def test_a_restart_of_the_device_plugin_moves_no_job_and_keeps_its_spare():
+    trainer = {**TEMPLATE["spec"]["containers"][0], "resources": {"limits": {"nvidia.com/gpu": 8}}}
+    world = World.training(template={"spec": {"containers": [trainer]}}, spares=1)
+    pods = set(world.pods)
+
+    for pod in list(world.pods.values()):
+        world.signs = {pod.node: [Sign(SignKind.ALLOCATABLE, "nvidia.com/gpu", "0 of 8")]}
+        world.step(30)
+
+    assert (world.kinds(), world.status.strikes, world.status.attempt) == ([], [], 1)
+    assert {uid for uid, pod in world.pods.items() if not pod.deleting} == pods
+
+
+@pytest.mark.parametrize("job", ["has no Training", "cannot save", "saves in its only pod"])
+def test_a_job_that_a_move_would_set_back_stays_on_a_sick_node(job):
+    options = {"replicas": 1, "checkpoint": {"path": "/local"}} if job == "saves in its only pod" else {}
+    world = World.training(uses_training=job != "has no Training", spares=1, **options)
+    if job == "cannot save":
+        world.can_save(False)
+    elif options:
+        world.save()
+    world.step(10)
+    world.signs[world.pod(0).node] = [SICK]
+
+    world.wait(3600)
+
+    assert (world.kinds(), world.pending(), any(world.told_to_stop())) == ([], [], False)
+    assert next(each.message for each in world.events if each.reason == "NodeSick").endswith("`rtj restart` moves it.")
+
+
+def test_gpus_that_a_container_has_lost_cost_the_pod_and_one_strike():
+    world = World.training()
+    pod = world.pod(1)
+
+    world.report(pod, health=Health(Verdict.UNHEALTHY, "the GPUs are gone", may_pass=True))
+    world.settle()
+
+    assert world.pods[pod.uid].deleting
+    assert [(each.node, each.quarantined_until) for each in world.status.strikes] == [(pod.node, None)]
+
+
+@pytest.mark.parametrize(("seconds", "kinds"), [(9, []), (70, ["NodeLost"])])
+def test_an_announced_freeze_is_waited_out(seconds, kinds):
+    world = World.training()
+    frozen = world.pod(1)
+    world.signs[frozen.node] = [Sign(SignKind.CONDITION, "VMEventScheduled", "True", "Freeze Started")]
+
+    world.power_off(frozen)
+    world.wait(seconds)
+
+    assert world.kinds() == kinds

@@ -99,7 +99,8 @@ def test_each_holdup_has_its_reason_and_one_event(holdup, reason, said):
 
     assert (world.status.waiting.reason, world.status.conditions[-1].type) == (reason, "Pending")
     assert said in world.status.waiting.message
-    assert (world.reasons().count("Waiting"), world.writes) == (1, writes)
+    assert world.reasons().count("Waiting") == 1
+    assert world.writes - writes < 35, "only its time is written, ever more seldom"
 
 
 def test_a_volume_that_cannot_be_mounted_is_told_and_a_long_pull_is_not():
@@ -227,6 +228,18 @@ def test_survivors_wait_long_for_a_replacement_but_not_for_ever(policy, seconds)
     crowd.heal("node1")
     crowd.run(15)
     assert (world.status.phase, world.status.incidents[0].steps_lost) == ("Running", 0)
+
+
+def test_survivors_are_kept_while_their_snapshot_is_newer_than_the_checkpoint():
+    crowd = Crowd(3)
+    world = crowd.submit(runPolicy={"placementTimeout": "30s"})
+    crowd.run(10)
+    world._advance(world.pod(0), snapshot_steps=1)
+    world.step(10)
+    world.save = lambda: None  # the notice is too short
+    crowd.preempt("node1")
+
+    assert crowd.run(200, until=lambda: not crowd.held(world)) == 200
 
 
 def test_a_timeout_of_never_keeps_the_pods():

@@ -34,6 +34,7 @@ class World:
         self.node_count = 8
         self.other_strikes = []
         self.listening_since = 0.0
+        self.path_sharers, self.predecessors = [], []
         self.cut_off = set()  # the addresses that no peer can reach
         self.disliked_nodes = frozenset()  # of the newest pod
         self.events = []
@@ -64,9 +65,11 @@ class World:
 
     def _situation(self, pods, links, signs):
         job = Job("ns", "job", self.uid, JobSpec.model_validate(self.spec), self.status, labels=self.labels)
+        job = replace(job, created_at=1_000_000.0)
         links = {uid: link for uid, link in links.items() if uid in pods}
         findings = {node: self.settings.signals.read(each) for node, each in signs.items()}
         cluster = Cluster(findings, self.node_count, self.other_strikes, self.listening_since, self.survey)
+        cluster = replace(cluster, path_sharers=self.path_sharers, predecessors=self.predecessors)
         return Situation(
             job,
             list(pods.values()),
@@ -224,13 +227,13 @@ class World:
             self.report(pod, store_port=next(self._numbers))
         if attempt and (run is None or run.attempt < attempt.number):
             report = self.links[pod.uid].report
-            earlier = (run and run.progress and run.progress.latest) or report.earlier
+            earlier = (run and run.last_mark) or report.earlier
             port = next(self._numbers) if report.store_port == attempt.master_port else report.store_port
             started = Run(attempt.number) if attempt.stop else Run(attempt.number, self.now, ranks=1, alive=1)
             self.report(pod, run=started, earlier=earlier, store_port=port)
 
     def _advance(self, pod, **changes):
-        progress = self.run(pod).progress or Progress(resumed_step=self.saved_step)
+        progress = self.run(pod).progress or Progress(resumed_step=self.saved_step, saves_on_stop=True)
         self.report_run(pod, progress=replace(progress, **changes))
 
     def step(self, count=1, seconds=1.0, settle=True):
@@ -243,6 +246,16 @@ class World:
                 self._advance(pod, first=progress.first or mark, latest=mark, step_seconds=seconds)
             if settle:
                 self.settle()
+
+    def step_optimizer(self, count=1, seconds=1.0, **fields):
+        """Steps of a script without `Training`."""
+        for _ in range(count):
+            self.now += seconds
+            for pod in self.running():
+                before = self.run(pod).pulse or Pulse()
+                times = {"first_step_at": before.first_step_at or self.now, "last_step_at": self.now}
+                self.pulse(pod, **{"steps": before.steps + 1, "spans_pods": True, **times, **fields})
+            self.settle()
 
     def pulse(self, pod, **fields):
         self.report_run(pod, pulse=Pulse(**{"activity": Activity.STEPPING, "steps": 10, **fields}))

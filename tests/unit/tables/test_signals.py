@@ -66,7 +66,7 @@ def test_health_conditions_have_their_own_polarity():
         (label(HEALTH, "UnschedulablePendingReplacement"), "Unhealthy"),
         (condition("VMEventScheduled", "True", "VMEventScheduled", "Preempt Scheduled: Mon, 1 Jan"), "Deadline"),
         (condition("VMEventScheduled", "True", "VMEventScheduled", "Reboot Scheduled"), "Deadline"),
-        (condition("VMEventScheduled", "True", "VMEventScheduled", "Freeze Scheduled"), None),
+        (condition("VMEventScheduled", "True", "VMEventScheduled", "Freeze Scheduled"), "Pause"),
         (condition("VMEventScheduled", "True", "VMEventScheduled", "Freeze Started; Redeploy Scheduled"), "Deadline"),
         (condition("VMEventScheduled", "False", "NoVMEventScheduled", "Preempt"), None),
         (condition("Ready", "True"), None),
@@ -79,7 +79,14 @@ def test_health_conditions_have_their_own_polarity():
         (condition("XIDErrors", "True", message="found XIDs 31, 48"), "Unhealthy"),
         (gpus("8", "8"), None),
         (gpus("7", "8"), "Unhealthy"),
-        (gpus("0", "0"), "Unhealthy"),
+        (gpus("0", "0"), "Advice"),
+        (gpus("0", "8"), "Advice"),
+        (condition("AcceleratedHardwareReady", "False", "DCGMError"), "Advice"),
+        (condition("NetworkingReady", "False", "IPAMDNotReady"), "Advice"),
+        (condition("NetworkingReady", "False", "InterfaceNotUp"), "Unhealthy"),
+        (condition("ContainerRuntimeReady", "False", "PodStuckTerminating"), "Advice"),
+        (condition("XidCriticalError", "True", '{"63":true}'), None),
+        (condition("XidCriticalError", "True", '{"63":true,"79":true}'), "Unhealthy"),
     ],
 )
 def test_a_deadline_is_told_from_advice_and_from_a_false_alarm(node, meaning):
@@ -97,7 +104,10 @@ def test_signs_on_pods_in_events_and_from_clouds():
     events = ("SpotInterrupted", "PreemptScheduled", "FreezeScheduled", "NodeReady")
     assert read(*(sign_of_event({"reason": reason}) for reason in events)) == ["Advice"] * 2
     maintenance = (f"{what}_ON_HOST_MAINTENANCE" for what in ("TERMINATE", "MIGRATE"))
-    assert read(*(Sign(SignKind.CLOUD, "gcp/maintenance-event", value) for value in maintenance)) == ["Deadline"]
+    assert read(*(Sign(SignKind.CLOUD, "gcp/maintenance-event", value) for value in maintenance)) == [
+        "Deadline",
+        "Pause",
+    ]
 
 
 def test_the_charts_rows_add_change_and_switch_off():

@@ -50,7 +50,7 @@ def suspend(handle: Handle, wait: bool) -> None:
         if job.status.phase is Phase.SUSPENDED:
             break
     step, saved = job.status.step, job.status.checkpoint_step
-    if step and step != saved:
+    if job.status.has_training and step and step != saved:
         output.say(f"{name} is suspended at step {step}, which is not saved. {standing.newest_checkpoint(job.status)}")
     else:
         output.say(f"{name} is suspended{f', saved at step {saved}' if saved else ''}.")
@@ -81,7 +81,7 @@ def _until_training(handle: Handle, goal: str, after_attempt: int) -> Job:
             break
         standing.require_active(job, goal)
         # Of a script without `Training`, only the start of its ranks is sure to be seen.
-        is_back = standing.is_running(status) if status.step is None else standing.is_training(status)
+        is_back = standing.is_training(status) if status.has_training else standing.is_running(status)
         if is_back and status.attempt > after_attempt:
             break
     return job

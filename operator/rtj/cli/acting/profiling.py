@@ -75,7 +75,7 @@ def _await_pace(handle: Handle) -> None:
     for job in handle.follow("take a step"):
         standing.require_started(job, "be profiled without --start")
         status = job.status
-        if standing.is_training(status) and (status.step is None or status.ledger.step_seconds is not None):
+        if standing.is_training(status) and (not status.has_training or status.ledger.step_seconds is not None):
             return
 
 
@@ -97,14 +97,14 @@ def _steps_for(job: Job, wish: Wish, now: float) -> Steps:
 
 
 def _soon(job: Job, status: JobStatus, now: float) -> int:
-    if status.step is None:
+    if not status.has_training:
         raise CliError(
             f"The script of {job.name} has no `Training`, so its step is not known: "
             "pass --start, counting the optimizer's steps since its ranks last started."
         )
     age = min(max(now - (status.update_time or now), 0.0), _STALEST_SECONDS)
     step_seconds = status.ledger.step_seconds or _LEAD_SECONDS
-    return status.step + 1 + math.ceil((age + _LEAD_SECONDS) / step_seconds)
+    return (status.step or 0) + 1 + math.ceil((age + _LEAD_SECONDS) / step_seconds)
 
 
 def _is_settled(record: Profiles) -> bool:

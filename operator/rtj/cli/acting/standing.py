@@ -55,7 +55,7 @@ def require_started(job: Job, deed: str) -> None:
 
 def require_able_to_save(job: Job) -> None:
     name, status = job.name, job.status
-    if status.step is None:
+    if not status.has_training:
         raise CliError(
             f"The script of {name} has entered no `Training`, so it saves only by its own logic: "
             "use that or one of rtj's callbacks in it, or ask again once it has got there."
@@ -70,7 +70,7 @@ def doubt_about_stop(job: Job) -> str | None:
     status = job.status
     if not is_training(status):
         return None
-    if status.step is None:
+    if not status.has_training:
         return f"The script has no `Training`: it gets {job.spec.preemption.signal}, and saves by its own logic."
     if status.saves_on_stop is False:
         return f"The script may be unable to save as it stops. {newest_checkpoint(status)}"

@@ -187,7 +187,6 @@ def _begin(situation: Situation, decision: Decision, members: Members, assessmen
         trades = ((members[move.node_rank], move.partner), (members[move.partner], move.node_rank))
         move.swap = [PodRank(pod=pod.name, node_rank=node_rank) for pod, node_rank in trades if pod]
     stopping.begin(situation, decision, live, None)
-    stopping.take_time(situation, live)
     assert live.stop
     live.stop.incident = True  # still the newest: any other would have called the move off
     status.incidents[-1].step_seconds_before = move.before.step_seconds

@@ -22,6 +22,8 @@ def begin_if_due(situation: Situation, decision: Decision, shortage: Shortage, r
     is_moving = status.live is not None and shortage.needed <= kept  # its idle pods are about to be needed
     if status.finished or is_moving or len(idle) <= (spec.spares if status.live else 0):
         return
+    if not status.live and status.has_unsaved_snapshot and any(pod.first_attempt <= status.attempt for pod in idle):
+        return  # their memory holds steps that no checkpoint has
     timeout = _timeout(situation, decision, survey)
     if not decision.has_passed(shortage.since + timeout * _spread(situation, decision), now):
         return

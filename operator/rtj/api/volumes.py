@@ -1,0 +1,49 @@
+"""What a folder of the trainer's container is on."""
+
+import json
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from rtj.api.model import Json
+from rtj.api.spec import JobSpec
+
+GONE_WITH_THE_POD = ("emptyDir", "ephemeral")
+_STAY_ON_THE_NODE = (*GONE_WITH_THE_POD, "hostPath")
+
+
+@dataclass(frozen=True)
+class Location:
+    kind: str  # of the volume, such as persistentVolumeClaim
+    is_read_only: bool
+    key: str | None  # equal wherever a namespace's pods mount this same folder; None if that can't be told
+
+    @property
+    def is_shared(self) -> bool:
+        return self.kind not in _STAY_ON_THE_NODE
+
+
+def locate(spec: JobSpec, folder: str) -> Location | None:
+    """Return None for a folder on no volume."""
+    path = PurePosixPath(folder)
+    mounts = [
+        mount for mount in spec.trainer.get("volumeMounts") or [] if path.is_relative_to(mount.get("mountPath", ""))
+    ]
+    if not mounts:
+        return None
+    mount = max(mounts, key=lambda mount: len(mount["mountPath"]))
+    volumes = spec.template["spec"].get("volumes") or []
+    volume: Json = next((volume for volume in volumes if volume.get("name") == mount.get("name")), {})
+    kind = next((key for key in volume if key != "name"), "emptyDir")
+    source = dict(volume.get(kind) or {})
+    is_read_only = bool(source.pop("readOnly", False) or mount.get("readOnly"))
+    within = PurePosixPath(mount.get("subPath") or "", path.relative_to(mount["mountPath"]))
+    is_known = kind not in _STAY_ON_THE_NODE and not mount.get("subPathExpr")
+    return Location(kind, is_read_only, json.dumps([kind, source, str(within)], sort_keys=True) if is_known else None)
+
+
+def checkpoint_key(spec: JobSpec) -> str | None:
+    try:
+        location = locate(spec, spec.checkpoint.path) if spec.checkpoint.path else None
+    except (TypeError, AttributeError, LookupError, ValueError):  # the API server will refuse the pod, and say why
+        return None
+    return location.key if location else None

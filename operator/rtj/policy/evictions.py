@@ -1,0 +1,39 @@
+"""Evictions that the job brings on itself. They begin like any preemption: the kubelet says why only afterwards."""
+
+from rtj.api.objects import Pod
+from rtj.api.status import Action, Cause, Incident, IncidentKind, JobStatus
+from rtj.policy import budget, endings
+from rtj.policy.decision import Decision
+from rtj.policy.situation import Situation
+
+_MAX_WORDS_CHARACTERS = 500
+
+
+def charge_late(situation: Situation, decision: Decision) -> None:
+    status = decision.status
+    for pod in situation.pods:
+        if not (pod.ending and pod.ending.reason == "Evicted" and (incident := _preemption_of(pod, status))):
+            continue
+        words = " ".join(pod.ending.message.split())[:_MAX_WORDS_CHARACTERS]
+        # The kubelet leaves this condition off when a pod has passed a limit of its own.
+        is_under_pressure = any(sign.key == "DisruptionTarget" for sign in pod.signs)
+        if is_under_pressure and not budget.is_going_in_circles(status):
+            if words not in " ".join(incident.message.split()):
+                incident.message = f"The kubelet says: {words} {incident.message}"
+            continue
+        incident.kind, incident.cause = IncidentKind.CRASH, Cause.MEMORY if "memory" in words else Cause.WORKLOAD
+        incident.message = f"Pod {pod.name} on {pod.node} was evicted for what it used: {words}"
+        if incident.cause is Cause.MEMORY or "shm" in words:
+            status.snapshots_off = True
+        decision.warn(IncidentKind.CRASH.value, incident.message)
+        is_still_stopping = status.live is not None and incident.attempt == status.attempt  # it is charged at the end
+        if not is_still_stopping and (defeat := budget.charge(situation, status, incident)):
+            incident.action = Action.FAIL
+            endings.fail(situation, decision, defeat.reason, defeat.message)
+            return
+
+
+def _preemption_of(pod: Pod, status: JobStatus) -> Incident | None:
+    """Return the incident that ended the pod's last attempt, while it still reads as a preemption."""
+    own = [each for each in status.incidents if each.node == pod.node and pod.name in each.message]
+    return own[-1] if own and own[-1].kind is IncidentKind.PREEMPTION and not own[-1].counted else None
