@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from mpi4py import MPI
-from steering import RANK, note, obey
+from steering import ATTEMPT, RANK, note, obey
 
 world, signals, saved = MPI.COMM_WORLD, [], Path("saved")
 signal.signal(signal.SIGTERM, lambda number, frame: signals.append(number))
@@ -16,6 +16,10 @@ note("start", size=world.size, host=os.uname().nodename, secret=os.environ.get("
 while not world.bcast(os.path.exists("finish")):
     obey(globals())
     if world.allreduce(len(signals)):
+        # Without MPI_Finalize, a rank that exits may take with it a result that it was passing on.
+        Path(f"stopping-{ATTEMPT}-{RANK}").touch()
+        while len(list(Path().glob(f"stopping-{ATTEMPT}-*"))) < world.size:
+            world.iprobe()
         if RANK == 0:
             time.sleep(3)
             saved.write_text(str(step))
