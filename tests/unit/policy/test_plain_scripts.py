@@ -4,6 +4,7 @@ import pytest
 
 from rtj.explain.incidents import explain
 from tests.unit.policy.world import World
+from trainer_sidecar.protocol.pulse import Activity
 
 
 def stepping(count=10, **options):
@@ -18,6 +19,8 @@ def test_downtime_is_from_step_to_step_and_a_resume_is_not_claimed():
     world.wait(3)
     world.crash()
     assert (world.status.step, world.status.has_training) == (10, False)
+    for pod in world.running():
+        world.pulse(pod, activity=Activity.STARTING, steps=0)
     world.wait(56)
     assert world.status.phase == "Restarting"
     world.step_optimizer()

@@ -191,7 +191,7 @@ class Operator(RuleBasedStateMachine):
             self.world.warm_up(*pending)
 
     def calm_down(self):
-        pass
+        self.ranks_end("stop")
 
     def teardown(self):
         """Faults stop, but a node that lost power stays off."""
