@@ -151,17 +151,16 @@ def test_where_pods_cannot_swap_a_move_to_another_node_is_the_test(is_the_node):
     assert quarantined(world) == [node] * is_the_node
 
 
-def test_the_quarantine_is_lifted_if_the_move_did_not_help_and_two_such_moves_end_the_moving():
+def test_a_rank_whose_work_grows_gets_no_node_quarantined_and_two_such_moves_end_the_moving():
     world = TimedWorld.healthy(replicas=8)
     for rank in (1, 6):
-        node, world.slow[rank] = world.pod(rank).node, 2 + rank
+        world.slow[rank] = 2 + rank
         world.rounds(2)
         world.warm_up()
-        assert quarantined(world) == [node]
         world.obey_stop()
         world.rounds(6)
-        assert world.status.strikes == []
-        assert f"The quarantine of {node} is lifted." in world.status.incidents[-1].message
+        assert (world.status.strikes, world.reasons().count("NodeQuarantined")) == ([], 0)
+        assert actions(world)[-1] == ("Replace", "Workload", None)
     world.slow[world.pod(3).node] = 20
     world.rounds(10)
     assert [incident.action for incident in world.status.incidents] == ["Replace", "Replace", "Report"]

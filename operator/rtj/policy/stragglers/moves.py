@@ -38,7 +38,7 @@ def watch(situation: Situation, decision: Decision, members: Members, notices: S
     if assessment.rounds < ROUNDS_TO_ACT or status.recovery or (is_new_judge and (state.suspects or state.workload)):
         return
     move, proven = state.move, reviews.review(decision, assessment)
-    if move and proven and move.action is Response.REPLACE:
+    if move and proven and move.action is Response.REPLACE and not records.strikes_of(status, move):
         records.strike(situation, decision, move)
     naming.name_slow_ranks(decision, assessment, proven)
     if not is_busy and not (state.move and state.move.before):
@@ -190,7 +190,9 @@ def _begin(situation: Situation, decision: Decision, members: Members, assessmen
     assert live.stop
     live.stop.incident = True  # still the newest: any other would have called the move off
     status.incidents[-1].step_seconds_before = move.before.step_seconds
-    if move.proven and move.action is not Response.RESTART:
+    # A rank whose work has grown looks the same, so a node is quarantined only once leaving it has helped.
+    # A job that shrinks can't wait for that: it would grow back onto the node.
+    if move.proven and (move.drop or move.action is Response.STOP):
         records.strike(situation, decision, move)
     ask_to_suspend(situation, decision)
 

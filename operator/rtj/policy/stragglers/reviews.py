@@ -52,7 +52,7 @@ def review(decision: Decision, assessment: Assessment) -> str | None:
     is_replaced = move.action is Response.REPLACE
     cause = Cause.NODE if is_replaced else Cause.UNKNOWN  # a restart that cures it points to the process
     _close(decision, assessment, cause, "SpeedRestored", f"Rank {move.rank} is no longer slow.")
-    return move.node if is_replaced and not move.proven else None
+    return move.node if is_replaced else None
 
 
 def _review_drop(decision: Decision, assessment: Assessment, move: Move, drop: Drop) -> None:
