@@ -24,7 +24,8 @@ def account(situation: Situation, status: JobStatus) -> None:
         status.step, status.steps_from_optimizer = _step(furthest), None
         status.total_steps = max(each.last_step or 0 for each in progresses) or status.total_steps
         status.checkpoint_step = max(map(_stored_step, progresses)) or None
-        if furthest.step_seconds is not None:  # by then the ranks have told their pace
+        # By then rank 0 has told the pace, if its pod is still there.
+        if furthest.step_seconds is not None and len(progresses) == status.replicas:
             status.snapshot_steps = max(each.snapshot_steps or 0 for each in progresses) or None
         if ledger.base_step is None:
             ledger.base_step = furthest.resumed_step
