@@ -13,10 +13,11 @@ FOR_GPU_MACHINE := --only-binary=:all: --python-version=$(GPU_PYTHON_VERSION) \
 ON_GPU := PYTHONPATH=$(CURDIR):$(CURDIR)/operator:$(abspath $(GPU))/site RTJ_TEST_NVRX=$(abspath $(GPU))/nvrx
 # The integration tests that time nothing, and so may be starved.
 UNTIMED := tests/integration/training tests/integration/frameworks/test_callbacks.py tests/integration/report
+SELECT ?= -m 'not slow'
 # pip compiles on one core. Like pip, pass over the files that are meant for another Python.
 COMPILE := $(BIN)/python -m compileall -qq -j0 $(VENV)/lib || true
 
-.PHONY: setup demo test test-e2e test-quick test-when-idle test-compat test-xla test-gpu gpu-wheels lint crd bench bench-gpu bench-goodput bench-scale bench-stragglers soak
+.PHONY: setup demo test test-all test-e2e test-quick test-when-idle test-compat test-xla test-gpu gpu-wheels lint crd bench bench-gpu bench-goodput bench-scale bench-stragglers soak
 
 setup: $(VENV)/.base
 
@@ -27,18 +28,21 @@ demo: $(VENV)/.base
 test: $(VENV)/.dev $(NVRX)/.installed
 	.ci/install-system
 	$(MAKE) --jobs=2 test-e2e test-when-idle
-	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile --no-loadscope-reorder tests/gpu tests/integration \
+	$(BIN)/pytest -q $(SELECT) --numprocesses=2 --dist=loadfile --no-loadscope-reorder tests/gpu tests/integration \
 		$(addprefix --ignore=,$(UNTIMED))
 
+test-all:
+	$(MAKE) test SELECT=
+
 test-e2e: $(VENV)/.dev
-	$(BIN)/pytest -v --durations=10 tests/e2e
+	$(BIN)/pytest -v $(SELECT) --durations=10 tests/e2e
 
 test-when-idle:
-	MAKEFLAGS= .ci/when-idle $(MAKE) test-quick
-	.ci/when-idle $(BIN)/pytest -q $(UNTIMED)
+	MAKEFLAGS= .ci/when-idle $(MAKE) test-quick SELECT="$(SELECT)"
+	.ci/when-idle $(BIN)/pytest -q $(SELECT) $(UNTIMED)
 
 test-quick: lint $(NVRX)/.installed
-	$(BIN)/pytest -q --numprocesses=2 tests/unit
+	$(BIN)/pytest -q $(SELECT) --numprocesses=2 tests/unit
 
 # Other Pythons, torches and Kubernetes, and rtj installed outside the checkout. ARGS are pytest's.
 test-compat: $(VENV)/.dev
