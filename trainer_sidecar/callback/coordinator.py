@@ -4,29 +4,39 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import threading
 import time
+from collections.abc import Callable, Collection
 
 import torch.distributed as dist
 
+from trainer_sidecar.callback import schedule
 from trainer_sidecar.callback.agreement import Agreement
 from trainer_sidecar.callback.ballots import Ballots
+from trainer_sidecar.callback.ownership import Ownership
 from trainer_sidecar.callback.reporter import Reporter
+from trainer_sidecar.callback.saver import Saver, may_pass
 from trainer_sidecar.callback.schedule import seconds_between_saves
 from trainer_sidecar.callback.settings import Settings
 from trainer_sidecar.callback.signals import StopSignal
 from trainer_sidecar.callback.votes import Vote, tally
 from trainer_sidecar.callback.workers import Shield
+from trainer_sidecar.checkpoint.errors import SaveError
 from trainer_sidecar.checkpoint.team import Team, has_process_group
 from trainer_sidecar.protocol.rank import STOPPED_EXIT_CODE, Outlook, SaveSettings, Stopped, Stopping
+from trainer_sidecar.vitals.probe import probe
+
+_SHARE_AFTER_FAILURE = 0.1  # of the time between saves
 
 
 class Coordinator:
     """Hears the stop signal and the supervisor from `listen` until `close`. Ranks can agree from `join` on."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, objects: Collection[object] = ()) -> None:
         self.settings = settings
         self.reporter = Reporter(dist.get_rank() if has_process_group() else _rank_from_launcher())
+        self.ownership = Ownership(settings, self.reporter, objects)
         self.team: Team  # from `form_team` on
         self.is_looping = False  # after the loop, a lost store only means that rank 0 was the first to exit
         self._cleanup = contextlib.ExitStack()
@@ -34,25 +44,21 @@ class Coordinator:
         self._agreement: Agreement | None = None
         self._requests = 0
         self._fault_seconds: float | None = None
+        self._deadline: float | None = None
+        self._last_save_failed = False
         self._said_stopping = threading.Lock()
         self._has_stopped = self._is_closed = self._save_is_asked = False
         self._last_save = time.monotonic()
 
     def listen(self) -> None:
         self._cleanup.callback(self.reporter.close)
-        self._cleanup.callback(Shield(self.settings.stop_signal).close)
+        self._cleanup.callback(Shield(self.settings.stop_signal).close)  # the job signals only a rank's main process
         if threading.current_thread() is threading.main_thread():
-            self._signal = StopSignal(self.settings.stop_signal, self._on_signal)
+            self._signal = StopSignal(self.settings.stop_signals, self._on_signal)
             self._cleanup.callback(self._signal.close)
         self.reporter.connect(self._on_settings)  # only now: hello says that the signal is safe to send
         if self._signal is None:
             self.reporter.warn("SignalsNotHeard", "Training is not on the main thread, so no signal can make it save")
-        elif not self.settings.hears_the_job:
-            self.reporter.warn(
-                "StopSignalDiffers",
-                f"The script saves on {self.settings.stop_signal.name}, but the job stops it with "
-                f"{self.settings.job_signal}: leave out stop_signal, or set preemption.signal to the same",
-            )
 
     def form_team(self) -> Team:
         """A collective call."""
@@ -69,17 +75,25 @@ class Coordinator:
         self._cleanup.callback(self._agreement.close)
         self._agreement.ask(stop=self.is_signalled, requests=self._requests)
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None = None) -> None:
         self._is_closed = True
-        self._cleanup.close()
+        try:
+            self._cleanup.close()
+        finally:
+            self.ownership.release(error)
+
+    def pass_on_signal(self) -> None:
+        """After `close`: a signal that came too late for us goes to whoever had it before."""
+        if self.is_signalled and self._signal and self._signal.received:
+            signal.raise_signal(self._signal.received)
 
     @property
     def is_signalled(self) -> bool:
-        return self._signal is not None and self._signal.received and not self._has_stopped
+        return self._signal is not None and self._signal.received is not None and not self._has_stopped
 
     def tell_outlook(self, can_save: bool, last_step: int | None, constant_batch: bool = False) -> None:
-        would_hear = self._signal is not None and self.settings.hears_the_job
-        self.reporter.send(Outlook(can_save and would_hear, last_step, constant_batch))
+        self._last_save_failed = not can_save
+        self.reporter.send(Outlook(can_save and self._signal is not None, last_step, constant_batch))
 
     def restart_interval(self) -> None:
         self._last_save = time.monotonic()
@@ -89,6 +103,8 @@ class Coordinator:
         assert self._agreement is not None
         if self.team.rank == 0 and self.settings.path:
             interval = seconds_between_saves(self.settings.interval_seconds, cost_seconds, self._fault_seconds)
+            if self._last_save_failed:
+                interval = min(interval, max(_SHARE_AFTER_FAILURE * interval, schedule.SHORTEST_SECONDS))
             if time.monotonic() + step_seconds >= self._last_save + interval:
                 self.restart_interval()
                 self._agreement.ask(save=True)
@@ -103,6 +119,42 @@ class Coordinator:
         assert self._agreement is not None
         self._save_is_asked = True
         self._agreement.ask(save=True, here=True, waits=self.team.is_up_to_date)
+
+    def ask_to_save_soon(self) -> None:
+        assert self._agreement is not None
+        self._agreement.ask(save=True)
+
+    def calls_off_older_save(self, running_seconds: float, save_seconds: float | None) -> bool:
+        """A collective call, at a stop."""
+        return not self.team.is_of_this_release or self.team.agree(
+            self._seconds_left,
+            lambda lefts: schedule.calls_off_older_save(running_seconds, save_seconds, _least(lefts)),
+        )
+
+    def retry_last_save(self, saver: Saver, save: Callable[[], object], *, is_last: bool) -> None:
+        """A collective call, after a save. If none will follow, it calls `save` until `saver` has no failure."""
+        if not (saver.failure and self.team.is_of_this_release):
+            return
+        if not (is_last or self.team.agree(lambda: self.is_signalled, any)):
+            return
+        began, tries = time.monotonic(), 1
+
+        def decide(lefts: list[float | None]) -> float | None:
+            assert saver.failure is not None
+            return schedule.pause_before_retry(tries, time.monotonic() - began, _least(lefts), may_pass(saver.failure))
+
+        with probe.saving():
+            while saver.failure and (pause := self.team.agree(self._seconds_left, decide)) is not None:
+                time.sleep(pause)
+                save()
+                tries += 1
+
+    def require_saved(self, saver: Saver, step: int) -> None:
+        """After `retry_last_save` and `stop_if_signalled`: the job must not succeed without its last save."""
+        if saver.failure:
+            message = f"Training has ended at step {step}, which could not be saved to {self.settings.path}"
+            self.reporter.warn("LastSaveFailed", f"{message}: {saver.failure}")
+            raise SaveError(f"{message}: {saver.failure}")
 
     @property
     def pace(self) -> int:
@@ -130,7 +182,8 @@ class Coordinator:
         """A boundary that all ranks are known to reach, where they can simply tell each other what they want."""
         assert self._agreement is not None
         decided = self._agreement.pass_boundary()
-        wish = Vote(0, self.is_signalled or bool(decided and decided.stop), self._save_is_asked or bool(decided))
+        stop, save = self.is_signalled or bool(decided and decided.stop), self._save_is_asked or bool(decided)
+        wish = Vote(0, stop, save, waits=self._save_is_asked and self.team.is_up_to_date)
         self._save_is_asked = False
         return self.team.agree(lambda: wish, tally)
 
@@ -150,8 +203,12 @@ class Coordinator:
         self._has_stopped = True
         raise SystemExit(STOPPED_EXIT_CODE)
 
+    def _seconds_left(self) -> float | None:
+        return None if self._deadline is None else self._deadline - time.time()
+
     def _say_stopping(self) -> None:
         if self._said_stopping.acquire(blocking=False):
+            self.ownership.say_stopping()
             self.reporter.send(Stopping(self.is_signalled))
 
     def _on_signal(self) -> None:
@@ -162,7 +219,7 @@ class Coordinator:
 
     def _on_settings(self, told: SaveSettings) -> None:
         self.settings = self.settings.updated(told)
-        self._requests, self._fault_seconds = told.requests, told.fault_seconds
+        self._requests, self._fault_seconds, self._deadline = told.requests, told.fault_seconds, told.deadline
         if agreement := self._agreement:
             agreement.ask(requests=told.requests)
 
@@ -170,6 +227,10 @@ class Coordinator:
         if self.is_looping:
             cause = str(error).partition("\n")[0]
             self.reporter.warn("StoreLost", f"Ranks can no longer agree on a step to save or stop at: {cause}")
+
+
+def _least(values: list[float | None]) -> float | None:
+    return min((each for each in values if each is not None), default=None)
 
 
 def _rank_from_launcher() -> int:

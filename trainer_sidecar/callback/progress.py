@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -13,7 +14,8 @@ import torch
 from trainer_sidecar.callback import randomness
 from trainer_sidecar.callback.buckets import Replicas
 from trainer_sidecar.callback.feed import Feed
-from trainer_sidecar.callback.positions import Position
+from trainer_sidecar.callback.finite import FiniteCheck
+from trainer_sidecar.callback.ownership import Ownership
 from trainer_sidecar.callback.randomness import RandomState
 from trainer_sidecar.callback.reporter import Reporter
 from trainer_sidecar.callback.saver import Saver
@@ -27,7 +29,7 @@ from trainer_sidecar.checkpoint.restoring import Restored
 from trainer_sidecar.checkpoint.saving import Save
 from trainer_sidecar.checkpoint.team import Team
 from trainer_sidecar.protocol.pod import Snapshotting
-from trainer_sidecar.protocol.rank import Resumed, Saved
+from trainer_sidecar.protocol.rank import Saved
 from trainer_sidecar.snapshots import meeting, recalling
 from trainer_sidecar.snapshots.home import Home
 from trainer_sidecar.snapshots.keeper import Keeper
@@ -43,6 +45,7 @@ class Progress(Saver):
         self,
         team: Team,
         reporter: Reporter,
+        ownership: Ownership,
         path: Path | None,
         state: Mapping[str, Stateful],
         data: Iterable[Any] | None,
@@ -51,13 +54,25 @@ class Progress(Saver):
     ) -> None:
         super().__init__(team, reporter)
         self.step = 0
-        self.feed = None if data is None else Feed(data, team.rank, stop_signal, state.values())
+        self.feed: Feed | None = None
+        if data is not None:
+            try:
+                warn = reporter.warn_from_any_rank
+                self.feed = Feed(data, team.rank, stop_signal, state.values(), warn, must_resume=path is not None)
+            except ValueError as error:
+                reporter.fatal("DataNotResumable", str(error))
+                raise
         self._state = state
-        self._folder = None if path is None else Folder(path)
+        self._ownership = ownership
+        self._folder: Folder | None = None  # from `resume` on
+        self._finite = FiniteCheck(team, reporter, state.items())
+        self._is_non_finite = False
+        self._break: tuple[int, RandomState] | None = None  # the total of the loop that was left, until the next step
+        self._ended_total: int | None = None  # loops up to this total have no step left, since the script left one
         self._replicas = Replicas(state if path else {}, team.size)
         self._resumed_random_state: RandomState | None = None
         self._loop_end_random_state: RandomState | None = None  # until the next step is finished
-        self._home = Home(snapshots, path) if snapshots and path else None
+        self._snapshots = snapshots
         self._accelerator: torch.device | None = None  # kept, since looking for it would slow each snapshot
         self.epoch = 0  # of the folder
         self.keeper: Keeper | None = None  # from `resume` on
@@ -72,6 +87,11 @@ class Progress(Saver):
             return self._pause_seconds
         return self._pause_seconds + self._writing_seconds
 
+    @property
+    def is_unsaved(self) -> bool:
+        """The same on all ranks, unless a save is under way."""
+        return self._folder is not None and (self.step != self.saved_step or self.failure is not None)
+
     def is_saving(self) -> bool:
         """Training goes on through a stuck volume, so nothing else would show one."""
         if self._pending is None or not self._pending[1].is_running:
@@ -84,7 +104,8 @@ class Progress(Saver):
         return True
 
     def resume(self) -> None:
-        began = time.monotonic()
+        self._folder = self._ownership.acquire(self._team)
+        began, is_fresh = time.monotonic(), True
         if self._folder is None:
             self._reporter.warn(
                 "NoCheckpointPath",
@@ -92,12 +113,17 @@ class Progress(Saver):
                 "Set checkpoint.path in the job, RTJ_CHECKPOINT_PATH, or Training(path=...)",
             )
         else:
-            self._restore(self._folder)
+            is_fresh = not self._restore(self._folder)
         stored_step = None if self.saved_step == self.step else self.saved_step
-        self._reporter.send(Resumed(self.step, time.monotonic() - began, stored_step))
+        self._ownership.resumed(self.step, time.monotonic() - began, stored_step, is_fresh=is_fresh)
+
+    def end_of(self, steps: int) -> int:
+        """The step at which a loop to `steps` ends."""
+        return self.step if self.step < steps <= (self._ended_total or 0) else steps
 
     def enter_loop(self, steps: int) -> None:
         """Set the random state again in the loop that saved it: the script may have drawn numbers on its way there."""
+        self._ownership.enter_loop(has_steps_to_do=steps > self.step)
         self._accelerator = accelerator_of(self._state)
         is_that_loop = steps > self.step or (steps == self.step and self._loop_end_random_state is not None)
         if self._resumed_random_state and is_that_loop:
@@ -106,11 +132,32 @@ class Progress(Saver):
 
     def finish_step(self) -> None:
         self.step += 1
-        self._loop_end_random_state = None
+        self._loop_end_random_state = self._break = self._ended_total = None
+
+    def note_break(self, steps: int) -> None:
+        with contextlib.suppress(RuntimeError):  # it may be a failed device that ended the loop
+            self._break = steps, randomness.capture(self._accelerator)
+
+    def end_at_break(self) -> None:
+        """A restart from the next save must not train on beyond the step at which the script left its loop."""
+        if self._break and self._folder and self.step < self._break[0]:
+            self._ended_total, self._loop_end_random_state = self._break
+            self._folder.is_after_break = True
+
+    def suspects_weights(self) -> bool:
+        return self._finite.look(self.step)
+
+    def check_weights(self) -> None:
+        """Before each save. Raises `NonFiniteError` on all ranks, once the save of an earlier step has ended."""
+        if found := self._finite.find(self.step):
+            self._is_non_finite = True
+            self.settle()
+            raise self._finite.refuse(*found)
 
     def save(self, keep: int, at_loop_end: bool) -> bool:
         if (folder := self._folder) is None:
             return False
+        keep = max(keep, 2) if folder.is_after_break else keep  # a new run resumes from the one before
         is_saved = self._save_with(lambda: self._prepare(folder, at_loop_end).finish(), folder, self.step, keep)
         self._pause_seconds = self._pause_seconds or self.save_seconds
         return is_saved
@@ -119,7 +166,7 @@ class Progress(Saver):
         """Save while training goes on. On rank 0, `on_end` hears from a thread whether it worked."""
         if (folder := self._folder) is None:
             return
-        step, began = self.step, time.monotonic()
+        step, began, folder.keep = self.step, time.monotonic(), keep
 
         def end(outcome: Outcome, cpu_seconds: float = 0.0) -> None:
             self._writing_seconds = cpu_seconds
@@ -136,14 +183,20 @@ class Progress(Saver):
             end(error)
         self._pause_seconds = time.monotonic() - began
 
-    def settle(self, is_in_a_hurry: bool = False) -> bool | None:
-        """Wait for the save that is under way, and say whether it worked. A hurry calls off one of an earlier step."""
+    def settle(self, calls_off: Callable[[float, float | None], bool] | None = None) -> bool | None:
+        """Wait for the save that is under way, and say whether it worked.
+
+        One of an earlier step is given up if `calls_off` says so, from its seconds so far and those of the last one.
+        """
         if self._pending is None:
             return None
         (step, save), self._pending = self._pending, None
-        outcome = save.settle(call_off=is_in_a_hurry and step != self.step)
+        running_seconds = time.monotonic() - save.began
+        outcome = save.settle(
+            bool(calls_off and step != self.step and calls_off(running_seconds, self.whole_save_seconds))
+        )
         if isinstance(outcome, Path):
-            self.saved_step = step
+            self.saved_step, self.failure = step, None
             if self._team.rank:
                 self._reporter.send(Saved(step, self._pause_seconds or 0.0))
         return None if outcome is None else isinstance(outcome, Path)
@@ -152,7 +205,7 @@ class Progress(Saver):
         if self._pending:
             self._pending[1].leave(0.0 if has_failed else _LEAVE_SECONDS)
         if self.keeper:
-            self.keeper.close(is_needed=self.saved_step != self.step, has_failed=has_failed)
+            self.keeper.close(is_needed=self.saved_step != self.step and not self._is_non_finite, has_failed=has_failed)
         if self.feed:
             self.feed.close()
 
@@ -164,25 +217,28 @@ class Progress(Saver):
             self._loop_end_random_state = random_state
         return {
             "random": self._loop_end_random_state or random_state,
-            "data": vars(self.feed.position) if self.feed else None,
+            "data": self.feed.record() if self.feed else None,
             "gradient_orders": orders,
             "at_loop_end": self._loop_end_random_state is not None,
+            "ended_total": self._ended_total,
         }
 
     def _prepare(self, folder: Folder, at_loop_end: bool) -> Save:
         self._accelerator = accelerator_of(self._state)
         return Save(self._team, folder, self.step, self._state, self.record(at_loop_end), self._replicas.addresses())
 
-    def _restore(self, folder: Folder) -> None:
+    def _restore(self, folder: Folder) -> bool:
         began, team, warn = time.monotonic(), self._team, self._reporter.warn
-        arrangement = meeting.arrange(team, self._home, self._state, self._replicas.addresses())
-        home = self._home if arrangement else None
+        home = Home(self._snapshots, folder.path) if self._snapshots else None
+        arrangement = meeting.arrange(team, home, self._state, self._replicas.addresses())
+        home = home if arrangement else None
 
         def replay(progress: Mapping[str, Any]) -> None:
             self._replicas.replay(progress["gradient_orders"])
 
         def recall(choice: Choice) -> Restored | None:
-            return recalling.recall(team, home, choice, self._state, replay, warn) if home else None
+            recalled = recalling.recall(team, home, choice, self._state, replay, warn) if home else None
+            return recalled if home and recalled and self._is_sound(recalled, home, choice) else None
 
         try:
             restored = restoring.restore(team, folder, self._state, replay, warn, recall)
@@ -195,9 +251,23 @@ class Progress(Saver):
         if restored is None:
             self._reporter.log(f"No checkpoint in {folder.path}: starting at step 0")
         else:
+            if restored.stored_step is None:
+                self._finite.check(restored.step)
             self._continue_from(restored)
             source = restored.path if restored.stored_step is None else "memory"
             self._reporter.log(f"Resumed at step {self.step} from {source} in {time.monotonic() - began:.2f} s")
+        return restored is not None
+
+    def _is_sound(self, snapshot: Restored, home: Home, choice: Choice) -> bool:
+        """Ranks may have been killed before they found their weights non-finite."""
+        if (found := self._finite.find(snapshot.step)) is None:
+            return True
+        if home.seat == 0:
+            home.keep_only(None)
+        if not self._team.agree(lambda: None, lambda _: choice.survey()[1] is not None):
+            raise self._finite.refuse(*found)  # only a new start has the first weights again
+        self._reporter.warn("SnapshotSkipped", f"The snapshot of step {snapshot.step} is not used: {found[1]}")
+        return False
 
     def _continue_from(self, restored: Restored) -> None:
         self.step = restored.step
@@ -206,10 +276,9 @@ class Progress(Saver):
         randomness.resume(saved["random"], self.step, self._team.rank, restored.world_size, accelerator)
         self._resumed_random_state = randomness.capture(accelerator)
         self._loop_end_random_state = self._resumed_random_state if saved["at_loop_end"] else None
+        self._ended_total = saved.get("ended_total")
         if self.feed and saved["data"]:
-            self.feed.position = Position(**saved["data"])
-            if self._team.rank >= restored.world_size:  # the position is another rank's
-                self.feed.position.random_state = None
+            self.feed.restore(saved["data"], restored.world_size, self._team.size)
             if restored.world_size != self._team.size and not self.feed.survives_resizing:
                 self._reporter.warn(
                     "DataOrderChanged",

@@ -30,12 +30,13 @@ class Settings:
     stop_signal: signal.Signals
     interval_is_fixed: bool
     keep_is_fixed: bool
-    job_signal: str | None = None  # the one that the supervisor sends
+    job_signal: signal.Signals | None = None  # the one that the supervisor sends
     snapshots: Snapshotting | None = None  # only under a supervisor, which frees their memory
+    path_is_fixed: bool = False
 
     @property
-    def hears_the_job(self) -> bool:
-        return self.job_signal in (None, self.stop_signal.name)
+    def stop_signals(self) -> frozenset[signal.Signals]:
+        return frozenset((self.stop_signal, self.job_signal or self.stop_signal))
 
     def updated(self, told: SaveSettings) -> Settings:
         if not told.has_spec:
@@ -61,6 +62,7 @@ def resolve(
         except (TypeError, ValueError, OverflowError, RuntimeError) as error:  # the last is for an unknown ~user
             raise ValueError(f"{source}: {error}") from None
 
+    is_told = environment.get(places.STOP_SIGNAL_ENV) or environment.get(places.SUPERVISOR_SOCKET_ENV)
     return Settings(
         path=choose(_path, "path", path, places.CHECKPOINT_PATH_ENV, None),
         interval_seconds=choose(_interval, "interval", interval, places.CHECKPOINT_INTERVAL_ENV, "auto"),
@@ -68,8 +70,9 @@ def resolve(
         stop_signal=choose(_signal, "stop_signal", stop_signal, places.STOP_SIGNAL_ENV, "SIGTERM"),
         interval_is_fixed=interval is not None,
         keep_is_fixed=keep is not None,
-        job_signal=environment.get(places.STOP_SIGNAL_ENV) or None,
+        job_signal=choose(_signal, "", None, places.STOP_SIGNAL_ENV, "SIGTERM") if is_told else None,
         snapshots=decode(text, Snapshotting) if (text := environment.get(places.SNAPSHOTS_ENV)) else None,
+        path_is_fixed=path is not None and not _is_the_jobs(path, environment),
     )
 
 
@@ -77,6 +80,10 @@ def launched_world_size(environment: Mapping[str, str]) -> int:
     """How many ranks the launcher says that it started."""
     sizes = (environment.get(variable, "") for variable in _WORLD_SIZE_VARIABLES)
     return next((int(size) for size in sizes if size.isdecimal()), 1)
+
+
+def _is_the_jobs(path: str | os.PathLike[str], environment: Mapping[str, str]) -> bool:
+    return places.JOB_ENV in environment and os.fspath(path) == environment.get(places.CHECKPOINT_PATH_ENV)
 
 
 def _path(value: Any) -> Path | None:

@@ -6,7 +6,7 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 _END = 0  # no signal has this number
@@ -16,17 +16,18 @@ _forking = threading.local()
 
 
 class StopSignal:
-    """Takes over a signal until `close`. `on_signal` is called once, from a thread."""
+    """Takes over signals until `close`. `on_signal` is called once, from a thread."""
 
-    def __init__(self, number: signal.Signals, on_signal: Callable[[], None]) -> None:
-        self.number = number
-        self.received = False
+    def __init__(self, numbers: Collection[signal.Signals], on_signal: Callable[[], None]) -> None:
+        self.numbers = numbers
+        self.received: int | None = None
         self._on_signal = on_signal
-        self._previous_handler: Any = signal.getsignal(number) or signal.SIG_DFL
+        self._previous_handlers: dict[int, Any] = {each: signal.getsignal(each) or signal.SIG_DFL for each in numbers}
         self._reader, self._writer = os.pipe()
         os.set_blocking(self._writer, False)
         # Python runs a handler only when the main thread is back in the interpreter, but writes to this at once.
-        signal.signal(number, self._handle)
+        for number in numbers:
+            signal.signal(number, self._handle)
         self._previous_wakeup = signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
         _listening.append(self)
         self._thread = threading.Thread(target=self._listen, name="rtj-signals", daemon=True)
@@ -46,11 +47,12 @@ class StopSignal:
             signal.set_wakeup_fd(self._previous_wakeup)
         except (OSError, ValueError):  # its owner has closed it
             signal.set_wakeup_fd(-1)
-        signal.signal(self.number, self._previous_handler)
+        for number, handler in self._previous_handlers.items():
+            signal.signal(number, handler)
 
     def _handle(self, number: int, frame: object) -> None:
         # Takes no lock: the thread that it interrupts may hold it.
-        self.received = True
+        self.received = number
         with contextlib.suppress(OSError):  # for when a library has taken the wakeup descriptor
             os.write(self._writer, bytes([number]))
 
@@ -60,18 +62,18 @@ class StopSignal:
             for number in os.read(self._reader, 256):
                 if number == _END:
                     return
-                if number != self.number:
+                if number not in self.numbers:
                     with contextlib.suppress(OSError):
                         os.write(self._previous_wakeup, bytes([number]))
                 elif not told:
-                    self.received = told = True
+                    self.received, told = number, True
                     self._on_signal()
 
 
 # A forked child shares the pipe, so a signal to the child would read as one to the rank. The signal is blocked until
 # the child has let go.
 def _before_fork() -> None:
-    numbers = {listener.number for listener in _listening}
+    numbers = {number for listener in _listening for number in listener.numbers}
     _forking.blocked = numbers - signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 
 

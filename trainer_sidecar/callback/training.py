@@ -8,6 +8,7 @@ import operator
 import os
 import signal
 import time
+import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
@@ -20,6 +21,7 @@ from trainer_sidecar.callback.buckets import find_wrappers
 from trainer_sidecar.callback.coordinator import Coordinator
 from trainer_sidecar.callback.memory import Memory
 from trainer_sidecar.callback.progress import Progress
+from trainer_sidecar.callback.replicas import count_replicas
 from trainer_sidecar.callback.state import check_state
 from trainer_sidecar.checkpoint.packing import Stateful
 from trainer_sidecar.checkpoint.team import has_process_group, world_size
@@ -66,6 +68,7 @@ class Training:
         self._memory: Memory | None = None
         self._saving_seconds = 0.0  # for which saves and snapshots have held training up
         self._has_failed = True
+        self._error: BaseException | None = None  # while the block is being left
         self._loop: Generator[Any, None, None] | None = None  # until it has run to its end
         self._last_step: int | None = None
         self._has_constant_batch = self._has_warned_of_weights = False
@@ -80,14 +83,14 @@ class Training:
         self._pid = os.getpid()
         atexit.register(self._close)  # for a script that never leaves the block
         probe.begin_training()
-        self._coordinator = Coordinator(self._settings)
-        self._cleanup.callback(self._coordinator.close)
+        self._coordinator = Coordinator(self._settings, [*self._state.values()])
+        self._cleanup.callback(lambda: self._coordinator.close(self._error))
         try:
             self._coordinator.listen()
             if has_process_group() or settings.launched_world_size(os.environ) == 1:
                 self._start()
-        except BaseException:
-            self._close()
+        except BaseException as error:
+            self._close(error)
             raise
         return self
 
@@ -95,16 +98,18 @@ class Training:
         if os.getpid() != self._pid:
             return  # a forked child, on its way out
         try:
-            if error_type is None and self._loop is not None:
-                self._leave_loop()
-                self._meet()
             if error is None or (isinstance(error, SystemExit) and not error.code):
-                self._has_failed = False
+                if not (error and _is_from_signal_handler(error)):  # which may have cut an update short
+                    self._finish()
+                self._has_failed, error = False, None
                 self._coordinator.reporter.send(Left())
+        except BaseException as later:
+            error = later
+            raise
         finally:
-            self._close()
-        if error_type is None and self._coordinator.is_signalled:
-            signal.raise_signal(self._settings.stop_signal)  # too late for us, so it goes to whoever had it before
+            self._close(error)
+        if error_type is None:
+            self._coordinator.pass_on_signal()
 
     @property
     def step(self) -> int:
@@ -123,24 +128,29 @@ class Training:
     def batches(self, steps: int) -> Iterator[Any]:
         """Yield a batch for each step until `steps` are finished in all. Without `data`, yield `self.step`.
 
-        Saves at the end. On a stop, saves and raises `SystemExit`.
+        Saves at the end, or raises `SaveError`. On a stop, saves and raises `SystemExit`.
         """
         steps = _whole_number("steps", steps, least=0)
         return self._run(self._start(), steps, None)
 
-    def steps(self, steps: int, *, global_batch: int, sync_once: bool = True) -> Iterator[MicroBatches]:
+    def steps(
+        self, steps: int, *, global_batch: int, sync_once: bool = True, replicas: int | None = None
+    ) -> Iterator[MicroBatches]:
         """Like `batches`, but yield each step's micro-batches: `global_batch` samples over all ranks, at any size.
 
-        With `sync_once`, DDP exchanges gradients only after a step's last micro-batch.
+        With `sync_once`, DDP exchanges gradients only after a step's last micro-batch. `replicas` is how many
+        different batches the ranks take at once, where neither the sampler nor the model says so.
         """
         steps, global_batch = _whole_number("steps", steps, least=0), _whole_number("global_batch", global_batch, 1)
         progress = self._start()
         if (feed := progress.feed) is None:
             raise ValueError("steps() needs data to draw samples from: pass Training a DataLoader")
-        deal = feed.deal_for(global_batch, self._coordinator.team.size)
+        if replicas is None:
+            replicas = feed.replicas or count_replicas(self._state, self._coordinator.team.size)
+        deal = feed.deal_for(global_batch, _whole_number("replicas", replicas, 1))
         wrappers = find_wrappers(self._state).values() if sync_once and len(deal.sizes) > 1 else ()
-        replicas = [each for each in wrappers if not each.static_graph]  # its first pass must exchange them
-        return self._run(progress, steps, lambda: MicroBatches(feed, deal, replicas))
+        deferring = [each for each in wrappers if not each.static_graph]  # its first pass must exchange them
+        return self._run(progress, steps, lambda: MicroBatches(feed, deal, deferring))
 
     def save(self) -> None:
         """In the loop, on any rank: save when this step is finished. Outside it, on every rank: save now."""
@@ -165,6 +175,7 @@ class Training:
         progress = Progress(
             team,
             coordinator.reporter,
+            coordinator.ownership,
             self._settings.path,
             self._state,
             self._data,
@@ -182,13 +193,29 @@ class Training:
         coordinator.restart_interval()
         return progress
 
-    def _close(self) -> None:
+    def _finish(self) -> None:
+        """The script is done with training, so what is unsaved must be saved."""
+        if (progress := self._progress) is None:
+            return
+        if self._loop is not None or progress.is_unsaved:
+            self._leave_loop()
+            agreed = self._coordinator.meet()
+            if not (agreed.stop or agreed.waits):  # else the loop was left to be taken up again
+                progress.end_at_break()
+            self._act(stop=agreed.stop, is_last=True)
+        self._coordinator.ownership.finish()
+
+    def _close(self, error: BaseException | None = None) -> None:
         if os.getpid() == self._pid:
             atexit.unregister(self._close)
             self._is_open = False
             self._leave_loop()
             probe.end_training()
-            self._cleanup.close()
+            self._error = error
+            try:
+                self._cleanup.close()
+            finally:
+                self._error = None  # its traceback holds the script's tensors
 
     def _run(self, progress: Progress, steps: int, split: Callable[[], MicroBatches] | None) -> Iterator[Any]:
         self._leave_loop()
@@ -212,6 +239,7 @@ class Training:
         self, progress: Progress, steps: int, split: Callable[[], MicroBatches] | None
     ) -> Generator[Any, None, None]:
         self._start()
+        steps = progress.end_of(steps)
         progress.enter_loop(steps)
         self._last_step, self._has_constant_batch = steps, split is not None
         self._tell_outlook(self._settings.path is not None)
@@ -240,6 +268,7 @@ class Training:
                 elif self._micro_batches is not None:
                     self._micro_batches.give_back()
                     self._micro_batches = None
+                progress.note_break(steps)
                 raise
             finally:
                 self._is_in_step = False
@@ -251,6 +280,8 @@ class Training:
                 self._pass_boundary(progress, seconds)
 
     def _pass_boundary(self, progress: Progress, step_seconds: float) -> None:
+        if progress.suspects_weights():
+            self._coordinator.ask_to_save_soon()  # before which all ranks check theirs
         decision, began = self._coordinator.pass_boundary(), time.monotonic()
         if self._memory:  # first, for a stop whose save runs out of time
             self._memory.finish_step(progress, step_seconds)
@@ -258,6 +289,7 @@ class Training:
             self._act(stop=decision.stop)
         elif decision:
             with probe.saving():
+                progress.check_weights()
                 self._settle(progress)
                 progress.begin_save(self._coordinator.settings.keep, self._on_save_ended)
         self._saving_seconds += time.monotonic() - began
@@ -266,8 +298,8 @@ class Training:
         self._coordinator.restart_interval()
         self._tell_outlook(is_saved)
 
-    def _settle(self, progress: Progress, is_in_a_hurry: bool = False) -> None:
-        if (is_saved := progress.settle(is_in_a_hurry)) is not None:
+    def _settle(self, progress: Progress, is_stopping: bool = False) -> None:
+        if (is_saved := progress.settle(self._coordinator.calls_off_older_save if is_stopping else None)) is not None:
             self._tell_outlook(is_saved)
 
     def _finish_step(self, progress: Progress, began: float) -> float:
@@ -303,20 +335,33 @@ class Training:
             with probe.saving():
                 self._settle(self._progress)
         if agreed.stop or agreed.save or save or at_loop_end:
-            self._act(stop=agreed.stop, even_if_saved=save, at_loop_end=at_loop_end)
+            self._act(stop=agreed.stop, even_if_saved=save, at_loop_end=at_loop_end, is_last=at_loop_end)
 
-    def _act(self, *, stop: bool, even_if_saved: bool = False, at_loop_end: bool = False) -> None:
-        """Save what is unsaved, and stop if that was agreed or if a signal came during the save."""
+    def _act(
+        self, *, stop: bool, even_if_saved: bool = False, at_loop_end: bool = False, is_last: bool = False
+    ) -> None:
+        """Save what is unsaved, and stop if that was agreed or if a signal came during the save.
+
+        A save that `is_last` is tried again, as is a stop's, and raises `SaveError` if it still fails.
+        """
         assert self._progress is not None
         progress, coordinator = self._progress, self._coordinator
+
+        def save() -> None:
+            self._tell_outlook(progress.save(coordinator.settings.keep, at_loop_end))
+            coordinator.restart_interval()
+
         if stop:
             coordinator.begin_stopping()
         with probe.saving():
-            self._settle(progress, is_in_a_hurry=stop)
-            if progress.step != progress.saved_step or even_if_saved:
-                self._tell_outlook(progress.save(coordinator.settings.keep, at_loop_end))
-                coordinator.restart_interval()
+            progress.check_weights()
+            self._settle(progress, is_stopping=stop)
+            if progress.is_unsaved or even_if_saved:
+                save()
+                coordinator.retry_last_save(progress, save, is_last=stop or is_last)
         coordinator.stop_if_signalled(progress.step, progress.saved_step, is_agreed=stop)
+        if is_last:
+            coordinator.require_saved(progress, progress.step)
 
     def _on_optimizer_step(self, *_: object) -> None:
         if self._micro_batches is not None and self._micro_batches.holds_gradients_back:
@@ -325,6 +370,11 @@ class Training:
                 "step after the inner loop, or pass sync_once=False to steps()"
             )
         self._optimizer_stepped = True
+
+
+def _is_from_signal_handler(error: BaseException) -> bool:
+    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _whole_number(name: str, value: int, least: int) -> int:

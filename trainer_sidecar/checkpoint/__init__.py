@@ -1,6 +1,6 @@
 """All-or-nothing checkpoints that an earlier attempt's ranks cannot disturb. docs/checkpoints.md has the format."""
 
-from trainer_sidecar.checkpoint.errors import RestoreError
+from trainer_sidecar.checkpoint.errors import NonFiniteError, RestoreError, SaveError
 from trainer_sidecar.checkpoint.folder import newest_checkpoint
 
-__all__ = ["RestoreError", "newest_checkpoint"]
+__all__ = ["NonFiniteError", "RestoreError", "SaveError", "newest_checkpoint"]

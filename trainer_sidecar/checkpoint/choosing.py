@@ -33,6 +33,7 @@ class Choice:
         self._folder = folder
         self._warn = warn
         self._remaining: list[CheckpointId] = []  # on rank 0: the lineage, from the candidate on
+        self._passed_over: list[CheckpointId] = []  # it counts until this run has saved, but is not resumed from
         self._damage: list[str] = []
         self._head: int | None = None
 
@@ -65,7 +66,7 @@ class Choice:
 
     def pin(self, _: object) -> None:
         try:
-            self._folder.take_over(self._remaining)
+            self._folder.take_over([*self._passed_over, *self._remaining])
         except (OSError, SaveError) as error:
             self._warn("CheckpointFailed", f"Cannot write to {self._folder.path}: {error}. Training goes on")
 
@@ -86,9 +87,16 @@ class Choice:
                 f"the checkpoints that this run continued from are gone from {self._folder.path}. To resume from the "
                 f"newest committed one that is left, or else from step 0, delete {self._folder.path / EPOCHS}"
             )
+        if not lineage.lineage(listing) and self._folder.has_saved():
+            raise RestoreError(
+                f"checkpoints were saved in {self._folder.path}, and all of them are gone. Put them back or, to start "
+                f"over from step 0, delete {self._folder.path / EPOCHS}"
+            )
         for checkpoint in lineage.interrupted(listing):
             self._warn("CheckpointSkipped", f"Skipped {self._folder.path_of(checkpoint)}: its save was interrupted")
         self._remaining = lineage.lineage(listing)
+        if self._remaining and self._remaining[0] == self._folder.break_of_earlier_run():
+            self._passed_over.append(self._remaining.pop(0))
         return listing.head
 
     def _offer(self, after_damage: str | None = None) -> Sequence[Candidate | None]:

@@ -9,6 +9,14 @@ class RestoreError(Exception):
     """Checkpoints exist, but training cannot go on from them, and starting again will not change that."""
 
 
+class PathInUseError(RestoreError):
+    """The checkpoint path is another job's."""
+
+
+class NonFiniteError(ArithmeticError):
+    """Weights have turned NaN or infinite. Every rank raises this together, and none has saved them."""
+
+
 class SaveError(Exception):
     """Nothing was committed. Every rank raises this together, so training can go on."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import re
 import shutil
@@ -17,12 +18,23 @@ from trainer_sidecar.reading import UnfitFile, read_at_most
 
 MANIFEST = "manifest.json"
 EPOCHS = "epochs"
+_WRITTEN = "written"  # in `EPOCHS`: an empty file for each checkpoint that rtj began here, which no copy brings along
+_SAVED = "saved"  # in `EPOCHS`, from the first commit on
+_BREAK = "break"  # in `EPOCHS`: names the checkpoint that was saved after a `break`, and the job that saved it
+_MARGIN = 1.02  # of the next checkpoint's size over the last one's
 _EPOCH_FILE = re.compile(r"([0-9]+)\.(claim|pin)")
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
+    """It deletes only checkpoints that the same `writer` began in this very folder."""
+
+    def __init__(self, path: Path, writer: str = "", job_uid: str = "") -> None:
         self.path = path
+        self.is_after_break = False  # of the saves from now on
+        self._job_uid = job_uid
+        self.keep: int | None = None  # if it is set, `begin` makes room
+        self._writer = hashlib.sha256(os.fsencode(writer)).hexdigest()[:12]
+        self._was_full = self._has_quota = False
         self._epoch: int | None = None
         self._pinned = False
         self._head_at_start = 0
@@ -40,6 +52,19 @@ class Folder:
         self._head_at_start = listing.head
         return listing
 
+    def has_saved(self) -> bool:
+        """Whether a checkpoint was ever committed here, or resumed from."""
+        return _exists(self.path / EPOCHS / _SAVED) or any(self._newest_pin().values())
+
+    def break_of_earlier_run(self) -> CheckpointId | None:
+        """A start that the user made goes back to before a `break`, so that the script can decide on it again."""
+        try:
+            name, _, uid = read_at_most(self.path / EPOCHS / _BREAK, 1 << 12).decode(errors="replace").partition(" ")
+        except (FileNotFoundError, UnfitFile):
+            return None
+        checkpoint = CheckpointId.parse(name)
+        return checkpoint if checkpoint in self.own() and not (uid and uid == self._job_uid) else None
+
     def take_over(self, inherits: Sequence[CheckpointId]) -> None:
         self._inherits = inherits
         self._own_epoch()
@@ -53,8 +78,18 @@ class Folder:
 
     def begin(self, step: int) -> CheckpointId:
         checkpoint = lineage.next_id(self._own_epoch(), step, self._checkpoints())
+        if self.keep:
+            with contextlib.suppress(OSError, DamagedError, RestoreError):  # the save may yet fit
+                self._make_room(self.keep)
+        self._note_as_own(checkpoint)
+        if self.is_after_break:
+            files.publish(self.path / EPOCHS / _BREAK, f"{checkpoint} {self._job_uid}".encode())
         self.path_of(checkpoint).mkdir()
         return checkpoint
+
+    def note_full(self) -> None:
+        """A save has run out of room, so the next `begin` makes more."""
+        self._was_full = True
 
     def commit(self, checkpoint: CheckpointId, contents: Manifest) -> None:
         folder = self.path_of(checkpoint)
@@ -66,12 +101,12 @@ class Folder:
         files.publish(folder / MANIFEST, manifest.encode(contents))
         files.sync_folder(folder)
         files.sync_folder(self.path)
+        with contextlib.suppress(OSError):
+            (self.path / EPOCHS / _SAVED).touch(exist_ok=False)
 
     def prune(self, keep: int) -> None:
         assert self._epoch is not None
-        listing = self.list()
-        doomed = lineage.prunable(listing, self._epoch, max(self._epochs("claim"), default=0), keep)
-        for checkpoint in doomed:
+        for checkpoint in self._prunable(keep):
             self.remove(checkpoint)
         for kind in ("claim", "pin"):
             for epoch in self._epochs(kind):
@@ -82,6 +117,12 @@ class Folder:
         folder = self.path_of(checkpoint)
         (folder / MANIFEST).unlink(missing_ok=True)  # first, so that half a checkpoint never looks committed
         shutil.rmtree(folder, ignore_errors=True)
+        if not _exists(folder):
+            self._own_file(checkpoint).unlink(missing_ok=True)
+
+    def own(self) -> frozenset[CheckpointId]:
+        names = (name.partition(".") for name in _names_in(self.path / EPOCHS / _WRITTEN))
+        return frozenset(each for name, _, by in names if by == self._writer and (each := CheckpointId.parse(name)))
 
     def path_of(self, checkpoint: CheckpointId) -> Path:
         return self.path / str(checkpoint)
@@ -102,8 +143,62 @@ class Folder:
         except RestoreError as error:
             raise RestoreError(f"{path} {error}") from None
 
+    def _prunable(self, keep: int) -> Sequence[CheckpointId]:
+        assert self._epoch is not None
+        newest_claim = max(self._epochs("claim"), default=0)
+        return lineage.prunable(lineage.only(self.list(), self.own()), self._epoch, newest_claim, keep)
+
+    def _make_room(self, keep: int) -> None:
+        """Delete now what would go after the commit, and more if that is not enough, but never the newest."""
+        was_full, self._was_full = self._was_full, False
+        self._remove_unfinished()
+        if not (counting := lineage.lineage(self.list())):
+            return
+        needed = int(_MARGIN * sum(record.size for record in self.read_manifest(counting[0]).files))
+        free = shutil.disk_usage(self.path).free
+        if free < needed:
+            doomed = lineage.to_make_room([(each, self._size_of(each)) for each in self._prunable(1)], free, needed)
+        else:
+            self._has_quota |= was_full  # which the volume's free space doesn't show
+            doomed = [*self._prunable(max(keep - 1, 1))] if self._has_quota else []
+            doomed = doomed or ([*self._prunable(1)][:1] if was_full else [])
+        for checkpoint in doomed:
+            self.remove(checkpoint)
+
+    def _remove_unfinished(self) -> None:
+        """Only the newest epoch may, since an older one would take a save that is under way."""
+        if self._epoch is None or self._epoch >= max(self._epochs("claim"), default=0):
+            for checkpoint in self.own() - self.list().committed - set(self._inherits):
+                self.remove(checkpoint)
+
+    def _size_of(self, checkpoint: CheckpointId) -> int:
+        return sum(file.stat().st_size for file in self.path_of(checkpoint).rglob("*"))
+
+    def _adopt_unlisted(self) -> None:
+        """Before rtj listed what it wrote, that was the pinned epoch's checkpoints and those that it took over."""
+        if _exists(self.path / EPOCHS / _WRITTEN):
+            return
+        listing = self.list()
+        (self.path / EPOCHS / _WRITTEN).mkdir(parents=True, exist_ok=True)
+        for pinned, inherits in listing.pins.items():
+            for checkpoint in listing.committed | listing.unfinished:
+                if checkpoint.epoch == pinned or checkpoint in inherits or checkpoint in listing.unfinished:
+                    self._note_as_own(checkpoint)
+
+    def _note_as_own(self, checkpoint: CheckpointId) -> None:
+        (self.path / EPOCHS / _WRITTEN).mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            self._own_file(checkpoint).touch(exist_ok=False)
+
+    def _own_file(self, checkpoint: CheckpointId) -> Path:
+        return self.path / EPOCHS / _WRITTEN / f"{checkpoint}.{self._writer}"
+
     def _own_epoch(self) -> int:
         self._refuse_if_superseded()
+        if not self._pinned:
+            with contextlib.suppress(OSError):  # a partial save may have left no room even for the pin
+                self._adopt_unlisted()
+                self._remove_unfinished()
         epoch = self._claim() if self._epoch is None else self._epoch
         if not (self._pinned and _exists(self._epoch_file(epoch, "pin"))):
             (self.path / EPOCHS).mkdir(parents=True, exist_ok=True)

@@ -82,3 +82,15 @@ def prunable(listing: Listing, epoch: int, newest_claim: int, keep: int) -> list
     kept = [checkpoint for checkpoint in lineage(listing) if checkpoint in listing.committed][:keep]
     present = listing.committed | listing.unfinished
     return sorted(checkpoint for checkpoint in present if checkpoint.epoch <= epoch and checkpoint not in kept)
+
+
+def to_make_room(sizes: Sequence[tuple[CheckpointId, int]], free: int, needed: int) -> list[CheckpointId]:
+    """The fewest of these, from the first on, that leave room for a save. None, if all of them would not."""
+    for count in range(len(sizes) + 1):
+        if free + sum(size for _, size in sizes[:count]) >= needed:
+            return [checkpoint for checkpoint, _ in sizes[:count]]
+    return []
+
+
+def only(listing: Listing, chosen: Collection[CheckpointId]) -> Listing:
+    return Listing(listing.committed.intersection(chosen), listing.unfinished.intersection(chosen), listing.pins)

@@ -224,11 +224,12 @@ def train_in_a_job_that_sends_sigterm(**options):
     train(**options)
 
 
-@pytest.mark.parametrize(("stop_signal", "is_heard"), [("SIGTERM", True), ("SIGUSR1", False)])
-def test_a_script_that_would_not_hear_the_jobs_signal_promises_no_save(tmp_path, stop_signal, is_heard):
-    heard = succeed(train_in_a_job_that_sends_sigterm, 1, path=tmp_path, steps=1, stop_signal=stop_signal).supervisor
-    assert {outlook.saves_on_stop for outlook in heard.of(Outlook)} == {is_heard}
-    assert [note.reason for note in heard.of(Note)] == ([] if is_heard else ["StopSignalDiffers"])
+def test_a_script_with_a_stop_signal_of_its_own_saves_on_the_jobs_too(tmp_path):
+    options = {"path": tmp_path, "steps": 9, "stop_signal": "SIGUSR1", "during_step": partial(signal_at, 2, 0)}
+    attempt = run(train_in_a_job_that_sends_sigterm, 1, **options)
+    assert (attempt.exit_codes, checkpoints_in(tmp_path)) == ([75], ["epoch-000001-step-000000002"])
+    assert {outlook.saves_on_stop for outlook in attempt.supervisor.of(Outlook)} == {True}
+    assert not attempt.supervisor.of(Note)
 
 
 def test_a_request_saves_once_however_late_a_pod_hears_of_it(tmp_path):

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from tests.integration.training.ranks import Attempt, run, succeed
 from tests.integration.training.scripts import checkpoints_in, contents_of, save_every_step, train
 from tests.waiting import wait_for
+from trainer_sidecar.callback import schedule
 from trainer_sidecar.checkpoint import files, newest_checkpoint
 from trainer_sidecar.checkpoint.folder import Folder
 from trainer_sidecar.protocol.rank import Fatal, Resumed, Saved
@@ -87,6 +88,7 @@ def obey_permissions():
     """Drop this thread's capabilities, with which root writes anywhere."""
     version_3_for_this_thread, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
     assert ctypes.CDLL(None).capset(version_3_for_this_thread, none) == 0
+    schedule.RETRY_SECONDS = 0.1
 
 
 def set_folder_modes(path, mode):
@@ -103,8 +105,9 @@ def mend_in_step_5(path, training):
 def test_b9_a_folder_that_is_read_only_from_the_start_is_restored_from_and_used_once_it_heals(saved):
     before = contents_of(saved)
     set_folder_modes(saved, 0o555)
-    attempt = succeed(train, path=saved, steps=5, keep=1, before=obey_permissions, during_step=save_every_step)
-    assert attempt.results[0]["first_step"] == 3
+    attempt = run(train, path=saved, steps=5, keep=1, before=obey_permissions, during_step=save_every_step)
+    assert attempt.supervisor.of(Resumed) == [Resumed(3)]
+    assert all(error.startswith("SaveError: Training has ended at step 5") for error in attempt.errors)
     assert all(os.strerror(errno.EACCES) in note for note in attempt.supervisor.notes("CheckpointFailed"))
     assert attempt.supervisor.notes("CheckpointFailed") and not attempt.supervisor.of(Saved)
     assert contents_of(saved) == before
@@ -117,7 +120,8 @@ def on_a_volume_of_its_own(path):
 
 
 def test_a_folder_that_ranks_do_not_share_is_named_as_the_cause(tmp_path):
-    attempt = succeed(on_a_volume_of_its_own, path=tmp_path)
+    attempt = run(on_a_volume_of_its_own, path=tmp_path)
+    assert attempt.exit_codes == [1] * 3
     (note,) = attempt.supervisor.notes("CheckpointFailed")
     assert "all ranks share" in note
     assert not list(tmp_path.glob("*/epoch-*"))

@@ -1,0 +1,193 @@
+"""Finding weights that have turned NaN or infinite, before they are saved.
+
+Before each save all ranks read all their weights. Between steps a rank reads one tensor now and then, without waiting
+for its device, and on a suspicion asks for a save. Only parameters count: buffers hold masks, and gradients overflow
+whenever a GradScaler skips a step.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from trainer_sidecar.callback.reporter import Reporter
+from trainer_sidecar.checkpoint.errors import NonFiniteError
+from trainer_sidecar.checkpoint.team import Team
+from trainer_sidecar.protocol.rank import NonFinite
+
+_SHARE = 0.0005  # of the training's time, for looks between steps
+_LONGEST_PAUSE_SECONDS = 30.0
+_DEVICE_BYTES_PER_SECOND = 2e11
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_NAN, _PLUS, _MINUS = "NaN", "inf", "-inf"
+
+Weight = tuple[str, torch.Tensor]
+
+
+class _Reading:
+    """The least and greatest value of some tensors. On CUDA it is only queued, and `result` waits for it."""
+
+    def __init__(self, weights: Iterable[Weight]) -> None:
+        by_kind: dict[tuple[torch.device, torch.dtype], tuple[list[str], list[torch.Tensor]]] = {}
+        self.device_bytes = 0
+        self.frozen: set[str] = set()
+        for name, weight in weights:
+            if (values := _values_of(weight)) is not None:
+                names, ends = by_kind.setdefault((values.device, values.dtype), ([], []))
+                names.append(name)
+                self.frozen.update(() if weight.requires_grad else (name,))
+                ends += torch.aminmax(values)
+                self.device_bytes += 0 if values.is_cpu else values.nbytes
+        self._parts: list[tuple[list[str], torch.Tensor]] = []
+        self._events: list[Any] = []
+        for (device, _), (names, ends) in by_kind.items():
+            self._parts.append((names, torch.stack(ends).to("cpu", non_blocking=device.type == "cuda")))
+            if device.type == "cuda":
+                self._events.append(torch.cuda.current_stream(device).record_event())
+
+    @property
+    def is_ready(self) -> bool:
+        return all(event.query() for event in self._events)
+
+    def result(self) -> dict[str, set[str]]:
+        """By name, what each tensor has that is not finite."""
+        for event in self._events:
+            if not event.query():
+                event.synchronize()
+        found = {}
+        for names, part in self._parts:
+            ends = part.tolist()
+            for name, least, greatest in zip(names, ends[::2], ends[1::2], strict=True):
+                has = {_NAN: math.isnan(greatest), _PLUS: greatest == math.inf, _MINUS: least == -math.inf}
+                found[name] = {kind for kind, is_there in has.items() if is_there}
+        return found
+
+
+class FiniteCheck:
+    """Create it before the restore. `holders` are modules, optimizers, and objects that have some as attributes."""
+
+    def __init__(self, team: Team, reporter: Reporter, holders: Iterable[tuple[str, object]]) -> None:
+        self._team, self._reporter, self._holders = team, reporter, list(holders)
+        self._allowed = _Reading(self._weights()).result()  # what the script itself put there
+        self._masks: _Reading | None = None
+        self._has_stepped = False
+        self._rotation: list[Weight] = []
+        self._look: tuple[int, _Reading] | None = None
+        self._next_look = 0.0
+        self._suspected_step: int | None = None
+
+    def look(self, step: int) -> bool:
+        """Call after each step. If it returns True, have all ranks `check` soon. It never waits for a device."""
+        if self._look is None:
+            if time.monotonic() < self._next_look:
+                return False
+            self._begin_look(step)
+        if self._look is None or not self._look[1].is_ready:
+            return False
+        (step, reading), self._look = self._look, None
+        if self._fault_in(reading) is None:
+            return False
+        self._suspected_step = self._suspected_step or step
+        return True
+
+    def check(self, step: int) -> None:
+        """A collective call, before each save. Raises `NonFiniteError` on all ranks."""
+        if found := self.find(step):
+            raise self.refuse(*found)
+
+    def find(self, step: int) -> tuple[int, str] | None:
+        """A collective call. Return the step by which some rank's weights were not finite, and what it has."""
+        if not self._team.is_of_this_release:
+            return None
+
+        def find_own() -> tuple[int, str] | None:
+            reading = _Reading(self._weights())
+            if not self._has_stepped:
+                self._allow_masks(reading)
+            fault = self._fault_in(reading)
+            since, self._suspected_step = self._suspected_step or step, None
+            return (since, f"{fault} on rank {self._team.rank}") if fault else None
+
+        return self._team.agree(find_own, lambda found: min(filter(None, found), default=None))
+
+    def refuse(self, step: int, fault: str) -> NonFiniteError:
+        message = f"The weights were no longer finite after step {step}, and are not saved: {fault}"
+        self._reporter.send(NonFinite(step))
+        self._reporter.warn("NonFiniteWeights", message)
+        return NonFiniteError(message)
+
+    def _begin_look(self, step: int) -> None:
+        if not self._has_stepped:  # a model may set its masks in its first pass
+            self._has_stepped = True
+            self._masks = _Reading(each for each in self._weights() if _is_cheap(each[1]))
+        if not self._rotation:
+            self._rotation = [each for each in self._weights() if each[1].requires_grad and _is_cheap(each[1])]
+        began = time.thread_time()
+        reading = _Reading([self._rotation.pop()] if self._rotation else ())
+        seconds = time.thread_time() - began + reading.device_bytes / _DEVICE_BYTES_PER_SECOND
+        pause = min(seconds / _SHARE, _LONGEST_PAUSE_SECONDS)
+        self._look, self._next_look = (step, reading), time.monotonic() + pause
+
+    def _fault_in(self, reading: _Reading) -> str | None:
+        if self._masks is not None:  # queued before `reading`
+            masks, self._masks = self._masks, None
+            self._allow_masks(masks)
+        for name, kinds in reading.result().items():
+            allowed = self._allowed.setdefault(name, kinds & {_MINUS})
+            if _NAN not in kinds:
+                allowed.discard(_NAN)  # it was memory that had yet to be filled
+            if new := kinds - allowed - ({_MINUS} if name in reading.frozen else set()):
+                return f"{name} holds {min(new)}"
+        return None
+
+    def _allow_masks(self, reading: _Reading) -> None:
+        for name, kinds in reading.result().items():
+            self._allowed.setdefault(name, set()).update(kinds & {_MINUS})
+
+    def _weights(self) -> Iterator[Weight]:
+        parts = [part for name, holder in self._holders for part in _parts_of(name, holder)]
+        named = [
+            (f"{name}.{key}", each)
+            for name, part in parts
+            if isinstance(part, torch.nn.Module)
+            for key, each in part.named_parameters()
+        ]
+        for name, part in parts:
+            if isinstance(part, torch.optim.Optimizer):
+                trained = (each for group in getattr(part, "param_groups", ()) for each in group["params"])
+                named += [(f"parameter {index} of {name}", each) for index, each in enumerate(trained)]
+        seen = set()
+        for name, weight in named:
+            if id(weight) not in seen:
+                seen.add(id(weight))
+                yield name, weight
+
+
+def _parts_of(name: str, holder: object) -> list[tuple[str, object]]:
+    if isinstance(holder, torch.nn.Module | torch.optim.Optimizer):
+        return [(name, holder)]
+    return [(f"{name}.{key}", each) for key, each in getattr(holder, "__dict__", {}).items()]
+
+
+def _is_cheap(weight: torch.Tensor) -> bool:
+    """On other devices, such as XLA's, a reading would hold the step up."""
+    return weight.device.type in ("cpu", "cuda", "meta")
+
+
+def _values_of(weight: torch.Tensor) -> torch.Tensor | None:
+    """None for a tensor that has no floating-point values on this rank."""
+    values = weight._local_tensor if isinstance(weight, DTensor) else weight
+    if type(values) not in (torch.Tensor, torch.nn.Parameter) or values.layout != torch.strided:
+        return None
+    if values.is_meta or values.is_nested or not values.numel():
+        return None
+    if _is_cheap(values) and not values.untyped_storage().nbytes():  # freed, as by FSDP
+        return None
+    values = values.detach()
+    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    return values if values.dtype in _DTYPES else None
