@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -38,7 +39,9 @@ def end_step(step: int, resumed: int, share: float = 1.0) -> None:
     if _take("stop"):
         os.kill(os.getpid(), signal.SIGTERM)
     if _take("hang"):
-        time.sleep(10**9)
+        lock = threading.Lock()
+        with lock:
+            lock.acquire()
 
 
 def _take(order: str) -> bool:

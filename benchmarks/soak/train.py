@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -52,8 +53,9 @@ def obey(step: int) -> None:
         note(kind, step=step)
         if kind == "rank-error":
             raise ValueError("ordered by the soak")
-        while kind == "rank-hang":
-            time.sleep(3600)
+        if kind == "rank-hang":
+            with (lock := threading.Lock()):
+                lock.acquire()
         signals = {"rank-kill": signal.SIGKILL, "rank-signal": signal.SIGTERM, "rank-freeze": signal.SIGSTOP}
         os.kill(os.getpid(), signals[kind])
 

@@ -38,6 +38,15 @@ rest()
 optimizer.register_step_post_hook(evaluate)
 """
 
+DEADLOCK = """
+def fetch_batch():
+    import threading
+    with (lock := threading.Lock()):
+        lock.acquire()
+
+fetch_batch()
+"""
+
 ENDS_LATE_AND_FAILS_ONCE = """
 time.sleep(20 if ATTEMPT == 1 else 2)
 note("ended", uploads=os.path.exists("uploads"))
@@ -58,7 +67,7 @@ def jobs(cluster):
         cluster.apply(document)
     jobs["saving"].wait_for_steps().tell(1, "lineage.while_saving = 'time.sleep(45)'")
     jobs["saving"].evict(1)
-    jobs["hanging"].wait_for_steps(count=10).tell(1, "def fetch_batch(): time.sleep(10**6)\nfetch_batch()")
+    jobs["hanging"].wait_for_steps(count=10).tell(1, DEADLOCK)
     (jobs["uploading"].folder / "epilogue-1").write_text(ENDS_LATE_AND_FAILS_ONCE)
     (jobs["uploading"].wait_for_steps().folder / "finish").touch()
     return jobs
@@ -83,16 +92,21 @@ def test_d7_a_job_ends_and_frees_its_gpus_while_a_proxy_runs_on(take):
     wait_for(lambda: not job.all_pods(), what="no pods")
 
 
-def test_e1_a_sleeping_rank_and_a_stopped_one_are_named_in_an_unmodified_script(take):
+def test_e1_a_deadlocked_rank_and_a_stopped_one_are_named_in_an_unmodified_script(take):
     job = take("hanging")
 
-    asleep = job.wait_for_recovery()
+    deadlocked = job.wait_for_recovery()
     job.wait_for_steps(attempt=2).tell(2, "import os, signal; os.kill(os.getpid(), signal.SIGSTOP)")
     stopped = job.wait_for_recovery(2)
 
-    assert (asleep["kind"], asleep["rank"], asleep["node"], asleep["action"]) == ("Hang", 1, job.node(1), "Restart")
-    assert "never entered collective" in asleep["message"]
-    assert "in fetch_batch" in asleep["message"]
+    assert (deadlocked["kind"], deadlocked["rank"], deadlocked["node"], deadlocked["action"]) == (
+        "Hang",
+        1,
+        job.node(1),
+        "Restart",
+    )
+    assert "never entered collective" in deadlocked["message"]
+    assert "in fetch_batch" in deadlocked["message"]
     assert (stopped["kind"], stopped["rank"]) == ("Hang", 2)
     assert "stopped by a signal" in stopped["message"]
     job.wait_for_steps(attempt=3)

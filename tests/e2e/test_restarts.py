@@ -2,7 +2,7 @@
 
 from tests.e2e import deployment
 from tests.e2e.cluster import wait_for
-from tests.e2e.jobs import KILL
+from tests.e2e.jobs import KILL, STORAGE_ALONE
 
 # The kernel keeps a container's own processes from killing its PID 1, but not a fault of PID 1's own making.
 KILL_PID_1 = "import resource; resource.prlimit(1, resource.RLIMIT_CPU, (0, 0))"
@@ -148,7 +148,8 @@ def test_d2_a_limit_of_two_is_three_attempts_through_an_operator_kill(job):
 
 def test_d8_d9_want_of_memory_is_named_progress_earns_the_retry_back_and_a_rule_ends_the_job(job):
     rules = [{"action": "Fail", "exitCodes": [1], "message": "loss is NaN"}]
-    job.apply(replicas=1, runPolicy={"backoffLimit": 1, "backoffResetAfter": "1s", "rules": rules}).wait_for_steps()
+    policy = {"backoffLimit": 1, "backoffResetAfter": "1s", "rules": rules}
+    job.apply(replicas=1, runPolicy=policy, snapshots=STORAGE_ALONE).wait_for_steps()
 
     def make_progress(attempt):
         job.wait_for_steps(attempt, count=len(job.log("step")) + 10).save()

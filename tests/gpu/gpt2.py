@@ -5,6 +5,7 @@ attempt that finds FOLDER/finish as it starts ends training a few steps later.
 """
 
 # ruff: noqa: E402
+import threading
 import time
 
 STARTED = time.time()
@@ -100,7 +101,8 @@ def act_out_fault():
     elif fault == "stuck" and ON_GPU:
         torch.cuda._sleep(10**13)
     elif fault == "stuck":
-        time.sleep(1e9)
+        with (lock := threading.Lock()):
+            lock.acquire()
 
 
 def train_step(step, tokens, first_step):

@@ -25,7 +25,7 @@ def settle(situation: Situation, decision: Decision, fault: Fault) -> Defeat | N
     budget = status.budget
     earn_back(situation, decision, at_fault=True)
     _remember(situation, status, fault)
-    if fault.defeat or fault.excused:
+    if fault.defeat:
         return fault.defeat
 
     rule = next((rule for rule in policy.rules if _matches(rule, fault)), None)
@@ -36,7 +36,7 @@ def settle(situation: Situation, decision: Decision, fault: Fault) -> Defeat | N
         return Defeat("RepeatedError", f"The job crashed in the same way at step {budget.step} twice. {fault.message}")
 
     is_the_jobs = fault.kind in (IncidentKind.CRASH, IncidentKind.HANG) and fault.cause is not Cause.NODE
-    counted = rule.action == "Restart" if rule else is_the_jobs
+    counted = rule.action == "Restart" if rule else is_the_jobs and not fault.excused
     if not counted and fault.kind not in _PLANNED:
         budget.fruitless += 1
         backoff.after_free_restart(situation, decision, fault)

@@ -38,7 +38,7 @@ class Fault:
     external: bool = False  # the job can't have brought it on itself
     victim: bool = False
     certain: bool = True  # otherwise a better explanation may be on its way
-    excused: bool = False  # it costs no retry, and no rule applies
+    excused: bool = False  # it costs no retry, though it is a crash
     lacked_memory: bool = False  # the pod's, which snapshots use too
     pod: str | None = None  # the name of the culprit's
     defeat: Defeat | None = None  # no restart can mend it
