@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import os
 import sys
 import threading
@@ -25,10 +24,12 @@ from trainer_sidecar.timing import hooks
 from trainer_sidecar.timing.ledger import complain
 from trainer_sidecar.timing.patching import bracket, hide
 from trainer_sidecar.timing.timer import timer
-from trainer_sidecar.vitals import optimizers, peers, recorder
+from trainer_sidecar.vitals import crashes, groups, optimizers, peers, recorder
 from trainer_sidecar.vitals.device import Marks
 from trainer_sidecar.vitals.sampler import Sampler
 from trainer_sidecar.vitals.sheet import Phase, SharedSheet, Sheet, Standing, path_of_this_process
+
+_LONGEST_TIMEOUT_SECONDS = 1e9
 
 
 class Probe:
@@ -56,6 +57,8 @@ class Probe:
         self._sheet.phase = Phase.ENDING
         if sampler:
             sampler.stop()
+            with contextlib.suppress(Exception):  # the exit may yet hang
+                sampler.note_crash(crashes.find(int(self._sheet.main_thread)))
 
     # From the start-up hook.
 
@@ -68,13 +71,19 @@ class Probe:
         with contextlib.suppress(Exception):
             self._watch_graphs(sys.modules["torch"].cuda.CUDAGraph)
         with contextlib.suppress(Exception):
-            self._watch_default_group(sys.modules["torch.distributed.distributed_c10d"])
+            groups.watch_default_group(sys.modules["torch.distributed.distributed_c10d"], self._on_group)
+            groups.watch_timeouts(sys.modules["torch.distributed"], self._on_timeout)
         with contextlib.suppress(Exception):
             self._watch_profilers()
 
     def note_import(self) -> None:
         if places.PULSE_ENV in os.environ and places.PULSE_TAKEN_ENV not in os.environ:
             self._enlist(Standing.IMPORTED)
+
+    def note_failure(self, exit_code: int, error: BaseException | None = None) -> None:
+        """For a forked rank, whose errors don't reach the interpreter."""
+        if self._sampler:
+            self._sampler.note_crash(crashes.Crash(exit_code, error))
 
     # From `Training`.
 
@@ -182,8 +191,6 @@ class Probe:
             if not sheet.first_step_at:
                 sheet.first_step_at, sheet.first_step_time = now, sheet.last_step_time
                 self._look_for_peers()
-                if self._sampler:
-                    self._sampler.note_loop()
             sheet.steps += 1
             timer.end_step(int(sheet.steps))
             self._mark_step()
@@ -235,18 +242,14 @@ class Probe:
         bracket(graph, "capture_begin", before_capture, lambda: None)
         bracket(graph, "replay", always, after_replay)
 
-    def _watch_default_group(self, c10d: Any) -> None:
-        update = c10d._update_default_pg
+    def _on_group(self, rank: int, size: int) -> None:
+        self._enlist(Standing.JOINED, rank)
+        self._sheet.world_size = max(self._sheet.world_size, size)
 
-        @functools.wraps(update)
-        def update_and_note(*arguments: Any, **options: Any) -> Any:
-            result = update(*arguments, **options)
-            with contextlib.suppress(Exception):
-                self._enlist(Standing.JOINED, c10d._world.default_pg.rank())
-                self._sheet.world_size = max(self._sheet.world_size, c10d._world.default_pg.size())
-            return result
-
-        c10d._update_default_pg = update_and_note
+    def _on_timeout(self, seconds: float) -> None:
+        """It comes before its group, and so perhaps before the sheet."""
+        self._enlist(Standing.IMPORTED)
+        self._sheet.timeout_seconds = max(self._sheet.timeout_seconds, min(seconds, _LONGEST_TIMEOUT_SECONDS))
 
     def _enlist(self, standing: Standing, rank: int | None = None) -> None:
         if not self._has_tried:

@@ -5,29 +5,36 @@ from __future__ import annotations
 import _thread
 import contextlib
 import faulthandler
-import gc
-import linecache
 import math
 import os
 import signal
 import sys
 import time
-import traceback
 import warnings
-from types import FrameType
+from dataclasses import replace
 
 from trainer_sidecar import cuda
 from trainer_sidecar.protocol.wire import encode
-from trainer_sidecar.vitals import stacks
+from trainer_sidecar.vitals import crashes, stacks, threads
 from trainer_sidecar.vitals.device import Marks
 from trainer_sidecar.vitals.optimizers import Compiled
 from trainer_sidecar.vitals.recorder import Recorder, live_groups
-from trainer_sidecar.vitals.sheet import DETAILS_SUFFIX, DUMP_SIGNAL, DUMP_SUFFIX, Details, Sheet, Standing
+from trainer_sidecar.vitals.sheet import (
+    CRASH_SUFFIX,
+    DETAILS_SUFFIX,
+    DUMP_SIGNAL,
+    DUMP_SUFFIX,
+    Details,
+    Sheet,
+    Standing,
+)
+from trainer_sidecar.vitals.traffic import Traffic
 
 _PERIOD_SECONDS = 0.5
 _SHORTEST_PERIOD_SECONDS = 0.1
 _PERIODS_TO_DETAIL = 3
 _PERIODS_IN_A_TIMEOUT = 6  # at least, so that the details are there when it runs out
+_LOOK_CLOSER_SECONDS = 4.0  # of quiet, after which the sockets and the other threads are read too
 _LEAVE_SECONDS = 2.0
 _LEFT_TO_THE_SCRIPT = signal.valid_signals() - {DUMP_SIGNAL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT}
 
@@ -43,8 +50,8 @@ class Sampler:
             lambda: live_groups(getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)),
         )
         self.marks: Marks | None = None
-        self._loop: frozenset[str] = frozenset()
-        self._written: Details | None = None
+        self._traffic = Traffic()
+        self._written = Details()
         self._is_skipped = False
         self._goes_on, self._running = _thread.allocate_lock(), _thread.allocate_lock()
         self._goes_on.acquire()
@@ -60,9 +67,11 @@ class Sampler:
         self._goes_on.release()
         self._running.acquire(timeout=_LEAVE_SECONDS)
 
-    def note_loop(self) -> None:
-        """Call this from a step."""
-        self._loop = frozenset(frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+    def note_crash(self, crash: crashes.Crash | None) -> None:
+        if crash and not self._sheet.exit_code:
+            with contextlib.suppress(Exception), open(self._path + CRASH_SUFFIX, "w", errors="replace") as file:
+                file.write(crash.render())
+            self._sheet.exit_code = crash.exit_code
 
     def _listen_for_dumps(self) -> None:
         """For when the GIL is never let go. The signal is aimed at the sampler, so it cuts no call short."""
@@ -86,6 +95,9 @@ class Sampler:
     def _sample(self, now: float) -> None:
         sheet = self._sheet
         before, sheet.sampled_at = sheet.sampled_at, now
+        self.note_crash(crashes.find(int(sheet.main_thread)))
+        if (services := threads.service_threads()) != self._written.service_threads:  # the GIL may not come back
+            self._write(replace(self._written, service_threads=services))
         # A step is a beat already, and a poll is most of this thread's cost. The next one makes up for it.
         was_skipped, self._is_skipped = self._is_skipped, sheet.stepped_at > before
         if self._is_skipped:
@@ -97,16 +109,31 @@ class Sampler:
             sheet.advances += 1
             sheet.advanced_at = before if was_skipped else now
         sheet.device_waits = self._recorder.device_waits
-        if now - max(sheet.beat_at, sheet.born_at) >= _PERIODS_TO_DETAIL * self._period:
-            waiting, sequences = self._recorder.describe(now)
-            frames = _frames_of(int(sheet.main_thread))
-            waiting |= stacks.is_waiting(frames, has_peers)
-            in_pause = stacks.is_in_pause(frames, self._loop)
-            self._write(Details(waiting, sequences, stacks.render(frames), in_pause, stacks.is_synchronizing(frames)))
+        if (quiet := now - max(sheet.beat_at, sheet.born_at)) >= _PERIODS_TO_DETAIL * self._period:
+            if quiet >= _LOOK_CLOSER_SECONDS:
+                sheet.socket_bytes += self._traffic.new_bytes()
+            self._write(self._describe(now, has_peers, looks_closer=quiet >= _LOOK_CLOSER_SECONDS))
             sheet.detailed_at = now
             if self.marks:
                 cuda.allow_calls_during_captures()
                 self.marks.check()
+
+    def _describe(self, now: float, has_peers: bool, looks_closer: bool) -> Details:
+        waiting, sequences = self._recorder.describe(now)
+        main, others = threads.read(int(self._sheet.main_thread), with_others=looks_closer)
+        stack, bystanders = stacks.render(main.frames), None
+        if looks_closer and stack == self._written.stack:
+            bystanders = tuple(sorted(threads.bystanders(main, others, list(map(int, os.listdir("/proc/self/task"))))))
+        return Details(
+            waiting=waiting or stacks.is_waiting(main.frames, has_peers),
+            sequences=sequences,
+            stack=stack,
+            is_synchronizing=stacks.is_synchronizing(main.frames),
+            awaits_workers=threads.awaits_workers(main),
+            has_other_work=any(map(stacks.is_stdlib, main.frames[-1:])) or threads.may_communicate(others),
+            bystanders=bystanders,
+            service_threads=self._written.service_threads,
+        )
 
     def _write(self, details: Details) -> None:
         if details != self._written:
@@ -114,23 +141,3 @@ class Sampler:
                 file.write(encode(details))
             os.replace(self._path + ".new", self._path + DETAILS_SUFFIX)
             self._written = details
-
-
-def _frames_of(thread: int) -> list[stacks.Frame]:
-    frame = _current_frame(thread)
-    places = [(each.f_code, line or 0) for each, line in traceback.walk_stack(frame)] if frame else []
-    del frame  # it would keep the script's tensors alive
-    return [
-        stacks.Frame(code.co_filename, line, code.co_name, linecache.getline(code.co_filename, line).strip())
-        for code, line in reversed(places)
-    ]
-
-
-def _current_frame(thread: int) -> FrameType | None:
-    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
-        return sys._current_frames().get(thread)
-    gc.disable()  # in 3.11, a collection inside this call can deadlock
-    try:
-        return sys._current_frames().get(thread)
-    finally:
-        gc.enable()

@@ -1,7 +1,7 @@
 """The files that one process keeps for the supervisor.
 
 The sheet is a row of numbers in mapped memory: a write costs no system call, and survives SIGKILL. Its times are
-`time.monotonic()`, which all processes share. The details are rewritten only while the process is quiet.
+`time.monotonic()`, which all processes share. The details are rewritten while the process is quiet.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from dataclasses import dataclass, fields
 from trainer_sidecar.protocol.pulse import Sequence
 
 DETAILS_SUFFIX = ".details"
+CRASH_SUFFIX = ".crash"  # a traceback
 DUMP_SUFFIX = ".dump"  # faulthandler's
 DUMP_SIGNAL = signal.SIGURG  # ignored by default, so one that goes astray does no harm
 
@@ -56,7 +57,10 @@ class Sheet:
     has_other_peers: float = 0  # see `peers.py`
     main_thread: float = 0  # as `threading.get_ident` has it
     device_fd: float = 0  # of the page of `device.Marks`, or 0
+    timeout_seconds: float = 0  # the longest that the script has set for collectives
+    exit_code: float = 0  # with which the script has failed
     # The sampler's.
+    socket_bytes: float = 0  # counted only while the process is quiet
     sampler_tid: float = 0
     dump_fd: float = 0  # 0 where faulthandler is not listening
     sampled_at: float = 0
@@ -70,6 +74,11 @@ class Sheet:
         return max(self.stepped_at, self.advanced_at)
 
     @property
+    def is_closed(self) -> bool:
+        """Whether the sampler has ended, as Python exits."""
+        return bool(self.sampled_at and self.phase == Phase.ENDING and not self.sampler_tid)
+
+    @property
     def is_detailed(self) -> bool:
         """Whether the details are of the present quiet spell."""
         return self.detailed_at > self.beat_at
@@ -80,9 +89,12 @@ class Details:
     waiting: bool = False  # the host does. `Sheet.device_waits` is for the GPU
     sequences: tuple[Sequence, ...] = ()
     stack: str = ""
-    in_pause: bool = False
     is_synchronizing: bool = False
     is_launching: bool = False  # a compiled kernel, without ever letting go of the GIL
+    awaits_workers: bool = False  # of a data loader
+    has_other_work: bool = False  # than its open collectives: it waits for a thread, or one may issue more
+    bystanders: tuple[int, ...] | None = None  # the threads that can't end the main one's wait; None if not looked into
+    service_threads: tuple[int, ...] = ()  # of rtj and of loggers. These are kept up to date while steps come too
 
 
 _NAMES = [field.name for field in fields(Sheet)]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Sequence
+import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 
 MAX_CHARACTERS = 1500
@@ -20,8 +21,6 @@ _C10D = ("/torch/distributed/distributed_c10d.py", "/torch/distributed/rendezvou
 # Only native code can be below the innermost frame, and the standard library's other `wait`s are written in Python.
 _WAITS_FOR_WORK = re.compile(r"(?<!\bos)\.wait\(")
 _INDUCTOR_LAUNCHERS = re.compile(r"/torch/_inductor/runtime/(static_\w+_launcher|triton_heuristics)\.py$")
-_PAUSE = re.compile(r"(?i)(?:^|_)(?:save|eval|validat|export|upload|download|state_dict)")
-_TRAINS = re.compile(r"(?i)(?:^|_)train(?:_|$)")
 
 
 class Frame(NamedTuple):
@@ -29,6 +28,8 @@ class Frame(NamedTuple):
     line: int
     function: str
     source: str = ""
+    module: str = ""
+    names: tuple[str, ...] = ()  # of the globals and attributes that its function uses
 
 
 def is_waiting(frames: Sequence[Frame], has_peers: bool) -> bool:
@@ -49,10 +50,17 @@ def is_launching(frames: Sequence[Frame]) -> bool:
     return bool(named and named[-1].function == "run" and _INDUCTOR_LAUNCHERS.search(named[-1].file))
 
 
-def is_in_pause(frames: Sequence[Frame], loop: Collection[str] = ()) -> bool:
-    """`loop` names the functions around the steps, such as `train_and_evaluate`. Without it, their names must tell."""
-    names = {frame.function for frame in frames if _PAUSE.search(frame.function)}
-    return any(name not in loop if loop else not _TRAINS.search(name) for name in names)
+def is_stdlib(frame: Frame) -> bool:
+    return frame.module.partition(".")[0] in sys.stdlib_module_names and is_library(frame.file)
+
+
+def is_library(file: str) -> bool:
+    return bool(_LIBRARY.search(file))
+
+
+def caller(frames: Sequence[Frame]) -> str:
+    """Return the innermost module outside the standard library."""
+    return next((frame.module for frame in reversed(frames) if not is_stdlib(frame)), "")
 
 
 def parse_dump(dump: str, thread: int) -> list[Frame]:
@@ -69,7 +77,7 @@ def render(frames: Sequence[Frame]) -> str:
     kept = [frame for frame in frames if not frame.file.startswith(_OURS)]
     while len(kept) > 1 and _BOOTSTRAP.fullmatch(kept[0].file):
         del kept[0]
-    own = [frame for frame in kept if not _LIBRARY.search(frame.file)]
+    own = [frame for frame in kept if not is_library(frame.file)]
     pinned = own[-1:] if own and own[-1] not in kept[-_MAX_FRAMES:] else []
     kept = pinned + kept[len(pinned) - _MAX_FRAMES :]
     if len(_join(kept)) > MAX_CHARACTERS:

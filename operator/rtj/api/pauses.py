@@ -1,6 +1,6 @@
 """`status.pauses`: what the operator remembers of a job's quiet spells."""
 
-from rtj.api.model import Model
+from rtj.api.model import Model, Timestamp
 
 
 class Pauses(Model):
@@ -12,3 +12,6 @@ class Pauses(Model):
 
     longest_idle_seconds: float = 0.0
     """The longest that a rank did nothing in one."""
+
+    stall_time: Timestamp | None = None
+    """When the present stall began, once it has been reported."""

@@ -133,8 +133,9 @@ def _report_hang(situation: Situation, outcome: Outcome, members: Sequence[Pod])
     record, looking = outcome.record, Decision(outcome.record.status)
     hangs.learn_pauses(situation, record.status)
     hang = hangs.find_hang(situation, looking, [*members])
+    outcome.decision.events += looking.events
     if hang and not record.is_hung:
-        outcome.decision.warn("Hang", hang.message)
+        outcome.decision.warn("Hang" if hang.exit_code is None else "Crash", hang.message)
     elif record.is_hung and not hang:
         outcome.decision.tell("HangEnded", "Training no longer looks hung.")
     if looking.wake_at and not hang:

@@ -1,87 +1,36 @@
-"""Telling a hang from a pause, and naming the rank that the others wait for.
+"""Telling a hang from a pause.
 
-A false restart is worse than a slow one. So how long a job may be quiet depends on the evidence that it is stuck, and
-on the pauses that it has come through before.
+A false restart is worse than a slow one. So a stall is only reported, and is restarted early only on proof that it
+can't end by itself. `stalls.py` has the evidence, and `culprits.py` names the rank.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
-from rtj.api.objects import Pod
 from rtj.api.status import Action, Cause, IncidentKind, JobStatus
-from rtj.policy import budget, load, losses
+from rtj.policy import budget, culprits, failures, load, losses
 from rtj.policy.decision import Decision
-from rtj.policy.fault import Blame, Fault, with_tail
+from rtj.policy.fault import Fault
 from rtj.policy.members import Members, first_rank
 from rtj.policy.situation import Situation
-from trainer_sidecar.protocol.pulse import Activity, Pulse, RankState
+from rtj.policy.stalls import Stall
+from trainer_sidecar.protocol.pod import Failure
 
 _STOPPED_SECONDS = 10.0
-_IDLE_PEER_SECONDS = 20.0
+_FAILED_SECONDS = 15.0  # a process that has failed may take that long to exit
+_REPORT_SECONDS = 20.0
+_DEADLOCK_SECONDS = 20.0
+_PROOF_SECONDS = 10.0  # of those, for which the evidence itself must have held
 _STUCK_GPU_SECONDS = 40.0
-_DEADLOCK_SECONDS = 120.0
-_KNOWN_PAUSES_SECONDS = 180.0
-_UNKNOWN_PAUSE_SECONDS = 1800.0
-_PAUSES_TO_KNOW = 3
-_STEPS_TO_KNOW = 5  # nothing is learned from the first
+_SETTING_UP_SECONDS = 120.0  # ranks connect to each other inside their first collectives
+_IDLE_SECONDS = 600.0
+_LONGEST_SECONDS = 1800.0
 _MARGIN_WITH_EVIDENCE = 2
 _MARGIN = 4
 _LOOK_SECONDS = 5.0
 _EVIDENCE_SECONDS = 5.0  # by then the ranks have told where they are, and a dead node's silence shows
 
-
-@dataclass(frozen=True)
-class _Rank:
-    pod: Pod
-    state: RankState
-    quiet_seconds: float  # of its pod
-
-
-@dataclass(frozen=True)
-class _Spell:
-    """What is known of the job's present quiet spell."""
-
-    pulses: Sequence[Pulse]
-    ranks: Sequence[_Rank]
-    stepping: bool
-    sees_all: bool
-
-    @property
-    def quiet(self) -> float:
-        return min(pulse.quiet_seconds for pulse in self.pulses)
-
-    @property
-    def awaited(self) -> list[_Rank]:
-        return [rank for rank in self.ranks if not (rank.state.waiting or rank.state.stalled_seconds)]
-
-    @property
-    def stalled(self) -> list[_Rank]:
-        """The ranks whose GPU is stuck, or else is in a collective that can't be seen."""
-        return [rank for rank in self.ranks if rank.state.stalled_seconds]
-
-    @property
-    def someone_waits(self) -> bool:
-        return any(rank.state.waiting for rank in self.ranks)
-
-    @property
-    def is_ordinary(self) -> bool:
-        return self.stepping and not any(state.in_pause for pulse in self.pulses for state in pulse.ranks)
-
-    @property
-    def stuck(self) -> float:
-        """For how long no rank has worked, or gone from one wait to another."""
-        if not self.sees_all:
-            return 0.0
-        stalls = [rank.state.stalled_seconds for rank in self.stalled]
-        if awaited := self.awaited:
-            return min(self.quiet, *(rank.state.idle_seconds for rank in awaited), *stalls)
-        return min(rank.state.stalled_seconds or rank.quiet_seconds - rank.state.waiting_from for rank in self.ranks)
-
-    @property
-    def held_up(self) -> float:
-        """Ranks that work while nobody waits for them are never taken for hung."""
-        return self.quiet if self.someone_waits else self.stuck
+_Limit = tuple[float, float]  # how long something has been so, and how long it may
 
 
 def learn_pauses(situation: Situation, status: JobStatus) -> None:
@@ -94,88 +43,132 @@ def learn_pauses(situation: Situation, status: JobStatus) -> None:
 
 
 def find_hang(situation: Situation, decision: Decision, members: Members) -> Fault | None:
+    """Return why the attempt can't go on, if it can't. A stall that may yet end is reported in `decision`."""
     status, timeout = decision.status, situation.job.spec.hangs.timeout_seconds
-    runs = [(pod, situation.run(pod, status.attempt)) for pod in members if pod and situation.is_heard(pod)]
-    live = [(pod, run.pulse) for pod, run in runs if run and run.alive and run.pulse]
-    if not live or timeout == math.inf:
+    if timeout == math.inf or (stall := Stall.of(situation, status.attempt, members)) is None:
         return None
-    pulses = [pulse for _, pulse in live]
-    fresh = [(pod, pulse) for pod, pulse in live if not pulse.stale_seconds]
-    ranks = [_Rank(pod, state, pulse.quiet_seconds) for pod, pulse in fresh for state in pulse.ranks]
-
-    stopped = max(ranks, key=lambda rank: rank.state.stopped_seconds, default=None)
-    if stopped and _is_due(situation, decision, stopped.state.stopped_seconds, timeout or _STOPPED_SECONDS):
-        return _fault(stopped, f"has been stopped by a signal for {stopped.state.stopped_seconds:.0f} s", ranks)
-    if any(run is None or run.started_at is None or (run.alive and run.pulse is None) for _, run in runs):
-        return None  # a pod that tells nothing of its ranks may be the one at work
-
-    stepping = all(run and run.alive for _, run in runs) and all(p.activity is Activity.STEPPING for p in pulses)
-    sees_all = len(runs) == len(members) and all(pulse.ranks and not pulse.stale_seconds for pulse in pulses)
-    spell = _Spell(pulses, ranks, stepping, sees_all)
-    if len(fresh) < len(live):
-        return _find_frozen(situation, decision, spell, *max(live, key=lambda each: each[1].stale_seconds))
+    if stall.quiet < _REPORT_SECONDS:
+        status.pauses.stall_time = None
+    if fault := _find_stopped(situation, decision, stall) or _find_failed(situation, decision, stall):
+        return fault
+    if not stall.is_told_by_all:
+        return None
+    if any(pulse.stale_seconds for pulse in stall.pulses):
+        return _find_frozen(situation, decision, stall)
+    if fault := _find_blocked(situation, decision, stall):
+        return fault
+    if _is_due(situation, decision, *_limit(situation, status, stall)):
+        return _explain(situation, decision, members, stall)
     if timeout is None:
-        waited, limit = _learned_limit(situation, status, spell)
-    elif stepping:
-        waited, limit = spell.quiet, timeout
-    else:
-        waited, limit = spell.held_up, max(timeout, _UNKNOWN_PAUSE_SECONDS)
-    return _blame(situation, decision, members, spell) if _is_due(situation, decision, waited, limit) else None
+        _report(situation, decision, stall)
+    return None
 
 
-def _blame(situation: Situation, decision: Decision, members: Members, spell: _Spell) -> Fault | None:
-    """A short timeout runs out before a dead node's peers have confirmed its loss."""
-    if (hang := _name_the_culprit(spell)).node:
-        return hang
-    began = situation.now - spell.quiet
-    silences = [(pod, losses.silent_since(situation, pod)) for pod in members if pod and situation.report(pod)]
-    if lost := [pod for pod, since in silences if since is not None and abs(since - began) <= _EVIDENCE_SECONDS]:
-        return losses.fault_of_loss(situation, decision.status, lost, proof="the job has hung since")
-    return hang if _is_due(situation, decision, spell.quiet, _EVIDENCE_SECONDS) else None
+# Proof in one rank or pod.
 
 
-def _find_frozen(situation: Situation, decision: Decision, spell: _Spell, pod: Pod, pulse: Pulse) -> Fault | None:
+def _find_stopped(situation: Situation, decision: Decision, stall: Stall) -> Fault | None:
+    limit = situation.job.spec.hangs.timeout_seconds or _STOPPED_SECONDS
+    rank = max(stall.ranks, key=lambda rank: rank.state.stopped_seconds, default=None)
+    if rank and _is_due(situation, decision, rank.state.stopped_seconds, limit):
+        return _hang(culprits.of_stopped(stall, rank))
+    return None
+
+
+def _find_failed(situation: Situation, decision: Decision, stall: Stall) -> Fault | None:
+    """A rank's script has raised, and a thread or an exit handler keeps its process alive."""
+    failed = [rank for rank in stall.ranks if rank.state.exit_code]
+    if not failed or not _is_due(
+        situation, decision, max(rank.state.failed_seconds for rank in failed), _FAILED_SECONDS
+    ):
+        return None
+    return _crash(situation, stall)
+
+
+def _crash(situation: Situation, stall: Stall) -> Fault | None:
+    faults = [
+        failures.fault_of_failure(
+            situation, rank.pod, Failure(state.rank, state.exit_code, situation.now, state.traceback)
+        )
+        for rank in sorted(stall.ranks, key=lambda rank: -rank.state.failed_seconds)
+        if (state := rank.state).exit_code
+    ]
+    if (fault := min(faults, key=lambda fault: (fault.victim, not fault.certain), default=None)) is None:
+        return None
+    note = " A thread or an exit handler kept its process alive."
+    return replace(fault, message=fault.message.replace(fault.headline, fault.headline + note, 1), certain=True)
+
+
+def _find_blocked(situation: Situation, decision: Decision, stall: Stall) -> Fault | None:
+    limit = max(_DEADLOCK_SECONDS, situation.job.spec.hangs.timeout_seconds or 0)
+    blocked = [rank for rank in stall.ranks if rank.state.blocked_seconds >= _PROOF_SECONDS]
+    if blocked and _is_due(situation, decision, stall.quiet, limit):
+        rank = max(blocked, key=lambda rank: (rank.state.is_awaited, rank.state.blocked_seconds))
+        return _crash(situation, stall) or _hang(culprits.of_blocked(stall, rank))
+    return None
+
+
+def _find_frozen(situation: Situation, decision: Decision, stall: Stall) -> Fault | None:
     """A supervisor that has stopped reporting would not restart its ranks, so its pod must go."""
     status, timeout = decision.status, situation.job.spec.hangs.timeout_seconds
-    if spell.is_ordinary and spell.someone_waits and not spell.awaited:
-        limit = timeout or max(_IDLE_PEER_SECONDS, _MARGIN_WITH_EVIDENCE * status.pauses.longest_seconds)
+    pod, pulse = max(stall.live, key=lambda each: each[1].stale_seconds)
+    if stall.loop_seconds is not None and stall.someone_waits and not stall.awaited:
+        limit = timeout or max(_DEADLOCK_SECONDS, _MARGIN_WITH_EVIDENCE * status.pauses.longest_seconds)
     else:
-        limit = max(timeout or 0, _UNKNOWN_PAUSE_SECONDS, _MARGIN * status.pauses.longest_seconds)
-    if not _is_due(situation, decision, min(spell.quiet, pulse.stale_seconds), limit):
+        limit = max(timeout or 0, _LONGEST_SECONDS, _MARGIN * status.pauses.longest_seconds)
+    if not _is_due(situation, decision, min(stall.quiet, pulse.stale_seconds), limit):
         return None
     rank = first_rank(situation, pod.node_rank, status.attempt)
     message = (
         f"Rank {rank} on {pod.node} hangs: the trainer container of pod {pod.name}"
         f" has been frozen for {pulse.stale_seconds:.0f} s."
     )
-    return Fault(IncidentKind.HANG, message, Action.REPLACE, rank, pod.node, cause=Cause.NODE, blame=Blame.SUSPECTED)
+    return Fault(IncidentKind.HANG, message, Action.REPLACE, rank, pod.node, cause=Cause.NODE)
 
 
-def _learned_limit(situation: Situation, status: JobStatus, spell: _Spell) -> tuple[float, float]:
-    """Return how long the job has looked stuck, and how long it may."""
-    pauses, steps = status.pauses, max(pulse.steps for pulse in spell.pulses)
+# How long the whole job may stand still.
+
+
+def _limit(situation: Situation, status: JobStatus, stall: Stall) -> _Limit:
+    """Return the limit that runs out first."""
+    timeout = situation.job.spec.hangs.timeout_seconds
+    if timeout and stall.loop_seconds is not None:
+        return stall.loop_seconds, timeout
+    doubt = _MARGIN ** min(_repeats(situation, status, stall), 5)
+    limits = [*_limits_without_proof(status, stall, doubt), _limit_of_jam(status, stall, doubt)]
+    return min(((waited, max(limit, timeout or 0)) for waited, limit in limits), key=lambda each: each[1] - each[0])
+
+
+def _limits_without_proof(status: JobStatus, stall: Stall, doubt: int) -> list[_Limit]:
+    pauses, scripts_own = status.pauses, max(pulse.collective_timeout_seconds for pulse in stall.pulses)
     # Before the first step, one rank may prepare the data for hours.
-    starting = any(pulse.activity is Activity.STARTING for pulse in spell.pulses)
-    longest = _MARGIN * pauses.longest_seconds
-    options = [(spell.stuck if starting else spell.held_up, max(_UNKNOWN_PAUSE_SECONDS, longest))]
-    if spell.is_ordinary and spell.sees_all:
-        if pauses.count >= _PAUSES_TO_KNOW:
-            options.append((spell.stuck, max(_KNOWN_PAUSES_SECONDS, longest)))
-        if not spell.awaited:
-            knows_a_step = steps > 1 or any(pulse.training_seconds for pulse in spell.pulses)
-            least = _STUCK_GPU_SECONDS if spell.stalled and knows_a_step else _DEADLOCK_SECONDS
-            options.append((spell.stuck, max(least, _MARGIN_WITH_EVIDENCE * pauses.longest_seconds)))
-        # A loop without steps has run for a minute.
-        elif (spell.someone_waits or spell.stalled) and not 0 < steps < _STEPS_TO_KNOW:
-            options.append((spell.stuck, max(_IDLE_PEER_SECONDS, _MARGIN_WITH_EVIDENCE * pauses.longest_idle_seconds)))
-    doubt = _MARGIN ** min(_repeats(situation, status, spell), 5)
-    return min(((waited, limit * doubt) for waited, limit in options), key=lambda option: option[1] - option[0])
+    waited = stall.idle_seconds if stall.is_starting else stall.held_up_seconds
+    limits = [(waited, max(_LONGEST_SECONDS, _MARGIN * pauses.longest_seconds))]
+    if stall.loop_seconds is not None:
+        longest = pauses.longest_seconds if stall.stalled else pauses.longest_idle_seconds
+        limits.append((stall.idle_seconds, max(_IDLE_SECONDS, _MARGIN_WITH_EVIDENCE * longest)))
+    return [(waited, max(limit * doubt, scripts_own)) for waited, limit in limits]
 
 
-def _repeats(situation: Situation, status: JobStatus, spell: _Spell) -> int:
+def _limit_of_jam(status: JobStatus, stall: Stall, doubt: int) -> _Limit:
+    """Every rank is in a collective, the same or not, or on a stuck GPU."""
+    seconds, has_gpus = stall.jam_seconds, stall.stalled or any(rank.state.waits_on_gpu for rank in stall.ranks)
+    if not seconds or (stall.has_outside_ranks and not stall.stalled) or (stall.is_starting and has_gpus):
+        return 0.0, math.inf
+    if not has_gpus:
+        limit = _SETTING_UP_SECONDS if stall.is_starting else _DEADLOCK_SECONDS
+        return min(stall.quiet, seconds + _DEADLOCK_SECONDS - _PROOF_SECONDS), limit
+    # A GPU that is only slow looks the same, so the job's own pauses count.
+    knows_a_step = stall.steps > 1 or any(pulse.training_seconds for pulse in stall.pulses)
+    least = _STUCK_GPU_SECONDS if stall.stalled else _DEADLOCK_SECONDS
+    least = least if knows_a_step else _SETTING_UP_SECONDS
+    return seconds, doubt * max(least, _MARGIN_WITH_EVIDENCE * status.pauses.longest_seconds)
+
+
+def _repeats(situation: Situation, status: JobStatus, stall: Stall) -> int:
     """A rank that "hangs" at the same step again may be in a pause that has never been let run to its end."""
     repeats = budget.hangs_at_this_step(situation, status)
-    awaited = {rank.state.rank for rank in spell.awaited or spell.stalled}
+    awaited = {rank.state.rank for rank in stall.awaited or stall.stalled}
     is_another_rank = repeats and awaited and status.incidents[-1].rank not in (None, *awaited)
     return 0 if is_another_rank else repeats
 
@@ -187,70 +180,38 @@ def _is_due(situation: Situation, decision: Decision, waited: float, limit: floa
     return waited >= limit
 
 
-def _name_the_culprit(spell: _Spell) -> Fault:
-    ranks, awaited, behind = spell.ranks, spell.awaited, _behind(spell.ranks)
-    quiet = f"no step or collective has finished for {spell.quiet:.0f} s"
-    if spell.stalled and spell.sees_all and not awaited:
-        return _name_the_stuck_gpu(spell, quiet)
-    # A rank that is behind in one group and waits in another is only a link in the chain.
-    suspects = [rank for rank in awaited if rank.state.rank in behind]
-    if not suspects and spell.sees_all and (spell.someone_waits or spell.stalled or len(ranks) == 1):
-        suspects = awaited or [rank for rank in ranks if rank.state.rank in behind]
-    if not suspects:
-        return _unnamed(quiet, ranks)
-    culprit = max(suspects, key=lambda rank: (rank.state.idle_seconds, -rank.state.rank))
-    details = [f"hangs: {quiet}"]
-    if not culprit.state.waiting and culprit.state.idle_seconds >= _LOOK_SECONDS:
-        details.append("it is idle")
-    if culprit.state.rank in behind:
-        details.append(behind[culprit.state.rank])
-    return _fault(culprit, ", ".join(details), ranks)
+# Telling of it.
 
 
-def _name_the_stuck_gpu(spell: _Spell, quiet: str) -> Fault:
-    """Of several stalled ranks, those with a collective queued may only be waiting in it."""
-    suspects = [rank for rank in spell.stalled if not rank.state.waiting] or spell.stalled
-    if len(suspects) > 1:
-        return _unnamed(f"{quiet}, the GPUs of {len(spell.stalled)} ranks stand still", spell.stalled)
-    [culprit] = suspects
-    return _fault(
-        culprit, f"hangs: {quiet}, and its GPU has been stuck for {culprit.state.stalled_seconds:.0f} s", spell.ranks
+def _report(situation: Situation, decision: Decision, stall: Stall) -> None:
+    """Ranks that work may be in a long step, or preparing for the first."""
+    pauses = decision.status.pauses
+    if (
+        pauses.stall_time is not None
+        or not stall.ranks
+        or not _is_due(situation, decision, stall.quiet, _REPORT_SECONDS)
+    ):
+        return
+    is_unusual = stall.someone_waits or (
+        stall.steps > 1 and stall.quiet >= _MARGIN_WITH_EVIDENCE * pauses.longest_seconds
     )
+    if stall.idle_seconds >= _PROOF_SECONDS or (stall.loop_seconds is not None and is_unusual):
+        pauses.stall_time = situation.now - stall.quiet
+        decision.warn("Stalled", culprits.of_stall(stall, "has stalled").message)
 
 
-def _unnamed(what: str, ranks: Sequence[_Rank]) -> Fault:
-    message = f"The job hangs: {what}, and no rank can be named."
-    if shown := next((rank.state for rank in ranks if rank.state.stack), None):
-        message = with_tail(f"{message} Rank {shown.rank} is at:", shown.stack)
-    return Fault(IncidentKind.HANG, message, Action.RESTART, cause=Cause.UNKNOWN)
+def _explain(situation: Situation, decision: Decision, members: Members, stall: Stall) -> Fault | None:
+    """A short timeout runs out before a dead node's peers have confirmed its loss."""
+    if (hang := _crash(situation, stall) or _hang(culprits.of_stall(stall, "hangs"))).node:
+        return hang
+    began = situation.now - stall.quiet
+    silences = [(pod, losses.silent_since(situation, pod)) for pod in members if pod and situation.report(pod)]
+    if lost := [pod for pod, since in silences if since is not None and abs(since - began) <= _EVIDENCE_SECONDS]:
+        return losses.fault_of_loss(situation, decision.status, lost, proof="the job has hung since")
+    return hang if _is_due(situation, decision, stall.quiet, _EVIDENCE_SECONDS) else None
 
 
-def _behind(ranks: Sequence[_Rank]) -> dict[int, str]:
-    """Return, by rank, the collective that others have reached and it has not."""
-    furthest: dict[str, tuple[int, int]] = {}
-    for rank in ranks:
-        for each in rank.state.sequences:
-            queued, started = furthest.get(each.group, (0, 0))
-            furthest[each.group] = max(queued, each.queued), max(started, each.started)
-    sequences = [(rank.state.rank, each) for rank in ranks for each in rank.state.sequences]
-    # A host that is blocked behind its GPU has queued less too, so this is asked first only of ranks that don't wait.
-    waiting = {rank.state.rank for rank in ranks if rank.state.waiting}
-    absent = {
-        rank: f"and it never entered collective {each.queued + 1} of group {each.group}"
-        for rank, each in sequences
-        if each.queued < furthest[each.group][0]
-    }
-    unstarted = {
-        rank: f"and its device never started collective {each.started + 1} of group {each.group}"
-        for rank, each in sequences
-        if each.started < min(each.queued, furthest[each.group][1])
-    }
-    return absent if absent.keys() - waiting or not unstarted else unstarted
-
-
-def _fault(culprit: _Rank, what: str, ranks: Sequence[_Rank]) -> Fault:
-    rank, node = culprit.state.rank, culprit.pod.node
-    waiting = sum(each.state.waiting and each is not culprit for each in ranks)
-    headline = f"Rank {rank} on {node} {what}." + (f" {waiting} rank(s) wait for it." if waiting else "")
-    message = with_tail(headline, culprit.state.stack)
-    return Fault(IncidentKind.HANG, message, Action.RESTART, rank, node, cause=Cause.UNKNOWN, blame=Blame.SUSPECTED)
+def _hang(finding: culprits.Finding) -> Fault:
+    """It says nothing against the node: the script and its data are likelier causes."""
+    rank, node = (finding.culprit.state.rank, finding.culprit.pod.node) if finding.culprit else (None, None)
+    return Fault(IncidentKind.HANG, finding.message, Action.RESTART, rank, node, cause=Cause.UNKNOWN)

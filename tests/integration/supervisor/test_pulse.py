@@ -12,10 +12,10 @@ import pytest
 
 from tests.integration.supervisor.pod import Pod, read_pid
 from tests.waiting import wait_for
-from trainer_sidecar.protocol.pulse import Activity
+from trainer_sidecar.protocol.pulse import Activity, Blocker
 
 PRELUDE = """
-import ctypes, os, pathlib, signal, socket, subprocess, sys, threading, time
+import ctypes, os, pathlib, queue, signal, socket, subprocess, sys, threading, time
 import torch, torch.distributed as dist
 
 rank = int(os.environ["RANK"])
@@ -23,6 +23,19 @@ rank = int(os.environ["RANK"])
 def hold_until(name):
     while not os.path.exists(name):
         time.sleep(0.5)
+
+a, b = threading.Lock(), threading.Lock()
+
+def start(target, *arguments):
+    threading.Thread(target=target, args=arguments, daemon=True).start()
+
+def tick():
+    while True:
+        time.sleep(1)
+
+def hold(lock, then):
+    with lock:
+        then()
 
 class Subclassed(torch.optim.SGD):
     def step(self):
@@ -53,14 +66,34 @@ WORKS = {
     "has a busy child": "subprocess.run(['nice', 'sh', '-c', 'while :; do sleep 0.05; done'])",
     "evaluates": "def evaluate():\n  while True: time.sleep(0.05); model.module(torch.ones(2))\nevaluate()",
 }
+LOAD = "next(iter(torch.utils.data.DataLoader([0, 1], num_workers=1, multiprocessing_context='fork', collate_fn={})))"
 IDLES = {
     "ticks": "while True: time.sleep(1)",
-    "deadlocks": "lock = threading.Lock(); lock.acquire(); lock.acquire()",
-    "loads": "next(iter(torch.utils.data.DataLoader([1e9], num_workers=1, multiprocessing_context='fork',"
-    " collate_fn=lambda b: time.sleep(b[0]))))",
     "sleeps": "time.sleep(1e9)",
+    "loads": LOAD.format("lambda _: time.sleep(1e9)"),
+    "waits for a holder that sleeps": "start(hold, a, lambda: time.sleep(1e9)); time.sleep(0.5)\nwith a:\n  pass",
+    "waits for a thread that reads": "pair = socket.socketpair(); q = queue.Queue()\n"
+    "start(lambda: q.put(pair[0].recv(1)))\nq.get()",
+    "waits for a timer": "event = threading.Event(); threading.Timer(9999, event.set).start(); event.wait()",
+    "waits for another process": "torch.multiprocessing.get_context('fork').Semaphore(0).acquire()",
+    "waits for an alarm": "signal.signal(signal.SIGALRM, print); threading.Event().wait()",
 }
-CASES = {**WAITS, **WORKS, **IDLES}
+DEADLOCKS = {
+    "takes a lock twice": "start(tick)\na.acquire(); a.acquire()",
+    "takes locks in two orders": "start(tick); start(hold, a, lambda: time.sleep(0.5) or hold(b, print))\n"
+    "hold(b, lambda: time.sleep(0.5) or hold(a, print))",
+    "outlives its producer": "q = queue.Queue(); start(lambda: None); q.get()",
+    "deadlocks with the GIL": "start(tick); mutex = ctypes.create_string_buffer(64)\n"
+    "for _ in range(2): ctypes.PyDLL(None).pthread_mutex_lock(mutex)",
+    "forks with a lock held": f"a.acquire(); {LOAD.format('lambda _: a.acquire()')}",
+    "has a stopped worker": LOAD.format("lambda _: os.kill(os.getpid(), signal.SIGSTOP)"),
+}
+OTHERS = {
+    "sleeps with a collective open": "work = dist.barrier(groups[2], async_op=True); time.sleep(1e9)",
+    "uploads": "peer = socket.create_connection(('127.0.0.1', PORT)); peer.sendall(bytes(10**8))",
+    "raises": "threading.Thread(target=tick).start(); raise KeyError('out of luck')",
+}
+CASES = {**WAITS, **WORKS, **OTHERS, **DEADLOCKS, **IDLES}
 RANK_OF = {name: rank for rank, name in enumerate(CASES)}
 
 
@@ -111,15 +144,26 @@ def feed(listener, done):
             connection.send(bytes(1000))
 
 
+def drain(listener, done):
+    with listener, listener.accept()[0] as connection:
+        while not done.wait(0.1):
+            connection.recv(100_000)
+
+
 def test_e1_e2_ranks_that_wait_work_and_idle_are_told_apart(job):
     listener, done = socket.socket(socket.AF_UNIX), threading.Event()
     listener.bind(str(job.folder / "feed"))
     listener.listen()
     threading.Thread(target=feed, args=(listener, done), daemon=True).start()
-    script = """
+    sink = socket.create_server(("127.0.0.1", 0))
+    threading.Thread(target=drain, args=(sink, done), daemon=True).start()
+    script = f"""
+import datetime
+PORT = {sink.getsockname()[1]}
 dist.init_process_group("gloo")
 last = dist.get_world_size() - 1
 groups = [dist.new_group([1, last]), dist.new_group([2, last])]
+groups.append(dist.new_group([{RANK_OF["sleeps with a collective open"]}, last], datetime.timedelta(minutes=25)))
 model = torch.nn.parallel.DistributedDataParallel(model)
 def fit_and_validate():
     for _ in range(5):
@@ -131,7 +175,8 @@ def fit_and_validate():
 
     def has_settled(pulse):
         ranks = by_rank(pulse)
-        return pulse.steps and ranks and all(ranks[RANK_OF[name]].idle_seconds >= 3 for name in IDLES)
+        are_blocked = pulse.steps and ranks and all(ranks[RANK_OF[name]].blocked_seconds >= 2 for name in DEADLOCKS)
+        return are_blocked and all(ranks[RANK_OF[name]].idle_seconds >= 3 for name in IDLES)
 
     pulse = pulse_when(job.pod, has_settled, "the idle ranks")
     done.set()
@@ -139,12 +184,19 @@ def fit_and_validate():
     ranks = {name: by_rank(pulse)[rank] for name, rank in RANK_OF.items()}
     assert (pulse.activity, pulse.steps, len(pulse.ranks)) == (Activity.STEPPING, 5, len(CASES))
     waiting = {name for name, state in ranks.items() if state.waiting}
-    assert waiting == set(WAITS)
-    assert [name for name, state in ranks.items() if state.in_pause] == ["evaluates"]
-    assert [name for name in WORKS if ranks[name].idle_seconds >= 3] == []
-    assert len([name for name in IDLES if "train.py" in ranks[name].stack]) == 2
-    culprit = {sequence.group: sequence for sequence in ranks["sleeps"].sequences}
-    assert len(culprit) == 3
+    assert waiting == {*WAITS, "sleeps with a collective open"}
+    assert [name for name, state in ranks.items() if state.may_go_on] == ["sleeps with a collective open"]
+    assert all(pulse.quiet_seconds - ranks[name].waiting_from >= 2 for name in WAITS)
+    assert [name for name in (*WORKS, "uploads") if ranks[name].idle_seconds >= 3] == []
+    blockers = {name: state.blocker for name, state in ranks.items() if state.blocked_seconds}
+    assert blockers == dict.fromkeys(DEADLOCKS, Blocker.LOCK) | {
+        "forks with a lock held": Blocker.DEADLOCKED_WORKER,
+        "has a stopped worker": Blocker.STOPPED_WORKER,
+    }
+    assert pulse.collective_timeout_seconds == 1500, "the script's own, and not gloo's default of half an hour"
+    assert len([name for name, state in ranks.items() if state.stack]) == 2
+    culprit = {sequence.group: sequence for sequence in ranks[list(CASES)[-1]].sequences}
+    assert len(culprit) == 4
     for name in ("backward", "barrier", "broadcast"):
         ahead = ranks[name].sequences[0]
         assert ahead.queued > ahead.finished == culprit[ahead.group].queued == culprit[ahead.group].finished

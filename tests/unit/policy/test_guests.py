@@ -61,14 +61,16 @@ def test_a_straggler_is_reported_and_evicted_only_on_request(evicts):
 def test_a_hang_is_told_once_and_so_is_its_end():
     world = GuestWorld.watched()
 
-    world.stall(120, culprit=2)
-    assert (world.reasons(), world.record.is_hung) == (["Hang"], True)
-    assert "Rank 2" in world.events[0].message
+    world.stall(590, culprit=2)
+    assert (world.reasons(), world.record.is_hung) == (["Stalled"], False)
+    world.stall(120, culprit=2, states={2: {"blocked_seconds": float}})
+    assert (world.reasons()[-1], world.record.is_hung) == ("Hang", True)
+    assert all("Rank 2" in event.message for event in world.events)
     for pod in world.running():
         world.pulse(pod, steps=11)
     world.settle()
 
-    assert world.reasons() == ["Hang", "HangEnded"]
+    assert world.reasons() == ["Stalled", "Hang", "HangEnded"]
     assert not any(world.told_to_stop())
 
 

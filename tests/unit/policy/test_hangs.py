@@ -8,17 +8,106 @@ from trainer_sidecar.protocol.pulse import Activity, RankState, Sequence
 BUSY = {"idle_seconds": 0}
 
 
-@pytest.mark.parametrize("uses_training", [True, False])
-def test_e1_an_idle_rank_that_the_others_wait_for_is_named_with_its_stack(uses_training):
-    world = World.training(uses_training=uses_training)
+DEADLOCKED = {"blocked_seconds": lambda quiet: max(0.0, quiet - 5)}
 
-    assert world.stall(60, culprit=1) == 20
+
+def stalls(world):
+    return [event for event in world.events if event.reason == "Stalled"]
+
+
+@pytest.mark.parametrize("uses_training", [True, False])
+@pytest.mark.parametrize("activity", Activity)
+def test_e1_a_deadlocked_rank_is_named_with_its_stack_whatever_pauses_are_known(uses_training, activity):
+    world = World.training(uses_training=uses_training)
+    known = {"longest_quiet_seconds": 300, "longest_idle_seconds": 300}
+
+    assert world.stall(60, culprit=1, states={1: DEADLOCKED}, activity=activity, **known) == 20
 
     [incident] = world.status.incidents
     assert (incident.kind, incident.rank, incident.node, incident.counted) == ("Hang", 1, world.pod(1).node, True)
+    assert "it is deadlocked" in incident.message
     assert "never entered collective 8 of group 0. 2 rank(s) wait for it." in incident.message
     assert incident.message.endswith("line 1, in <module>")
-    assert (world.status.attempt, len(world.pods)) == (2, 3)
+    assert (world.status.attempt, len(world.pods), world.status.strikes, stalls(world)) == (2, 3, [], [])
+
+
+@pytest.mark.parametrize(
+    "work",
+    [{"longest_quiet_seconds": 50}, {"activity": Activity.STARTING, "steps": 0}, {"activity": Activity.SAVING}],
+    ids=["a step as long as others", "the start", "a save"],
+)
+def test_ranks_at_their_usual_work_are_no_stall(work):
+    world = World.training()
+    world.stall(60, states=dict.fromkeys(range(3), BUSY), **work)
+    assert stalls(world) == []
+
+
+@pytest.mark.parametrize(
+    ("pause", "seconds"),
+    [
+        ({"culprit": 1}, 600),
+        ({}, 600),
+        ({"culprit": 1, "pauses": 9, "longest_quiet_seconds": 10}, 600),
+        ({"culprit": 1, "collective_timeout_seconds": 30}, 600),
+        ({"culprit": 1, "collective_timeout_seconds": 700}, 700),
+        ({"culprit": 1, "states": {1: BUSY}, "collective_timeout_seconds": 1900}, 1900),
+        ({"culprit": -1, "states": {1: {"may_go_on": True}}}, 600),
+        ({"culprit": -1, "world_size": 4, "joined_ranks": 1}, 600),
+    ],
+    ids=[
+        "one sleeps",
+        "all sleep",
+        "short pauses",
+        "a short timeout",
+        "a long one",
+        "busy",
+        "open work",
+        "an outsider",
+    ],
+)
+def test_without_proof_a_rank_gets_ten_minutes_or_the_scripts_longer_timeout(pause, seconds):
+    world = World.training()
+
+    assert world.stall(3000, **pause) == seconds
+
+    assert (world.kinds(), world.status.strikes) == (["Hang"], [])
+
+
+def test_an_exception_that_does_not_end_the_process_is_a_crash():
+    world = World.training()
+    failed = {"waiting": False, "exit_code": 1, "failed_seconds": float}
+    lost = "RuntimeError: Connection closed by peer [10.0.0.2]:1234"
+    states = {0: failed | {"traceback": lost}, 1: failed | {"traceback": "Traceback:\nKeyError: 'out of luck'"}}
+
+    assert world.stall(60, culprit=1, states=states) == 15
+
+    [incident] = world.status.incidents
+    assert (incident.kind, incident.rank, incident.exit_code, incident.counted) == ("Crash", 1, 1, True)
+    assert incident.message.endswith("KeyError: 'out of luck'")
+
+
+def hang_before_a_save(world, saver, is_one_pod):
+    """Rank 1 stays in its step, and rank 0 has gone on to a save. Return when that is taken for a hang."""
+    for quiet in range(1, 61):
+        ranks = RankState(0, waiting_from=2, **saver), RankState(1, idle_seconds=quiet, in_loop=True)
+        saving = {"activity": Activity.SAVING, "quiet_seconds": quiet}
+        world.pulse(world.pod(0), ranks=ranks if is_one_pod else ranks[:1], **saving)
+        for pod in world.running()[1:]:
+            state = RankState(2, waiting=True, in_loop=True) if is_one_pod or pod.node_rank == 2 else ranks[1]
+            world.pulse(pod, quiet_seconds=quiet, ranks=(state,))
+        world.wait(1)
+        if "Hang" in (event.reason for event in world.events) or world.kinds():
+            return quiet
+    return None
+
+
+@pytest.mark.parametrize("is_one_pod", [False, True])
+def test_the_timeout_holds_for_a_rank_that_hangs_just_before_a_save_and_not_for_one_that_saves(is_one_pod):
+    world = World.training(hangs={"timeout": "15s"})
+    assert 15 <= hang_before_a_save(world, {"waiting": True}, is_one_pod) <= 18
+    assert world.status.incidents[0].rank == 1
+
+    assert not hang_before_a_save(World.training(hangs={"timeout": "15s"}), {"waiting": False}, is_one_pod)
 
 
 @pytest.mark.parametrize("activity", Activity)
@@ -37,13 +126,10 @@ def test_e1_a_stopped_rank_is_named_whatever_the_job_is_doing(activity):
         {"culprit": 0, "activity": Activity.SAVING},
         {"culprit": 0, "activity": Activity.ENDING},
         {"culprit": 0, "states": {0: BUSY}},
-        {"culprit": 0, "states": {0: {"in_pause": True}}},
         {"culprit": 0, "states": {0: BUSY, 1: {"waiting": False}}},
-        {},
-        {"culprit": 0, "steps": 1},
         {"culprit": -1, "states": {0: {"waiting_from": lambda quiet: quiet - 1}}},
     ],
-    ids=["start", "save", "export", "evaluation", "own save", "one polls", "all idle", "second step", "a moving wait"],
+    ids=["start", "save", "export", "evaluation", "one polls", "a moving wait"],
 )
 def test_e2_a_pause_of_25_minutes_is_no_hang_before_any_is_known(pause):
     world = World.training()
@@ -59,17 +145,13 @@ def test_e2_ranks_that_work_while_nobody_waits_are_never_hung():
     assert world.stall(4000, states=dict.fromkeys(range(3), BUSY), pauses=5) == 4000
 
 
-@pytest.mark.parametrize(
-    ("known", "seconds"),
-    [({}, 1800), ({"pauses": 3, "longest_quiet_seconds": 10}, 180), ({"pauses": 3, "longest_quiet_seconds": 100}, 400)],
-)
-def test_without_evidence_the_timeout_is_learned_from_the_pauses_of_earlier_attempts(known, seconds):
+def test_the_time_for_an_idle_rank_is_learned_from_the_pauses_of_earlier_attempts():
     world = World.training()
-    world.pulse(world.pod(0), **known)
+    world.pulse(world.pod(0), longest_quiet_seconds=400, longest_idle_seconds=400)
     world.crash()
     world.step()
 
-    assert world.stall(2000) == seconds
+    assert world.stall(2000) == 800
 
     assert world.kinds()[-1] == "Hang"
 
@@ -100,27 +182,30 @@ def test_before_the_first_step_only_idle_ranks_are_hung(timeout, pause, kinds):
     assert world.kinds() == kinds
 
 
-def test_long_busy_pauses_do_not_slow_the_verdict_on_an_idle_rank_and_idle_ones_do():
-    assert World.training().stall(600, culprit=1, pauses=9, longest_quiet_seconds=300) == 20
-    assert World.training().stall(600, culprit=1, longest_idle_seconds=18) == 36
+def test_long_busy_pauses_do_not_slow_the_verdict_on_an_idle_rank():
+    assert World.training().stall(2000, culprit=1, pauses=9, longest_quiet_seconds=900) == 600
 
 
-def test_a_hang_at_the_same_step_gets_longer_each_time_and_uses_up_the_retries():
-    world = World.training(runPolicy={"backoffLimit": 2})
+@pytest.mark.parametrize(("state", "seconds"), [({}, [600, 2400]), (DEADLOCKED, [20, 20])])
+def test_a_hang_at_the_same_step_gets_longer_each_time_unless_it_is_proven_and_uses_up_the_retries(state, seconds):
+    world = World.training(runPolicy={"backoffLimit": 1})
     waits = []
-    for _ in range(3):
-        waits.append(world.stall(600, culprit=1))
-        world.step(10)
+    for _ in range(2):
+        waits.append(world.stall(3000, culprit=1, states={1: state}))
+        if not world.status.is_over:
+            while not world.status.live:
+                world.wait(5)
+            world.step(10)
 
-    assert (waits, world.status.conditions[-1].reason) == ([20, 80, 320], "BackoffLimitExceeded")
+    assert (waits, world.status.conditions[-1].reason) == (seconds, "BackoffLimitExceeded")
 
 
 def test_another_rank_that_hangs_at_that_step_gets_no_longer():
     world = World.training()
-    world.stall(600, culprit=1)
+    world.stall(700, culprit=1)
     world.step(10)
 
-    assert world.stall(600, culprit=2) == 20
+    assert world.stall(700, culprit=2) == 600
 
 
 @pytest.mark.parametrize(
@@ -163,7 +248,10 @@ def test_on_a_gpu_the_rank_whose_device_never_started_the_collective_is_named():
     world = World.training()
     states = {rank: {"waiting": True, "sequences": (Sequence("0", 9 + rank, 7 + (rank != 2), 7),)} for rank in range(3)}
 
-    assert world.stall(600, states=states) == 120
+    for state in states.values():
+        state["waits_on_gpu"] = True
+
+    assert world.stall(600, states=states) == 20
 
     assert world.status.incidents[0].rank == 2
     assert "never started collective 8" in world.status.incidents[0].message
@@ -177,7 +265,7 @@ def test_a_rank_that_waits_in_another_group_is_only_a_link_in_the_chain():
         2: {"sequences": (Sequence("b", 2, 2, 2),)},
     }
 
-    world.stall(60, states=states)
+    world.stall(600, states=states)
 
     assert world.status.incidents[0].rank == 2
 
@@ -185,11 +273,20 @@ def test_a_rank_that_waits_in_another_group_is_only_a_link_in_the_chain():
 def test_no_culprit_is_invented_when_all_wait_in_the_same_collective():
     world = World.training()
 
-    world.stall(600, culprit=-1)
+    assert world.stall(600, culprit=-1, longest_quiet_seconds=300) == 20
 
     [incident] = world.status.incidents
     assert (incident.kind, incident.rank, world.status.strikes) == ("Hang", None, [])
     assert "no rank can be named" in incident.message
+
+
+def test_mismatched_collectives_name_the_rank_that_is_in_another():
+    world = World.training()
+    elsewhere = {"sequences": (Sequence("0", 7, 7, 7), Sequence("1", 1, 1, 0))}
+
+    assert world.stall(600, culprit=-1, states={2: elsewhere}) == 20
+
+    assert world.status.incidents[0].rank == 2
 
 
 def test_a_pod_that_is_not_heard_may_be_the_one_at_work():
@@ -257,9 +354,9 @@ def test_e1_a_stuck_gpu_is_named_although_its_host_spins(replicas, has_queued):
     [
         (dict.fromkeys(range(3), STALLED), None),
         ({0: STALLED | {"waiting": True}, 1: STALLED, 2: STALLED | {"waiting": True}}, 1),
-        ({0: STALLED, 1: STALLED}, 2),
+        ({0: STALLED, 1: STALLED, 2: DEADLOCKED}, 2),
     ],
-    ids=["all alike", "one has not queued it", "one sleeps"],
+    ids=["all alike", "one has not queued it", "one is deadlocked"],
 )
 def test_a_gpu_that_may_be_in_an_unseen_collective_is_not_blamed(states, rank):
     world = World.training()
@@ -275,10 +372,9 @@ def test_a_gpu_that_may_be_in_an_unseen_collective_is_not_blamed(states, rank):
         {"states": {0: STALLED, 1: STALLED, 2: BUSY}},
         {"states": {rank: STALLED | {"stalled_seconds": lambda quiet: quiet % 10 + 1} for rank in range(3)}},
         {"culprit": 0, "states": {0: STALLED}, "activity": Activity.STARTING},
-        {"culprit": 0, "states": {0: STALLED | {"in_pause": True}}},
         {"culprit": 0, "states": {0: STALLED}, "longest_quiet_seconds": 800},
     ],
-    ids=["a peer works", "long kernels end", "the first step", "evaluation", "steps are that long"],
+    ids=["a peer works", "long kernels end", "the first step", "steps are that long"],
 )
 def test_e2_a_gpu_that_is_long_at_its_work_is_no_hang(pause):
     assert World.training().stall(1500, **pause) == 1500

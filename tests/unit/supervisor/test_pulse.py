@@ -14,7 +14,7 @@ from tests.waiting import wait_for
 from trainer_sidecar.protocol.pulse import Activity, Pulse, RankState, Sequence
 from trainer_sidecar.protocol.wire import MAX_MESSAGE_BYTES, encode
 from trainer_sidecar.supervisor.pulse import monitor, procfs
-from trainer_sidecar.supervisor.pulse.effort import ThreadUsage, Usage, did_work
+from trainer_sidecar.supervisor.pulse.effort import ThreadUsage, Usage, Wait, did_work
 from trainer_sidecar.supervisor.pulse.rhythm import Rhythm
 from trainer_sidecar.supervisor.pulse.roster import Member, activity_of, ranks_among, spans_pods, steps_of
 from trainer_sidecar.supervisor.pulse.suspects import shortlist
@@ -73,12 +73,24 @@ def usage(main=ASLEEP, other=ASLEEP, **counters):
         (usage(ThreadUsage(5.1, 5, 101)), True),
         (usage(ThreadUsage(5.005, 5.9, 101, "R")), True),
         (usage(other=ThreadUsage(5.001, 5, 110)), True),
-        (usage(other=replace(ASLEEP, state="D")), True),
+        (usage(other=replace(ASLEEP, state="D")), False),
         (usage(io_bytes=5000), True),
+        (usage(socket_bytes=5000), True),
         (usage(children_cpu_seconds=0.1), True),
         ({**usage(), 3: Usage({3: ASLEEP})}, True),
     ],
-    ids=["asleep", "ticks", "computes", "starved", "wakes often", "on the disk", "writes", "reaps", "starts a child"],
+    ids=[
+        "asleep",
+        "ticks",
+        "computes",
+        "starved",
+        "wakes often",
+        "a dead disk",
+        "writes",
+        "sends",
+        "reaps",
+        "starts a child",
+    ],
 )
 def test_what_counts_as_work(after, worked):
     assert did_work(usage(), after, 1.0, None) == worked
@@ -174,11 +186,11 @@ def stop(pid):
 def test_a_process_that_ran_between_two_stops_was_not_stopped_throughout(sleeper):
     watch = Watch(sleeper)
     stop(sleeper)
-    wait_for(lambda: watch.look(procfs.life_of(sleeper), 0, 1.0) or watch.stopped_seconds == 3)
+    wait_for(lambda: watch.look(procfs.life_of(sleeper), Sheet(), 1.0) or watch.stopped_seconds == 3)
 
     os.kill(sleeper, signal.SIGCONT)
     stop(sleeper)
-    watch.look(procfs.life_of(sleeper), 0, 1.0)
+    watch.look(procfs.life_of(sleeper), Sheet(), 1.0)
 
     assert watch.stopped_seconds == 0
 
@@ -318,21 +330,23 @@ class Watched:
 
 def test_what_is_known_of_a_rank_outlasts_a_held_gil_but_not_a_beat(tmp_path):
     rank = Watched(tmp_path)
-    rank.at(2, Details(stack="in save", in_pause=True))
-    assert (rank.at(5).stack, rank.at(5).in_pause) == ("in save", True)
+    rank.at(2, Details(stack="in save"))
+    assert rank.at(5).stack == "in save"
     rank.member.sheet.stepped_at = 6
     assert rank.at(7) == RankState(0)
-
-
-def test_idleness_in_a_pause_does_not_count_after_it(tmp_path):
-    rank = Watched(tmp_path)
-    for _ in range(30):
-        rank.watch.measure([], (), 1.0)
-    assert rank.at(30, Details(in_pause=True)).idle_seconds == 30
-    assert rank.at(31, Details()).idle_seconds == 0
 
 
 def test_a_wait_in_another_place_is_a_new_one(tmp_path):
     rank = Watched(tmp_path)
     places = enumerate(["recv", "recv", "send"], start=2)
     assert [rank.at(now, Details(waiting=True, stack=place)).waiting_from for now, place in places] == [2, 2, 4]
+
+
+def test_a_collective_that_moves_data_is_a_new_wait(tmp_path, monkeypatch):
+    monkeypatch.setattr(procfs, "usage_of", lambda *_: Usage({1: replace(ASLEEP, wait=Wait.TIMED)}))
+    rank, since = Watched(tmp_path), []
+    for now, moved in enumerate([0, 10**6, 2 * 10**6, 2 * 10**6 + 300], start=2):
+        rank.watch.look(procfs.Life(0, None), Sheet(socket_bytes=moved), 1.0)
+        rank.watch.measure([1], (), 1.0)
+        since.append(rank.at(now, Details(waiting=True)).waiting_from)
+    assert since == [2, 3, 4, 4]

@@ -6,24 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from trainer_sidecar.vitals import optimizers, peers, sampler, stacks
+from trainer_sidecar.vitals import optimizers, peers, sampler
 from trainer_sidecar.vitals.recorder import Group, Recorder
 from trainer_sidecar.vitals.sheet import Sheet, Standing
-
-
-@pytest.mark.parametrize(
-    ("functions", "loop", "in_pause"),
-    [
-        (["main", "evaluate", *["forward"] * 50], ["main"], True),
-        (["run_with_eval", "fetch"], ["run_with_eval"], False),
-        (["run_with_eval", "evaluate_on_train_set"], ["run_with_eval"], True),
-        (["train_and_evaluate", "fetch"], [], False),
-        (["train_and_evaluate", "save_pretrained"], [], True),
-        (["retrieval"], [], False),
-    ],
-)
-def test_a_pause_is_known_by_a_name_in_any_frame_inside_the_loop(functions, loop, in_pause):
-    assert stacks.is_in_pause([stacks.Frame("t.py", 1, name) for name in functions], loop) is in_pause
 
 
 def test_a_connection_to_the_first_pod_is_a_sign_of_peers():

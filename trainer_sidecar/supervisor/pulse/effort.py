@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -10,6 +11,14 @@ _CPU_SECONDS = 0.02
 _RUNNABLE_SECONDS = 0.3  # of one thread, which a loaded machine may give very little
 _WAKES = 4.0  # of one thread: libraries have many that poll once or twice a second
 _BYTES = 1024
+_BULK_BYTES = 16 * 1024  # more than logs and keep-alives
+
+
+class Wait(enum.Enum):
+    LOCK = enum.auto()  # with no timeout, on a futex that only the process's own threads can wake
+    TIMED = enum.auto()  # on such a futex, with a timeout
+    LISTENING = enum.auto()  # for a signal, or a new connection
+    OTHER = enum.auto()  # it runs, sleeps or reads, or the kernel doesn't say
 
 
 @dataclass(frozen=True)
@@ -18,6 +27,9 @@ class ThreadUsage:
     queued_seconds: float = 0.0
     wakes: int = 0
     state: str = "S"
+    name: str = ""
+    wait: Wait = Wait.OTHER
+    futex: int = 0  # its address
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,10 @@ class Usage:
     children_cpu_seconds: float = 0.0  # of those that have ended
     io_bytes: int = 0
     pollers: frozenset[int] = frozenset()  # those that have no name to be known by
+    written_bytes: int = 0  # these are among `io_bytes`
+    socket_bytes: int = 0  # these need not be
+    handles_alarms: bool = False  # then a timer may end any wait
+    sampler_futex: int = 0
 
 
 def did_work(before: Mapping[int, Usage], after: Mapping[int, Usage], seconds: float, gil_held_in: int | None) -> bool:
@@ -40,12 +56,10 @@ def did_work(before: Mapping[int, Usage], after: Mapping[int, Usage], seconds: f
         if pid not in new.threads or not new.threads[pid].wakes:  # this kernel doesn't count
             return True
         cpu += new.children_cpu_seconds - old.children_cpu_seconds
-        io_bytes += max(0, new.io_bytes - old.io_bytes)
+        io_bytes += max(0, new.io_bytes - old.io_bytes) + new.socket_bytes - old.socket_bytes
         for tid, thread in new.threads.items():
             earlier = old.threads.get(tid, ThreadUsage())
             ran, queued = thread.cpu_seconds - earlier.cpu_seconds, thread.queued_seconds - earlier.queued_seconds
-            if thread.state == "D":  # a long fsync moves no counter, and so looks like a dead disk
-                return True
             if pid == gil_held_in and tid != pid and ran < _CPU_SECONDS * seconds:
                 continue
             cpu += ran
@@ -56,3 +70,9 @@ def did_work(before: Mapping[int, Usage], after: Mapping[int, Usage], seconds: f
             ):
                 return True
     return cpu >= _CPU_SECONDS * seconds or io_bytes >= _BYTES * seconds
+
+
+def did_move_data(before: Mapping[int, Usage], after: Mapping[int, Usage], seconds: float) -> bool:
+    pairs = [(before[pid], new) for pid, new in after.items() if pid in before]
+    moved = sum(new.written_bytes - old.written_bytes + new.socket_bytes - old.socket_bytes for old, new in pairs)
+    return moved >= _BULK_BYTES * max(seconds, 1.0)

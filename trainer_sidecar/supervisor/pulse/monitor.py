@@ -17,8 +17,9 @@ from typing import Protocol
 from trainer_sidecar.protocol.pulse import Activity, Pulse, RankState
 from trainer_sidecar.protocol.timings import Timings
 from trainer_sidecar.supervisor import process_tree
-from trainer_sidecar.supervisor.output import log
+from trainer_sidecar.supervisor.output import Tee, log
 from trainer_sidecar.supervisor.pulse import procfs, roster
+from trainer_sidecar.supervisor.pulse.details import traceback_of
 from trainer_sidecar.supervisor.pulse.intervals import Intervals
 from trainer_sidecar.supervisor.pulse.rhythm import Rhythm
 from trainer_sidecar.supervisor.pulse.roster import Member
@@ -31,6 +32,7 @@ _SAMPLE_SECONDS = 0.9  # just under the time between reports
 _HELD_UP_SECONDS = 3.0  # between samples: the supervisor was frozen or starved, and likely its ranks too
 _MEASURE_AFTER_SECONDS = 1.0
 _TELL_AFTER_SECONDS = 3.0
+_SUFFIXES = ("", sheets.DETAILS_SUFFIX, sheets.DUMP_SUFFIX, sheets.CRASH_SUFFIX, ring.RING_SUFFIX, ring.NOTES_SUFFIX)
 _SHEET_NAME = re.compile(r"(\d+)-(\d+)-(\d+)")
 
 
@@ -39,6 +41,7 @@ class Root(Protocol):
 
     rank: int
     pid: int | None
+    stderr: Tee
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,10 @@ class _Rank:
     number: int
     watch: Watch
     member: Member | None
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.member and self.member.sheet.exit_code)
 
 
 class Monitor:
@@ -146,22 +153,18 @@ class Monitor:
         is_quiet = is_overdue or rhythm.quiet >= _MEASURE_AFTER_SECONDS
         processes = process_tree.scan() if is_quiet else []
         ranks = self._find_ranks(lives, processes, elapsed)
-        is_stopped = any(rank.watch.stopped_seconds for rank in ranks.values())
-        if not members and not is_stopped:
+        is_down = any(rank.watch.stopped_seconds or rank.has_failed for rank in ranks.values())
+        if not members and not is_down:
             return None
         self._measure(ranks, processes, elapsed)
-        states: list[RankState] = []
-        if is_quiet or is_stopped:
-            states = [rank.watch.state(rank.number, rank.member, now, rhythm.quiet) for rank in ranks.values()]
+        states = self._describe(ranks, now) if is_quiet or is_down else []
         if activity != Activity.SAVING:
-            idle = max(
-                (state.idle_seconds for state in states if not (state.waiting or state.stalled_seconds)), default=0.0
-            )
+            idle = max((state.idle_seconds for state in states if state.is_awaited), default=0.0)
             rhythm.note_idle(min(idle, now - max((member.sheet.saved_at for member in members), default=0.0)))
         self._look_at = now + rhythm.seconds_to_look(limit)
         # A rank that has yet to say where it is would pass for the one that the others wait for.
         have_said = all(rank.member and rank.member.sheet.is_detailed for rank in ranks.values())
-        tells = is_stopped or (is_overdue and have_said) or round(rhythm.quiet, 1) >= _TELL_AFTER_SECONDS
+        tells = is_down or (is_overdue and have_said) or round(rhythm.quiet, 1) >= _TELL_AFTER_SECONDS
         pulse = Pulse(
             activity=activity,
             quiet_seconds=round(rhythm.quiet, 1),
@@ -173,19 +176,37 @@ class Monitor:
         )
         return self._with_totals(pulse)
 
+    def _describe(self, ranks: Mapping[int, _Rank], now: float) -> list[RankState]:
+        is_whole = not (self._has_exits or roster.has_lost_a_rank(self._members.values()))
+        states = []
+        for pid, rank in ranks.items():
+            state, member = rank.watch.state(rank.number, rank.member, now, self._rhythm.quiet), rank.member
+            root = self._roots.get(member.slot) if member else None
+            if member and root and (member.trains or pid == root.pid):
+                # A script that called `sys.exit` has no traceback.
+                traceback = (traceback_of(member) or root.stderr.tail()) if rank.has_failed else ""
+                state = replace(state, in_loop=is_whole and roster.is_looping(member.sheet), traceback=traceback)
+            else:  # it may be a helper that the command can do without
+                state = replace(state, blocked_seconds=0.0, exit_code=0, failed_seconds=0.0)
+            states.append(state)
+        return states
+
     def _with_totals(self, pulse: Pulse | None) -> Pulse | None:
         """Add what stays true when the ranks are gone."""
         if not (members := self._members.values()):
             return pulse
         counted = self._at_failure or members
         first_step_at, last_step_at = roster.step_times(counted)
+        world_size, joined_ranks = roster.world_of(members)
         return replace(
             pulse or Pulse(),
             steps=roster.steps_of(counted),
             training_seconds=self._training_seconds(),
             first_step_at=first_step_at,
             last_step_at=last_step_at,
-            world_size=int(max(member.sheet.world_size for member in members)),
+            world_size=world_size,
+            joined_ranks=joined_ranks,
+            collective_timeout_seconds=max(member.sheet.timeout_seconds for member in members),
             spans_pods=roster.spans_pods(members),
         )
 
@@ -211,7 +232,7 @@ class Monitor:
                 continue
             member.alive = False
             member.sheet = sheets.read(member.path) or member.sheet
-            for suffix in ("", sheets.DETAILS_SUFFIX, sheets.DUMP_SUFFIX, ring.RING_SUFFIX, ring.NOTES_SUFFIX):
+            for suffix in _SUFFIXES:
                 with contextlib.suppress(OSError):
                     os.unlink(member.path + suffix)
         return lives
@@ -242,7 +263,7 @@ class Monitor:
         for pid, (number, member) in found.items():
             if life := lives.get(pid) or procfs.life_of(pid):
                 ranks[pid] = _Rank(number, self._watches.get(pid) or Watch(pid), member)
-                ranks[pid].watch.look(life, member.sheet.sampled_at if member else 0.0, elapsed)
+                ranks[pid].watch.look(life, member.sheet if member else sheets.Sheet(), elapsed)
         self._watches = {pid: rank.watch for pid, rank in ranks.items()}
         return ranks
 

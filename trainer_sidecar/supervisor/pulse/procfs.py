@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection
+import signal
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from trainer_sidecar.supervisor.pulse.effort import ThreadUsage, Usage
+from trainer_sidecar.supervisor.pulse.effort import ThreadUsage, Usage, Wait
 
 # They poll, whatever the rank is doing.
 _BACKGROUND = re.compile(r"gloo_tcp_loop|pt_nccl_|pt_tcpstore|NCCL |cuda-EvtHandlr|cuda[0-9a-f]{6}")
+_GLOO_POLL = ["0x40", "0xa"]  # in older releases of torch its loop has no name. It waits for 64 events, for 10 ms
+# The numbers of futex, and of rt_sigtimedwait, accept and accept4.
+_CALLS = {"x86_64": (202, 128, 43, 288), "aarch64": (98, 137, 202, 242), "ppc64le": (221, 176, 330, 344)}
+_FUTEX, *_LISTENING = _CALLS.get(os.uname().machine, (-1,))
+_PRIVATE_WAITS = (0x80, 0x89)  # FUTEX_WAIT and FUTEX_WAIT_BITSET, with FUTEX_PRIVATE_FLAG
 _TICKS = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = 4096
 
@@ -38,7 +44,7 @@ def usage_of(pid: int, samplers: Collection[int], earlier: Usage | None) -> Usag
         tids = [int(entry) for entry in os.listdir(f"{folder}/task")]
     except OSError:
         return Usage()
-    threads, background_bytes, pollers = {}, 0, set()
+    threads, background, pollers, sampler_futex = {}, [], set(), 0
     for tid in tids:
         task = f"{folder}/task/{tid}"
         ran, queued, wakes = map(int, _read(f"{task}/schedstat").split() or (0, 0, 0))
@@ -47,18 +53,37 @@ def usage_of(pid: int, samplers: Collection[int], earlier: Usage | None) -> Usag
             threads[tid] = known  # most threads sleep on, and one file is enough to show it
             continue
         name, fields = _stat(task)
+        call = _read(f"{task}/syscall").split()
+        wait, futex = wait_in(call)
         if tid != pid and (tid in samplers or _BACKGROUND.match(name)):
-            background_bytes += _io_bytes(task)
-        elif tid != pid and ((earlier and tid in earlier.pollers) or _polls_as_gloo_does(task)):
+            background.append(task)
+            sampler_futex = futex if tid in samplers and wait is Wait.TIMED else sampler_futex
+        elif tid != pid and ((earlier and tid in earlier.pollers) or call[3:5] == _GLOO_POLL):
             pollers.add(tid)
-            background_bytes += _io_bytes(task)
+            background.append(task)
         elif fields:
-            threads[tid] = ThreadUsage(ran / 1e9, queued / 1e9, wakes, fields[0])
+            threads[tid] = ThreadUsage(ran / 1e9, queued / 1e9, wakes, fields[0], name, wait, futex)
     if not (fields := _stat(folder)[1]):
         return Usage()
-    paged_in = int(fields[9]) * _PAGE_BYTES
-    children_seconds = (int(fields[13]) + int(fields[14])) / _TICKS
-    return Usage(threads, children_seconds, _io_bytes(folder) + paged_in - background_bytes, frozenset(pollers))
+    (read, written), of_background = _io_bytes(folder), [_io_bytes(task) for task in background]
+    return Usage(
+        threads,
+        children_cpu_seconds=(int(fields[13]) + int(fields[14])) / _TICKS,
+        io_bytes=read + written + int(fields[9]) * _PAGE_BYTES - sum(map(sum, of_background)),
+        pollers=frozenset(pollers),
+        written_bytes=written - sum(each[1] for each in of_background),
+        handles_alarms=bool(int(fields[31]) & (1 << (signal.SIGALRM - 1))),
+        sampler_futex=sampler_futex,
+    )
+
+
+def wait_in(call: Sequence[str]) -> tuple[Wait, int]:
+    """Return the kind of a wait, and its futex. `call` is a system call's number and arguments, as /proc has them."""
+    if len(call) < 5 or not call[0].isdecimal():
+        return Wait.OTHER, 0
+    if int(call[0]) == _FUTEX and int(call[2], 16) & 0xFF in _PRIVATE_WAITS:
+        return Wait.TIMED if int(call[4], 16) else Wait.LOCK, int(call[1], 16)
+    return Wait.LISTENING if int(call[0]) in _LISTENING else Wait.OTHER, 0
 
 
 def has_open(pid: int, fd: int, path: str) -> bool:
@@ -68,18 +93,15 @@ def has_open(pid: int, fd: int, path: str) -> bool:
         return False
 
 
-def _polls_as_gloo_does(task: str) -> bool:
-    """In older releases of torch its loop has no name. It waits for 64 events, for 10 ms."""
-    return _read(f"{task}/syscall").split()[3:5] == ["0x40", "0xa"]
-
-
 def _stat(folder: str) -> tuple[str, list[str]]:
     head, _, rest = _read(f"{folder}/stat").rpartition(") ")
     return head.partition("(")[2], rest.split()
 
 
-def _io_bytes(folder: str) -> int:
-    return sum(map(int, re.findall(r"^(?:rchar|wchar|read_bytes): (\d+)", _read(f"{folder}/io"), re.MULTILINE)))
+def _io_bytes(folder: str) -> tuple[int, int]:
+    """Return the bytes read, and those written."""
+    counts = {name: int(count) for name, count in re.findall(r"(\w+): (\d+)", _read(f"{folder}/io"))}
+    return counts.get("rchar", 0) + counts.get("read_bytes", 0), counts.get("wchar", 0)
 
 
 def _read(path: str) -> str:

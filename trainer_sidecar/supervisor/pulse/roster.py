@@ -58,6 +58,12 @@ def step_times(members: Iterable[Member]) -> tuple[float | None, float | None]:
     return first or None, max((sheet.last_step_time for sheet in sheets), default=0) or None
 
 
+def world_of(members: Collection[Member]) -> tuple[int, int]:
+    """Return the size of the largest default process group, and how many of its ranks this pod has run."""
+    size = int(max(member.sheet.world_size for member in members))
+    return size, len({member.rank for member in members if 0 < member.sheet.world_size == size})
+
+
 def spans_pods(members: Collection[Member]) -> bool:
     """Say whether a process group has had ranks that this pod has not. So it seems until the last of its own joins."""
     ranks: defaultdict[float, set[int]] = defaultdict(set)
@@ -82,7 +88,7 @@ def is_looping(sheet: Sheet) -> bool:
 def activity_of(members: Collection[Member]) -> Activity:
     ranks = ranks_among(members)
     phases = {member.sheet.phase for member in ranks}
-    if _has_lost_a_rank(members, ranks):
+    if has_lost_a_rank(members):
         return Activity.ENDING
     if Phase.SAVING in phases:
         return Activity.SAVING
@@ -91,8 +97,9 @@ def activity_of(members: Collection[Member]) -> Activity:
     return Activity.STEPPING if any(is_looping(member.sheet) for member in ranks) else Activity.STARTING
 
 
-def _has_lost_a_rank(members: Iterable[Member], ranks: Collection[Member]) -> bool:
+def has_lost_a_rank(members: Collection[Member]) -> bool:
     """A rank has exited below a process that lives on, and no later script has taken its place."""
+    ranks = ranks_among(members)
     live = {(member.slot, member.rank) for member in ranks}
     newest: defaultdict[int, float] = defaultdict(float)
     for member in ranks:

@@ -22,7 +22,9 @@ def shortlist(ranks: Collection[RankState]) -> tuple[RankState, ...]:
     def innocence(state: RankState) -> tuple[float, ...]:
         behind = sum(furthest[sequence.group] - sequence.queued for sequence in state.sequences)
         idle = 0 if state.waiting else round(state.idle_seconds)
-        return -state.stopped_seconds, not state.stalled_seconds, state.waiting, -idle, -behind, state.rank
+        proofs = -state.stopped_seconds, -state.failed_seconds, -state.blocked_seconds, not state.stalled_seconds
+        # Of ranks that wait, the ones that may yet move must not be left out.
+        return *proofs, state.waiting, not state.may_go_on, -idle, -behind, -state.waiting_from, state.rank
 
     ordered = sorted(ranks, key=innocence)
     with_stack = [state.rank for state in ordered if state.stack][:_MAX_STACKS]
