@@ -4,6 +4,7 @@ import csv
 import math
 import re
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -78,7 +79,14 @@ def _order_of(numbers: Sequence[float]) -> Sequence[int]:
     rows = range(len(numbers))
     if all(earlier <= later for earlier, later in pairwise(numbers)):
         return rows
-    return array("I", sorted(rows, key=numbers.__getitem__))
+    places, place = Counter(numbers), 0  # a counting sort, which makes no object for each row
+    for number in sorted(places):
+        places[number], place = place, place + places[number]
+    order = array("I", [0]) * len(rows)
+    for row, number in enumerate(numbers):
+        order[places[number]] = row
+        places[number] += 1
+    return order
 
 
 def read_steps(path: Path) -> Sequence[Step]:
