@@ -38,8 +38,7 @@ _SURVIVED = 3  # snapshots after which a lost peer is not just a rank that crash
 _NO_ROOM_ADVICE = "Give the trainer more memory in resources.requests, or set checkpoint.snapshots.memoryLimit"
 _UNMATCHED = "A state_dict failed between its collective calls, so the ranks must restart, and will take no snapshots"
 _NOT_PINNED = (
-    "CUDA can't pin the snapshots' memory ({}), so they are slower and rarer. "
-    "Check that /dev/shm is in memory, and the limit on locked memory"
+    "CUDA can't pin the snapshots' memory ({}), so they are slower and rarer. Check the limit on locked memory"
 )
 
 
