@@ -95,18 +95,18 @@ def test_d7_a_job_ends_and_frees_its_gpus_while_a_proxy_runs_on(take):
 def test_e1_a_deadlocked_rank_and_a_stopped_one_are_named_in_an_unmodified_script(take):
     job = take("hanging")
 
-    deadlocked = job.wait_for_recovery()
+    hang = job.wait_for_recovery()
     job.wait_for_steps(attempt=2).tell(2, "import os, signal; os.kill(os.getpid(), signal.SIGSTOP)")
     stopped = job.wait_for_recovery(2)
 
-    assert (deadlocked["kind"], deadlocked["rank"], deadlocked["node"], deadlocked["action"]) == (
+    assert (hang["kind"], hang["rank"], hang["node"], hang["action"]) == (
         "Hang",
         1,
         job.node(1),
         "Restart",
     )
-    assert "never entered collective" in deadlocked["message"]
-    assert "in fetch_batch" in deadlocked["message"]
+    assert "never entered collective" in hang["message"]
+    assert "in fetch_batch" in hang["message"]
     assert (stopped["kind"], stopped["rank"]) == ("Hang", 2)
     assert "stopped by a signal" in stopped["message"]
     job.wait_for_steps(attempt=3)
