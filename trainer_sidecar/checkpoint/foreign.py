@@ -46,16 +46,18 @@ class ForeignCheckpoints:
         """Call this when the framework has loaded what `find` returned."""
         self._team.agree(lambda: None, self._choice.pin)
 
-    def save(self, step: int, write: Callable[[Path], None], progress: Mapping[str, Any]) -> Path:
+    def save(self, step: int, write: Callable[[Path], Exception | None], progress: Mapping[str, Any]) -> Path:
         """Commit what all ranks `write` into a new folder, or raise `SaveError` on every rank.
 
+        `write` returns the error that all ranks are to hear of. One that it raises is for this rank alone.
         `progress` is what this rank needs and the framework doesn't save, in built-in types.
         """
         checkpoint: CheckpointId | None = None
         try:
             checkpoint = begun = self._team.agree(lambda: None, lambda _: self.folder.begin(step))
             path = self.folder.path_of(begun)
-            share = self._team.exchange(lambda: self._write(path, write, progress), lambda _: self._deal(path))
+            failure = write(path)
+            share = self._team.exchange(lambda: self._write(path, failure, progress), lambda _: self._deal(path))
             self._team.agree(
                 lambda: [files.adopt(path, name) for name in share], lambda sent: self._commit(begun, sent)
             )
@@ -66,8 +68,9 @@ class ForeignCheckpoints:
             raise SaveError(str(error)) from error
         return path
 
-    def _write(self, path: Path, write: Callable[[Path], None], progress: Mapping[str, Any]) -> None:
-        write(path)
+    def _write(self, path: Path, failure: Exception | None, progress: Mapping[str, Any]) -> None:
+        if failure:
+            raise failure
         # With an empty `state`, `Training` says that this checkpoint doesn't fit it.
         content = {"framework": self._framework, "version": FORMAT_VERSION, "state": {}, "progress": progress}
         (path / rank_file(self._team.rank)).write_bytes(pickle.dumps(content, PICKLE_PROTOCOL))

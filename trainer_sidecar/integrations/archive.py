@@ -4,37 +4,39 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from torch.distributed.checkpoint.api import CheckpointException
 
+from trainer_sidecar.callback.ownership import Ownership
 from trainer_sidecar.callback.reporter import Reporter
 from trainer_sidecar.callback.saver import Saver
-from trainer_sidecar.checkpoint.errors import RestoreError, SaveError, describe
-from trainer_sidecar.checkpoint.folder import Folder
+from trainer_sidecar.checkpoint.errors import RestoreError, describe
 from trainer_sidecar.checkpoint.foreign import ForeignCheckpoints
 from trainer_sidecar.checkpoint.restoring import Restored, is_transient
 from trainer_sidecar.checkpoint.team import Team
-from trainer_sidecar.protocol.rank import Resumed
+from trainer_sidecar.integrations.writing import Writer
 
 
 class Archive(Saver):
     """`find`, `take_over` and `save` are collective calls."""
 
-    def __init__(self, team: Team, reporter: Reporter, path: Path | None, framework: str) -> None:
+    def __init__(self, team: Team, reporter: Reporter, ownership: Ownership, framework: str) -> None:
         super().__init__(team, reporter)
         self.found: Restored | None = None
-        self._checkpoints = None if path is None else ForeignCheckpoints(team, Folder(path), framework, reporter.warn)
+        self._ownership = ownership
+        self._framework = framework
+        self._checkpoints: ForeignCheckpoints | None = None
 
     def find(self) -> None:
-        if self._checkpoints is None:
+        if (folder := self._ownership.acquire(self._team)) is None:
             self._reporter.warn(
                 "NoCheckpointPath",
                 "No checkpoint path is set, so rtj saves nothing and every restart begins anew. "
                 "Set checkpoint.path in the job, RTJ_CHECKPOINT_PATH, or ResilienceCallback(path=...)",
             )
             return
+        self._checkpoints = ForeignCheckpoints(self._team, folder, self._framework, self._reporter.warn)
         with self._failing_the_job():
             self.found = self._checkpoints.find()
 
@@ -66,14 +68,12 @@ class Archive(Saver):
                 "skipped around this step",
             )
         self.saved_step = step
-        self._reporter.send(Resumed(step))
+        self._ownership.resumed(step, is_fresh=found is None)
 
-    def save(self, step: int, write: Callable[[Path], None], progress: Mapping[str, Any], keep: int) -> bool:
+    def save(self, step: int, writer: Writer, progress: Mapping[str, Any], keep: int) -> bool:
         if (checkpoints := self._checkpoints) is None:
             return False
-        return self._save_with(
-            lambda: checkpoints.save(step, lambda into: _write(write, into), progress), checkpoints.folder, step, keep
-        )
+        return self._save_with(lambda: checkpoints.save(step, writer.write, progress), checkpoints.folder, step, keep)
 
     def close(self) -> None:
         if self._checkpoints:
@@ -86,13 +86,6 @@ class Archive(Saver):
         except RestoreError as error:
             self._reporter.fatal("RestoreFailed", str(error))
             raise
-
-
-def _write(write: Callable[[Path], None], folder: Path) -> None:
-    try:
-        write(folder)
-    except CheckpointException as error:  # which is no `Exception`
-        raise SaveError("; ".join(describe(cause) for cause, _ in error.failures.values())) from error
 
 
 def _may_pass(error: BaseException) -> bool:

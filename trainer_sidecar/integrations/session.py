@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextlib
 import enum
 import os
-import signal
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
 from trainer_sidecar.callback.coordinator import Coordinator
+from trainer_sidecar.callback.finite import FiniteCheck
 from trainer_sidecar.callback.settings import Settings, launched_world_size
 from trainer_sidecar.checkpoint.errors import describe
 from trainer_sidecar.checkpoint.restoring import Restored
 from trainer_sidecar.integrations.archive import Archive
+from trainer_sidecar.integrations.writing import Writer
 from trainer_sidecar.protocol.rank import Left, Stepped
 from trainer_sidecar.vitals.probe import probe
 
@@ -38,6 +39,12 @@ class Framework(Protocol):
     name: str  # is stored
     how_to_distribute: str
 
+    @property
+    def model(self) -> object: ...
+
+    def local_writes(self) -> Iterable[tuple[object, str]]:
+        """The methods that `write` calls on some ranks only, and that may be followed by collective calls."""
+
     def write(self, folder: Path) -> None:
         """Save in the framework's own format, under a name that starts with `checkpoint`. All ranks are called."""
 
@@ -53,8 +60,11 @@ class Session:
 
     def __init__(self, settings: Settings, framework: Framework) -> None:
         self.archive: Archive  # from `open` on
+        self._writer: Writer
+        self._finite: FiniteCheck  # from `begin` on
         self._framework = framework
-        self._coordinator = Coordinator(settings)
+        self._coordinator = Coordinator(settings, [framework.model])
+        self._error: BaseException | None = None  # while closing
         self.reporter = self._coordinator.reporter
         self._cleanup = contextlib.ExitStack()
         self._step = 0
@@ -69,7 +79,7 @@ class Session:
         """Join the other ranks, and find the checkpoint to load. `world_size` is what the framework takes it for."""
         probe.begin_training()
         self._cleanup.callback(probe.end_training)
-        self._cleanup.callback(self._coordinator.close)
+        self._cleanup.callback(lambda: self._coordinator.close(self._error))
         self._coordinator.listen()
         path, launched = self._coordinator.settings.path, launched_world_size(os.environ)
         if path and launched > 1 and world_size == 1:
@@ -78,22 +88,28 @@ class Session:
             raise RuntimeError(message)
         team = self._coordinator.form_team()
         self._coordinator.join()
-        self.archive = Archive(team, self.reporter, path, self._framework.name)
+        self._writer = Writer(team, self._framework.write, self._framework.local_writes())
+        self.archive = Archive(team, self.reporter, self._coordinator.ownership, self._framework.name)
         self._cleanup.callback(self.archive.close)
         self.archive.find()
 
-    def close(self, *, ended_well: bool) -> None:
-        self._coordinator.is_looping = False
-        if ended_well:
+    def close(self, error: BaseException | None) -> None:
+        self._coordinator.is_looping, self._error = False, error
+        if error is None:
             self.reporter.send(Left())
-        self._cleanup.close()
-        if ended_well and self._coordinator.is_signalled:
-            signal.raise_signal(self._coordinator.settings.stop_signal)  # too late for us: to whoever had it before
+        try:
+            self._cleanup.close()
+        finally:
+            self._error = None  # its traceback holds the script's tensors
+        if error is None:
+            self._coordinator.pass_on_signal()
 
     def begin(self, step: int) -> None:
         """The framework has restored itself, and `step` steps are finished."""
         self._step = step
+        self._finite = FiniteCheck(self._coordinator.team, self.reporter, [("model", self._framework.model)])
         self.archive.take_over(step)
+        self._coordinator.ownership.enter_loop(has_steps_to_do=False)  # only its first step will tell
         self._coordinator.is_looping = self._boundary_is_due = True
         self._stop_if_signalled()
 
@@ -113,6 +129,9 @@ class Session:
         self._is_saved, self._boundary_is_due = False, True
         probe.finish_step(step)
         self.reporter.send(Stepped(step, self._step_seconds))
+        self._coordinator.ownership.enter_loop(has_steps_to_do=True)
+        if self._finite.look(step):
+            self._coordinator.ask_to_save_soon()  # before which all ranks check theirs
 
     def save_before_next_step(self) -> None:
         if self._coordinator.settings.path:
@@ -158,9 +177,11 @@ class Session:
             self._stop_if_signalled()
 
     def finish(self) -> None:
-        """The loop has ended. Save, so that a restart runs only the code after it."""
+        """The loop has ended. Save, so that a restart runs only the code after it, or raise `SaveError`."""
         self._save(Place.END)
         self._stop_if_signalled()
+        self._coordinator.require_saved(self.archive, self._step)
+        self._coordinator.ownership.finish()
         self._coordinator.is_looping = False
         probe.end_training()
 
@@ -169,15 +190,21 @@ class Session:
         return self._validation_seconds is None or self._validation_seconds > worth_a_save
 
     def _save(self, place: Place) -> None:
-        settings = self._coordinator.settings
-        if self._is_saved or settings.path is None:
+        if self._is_saved:
             return
-        began = time.monotonic()
-        with probe.saving():
+        coordinator, began = self._coordinator, time.monotonic()
+
+        def save() -> None:
             progress = {**self._framework.progress(), "place": place.value}
-            self._is_saved = self.archive.save(self._step, self._framework.write, progress, settings.keep)
-        self._coordinator.tell_outlook(self._is_saved, self._last_step)
-        self._coordinator.restart_interval()
+            self._is_saved = self.archive.save(self._step, self._writer, progress, coordinator.settings.keep)
+            coordinator.tell_outlook(self._is_saved, self._last_step)
+            coordinator.restart_interval()
+
+        with probe.saving():
+            self._finite.check(self._step)
+            if coordinator.settings.path:
+                save()
+                coordinator.retry_last_save(self.archive, save, is_last=place is Place.END)
         self._step_began += time.monotonic() - began
 
     def _stop_if_signalled(self) -> None:

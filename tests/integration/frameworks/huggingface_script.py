@@ -52,6 +52,8 @@ def train(
     options=(),
     extra_layer=False,
     arguments=(),
+    adapter=None,
+    gathers=False,
 ):
     plot = Plot(folder, events)
     if load:
@@ -61,6 +63,21 @@ def train(
         def get_train_dataloader(self):
             plot.reach("start")
             return super().get_train_dataloader()
+
+        def _save(self, *arguments, **options):
+            if gathers == "after a failed write" and self.state.global_step < steps:
+                plot.fill_the_disk()
+            super()._save(*arguments, **options)
+
+        def _save_optimizer_and_scheduler(self, output_dir):
+            """With `gathers`, as under FSDP: collective calls follow what rank 0 alone writes."""
+            if gathers and plot.rank == 0 and self.state.global_step < steps:
+                if gathers == "after another failure":
+                    plot.fill_the_disk()
+                torch.save({}, f"{output_dir}/no such folder/model.bin")
+            if gathers:
+                torch.distributed.barrier()
+            super()._save_optimizer_and_scheduler(output_dir)
 
         def _save_rng_state(self, output_dir):
             plot.reach("save")
@@ -74,7 +91,17 @@ def train(
 
     torch.manual_seed(0)
     model = Model(Config(width=width, extra_layer=extra_layer))
-    model.on_batch = on_batch
+    model.on_batch, plot.model = on_batch, model
+    if adapter:
+        import peft
+
+        lora = peft.LoraConfig(r=2, target_modules=["layers.2"])
+        embedding = model.layers[0]
+        if adapter == "added":
+            model.add_adapter(lora)
+        else:
+            model = peft.get_peft_model(model, lora)
+        embedding.requires_grad_()
     strategy = "epoch" if validate else "no"
     settings = {
         "output_dir": plot.folder / "own",

@@ -71,6 +71,16 @@ class Logger(lightning.pytorch.loggers.Logger):
         pass
 
 
+class Thaw(lightning.pytorch.callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.layers[0])
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.make_trainable(module.layers[0])
+            module.layers[1].p, module.trainer.accumulate_grad_batches = 0.25, 3
+
+
 def train(
     folder,
     events=(),
@@ -86,16 +96,18 @@ def train(
     stream=False,
     sharded=False,
     finder=False,
+    thaw=False,
 ):
     pl, plot = importlib.import_module(package), Plot(folder, events)
     if load:
         return digest(model_class(pl).load_from_checkpoint(load))
     torch.manual_seed(0)
     model = model_class(pl)(plot, width)
+    plot.model = model
     ours = ResilienceCallback(**{"path": plot.folder / "checkpoints", "interval": "1h", **dict(options)})
     finders = [pl.callbacks.LearningRateFinder(num_training_steps=1, update_attr=False)] if finder else []
     trainer = pl.Trainer(
-        callbacks=[ours, *finders],
+        callbacks=[ours, *finders, *([Thaw()] if thaw else [])],
         **(job_size() if distribute else {}),
         strategy=pl.strategies.ModelParallelStrategy(2, 1) if sharded else "auto",
         max_steps=steps,

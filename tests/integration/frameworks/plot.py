@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from tests.waiting import wait_for
+from trainer_sidecar.callback import schedule
 from trainer_sidecar.callback.agreement import Agreement
 from trainer_sidecar.integrations import session
 from trainer_sidecar.supervisor.pulse.roster import is_looping
@@ -34,6 +35,7 @@ class Plot:
         self.rank = int(os.environ.get("RANK", 0))
         self._events = dict(events) if self.rank == int(os.environ.get("WORLD_SIZE", 1)) - 1 else {}
         self._counts = {}
+        self.model = None
         session._SHORT_VALIDATION_SECONDS = 3600  # however loaded the machine is
         adopt = Agreement._adopt
 
@@ -76,6 +78,13 @@ class Plot:
 
     def die(self):
         os.kill(os.getpid(), signal.SIGKILL)
+
+    def spoil(self):
+        next(self.model.parameters()).data.fill_(float("nan"))
+
+    def fill_the_disk_for_good(self):
+        schedule.pause_before_retry = lambda tries, *_: 0.0 if tries < 3 else None
+        self._events.update({f"save {count}": "fill_the_disk" for count in range(99)})
 
     def fill_the_disk(self):
         raise OSError(28, "No space left on device")

@@ -1,5 +1,6 @@
 """Both frameworks' callbacks, on real gloo ranks. One file, so that few workers import the frameworks."""
 
+import importlib.util
 import json
 import pickle
 import shutil
@@ -7,11 +8,13 @@ import shutil
 import pytest
 
 from tests.waiting import wait_for
+from trainer_sidecar import Training
 from trainer_sidecar.checkpoint import files, manifest
 from trainer_sidecar.integrations import newest_checkpoint
 from trainer_sidecar.protocol.rank import (
     Fatal,
     Left,
+    NonFinite,
     Outlook,
     Resumed,
     Saved,
@@ -44,11 +47,8 @@ def assert_as_if_undisturbed(job, outcome, size=2, **arguments):
 def test_a_signal_to_one_rank_stops_all_after_a_whole_step_and_training_ends_as_if_undisturbed(job):
     mid_step = job.stop({"batch 3": "stop"})
     for rank in (0, 1):
-        assert [message for message in mid_step.supervisor.heard[rank] if isinstance(message, Resumed | Outlook)] == [
-            Resumed(0),
-            Outlook(True, 8),
-            Outlook(True, 8),
-        ]
+        resumed, *outlooks = [each for each in mid_step.supervisor.heard[rank] if isinstance(each, Resumed | Outlook)]
+        assert (resumed.step, resumed.folder, outlooks) == (0, str(job.checkpoints), [Outlook(True, 8)] * 2)
         assert [steps(mid_step, kind, rank) for kind in (Stepped, Saved, Stopped)] == [[1, 2], [2], [2]]
         assert mid_step.supervisor.of(Stopping, rank) == [Stopping(signalled=rank == 1)]
     assert not mid_step.supervisor.of(Left)
@@ -122,6 +122,42 @@ def test_a_failed_save_is_reported_and_training_goes_on(job):
     assert "No space left on device (on rank 1)" in outcome.supervisor.notes("CheckpointFailed")[0]
     assert [outlook.saves_on_stop for outlook in outcome.supervisor.of(Outlook)] == [True, False, True]
     assert len(job.saved()) == 1
+
+
+def test_the_last_save_is_tried_again_and_without_it_training_fails(job):
+    assert steps(job.finish(1, events={"save 1": "fill_the_disk"}, steps=1), Saved) == [1]
+
+    outcome = job.run(1, events={"batch 1": "fill_the_disk_for_good"}, steps=2)
+
+    assert "SaveError: Training has ended at step 2, which could not be saved" in outcome.errors[0]
+    assert not outcome.supervisor.of(Left)
+
+
+def test_weights_that_are_not_finite_are_not_saved(job):
+    job.finish(1, steps=1)
+    before = job.saved()
+
+    outcome = job.run(1, events={"batch 1": "spoil"}, steps=2)
+
+    assert (outcome.exit_codes, steps(outcome, NonFinite), job.saved()) == ([1], [2], before)
+
+
+def test_a_path_that_another_run_trains_on_is_refused(job):
+    with Training({}, path=job.checkpoints):
+        outcome = job.run(1)
+
+    assert [fatal.reason for fatal in outcome.supervisor.of(Fatal)] == ["CheckpointPathInUse"]
+
+
+@only_huggingface
+def test_a_write_that_fails_before_a_collective_call_of_the_save_holds_no_rank_up(job):
+    outcome = job.finish(gathers="after a failed write", options={"interval": 1e-6}, steps=4)
+    assert (steps(outcome, Stepped), steps(outcome, Saved)[-1]) == ([1, 2, 3, 4], 4)
+    assert "No space left on device (on rank 0)" in outcome.supervisor.notes("CheckpointFailed")[0]
+
+    crashed = job.another().run(gathers="after another failure", options={"interval": 1e-6})
+    assert "failed halfway" in crashed.errors[0] and "No space left" in crashed.errors[0]
+    assert crashed.exit_codes == [1, 1]
 
 
 def test_unfinished_damaged_and_late_saves_are_passed_over(job):
@@ -210,6 +246,20 @@ def test_a_new_best_model_is_saved_at_once_and_one_that_is_gone_sets_no_bar(job)
 def test_a_finder_that_loads_its_own_checkpoint_does_not_undo_the_resumption(job):
     job.stop({"batch 7": "stop"}, 1, finder=True)
     assert steps(job.finish(1, finder=True), Stepped) == [4, 5, 6, 7, 8]
+
+
+@only_lightning
+def test_what_a_callback_switched_in_an_earlier_epoch_stays_so(job):
+    job.stop({"batch 14": "stop"}, 1, thaw=True, steps=12)
+    assert_as_if_undisturbed(job, job.finish(1, thaw=True, steps=12), 1, thaw=True, steps=12)
+
+
+@only_huggingface
+@pytest.mark.skipif(not importlib.util.find_spec("peft"), reason="needs peft")
+@pytest.mark.parametrize("adapter", ["added", "wrapped"])
+def test_adapters_resume_exactly_with_any_other_weights_that_are_trained(job, adapter):
+    job.stop({"batch 3": "stop"}, 1, adapter=adapter)
+    assert_as_if_undisturbed(job, job.finish(1, adapter=adapter), 1, adapter=adapter)
 
 
 # Sizes and strategies.

@@ -10,6 +10,7 @@ from typing import Any
 from transformers.trainer_utils import SaveStrategy
 
 from trainer_sidecar.checkpoint.restoring import Restored
+from trainer_sidecar.integrations.huggingface import adapters
 from trainer_sidecar.integrations.patches import replaced
 
 
@@ -25,6 +26,8 @@ def write(trainer: Any, folder: Path) -> None:
     args.save_only_model = args.push_to_hub = args.save_on_each_node = False
     with replaced(trainer, "args", args):
         trainer._save_checkpoint(trainer.model_wrapped, trial=None)
+        if adapters.need_a_file(trainer):
+            adapters.write(trainer, folder / f"checkpoint-{trainer.state.global_step}")
 
 
 def has_lost_the_best(found: Restored) -> bool:

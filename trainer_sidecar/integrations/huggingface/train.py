@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from trainer_sidecar.callback import randomness
 from trainer_sidecar.callback.settings import Settings
-from trainer_sidecar.integrations.huggingface import checkpoints
+from trainer_sidecar.integrations.huggingface import adapters, checkpoints
 from trainer_sidecar.integrations.patches import Patches
 from trainer_sidecar.integrations.session import Place, Session, place_of
 
-_LOADING_METHODS = ("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler")
+_LOADING_METHODS = ("_load_optimizer_and_scheduler", "_load_scaler")
 
 
 class Train:
@@ -21,8 +22,8 @@ class Train:
     how_to_distribute = "without a GPU, set `use_cpu=True` in the TrainingArguments"
 
     def __init__(self, trainer: Any, settings: Settings) -> None:
-        self.session = Session(settings, self)
         self._trainer = trainer
+        self.session = Session(settings, self)
         self._patches = Patches()
         self._has_begun = False
         self._ignored_keys: list[str] | None = None
@@ -38,22 +39,29 @@ class Train:
         if trial is not None:
             raise ValueError("ResilienceCallback can't be used in a search, whose trials would resume one another")
         self._ignored_keys = ignore_keys_for_eval
-        ended_well = False
         try:
             with self._patches:
                 self.session.open(self._trainer.args.world_size)
                 self._patch()
                 result = train(self._choose(resume_from_checkpoint), None, ignore_keys_for_eval, **options)
-            ended_well = True
-            return result
-        finally:
-            self.session.close(ended_well=ended_well)
+        except BaseException as error:
+            self.session.close(error)
+            raise
+        self.session.close(None)
+        return result
 
     def pass_boundary(self) -> None:
         if not self._trainer.control.should_training_stop:
             self.session.pass_boundary()
 
     # For the session.
+
+    @property
+    def model(self) -> object:
+        return self._trainer.model
+
+    def local_writes(self) -> Iterable[tuple[object, str]]:
+        return [(self._trainer, "_save")]
 
     def write(self, folder: Path) -> None:
         checkpoints.write(self._trainer, folder)
@@ -82,11 +90,18 @@ class Train:
         wrap(trainer, "_evaluate", self._evaluate)
         wrap(trainer, "_finalize_training", self._finish)
         if self.session.archive.found:
+            wrap(trainer, "_load_from_checkpoint", functools.partial(self.session.archive.load, self._load_weights))
             for name in _LOADING_METHODS:
                 wrap(trainer, name, self.session.archive.load)
             wrap(trainer, "_issue_warnings_after_load", self._check_fit)
 
     # In place of the Trainer's methods.
+
+    def _load_weights(self, load: Callable[..., None], checkpoint: str, *others: Any, **options: Any) -> None:
+        if Path(checkpoint, adapters.FILE).exists():
+            adapters.load(self._trainer, Path(checkpoint))
+        else:
+            load(checkpoint, *others, **options)
 
     def _check_fit(self, warn: Callable[[Any], None], result: Any) -> None:
         if self._has_begun:  # it is the best model that was loaded

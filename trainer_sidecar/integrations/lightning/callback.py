@@ -46,7 +46,8 @@ class ResilienceCallback(*_callback_classes()):  # type: ignore[misc]
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if sum(isinstance(callback, ResilienceCallback) for callback in trainer.callbacks) > 1:
             raise ValueError("a Trainer takes only one ResilienceCallback")
-        if stage == "fit" and not trainer.fast_dev_run:
+        is_tuning = any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)  # `Tuner` calls fit
+        if stage == "fit" and not (trainer.fast_dev_run or is_tuning):
             self._fit = Fit(trainer, self._settings)
             self._fit.open()
 
@@ -63,12 +64,12 @@ class ResilienceCallback(*_callback_classes()):  # type: ignore[misc]
             self._fit.session.pass_validation_batch()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._close(ended_well=False)
+        self._close(exception)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._close(ended_well=True)
+        self._close(None)
 
-    def _close(self, *, ended_well: bool) -> None:
+    def _close(self, error: BaseException | None) -> None:
         fit, self._fit = self._fit, None
         if fit:
-            fit.close(ended_well=ended_well)
+            fit.close(error)

@@ -9,12 +9,13 @@ from __future__ import annotations
 import inspect
 import math
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from trainer_sidecar.callback.settings import Settings
 from trainer_sidecar.integrations.lightning.bookmark import Bookmark
+from trainer_sidecar.integrations.lightning.modes import Modes
 from trainer_sidecar.integrations.patches import Patches
 from trainer_sidecar.integrations.session import Place, Session
 
@@ -26,8 +27,9 @@ class Fit:
     how_to_distribute = "pass `**job_size()` to the Trainer, which sets num_nodes and devices"
 
     def __init__(self, trainer: Any, settings: Settings) -> None:
-        self.session = Session(settings, self)
         self._trainer = trainer
+        self.session = Session(settings, self)
+        self._modes: Modes  # from `enter_loop` on
         self._signals = {signal.SIGTERM, settings.stop_signal}
         self._patches = Patches()
         self._bookmark = Bookmark(trainer, settings.stop_signal, self.session.reporter, self._patches)
@@ -49,19 +51,28 @@ class Fit:
         self._patches.wrap(loop.val_loop, "run", self._validate)
         if hasattr(loop, "_broadcast_sigterm_tensor"):  # a collective in every step, for a handler that is now unused
             self._patches.wrap(loop, "_broadcast_sigterm_tensor", lambda _: None)
+        self._modes = Modes(self._trainer)
         if found := self.session.archive.found:
+            self._modes.apply(found.progress.get("modes", {}))
             self._bookmark.return_to(found)
         last_step = self._trainer.estimated_stepping_batches
         is_known = 0 < last_step < math.inf and self._trainer.lightning_module.automatic_optimization
         self.session.enter_loop(int(last_step) if is_known else None)
 
-    def close(self, *, ended_well: bool) -> None:
+    def close(self, error: BaseException | None) -> None:
         self._patches.close()
         for number in self._signals:  # or Lightning's teardown would bring our handler back
             self._trainer._signal_connector._original_handlers.pop(number, None)
-        self.session.close(ended_well=ended_well)
+        self.session.close(error)
 
     # For the session.
+
+    @property
+    def model(self) -> object:
+        return self._trainer.lightning_module
+
+    def local_writes(self) -> Iterable[tuple[object, str]]:
+        return ()
 
     def write(self, folder: Path) -> None:
         # Not `trainer.save_checkpoint`: its barrier would hold the other ranks for ever if rank 0 could not write.
@@ -73,7 +84,8 @@ class Fit:
                 raise error
 
     def progress(self) -> Mapping[str, Any]:
-        return {**self._bookmark.mark(), "stopped_early": bool(self._trainer.should_stop)}
+        stopped_early = bool(self._trainer.should_stop)
+        return {**self._bookmark.mark(), "modes": self._modes.changes(), "stopped_early": stopped_early}
 
     def log(self, metrics: dict[str, float]) -> None:
         for logger in self._trainer.loggers:
