@@ -187,8 +187,8 @@ spec:
                         maxLength: 32
                         pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
                         type: string
-                        description: What they may fill of each pod's /dev/shm, such as 8Gi. By default half of the memory
-                          that is spare.
+                        description: The memory that they may take in each pod, such as 8Gi. By default half of what the job
+                          leaves of its request.
                     type: object
                     description: Recent state in memory. A change applies from the next attempt.
                 type: object
@@ -209,8 +209,10 @@ spec:
               hangs:
                 properties:
                   timeout:
-                    description: 'How long training may go without a step or a collective. auto learns it, and acts early
-                      on evidence. Default: auto.'
+                    description: 'How long training may go without a step or a collective. auto reports a stall after 20 s,
+                      and
+
+                      restarts it early only on proof that it can''t end. Default: auto.'
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
@@ -1362,6 +1364,10 @@ spec:
                   longestIdleSeconds:
                     description: The longest that a rank did nothing in one.
                     type: number
+                  stallTime:
+                    format: date-time
+                    type: string
+                    description: When the present stall began, once it has been reported.
                 type: object
                 description: What the timeout for hangs is learned from.
               budget:

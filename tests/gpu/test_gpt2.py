@@ -76,7 +76,7 @@ def test_it_learns_through_five_faults_and_ends_as_under_plain_torchrun(
         ("NodeLost", 0, "Node"),
     ]
     assert "illegal memory access" in incidents[1].message
-    assert ("its GPU has been stuck" if ON_GPU else "it is idle") in incidents[2].message
+    assert ("its GPU has been stuck" if ON_GPU else "it is deadlocked") in incidents[2].message
     assert seconds_to_name < 60
 
     assert set(re.findall(r"starting 1 rank\(s\) (\w+)", job.log)) == {"warm"}

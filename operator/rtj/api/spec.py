@@ -91,7 +91,7 @@ class Snapshots(Model):
     """The share of training's time for snapshots and rtj's other work in a step. They are taken as often as fits."""
 
     memory_limit: str | None = Field(None, pattern=f"^{QUANTITY_PATTERN}$", max_length=32)
-    """What they may fill of each pod's /dev/shm, such as 8Gi. By default half of the memory that is spare."""
+    """The memory that they may take in each pod, such as 8Gi. By default half of what the job leaves of its request."""
 
     @property
     def limit_bytes(self) -> int | None:
@@ -124,7 +124,8 @@ class Preemption(Model):
 
 class Hangs(Model):
     timeout: Annotated[str, DurationField("auto", "never")] = "auto"
-    """How long training may go without a step or a collective. auto learns it, and acts early on evidence."""
+    """How long training may go without a step or a collective. auto reports a stall after 20 s, and
+    restarts it early only on proof that it can't end."""
 
     @property
     def timeout_seconds(self) -> float | None:

@@ -37,9 +37,10 @@ from rtj.policy.waiting import condition, release
 _TIME_ALONE_SECONDS = 60.0  # between writes of a job in which nothing else changes
 _WAITING_SECONDS, _WAITING_SHARE = 15.0, 0.1  # the same for one that does not train
 _PROGRESS_FIELDS: dict[str, Any] = {
-    **dict.fromkeys(("step", "checkpoint_step", "goodput", "ledger", "pauses", "update_time"), True),
+    **dict.fromkeys(("step", "checkpoint_step", "goodput", "ledger", "update_time"), True),
     **dict.fromkeys(("seconds", "books", "snapshot_steps", "total_steps", "saves_on_stop"), True),
     "steps_from_optimizer": True,
+    "pauses": {"count", "longest_seconds", "longest_idle_seconds"},
     "saved_folders": {"__all__": {"step"}},
     "stragglers": {"scores", "sections"},
 }

@@ -66,7 +66,7 @@ def test_a_preemption_tells_of_its_save():
 
 def test_a_hang_names_the_rank_and_keeps_its_stack():
     world = World.training()
-    world.stall(600, culprit=2)
+    world.deadlock(600, culprit=2)
     words = explain(world.status.incidents[0])
     assert (words.culprit, words.evidence) == ("rank 2", '  File "train.py", line 2, in <module>')
     assert words.what.endswith("2 ranks wait for it.")

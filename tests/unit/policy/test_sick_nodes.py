@@ -289,7 +289,8 @@ def test_a_node_that_is_only_suspected_is_left_when_a_replacement_is_warm_and_no
     suspect = world.pod(1)
     for _ in range(3):
         assert world.pending() == []
-        world.stall(30, culprit=1)
+        world.exit(suspect, 1, "CUDA error: unspecified launch failure")
+        world.wait(6)
         world.step(world.status.attempt)
     assert len(world.running()) == 3
     assert [pod.avoided_nodes for pod in world.pending()] == [{suspect.node}]
@@ -298,7 +299,7 @@ def test_a_node_that_is_only_suspected_is_left_when_a_replacement_is_warm_and_no
     world.save_and_stop()
     world.settle()
 
-    assert world.kinds() == ["Hang"] * 3 + ["NodeUnhealthy"]
+    assert world.kinds() == ["Crash"] * 3 + ["NodeUnhealthy"]
     assert (world.pods[suspect.uid].deleting, len(world.running()), len(world.status.strikes)) == (True, 3, 3)
 
 

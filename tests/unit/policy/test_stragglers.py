@@ -358,7 +358,7 @@ def test_noise_does_not_pass_for_the_result_of_a_move(is_the_node):
 
 
 def test_a_move_waits_for_a_long_save_but_not_for_a_hang_or_under_notice():
-    for trouble in (lambda world: world.stall(300, culprit=0), lambda world: world.taint(world.pod(0))):
+    for trouble in (lambda world: world.deadlock(300, culprit=0), lambda world: world.taint(world.pod(0))):
         world, _ = with_slow_node()
         world.warm_up()
         world.wait(1000)

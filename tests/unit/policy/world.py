@@ -284,6 +284,9 @@ class World:
                 self.settle()
         return self.now - start
 
+    def deadlock(self, seconds, culprit):
+        return self.stall(seconds, culprit, states={culprit: {"blocked_seconds": float}})
+
     def can_save(self, saves_on_stop=True):
         for pod in self.running():
             self._advance(pod, saves_on_stop=saves_on_stop)

@@ -83,7 +83,7 @@ class Recorded(TimedWorld):
         self.report_run(self.pod(0), traces=(Trace(0, 20, 25, "/shared/gpt/profiles/0.json", State.WRITTEN, 20, 24),))
         self.exit(self.pod(1), 1, "Traceback (most recent call last):\nValueError: the loss is nan")
         self.go_on()
-        self.stall(120, culprit=2)
+        self.deadlock(120, culprit=2)
         self.go_on()
         self.taint(self.pod(0))
         self.settle()
