@@ -6,6 +6,9 @@ LIBRARY = "lib"
 READY_FILE = "ready"
 SIDECAR_SOCKET = "sidecar.sock"
 
+# For the trainer container alone: a volume in memory, so that snapshots take none of /dev/shm.
+SNAPSHOTS_MOUNT = "/rtj-snapshots"
+
 # For the sidecar alone.
 CREDENTIALS_MOUNT = "/var/run/rtj"
 TOKEN_FILE = "token"
@@ -28,6 +31,9 @@ HOSTFILE_ENV = "RTJ_HOSTFILE"
 
 # For the start-up hook.
 HANDOFF_ENV = "RTJ_HANDOFF"  # set where a call of torchrun is to be handed to the supervisor
+STORE_PORT_ENV = "RTJ_STORE_PORT"  # of the supervisor's store, whatever the script makes of MASTER_PORT
+SCRIPT_ENV = "RTJ_SCRIPT"  # set where the command is itself the rank, with no torchrun
+PLACE_ENV = "RTJ_PLACE"  # rank, world size and ranks per pod, while the script may yet turn out to be a launcher
 SIGNAL_PIPE_ENV = "RTJ_SIGNAL_PIPE"
 PULSE_ENV = "RTJ_PULSE"  # how the paths of the files with a rank's signs of life begin
 PULSE_TAKEN_ENV = "RTJ_PULSE_TAKEN"  # set below a process that keeps such files

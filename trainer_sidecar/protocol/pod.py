@@ -5,10 +5,14 @@ needs. Times are Unix times on the pod's clock.
 
 A *stage* is one run of training within the user's command: its first call of torchrun is stage 1, its second stage 2.
 A command that does not call torchrun has one stage.
+
+A command may look for a checkpoint before it calls torchrun, and what it found is out of date once ranks have run. A
+*round* is a time in which none do. Ranks that don't resume through rtj start only from calls of the present round.
 """
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass, field
 
 from trainer_sidecar.protocol.health import CloudNotice, Health, Preflight
@@ -29,6 +33,7 @@ class Attempt:
     hosts: tuple[str, ...] = ()  # every member's address, for the launchers that need them, once all are known
     shell_ports: tuple[int, ...] = ()  # and each one's `Report.shell_port`
     shell_key: str = ""  # opens those ports, for this job and attempt alone
+    waits_for_old_ranks: bool = False  # on some pod, they may still be writing a checkpoint
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,9 @@ class Orders:
     report_every: int = 1  # for the sidecar: of the routine reports, one a second, it passes on one in so many
     hang_seconds: float = 0.0  # the job's own timeout for a hang; 0 if it has none
     job: str = ""  # its namespace and name, which a re-created job shares while its `run_id` is new
+    round: int | None = None  # 0 between rounds; None where it doesn't matter when the command ran
+    per_pod: bool = False  # the script starts ranks of its own
+    cold: bool = False  # the script can't be forked
 
 
 @dataclass(frozen=True)
@@ -122,6 +130,29 @@ class Progress:
     non_finite_step: int | None = None  # by which the weights were no longer finite
 
 
+class Remedy(str, enum.Enum):
+    PER_POD = "PerPod"
+    COLD = "Cold"
+    NEW_POD = "NewPod"
+
+
+@dataclass(frozen=True)
+class FalseStart:
+    """The attempt was started in a way that the command can't work with. No step was made, so it is no fault."""
+
+    remedy: Remedy
+    reason: str
+
+
+@dataclass(frozen=True)
+class Call:
+    """The call of torchrun in which a command waits."""
+
+    round: int  # in which the command ran; 0 if in none
+    named: tuple[str, ...] = ()  # its arguments and variables that look like a place to resume from
+    found: tuple[str, ...] = ()  # those of them that are not a path with nothing in it
+
+
 @dataclass(frozen=True)
 class Run:
     """One pod's part in one attempt."""
@@ -138,6 +169,7 @@ class Run:
     pulse: Pulse | None = None
     timings: Timings | None = None
     traces: tuple[Trace, ...] = ()
+    false_start: FalseStart | None = None
 
     @property
     def last_mark(self) -> Mark | None:
@@ -162,3 +194,5 @@ class Report:
     shell_port: int = 0  # where mpirun's daemons are started
     unreachable: tuple[str, ...] = ()  # set by the sidecar: those of `Orders.probe` that have not answered for a while
     cloud_notices: tuple[CloudNotice, ...] = ()  # set by the sidecar
+    call: Call | None = None  # None too where the command is only a launcher, which has nothing to find
+    may_write: bool = False  # processes of `run` are left, and may be writing a checkpoint

@@ -10,6 +10,8 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
+from trainer_sidecar.supervisor.inheritance import Inheritance
+
 _PR_SET_CHILD_SUBREAPER = 36
 
 OnExit = Callable[[int], None]
@@ -37,11 +39,19 @@ class Children:
         stdout: int = 1,
         stderr: int = 2,
         pass_fds: Sequence[int] = (),
+        inheritance: Inheritance | None = None,
     ) -> int | None:
         """Return the pid. A program that can't be run fails as it would in a shell, and has none."""
         try:
             process = subprocess.Popen(
-                argv, env=env, cwd=cwd, stdout=stdout, stderr=stderr, pass_fds=pass_fds, start_new_session=True
+                argv,
+                env=env,
+                cwd=cwd,
+                stdout=stdout,
+                stderr=stderr,
+                pass_fds=pass_fds,
+                start_new_session=True,
+                preexec_fn=inheritance.apply if inheritance and inheritance != Inheritance() else None,
             )
         except OSError as error:
             os.write(stderr, f"rtj: can't run {argv[0]}: {error.strerror}\n".encode(errors="replace"))

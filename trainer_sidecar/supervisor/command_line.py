@@ -54,6 +54,14 @@ def is_torchrun(argv: Sequence[str]) -> bool:
     return call.target in _TORCHRUN_MODULES if call.is_module else os.path.basename(call.target) == "torchrun"
 
 
+def is_launcher(argv: Sequence[str]) -> bool:
+    """Say whether the command is torchrun or `accelerate` itself, and so does nothing before or after its ranks."""
+    call = parse_python(argv)
+    if call is None:
+        return os.path.basename(argv[0]) in ("torchrun", "accelerate")
+    return call.is_module and call.target in _LAUNCHER_MODULES
+
+
 def is_training_script(argv: Sequence[str]) -> bool:
     """Say whether the command is one rank, as opposed to something that starts ranks."""
     call = parse_python(argv)

@@ -64,6 +64,7 @@ def of_rank(orders: Orders, local_rank: int, nproc: int, role: str, layout: Layo
         "TORCHELASTIC_MAX_RESTARTS": attempt.number,  # there may always be one more
         "TORCHELASTIC_RUN_ID": orders.run_id,
         "TORCHELASTIC_USE_AGENT_STORE": True,
+        places.STORE_PORT_ENV: attempt.master_port,
         "TORCHELASTIC_ERROR_FILE": layout.runtime / f"error-{local_rank}.json",
     }
     return {name: str(value) for name, value in values.items()}
@@ -121,6 +122,11 @@ def of_attempt(orders: Orders) -> dict[str, str]:
     return {name: str(value) for name, value in values.items()}
 
 
+def is_ours(name: str) -> bool:
+    """Say whether `of_command` may have set a variable."""
+    return name.startswith(("RTJ_", "PET_", "MASTER_")) or name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")
+
+
 def expand(text: str, values: Mapping[str, str]) -> str:
     """Fill in `$(RANK)` and its like. The kubelet leaves them alone, since the pod does not declare them."""
     return re.sub(r"\$\((\w+)\)", lambda match: values.get(match[1], match[0]), text)
@@ -133,8 +139,8 @@ def additions(env: Mapping[str, str], values: Mapping[str, str]) -> dict[str, st
 
 def outdated(texts: Iterable[str], used: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     """Return the pod's index and count where they have changed, if a command's words or variables refer to them."""
-    text = _OWN_FLAGS.sub("", " ".join(texts))
-    changed = (name for name in _PLACE if used[name] != now[name])
+    changed = [name for name in _PLACE if used[name] != now[name]]
+    text = _OWN_FLAGS.sub("", " ".join(texts)) if changed else ""
     return [name for name in changed if re.search(rf"\$[({{]?{name}\b", text)]
 
 

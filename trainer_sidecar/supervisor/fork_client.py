@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import signal
 import socket
+import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +15,9 @@ from trainer_sidecar.supervisor import messages
 from trainer_sidecar.supervisor.channel import Channel
 from trainer_sidecar.supervisor.children import Children, OnExit, send_signal
 from trainer_sidecar.supervisor.command_line import PythonCall
+from trainer_sidecar.supervisor.environment import is_ours
+from trainer_sidecar.supervisor.forkserver.copies import changed_since
+from trainer_sidecar.supervisor.inheritance import Inheritance
 
 # `-c` puts the user's folder first on the path, and whatever it names would stay in the ranks' `__main__`.
 _BOOTSTRAP = (
@@ -20,6 +25,11 @@ _BOOTSTRAP = (
     "__import__('trainer_sidecar.supervisor.forkserver.server', fromlist=['main']).main()"
 )
 _TITLE_ROOM = " " * 256  # a rank overwrites the command line with its own
+# By the loader, Python or native code, where the server can't see it.
+_READ_AT_START = re.compile(
+    r"PYTHON.*|PATH|HOME|LANG|TZ|GLIBC_TUNABLES"
+    r"|(LD|LC|MALLOC|OMP|GOMP|KMP|MKL|OPENBLAS|NPY|GLOG|TORCH|PYTORCH|ATEN|C10|DNNL|ONEDNN|CUDA|HIP)_.*"
+)
 
 
 class ForkClient:
@@ -28,6 +38,7 @@ class ForkClient:
         python: PythonCall,
         env: Mapping[str, str],
         cwd: str,
+        inheritance: Inheritance,
         children: Children,
         on_change: Callable[[], None],
         on_cold: Callable[[str], None],
@@ -35,6 +46,10 @@ class ForkClient:
     ) -> None:
         """`on_cold` says that forking won't work, and `on_lost` that a server which did work has died."""
         self.warm = False
+        self.env = env
+        self._origin = replace(python, arguments=()), cwd, inheritance
+        self._started_at = time.time()
+        self._loaded = messages.Warm()
         self._children = children
         self._on_change = on_change
         self._on_cold, self._on_lost = on_cold, on_lost
@@ -44,9 +59,21 @@ class ForkClient:
         with theirs:
             call = encode(replace(python, arguments=())).decode().rstrip()
             argv = [python.interpreter, *python.options, "-c", _BOOTSTRAP, str(theirs.fileno()), call, "", _TITLE_ROOM]
-            self.pid = children.spawn(argv, env, cwd, self._server_exited, pass_fds=[theirs.fileno()])
+            self.pid = children.spawn(
+                argv, env, cwd, self._server_exited, pass_fds=[theirs.fileno()], inheritance=inheritance
+            )
         expected = (messages.Warm, messages.Cold, messages.Forked, messages.Exited)
         self._channel = Channel(ours, expected, self._hear, lambda channel: None)
+
+    def why_unfit(self, python: PythonCall, env: Mapping[str, str], cwd: str, inheritance: Inheritance) -> str | None:
+        """Say why the server can't stand for a fresh process of another call of torchrun, if it can't."""
+        if (replace(python, arguments=()), cwd, inheritance) != self._origin:
+            return "the script, its folder or its limits have changed"
+        for name in sorted(name for name in {*env, *self.env} if env.get(name) != self.env.get(name)):
+            if name in self._loaded.variables or _READ_AT_START.fullmatch(name) or not (self.warm or is_ours(name)):
+                return f"{name} has changed"
+        path = changed_since(self._loaded.files, self._started_at)
+        return path and f"{path} has changed"
 
     def fork(self, request: object, fds: Sequence[int], on_pid: Callable[[int], None], on_exit: OnExit) -> None:
         self._asked.append((on_pid, on_exit))
@@ -59,8 +86,8 @@ class ForkClient:
 
     def _hear(self, channel: Channel, message: object) -> None:
         if isinstance(message, messages.Warm):
-            self.warm = True
-        elif isinstance(message, messages.Cold):
+            self.warm, self._loaded = True, message
+        elif isinstance(message, messages.Cold) and not self._closed:
             self._on_cold(message.reason)
         elif isinstance(message, messages.Forked):
             on_pid, on_exit = self._asked.popleft()

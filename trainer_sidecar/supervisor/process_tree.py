@@ -43,19 +43,19 @@ def below(processes: Sequence[Process], root: int, skip: Collection[int] = ()) -
 
 
 def main_processes(processes: Sequence[Process], root: int, known: Collection[int]) -> list[int]:
-    """Return whom to signal for the rank that was started as `root`: a shell would not pass the signal on.
+    """Return the processes that stand for the rank that was started as `root`, which may be a shell.
 
     They are the processes that are `known` to train, or else the topmost Python ones.
     """
     tree = [process for process in processes if process.pid == root] + list(below(processes, root))
     if training := [process.pid for process in tree if process.pid in known]:
         return training
-    pythons = [process.pid for process in tree if _is_python(process)]
+    pythons = [process.pid for process in tree if is_python(process)]
     workers = {process.pid for pid in pythons for process in below(processes, pid)}
     return [pid for pid in pythons if pid not in workers] or [root]
 
 
-def _is_python(process: Process) -> bool:
+def is_python(process: Process) -> bool:
     try:
         return os.path.basename(os.readlink(f"/proc/{process.pid}/exe")).startswith("python")
     except OSError:

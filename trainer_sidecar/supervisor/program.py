@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import socket
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainer_sidecar.protocol import log_lines
 from trainer_sidecar.protocol.pod import Orders
-from trainer_sidecar.supervisor import environment, messages
+from trainer_sidecar.supervisor import environment, inheritance, messages
 from trainer_sidecar.supervisor.children import Children
 from trainer_sidecar.supervisor.command_line import parse_python
 from trainer_sidecar.supervisor.fork_client import ForkClient
@@ -34,12 +33,32 @@ class Context:
 class Program:
     def __init__(self, context: Context, call: messages.Handoff, stdout: int = 1, stderr: int = 2) -> None:
         self._context = context
-        self._call = call
-        self._stdout, self._stderr = stdout, stderr
-        self._env = environment.common_to_ranks(call.env, context.layout, call.nproc)
+        self._take(call, stdout, stderr)
         self._forks: ForkClient | None = None
         self._cold = not context.warm_start
         if context.warm_start:
+            self._start_fork_server()
+
+    def _take(self, call: messages.Handoff, stdout: int, stderr: int) -> None:
+        self._call = call
+        self._stdout, self._stderr = stdout, stderr
+        self._env = environment.common_to_ranks(call.env, self._context.layout, call.nproc)
+        self._inheritance = call.inheritance.beyond(inheritance.of_this_process())
+
+    def renew(self, call: messages.Handoff, stdout: int, stderr: int) -> None:
+        """The command has run again. The fork server stays, if the new call would have loaded the same."""
+        self._close_streams()
+        self._take(call, stdout, stderr)
+        if self._cold or self._forks is None:
+            return
+        python = parse_python(call.argv)
+        if (
+            why := self._forks.why_unfit(python, self._env, call.cwd, self._inheritance)
+            if python
+            else "it is no script"
+        ):
+            log(f"replacing the fork server: {why}")
+            self._forks.close()
             self._start_fork_server()
 
     @property
@@ -57,6 +76,7 @@ class Program:
 
     def start(self, run: Run, orders: Orders) -> None:
         run.begin()
+        self._cold |= orders.cold
         forks = None if self._cold else self._forks
         # What the command sends to a file or a pipe of its own stays as it is.
         is_shared = self._call.nproc > 1 and os.path.sameopenfile(self._stdout, 1)
@@ -69,7 +89,8 @@ class Program:
         for local_rank in range(self._call.nproc):
             values = environment.of_rank(orders, local_rank, self._call.nproc, self._call.role, self._context.layout)
             lines = [Lines(each, log_lines.tag(int(values["RANK"])) if local_rank else "") for each in streams]
-            self.start_rank(run, self._context.adapt(values, orders), self._stdout, self._stderr, lines=lines)
+            cpus = self._call.rank_cpus[local_rank] if self._call.rank_cpus else ()
+            self.start_rank(run, self._context.adapt(values, orders), self._stdout, self._stderr, cpus, lines=lines)
 
     def start_rank(
         self,
@@ -95,9 +116,6 @@ class Program:
 
         def started(pid: int | None) -> None:
             process.pid = pid
-            if pid and cpus:
-                with contextlib.suppress(OSError):
-                    os.sched_setaffinity(pid, cpus)
 
         def exited(code: int) -> None:
             run.exited(process, code)
@@ -106,10 +124,18 @@ class Program:
         tee = Tee(stdout, lines[0]) if lines else None
         stdout, stderr = tee.inlet if tee else stdout, process.stderr.inlet
         if self._forks and not (self._cold or wrapper):
-            self._forks.fork(messages.ForkRank(tuple(argv), added), [stdout, stderr], started, exited)
+            base = self._forks.env
+            changed = {name: value for name, value in env.items() if name in added or base.get(name) != value}
+            request = messages.ForkRank(tuple(argv), changed, self._call.cwd, tuple({*base} - {*env}), tuple(cpus))
+            self._forks.fork(request, [stdout, stderr], started, exited)
         else:
-            spawn = self._context.children.spawn
-            started(spawn([*wrapper, *argv], env, self._call.cwd, exited, stdout=stdout, stderr=stderr))
+            spawn, own = (
+                self._context.children.spawn,
+                replace(self._inheritance, cpus=tuple(cpus or self._inheritance.cpus)),
+            )
+            started(
+                spawn([*wrapper, *argv], env, self._call.cwd, exited, stdout=stdout, stderr=stderr, inheritance=own)
+            )
         process.stderr.close_inlet()
         if tee:
             tee.close_inlet()
@@ -117,6 +143,9 @@ class Program:
     def close(self) -> None:
         if self._forks:
             self._forks.close()
+        self._close_streams()
+
+    def _close_streams(self) -> None:
         for fd in {self._stdout, self._stderr} - {1, 2}:
             os.close(fd)
 
@@ -124,7 +153,14 @@ class Program:
         if python := parse_python(self._call.argv):
             children, on_change = self._context.children, self._context.on_change
             self._forks = ForkClient(
-                python, self._env, self._call.cwd, children, on_change, self.go_cold, self._replace_fork_server
+                python,
+                self._env,
+                self._call.cwd,
+                self._inheritance,
+                children,
+                on_change,
+                self.go_cold,
+                self._replace_fork_server,
             )
         else:
             self.go_cold(f"{self._call.argv[0]} is not a Python script or module")

@@ -14,7 +14,7 @@ from pathlib import Path
 from trainer_sidecar.cgroup import oom_kills
 from trainer_sidecar.protocol import places, pod, rank
 from trainer_sidecar.protocol.timings import Scores
-from trainer_sidecar.supervisor import process_tree
+from trainer_sidecar.supervisor import kills, process_tree, stop_targets
 from trainer_sidecar.supervisor.channel import Channel
 from trainer_sidecar.supervisor.children import send_signal
 from trainer_sidecar.supervisor.output import Lines, Tee, log
@@ -26,6 +26,7 @@ from trainer_sidecar.supervisor.signal_pipe import SignalPipe
 from trainer_sidecar.supervisor.store_port import listen_on
 
 _MAX_FAILURES = 8  # with their log tails, they must fit a message
+_LAST_WRITE_SECONDS = 5.0  # a process that outlasts SIGKILL by so long is stuck in a driver, and writes no more
 _REST_SECONDS = 1.0
 _REST_STEPS = 50  # a socket holds some 250 messages
 
@@ -71,6 +72,7 @@ class Run:
         self._signalled_rank: int | None = None
         self._failures: list[pod.Failure] = []
         self._fatal: pod.Remark | None = None
+        self._false_start: pod.FalseStart | None = None
         self._progress = ProgressTracker()
         self._monitor: Monitor | None = None
         self._earlier_oom_kills: int | None = None
@@ -93,6 +95,13 @@ class Run:
     @property
     def is_in_training(self) -> bool:
         return bool(self._in_training)
+
+    @property
+    def may_write(self) -> bool:
+        """What a failed or stopped rank has left may still be saving, until it is killed."""
+        if self.aborted_at is not None and time.monotonic() > self.aborted_at + _LAST_WRITE_SECONDS:
+            return False
+        return self.started_at is not None and bool(self.alive or self._failures or self._stopping)
 
     @property
     def exit_code(self) -> int | None:
@@ -119,6 +128,7 @@ class Run:
             pulse=pulse,
             timings=monitor.timings if monitor else None,
             traces=self.profiles.traces(),
+            false_start=self._false_start,
         )
 
     # Starting.
@@ -186,8 +196,8 @@ class Run:
             self._note_stop(hello.rank if message.signalled else None)
         elif isinstance(message, rank.Fatal):
             self.fail_job(message.reason, message.message)
-        elif isinstance(message, rank.Resumed | rank.Outlook | rank.Paced | rank.Stepped | rank.Saved | rank.Stopped):
-            urgent = self._progress.note(message, now)
+        elif isinstance(message, rank.OfProgress):
+            urgent = self._progress.note(message, now, channel)
         if isinstance(message, rank.Left | rank.Stopped):
             self._in_training.pop(hello.pid, None)
         if isinstance(message, rank.Stopped):
@@ -215,8 +225,10 @@ class Run:
         if self._monitor and self.aborted_at is None:
             self._monitor.exited(process, failed)
         if failed:
-            log(f"rank {process.rank} exited with code {code}")
-            self.note_failure(pod.Failure(process.rank, code, now, process.stderr.tail(), self._ran_out(code)))
+            tail = process.stderr.tail()
+            number, code = kills.behind(process.rank, code, tail)
+            log(f"rank {number} exited with code {code}")
+            self.note_failure(pod.Failure(number, code, now, tail, self._ran_out(code)))
         self._on_change()
 
     def note_failure(self, failure: pod.Failure) -> None:
@@ -271,6 +283,15 @@ class Run:
     def fail_job(self, reason: str, message: str) -> None:
         self._fatal = pod.Remark(reason, message[:2000])
 
+    def start_over(self, false_start: pod.FalseStart) -> bool:
+        """Ask for another attempt, and say whether there is time for that: no step may be lost."""
+        report = self.report()
+        if self.aborted_at is not None or report.last_mark or (report.pulse and report.pulse.steps):
+            return False
+        self._false_start = self._false_start or replace(false_start, reason=false_start.reason[:2000])
+        self._on_change()
+        return True
+
     def stop(self) -> list[int]:
         """Signal each rank's main process, once, and return them. A loader's workers must live to see the save."""
         if not (self._alive or self.has_launcher):
@@ -284,7 +305,9 @@ class Run:
             if process.pid and not process.signalled and process.rank not in settled:
                 process.signalled = True
                 log(f"asking rank {process.rank} to stop, with {self._stop_signal.name}")
-                asked += process_tree.main_processes(process_tree.scan(), process.pid, known=self._in_training)
+                asked += stop_targets.find(
+                    process.pid, self._in_training, process.env[places.PULSE_ENV], self._stop_signal
+                )
         for pid in asked:
             send_signal(pid, self._stop_signal)
         return asked

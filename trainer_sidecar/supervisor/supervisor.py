@@ -8,17 +8,17 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-import shutil
 import signal
 import socket
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from trainer_sidecar.protocol import places, rank
 from trainer_sidecar.protocol.health import Verdict
-from trainer_sidecar.protocol.pod import TERMINATED_EXIT_CODE, Mark, Orders, Remark, Report
+from trainer_sidecar.protocol.pod import TERMINATED_EXIT_CODE, FalseStart, Mark, Orders, Remark, Report
 from trainer_sidecar.supervisor import messages, process_tree
 from trainer_sidecar.supervisor.channel import Channel, listen
 from trainer_sidecar.supervisor.children import Children, send_signal
@@ -30,6 +30,7 @@ from trainer_sidecar.supervisor.preflight.gate import Gate
 from trainer_sidecar.supervisor.preflight.verdicts import ends_by_fault
 from trainer_sidecar.supervisor.program import Context
 from trainer_sidecar.supervisor.run import Run
+from trainer_sidecar.supervisor.snapshots import Snapshots
 from trainer_sidecar.supervisor.store_port import StorePort
 from trainer_sidecar.supervisor.uplink import Uplink
 
@@ -46,7 +47,7 @@ class Supervisor:
         self._exit_code: asyncio.Future[int] = self._loop.create_future()
         self._next_pass: asyncio.TimerHandle | None = None
         self._orders: Orders | None = None
-        self._snapshots: str | None = None
+        self._snapshots = Snapshots(self._warn, places.SNAPSHOTS_MOUNT)
         self._run: Run | None = None
         self._run_cleared = self._run_faulted = False
         self._earlier: Mark | None = None
@@ -57,7 +58,8 @@ class Supervisor:
         listen(layout.supervisor_socket, self._on_connection)
         warm_start = env.get(places.WARM_START_ENV) != "false"
         context = Context(layout, Children(), warm_start, self._reconcile_in, self._warn)
-        self._launcher = choose_launcher(context, command, env)
+        self._choose_launcher = partial(choose_launcher, context, command, env)
+        self._launcher, self._is_per_pod = self._choose_launcher(), False
         self._gate = Gate(Checks(context.children, env, layout), self._reconcile_in)
         self._uplink = Uplink(layout.sidecar_socket, self._on_orders)
 
@@ -68,15 +70,13 @@ class Supervisor:
         finally:
             for process in list(process_tree.below(process_tree.scan(), os.getpid())):
                 send_signal(process.pid, signal.SIGKILL)
-            if self._snapshots:  # the volume lasts as long as the ended pod, and with hostIPC for ever
-                shutil.rmtree(self._snapshots, ignore_errors=True)
+            self._snapshots.close()
             Tee.flush_all()
 
     # Events.
 
     def _on_orders(self, orders: Orders) -> None:
-        self._orders = orders
-        self._snapshots = orders.snapshots.folder if orders.snapshots else self._snapshots
+        self._orders = self._snapshots.follow(orders)
         self._loop.add_signal_handler(signal.Signals[orders.stop_signal], self._on_termination)
         self._reconcile_in()
 
@@ -89,7 +89,7 @@ class Supervisor:
     def _on_connection(self, connection: socket.socket) -> None:
         if self._run:
             self._run.catch_up()
-        expected = (*rank.FROM_RANK, messages.Handoff, messages.Cold)
+        expected = (*rank.FROM_RANK, messages.Handoff, messages.Cold, FalseStart)
         Channel(connection, expected, self._on_message, lambda channel: self._reconcile_in()).drain()
 
     def _on_message(self, channel: Channel, message: Any) -> None:
@@ -99,6 +99,9 @@ class Supervisor:
         elif isinstance(message, messages.Cold):
             if self._launcher.program:
                 self._launcher.program.go_cold(message.reason)
+        elif isinstance(message, FalseStart):
+            if not (self._run and self._run.start_over(message)):
+                channel.send(messages.Release())
         elif isinstance(message, rank.Note):
             self._warn(message.reason, message.message)
         elif not isinstance(message, rank.Hello):
@@ -128,6 +131,7 @@ class Supervisor:
         if self._exit_code.done():
             return
         try:
+            self._snapshots.see(self._run.report() if self._run else None, self._orders)
             if self._orders and self._clear_old_run(self._orders):
                 self._follow(self._orders)
             self._uplink.report(self._report())
@@ -159,6 +163,10 @@ class Supervisor:
         return True
 
     def _follow(self, orders: Orders) -> None:
+        if orders.per_pod and not self._is_per_pod:
+            if self._launcher.program:
+                self._launcher.program.close()
+            self._launcher, self._is_per_pod = self._choose_launcher(per_pod=True), True
         self._launcher.follow(orders)
         if not orders.leave and self._terminated_at is None:
             self._gate.follow(orders.preflight, alone=self._launcher.ready_stage is not None)
@@ -179,7 +187,12 @@ class Supervisor:
             run.stop()
         elif self._gate.health.verdict is Verdict.MISCONFIGURED:
             run.fail_job("InvalidPreflightCommand", self._gate.health.message)
-        elif run.started_at is None and self._terminated_at is None and self._gate.is_open:
+        elif (
+            run.started_at is None
+            and self._terminated_at is None
+            and self._gate.is_open
+            and not attempt.waits_for_old_ranks
+        ):
             self._launcher.start(run, orders)
 
     def _hold_is_over(self, orders: Orders) -> bool:
@@ -202,6 +215,8 @@ class Supervisor:
             warnings=(*self._warnings, *(self._run.profiles.warnings if self._run else ())),
             health=self._gate.health,
             shell_port=self._launcher.shell_port,
+            call=self._launcher.call,
+            may_write=self._run is not None and self._run.may_write and not self._run_cleared,
         )
 
     def _exit_if_over(self) -> None:

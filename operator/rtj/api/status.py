@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, WithJsonSchema
 
+from rtj.api.commands import Commands
 from rtj.api.model import OPEN_OBJECT, Json, Model, Timestamp
 from rtj.api.pauses import Pauses
 from rtj.api.profiling import Profiles
@@ -379,6 +380,9 @@ class JobStatus(Model):
 
     stages_done: int = 0
     """How many of the command's calls of torchrun have finished on every pod."""
+
+    commands: Commands = Field(default_factory=Commands)
+    """Its record of how and when the pods run their commands."""
 
     recovery: Recovery | None = None
     """Set from an incident until training goes on."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from rtj.api.commands import Commands
 from rtj.api.status import Action, AttemptState, CurrentAttempt, IncidentKind, JobStatus, Phase
 from rtj.policy import (
     budget,
@@ -40,6 +41,7 @@ def learn_command(situation: Situation, status: JobStatus) -> None:
     if status.template_hash != template_hash and not status.live:
         status.template_hash, status.hands_off, status.stages_done = template_hash, False, 0
         status.snapshots_off = None
+        status.commands = Commands()
         moves.forget(status)
         if status.current:
             status.current.state = AttemptState.ENDED

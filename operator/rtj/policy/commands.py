@@ -1,19 +1,146 @@
-"""When pods run their commands, and when the ranks below them may start."""
+"""When pods run their commands, and when the ranks below them may start.
 
+Ranks that resume through rtj start as soon as they can. Any others may be told where to resume by their command, so an
+attempt takes these steps: the old ranks of all pods end, each pod runs its command in the new round, the calls of
+torchrun are compared, and `status.commands.started` lets the ranks start.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from rtj.api.objects import Pod
-from rtj.api.status import JobStatus
-from rtj.policy.members import Members
+from rtj.api.status import AttemptState, JobStatus
+from rtj.policy import endings
+from rtj.policy.decision import Decision
+from rtj.policy.members import Members, members_of
 from rtj.policy.situation import Situation
-from trainer_sidecar.protocol.pod import Orders
+from trainer_sidecar.protocol.pod import FalseStart, Orders, Remedy
+
+_RETRY_SECONDS = (1.0, 10.0, 50.0)  # NFS may show a folder as it was a minute ago
+_MAX_FALSE_STARTS = 5  # in a row, and one more for each spare, since each may have run its command too early
+_NUMBER = re.compile(r"([0-9]{1,18})")
 
 
-def steer(situation: Situation, status: JobStatus, pod: Pod, orders: Orders) -> Orders:
-    return replace(orders, prestart=status.hands_off and pod.template_hash == status.template_hash)
+def follow(situation: Situation, decision: Decision) -> None:
+    status = decision.status
+    if status.live is None:
+        return
+    if any(each.saves_on_stop or each.saved_step for each in situation.progresses(status.attempt)):
+        status.commands.resuming_stage = status.stages_done + 1
+    runs = situation.runs(status.attempt)
+    if false_start := next((run.false_start for run in runs if run.false_start), None):
+        _start_over(situation, decision, false_start)
+        return
+    if any(run.last_mark for run in runs):
+        status.commands.false_starts = 0
+    if _needs_rounds(status) and status.commands.started != status.attempt and status.live.stop is None:
+        _compare_calls(situation, decision, members_of(situation, status))
+
+
+def steer(situation: Situation, status: JobStatus, pod: Pod, orders: Orders, waits: bool) -> Orders:
+    """`waits` is what `may_old_ranks_write` says."""
+    if pod.template_hash != status.template_hash:
+        return orders
+    state = status.commands
+    orders = replace(orders, prestart=status.hands_off, per_pod=state.per_pod, cold=state.cold)
+    if _resumes_through_rtj(status):
+        return orders
+    has_started = status.live is not None and state.started == status.attempt
+    attempt = orders.attempt and replace(orders.attempt, waits_for_old_ranks=waits and not has_started)
+    return replace(orders, attempt=attempt, round=0 if waits or has_started else state.round)
 
 
 def may_start(situation: Situation, status: JobStatus, members: Members) -> bool:
+    if _needs_rounds(status):
+        return status.commands.started == status.attempt
+    return _have_reached_torchrun(situation, status, members)
+
+
+def may_old_ranks_write(situation: Situation, status: JobStatus) -> bool:
+    """A lost pod that was left behind is not waited for. Should it still save, the calls differ."""
+    live = status.attempt if status.live else None
+    members = {pod.uid for pod in members_of(situation, status) if pod}
+    return any(
+        report.may_write
+        and report.run
+        and report.run.attempt != live
+        and (situation.is_heard(pod) or pod.uid in members)
+        for pod in situation.pods
+        if (report := situation.report(pod)) and not (report.gone or pod.ending)
+    )
+
+
+def find_disagreement(points: Mapping[int, Sequence[str]], ranks_per_pod: int) -> tuple[int, int] | None:
+    """Return two node ranks that name different checkpoints. A pod's own rank in a name is no difference."""
+    parts = {node_rank: _NUMBER.split(" ".join(words)) for node_rank, words in points.items()}
+    first = min(parts, default=0)
+    for node_rank, own in parts.items():
+        if len(own) != len(parts[first]):
+            return first, node_rank
+    for column in (dict(zip(parts, each, strict=True)) for each in zip(*parts.values(), strict=True)):
+        differing = [node_rank for node_rank, part in column.items() if part != column[first]]
+        if differing and not any(_counts_pods(column, step) for step in (1, ranks_per_pod)):
+            return first, differing[0]
+    return None
+
+
+def _counts_pods(column: Mapping[int, str], step: int) -> bool:
+    return all(_NUMBER.fullmatch(part) and int(part) == node_rank * step for node_rank, part in column.items())
+
+
+def _resumes_through_rtj(status: JobStatus) -> bool:
+    return status.commands.resuming_stage == status.stages_done + 1
+
+
+def _needs_rounds(status: JobStatus) -> bool:
+    return status.hands_off and not _resumes_through_rtj(status)
+
+
+def _have_reached_torchrun(situation: Situation, status: JobStatus, members: Members) -> bool:
     """No rank dials the store while another pod is still busy with its preamble."""
     reports = [situation.report(pod) for pod in members]
     return all(report and report.hands_off and report.ready_stage == status.stages_done + 1 for report in reports)
+
+
+def _compare_calls(situation: Situation, decision: Decision, members: Members) -> None:
+    status, state = decision.status, decision.status.commands
+    have_heard = all(situation.run(pod, status.attempt) for pod in members)
+    if not (have_heard and _have_reached_torchrun(situation, status, members)):
+        return
+    reports = [situation.report(pod) for pod in members]
+    calls = {node_rank: report.call for node_rank, report in enumerate(reports) if report and report.call}
+    if may_old_ranks_write(situation, status) or any(call.round != state.round for call in calls.values()):
+        return
+    # A file to write may have the time in its name, and one of the same name may be on one pod's disk alone.
+    points, per_pod = {node_rank: call.named for node_rank, call in calls.items()}, situation.job.spec.ranks_per_pod
+    pair = find_disagreement(points, per_pod)
+    if pair is None or not find_disagreement({node_rank: call.found for node_rank, call in calls.items()}, per_pod):
+        state.started, state.round, state.retry_time = status.attempt, state.round + 1, None
+        state.disagreements = state.false_starts = 0
+        return
+    one, other = (f"node rank {each} from {' '.join(points[each]) or 'the start'}" for each in pair)
+    problem = f"The pods' commands disagree about where to resume: {one}, and {other}."
+    if state.disagreements >= len(_RETRY_SECONDS):
+        remedy = "Keep checkpoints on a volume that all pods share, or have the script itself choose one."
+        endings.fail(situation, decision, "CommandsDisagree", f"{problem} {remedy}")
+        return
+    if state.retry_time is None:
+        state.retry_time = situation.now + _RETRY_SECONDS[state.disagreements]
+        decision.warn("CommandsDisagree", f"{problem} They will run again.")
+    if decision.has_passed(state.retry_time, situation.now):
+        state.round, state.disagreements, state.retry_time = state.round + 1, state.disagreements + 1, None
+
+
+def _start_over(situation: Situation, decision: Decision, false_start: FalseStart) -> None:
+    """End the attempt without an incident. The next one has the remedy."""
+    status, state = decision.status, decision.status.commands
+    assert status.live
+    if state.false_starts >= _MAX_FALSE_STARTS + situation.job.spec.spares:
+        endings.fail(situation, decision, "CommandCannotStart", false_start.reason)
+        return
+    status.live.state = AttemptState.ENDED
+    state.false_starts += 1
+    state.per_pod |= false_start.remedy is Remedy.PER_POD
+    state.cold |= false_start.remedy is Remedy.COLD
+    decision.tell("StartingAgain", f"Attempt {status.attempt} ends, and costs no retry. {false_start.reason}")

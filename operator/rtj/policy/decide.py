@@ -10,6 +10,7 @@ from rtj.policy import (
     attempts,
     budget,
     checkpoints,
+    commands,
     endings,
     evictions,
     findings,
@@ -87,6 +88,7 @@ def _advance(situation: Situation, decision: Decision) -> None:
     if endings.enforce_limits(situation, decision):
         return
 
+    commands.follow(situation, decision)
     moves.ask_to_suspend(situation, decision)
     if status.live:
         attempts.watch(situation, decision)

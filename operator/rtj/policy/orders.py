@@ -38,6 +38,7 @@ def orders_for(situation: Situation, status: JobStatus) -> dict[str, Orders]:
     preflight = Preflight(checks.enabled, tuple(checks.command), checks.timeout_seconds)
     probe, witnesses = losses.addresses_to_probe(situation, members), {pod.uid for pod in losses.witnesses(situation)}
     may_start = commands.may_start(situation, status, members)
+    waits = commands.may_old_ranks_write(situation, status)
     profile, peers = profiling.order_for(situation, status), Peers(situation, status, members)
     report_seconds, report_every = job.spec.stragglers.report_seconds, load.report_every(situation)
     timeout = job.spec.hangs.timeout_seconds
@@ -73,7 +74,7 @@ def orders_for(situation: Situation, status: JobStatus) -> dict[str, Orders]:
             profiling=profile,
             snapshots=snapshotting if snapshots.enabled else None,
         )
-        orders[pod.uid] = commands.steer(situation, status, pod, plain)
+        orders[pod.uid] = commands.steer(situation, status, pod, plain, waits)
     return orders
 
 

@@ -14,12 +14,14 @@ from importlib.machinery import SourceFileLoader
 from types import TracebackType
 
 from trainer_sidecar.protocol import places
+from trainer_sidecar.protocol.pod import FalseStart, Remedy
 from trainer_sidecar.supervisor import messages
 from trainer_sidecar.supervisor.command_line import PythonCall, parse_python
 from trainer_sidecar.supervisor.forkserver.ending import Ending
-from trainer_sidecar.supervisor.forkserver.guard import watch_environment
+from trainer_sidecar.supervisor.forkserver.guard import Loaded, watch_script
 from trainer_sidecar.supervisor.forkserver.preload import script_folder
-from trainer_sidecar.supervisor.hooks.rtj_startup import report_signals
+from trainer_sidecar.supervisor.hooks.rtj_startup import report_signals, watch_joining
+from trainer_sidecar.supervisor.inheritance import Inheritance
 from trainer_sidecar.vitals.probe import probe
 
 
@@ -27,7 +29,7 @@ def become_rank(
     request: messages.ForkRank,
     fds: Sequence[int],
     first_env: Mapping[str, str],
-    reads: Mapping[str, set[str]],
+    loaded: Loaded,
     ending: Ending,
 ) -> None:
     """Run the script. The interpreter then ends by itself."""
@@ -36,31 +38,40 @@ def become_rank(
     for target, fd in enumerate(fds, start=1):
         os.dup2(fd, target)
         os.close(fd)
+    os.chdir(request.cwd)
+    Inheritance(cpus=request.cpus).apply()
     os.environ.update(request.env)
+    for name in request.unset:
+        os.environ.pop(name, None)
     report_signals()
+    watch_joining()
     _show_in_ps(request.argv)
     _reseed()
     tempfile.tempdir = None
     importlib.invalidate_caches()
     sys.argv[:] = ["-m" if call.is_module else call.target, *call.arguments]
     sys.orig_argv[:] = request.argv
+    servers_path = list(sys.path)
     if not getattr(sys.flags, "safe_path", False):
         sys.path.insert(0, script_folder(call))
-    cwd, pid = os.getcwd(), os.getpid()
+    pid, supervisor = os.getpid(), first_env[places.SUPERVISOR_SOCKET_ENV]
 
     def start_again_cold(reason: str) -> None:
         if os.getpid() != pid:
             return
         with socket.socket(socket.AF_UNIX) as connection:
-            connection.connect(first_env[places.SUPERVISOR_SOCKET_ENV])
+            connection.connect(supervisor)
             messages.send(connection, messages.Cold(reason))
         distributed = sys.modules["torch"].distributed
-        if not distributed.is_initialized():  # a rank can join its group only once
-            os.chdir(cwd)
-            os.execvpe(request.argv[0], list(request.argv), {**first_env, **request.env})
+        if distributed.is_initialized():  # its peers must begin again too
+            messages.ask(supervisor, FalseStart(Remedy.COLD, f"Ranks must start cold: {reason}."))
+            return
+        os.chdir(request.cwd)
+        kept = {name: value for name, value in first_env.items() if name not in request.unset}
+        os.execvpe(request.argv[0], list(request.argv), {**kept, **request.env})
 
     probe.watch_torch()
-    watch_environment(reads, start_again_cold, probe.note_import)
+    watch_script(loaded, servers_path, start_again_cold, probe.note_import)
     ending.prepare()
     _run(call, ending)
 
@@ -78,11 +89,14 @@ def _run(call: PythonCall, ending: Ending) -> None:
             exec(code, main)
     except SystemExit as stop:
         if stop.code:
-            ending.hurry(stop.code % 256 if isinstance(stop.code, int) else 1)
+            exit_code = stop.code % 256 if isinstance(stop.code, int) else 1
+            probe.note_failure(exit_code)
+            ending.hurry(exit_code)
         raise
     except Exception as error:
         ending.hurry(1)
         frames = _without_our_frames(error.__traceback__)
+        probe.note_failure(1, error.with_traceback(frames))
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         sys.exit(1)
 

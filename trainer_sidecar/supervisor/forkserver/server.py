@@ -9,6 +9,7 @@ import select
 import signal
 import socket
 import sys
+import time
 import warnings
 
 from trainer_sidecar.protocol.wire import decode
@@ -16,12 +17,14 @@ from trainer_sidecar.supervisor import messages
 from trainer_sidecar.supervisor.command_line import PythonCall
 from trainer_sidecar.supervisor.forkserver import store
 from trainer_sidecar.supervisor.forkserver.become import become_rank
+from trainer_sidecar.supervisor.forkserver.copies import files_of_modules
 from trainer_sidecar.supervisor.forkserver.ending import Ending
+from trainer_sidecar.supervisor.forkserver.guard import Loaded
 from trainer_sidecar.supervisor.forkserver.preload import UnsafeExtra, UnsafeToFork, preload
 
 
 def main() -> None:
-    first_env = dict(os.environ)
+    first_env, started_at = dict(os.environ), time.time()
     fd, call_line, most_extras, title_room = sys.argv[1:]
     with socket.socket(fileno=int(fd)) as connection:
         connection.set_inheritable(False)
@@ -35,14 +38,15 @@ def main() -> None:
         except UnsafeToFork as error:
             messages.send(connection, messages.Cold(str(error)))
             os._exit(0)
+        loaded = Loaded(reads, files_of_modules(), started_at)
         ending = Ending()
         gc.freeze()  # a child's collections, the one at exit above all, then leave these pages shared
         gc.enable()
-        messages.send(connection, messages.Warm())
+        messages.send(connection, messages.Warm(tuple(set().union(*reads.values())), tuple(loaded.files.values())))
         request, fds = _serve(connection)
     os.setsid()
     if isinstance(request, messages.ForkRank):
-        become_rank(request, fds, first_env, reads, ending)
+        become_rank(request, fds, first_env, loaded, ending)
     else:
         store.host(fds[0])
 

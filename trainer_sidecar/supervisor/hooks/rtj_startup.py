@@ -15,6 +15,7 @@ _TORCHRUN_NAMES = ("torchrun", "torch.distributed.run")
 
 def run() -> None:
     report_signals()
+    watch_joining()
     if places.HANDOFF_ENV in os.environ:
         AfterImport(_LAUNCHER_MODULE, _take_over_torchrun)
     if places.PULSE_ENV in os.environ:
@@ -29,6 +30,13 @@ def hand_off_if_torchrun() -> None:
         from trainer_sidecar.supervisor.hooks.rtj_torchrun import take_over_early
 
         take_over_early()
+
+
+def watch_joining() -> None:
+    if places.STORE_PORT_ENV in os.environ:
+        from trainer_sidecar.supervisor.hooks import rtj_joining
+
+        rtj_joining.watch()
 
 
 def report_signals() -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from trainer_sidecar.protocol import places
 from trainer_sidecar.reading import read_at_most
-from trainer_sidecar.supervisor import environment, messages, torchrun_options
+from trainer_sidecar.supervisor import environment, inheritance, messages, torchrun_options
 from trainer_sidecar.supervisor.command_line import TORCHRUN_MODULE, is_torchrun, parse_python
 
 _NOT_RUN = "rtj: this call of torchrun was not run: a pod runs one at a time"
@@ -46,11 +46,27 @@ def take_over(launcher_api: Any) -> None:
         is_virtual = getattr(config, "virtual_local_rank", False)  # since torch 2.10
         if is_virtual and (gpus := environment.visible_gpus(os.environ)) and len(gpus) < config.nproc_per_node:
             sys.exit(f"rtj: --virtual-local-rank needs a GPU for each rank, and CUDA_VISIBLE_DEVICES has {len(gpus)}")
-        if not _hand_off((entrypoint, *map(str, args)), config.nproc_per_node, config.role, is_virtual):
+        if not _hand_off(
+            (entrypoint, *map(str, args)), config.nproc_per_node, config.role, is_virtual, _numa_cpus(config)
+        ):
             sys.exit(_NOT_RUN)
         return dict.fromkeys(range(config.nproc_per_node))
 
     launcher_api.launch_agent = launch_agent
+
+
+def _numa_cpus(config: Any) -> tuple[tuple[int, ...], ...]:
+    """Return the CPUs that torchrun would bind each rank to."""
+    if (options := getattr(config, "numa_options", None)) is None:  # since torch 2.9
+        return ()
+    try:
+        choose = sys.modules["torch.numa.binding"]._get_logical_cpus_to_bind_to
+        return tuple(
+            tuple(sorted(choose(gpu_index=each, numa_options=options))) for each in range(config.nproc_per_node)
+        )
+    except Exception as error:
+        print(f"rtj: --numa-binding has no effect: {error!r}", file=sys.stderr)
+        return ()
 
 
 def _is_entry_point(path: str) -> bool:
@@ -60,10 +76,20 @@ def _is_entry_point(path: str) -> bool:
         return False
 
 
-def _hand_off(argv: tuple[str, ...], nproc: int, role: str, is_virtual: bool = False) -> bool:
+def _hand_off(
+    argv: tuple[str, ...], nproc: int, role: str, is_virtual: bool = False, rank_cpus: tuple[tuple[int, ...], ...] = ()
+) -> bool:
     """Block until training has finished, and say whether it has."""
     call = messages.Handoff(
-        argv, dict(os.environ), os.getcwd(), nproc, role, sys.executable, virtual_local_rank=is_virtual
+        argv,
+        dict(os.environ),
+        os.getcwd(),
+        nproc,
+        role,
+        sys.executable,
+        virtual_local_rank=is_virtual,
+        rank_cpus=rank_cpus,
+        inheritance=inheritance.of_this_process(),
     )
     sys.stdout.flush()
     sys.stderr.flush()

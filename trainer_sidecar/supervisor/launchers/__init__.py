@@ -9,7 +9,7 @@ from typing import Protocol
 
 from trainer_sidecar.protocol import places
 from trainer_sidecar.protocol.launching import Kind
-from trainer_sidecar.protocol.pod import Orders
+from trainer_sidecar.protocol.pod import Call, Orders
 from trainer_sidecar.supervisor import messages
 from trainer_sidecar.supervisor.channel import Channel
 from trainer_sidecar.supervisor.command_line import is_training_script
@@ -34,6 +34,10 @@ class Launcher(Protocol):
     def ready_stage(self) -> int | None: ...
 
     @property
+    def call(self) -> Call | None:
+        """Return the call of torchrun that the command waits in, if it matters when the command ran."""
+
+    @property
     def delays_exit(self) -> bool:
         """Say whether a pod that was told to end has more to wait for than its ranks."""
 
@@ -46,7 +50,10 @@ class Launcher(Protocol):
     def hand_off(self, channel: Channel, call: messages.Handoff) -> None: ...
 
 
-def choose_launcher(context: Context, command: Sequence[str], env: Mapping[str, str]) -> Launcher:
+def choose_launcher(
+    context: Context, command: Sequence[str], env: Mapping[str, str], per_pod: bool = False
+) -> Launcher:
+    """`per_pod` says that the command, which looks like a rank, has turned out to start ranks itself."""
     kind, nproc = Kind(env.get(places.LAUNCHER_ENV, Kind.AUTO)), int(env.get(places.NPROC_ENV, "1"))
     if kind is Kind.MPI:
         from trainer_sidecar.supervisor.mpi.launcher import MpiLauncher
@@ -58,4 +65,6 @@ def choose_launcher(context: Context, command: Sequence[str], env: Mapping[str, 
         env = xla.with_defaults(env)
         context = replace(context, adapt=lambda values, orders: xla.adapt(values, orders, env))
     is_rank = is_training_script(command) or (kind is not Kind.AUTO and not mentions(command, _TORCHRUN))
-    return (ScriptLauncher if is_rank else CommandLauncher)(context, command, env, nproc)
+    if is_rank and not per_pod:
+        return ScriptLauncher(context, command, env, nproc, is_certain=kind is not Kind.AUTO)
+    return CommandLauncher(context, command, env, nproc)

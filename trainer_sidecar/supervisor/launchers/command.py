@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
-import contextlib
+import asyncio
 import os
 import signal
+import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
 from trainer_sidecar.protocol import log_lines, places
-from trainer_sidecar.protocol.pod import Orders
-from trainer_sidecar.supervisor import environment, messages
+from trainer_sidecar.protocol.pod import Call, FalseStart, Orders, Remedy
+from trainer_sidecar.supervisor import environment, messages, process_tree
 from trainer_sidecar.supervisor.channel import Channel
-from trainer_sidecar.supervisor.command_line import is_torchrun
+from trainer_sidecar.supervisor.children import send_signal
+from trainer_sidecar.supervisor.command_line import is_launcher, is_torchrun
+from trainer_sidecar.supervisor.launchers import resume_point
+from trainer_sidecar.supervisor.launchers.mentions import shell_scripts
 from trainer_sidecar.supervisor.output import Tee, log
 from trainer_sidecar.supervisor.program import Context, Program
 from trainer_sidecar.supervisor.run import RankProcess, Run
+
+_SWEEP_SECONDS = 0.01
 
 
 class CommandLauncher:
     """Until the command reaches torchrun it counts as the pod's one rank, and is run again for each attempt.
 
-    From then on it outlives attempts, blocked in that call, and the call's program gives the ranks. Without
-    `takes_over`, torchrun is a program like any other.
+    From then on it is blocked in that call, and the call's program gives the ranks. It outlives attempts only while
+    what it found stays true: otherwise it is killed and run again, and its next call gets the same fork server.
+    Without `takes_over`, torchrun is a program like any other.
     """
 
     shell_port = 0
@@ -38,7 +45,13 @@ class CommandLauncher:
         if takes_over:
             self._env[places.HANDOFF_ENV] = "1"
         self._running = self._is_called_off = False
-        self._pid: int | None = None
+        self._round = 0  # in which the command began, or went on from its last call
+        self._rerun_for: Run | None = None  # until the command is back at its call
+        self._kept: Program | None = None  # the program of that call, meanwhile
+        self._last_words: tuple[int, str] | None = None  # of a command that could not run a second time
+        self._scripts: list[str] = []
+        self._resume_point = Call(0)
+        self._orders: Orders | None = None
         self._values: Mapping[str, str] = {}
         self._as_rank: tuple[Run, RankProcess] | None = None
         self._calls = self._stages_done = 0
@@ -55,27 +68,46 @@ class CommandLauncher:
         return None if self.done else 1
 
     @property
+    def call(self) -> Call | None:
+        if self.program is None or is_launcher(self._command):
+            return None
+        is_outdated = self._orders and self._orders.attempt and self._outdated(self._orders)
+        return replace(self._resume_point, round=0 if is_outdated else self._round)
+
+    @property
     def delays_exit(self) -> bool:
         """The part of the command that follows training may finish."""
-        return self._running and self._calls > 0 and self._caller is None
+        return self._running and self._calls > 0 and self._caller is None and self._rerun_for is None
 
     def follow(self, orders: Orders) -> None:
-        self._stages_done = orders.stages_done
+        self._orders, self._stages_done = orders, orders.stages_done
         if self._caller and (self._calls <= orders.stages_done or self._caller.closed):
             self._release()
+            self._round = orders.round or 0
         if self._as_rank is None:
             self.hands_off |= orders.prestart
-        if self.hands_off and not (self._running or self.done or self.failure or orders.leave):
-            stderr = Tee(2)
-            self._spawn(environment.of_command(orders, self._nproc), stderr)
+        if self._is_called_off:
+            self._is_called_off = not self._kill_command()
+        if self._last_words:
+            if self._rerun_for and self._rerun_for.aborted_at is not None:
+                self.failure = self._last_words
+        elif self.hands_off and not (self._running or self._is_called_off or self.done or self.failure or orders.leave):
+            self._spawn(environment.of_command(orders, self._nproc), Tee(2), orders)
         elif not self.hands_off and orders.stages_done:
             self.done = True
 
     def start(self, run: Run, orders: Orders) -> None:
+        assert orders.attempt
         if self.hands_off:
             if self._caller and (names := self._outdated(orders)):
-                self._call_off(names)
-            elif self.program and self.ready_stage == run.stage and orders.attempt and orders.attempt.may_start:
+                # What follows torchrun may be for rank 0 alone, and a shell can't be told that it now has that rank.
+                message = f"The command uses {names[0]}, which has changed, so it runs again from its start."
+                self._context.warn("CommandRerun", message)
+                self._call_off(run)
+            elif self._caller and orders.round and orders.round != self._round and not is_launcher(self._command):
+                log(f"attempt {run.number}: running the command again, since it may look for a checkpoint")
+                self._call_off(run)
+            elif self.program and self.ready_stage == run.stage and orders.attempt.may_start:
                 self.program.start(run, orders)
             return
         log(log_lines.start_of_command(run.number, orders.node_rank))
@@ -84,12 +116,12 @@ class CommandLauncher:
         process = run.add(orders.node_rank, 2)
         self._as_rank = run, process
         values = {**environment.of_command(orders, self._nproc), **process.env}
-        process.pid = self._spawn(values, process.stderr)
+        process.pid = self._spawn(values, process.stderr, orders)
 
     def hand_off(self, channel: Channel, call: messages.Handoff) -> None:
         if self._caller and self._caller.closed:
             self._release()
-        if self._caller or (self._as_rank and self._as_rank[0].aborted_at is not None):
+        if self._caller or self._is_called_off or (self._as_rank and self._as_rank[0].aborted_at is not None):
             channel.close()
             return
         if self._as_rank:
@@ -101,25 +133,43 @@ class CommandLauncher:
         self._caller = channel
         if self._calls <= self._stages_done:
             log(f"call {self._calls} of torchrun finished on an earlier pod: skipping it")
-        else:
-            self.program = Program(self._context, self._reopened(call), *channel.take_fds())
+            return
+        if self._kept:
+            self._kept.renew(self._reopened(call), *channel.take_fds())
+        self.program = self._kept or Program(self._context, self._reopened(call), *channel.take_fds())
+        self._kept = self._rerun_for = None
+        self._resume_point = self._read_resume_point(call)
+        words = " ".join(self._command)
+        scripts = [*shell_scripts(words), *shell_scripts(words, call.cwd)]
+        self._scripts = [*scripts, *shell_scripts(" ".join(scripts), call.cwd)]
+
+    def _read_resume_point(self, call: messages.Handoff) -> Call:
+        given = {**self._env, **environment.additions(self._env, self._values)}
+        variables = {name: text for name, text in call.env.items() if given.get(name) != text}
+        named, host = resume_point.named(call.argv[1:], variables), socket.gethostname()
+        found = resume_point.found(named, call.cwd)
+        return Call(0, resume_point.comparable(named, host), resume_point.comparable(found, host))
 
     def _outdated(self, orders: Orders) -> list[str]:
-        texts = [*self._command, *self._env.values()]
+        texts = (*self._command, *self._env.values(), *self._scripts)
         return environment.outdated(texts, self._values, environment.of_command(orders, self._nproc))
 
-    def _call_off(self, names: Sequence[str]) -> None:
-        """What follows torchrun may be for rank 0 alone, and a shell can't be told that it now has that rank."""
-        message = f"The command uses {names[0]}, which has changed, so it runs again from its start."
-        self._context.warn("CommandRerun", message)
-        assert self._caller and self._pid
-        self._is_called_off = True
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._pid, signal.SIGKILL)
-        if self.program:
-            self.program.close()
+    def _call_off(self, run: Run) -> None:
+        assert self._caller
+        self._is_called_off, self._rerun_for, self._kept = True, run, self.program
+        self._kill_command()
         self._caller.close()
         self._caller, self.program, self._calls = None, None, 0
+
+    def _kill_command(self) -> bool:
+        """Say whether it is gone, with its daemons: a new pod has none, and their successors need their ports."""
+        server = self._kept.fork_server_pid if self._kept else None
+        leftovers = list(process_tree.below(process_tree.scan(), os.getpid(), {server or 0}))
+        for process in leftovers:
+            send_signal(process.pid, signal.SIGKILL)
+        if leftovers:
+            asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._context.on_change)
+        return not (leftovers or self._running)
 
     def _reopened(self, call: messages.Handoff) -> messages.Handoff:
         argv = [environment.reopen(word, before, self._values) for before, word in pairwise(("", *call.argv))]
@@ -135,15 +185,15 @@ class CommandLauncher:
         self._caller.send(messages.Release())
         self._caller = self.program = None
 
-    def _spawn(self, values: Mapping[str, str], stderr: Tee) -> int | None:
+    def _spawn(self, values: Mapping[str, str], stderr: Tee, orders: Orders) -> int | None:
         argv = [environment.expand(word, values) for word in self._command]
         env = {**self._env, **environment.additions(self._env, values)}
-        self._running, self._values = True, values
-        self._pid = self._context.children.spawn(
+        self._running, self._values, self._round = True, values, orders.round or 0
+        pid = self._context.children.spawn(
             argv, env, os.getcwd(), lambda code: self._exited(code, stderr), stderr=stderr.inlet
         )
         stderr.close_inlet()
-        return self._pid
+        return pid
 
     def _exited(self, code: int, stderr: Tee) -> None:
         self._running = False
@@ -151,9 +201,12 @@ class CommandLauncher:
             (run, process), self._as_rank = self._as_rank, None
             run.exited(process, code)
             return
-        stderr.flush()
         if self._is_called_off:
-            self._is_called_off = False
+            self._context.on_change()
+            return
+        stderr.flush()
+        if self._rerun_for:
+            self._give_way(self._rerun_for, code, stderr.tail())
         elif code:
             self.failure = code, stderr.tail()
         elif self._calls > self._stages_done:
@@ -161,3 +214,10 @@ class CommandLauncher:
         else:
             self.done = True
         self._context.on_change()
+
+    def _give_way(self, run: Run, code: int, tail: str) -> None:
+        """Its first run may have left something in the way, as `git clone` does. This pod ends with its attempt."""
+        last_line = tail.strip().rpartition("\n")[2][-300:]
+        reason = f"The command exited with code {code} when it was run again, so it gets a new pod. {last_line}"
+        self._last_words = code or 1, reason
+        run.start_over(FalseStart(Remedy.NEW_POD, reason.rstrip()))

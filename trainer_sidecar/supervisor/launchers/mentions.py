@@ -12,8 +12,13 @@ _COMMENT = re.compile(r"(^|\s)#.*")
 
 def mentions(command: Sequence[str], launcher: re.Pattern[str]) -> bool:
     words = " ".join(_COMMENT.sub("", word) for word in command)
-    scripts = map(_shell_script, set(re.split(r"[\s;&|()'\"]+", words)))
-    return any(launcher.search(text) for text in (words, *scripts))
+    return any(launcher.search(text) for text in (words, *shell_scripts(words)))
+
+
+def shell_scripts(text: str, folder: str = "") -> list[str]:
+    """Return the texts of those that a command names, without their comments."""
+    paths = (os.path.join(folder, word) for word in sorted(set(re.split(r"[\s;&|()'\"]+", text))))
+    return list(filter(None, map(_shell_script, paths)))
 
 
 def _shell_script(path: str) -> str:

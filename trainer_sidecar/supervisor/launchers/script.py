@@ -23,12 +23,23 @@ _NESTED = (
 
 class ScriptLauncher:
     shell_port = 0
+    call = None
 
-    def __init__(self, context: Context, command: Sequence[str], env: Mapping[str, str], nproc: int) -> None:
-        python = command[0]
-        if parse_python(command) is None:  # it may hide a call of torchrun
-            python, adapt = sys.executable, context.adapt
-            context = replace(context, adapt=lambda values, orders: adapt(values, orders) | {places.HANDOFF_ENV: "1"})
+    def __init__(
+        self, context: Context, command: Sequence[str], env: Mapping[str, str], nproc: int, is_certain: bool
+    ) -> None:
+        """`is_certain` says that the job asks for the command to run once per rank."""
+        is_python, adapt = parse_python(command) is not None, context.adapt
+
+        def add_variables(values: dict[str, str], orders: Orders) -> dict[str, str]:
+            added = {places.SCRIPT_ENV: "1"}
+            if not is_python:  # it may hide a call of torchrun
+                added[places.HANDOFF_ENV] = "1"
+            if not is_certain:
+                added[places.PLACE_ENV] = f"{values['RANK']} {values['WORLD_SIZE']} {nproc}"
+            return adapt(values, orders) | added
+
+        context, python = replace(context, adapt=add_variables), command[0] if is_python else sys.executable
         call = messages.Handoff(tuple(command), dict(env), os.getcwd(), nproc, role="default", python=python)
         self._run: Run | None = None
         self.program: Program | None = Program(context, call)

@@ -35,6 +35,7 @@ class MpiLauncher:
     """A command that calls mpirun runs on the first pod alone. Any other is the program of an mpirun that rtj makes."""
 
     hands_off = False
+    call = None
     failure: tuple[int, str] | None = None
 
     def __init__(self, context: Context, command: Sequence[str], env: Mapping[str, str], nproc: int) -> None:
