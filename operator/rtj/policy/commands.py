@@ -114,7 +114,7 @@ def _compare_calls(situation: Situation, decision: Decision, members: Members) -
         return
     # A file to write may have the time in its name, and one of the same name may be on one pod's disk alone.
     points, per_pod = {node_rank: call.named for node_rank, call in calls.items()}, situation.job.spec.ranks_per_pod
-    pair = find_disagreement(points, per_pod)
+    pair = None if situation.job.spec.launcher.independent_pods else find_disagreement(points, per_pod)
     if pair is None or not find_disagreement({node_rank: call.found for node_rank, call in calls.items()}, per_pod):
         state.started, state.round, state.retry_time = status.attempt, state.round + 1, None
         state.disagreements = state.false_starts = 0

@@ -52,7 +52,7 @@ def test_every_pod_resumes_from_the_newest_checkpoint_after_a_kill_and_a_move_to
     (folder / "saved").mkdir()
     (folder / "resume.sh").write_text(CHOOSES)
     (folder / "train.py").write_text(SAVES)
-    with Rig(folder, ["sh", "resume.sh"], {} if warm else COLD, replicas=2, spares=1) as rig:
+    with Rig(folder, ["sh", "resume.sh"], {}, replicas=2, spares=1, launcher={"warmStart": warm}) as rig:
         assert firsts(rig, 1) == [(0, warm)] * 2
         rig.wait(lambda: rig.status.spares == 1, "the spare")
         assert len((folder / "runs").read_text().split()) == 3
@@ -76,7 +76,7 @@ def test_a_command_that_works_only_once_in_a_pod_gets_a_new_pod_at_no_cost(folde
     (folder / "saved").mkdir()
     (folder / "resume.sh").write_text(f"mkdir $RTJ_SUPERVISOR_SOCKET.clone || exit 128\n{CHOOSES}")
     (folder / "train.py").write_text(SAVES)
-    with Rig(folder, ["sh", "resume.sh"], COLD, replicas=2) as rig:
+    with Rig(folder, ["sh", "resume.sh"], {}, replicas=2, launcher={"warmStart": False}) as rig:
         firsts(rig, 1)
         saved = newest(rig)
         os.kill(read_pid(folder / "pid-1-1"), signal.SIGKILL)

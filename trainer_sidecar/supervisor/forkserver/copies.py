@@ -6,13 +6,15 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from importlib.machinery import PathFinder
+from types import ModuleType
 
 _OURS = ("__main__", "__mp_main__", "sitecustomize", "trainer_sidecar")
 
 
 def files_of_modules() -> dict[str, str]:
-    """Return those of the modules that are loaded, by name. Lazy modules act on any attribute that they lack."""
-    specs = ((name, getattr(module, "__dict__", {}).get("__spec__")) for name, module in list(sys.modules.items()))
+    """Return those of the modules that are loaded, by name. A lazy module would load itself if it were asked."""
+    modules = ((name, each) for name, each in list(sys.modules.items()) if issubclass(type(each), ModuleType))
+    specs = ((name, ModuleType.__getattribute__(each, "__dict__").get("__spec__")) for name, each in modules)
     return {
         name: spec.origin
         for name, spec in specs
