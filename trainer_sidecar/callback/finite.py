@@ -125,9 +125,9 @@ class FiniteCheck:
         if not self._has_stepped:  # a model may set its masks in its first pass
             self._has_stepped = True
             self._masks = _Reading(each for each in self._weights() if _is_cheap(each[1]))
+        began = time.thread_time()
         if not self._rotation:
             self._rotation = [each for each in self._weights() if each[1].requires_grad and _is_cheap(each[1])]
-        began = time.thread_time()
         reading = _Reading([self._rotation.pop()] if self._rotation else ())
         seconds = time.thread_time() - began + reading.device_bytes / _DEVICE_BYTES_PER_SECOND
         pause = min(seconds / _SHARE, _LONGEST_PAUSE_SECONDS)

@@ -66,7 +66,6 @@ class Progress(Saver):
         self._ownership = ownership
         self._folder: Folder | None = None  # from `resume` on
         self._finite = FiniteCheck(team, reporter, state.items())
-        self._is_non_finite = False
         self._break: tuple[int, RandomState] | None = None  # the total of the loop that was left, until the next step
         self._ended_total: int | None = None  # loops up to this total have no step left, since the script left one
         self._replicas = Replicas(state if path else {}, team.size)
@@ -150,8 +149,11 @@ class Progress(Saver):
     def check_weights(self) -> None:
         """Before each save. Raises `NonFiniteError` on all ranks, once the save of an earlier step has ended."""
         if found := self._finite.find(self.step):
-            self._is_non_finite = True
             self.settle()
+            if self.keeper:
+                self.keeper.close(is_needed=False, has_failed=True)
+                self.keeper = None
+            self._team.agree(lambda: None, lambda _: None)  # the first rank's report has all of them killed
             raise self._finite.refuse(*found)
 
     def save(self, keep: int, at_loop_end: bool) -> bool:
@@ -205,7 +207,7 @@ class Progress(Saver):
         if self._pending:
             self._pending[1].leave(0.0 if has_failed else _LEAVE_SECONDS)
         if self.keeper:
-            self.keeper.close(is_needed=self.saved_step != self.step and not self._is_non_finite, has_failed=has_failed)
+            self.keeper.close(is_needed=self.saved_step != self.step, has_failed=has_failed)
         if self.feed:
             self.feed.close()
 

@@ -95,6 +95,9 @@ class Choice:
         for checkpoint in lineage.interrupted(listing):
             self._warn("CheckpointSkipped", f"Skipped {self._folder.path_of(checkpoint)}: its save was interrupted")
         self._remaining = lineage.lineage(listing)
+        for copy in sorted(listing.committed - set(self._remaining) - self._folder.own()):
+            why = "this run did not come from it. To resume from a copy, put it in a folder that has not been used"
+            self._warn("CheckpointSkipped", f"Skipped {self._folder.path_of(copy)}: {why}")
         if self._remaining and self._remaining[0] == self._folder.break_of_earlier_run():
             self._passed_over.append(self._remaining.pop(0))
         return listing.head

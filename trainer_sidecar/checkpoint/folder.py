@@ -34,7 +34,7 @@ class Folder:
         self._job_uid = job_uid
         self.keep: int | None = None  # if it is set, `begin` makes room
         self._writer = hashlib.sha256(os.fsencode(writer)).hexdigest()[:12]
-        self._was_full = self._has_quota = False
+        self._seemed_to_fit = self._was_full = self._has_quota = False
         self._epoch: int | None = None
         self._pinned = False
         self._head_at_start = 0
@@ -89,7 +89,7 @@ class Folder:
 
     def note_full(self) -> None:
         """A save has run out of room, so the next `begin` makes more."""
-        self._was_full = True
+        self._was_full = self._seemed_to_fit
 
     def commit(self, checkpoint: CheckpointId, contents: Manifest) -> None:
         folder = self.path_of(checkpoint)
@@ -158,7 +158,9 @@ class Folder:
         free = shutil.disk_usage(self.path).free
         if free < needed:
             doomed = lineage.to_make_room([(each, self._size_of(each)) for each in self._prunable(1)], free, needed)
+            self._seemed_to_fit = bool(doomed)
         else:
+            self._seemed_to_fit = True
             self._has_quota |= was_full  # which the volume's free space doesn't show
             doomed = [*self._prunable(max(keep - 1, 1))] if self._has_quota else []
             doomed = doomed or ([*self._prunable(1)][:1] if was_full else [])
