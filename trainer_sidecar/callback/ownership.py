@@ -196,7 +196,7 @@ class Ownership:
             files.publish(path / OWNER_FILE, owners.encode(owner))
 
     def _refuse(self, message: str) -> PathInUseError:
-        self._reporter.fatal("CheckpointPathInUse", message)
+        self._reporter.fatal("PathInUse", message)
         return PathInUseError(message)
 
 

@@ -59,7 +59,7 @@ def test_a_copied_job_is_refused_and_a_recreated_one_waits_for_the_last_save(tmp
             wait_for(lambda: again.supervisor.of(Stepped), "a step")
         first.wait()
 
-    assert [copy.supervisor.of(Fatal, rank)[0].reason for rank in (0, 1)] == ["CheckpointPathInUse"] * 2
+    assert [copy.supervisor.of(Fatal, rank)[0].reason for rank in (0, 1)] == ["PathInUse"] * 2
     assert all("in use by the job a/first" in error for error in copy.errors)
     assert first.exit_codes == [75]
     assert again.supervisor.of(Resumed)[0].step == first.supervisor.of(Saved)[-1].step
