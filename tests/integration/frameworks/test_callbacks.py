@@ -146,7 +146,7 @@ def test_a_path_that_another_run_trains_on_is_refused(job):
     with Training({}, path=job.checkpoints):
         outcome = job.run(1)
 
-    assert [fatal.reason for fatal in outcome.supervisor.of(Fatal)] == ["CheckpointPathInUse"]
+    assert [fatal.reason for fatal in outcome.supervisor.of(Fatal)] == ["PathInUse"]
 
 
 @only_huggingface
