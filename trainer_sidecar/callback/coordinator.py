@@ -33,10 +33,10 @@ _SHARE_AFTER_FAILURE = 0.1  # of the time between saves
 class Coordinator:
     """Hears the stop signal and the supervisor from `listen` until `close`. Ranks can agree from `join` on."""
 
-    def __init__(self, settings: Settings, objects: Collection[object] = ()) -> None:
+    def __init__(self, settings: Settings, objects: Collection[object] = (), data: object = None) -> None:
         self.settings = settings
         self.reporter = Reporter(dist.get_rank() if has_process_group() else _rank_from_launcher())
-        self.ownership = Ownership(settings, self.reporter, objects)
+        self.ownership = Ownership(settings, self.reporter, objects, data)
         self.team: Team  # from `form_team` on
         self.is_looping = False  # after the loop, a lost store only means that rank 0 was the first to exit
         self._cleanup = contextlib.ExitStack()

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import multiprocessing
 import os
 import sys
@@ -19,6 +20,7 @@ from pathlib import Path
 
 from trainer_sidecar.callback.reporter import Reporter
 from trainer_sidecar.callback.settings import Settings
+from trainer_sidecar.callback.traits import traits_of
 from trainer_sidecar.checkpoint import files, lease, owners
 from trainer_sidecar.checkpoint.errors import PathInUseError
 from trainer_sidecar.checkpoint.folder import Folder
@@ -44,6 +46,7 @@ class _Trainings:
 
 
 _trainings: defaultdict[Path | None, _Trainings] = defaultdict(_Trainings)
+_serials = itertools.count(1)  # of all of this process's trainings, and the same on all ranks
 
 
 class Ownership:
@@ -52,13 +55,19 @@ class Ownership:
     Only `acquire` is a collective call. `objects` are what is trained, by which a retry in one process is known.
     """
 
-    def __init__(self, settings: Settings, reporter: Reporter, objects: Collection[object] = ()) -> None:
+    def __init__(
+        self, settings: Settings, reporter: Reporter, objects: Collection[object] = (), data: object = None
+    ) -> None:
         self._settings, self._reporter, self._objects = settings, reporter, objects
         self._trainings = _trainings[settings.path]
         job = os.environ.get(places.JOB_ENV, "")
         # Outside a job, a script that names one path twice is taken to mean the same checkpoints.
         self._is_one_of_many = bool(job) or not settings.path_is_fixed
         self._start = _this_start(os.environ, self._take_ordinal())
+        self._serial = next(_serials)
+        self._ordinal = self._start.ordinal  # until it is released
+        if self._is_one_of_many and settings.path and reporter.rank == 0:
+            self._start = replace(self._start, traits=traits_of(objects, data))
         self._folder: Folder | None = None
         self._lease: Lease | None = None  # on rank 0
         parent = multiprocessing.parent_process()
@@ -95,9 +104,8 @@ class Ownership:
             self._origin = ""
         if not self._origin:
             self._record(is_finished=False)
-        start = self._start
-        name = f"{start.script} {start.arguments} {self._trainings.count}"
         folder = str(self._folder.path) if self._folder else ""
+        name = f"{self._start.script} {self._serial}"  # not its arguments, which may differ by rank
         self._reporter.send(Resumed(step, seconds, stored_step, folder, name, is_fresh))
 
     def enter_loop(self, has_steps_to_do: bool) -> None:
@@ -129,11 +137,11 @@ class Ownership:
         if self._lease:
             self._lease.release()
         trainings, ordinal = self._trainings, self._start.ordinal
-        if error is not None and ordinal in trainings.open:
+        if error is not None and self._ordinal in trainings.open:
             # The next trial of a sweep also follows an exception, but has objects of its own.
             references = [weakref.ref(each) for each in self._objects if hasattr(each, "__weakref__")]
             trainings.interrupted = ordinal, references if isinstance(error, Exception) else None
-        trainings.open.discard(ordinal)
+        trainings.open.discard(self._ordinal)
 
     def _take_ordinal(self) -> int:
         trainings = self._trainings
@@ -170,7 +178,9 @@ class Ownership:
             return refusal
         if not self._is_one_of_many:
             return start.ordinal, ""
-        entry = owners.find(owner, start)
+        if entry := owners.find(owner, start):
+            self._start = replace(start, ordinal=entry.start.ordinal)
+            self._trainings.count = max(self._trainings.count, entry.start.ordinal)
         return entry.number if entry else owners.next_number(owner, start), owners.origin(entry, start) or ""
 
     def _refusal(self, path: Path, owner: Owner) -> str | None:

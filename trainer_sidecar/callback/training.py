@@ -83,7 +83,7 @@ class Training:
         self._pid = os.getpid()
         atexit.register(self._close)  # for a script that never leaves the block
         probe.begin_training()
-        self._coordinator = Coordinator(self._settings, [*self._state.values()])
+        self._coordinator = Coordinator(self._settings, [*self._state.values()], self._data)
         self._cleanup.callback(lambda: self._coordinator.close(self._error))
         try:
             self._coordinator.listen()

@@ -24,6 +24,7 @@ class Start:
     script: str = ""
     arguments: str = ""  # a digest of them
     ordinal: int = 1  # among its process's trainings on this path
+    traits: str = ""  # see `callback.traits`
 
 
 @dataclass(frozen=True)
@@ -64,12 +65,17 @@ def refusal(owner: Owner, start: Start, is_from_spec: bool, is_copy: bool) -> st
 
 def find(owner: Owner, start: Start) -> Entry | None:
     """The training that `start` goes on with. A command runs its trainings in the same order each time."""
-    free = [entry for entry in owner.entries if entry.start.ordinal == start.ordinal and _is_free(entry, start)]
+    ahead = [entry for entry in owner.entries if entry.start.ordinal >= start.ordinal and _is_free(entry, start)]
+    free = [entry for entry in ahead if entry.start.ordinal == start.ordinal]
     same_script = [entry for entry in free if entry.start.script == start.script]
     same_call = [entry for entry in same_script if entry.start.arguments == start.arguments]
     # A script may have been renamed, but one that follows a finished script in the same command is another training.
     renamed = [entry for entry in free if not entry.is_finished or (start.job and entry.start.uid != start.uid)]
-    return next(iter(same_call + same_script + renamed), None)
+    if (found := next(iter(same_call + same_script + renamed), None)) is None:
+        return None
+    # The script may have skipped those that it had finished.
+    later = [entry for entry in ahead if entry.start.ordinal > start.ordinal and _call(entry) == _call(found)]
+    return max([found, *later], key=lambda entry: _likeness(entry.start, start))
 
 
 def next_number(owner: Owner, start: Start) -> int:
@@ -132,6 +138,14 @@ def _is_free(entry: Entry, start: Start) -> bool:
         return False
     is_retried = not entry.is_finished and (earlier.script, earlier.arguments) == (start.script, start.arguments)
     return earlier.attempt != start.attempt or is_retried
+
+
+def _call(entry: Entry) -> tuple[str, str, str]:
+    return entry.start.stage, entry.start.script, entry.start.arguments
+
+
+def _likeness(one: Start, other: Start) -> list[bool]:
+    return [ours == theirs for ours, theirs in zip(one.traits.split(), other.traits.split(), strict=False)]
 
 
 def _namespace(job: str) -> str:

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, Subset
 
 from tests.unit.callback.test_training import saved_steps
 from tests.waiting import wait_for
@@ -271,6 +272,26 @@ def test_folds_each_train_and_resume_by_themselves(start, tmp_path, job, has_own
     start(job, attempt=2)
     assert [train(3, **options) for _ in range(3)] == [[], [2, 3], [1, 2, 3]]
     assert [saved_steps(tmp_path / name)[-1] for name in ("", "training-2", "training-3")] == [3, 3, 3]
+
+
+@pytest.mark.parametrize("differs_by", ["seed", "rate", "indices"])
+def test_a_script_that_skips_its_finished_folds_resumes_the_right_one(start, differs_by):
+    def fold(number, crashes=False):
+        seed, rate, indices = (number if differs_by == each else 0 for each in ("seed", "rate", "indices"))
+        torch.manual_seed(seed)
+        model, data = nn.Linear(2, 2), DataLoader(Subset(range(99), range(indices, indices + 9)))
+        state = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 1 + rate)}
+        with Training(state, data, interval=1e-9) as training:
+            return len([crashes and training.step == 1 and crash() for _ in training.batches(3)])
+
+    start("a/job")
+    assert [fold(0), fold(1)] == [3, 3]
+    with pytest.raises(Crash):
+        fold(2, crashes=True)
+    start("a/job", attempt=2)
+    assert [fold(2), fold(3)] == [2, 3]
+    start("a/job", attempt=3)
+    assert [fold(number) for number in range(5)] == [0, 0, 0, 0, 3]
 
 
 @pytest.mark.parametrize(
