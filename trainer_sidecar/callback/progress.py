@@ -104,7 +104,7 @@ class Progress(Saver):
 
     def resume(self) -> None:
         self._folder = self._ownership.acquire(self._team)
-        began, is_fresh = time.monotonic(), True
+        began, is_fresh, random_state = time.monotonic(), True, randomness.capture()
         if self._folder is None:
             self._reporter.warn(
                 "NoCheckpointPath",
@@ -113,6 +113,8 @@ class Progress(Saver):
             )
         else:
             is_fresh = not self._restore(self._folder)
+        if is_fresh:  # a `state_dict` may have drawn numbers
+            randomness.restore(random_state)
         stored_step = None if self.saved_step == self.step else self.saved_step
         self._ownership.resumed(self.step, time.monotonic() - began, stored_step, is_fresh=is_fresh)
 
