@@ -1,7 +1,8 @@
-"""A small job, in which something happens to the last rank after ten steps. On CPUs it sleeps, whatever the case."""
+"""A small job, in which something happens to the last rank after ten steps. On CPUs a stuck GPU is a sleep."""
 
 import os
 import sys
+import threading
 import time
 from functools import partial
 
@@ -84,7 +85,7 @@ elif CASE == "ahead":
         slow_step()
 elif RANK == RANKS - 1:
     print(f"stuck since {time.time()}", flush=True)
-    time.sleep(1e9) if CASE == "sleep" else slow_step()
+    threading.Event().wait() if CASE == "deadlock" else slow_step()
 else:
     step()
 if CASE == "compiled":

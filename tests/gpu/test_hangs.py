@@ -9,17 +9,17 @@ import torch
 from tests.gpu.machine import ON_GPU, needs_gpu
 
 SCRIPT = Path(__file__).with_name("stuck.py")
-HANGS = {} if ON_GPU else {"timeout": "3s"}  # at the defaults, a lone rank that sleeps gets half an hour
+HANGS = {} if ON_GPU else {"timeout": "3s"}  # at the defaults, a rank that sleeps gets ten minutes
 needs_nccl2 = pytest.mark.skipif(not hasattr(torch.distributed, "ProcessGroupNCCL2"), reason="needs torch 2.14")
 
 
-def hang_of(job, record_property):
+def hang_of(job, record_property, limit=60):
     """Return the incident, once it is known to have come in time."""
     [incident] = job.wait(lambda: job.status.incidents, "the hang", timeout=150)
     assert incident.kind == "Hang", incident.message
     seconds = incident.time - float(re.search(r"stuck since (\S+)", job.log)[1])
     record_property("seconds_to_name", round(seconds, 1))
-    assert seconds < 60
+    assert seconds < limit
     assert "rtj: this rank's" not in job.log
     return incident
 
@@ -66,13 +66,16 @@ def test_e1_a_rank_whose_gpu_is_stuck_is_named(start_job, record_property, case,
     assert "stuck.py" in incident.message
 
 
-def test_e1_one_of_four_ranks_that_sleeps_is_idle_although_nccls_threads_poll(start_job, record_property):
-    job = start_job("python", SCRIPT, "sleep", replicas=1, nprocPerNode=4)
+def test_e1_one_of_four_ranks_is_idle_and_deadlocked_although_nccls_threads_poll(start_job, record_property):
+    job = start_job("python", SCRIPT, "deadlock", replicas=1, nprocPerNode=4)
 
-    incident = hang_of(job, record_property)
+    incident = hang_of(job, record_property, limit=30)
 
-    assert (incident.rank, "it is idle" in incident.message) == (3, True), incident.message
+    assert (incident.rank, "it is deadlocked" in incident.message) == (3, True), incident.message
     assert "3 rank(s) wait for it" in incident.message
+    [node] = job.nodes.values()
+    pulses = [report.run.pulse for _, report in node.reports if report.run and report.run.pulse]
+    assert max(state.idle_seconds for pulse in pulses if pulse.steps for state in pulse.ranks if state.rank == 3) > 10
 
 
 def test_a_frozen_pod_is_named_and_replaced(start_job):

@@ -51,6 +51,7 @@ class Sampler:
         )
         self.marks: Marks | None = None
         self._traffic = Traffic()
+        self._counted_after: float | None = None  # the beat
         self._written = Details()
         self._is_skipped = False
         self._goes_on, self._running = _thread.allocate_lock(), _thread.allocate_lock()
@@ -111,12 +112,18 @@ class Sampler:
         sheet.device_waits = self._recorder.device_waits
         if (quiet := now - max(sheet.beat_at, sheet.born_at)) >= _PERIODS_TO_DETAIL * self._period:
             if quiet >= _LOOK_CLOSER_SECONDS:
-                sheet.socket_bytes += self._traffic.new_bytes()
+                self._count_traffic()
             self._write(self._describe(now, has_peers, looks_closer=quiet >= _LOOK_CLOSER_SECONDS))
             sheet.detailed_at = now
             if self.marks:
                 cuda.allow_calls_during_captures()
                 self.marks.check()
+
+    def _count_traffic(self) -> None:
+        """What moved before this quiet spell is left out."""
+        moved, is_same_spell = self._traffic.new_bytes(), self._counted_after == self._sheet.beat_at
+        self._sheet.socket_bytes += moved if is_same_spell else 0
+        self._counted_after = self._sheet.beat_at
 
     def _describe(self, now: float, has_peers: bool, looks_closer: bool) -> Details:
         waiting, sequences = self._recorder.describe(now)

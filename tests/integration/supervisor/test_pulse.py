@@ -193,6 +193,8 @@ def fit_and_validate():
         "forks with a lock held": Blocker.DEADLOCKED_WORKER,
         "has a stopped worker": Blocker.STOPPED_WORKER,
     }
+    assert {name: state.exit_code for name, state in ranks.items() if state.failed_seconds} == {"raises": 1}
+    assert ranks["raises"].traceback.endswith("KeyError: 'out of luck'\n")
     assert pulse.collective_timeout_seconds == 1500, "the script's own, and not gloo's default of half an hour"
     assert len([name for name, state in ranks.items() if state.stack]) == 2
     culprit = {sequence.group: sequence for sequence in ranks[list(CASES)[-1]].sequences}

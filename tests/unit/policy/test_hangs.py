@@ -31,6 +31,23 @@ def test_e1_a_deadlocked_rank_is_named_with_its_stack_whatever_pauses_are_known(
     assert (world.status.attempt, len(world.pods), world.status.strikes, stalls(world)) == (2, 3, [], [])
 
 
+def test_e2_each_stall_is_reported_once_after_20_seconds_and_costs_nothing():
+    world = World.training()
+
+    for seconds, reports in [(19, 0), (20, 1), (500, 2), (30, 3), (30, 4), (30, 5)]:
+        assert world.stall(seconds, culprit=1) == seconds
+        assert len(stalls(world)) == reports
+        for pod in world.running():
+            world.pulse(pod)
+        world.wait(5)
+
+    event = stalls(world)[0]
+    assert event.warning
+    assert event.message.startswith(f"Rank 1 on {world.pod(1).node} has stalled")
+    assert event.message.endswith("line 1, in <module>")
+    assert (world.kinds(), world.status.strikes, world.status.pauses.stall_time) == ([], [], None)
+
+
 @pytest.mark.parametrize(
     "work",
     [{"longest_quiet_seconds": 50}, {"activity": Activity.STARTING, "steps": 0}, {"activity": Activity.SAVING}],
