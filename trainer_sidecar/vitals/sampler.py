@@ -35,6 +35,7 @@ _SHORTEST_PERIOD_SECONDS = 0.1
 _PERIODS_TO_DETAIL = 3
 _PERIODS_IN_A_TIMEOUT = 6  # at least, so that the details are there when it runs out
 _LOOK_CLOSER_SECONDS = 4.0  # of quiet, after which the sockets and the other threads are read too
+_COUNTING_SHARE = 0.002  # of a core: a rank may have thousands of sockets
 _LEAVE_SECONDS = 2.0
 _LEFT_TO_THE_SCRIPT = signal.valid_signals() - {DUMP_SIGNAL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT}
 
@@ -52,6 +53,7 @@ class Sampler:
         self.marks: Marks | None = None
         self._traffic = Traffic()
         self._counted_after: float | None = None  # the beat
+        self._next_count = 0.0
         self._written = Details()
         self._is_skipped = False
         self._goes_on, self._running = _thread.allocate_lock(), _thread.allocate_lock()
@@ -111,26 +113,31 @@ class Sampler:
             sheet.advanced_at = before if was_skipped else now
         sheet.device_waits = self._recorder.device_waits
         if (quiet := now - max(sheet.beat_at, sheet.born_at)) >= _PERIODS_TO_DETAIL * self._period:
-            if quiet >= _LOOK_CLOSER_SECONDS:
-                self._count_traffic()
+            if quiet >= _LOOK_CLOSER_SECONDS and now >= self._next_count:
+                self._count_traffic(now)
             self._write(self._describe(now, has_peers, looks_closer=quiet >= _LOOK_CLOSER_SECONDS))
             sheet.detailed_at = now
             if self.marks:
                 cuda.allow_calls_during_captures()
                 self.marks.check()
 
-    def _count_traffic(self) -> None:
+    def _count_traffic(self, now: float) -> None:
         """What moved before this quiet spell is left out."""
+        began = time.thread_time()
         moved, is_same_spell = self._traffic.new_bytes(), self._counted_after == self._sheet.beat_at
         self._sheet.socket_bytes += moved if is_same_spell else 0
         self._counted_after = self._sheet.beat_at
+        self._next_count = now + min((time.thread_time() - began) / _COUNTING_SHARE, _LOOK_CLOSER_SECONDS)
 
     def _describe(self, now: float, has_peers: bool, looks_closer: bool) -> Details:
         waiting, sequences = self._recorder.describe(now)
-        main, others = threads.read(int(self._sheet.main_thread), with_others=looks_closer)
+        main, others = threads.read(int(self._sheet.main_thread), with_others=False)
         stack, bystanders = stacks.render(main.frames), None
         if looks_closer and stack == self._written.stack:
-            bystanders = tuple(sorted(threads.bystanders(main, others, list(map(int, os.listdir("/proc/self/task"))))))
+            main, others = threads.read(int(self._sheet.main_thread), with_others=True)
+            if not threads.has_waking_handler():
+                tids = [int(each) for each in os.listdir("/proc/self/task")]
+                bystanders = tuple(sorted(threads.bystanders(main, others, tids)))
         return Details(
             waiting=waiting or stacks.is_waiting(main.frames, has_peers),
             sequences=sequences,

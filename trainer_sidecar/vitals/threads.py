@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import linecache
+import signal
 import sys
 import threading
 import traceback
@@ -31,6 +32,7 @@ _SERVICES = (
     "mlflow",
     "sentry_sdk",
 )
+_WAKING = frozenset(("set", "put", "put_nowait", "release", "notify", "notify_all", "set_result"))
 _LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
 _COLLECTIVES = frozenset(
     (
@@ -100,6 +102,8 @@ def _may_release(thread: Thread, waiters_file: str) -> bool:
     if thread.service and stacks.is_library(waiters_file):
         return True
     for frame in () if thread.service else thread.frames:
+        if _runs_a_callback(frame):
+            return True
         if stacks.is_stdlib(frame):
             continue
         if (source := locks.source_of(frame.file)) is None:
@@ -110,6 +114,12 @@ def _may_release(thread: Thread, waiters_file: str) -> bool:
         elif frame.line in source.in_block or source.releases_freely:
             return True
     return False
+
+
+def _runs_a_callback(frame: Frame) -> bool:
+    """A `Timer` and an executor's task end in code that is on no stack yet."""
+    is_timer = frame.module == "threading" and "interval" in frame.names
+    return is_timer or (frame.module, frame.function) == ("concurrent.futures.thread", "run")
 
 
 def _service_of(module: str) -> str:
@@ -126,6 +136,13 @@ def started() -> Mapping[int, threading.Thread]:
 
 def service_threads() -> tuple[int, ...]:
     return tuple(each.native_id for each in started().values() if each.native_id and _starter_of(each))
+
+
+def has_waking_handler() -> bool:
+    """Say whether a signal, other than one that asks the process to end, has a handler that may end a wait."""
+    handlers = map(signal.getsignal, signal.valid_signals() - {signal.SIGINT, signal.SIGTERM})
+    own = (each for each in handlers if not _service_of(str(getattr(each, "__module__", ""))))
+    return any(not _WAKING.isdisjoint(code.co_names) for each in own if (code := getattr(each, "__code__", None)))
 
 
 def read(main: int, with_others: bool) -> tuple[Thread, list[Thread]]:

@@ -1,5 +1,6 @@
 """Naming the rank that holds a job up, and saying what was seen of it."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -44,14 +45,21 @@ def of_stall(stall: Stall, verb: str) -> Finding:
     suspects = [rank for rank in awaited if rank.state.rank in behind]
     if not suspects and stall.sees_all and (stall.someone_waits or stall.stalled or len(ranks) == 1):
         suspects = awaited or [rank for rank in ranks if rank.state.may_go_on]
-        suspects = suspects or [rank for rank in ranks if rank.state.rank in behind]
+        suspects = suspects or _odd_ones_out(ranks, behind)
     if stall.jam_seconds:
-        what += ", every rank waits for another"
+        what += ", every rank waits for another" + (" in collectives that don't match" if behind else "")
     if not suspects:
         return _unnamed(what, ranks)
     culprit = max(suspects, key=lambda rank: (rank.state.blocked_seconds, rank.state.idle_seconds, -rank.state.rank))
     is_idle = not culprit.state.waiting and culprit.state.idle_seconds >= _IDLE_SECONDS
     return _named(stall, culprit, what + (", it is idle" if is_idle else ""), behind)
+
+
+def _odd_ones_out(ranks: Sequence[Rank], behind: dict[int, str]) -> list[Rank]:
+    """Where ranks are in different collectives, each is missing from another's. The fewest are taken to be wrong."""
+    counts = Counter(behind.values())
+    rarest = [absence for absence, count in counts.items() if count == min(counts.values())]
+    return [rank for rank in ranks if [behind.get(rank.state.rank)] == rarest]
 
 
 def _of_stuck_gpu(stall: Stall, what: str) -> Finding:

@@ -76,6 +76,8 @@ IDLES = {
     "start(lambda: q.put(pair[0].recv(1)))\nq.get()",
     "waits for a timer": "event = threading.Event(); threading.Timer(9999, event.set).start(); event.wait()",
     "waits for another process": "torch.multiprocessing.get_context('fork').Semaphore(0).acquire()",
+    "waits for a signal": "event = threading.Event(); signal.signal(signal.SIGUSR2, lambda *_: event.set())\n"
+    "event.wait()",
     "waits for an alarm": "signal.signal(signal.SIGALRM, print); threading.Event().wait()",
 }
 DEADLOCKS = {

@@ -297,13 +297,16 @@ def test_no_culprit_is_invented_when_all_wait_in_the_same_collective():
     assert "no rank can be named" in incident.message
 
 
-def test_mismatched_collectives_name_the_rank_that_is_in_another():
-    world = World.training()
+@pytest.mark.parametrize(("replicas", "rank"), [(3, 1), (2, None)])
+def test_mismatched_collectives_name_the_odd_rank_out_if_there_is_one(replicas, rank):
+    world = World.training(replicas=replicas)
     elsewhere = {"sequences": (Sequence("0", 7, 7, 7), Sequence("1", 1, 1, 0))}
+    others = {"sequences": (Sequence("0", 8, 8, 7), Sequence("1", 0, 0, 0))}
 
-    assert world.stall(600, culprit=-1, states={2: elsewhere}) == 20
+    assert world.stall(600, culprit=-1, states={0: others, 1: elsewhere, 2: others}) == 20
 
-    assert world.status.incidents[0].rank == 2
+    [incident] = world.status.incidents
+    assert (incident.rank, "collectives that don't match" in incident.message) == (rank, True)
 
 
 def test_a_pod_that_is_not_heard_may_be_the_one_at_work():

@@ -17,7 +17,7 @@ _BULK_BYTES = 16 * 1024  # more than logs and keep-alives
 class Wait(enum.Enum):
     LOCK = enum.auto()  # with no timeout, on a futex that only the process's own threads can wake
     TIMED = enum.auto()  # on such a futex, with a timeout
-    LISTENING = enum.auto()  # for a signal, or a new connection
+    LISTENING = enum.auto()  # for a signal, or a connection to one of multiprocessing's sockets
     OTHER = enum.auto()  # it runs, sleeps or reads, or the kernel doesn't say
 
 

@@ -13,9 +13,9 @@ from trainer_sidecar.supervisor.pulse.effort import ThreadUsage, Usage, Wait
 # They poll, whatever the rank is doing.
 _BACKGROUND = re.compile(r"gloo_tcp_loop|pt_nccl_|pt_tcpstore|NCCL |cuda-EvtHandlr|cuda[0-9a-f]{6}")
 _GLOO_POLL = ["0x40", "0xa"]  # in older releases of torch its loop has no name. It waits for 64 events, for 10 ms
-# The numbers of futex, and of rt_sigtimedwait, accept and accept4.
-_CALLS = {"x86_64": (202, 128, 43, 288), "aarch64": (98, 137, 202, 242), "ppc64le": (221, 176, 330, 344)}
-_FUTEX, *_LISTENING = _CALLS.get(os.uname().machine, (-1,))
+# The numbers of futex, rt_sigtimedwait and accept4.
+_CALLS = {"x86_64": (202, 128, 288), "aarch64": (98, 137, 242), "ppc64le": (221, 176, 344)}
+_FUTEX, _SIGWAIT, _ACCEPT = _CALLS.get(os.uname().machine, (-1, -1, -1))
 _PRIVATE_WAITS = (0x80, 0x89)  # FUTEX_WAIT and FUTEX_WAIT_BITSET, with FUTEX_PRIVATE_FLAG
 _TICKS = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = 4096
@@ -54,7 +54,7 @@ def usage_of(pid: int, samplers: Collection[int], earlier: Usage | None) -> Usag
             continue
         name, fields = _stat(task)
         call = _read(f"{task}/syscall").split()
-        wait, futex = wait_in(call)
+        wait, futex = _wait_in(task, call)
         if tid != pid and (tid in samplers or _BACKGROUND.match(name)):
             background.append(task)
             sampler_futex = futex if tid in samplers and wait is Wait.TIMED else sampler_futex
@@ -77,13 +77,25 @@ def usage_of(pid: int, samplers: Collection[int], earlier: Usage | None) -> Usag
     )
 
 
-def wait_in(call: Sequence[str]) -> tuple[Wait, int]:
+def _wait_in(task: str, call: Sequence[str]) -> tuple[Wait, int]:
     """Return the kind of a wait, and its futex. `call` is a system call's number and arguments, as /proc has them."""
     if len(call) < 5 or not call[0].isdecimal():
         return Wait.OTHER, 0
     if int(call[0]) == _FUTEX and int(call[2], 16) & 0xFF in _PRIVATE_WAITS:
         return Wait.TIMED if int(call[4], 16) else Wait.LOCK, int(call[1], 16)
-    return Wait.LISTENING if int(call[0]) in _LISTENING else Wait.OTHER, 0
+    is_listening = int(call[0]) == _SIGWAIT or (
+        int(call[0]) == _ACCEPT and _is_multiprocessings(task, int(call[1], 16))
+    )
+    return Wait.LISTENING if is_listening else Wait.OTHER, 0
+
+
+def _is_multiprocessings(task: str, fd: int) -> bool:
+    """Its Unix sockets are in a folder named `pymp-*`, or are abstract and named `listener-*`."""
+    try:
+        inode = os.stat(f"{task}/fd/{fd}").st_ino
+    except OSError:
+        return False
+    return bool(re.search(rf" {inode} (@listener-|.*/pymp-)", _read(f"{task}/net/unix")))
 
 
 def has_open(pid: int, fd: int, path: str) -> bool:
