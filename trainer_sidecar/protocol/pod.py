@@ -80,6 +80,7 @@ class Orders:
     round: int | None = None  # 0 between rounds; None where it doesn't matter when the command ran
     per_pod: bool = False  # the script starts ranks of its own
     cold: bool = False  # the script can't be forked
+    own_store: bool = False  # the script binds the attempt's port itself
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,7 @@ class Progress:
 class Remedy(str, enum.Enum):
     PER_POD = "PerPod"
     COLD = "Cold"
+    OWN_STORE = "OwnStore"
     NEW_POD = "NewPod"
 
 

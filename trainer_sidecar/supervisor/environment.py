@@ -63,8 +63,8 @@ def of_rank(orders: Orders, local_rank: int, nproc: int, role: str, layout: Layo
         "TORCHELASTIC_RESTART_COUNT": attempt.number - 1,
         "TORCHELASTIC_MAX_RESTARTS": attempt.number,  # there may always be one more
         "TORCHELASTIC_RUN_ID": orders.run_id,
-        "TORCHELASTIC_USE_AGENT_STORE": True,
-        places.STORE_PORT_ENV: attempt.master_port,
+        "TORCHELASTIC_USE_AGENT_STORE": not orders.own_store,
+        places.STORE_PORT_ENV: "none" if orders.own_store else attempt.master_port,
         "TORCHELASTIC_ERROR_FILE": layout.runtime / f"error-{local_rank}.json",
     }
     return {name: str(value) for name, value in values.items()}

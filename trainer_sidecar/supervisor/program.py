@@ -83,7 +83,9 @@ class Program:
         is_tagged = is_shared and self._env.get(log_lines.TAG_RANKS_ENV) == "true"
         streams = (SharedStream(), SharedStream()) if is_tagged else ()
         log(log_lines.start_of_ranks(run.number, self._call.nproc, orders.node_rank, forks is not None, is_tagged))
-        if orders.node_rank == 0:
+        if orders.own_store:
+            run.free_store_port()
+        elif orders.node_rank == 0:
             with run.take_listener() as listener:
                 self._start_store(run, listener, forks)
         for local_rank in range(self._call.nproc):

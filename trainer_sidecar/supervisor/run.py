@@ -27,6 +27,7 @@ from trainer_sidecar.supervisor.store_port import listen_on
 
 _MAX_FAILURES = 8  # with their log tails, they must fit a message
 _LAST_WRITE_SECONDS = 5.0  # a process that outlasts SIGKILL by so long is stuck in a driver, and writes no more
+_PORT_IN_USE = pod.FalseStart(pod.Remedy.OWN_STORE, "The script found a port in use, so MASTER_PORT is left to it.")
 _REST_SECONDS = 1.0
 _REST_STEPS = 50  # a socket holds some 250 messages
 
@@ -38,6 +39,7 @@ class RankProcess:
     signals: SignalPipe
     pid: int | None = None  # a fork is answered a moment later
     signalled: bool = False
+    nproc: int = 1  # the ranks that it is to start, if it runs once per pod
     env: dict[str, str] = field(default_factory=dict)  # tells its start-up hook where to report
 
 
@@ -62,6 +64,7 @@ class Run:
         self._on_change = on_change
         self._ranks: set[int] = set()
         self.has_launcher = False  # a command that launches the ranks of all pods is running here
+        self.may_yield_port = False  # the store is on MASTER_PORT, which the script would have to itself without rtj
         self._alive: list[RankProcess] = []
         self._callbacks: dict[Channel, rank.Hello] = {}
         self._in_training: dict[int, int] = {}  # the rank of each pid that has entered `Training` and not left it well
@@ -226,9 +229,11 @@ class Run:
             self._monitor.exited(process, failed)
         if failed:
             tail = process.stderr.tail()
-            number, code = kills.behind(process.rank, code, tail)
+            number, code = kills.behind(process.rank, code, tail, process.nproc)
             log(f"rank {number} exited with code {code}")
             self.note_failure(pod.Failure(number, code, now, tail, self._ran_out(code)))
+            if self.may_yield_port and "address already in use" in tail[-500:].lower():
+                self.start_over(_PORT_IN_USE)
         self._on_change()
 
     def note_failure(self, failure: pod.Failure) -> None:

@@ -68,6 +68,7 @@ class Supervisor:
         try:
             return await self._exit_code
         finally:
+            self._loop.remove_signal_handler(signal.SIGCHLD)  # or a fork server would be replaced
             for process in list(process_tree.below(process_tree.scan(), os.getpid())):
                 send_signal(process.pid, signal.SIGKILL)
             self._snapshots.close()

@@ -27,3 +27,6 @@ class Commands(Model):
 
     cold: bool = False
     """Whether it has turned out that the script can't be forked, after its ranks had met."""
+
+    own_store: bool = False
+    """Whether the script has found a port in use, so that MASTER_PORT is left to it."""

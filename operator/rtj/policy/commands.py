@@ -43,7 +43,9 @@ def steer(situation: Situation, status: JobStatus, pod: Pod, orders: Orders, wai
     if pod.template_hash != status.template_hash:
         return orders
     state = status.commands
-    orders = replace(orders, prestart=status.hands_off, per_pod=state.per_pod, cold=state.cold)
+    orders = replace(
+        orders, prestart=status.hands_off, per_pod=state.per_pod, cold=state.cold, own_store=state.own_store
+    )
     if _resumes_through_rtj(status):
         return orders
     has_started = status.live is not None and state.started == status.attempt
@@ -143,4 +145,5 @@ def _start_over(situation: Situation, decision: Decision, false_start: FalseStar
     state.false_starts += 1
     state.per_pod |= false_start.remedy is Remedy.PER_POD
     state.cold |= false_start.remedy is Remedy.COLD
+    state.own_store |= false_start.remedy is Remedy.OWN_STORE
     decision.tell("StartingAgain", f"Attempt {status.attempt} ends, and costs no retry. {false_start.reason}")

@@ -60,6 +60,15 @@ def test_a_script_makes_further_groups_and_hosts_stores_of_its_own(start_pod, fo
     assert pod.log.count("sum=3") == 2 * 7
 
 
+@pytest.mark.slow
+def test_a_script_that_binds_the_masters_port_itself_is_left_it(folder):
+    (folder / "train.py").write_text("import os, socket\nsocket.create_server(('', int(os.environ['MASTER_PORT'])))")
+    with Rig(folder, ["python", "train.py"], {}, replicas=1, launcher={"warmStart": False}) as rig:
+        rig.wait(lambda: rig.status.is_over, "the end")
+
+        assert (rig.status.phase, rig.status.incidents, rig.status.attempt) == ("Succeeded", [], 2), rig.log
+
+
 SPAWNERS = {
     "mp.spawn": "torch.multiprocessing.spawn(work, nprocs=2)",
     "mp.spawn twice": "torch.multiprocessing.spawn(work, nprocs=2); torch.multiprocessing.spawn(work, nprocs=2)",

@@ -10,6 +10,7 @@ import pytest
 
 from tests.integration.supervisor.pod import is_alive, read_pid
 from tests.rig.rig import Rig
+from tests.waiting import wait_for
 from trainer_sidecar.protocol.pod import Remedy
 
 COLD = {"RTJ_WARM_START": "false"}
@@ -144,7 +145,21 @@ def test_a_second_stage_runs_again_past_the_first(start_pod, folder):
     assert (folder / "story").read_text().split() == ["one", "between", "two", "between", "two"]
 
 
-@pytest.mark.parametrize("code", [0, 128])
+def test_a_skipped_call_does_not_make_a_command_that_ran_beside_the_ranks_up_to_date(start_pod, folder):
+    command = "touch looked; until [ -e go ]; do sleep 0.02; done; torchrun one.py; torchrun two.py"
+    pod = start_pod("sh", "-c", command, **COLD)
+    port = pod.report.store_port
+    pod.order(prestart=True, stages_done=1, round=0)
+    wait_for((folder / "looked").exists, "the command")
+    pod.order(round=5, spent_port=port)
+    pod.wait(lambda report: report.store_port != port, "the orders to arrive")
+
+    (folder / "go").touch()
+
+    assert pod.wait_until_ready(stage=2).call.round == 0
+
+
+@pytest.mark.parametrize("code", [0, pytest.param(128, marks=pytest.mark.slow)])
 def test_a_command_that_does_not_reach_torchrun_a_second_time_asks_for_a_new_pod(start_pod, folder, code):
     pod = start_pod("sh", "-c", f"mkdir clone || exit {code}; torchrun train.py", **COLD)
     call_again(pod, 1)

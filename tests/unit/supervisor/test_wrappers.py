@@ -90,7 +90,7 @@ ROOT_CAUSE = "Root Cause (first observed failure):\n[0]:\n  time : 1\n  host : a
     [
         (1, ROOT_CAUSE + "  exitcode  : -9 (pid: 7)\n", (5, 137)),
         (1, ROOT_CAUSE + "  exitcode  : 1 (pid: 7)\n", (0, 1)),
-        (1, "ProcessExitedException: process 1 terminated with signal SIGKILL\n", (0, 137)),
+        (1, "ProcessExitedException: process 1 terminated with signal SIGKILL\n", (1, 137)),
         (1, "CalledProcessError: Command '['python', 'a.py']' died with <Signals.SIGSEGV: 11>.\n", (0, 139)),
         (1, "CalledProcessError: Command '['ffmpeg']' died with <Signals.SIGKILL: 9>.\n", (0, 1)),
         (1, "run.sh: line 3:   71 Killed                  python a.py\n", (0, 137)),
@@ -99,7 +99,7 @@ ROOT_CAUSE = "Root Cause (first observed failure):\n[0]:\n  time : 1\n  host : a
     ],
 )
 def test_a_signal_below_a_launcher_is_the_ranks_exit_code(code, tail, failed):
-    assert kills.behind(0, code, tail) == failed
+    assert kills.behind(0, code, tail, nproc=4) == failed
 
 
 def test_another_copy_of_a_library_counts_only_where_it_would_win(tmp_path):

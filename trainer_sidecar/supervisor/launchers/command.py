@@ -82,8 +82,9 @@ class CommandLauncher:
     def follow(self, orders: Orders) -> None:
         self._orders, self._stages_done = orders, orders.stages_done
         if self._caller and (self._calls <= orders.stages_done or self._caller.closed):
+            if self.program:  # not a call that is skipped: what came before that may have run beside the ranks
+                self._round = orders.round or 0
             self._release()
-            self._round = orders.round or 0
         if self._as_rank is None:
             self.hands_off |= orders.prestart
         if self._is_called_off:
@@ -114,7 +115,7 @@ class CommandLauncher:
         run.begin()
         run.free_store_port()  # the command's own rank 0 hosts the store
         process = run.add(orders.node_rank, 2)
-        self._as_rank = run, process
+        process.nproc, self._as_rank = self._nproc, (run, process)
         values = {**environment.of_command(orders, self._nproc), **process.env}
         process.pid = self._spawn(values, process.stderr, orders)
 

@@ -61,7 +61,7 @@ class ScriptLauncher:
 
     def start(self, run: Run, orders: Orders) -> None:
         if self.program and self.program.ready:
-            self._run = run
+            self._run, run.may_yield_port = run, orders.node_rank == 0 and not orders.own_store
             self.program.start(run, orders)
 
     def hand_off(self, channel: Channel, call: messages.Handoff) -> None:
