@@ -1265,6 +1265,38 @@ spec:
               stagesDone:
                 description: How many of the command's calls of torchrun have finished on every pod.
                 type: integer
+              commands:
+                properties:
+                  round:
+                    description: Goes up whenever what a command has found, such as the newest checkpoint, may be out of date.
+                    type: integer
+                  started:
+                    description: The newest attempt whose calls of torchrun were compared, and whose ranks were then let start.
+                    type: integer
+                  resumingStage:
+                    description: The call of torchrun whose ranks resume through rtj, so that the command need not run again.
+                    type: integer
+                  disagreements:
+                    description: How many rounds in a row the pods have disagreed about where to resume.
+                    type: integer
+                  retryTime:
+                    format: date-time
+                    type: string
+                    description: When their commands run again.
+                  falseStarts:
+                    description: How many attempts in a row were ended, without a fault, to start the command in another way.
+                    type: integer
+                  perPod:
+                    description: Whether the script has turned out to start ranks of its own, and so runs once per pod.
+                    type: boolean
+                  cold:
+                    description: Whether it has turned out that the script can't be forked, after its ranks had met.
+                    type: boolean
+                  ownStore:
+                    description: Whether the script has found a port in use, so that MASTER_PORT is left to it.
+                    type: boolean
+                type: object
+                description: Its record of how and when the pods run their commands.
               recovery:
                 properties:
                   attempt:

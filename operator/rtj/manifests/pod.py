@@ -14,7 +14,7 @@ from trainer_sidecar.protocol import places
 from trainer_sidecar.protocol.launching import MpiOptions
 from trainer_sidecar.protocol.wire import encode
 
-SHM_VOLUME = "rtj-shm"
+SHM_VOLUME, SNAPSHOTS_VOLUME = "rtj-shm", "rtj-snapshots"
 _SHM_PATH = "/dev/shm"
 _MAX_AVOIDED_NODES = 100
 
@@ -75,6 +75,9 @@ def _supervise(job: Job, spec: Json) -> None:
         env.append({"name": "PJRT_DEVICE", "value": device})
     env += [{"name": name, "value": value} for name, value in _launch_variables(job.spec).items()]
     mounts, volumes = items_of(trainer, "volumeMounts"), items_of(spec, "volumes")
+    # Snapshots never take the room of /dev/shm, and the kubelet removes what a killed pod leaves.
+    mounts.append({"name": SNAPSHOTS_VOLUME, "mountPath": places.SNAPSHOTS_MOUNT})
+    volumes.append({"name": SNAPSHOTS_VOLUME, "emptyDir": {"medium": "Memory"}})
     # A container's own /dev/shm is 64 MiB, too little for data loaders and NCCL.
     if not spec.get("hostIPC") and not any(str(mount.get("mountPath")).rstrip("/") == _SHM_PATH for mount in mounts):
         mounts.append({"name": SHM_VOLUME, "mountPath": _SHM_PATH})

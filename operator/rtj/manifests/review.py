@@ -8,7 +8,7 @@ from rtj.api.objects import Job
 from rtj.api.scheduling import VOLCANO, Gang
 from rtj.api.spec import MAX_RANKS_PER_POD, JobSpec
 from rtj.api.volumes import locate
-from rtj.manifests.pod import SHM_VOLUME
+from rtj.manifests.pod import SHM_VOLUME, SNAPSHOTS_VOLUME
 from rtj.manifests.profiling import errors_in_profiling, warnings_about_profiling
 from rtj.manifests.sidecar import CREDENTIALS_VOLUME, SHARED_VOLUME
 from rtj.manifests.volumes import problem_with_folder
@@ -93,7 +93,7 @@ def _errors_in_template(spec: JobSpec) -> list[str]:
     pod = spec.template["spec"]
     errors = [f'unknown field "spec.template.{key}"' for key in spec.template if key not in ("metadata", "spec")]
     reserved = {
-        "volumes": (SHARED_VOLUME, CREDENTIALS_VOLUME, SHM_VOLUME),
+        "volumes": (SHARED_VOLUME, CREDENTIALS_VOLUME, SHM_VOLUME, SNAPSHOTS_VOLUME),
         "containers": (names.SIDECAR_CONTAINER,),
         "initContainers": (names.SIDECAR_CONTAINER,),
     }

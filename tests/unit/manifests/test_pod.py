@@ -65,7 +65,7 @@ def test_only_the_sidecar_gets_the_token():
     def mounted(container):
         return {mount["name"] for mount in container["volumeMounts"]}
 
-    assert mounted(pod["containers"][0]) == {"rtj", "rtj-shm"}
+    assert mounted(pod["containers"][0]) == {"rtj", "rtj-shm", "rtj-snapshots"}
     assert mounted(pod["initContainers"][0]) == {"rtj", "rtj-credentials"}
     assert (pod["restartPolicy"], pod["terminationGracePeriodSeconds"]) == ("Never", 120)
 
