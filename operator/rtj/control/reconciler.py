@@ -1,5 +1,6 @@
 """One pass over one job: gather the situation, ask the policy, and carry out its decision."""
 
+import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,6 +25,7 @@ from rtj.policy.orders import orders_for_orphans
 from rtj.policy.situation import Settings, Situation
 
 _CRD_ADVICE = "If rtj was upgraded, apply its CRD too: Helm does not."
+_OLD_CRD_SECONDS = 1.0
 
 
 class Reconciler:
@@ -95,6 +97,8 @@ class Reconciler:
             await self._delete(kube.within(job.namespace, kube.JOBS, job.name), job.uid)
         if refusal := self._maker.refusal_of(job):
             decision.has_passed(refusal.retry_at, now)
+        if not self._crd_is_current:  # each pass finds something to write again, which calls for the next
+            await asyncio.sleep(_OLD_CRD_SECONDS)
         return None if decision.wake_at is None else max(0.0, decision.wake_at - time.time())
 
     async def _lay_defaults_under(self, job: Job) -> bool:
@@ -131,9 +135,9 @@ class Reconciler:
         try:
             stored = await self._api.request("PUT", f"{path}/status", body)
             self._cache.jobs.put(stored)
-            self._crd_is_current = "staffing" in stored["status"]  # an older one drops it without a word
+            self._crd_is_current = "commands" in stored["status"]  # an older one drops it without a word
             if not self._crd_is_current:
-                message = f"Stragglers and waits are not watched, since the CRD has no status for them. {_CRD_ADVICE}"
+                message = f"The CRD drops parts of the status, so the job is watched only in part. {_CRD_ADVICE}"
                 self._events.emit(job, Event("OldCRD", message, warning=True))
             return True
         except kube.ApiError as error:

@@ -25,6 +25,8 @@ _REMEDIES = {
     "InvalidPreflightCommand": "Correct preflight.command, or add it to the image.",
     "RestoreFailed": "Make the script's state fit the checkpoint, or give the job a new checkpoint.path.",
     "PathInUse": "Give the job a checkpoint.path of its own.",
+    "CheckpointPathInUse": "Give the job a checkpoint path of its own.",
+    "CommandsDisagree": "Have every pod find the same checkpoint.",
     "NonFiniteWeights": "Lower the learning rate, clip the gradients, or look at the data before that step.",
     "PodsTrainAlone": "Change the command, or set launcher.independentPods.",
 }

@@ -54,7 +54,7 @@ def find_loss(situation: Situation, status: JobStatus) -> Defeat | None:
         "RestoreFailed",
         f"The job had saved step {lost.step} in {lost.path or 'its checkpoint folder'}, and its pods now find no "
         "checkpoint there. Either it was deleted, or the folder is not on a volume that every node shares. "
-        "To start over from step 0, delete the job and apply it again.",
+        "To start over from step 0, give the job a new path.",
     )
 
 
