@@ -27,9 +27,19 @@ class Replicas:
         self._world_size = world_size
         self._wrappers: dict[str, Any] = find_wrappers(state) if world_size > 1 else {}
         self._orders: dict[str, list[int]] = {}
+        self.unlike: set[str] = set()  # the objects of `state` that a save has found to differ between ranks
+        self._has_updated_alone = False
+
+    def note_update(self) -> None:
+        """An optimizer steps. After a pass under `no_sync`, as in local SGD, the replicas then drift apart."""
+        self._has_updated_alone |= not all(wrapper.require_forward_param_sync for wrapper in self._wrappers.values())
+
+    def are_alike(self, name: str) -> bool:
+        """Only a guess, which spares snapshots some work. Checksums decide."""
+        return not self._has_updated_alone and name not in self.unlike
 
     def addresses(self) -> dict[int, str]:
-        """Where the parameters lie that are sure to be equal on all ranks, and what all ranks call them."""
+        """Where the parameters lie that should be equal on all ranks, and what all ranks call them."""
         return {
             parameter.data_ptr(): f"{owner}/{name}"
             for owner, wrapper in self._wrappers.items()

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from trainer_sidecar.callback import randomness
-from trainer_sidecar.callback.buckets import Replicas
 from trainer_sidecar.callback.feed import Feed
 from trainer_sidecar.callback.finite import FiniteCheck
 from trainer_sidecar.callback.ownership import Ownership
 from trainer_sidecar.callback.randomness import RandomState
 from trainer_sidecar.callback.reporter import Reporter
 from trainer_sidecar.callback.saver import Saver
+from trainer_sidecar.callback.state import State
 from trainer_sidecar.checkpoint import restoring
 from trainer_sidecar.checkpoint.background import BackgroundSave, Outcome
 from trainer_sidecar.checkpoint.choosing import Choice
@@ -62,13 +62,13 @@ class Progress(Saver):
             except ValueError as error:
                 reporter.fatal("DataNotResumable", str(error))
                 raise
-        self._state = state
+        self._state = State(state, team.size, reporter, is_kept=path is not None)
         self._ownership = ownership
         self._folder: Folder | None = None  # from `resume` on
         self._finite = FiniteCheck(team, reporter, state.items())
         self._break: tuple[int, RandomState] | None = None  # the total of the loop that was left, until the next step
         self._ended_total: int | None = None  # loops up to this total have no step left, since the script left one
-        self._replicas = Replicas(state if path else {}, team.size)
+        self._replicas = self._state.replicas
         self._resumed_random_state: RandomState | None = None
         self._loop_end_random_state: RandomState | None = None  # until the next step is finished
         self._snapshots = snapshots
@@ -125,6 +125,7 @@ class Progress(Saver):
     def enter_loop(self, steps: int) -> None:
         """Set the random state again in the loop that saved it: the script may have drawn numbers on its way there."""
         self._ownership.enter_loop(has_steps_to_do=steps > self.step)
+        self._state.enter_loop(steps, self.step)
         self._accelerator = accelerator_of(self._state)
         is_that_loop = steps > self.step or (steps == self.step and self._loop_end_random_state is not None)
         if self._resumed_random_state and is_that_loop:
@@ -132,12 +133,14 @@ class Progress(Saver):
             self._resumed_random_state = None
 
     def finish_step(self) -> None:
+        self._state.finish_step()
         self.step += 1
         self._loop_end_random_state = self._break = self._ended_total = None
 
     def note_break(self, steps: int) -> None:
         with contextlib.suppress(RuntimeError):  # it may be a failed device that ended the loop
             self._break = steps, randomness.capture(self._accelerator)
+            self._state.leave_loop(self.step)
 
     def end_at_break(self) -> None:
         """A restart from the next save must not train on beyond the step at which the script left its loop."""
@@ -206,6 +209,7 @@ class Progress(Saver):
         return None if outcome is None else isinstance(outcome, Path)
 
     def close(self, has_failed: bool) -> None:
+        self._state.close()
         if self._pending:
             self._pending[1].leave(0.0 if has_failed else _LEAVE_SECONDS)
         if self.keeper:
@@ -219,36 +223,42 @@ class Progress(Saver):
         random_state = self._resumed_random_state or randomness.capture(self._accelerator)
         if at_loop_end:  # a later save of this step keeps it, since a restart runs all the code after the loop again
             self._loop_end_random_state = random_state
+            self._state.leave_loop(self.step)
         return {
             "random": self._loop_end_random_state or random_state,
             "data": self.feed.record() if self.feed else None,
             "gradient_orders": orders,
+            "script": self._state.record(),
             "at_loop_end": self._loop_end_random_state is not None,
             "ended_total": self._ended_total,
         }
 
     def _prepare(self, folder: Folder, at_loop_end: bool) -> Save:
         self._accelerator = accelerator_of(self._state)
-        return Save(self._team, folder, self.step, self._state, self.record(at_loop_end), self._replicas.addresses())
+        self._state.check()
+        save = Save(self._team, folder, self.step, self._state, self.record(at_loop_end), self._replicas.addresses())
+        self._state.note_save(save)
+        return save
 
     def _restore(self, folder: Folder) -> bool:
         began, team, warn = time.monotonic(), self._team, self._reporter.warn
         home = Home(self._snapshots, folder.path) if self._snapshots else None
-        arrangement = meeting.arrange(team, home, self._state, self._replicas.addresses())
-        home = home if arrangement else None
+        arrangement = meeting.arrange(team, home, self._state, self._replicas.addresses(), self._replicas.are_alike)
+        home, prepare = home if arrangement else None, self._state.prepare
 
         def replay(progress: Mapping[str, Any]) -> None:
             self._replicas.replay(progress["gradient_orders"])
 
         def recall(choice: Choice) -> Restored | None:
-            recalled = recalling.recall(team, home, choice, self._state, replay, warn) if home else None
+            recalled = recalling.recall(team, home, choice, self._state, replay, warn, prepare) if home else None
             return recalled if home and recalled and self._is_sound(recalled, home, choice) else None
 
         try:
-            restored = restoring.restore(team, folder, self._state, replay, warn, recall)
+            restored = restoring.restore(team, folder, self._state, replay, warn, recall, prepare)
         except RestoreError as error:
             self._reporter.fatal("RestoreFailed", str(error))
             raise
+        self._state.resume(restored)
         if home and arrangement:
             self.epoch = team.agree(lambda: None, lambda _: folder.epoch or 0)
             self.keeper = Keeper(team, home, arrangement, self._state, self._reporter.warn_from_any_rank)

@@ -16,9 +16,11 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from trainer_sidecar.checkpoint.layouts import Layout, Layouts, local_part, numbers_of
 from trainer_sidecar.checkpoint.tensors import from_bytes, to_bytes
 
 PICKLE_PROTOCOL = 5
+ADDED = "rtj-"  # begins the name of an object that rtj itself has put in `state`, and that a checkpoint may lack
 _DENSE = frozenset((torch.Tensor, torch.nn.Parameter, DTensor))
 
 Place = tuple[Any, ...]  # the keys and indices that lead to a value in a state dict
@@ -36,7 +38,13 @@ class Stateful(Protocol):
 
 
 # What is stored is made of built-in types, so that the format does not depend on the names of classes here.
-class TensorRecord(TypedDict):
+class _Arrangement(TypedDict, total=False):
+    layout: Layout  # of a DTensor, though earlier checkpoints have only `shard_dims`
+    local_shape: tuple[int, ...]  # of a DTensor
+    stride: tuple[int, ...]  # of a DTensor, and of a tensor that has another memory format
+
+
+class TensorRecord(_Arrangement):
     key: str  # in the torch.distributed.checkpoint files
     place: Place
     shape: tuple[int, ...]
@@ -47,20 +55,32 @@ class TensorRecord(TypedDict):
 
 class Entry(TypedDict):
     tensors: list[TensorRecord]
-    pickle: bytes  # a tensor in it is a persistent id: its index in `tensors`, or a scalar's (dtype, device, bytes)
+    # A tensor in it is a persistent id: its index in `tensors`, a scalar's (dtype, device, bytes), or, for a DTensor
+    # whose part is encoded, (that part, layout, shape, stride).
+    pickle: bytes
     optimizer: tuple[str, list[list[tuple[int, ...]]]] | None  # see `optimizer_outline`
 
 
 def unwrap(holder: Any) -> Any:
-    """Look through DDP and torch.compile, so that a checkpoint fits the model with or without them."""
+    """Look through DDP and torch.compile, so that a checkpoint fits the model with or without them.
+
+    Of a ZeroRedundancyOptimizer, each rank saves its own part.
+    """
     dynamo = sys.modules.get("torch._dynamo.eval_frame")
     while True:
         if isinstance(holder, DistributedDataParallel):
             holder = holder.module
         elif dynamo and isinstance(holder, dynamo.OptimizedModule):
             holder = holder._orig_mod
+        elif is_zero(holder) and hasattr(holder, "optim"):
+            return holder.optim
         else:
             return holder
+
+
+def is_zero(holder: object) -> bool:
+    zero = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    return zero is not None and issubclass(type(holder), zero.ZeroRedundancyOptimizer)
 
 
 def tensors_in(value: Any, place: Place = ()) -> Iterator[tuple[Place, torch.Tensor]]:
@@ -106,12 +126,16 @@ def pack(name: str, holder: Stateful, taken: dict[str, torch.Tensor], spares_the
     places = {id(tensor): place for place, tensor in tensors_in(state)}
     records: list[TensorRecord] = []
     indices: dict[int, int] = {}
-    is_module = isinstance(holder, torch.nn.Module)
+    is_module, layouts = isinstance(holder, torch.nn.Module), Layouts()
 
     class Packer(pickle.Pickler):
         def persistent_id(self, value: Any) -> Any:
-            if type(value) not in _DENSE or not is_dense_tensor(value):  # this runs for every object of every snapshot
+            if type(value) not in _DENSE:  # this runs for every object of every snapshot
                 return None
+            if not is_dense_tensor(value):
+                if not isinstance(value, DTensor):
+                    return None
+                return value._local_tensor, layouts.of(value), tuple(value.shape), value.stride()
             if value.dim() == 0 and not (is_module or isinstance(value, DTensor) or spares_the_device):
                 return _dtype_name(value), value.device.type, to_bytes(value)  # too small to be worth a key
             if id(value) not in indices:
@@ -121,7 +145,7 @@ def pack(name: str, holder: Stateful, taken: dict[str, torch.Tensor], spares_the
                 while key in taken:
                     key += "+"
                 taken[key] = value
-                records.append(_record(key, place, value))
+                records.append(_record(key, place, value, layouts))
             return indices[id(value)]
 
     buffer = io.BytesIO()
@@ -140,9 +164,13 @@ def load_trusted(content: bytes | memoryview, resolve: Callable[[Any], Any] | No
 
 
 def unpack(entry: Entry, tensors: Sequence[torch.Tensor], accelerator: torch.device | None, load: Loader) -> Any:
+    layouts = Layouts()
+
     def resolve(reference: Any) -> torch.Tensor:
         if isinstance(reference, int):
             return tensors[reference]
+        if isinstance(reference[0], torch.Tensor):
+            return layouts.assemble(*reference)
         dtype, device, content = reference
         return from_bytes(content, getattr(torch, dtype)).reshape(()).to(device_for(device, accelerator))
 
@@ -168,6 +196,8 @@ def is_dense_tensor(value: object) -> bool:
     """Sparse and quantized tensors, and other subclasses, are left to their own pickling."""
     if not isinstance(value, torch.Tensor) or type(value) not in _DENSE:
         return False
+    if isinstance(value, DTensor) and numbers_of(value) is None:
+        return False
     return value.layout == torch.strided and not (value.is_quantized or value.is_nested or value.is_meta)
 
 
@@ -175,9 +205,9 @@ def _dtype_name(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def _record(key: str, place: Place, tensor: torch.Tensor) -> TensorRecord:
+def _record(key: str, place: Place, tensor: torch.Tensor, layouts: Layouts) -> TensorRecord:
     shard_dims = [getattr(each, "dim", None) for each in tensor.placements] if isinstance(tensor, DTensor) else None
-    return TensorRecord(
+    record = TensorRecord(
         key=key,
         place=place,
         shape=tuple(tensor.shape),
@@ -185,3 +215,9 @@ def _record(key: str, place: Place, tensor: torch.Tensor) -> TensorRecord:
         device=tensor.device.type,
         shard_dims=shard_dims,
     )
+    if layout := layouts.of(tensor):
+        record["layout"], record["local_shape"] = layout, tuple(local_part(tensor).shape)
+        record["stride"] = tensor.stride()
+    elif not tensor.is_contiguous():  # fused optimizers go through a weight and its state in the order of memory
+        record["stride"] = torch.empty_like(tensor, device="meta").stride()
+    return record

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 import pickle
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from trainer_sidecar.checkpoint import fitting, packing, tensors
+from trainer_sidecar.checkpoint import fitting, layouts, optimizers, packing, resizing, sharing, tensors
 from trainer_sidecar.checkpoint.choosing import Candidate, Choice
 from trainer_sidecar.checkpoint.errors import RestoreError, describe
 from trainer_sidecar.checkpoint.folder import Folder
@@ -23,6 +23,11 @@ from trainer_sidecar.checkpoint.team import Team
 _TRANSIENT = (OSError, MemoryError, torch.cuda.OutOfMemoryError, torch.AcceleratorError, torch.distributed.DistError)
 # By their text too, since `Module.load_state_dict` gathers errors into a RuntimeError of its own.
 _OF_A_PEER_OR_DEVICE = re.compile(r"(?i)gloo/transport|closed by peer|reset by peer|NCCL error|CUDA (driver )?error")
+
+
+# Gets the saved progress and entries before they are checked, and makes the objects as the run had made them. It may be
+# called again for an older state. It returns the optimizers whose weights have the dtypes and devices that they had.
+Prepare = Callable[[Mapping[str, Any], Mapping[str, Entry]], Sequence[Any]]
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,7 @@ def restore(
     before_loading: Callable[[Mapping[str, Any]], None],
     warn: Callable[[str, str], None],
     recall: Callable[[Choice], Restored | None] = lambda choice: None,
+    prepare: Prepare = lambda progress, entries: (),
 ) -> Restored | None:
     """Load `state`, or return None if nothing was ever saved.
 
@@ -50,11 +56,13 @@ def restore(
     """
     choice = Choice(team, folder, warn)
     with choice.withdrawing_on_error():
-        return recall(choice) or _Restore(team, choice, state).run(before_loading)
+        return recall(choice) or _Restore(team, choice, state, prepare).run(before_loading)
 
 
 class _Restore:
-    def __init__(self, team: Team, choice: Choice, state: Mapping[str, Stateful]) -> None:
+    def __init__(self, team: Team, choice: Choice, state: Mapping[str, Stateful], prepare: Prepare) -> None:
+        self._prepare = prepare
+        self._uncast: Sequence[Any] = ()
         self._team = team
         self._choice = choice
         self._state = {name: packing.unwrap(holder) for name, holder in state.items()}
@@ -72,17 +80,37 @@ class _Restore:
         return Restored(candidate.path, candidate.step, candidate.world_size, self._progress)
 
     def _check_fit(self, candidate: Candidate) -> None:
-        saved = pickle.loads((candidate.path / rank_file(self._team.rank % candidate.world_size)).read_bytes())
+        saved = _read_rank(candidate, self._team.rank % candidate.world_size)
         self._entries, self._progress = saved["state"], saved["progress"]
+        self._uncast = self._prepare(self._progress, self._entries)
+        if candidate.world_size != self._team.size:
+            self._check_resize(candidate)
         try:
             fitting.check_fit(self._state, self._entries)
         except RestoreError as error:
             raise RestoreError(f"{candidate.path} does not fit this run: {error}") from None
 
+    def _check_resize(self, candidate: Candidate) -> None:
+        """Each rank looks at the saved rank that it becomes, and at its share of those that are gone."""
+        weights, size = resizing.Weights(self._state), self._team.size
+        kept = {record["key"] for _, record in weights.among(self._entries)}
+        gone = (
+            _read_rank(candidate, rank)["state"] for rank in range(self._team.rank + size, candidate.world_size, size)
+        )
+        for entries in itertools.chain([self._entries], gone):
+            for name, record in weights.among(entries):
+                if sharing.is_own(record["key"]) or record["key"] not in kept:
+                    raise resizing.refusal(candidate.path, name, candidate.world_size, size)
+
     def _load(self, path: Path) -> None:
         loaded = fitting.destinations(self._state, self._entries, packing.accelerator_of(self._state))
-        tensors.read_into(loaded, path)
-        load_holders(self._state, self._entries, loaded, str(path), packing.load_trusted)
+        parts = {key: layouts.local_part(each) if sharing.is_local(key) else each for key, each in loaded.items()}
+        tensors.read_into(parts, path)
+        load_holders(self._state, self._entries, loaded, str(path), packing.load_trusted, self._uncast)
+
+
+def _read_rank(candidate: Candidate, rank: int) -> Any:
+    return pickle.loads((candidate.path / rank_file(rank)).read_bytes())
 
 
 def load_holders(
@@ -91,54 +119,23 @@ def load_holders(
     loaded: Mapping[str, torch.Tensor],
     source: str,
     load: Loader,
+    uncast: Sequence[Any] = (),
 ) -> None:
     accelerator = packing.accelerator_of(state)
-    for name, holder in state.items():
-        entry = entries[name]
-        try:
-            own = [loaded[record["key"]] for record in entry["tensors"]]
-            with _keeping_addresses(holder):
-                holder.load_state_dict(packing.unpack(entry, own, accelerator, load))
-        except Exception as error:
-            if is_transient(error):
-                raise
-            raise RestoreError(f"{name!r} cannot load its state from {source}: {describe(error)}") from error
+    with optimizers.keeping_types(uncast):
+        for name, holder in state.items():
+            if (entry := entries.get(name)) is None:  # one that rtj added
+                continue
+            try:
+                own = [loaded[record["key"]] for record in entry["tensors"]]
+                with optimizers.keeping_addresses(holder):
+                    holder.load_state_dict(packing.unpack(entry, own, accelerator, load))
+            except Exception as error:
+                if is_transient(error):
+                    raise
+                raise RestoreError(f"{name!r} cannot load its state from {source}: {describe(error)}") from error
 
 
 def is_transient(error: BaseException) -> bool:
     """Say whether a restart, perhaps on another node, may get past this error in loading."""
     return isinstance(error, _TRANSIENT) or bool(_OF_A_PEER_OR_DEVICE.search(str(error)))
-
-
-@contextlib.contextmanager
-def _keeping_addresses(holder: Stateful) -> Iterator[None]:
-    """Loading replaces an optimizer's tensors, and a CUDA graph that was captured before would go on with the old."""
-    if not isinstance(holder, torch.optim.Optimizer):
-        yield
-        return
-
-    def dicts() -> dict[int, Any]:
-        states = {id(parameter): state for parameter, state in getattr(holder, "state", {}).items()}
-        return {**dict(enumerate(holder.param_groups)), **states}
-
-    before = {owner: dict(values) for owner, values in dicts().items() if isinstance(values, dict)}
-    yield
-    # Memory that several values shared before may have to hold different ones now.
-    taken = {each.data_ptr() for each in packing.optimized_parameters(holder) if _is_plain(each)}
-    for owner, values in dicts().items():
-        for key, old in before.get(owner, {}).items():
-            new = values.get(key)
-            if _is_plain(old) and _is_plain(new) and _kind(old) == _kind(new) and old.data_ptr() not in taken:
-                taken.add(old.data_ptr())
-                old.detach().copy_(new.detach())
-                values[key] = old
-
-
-def _is_plain(value: Any) -> bool:
-    return (
-        type(value) in (torch.Tensor, torch.nn.Parameter) and packing.is_dense_tensor(value) and value.is_contiguous()
-    )
-
-
-def _kind(tensor: torch.Tensor) -> object:
-    return tensor.shape, tensor.dtype, tensor.device

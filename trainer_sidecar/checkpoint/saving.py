@@ -13,7 +13,7 @@ import torch
 from torch.distributed.checkpoint.planner import SavePlan
 from torch.distributed.checkpoint.storage import WriteResult
 
-from trainer_sidecar.checkpoint import files, packing, sharing
+from trainer_sidecar.checkpoint import files, inventory, layouts, packing, resizing, sharing
 from trainer_sidecar.checkpoint.errors import SaveError
 from trainer_sidecar.checkpoint.folder import Folder
 from trainer_sidecar.checkpoint.lineage import CheckpointId
@@ -21,6 +21,8 @@ from trainer_sidecar.checkpoint.manifest import FileRecord, Manifest
 from trainer_sidecar.checkpoint.packing import Entry, Stateful
 from trainer_sidecar.checkpoint.team import RankError, Team
 from trainer_sidecar.checkpoint.tensors import TensorWriter
+
+_TRIED_BYTES = 1 << 20  # up to this, a pickle of the user's own objects is read back before it is written
 
 Written = tuple[list[WriteResult], list[FileRecord]]
 
@@ -52,8 +54,12 @@ class Save:
         self._tensors: dict[str, torch.Tensor] = {}
         self._written: list[FileRecord] = []
         self._pickle = b""
+        self._state = {name: packing.unwrap(holder) for name, holder in state.items()}
+        self._replicated = replicated
+        self.unlike: set[str] = set()  # the objects that ranks differ in, though DDP should have kept them equal
+        self.own_weight: str | None = None  # on rank 0: one that ranks differ in, so that the size can't change
         with self._undoing_on_error():
-            self._checkpoint, renames = team.exchange(lambda: self._pack(state, replicated), self._begin)
+            self._checkpoint, renames = team.exchange(self._pack, self._begin)
             self.path = folder.path_of(self._checkpoint)
             self._writer = TensorWriter(self.path, team.rank, self._written)
             self._plan = team.exchange(lambda: self._make_plan(renames, progress), self._writer.plan_all)
@@ -101,26 +107,50 @@ class Save:
             self.remove_strays()
             raise SaveError(str(error)) from error
 
-    def _pack(self, state: Mapping[str, Stateful], replicated: Mapping[int, str]) -> dict[str, bytes]:
-        fingerprints = {}
-        for name, wrapped in state.items():
-            holder = packing.unwrap(wrapped)
+    def _pack(self) -> dict[str, bytes]:
+        fingerprints: dict[str, bytes] = {}
+        for name, holder in self._state.items():
             try:
-                self._entries[name] = packing.pack(name, holder, self._tensors)
+                self._entries[name] = entry = packing.pack(name, holder, self._tensors)
+                if not inventory.is_stock(holder) and len(entry["pickle"]) <= _TRIED_BYTES:
+                    own = [self._tensors[record["key"]] for record in entry["tensors"]]
+                    packing.unpack(entry, own, packing.accelerator_of({name: holder}), packing.load_trusted)
             except Exception as error:
                 raise SaveError(f"cannot take the state of {name!r}: {type(error).__name__}: {error}") from error
             if self._team.size > 1:
-                fingerprints.update(sharing.fingerprints(holder, self._entries[name], self._tensors, replicated))
+                fingerprints |= sharing.fingerprints(holder, entry, self._tensors, self._replicated, self._team.size)
         return fingerprints
 
     def _begin(self, fingerprints: list[dict[str, bytes]]) -> list[tuple[CheckpointId, dict[str, str]]]:
+        """A key that any rank changes is in every rank's answer, so that all know what differs."""
+        changes = sharing.renames(fingerprints)
+        differing = {key: key for renames in changes for key in renames}
+        if differing or any(each.keys() != fingerprints[0].keys() for each in fingerprints):
+            for name, record in resizing.Weights(self._state).among(self._entries):
+                if record["key"] in differing or not all(record["key"] in each for each in fingerprints):
+                    self.own_weight = name
+                    break
         self._checkpoint = checkpoint = self._folder.begin(self._step)
-        return [(checkpoint, renames) for renames in sharing.renames(fingerprints)]
+        return [(checkpoint, differing | renames) for renames in changes]
 
     def _make_plan(self, renames: Mapping[str, str], progress: Mapping[str, Any]) -> SavePlan:
-        for entry in self._entries.values():
+        taken, self._tensors = self._tensors, {}
+        tensors = {}
+        for name, entry in self._entries.items():
+            parameters = packing.optimized_alike(self._state[name])
             for record in entry["tensors"]:
-                record["key"] = renames.get(record["key"], record["key"])
+                tensor = taken[record["key"]]
+                if record["key"] in renames:
+                    owner = packing.owning_parameter(parameters, record["place"])
+                    if self._replicated and (tensor if owner is None else owner).data_ptr() in self._replicated:
+                        self.unlike.add(name)
+                    record["key"] = renames[record["key"]]
+                whole = sharing.of_the_whole(record["key"])
+                if layouts.is_partial(record.get("layout")):  # the format has no place for it as a whole
+                    record["key"] = sharing.local_key(whole, self._team.rank)
+                else:
+                    tensors[whole] = tensor  # even beside each rank's part, for other programs to load
+                if sharing.is_local(record["key"]):
+                    tensors[record["key"]] = layouts.local_part(tensor)
         self._pickle = pickle.dumps({"state": self._entries, "progress": progress}, packing.PICKLE_PROTOCOL)
-        tensors, self._tensors = self._tensors, {}
-        return self._writer.plan({renames.get(key, key): tensor for key, tensor in tensors.items()})
+        return self._writer.plan(tensors)

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import dataclasses
 import io
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -25,6 +26,7 @@ from trainer_sidecar.checkpoint.errors import SaveError
 from trainer_sidecar.checkpoint.manifest import FileRecord
 
 _SMALL_BYTES = 1 << 20
+_BATCH_BYTES = 64 << 20
 
 
 def to_bytes(tensor: torch.Tensor) -> bytes:
@@ -36,16 +38,50 @@ def from_bytes(content: bytes, dtype: torch.dtype = torch.uint8) -> torch.Tensor
     return torch.frombuffer(bytearray(content), dtype=dtype).clone()
 
 
+class _Borrowed(io.RawIOBase):
+    """A stream that stays open when torch's writer closes it."""
+
+    def __init__(self, stream: files.SummingWriter) -> None:
+        self._stream = stream
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._stream.tell()
+
+    def write(self, data: Any) -> int:
+        return self._stream.write(data)
+
+
 class _SummingFileSystem(FileSystem):
     """Records checksums, and writes `.metadata` under its own name: the manifest is what commits."""
 
     def __init__(self, records: list[FileRecord]) -> None:
         self._records = records
+        self._kept: tuple[contextlib.ExitStack, dict[Path, Any]] | None = None
+
+    @contextlib.contextmanager
+    def appending(self) -> Iterator[None]:
+        """Within this, a file that is created again goes on where it ended."""
+        with contextlib.ExitStack() as stack:
+            self._kept = stack, {}
+            try:
+                yield
+            finally:
+                self._kept = None
 
     @contextlib.contextmanager
     def create_stream(self, path: str | os.PathLike[str], mode: str) -> Generator[Any, None, None]:
-        with files.create(Path(os.fspath(path).removesuffix(".tmp")), self._records) as stream:
-            yield stream
+        name = Path(os.fspath(path).removesuffix(".tmp"))
+        if self._kept is None:
+            with files.create(name, self._records) as stream:
+                yield stream
+            return
+        stack, streams = self._kept
+        if name not in streams:
+            streams[name] = stack.enter_context(files.create(name, self._records))
+        yield _Borrowed(streams[name])
 
     def exists(self, path: str | os.PathLike[str]) -> bool:
         return False  # the folder is new
@@ -78,7 +114,7 @@ class TensorWriter:
         # `files.create` syncs. Copying ahead waits only for the current GPU, so it would write unfinished copies of
         # tensors that lie on another, as they do in a script that never calls `set_device`.
         self._writer = FileSystemWriter(folder, sync_files=False, per_thread_copy_ahead=0)
-        self._writer.fs = _SummingFileSystem(records)
+        self._writer.fs = self._file_system = _SummingFileSystem(records)
 
     def plan(self, tensors: dict[str, Any]) -> SavePlan:
         self._planner.set_up_planner(tensors, is_coordinator=self._is_coordinator)
@@ -102,10 +138,27 @@ class TensorWriter:
         self._planner.is_called_off = True
 
     def write(self, plan: SavePlan) -> list[WriteResult]:
-        return self._writer.write_data(self._planner.finish_plan(plan), self._planner).wait()
+        """In batches, since torch's writer keeps its copy of each tensor from a GPU until it returns."""
+        plan, results = self._planner.finish_plan(plan), []
+        with self._file_system.appending():
+            for items in _batches(plan.items):
+                results += self._writer.write_data(dataclasses.replace(plan, items=items), self._planner).wait()
+        return results
 
     def finish(self, results: list[list[WriteResult]]) -> None:
         self._writer.finish(self._metadata, results)
+
+
+def _batches(items: list[WriteItem]) -> list[list[WriteItem]]:
+    batches: list[list[WriteItem]] = [[]]
+    size = 0
+    for item in items:
+        size += (length := item.tensor_storage_size() or 0)
+        if size > _BATCH_BYTES and batches[-1]:
+            batches.append([])
+            size = length
+        batches[-1].append(item)
+    return batches
 
 
 def read_into(tensors: dict[str, Any], folder: Path) -> None:
@@ -122,19 +175,24 @@ def read_into(tensors: dict[str, Any], folder: Path) -> None:
         is_small = stored.length <= _SMALL_BYTES and all(item.lengths)
         (small_by_file.setdefault(stored.relative_path, []) if is_small else large).append(item)
     with torch.no_grad():
-        reader.read_data(LoadPlan(large), planner).wait()
         for name, items in small_by_file.items():
             with open(folder / name, "rb") as file:
                 for item in items:
-                    planner.resolve_tensor(item).copy_(_read_small(file, item, metadata))
+                    if (numbers := _read_small(file, item, metadata)) is None:
+                        large.append(item)
+                    else:
+                        planner.resolve_tensor(item).copy_(numbers)
+        reader.read_data(LoadPlan(large), planner).wait()
 
 
-def _read_small(file: BinaryIO, item: ReadItem, metadata: Any) -> torch.Tensor:
+def _read_small(file: BinaryIO, item: ReadItem, metadata: Any) -> torch.Tensor | None:
     """Take the numbers straight from the archive: torch.load spends most of a small model's restore on unpickling."""
     stored = metadata.storage_data[item.storage_index]
     described = metadata.state_dict_metadata[item.storage_index.fqn]
     file.seek(stored.offset)
     content = torch._C.PyTorchFileReader(io.BytesIO(file.read(stored.length))).get_record("data/0")
-    chunk = torch.frombuffer(bytearray(content), dtype=described.properties.dtype)
-    chunk = chunk.view(described.chunks[item.storage_index.index].sizes)
+    dtype, sizes = described.properties.dtype, described.chunks[item.storage_index.index].sizes
+    if len(content) != sizes.numel() * dtype.itemsize:  # a subclass that encodes its numbers
+        return None
+    chunk = torch.frombuffer(bytearray(content), dtype=dtype).view(sizes)
     return chunk[tuple(slice(start, start + n) for start, n in zip(item.storage_offsets, item.lengths, strict=True))]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -44,11 +44,15 @@ class _Answer(NamedTuple):
 
 
 def arrange(
-    team: Team, home: Home | None, state: Mapping[str, Stateful], replicated: Mapping[int, str]
+    team: Team,
+    home: Home | None,
+    state: Mapping[str, Stateful],
+    replicated: Mapping[int, str],
+    are_alike: Callable[[str], bool] = lambda name: True,
 ) -> Arrangement | None:
-    """A collective call. `replicated` names, by address, the parameters that DDP keeps equal."""
+    """A collective call. `replicated` names, by address, the parameters that DDP should keep equal."""
     # Pods may have had their orders before and after an edit of the job.
-    if not (team.is_up_to_date and team.agree(lambda: home is not None, all) and home):
+    if not (team.is_of_this_release and team.agree(lambda: home is not None, all) and home):
         return None
     inlet = None
     with contextlib.suppress(OSError):  # its sender goes without a peer
@@ -64,7 +68,7 @@ def arrange(
     sizes = {parameter: size for name in answer.holders for parameter, size in held[name].items()}
     own = frozenset(name for name, rank in plans.owners(sizes, team.size).items() if rank == team.rank)
     names = {address: name for address, name in replicated.items() if name in sizes}
-    return Arrangement(Sharing(names, own, answer.holders), inlet if answer.has_guest else None, answer.peer)
+    return Arrangement(Sharing(names, own, answer.holders, are_alike), inlet if answer.has_guest else None, answer.peer)
 
 
 def _replicated_in(holder: Stateful, replicated: Mapping[int, str]) -> dict[str, int]:

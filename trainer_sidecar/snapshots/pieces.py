@@ -1,7 +1,8 @@
 """A rank's state as the body of a slot, and back.
 
 A body has two sections, of which the shared one may be empty. Each is tensors, a pickle that says what they are,
-and that pickle's length.
+and that pickle's length. The own section also has checksums of all that the rank takes to be shared: only a snapshot
+whose ranks agree in those is used.
 """
 
 from __future__ import annotations
@@ -15,12 +16,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 
-from trainer_sidecar.checkpoint import packing
+from trainer_sidecar.checkpoint import checksums, packing
+from trainer_sidecar.checkpoint.layouts import local_part
 from trainer_sidecar.checkpoint.packing import Entry, Loader, Stateful
-from trainer_sidecar.snapshots import outlines, plain
+from trainer_sidecar.snapshots import flat, outlines, plain
 
 _LENGTH = struct.Struct("<Q")
 _ALIGNMENT = 64
+_CHECKSUM = "checksum."  # other keys begin with a number
 
 Spot = tuple[int, torch.dtype, Sequence[int]]  # a tensor's offset in its section, its dtype and its shape
 
@@ -31,6 +34,7 @@ class Sharing(NamedTuple):
     names: Mapping[int, str]  # by address
     kept_here: frozenset[str]
     holders: frozenset[str]  # those of `state` that have the same ones on every rank
+    are_alike: Callable[[str], bool] = lambda name: True  # whether one of `holders` has not been seen to differ
 
 
 class Contents(NamedTuple):
@@ -41,6 +45,7 @@ class Contents(NamedTuple):
     spots: dict[str, Spot]  # by key
     shared: list[str]  # the keys whose tensors are in some rank's shared section
     settings: dict[str, list[dict[str, Any]]]  # of optimizers' groups, newer than those in their entries
+    checksums: list[int]  # of the shared tensors, as this rank had them
 
 
 class _Run(NamedTuple):
@@ -65,7 +70,8 @@ class _Part:
             if name := sharing.names.get((taken[record["key"]] if owner is None else owner).data_ptr()):
                 shared.append(record["key"])
                 kept += [record["key"]] * (name in sharing.kept_here)
-        self.is_sharded = any(isinstance(tensor, DTensor) for tensor in taken.values())
+        self.is_replicated = is_replicated
+        self.is_sharded = isinstance(holder, flat.FlatShards) or any(isinstance(t, DTensor) for t in taken.values())
         self.tensors = [*map(local_part, taken.values())]  # until the first use
         picks = {key: pick for pick, key in enumerate(taken)}
         self.layout: tuple[object, list[object]] | None = None  # under which it can be used again
@@ -74,6 +80,7 @@ class _Part:
                 live = {identity: pick for pick, identity in enumerate(outline.identities)}
                 picks = {key: live[outlines.identity(tensor)] for key, tensor in taken.items()}
                 self.tensors, self.layout = outline.tensors, (outline.structure, outline.identities)
+        self.shared_picks = [picks[key] for key in sorted(shared)]
         own = sorted(taken.keys() - shared)
         self.runs = [_run({key: picks[key] for key in keys}, self.tensors) for keys in (kept, own)]
         self.entry = pickle.dumps((entry, shared), packing.PICKLE_PROTOCOL)
@@ -109,22 +116,29 @@ class Packer:
         parts, tensors, settings = {}, {}, {}
         for number, name in enumerate(sorted(self._state)):
             holder, part = packing.unwrap(self._state[name]), self._parts.get(name)
+            is_replicated = name in self._sharing.holders and self._sharing.are_alike(name)
+            if part and part.is_replicated != is_replicated:
+                part = None
             outline = outlines.outline_of(holder) if part and part.layout else None
             if part and outline and part.layout == (outline.structure, outline.identities):
                 tensors[name], settings[name] = outline.tensors, outline.settings
             else:
-                part = _Part(str(number), holder, self._sharing, name in self._sharing.holders)
+                part = _Part(str(number), flat.holder_of(holder), self._sharing, is_replicated)
                 tensors[name], part.tensors = part.tensors, []
             parts[name] = part
         self._parts = parts
         piece = Piece([], [], [], any(part.is_sharded for part in parts.values()))
         entries = {name: part.entry for name, part in parts.items()}
+        runs = [(part.runs, tensors[name]) for name, part in parts.items()]
+        if sums := checksums.by_device(tensors[name][pick] for name in parts for pick in parts[name].shared_picks):
+            picks = {f"{_CHECKSUM}{pick}": pick for pick in range(len(sums))}
+            runs.append(([_run({}, sums), _run(picks, sums)], sums))
         start = 0
         for section, extra in enumerate((None, (entries, progress, settings))):
             end, indices = start, []
-            for name, part in parts.items():
-                if (run := part.runs[section]).picks:
-                    piece.sources.extend([tensors[name][pick] for pick in run.picks])
+            for by_section, sources in runs:
+                if (run := by_section[section]).picks:
+                    piece.sources.extend([sources[pick] for pick in run.picks])
                     piece.spots.append((end, run.spots))
                     indices.append((end - start, run.listing))
                     end += run.length
@@ -145,7 +159,9 @@ def read_contents(own_section: memoryview, load: Loader = plain.loads) -> Conten
     entries = {name: entry for name, (entry, _) in parts.items()}
     shared = [key for _, keys in parts.values() for key in keys]
     settings = {name: groups for name, groups in settings.items() if groups}
-    return Contents(entries, progress, read_spots(own_section, load), shared, settings)
+    spots = read_spots(own_section, load)
+    sums = [int(view(own_section, spots.pop(key))) for key in list(spots) if key.startswith(_CHECKSUM)]
+    return Contents(entries, progress, spots, shared, settings, sums)
 
 
 def check_is_data(entries: Mapping[str, Entry], tensor_of: Callable[[str], torch.Tensor]) -> None:
@@ -163,10 +179,6 @@ def view(section: memoryview, spot: Spot) -> torch.Tensor:
     if not count:
         return torch.empty(shape, dtype=dtype, device="cpu")
     return torch.frombuffer(section, dtype=dtype, count=count, offset=offset).view(shape)
-
-
-def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def _run(picks: Mapping[str, int], tensors: Sequence[torch.Tensor]) -> _Run:

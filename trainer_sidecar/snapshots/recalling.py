@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from trainer_sidecar.checkpoint import fitting, packing
+from trainer_sidecar.checkpoint import fitting, packing, resizing
 from trainer_sidecar.checkpoint.choosing import Choice
 from trainer_sidecar.checkpoint.errors import RestoreError
+from trainer_sidecar.checkpoint.layouts import local_part
 from trainer_sidecar.checkpoint.packing import Loader, Stateful
-from trainer_sidecar.checkpoint.restoring import Restored, load_holders
+from trainer_sidecar.checkpoint.restoring import Prepare, Restored, load_holders
 from trainer_sidecar.checkpoint.team import Team
-from trainer_sidecar.snapshots import pieces, plain, plans, slots
+from trainer_sidecar.snapshots import flat, pieces, plain, plans, slots
 from trainer_sidecar.snapshots.home import Home, was_written_here
 from trainer_sidecar.snapshots.pieces import Contents, Spot
 from trainer_sidecar.snapshots.plans import Recall, Source
 from trainer_sidecar.snapshots.slots import Copy
+
+Sample = tuple[list[int], dict[str, bytes]]  # of a piece: its checksums, and at another size its own weights' digests
 
 
 def recall(
@@ -28,9 +32,10 @@ def recall(
     state: Mapping[str, Stateful],
     before_loading: Callable[[Mapping[str, Any]], None],
     warn: Callable[[str, str], None],
+    prepare: Prepare = lambda progress, entries: (),
 ) -> Restored | None:
     """Load `state`, or leave it untouched and return None if storage has the newest that is whole."""
-    recalling = _Recalling(team, home, choice, state, warn)
+    recalling = _Recalling(team, home, choice, state, warn, prepare)
     plan = recalling.find()
     if home.seat == 0:
         home.keep_only(plan.moment if plan else None)
@@ -42,10 +47,18 @@ def recall(
 
 class _Recalling:
     def __init__(
-        self, team: Team, home: Home, choice: Choice, state: Mapping[str, Stateful], warn: Callable[[str, str], None]
+        self,
+        team: Team,
+        home: Home,
+        choice: Choice,
+        state: Mapping[str, Stateful],
+        warn: Callable[[str, str], None],
+        prepare: Prepare,
     ) -> None:
         self._team, self._home, self._choice, self._warn = team, home, choice, warn
-        self._state = {name: packing.unwrap(holder) for name, holder in state.items()}
+        self._state = {name: flat.holder_of(holder) for name, holder in state.items()}
+        self._prepare = prepare
+        self._uncast: Sequence[Any] = ()
         self._pods: list[str] = []  # these two on rank 0
         self._copies: dict[str, list[Copy]] = {}
         self._bodies: dict[int, memoryview] = {}  # the pieces that this rank serves
@@ -65,7 +78,7 @@ class _Recalling:
         if plan is None:
             return None
         self._deliver_own_sections(plan)
-        if problem := team.agree(self._problem, lambda found: next(filter(None, found), None)):
+        if problem := team.agree(partial(self._examine, plan), partial(self._judge, plan)):
             self._warn("SnapshotSkipped", f"The snapshot of step {plan.moment.step} {problem}")
             return None
         return plan
@@ -86,7 +99,7 @@ class _Recalling:
             if missing:
                 raise ValueError(f"no rank's snapshot has {min(missing)}")
             try:
-                load_holders(self._state, contents.entries, self._destinations, "memory", self._load)
+                load_holders(self._state, contents.entries, self._destinations, "memory", self._load, self._uncast)
             except RestoreError as error:  # a restart will turn to storage
                 raise ValueError(str(error)) from error
             for name, groups in contents.settings.items():
@@ -142,6 +155,38 @@ class _Recalling:
             elif rank == team.rank:
                 self._own = team.receive_bytes(header.length - header.split, server)
 
+    def _examine(self, plan: Recall) -> tuple[str | None, list[Sample]]:
+        """A rank answers for its own piece, and for those that it serves of ranks that are gone."""
+        if problem := self._problem():
+            return problem, []
+        size = self._team.size
+        weights = resizing.Weights(self._state) if plan.moment.world_size != size else None
+        samples = [_sample(self._own, self._contents, weights)]
+        for piece, body in self._bodies.items():
+            if piece >= size:
+                copy = plan.sources[piece].copy
+                own = body[copy.header.split :]
+                try:
+                    contents = pieces.read_contents(
+                        own, packing.load_trusted if was_written_here(copy) else plain.loads
+                    )
+                except plain.Refused as error:
+                    return f"is not used: {error}", []
+                samples.append(_sample(own, contents, weights))
+        return None, samples
+
+    def _judge(self, plan: Recall, reports: Sequence[tuple[str | None, list[Sample]]]) -> str | None:
+        if problem := next((problem for problem, _ in reports if problem), None):
+            return problem
+        first, *others = [sample for _, samples in reports for sample in samples]
+        for _, digests in others:
+            if differing := digests.items() ^ first[1].items():
+                source = f"the snapshot of step {plan.moment.step}"
+                raise resizing.refusal(source, min(differing)[0], plan.moment.world_size, self._team.size)
+        if any(sums != first[0] for sums, _ in others):
+            return "is not used: it has one copy of what DDP should keep equal, and the ranks' copies differed"
+        return None
+
     def _problem(self) -> str | None:
         """Whatever would keep the snapshot from loading is found here, while storage can still take over."""
         try:
@@ -159,19 +204,34 @@ class _Recalling:
     def _misfit(self) -> str | None:
         contents = self._contents
         try:
+            self._uncast = self._prepare(contents.progress, contents.entries)
             fitting.check_fit(self._state, contents.entries)
+            accelerator = packing.accelerator_of(self._state)
+            self._destinations = fitting.destinations(self._state, contents.entries, accelerator)
         except RestoreError as error:
             return str(error)
-        self._destinations = fitting.destinations(self._state, contents.entries, packing.accelerator_of(self._state))
-        shapes = {key: tuple(pieces.local_part(self._destinations[key]).shape) for key in contents.spots}
-        return next(
-            (f"{key} is sharded otherwise" for key, spot in contents.spots.items() if shapes[key] != spot[2]), None
+        shapes = {key: tuple(local_part(self._destinations[key]).shape) for key in contents.spots}
+        moved = fitting.first_moved(contents.entries, self._destinations) or next(
+            (key for key, spot in contents.spots.items() if shapes[key] != spot[2]), None
         )
+        if not moved:
+            flats = {name: each for name, each in self._state.items() if isinstance(each, flat.FlatShards)}
+            moved = next((name for name, each in flats.items() if not each.fits(contents.entries[name])), None)
+        return moved and f"{moved} is sharded otherwise"
 
     def _fill(self, section: memoryview, spots: Mapping[str, Spot]) -> None:
         with torch.no_grad():
             for key, spot in spots.items():
-                pieces.local_part(self._destinations[key]).copy_(pieces.view(section, spot))
+                local_part(self._destinations[key]).copy_(pieces.view(section, spot))
+
+
+def _sample(own: memoryview, contents: Contents, weights: resizing.Weights | None) -> Sample:
+    digests = {}
+    for name, record in weights.among(contents.entries) if weights else ():
+        if spot := contents.spots.get(record["key"]):
+            offset, dtype, shape = spot
+            digests[name] = hashlib.sha256(own[offset : offset + torch.Size(shape).numel() * dtype.itemsize]).digest()
+    return contents.checksums, digests
 
 
 def _joined(lists: list[list[Source]]) -> list[Source]:

@@ -203,7 +203,9 @@ def test_an_optimizer_keeps_the_tensors_that_a_cuda_graph_may_have_captured(tmp_
         assert [*map(id, live)] == [*map(id, captured)]
         return [each.tolist() for each in captured]
 
-    assert train(steps=3, lr=0.1) == train(steps=1, lr=0.5)
+    first = train(steps=3, lr=0.125)
+    assert train(steps=1, lr=0.125) == first
+    assert train(steps=1, lr=0.5) == [0.5, *first[1:]]
 
 
 def test_optimizer_state_that_starts_as_one_tensor_or_as_the_weights_is_restored_apart(tmp_path):

@@ -1,0 +1,271 @@
+"""State that is spread over real ranks, or differs between them. One launch goes through many cases."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Partial, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.integration.training.ranks import succeed
+from tests.unit.checkpoint.test_state import Box
+from tests.waiting import wait_for
+from trainer_sidecar import Training
+from trainer_sidecar.checkpoint import RestoreError
+from trainer_sidecar.checkpoint.packing import tensors_in
+from trainer_sidecar.protocol import places
+from trainer_sidecar.protocol.pod import Snapshotting
+from trainer_sidecar.protocol.wire import encode
+from trainer_sidecar.snapshots import plans, slots
+
+FAULT, STEPS = 3, 5
+
+
+class Fault(Exception):
+    pass
+
+
+def net():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8))
+    torch.manual_seed(1 + dist.get_rank())
+    return model
+
+
+def update(model, optimizer):
+    model(torch.randn(2, 4)).square().sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def usual(model, optimizer=None):
+    optimizer = optimizer or torch.optim.AdamW(model.parameters(), lr=0.1)
+    return {"model": model, "optimizer": optimizer}, lambda: update(model, optimizer)
+
+
+def grid(*names):
+    return init_device_mesh("cpu", (2, dist.get_world_size() // 2), mesh_dim_names=names)
+
+
+class ByName(torch.optim.Optimizer):
+    def __init__(self, model, inner):
+        self.model, self.inner = model, inner
+        super().__init__(model.parameters(), {})
+
+    def state_dict(self):
+        return get_optimizer_state_dict(self.model, self.inner)
+
+    def load_state_dict(self, state):
+        set_optimizer_state_dict(self.model, self.inner, state)
+
+
+def fsdp_over_tensor_parallel():
+    mesh, model = grid("dp", "tp"), net()[:1]
+    fully_shard(parallelize_module(model, mesh["tp"], {"0": ColwiseParallel()}), mesh=mesh["dp"])
+    state, step = usual(model, torch.optim.AdamW(model.parameters(), lr=0.1, fused=True))
+    return state | {"optimizer": ByName(model, state["optimizer"])}, step
+
+
+class Encoded(torch.Tensor):
+    """Codes and a scale, as the state of an 8-bit optimizer is."""
+
+    def __new__(cls, codes, scale):
+        return torch.Tensor._make_wrapper_subclass(cls, codes.shape, dtype=scale.dtype)
+
+    def __init__(self, codes, scale):
+        self.codes, self.scale = codes, scale
+
+    def __tensor_flatten__(self):
+        return ["codes", "scale"], None
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, arguments, keywords=None):
+        assert function in (torch.ops.aten.view.default, torch.ops.aten.detach.default), function
+        return Encoded(function(arguments[0].codes, *arguments[1:]), arguments[0].scale)
+
+
+def second_mesh_partial_and_encoded():
+    mesh, box = grid("a", "b"), Box({})
+    torch.manual_seed(dist.get_rank())
+
+    def step():
+        old = box.state["partial"].to_local() if box.state else 0
+        codes = box.state["encoded"]._local_tensor.codes if box.state else torch.zeros(3, dtype=torch.uint8)
+        box.state = {
+            "a": DTensor.from_local(torch.randn(2) + old, mesh["a"], [Shard(0)]),
+            "b": DTensor.from_local(torch.randn(2) + old, mesh["b"], [Shard(0)]),
+            "partial": DTensor.from_local(torch.randn(2) + old, mesh["b"], [Partial()]),
+            "encoded": DTensor.from_local(Encoded(codes + dist.get_rank(), torch.randn(2)), mesh["b"], [Shard(0)]),
+        }
+
+    return {"box": box}, step
+
+
+def hsdp_whose_replicas_differ():
+    model = net()
+    nn.init.normal_(model[0].weight)
+    return usual(fully_shard(model, mesh=grid("replicate", "shard")))
+
+
+def local_sgd():
+    state, step = usual(model := DistributedDataParallel(net()))
+
+    def step_alone():
+        with model.no_sync():
+            step()
+
+    return state, step_alone
+
+
+def noise_on_each_rank():
+    """Nothing shows that these replicas drift apart."""
+    state, step = usual(model := DistributedDataParallel(net()))
+    return state, lambda: (step(), model.module[0].bias.data.add_(torch.randn(8)))
+
+
+def zero(is_wrapper=True):
+    model = DistributedDataParallel(net())
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.1)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, FAULT, 0.5)
+    state = {"model": model, "optimizer": optimizer if is_wrapper else optimizer.optim, "schedule": schedule}
+    return state, lambda: (update(model, optimizer), schedule.step())
+
+
+def part_of_zero():
+    return zero(is_wrapper=False)
+
+
+def fsdp1():
+    return usual(FullyShardedDataParallel(net(), device_id=torch.device("cpu")))
+
+
+def stages():
+    model = net()
+    nn.init.constant_(model[0].weight, dist.get_rank() // (dist.get_world_size() // 2))
+    return {"model": model}, lambda: None
+
+
+def stages_behind_a_wrapper():
+    state, step = stages()
+    box = Box()
+    box.state_dict, box.load_state_dict = state["model"].state_dict, state["model"].load_state_dict
+    return {"box": box}, step
+
+
+def own_statistics():
+    model = nn.Sequential(net(), nn.BatchNorm1d(8))
+    return {"model": model, "box": Box(torch.randn(8))}, lambda: model(torch.randn(2, 4))
+
+
+def described(value):
+    def describe(tensor):
+        local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+        numbers = [local.codes.tolist(), local.scale.tolist()] if isinstance(local, Encoded) else local.tolist()
+        layout = (tensor.placements, tensor.device_mesh.mesh) if isinstance(tensor, DTensor) else None
+        return repr(layout), str(tensor.dtype), numbers
+
+    return [describe(tensor) for _, tensor in tensors_in(value)]
+
+
+def start(root, case, source, fault=None, steps=STEPS):
+    """Return the first step, and what this rank ends with."""
+    os.environ.pop(places.SNAPSHOTS_ENV, None)
+    folder = root / f"{case.__name__}-{source}"
+    if source == "memory":
+        os.environ[places.SNAPSHOTS_ENV] = encode(Snapshotting(str(folder / "pod"), "node")).decode()
+        plans.pace = lambda *_: 1
+    state, step = case()
+    try:
+        with Training(state, path=source and folder / "checkpoints", interval="1h") as training:
+            first = training.step
+            for number in training.batches(steps):
+                if number == fault:
+                    if source == "memory":
+                        wait_for(lambda: len(pieces_in(folder, fault)) == dist.get_world_size(), "the snapshot")
+                    dist.barrier()
+                    raise Fault
+                step()
+                if number + 1 == fault and source == "storage":
+                    training.save()
+    except Fault:
+        return dist.barrier()
+    optimizer = getattr(state.get("optimizer"), "inner", None) or state.get("optimizer")
+    moments = getattr(optimizer, "optim", optimizer).state if optimizer else {}
+    ended = described([[each.state_dict() for name, each in state.items() if name != "optimizer"], [*moments.values()]])
+    dist.barrier()
+    return first, ended
+
+
+def pieces_in(folder, step):
+    copies = (slots.read_copy(path) for path in folder.glob("pod/*/own-*"))
+    return [each.header for each in copies if each and each.header.moment.step == step]
+
+
+SAME_SIZE = [
+    fsdp_over_tensor_parallel,
+    second_mesh_partial_and_encoded,
+    hsdp_whose_replicas_differ,
+    local_sgd,
+    noise_on_each_rank,
+    zero,
+    part_of_zero,
+    fsdp1,
+]
+RESIZED = [stages, stages_behind_a_wrapper, own_statistics]
+SOURCES = ["storage", "memory"]
+
+
+def on_four_ranks(root):
+    results = {}
+    for case in SAME_SIZE:
+        results[case.__name__] = {"undisturbed": start(root, case, None)}
+        for source in SOURCES:
+            start(root, case, source, FAULT)
+            results[case.__name__][source] = start(root, case, source)
+    for case in RESIZED:
+        for source in SOURCES:
+            start(root, case, source, FAULT)
+    start(root, zero, "four", steps=1)
+    return results
+
+
+def on_two_ranks(root):
+    def first_step(case, source):
+        try:
+            return start(root, case, source)[0]
+        except RestoreError as error:
+            return str(error)
+
+    results = {f"{case.__name__} {source}": first_step(case, source) for case in RESIZED for source in SOURCES}
+    return results | {"zero": first_step(zero, "four")}
+
+
+@pytest.fixture(scope="module")
+def launches(tmp_path_factory):
+    root = tmp_path_factory.mktemp("layouts")
+    return succeed(on_four_ranks, 4, root=root), succeed(on_two_ranks, 2, root=root)
+
+
+def test_each_rank_gets_back_the_numbers_placements_and_meshes_that_it_had(launches):
+    for results in launches[0].results:
+        for case, runs in results.items():
+            for source in SOURCES:
+                # Checksums show that this snapshot is not what the ranks had, and nothing is in storage yet.
+                first = 0 if (case, source) == ("noise_on_each_rank", "memory") else FAULT
+                assert runs[source] == [first, runs["undisturbed"][1]], (case, source)
+
+
+def test_a_resize_is_refused_where_ranks_have_weights_or_moments_of_their_own(launches):
+    for results in launches[1].results:
+        for source in SOURCES:
+            assert "4 ranks that each have their own model.0.weight" in results[f"stages {source}"]
+            assert "4 ranks that each have their own box.0.weight" in results[f"stages_behind_a_wrapper {source}"]
+            assert results[f"own_statistics {source}"] == FAULT
+        assert "4 ranks that each have their own optimizer.state.0" in results["zero"]

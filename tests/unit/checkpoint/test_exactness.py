@@ -1,0 +1,468 @@
+"""Scripts in one process, stopped and started again: each ends as it does undisturbed, or is refused at once."""
+
+import copy
+import functools
+import shutil
+import sys
+import types
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler as schedulers
+
+from tests.unit.checkpoint.test_state import VERSION_1, Box
+from trainer_sidecar import Training
+from trainer_sidecar.callback import hyperparameters
+from trainer_sidecar.callback.unsaved import StateError
+from trainer_sidecar.checkpoint import checksums, tensors
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
+
+
+class Fault(Exception):
+    pass
+
+
+class Run:
+    """One start of a script. It saves step `fault`, and fails in the next."""
+
+    def __init__(self, path=None, fault=None):
+        torch.manual_seed(0)
+        self.path, self.fault = path, fault
+        self.model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.1), nn.Linear(4, 1))
+        self.rates = {}
+
+    def training(self, **state):
+        self.entered = Training({"model": self.model, **state}, path=self.path, interval="1h")
+        return self.entered
+
+    def steps(self, total):
+        for step in self.entered.batches(total):
+            if step == self.fault:
+                raise Fault
+            if step + 1 == self.fault:
+                self.entered.save()
+            yield step
+
+    def loss(self):
+        return self.model(torch.randn(5, 3).to(self.model[0].weight.dtype)).square().mean()
+
+    def update(self, optimizer):
+        self.loss().backward()
+        optimizer.step()
+        self.rates[self.entered.step] = float(optimizer.param_groups[0]["lr"])
+        self.model.zero_grad()
+
+
+def start(script, path=None, fault=None, **arguments):
+    run = Run(path, fault)
+    if fault is None:
+        run.more = script(run, **arguments)
+    else:
+        with pytest.raises(Fault):
+            script(run, **arguments)
+    return run
+
+
+def outcome(run):
+    return {name: (each.dtype, each.tolist()) for name, each in run.model.state_dict().items()}, run.more
+
+
+class Precise(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01})
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            state = self.state[weight] or {
+                "copy": weight.float(),
+                "signs": torch.zeros(1, dtype=torch.int8),
+                "kind": "a",
+            }
+            assert (state["signs"].dtype, state["kind"]) == (torch.int8, "a")
+            weight.copy_(state["copy"].sub_(0.01 * weight.grad.float()))
+            self.state[weight] = state
+
+
+class Wrapper:
+    def __init__(self, **parts):
+        self.parts = parts
+
+    def state_dict(self):
+        return {name: copy.deepcopy(each.state_dict()) for name, each in self.parts.items()}
+
+    def load_state_dict(self, state):
+        for name, each in self.parts.items():
+            each.load_state_dict(state[name])
+
+
+def on_bf16(run, kind=Precise, is_wrapped=False):
+    optimizer = kind(run.model.bfloat16().parameters())
+    with run.training(optimizer=Wrapper(inner=optimizer) if is_wrapped else optimizer):
+        for _ in run.steps(9):
+            run.update(optimizer)
+    return repr([{key: getattr(each, "dtype", each) for key, each in one.items()} for one in optimizer.state.values()])
+
+
+def channels_last(run):
+    run.model = nn.Sequential(nn.Conv2d(3, 2, 2)).to(memory_format=torch.channels_last)
+    run.loss = lambda: run.model(torch.randn(2, 3, 4, 4)).square().mean()
+    optimizer = torch.optim.Adam(run.model.parameters(), fused=True)
+    with run.training(optimizer=optimizer):
+        for _ in run.steps(9):
+            run.update(optimizer)
+
+
+def thawing(run, where, rate=0.001):
+    run.model[0].requires_grad_(False)
+    optimizer = torch.optim.AdamW(run.model[1:].parameters(), lr=0.01)
+
+    def thaw():
+        run.model[0].requires_grad_(True)
+        run.model[1].eval()
+        optimizer.add_param_group({"params": run.model[0].parameters(), "lr": rate})
+
+    is_thawed = False
+    with run.training(optimizer=optimizer):
+        for total in (3, 9):
+            for step in run.steps(total):
+                if (where == "at a step" and step == 4) or (where == "by a flag" and step >= 4 and not is_thawed):
+                    is_thawed = not thaw()
+                run.update(optimizer)
+            if (where == "between" and total == 3) or (where == "if missing" and len(optimizer.param_groups) == 1):
+                thaw()
+    return [group["lr"] for group in optimizer.param_groups]
+
+
+def changing_buffers(run):
+    run.model.register_buffer("mean", torch.tensor(0))
+    run.model.register_buffer("queue", torch.zeros(0))
+    run.model.register_buffer("first", None)
+    with run.training():
+        for _ in run.steps(9):
+            loss = run.loss().detach()
+            run.model.mean = 0.5 * run.model.mean + loss
+            run.model.queue = torch.cat([run.model.queue, loss[None]])
+            run.model.first = loss if run.model.first is None else run.model.first
+
+
+def leaving_out(run, is_late=False):
+    temperature, norm = torch.ones((), requires_grad=True), nn.BatchNorm1d(2)
+    optimizer = torch.optim.SGD([*run.model.parameters(), temperature, *norm.parameters()], lr=0.01, momentum=0.9)
+
+    def make():
+        return schedulers.CosineAnnealingLR(optimizer, 9), torch.amp.GradScaler("cpu", growth_interval=2)
+
+    made = None if is_late else make()
+    with run.training(optimizer=optimizer):
+        schedule, scaler = made or make()
+        for _ in run.steps(9):
+            scaler.scale(run.loss() * temperature + norm(torch.randn(4, 2)).exp().mean()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            schedule.step()
+    return temperature.item(), norm.running_mean.tolist(), scaler.get_scale(), schedule.last_epoch
+
+
+def between_loops(run, how):
+    optimizer = torch.optim.SGD(run.model.parameters(), lr=0.1)
+    group, schedule = lambda: optimizer.param_groups[0], schedulers.ExponentialLR(optimizer, 0.5)
+    with run.training(optimizer=optimizer, schedule=schedule) as training:
+        for total in (2, 4, 6, 9):
+            for _ in run.steps(total):
+                run.update(optimizer)
+                if how == "set":
+                    schedule.step()
+            if how == "set":
+                group()["lr"] = 0.01 * total
+            elif how == "multiply":
+                group()["lr"] *= 0.7
+            else:
+                schedule.step()
+            if how == "step and save":
+                training.save()
+    return group()["lr"]
+
+
+def inner_optimizers(run):
+    with run.training():
+        for _ in run.steps(9):
+            inner = torch.optim.Adam(run.model.parameters())
+            run.update(inner)
+            run.update(inner)
+
+
+@pytest.mark.parametrize(
+    ("script", "arguments"),
+    [
+        (on_bf16, {}),
+        (on_bf16, {"is_wrapped": True}),
+        (on_bf16, {"kind": torch.optim.NAdam}),
+        (channels_last, {}),
+        *((thawing, {"where": where}) for where in ("between", "if missing", "at a step", "by a flag")),
+        (changing_buffers, {}),
+        (leaving_out, {}),
+        (leaving_out, {"is_late": True}),
+        *((between_loops, {"how": how}) for how in ("set", "multiply", "step", "step and save")),
+        (inner_optimizers, {}),
+    ],
+    ids=lambda each: getattr(each, "__name__", None) or " ".join(map(str, each.values())),
+)
+def test_a_script_that_is_started_three_times_ends_with_the_same_bits(tmp_path, capsys, script, arguments):
+    undisturbed = outcome(start(script, **arguments))
+
+    for fault in (5, 6):
+        start(script, tmp_path, fault, **arguments)
+
+    assert outcome(start(script, tmp_path, **arguments)) == undisturbed
+    assert "changed" not in capsys.readouterr().err
+
+
+SCHEDULES = {
+    "cosine": lambda optimizer, length: schedulers.CosineAnnealingLR(optimizer, length),
+    "steps": lambda optimizer, length: schedulers.MultiStepLR(optimizer, [length // 5, length]),
+    "one cycle": lambda optimizer, length: schedulers.OneCycleLR(optimizer, optimizer.defaults["lr"], length),
+    "closure": lambda optimizer, length: schedulers.LambdaLR(optimizer, lambda step: 1 - step / length),
+    "partial": lambda optimizer, length: schedulers.LambdaLR(
+        optimizer, functools.partial(lambda step, length: 1 - step / length, length=length)
+    ),
+    "warm-up": lambda optimizer, length: schedulers.SequentialLR(
+        optimizer, [schedulers.LinearLR(optimizer, 0.1, 1, 2), schedulers.CosineAnnealingLR(optimizer, length)], [2]
+    ),
+    "chained": lambda optimizer, length: schedulers.ChainedScheduler(
+        [schedulers.ExponentialLR(optimizer, 0.9), schedulers.PolynomialLR(optimizer, length)]
+    ),
+}
+
+
+def tuned(run, kind="cosine", length=10, is_in_state=True, **settings):
+    optimizer = torch.optim.AdamW(run.model.parameters(), **{"lr": 0.01, "weight_decay": 0.0, **settings})
+    schedule = SCHEDULES[kind](optimizer, length)
+    with run.training(optimizer=optimizer, **({"schedule": schedule} if is_in_state else {})):
+        for _ in run.steps(9):
+            run.update(optimizer)
+            schedule.step()
+    return hyperparameters.plain_values("", optimizer.param_groups[0]), schedule.get_last_lr()
+
+
+@pytest.mark.parametrize(
+    ("both", "change", "said"),
+    [
+        *(({"kind": kind}, {"length": 20}, "from") for kind in SCHEDULES),
+        ({"kind": "warm-up"}, {"lr": 1e-5}, "lr of optimizer.param_groups[0] from 0.01 to 1e-05"),
+        ({}, {"lr": 1e-5, "weight_decay": 0.1, "length": 20}, "T_max of schedule from 10 to 20"),
+        ({}, {"betas": (0.5, 0.9)}, "betas of optimizer.param_groups[0] from (0.9, 0.999) to (0.5, 0.9)"),
+        ({}, {"kind": "steps"}, "class of schedule from 'CosineAnnealingLR' to 'MultiStepLR'"),
+        ({"is_in_state": False}, {"length": 20}, "T_max of the CosineAnnealingLR from 10 to 20"),
+    ],
+    ids=str,
+)
+def test_a_changed_hyperparameter_is_from_then_on_as_if_it_had_always_been_so(tmp_path, capsys, both, change, said):
+    always = start(tuned, **both, **change)
+    start(tuned, tmp_path, 4, **both)
+
+    second, third = start(tuned, tmp_path, 6, **both, **change), start(tuned, tmp_path, **both, **change)
+
+    assert second.rates | third.rates == {step: always.rates[step] for step in range(4, 9)}
+    assert third.more == always.more
+    [told] = [line for line in capsys.readouterr().err.splitlines() if "The script changed" in line]
+    assert said in told
+
+
+def by_hand(run, rate, how):
+    optimizer = torch.optim.SGD(run.model.parameters(), lr=torch.tensor(rate) if how == "tensor" else rate)
+    with run.training(optimizer=optimizer):
+        for step in run.steps(9):
+            if how == "from the step":
+                optimizer.param_groups[0]["lr"] = rate / (1 + step)
+            elif how == "from itself":
+                optimizer.param_groups[0]["lr"] *= 0.5
+            run.update(optimizer)
+
+
+@pytest.mark.parametrize(("how", "rate"), [("from the step", 0.05), ("tensor", 0.25), ("constant", 0.25)])
+def test_a_changed_rate_takes_effect_without_a_scheduler(tmp_path, how, rate):
+    start(by_hand, tmp_path, 4, rate=0.125, how=how)
+    assert start(by_hand, tmp_path, rate=0.25, how=how).rates[4] == rate
+
+
+def test_the_changed_rate_of_a_group_that_is_added_later_takes_effect(tmp_path):
+    start(thawing, tmp_path, 5, where="if missing")
+    assert start(thawing, tmp_path, where="if missing", rate=0.5).more == [0.01, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("script", "before", "change", "named"),
+    [
+        (by_hand, {"rate": 0.1, "how": "from itself"}, {"rate": 0.2}, r"lr of .* from 0.1 to 0.2"),
+        (tuned, {}, {"amsgrad": True}, "amsgrad of"),
+        (tuned, {"kind": "one cycle"}, {"length": 2}, "total_steps of schedule from 10 to 2"),
+    ],
+)
+def test_a_change_that_cannot_be_followed_stops_the_run_before_any_update(tmp_path, script, before, change, named):
+    start(script, tmp_path, 4, **before)
+    with pytest.raises(StateError, match=named):
+        script(run := Run(tmp_path), **before | change)
+    assert not run.rates
+    assert outcome(start(script, tmp_path, **before)) == outcome(start(script, **before))
+
+
+def test_an_averages_decay_takes_effect_and_what_only_differs_between_starts_is_restored(tmp_path):
+    class Average:
+        def __init__(self, decay, seed):
+            self.decay, self.seed = decay, seed
+
+        def state_dict(self):
+            return vars(self)
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    for average in (Average(0.9, seed=1), Average(0.99, seed=2)):
+        with Training({"average": average}, path=tmp_path) as training:
+            training.save()
+    assert vars(average) == {"decay": 0.99, "seed": 1}
+
+
+def test_a_checkpoint_that_does_not_say_what_its_script_set_keeps_its_values_and_says_so(tmp_path, capsys):
+    shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
+    model = nn.Linear(1, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1, momentum=0.9)
+    with Training({"model": model, "optimizer": optimizer, "seen": Box()}, path=tmp_path):
+        assert optimizer.param_groups[0]["momentum"] == 0.5
+    assert "momentum of optimizer.param_groups[0] from 0.9 to 0.5" in capsys.readouterr().err
+
+
+class Forgetful(Wrapper):
+    def state_dict(self):
+        return {}
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        lambda optimizer: {},
+        lambda optimizer: {"schedule": schedulers.StepLR(optimizer, 1)},
+        lambda optimizer: {"trainer": Forgetful(optimizer=optimizer)},
+    ],
+)
+def test_an_optimizer_that_is_not_saved_is_refused_in_the_first_step(tmp_path, others):
+    run = Run(tmp_path)
+    optimizer = torch.optim.Adam(run.model.parameters())
+    with pytest.raises(StateError, match="not in `state` has stepped: Adam"), run.training(**others(optimizer)):
+        for _ in run.steps(9):
+            run.update(optimizer)
+    assert list(run.rates) == [0]
+    assert not list(tmp_path.glob("epoch-*"))
+
+
+def test_an_optimizer_with_a_copy_of_the_weights_that_it_does_not_save_is_refused_in_the_first_step(tmp_path):
+    model = nn.Linear(2, 2, bias=False)
+
+    class Masters(Box):
+        def __init__(self, saves):
+            self.weight = model.weight.detach().clone()
+            self.state = {"weight": self.weight} if saves else {"lr": 1}
+
+        def step(self):
+            model.weight.data.copy_(self.weight.add_(1))
+
+    def train(optimizer, steps):
+        with Training({"model": model, "optimizer": optimizer}, path=tmp_path) as training:
+            for _ in training.batches(steps):
+                optimizer.step()
+
+    with pytest.raises(StateError, match="updates a copy of the weights"):
+        train(Masters(saves=False), 1)
+    train(Masters(saves=True), 2)
+
+
+def of_library(module, name, base=Box):
+    return type(name, (base,), {"__module__": module})
+
+
+def hollow():
+    model = nn.Linear(2, 2, bias=False)
+    model.weight.data = torch.empty(0)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "why"),
+    [
+        (of_library("deepspeed.runtime.base_optimizer", "ZeROOptimizer"), "can't load what its own state_dict"),
+        (
+            of_library("megatron.core.optimizer", "DistributedOptimizer", of_library("megatron.", "MegatronOptimizer")),
+            "neither the fp32 weights nor the moments",
+        ),
+        (hollow, "are empty"),
+    ],
+)
+def test_an_object_whose_state_dict_is_not_its_state_is_refused_on_entry(tmp_path, make, why):
+    with pytest.raises(StateError, match=why), Training({"it": make()}, path=tmp_path):
+        pass
+
+
+def test_a_deepspeed_engine_is_refused_unless_its_optimizer_is_behind_an_object_of_state(tmp_path, monkeypatch):
+    kind = of_library("deepspeed.runtime.engine", "DeepSpeedEngine", nn.Linear)
+    monkeypatch.setitem(sys.modules, kind.__module__, types.SimpleNamespace(DeepSpeedEngine=kind))
+    engine = kind(2, 2)
+    engine.optimizer, engine.lr_scheduler = of_library("deepspeed.runtime", "DeepSpeedOptimizer")(), None
+
+    with pytest.raises(StateError, match="DeepSpeed engine"), Training({"model": engine}, path=tmp_path):
+        pass
+    with Training({"model": engine, "optimizer": Wrapper(inner=engine.optimizer)}, path=tmp_path):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        (lambda state: state["model"].append(nn.Linear(1, 1)), "gained or lost the parameter '4.bias'"),
+        (lambda state: state.update(more=Box()), "added, removed or replaced"),
+        (lambda state: state["optimizer"].add_param_group({"params": nn.Parameter(torch.ones(1))}), "no module"),
+        (lambda state: state["optimizer"].param_groups[0]["params"].pop(), "groups of optimizer have changed"),
+    ],
+)
+def test_what_could_not_be_restored_is_not_saved(tmp_path, change, why):
+    model = Run().model
+    state = {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+    with pytest.raises(StateError, match=why), Training(state, path=tmp_path) as training:
+        change(state)
+        training.save()
+    assert not list(tmp_path.glob("epoch-*"))
+
+
+def test_a_save_holds_few_copies_from_a_gpu_at_once(tmp_path, monkeypatch):
+    copies, alive = [], []
+
+    def copy_to_host(tensor):
+        alive.append(sum(each() is not None for each in copies))
+        copies.append(weakref.ref(made := tensor.clone()))
+        return made
+
+    weights = [torch.full((100,), float(number)) for number in range(10)]
+    with monkeypatch.context() as patch, Training({"box": Box(weights)}, path=tmp_path) as training:
+        patch.setattr(tensors, "_BATCH_BYTES", 800)
+        patch.setattr(torch.Tensor, "cpu", copy_to_host)
+        training.save()
+    assert len(alive) >= 10
+    assert max(alive) == 1
+    with Training({"box": (box := Box())}, path=tmp_path):
+        torch.testing.assert_close(box.state, weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("checksum", [checksums.on_host, checksums.on_device])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("rows", [3, 256])
+def test_a_checksum_tells_a_changed_number_a_sign_and_rows_that_changed_places(checksum, dtype, rows):
+    tensor = torch.randn(rows, 256, generator=torch.Generator().manual_seed(0)).to(dtype)
+    nudged = tensor.clone()
+    nudged[1, 1] = torch.nextafter(nudged[1, 1], nudged[1, 1] + 1)
+    sums = [int(checksum([each, torch.ones(()), torch.ones(0)])) for each in (tensor, nudged, -tensor, tensor.flip(0))]
+    assert len(set(sums)) == 4
+    assert int(checksum([tensor.t().contiguous().t(), torch.ones(()), torch.ones(0)])) == sums[0]

@@ -1,0 +1,209 @@
+"""Finding, at the start of a run, state that no checkpoint would have."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from trainer_sidecar.checkpoint import inventory, packing
+from trainer_sidecar.checkpoint.inventory import Inventory, is_a
+from trainer_sidecar.checkpoint.layouts import local_part
+from trainer_sidecar.checkpoint.packing import Stateful
+
+_ADAPTER = (
+    "Put the engine in `state`, and beside it an object whose state_dict returns optimizer.state_dict(), and whose "
+    "load_state_dict calls optimizer.load_state_dict([state] * world_size, load_from_fp32_weights=True). Or leave "
+    "Training out, and use engine.save_checkpoint"
+)
+
+
+class StateError(Exception):
+    """A run of this script could not be resumed exactly."""
+
+
+def check_classes(state: Mapping[str, Stateful], held: Inventory, engines: Iterable[Any]) -> None:
+    """Refuse objects whose `state_dict` is known not to be their state. `engines` are the process's, of DeepSpeed."""
+    for name, holder in state.items():
+        what = f"state[{name!r}] is a {type(holder).__name__}"
+        if is_a(holder, "deepspeed.", "ZeROOptimizer", "DeepSpeedZeroOptimizer", "BF16_Optimizer"):
+            raise StateError(f"{what}, which can't load what its own state_dict returns. {_ADAPTER}")
+        parts = (
+            [holder, *getattr(holder, "chained_optimizers", ())]
+            if is_a(holder, "megatron.", "MegatronOptimizer")
+            else []
+        )
+        if any(is_a(each, "megatron.", "DistributedOptimizer") for each in parts):
+            raise StateError(
+                f"{what}, whose state_dict has neither the fp32 weights nor the moments. Put it behind an object whose "
+                "state_dict has those too, or leave Training out and use Megatron's own checkpoints"
+            )
+    reached = {id(each) for kind in (held.others, held.optimizers) for each in kind.values()}
+    parameters = {id(each) for each in held.parameters()}
+    partitioned: set[int] = set()
+    for engine in engines:
+        if parameters.isdisjoint(map(id, engine.parameters())):
+            continue
+        if is_a(engine.optimizer, "deepspeed.", "DeepSpeedOptimizer"):
+            if id(engine.optimizer) not in reached:
+                raise StateError(
+                    "The model is in a DeepSpeed engine, whose optimizer keeps the fp32 weights and copies them over "
+                    f"the model's in each step. No state_dict in `state` has them. {_ADAPTER}"
+                )
+            partitioned |= {id(each) for each in engine.parameters() if each.requires_grad}
+        if engine.lr_scheduler is not None and id(engine.lr_scheduler) not in reached:
+            raise StateError("The DeepSpeed engine's scheduler is not in `state`: add engine.lr_scheduler")
+    for name, holder in state.items():
+        if isinstance(holder, torch.nn.Module) and inventory.is_stock(holder) and _is_hollow(holder, partitioned):
+            raise StateError(
+                f"The trainable parameters of state[{name!r}] are empty, as under ZeRO-3, so its state_dict does not "
+                "have the weights. Put it behind an object whose state_dict does"
+            )
+
+
+def _is_hollow(module: torch.nn.Module, saved_elsewhere: Collection[int]) -> bool:
+    if any(is_a(each, "torch.distributed.fsdp", "FullyShardedDataParallel") for each in module.modules()):
+        return False
+    trained = [each for each in module.parameters() if each.requires_grad and id(each) not in saved_elsewhere]
+    return bool(trained) and all(not is_lazy(each) and not each.numel() for each in trained)
+
+
+class Updates:
+    """Watches which optimizers step. One that lives only within a step, as in meta-learning, has no state to keep."""
+
+    def __init__(self, state: Mapping[str, Stateful], saved: Iterable[Any]) -> None:
+        self._state = state
+        self._saved = {id(each): each for each in saved}
+        self._earlier: weakref.WeakSet[Any] = weakref.WeakSet()  # the others that were there before this step
+        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._copies: dict[str, list[tuple[torch.Tensor, int]]] = {}
+
+    def enter_loop(self, optimizers: Iterable[Any]) -> None:
+        self._earlier, self._stepped = weakref.WeakSet(optimizers), weakref.WeakSet()
+        for name, holder in self._state.items():
+            if hasattr(holder, "step") and not (isinstance(holder, torch.nn.Module) or inventory.is_stock(holder)):
+                tensors = inventory.take({name: holder}).tensors.values()
+                self._copies[name] = [(each, each._version) for each in tensors if not each.is_inference()]
+
+    def note(self, optimizer: object) -> None:
+        if id(optimizer) not in self._saved:
+            self._stepped.add(optimizer)
+
+    def finish_step(self) -> None:
+        if self._copies:
+            copies, self._copies = self._copies, {}
+            for name, tensors in copies.items():
+                self._check_copies(name, [tensor for tensor, version in tensors if tensor._version != version])
+        if self._stepped:
+            doubtful = [each for each in self._stepped if each in self._earlier]
+            self._earlier |= self._stepped
+            self._stepped.clear()
+            if doubtful and (lost := self._not_saved(doubtful)):
+                count = len(inventory.parameters_of(lost[0]))
+                raise StateError(
+                    f"An optimizer that is not in `state` has stepped: {type(lost[0]).__name__}, with {count} "
+                    "parameters. A restart would lose its state. Make it before entering Training, and put it there"
+                )
+            self._saved |= {id(each): each for each in doubtful}
+
+    def _not_saved(self, optimizers: list[Any]) -> list[Any]:
+        """Ask the objects that may hold them, the likeliest first, and see what they give."""
+        wrapped = {id(each.param_groups) for each in self._saved.values()}
+        kept = [tensor for each in self._saved.values() for tensor in _state_of(each)]
+        left = [each for each in optimizers if not _is_among(each, kept, id(each.param_groups) in wrapped, False)]
+        holders = [each for each in map(packing.unwrap, self._state.values()) if not inventory.is_stock(each)]
+        wanted = {id(each) for each in left}
+        holders.sort(key=lambda holder: wanted.isdisjoint(map(id, inventory.take({"": holder}).optimizers.values())))
+        for holder in holders:
+            if not left:
+                break
+            with _noting_calls(left) as called, contextlib.suppress(Exception):  # a save will report that
+                given = [tensor for _, tensor in packing.tensors_in(holder.state_dict())]
+                called |= {id(each) for each in left if _is_among(each, given, False, True)}
+            wrapped = {id(each.param_groups) for each in left if id(each) in called}
+            left = [
+                each
+                for each in left
+                if id(each) not in called and (id(each.param_groups) not in wrapped or _state_of(each))
+            ]
+        return left
+
+    def _check_copies(self, name: str, changed: Sequence[torch.Tensor]) -> None:
+        """An optimizer of another kind may update weights of its own, and copy them over the model's."""
+        if not changed:
+            return
+        weights = [
+            local_part(each) for module in inventory.take(self._state).modules.values() for each in module.parameters()
+        ]
+        addresses = {each.data_ptr() for each in weights}
+        copies = [
+            each
+            for each in map(local_part, changed)
+            if each.data_ptr() not in addresses and _equals_one_of(each, weights)
+        ]
+        if copies:
+            taken: dict[str, torch.Tensor] = {}
+            packing.pack(name, packing.unwrap(self._state[name]), taken, spares_the_device=True)
+            given = [each.numel() for each in taken.values()]
+            if not _has_encoded_numbers(self._state[name].state_dict()) and sum(given) < sum(
+                each.numel() for each in copies
+            ):
+                raise StateError(
+                    f"state[{name!r}] updates a copy of the weights that its state_dict does not have, so a restart "
+                    "would go back to the first weights. Add that copy to its state_dict and load_state_dict"
+                )
+
+
+def _has_encoded_numbers(value: object) -> bool:
+    """Whether it may hold weights as something else than tensors, such as bytes, lists or arrays."""
+    if isinstance(value, Mapping):
+        return any(_has_encoded_numbers(each) for key, each in value.items() if key != "param_groups")
+    if isinstance(value, (list, tuple)):
+        return any(isinstance(each, float) or _has_encoded_numbers(each) for each in value)
+    return not isinstance(value, (torch.Tensor, int, float, str, type(None)))
+
+
+def _state_of(optimizer: Any) -> list[torch.Tensor]:
+    states = [*getattr(optimizer, "state", {}).values()]
+    return [local_part(tensor) for _, tensor in packing.tensors_in(states) if tensor.dim() and tensor.numel()]
+
+
+def _is_among(optimizer: Any, tensors: Sequence[torch.Tensor], if_empty: bool, may_be_copies: bool) -> bool:
+    if not (own := _state_of(optimizer)):
+        return if_empty
+    tensors = [*map(local_part, tensors)]
+    return {*map(id, own)} <= {*map(id, tensors)} or (may_be_copies and _equals_one_of(own[-1], tensors))
+
+
+def _equals_one_of(tensor: torch.Tensor, others: Iterable[torch.Tensor]) -> bool:
+    alike = (each for each in others if each.shape == tensor.shape and each.is_floating_point())
+    return any(torch.equal(tensor.detach().to(each), each.detach()) for each in alike)
+
+
+@contextlib.contextmanager
+def _noting_calls(optimizers: Sequence[Any]) -> Iterator[set[int]]:
+    called: set[int] = set()
+
+    def noting(optimizer: Any) -> Any:
+        method = optimizer.state_dict
+
+        def state_dict(*arguments: Any, **keywords: Any) -> Any:
+            called.add(id(optimizer))
+            return method(*arguments, **keywords)
+
+        return state_dict
+
+    own = [vars(each).get("state_dict") for each in optimizers]
+    for each in optimizers:
+        vars(each)["state_dict"] = noting(each)
+    try:
+        yield called
+    finally:
+        for each, method in zip(optimizers, own, strict=True):
+            del vars(each)["state_dict"]
+            if method:
+                vars(each)["state_dict"] = method

@@ -1,0 +1,123 @@
+"""The modules, optimizers and tensors that an object of `state` holds or refers to, however it wraps them."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+_DEPTH = 6
+_MOST_ITEMS = 20_000  # a longer container is data
+_MOST_OBJECTS = 100_000
+_LEAVES = (type, types.ModuleType, str, bytes, int, float, type(None), torch.utils.data.DataLoader)
+
+
+@dataclass
+class Inventory:
+    """Each is named by the way to it."""
+
+    modules: dict[str, Module] = field(default_factory=dict)  # the outermost
+    optimizers: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)  # outside of both
+    others: dict[str, Any] = field(default_factory=dict)
+
+    def parameters(self) -> list[torch.Tensor]:
+        found: list[torch.Tensor] = [each for module in self.modules.values() for each in module.parameters()]
+        found += (each for optimizer in self.optimizers.values() for each in parameters_of(optimizer))
+        return found + [each for each in self.tensors.values() if each.requires_grad]
+
+
+def take(state: Mapping[str, object]) -> Inventory:
+    found = Inventory()
+    seen: dict[int, object] = {}
+    waiting: deque[tuple[str, Any, int]] = deque((name, state[name], 0) for name in sorted(state))
+    while waiting and len(seen) < _MOST_OBJECTS:
+        name, value, depth = waiting.popleft()
+        kind = type(value)  # `isinstance` would run a proxy's code
+        if issubclass(kind, _LEAVES) or id(value) in seen:
+            continue
+        seen[id(value)] = value
+        for base, place in ((torch.Tensor, found.tensors), (Module, found.modules), (Optimizer, found.optimizers)):
+            if issubclass(kind, base):
+                place[name] = value
+                break
+        else:
+            if hasattr(kind, "state_dict"):
+                found.others[name] = value
+        if depth < _DEPTH and not issubclass(kind, torch.Tensor) and not is_stock(value):
+            waiting += ((f"{name}.{key}", each, depth + 1) for key, each in _parts(value))
+    return found
+
+
+def is_stock(holder: object) -> bool:
+    """Whether its `state_dict` is torch's, which saves no other object that it refers to."""
+    kind: Any = type(holder)
+    if issubclass(kind, Module):
+        has_more = kind.get_extra_state is not Module.get_extra_state or "state_dict" in vars(holder)
+        return kind.state_dict is Module.state_dict and not has_more
+    return issubclass(kind, LRScheduler) or kind.__module__.startswith(("torch.optim.", "torch.amp."))
+
+
+def parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]
+
+
+def is_a(value: object, package: str, *names: str) -> bool:
+    """Test for a class of a library that need not be installed."""
+    return any(kind.__name__ in names and kind.__module__.startswith(package) for kind in type(value).__mro__)
+
+
+def variables_of(function: object) -> Iterator[tuple[str, Any]]:
+    """What a function has bound, or reads from its closure and its module."""
+    if isinstance(function, functools.partial):
+        yield from ((str(index), each) for index, each in enumerate(function.args))
+        yield from function.keywords.items()
+        function = function.func
+    if isinstance(function, types.MethodType):
+        yield "self", function.__self__
+        function = function.__func__
+    if isinstance(function, types.FunctionType):
+        code = function.__code__
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            try:
+                yield name, cell.cell_contents
+            except ValueError:  # not assigned yet
+                continue
+        yield from zip(
+            reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False
+        )
+        yield from ((name, function.__globals__[name]) for name in code.co_names if name in function.__globals__)
+
+
+def _parts(value: Any) -> Iterable[tuple[object, object]]:
+    kind = type(value)
+    if issubclass(kind, (dict, list, tuple, deque)):
+        if len(value) > _MOST_ITEMS:
+            return ()
+        pairs = list(dict.items(value) if issubclass(kind, dict) else enumerate(value))
+        return [(key if isinstance(key, (str, int)) else index, each) for index, (key, each) in enumerate(pairs)]
+    if issubclass(kind, (types.FunctionType, types.MethodType, functools.partial)):
+        return variables_of(value)
+    parts = dict(vars(value)) if kind.__dictoffset__ else {}
+    for base in kind.__mro__ if hasattr(kind, "__slots__") else ():
+        slots = (name for name, each in vars(base).items() if isinstance(each, types.MemberDescriptorType))
+        parts.update({name: getattr(value, name, None) for name in slots})
+    if issubclass(kind, Optimizer):
+        parts = {
+            key: each for key, each in parts.items() if key not in ("state", "param_groups") and "_hooks" not in key
+        }
+    elif issubclass(kind, Module):
+        parts = {key: each for key, each in parts.items() if key not in _MODULES_OWN}
+    parts |= {key: each for key, each in vars(kind).items() if issubclass(type(each), torch.Tensor)}
+    return [*parts.items(), *variables_of(getattr(kind, "state_dict", None))]
+
+
+_MODULES_OWN = frozenset(vars(Module()))
