@@ -76,9 +76,10 @@ class FiniteCheck:
         self._allowed = _Reading(self._weights()).result()  # what the script itself put there
         self._masks: _Reading | None = None
         self._has_stepped = False
-        self._rotation: list[Weight] = []
+        self._trained: list[Weight] = []
+        self._rotation: list[Weight] = []  # those that have yet to have their turn
         self._look: tuple[int, _Reading] | None = None
-        self._next_look = 0.0
+        self._next_look = self._next_listing = 0.0
         self._suspected_step: int | None = None
 
     def look(self, step: int) -> bool:
@@ -125,13 +126,17 @@ class FiniteCheck:
         if not self._has_stepped:  # a model may set its masks in its first pass
             self._has_stepped = True
             self._masks = _Reading(each for each in self._weights() if _is_cheap(each[1]))
-        began = time.thread_time()
+        began, now = time.thread_time(), time.monotonic()
         if not self._rotation:
-            self._rotation = [each for each in self._weights() if each[1].requires_grad and _is_cheap(each[1])]
-        reading = _Reading([self._rotation.pop()] if self._rotation else ())
-        seconds = time.thread_time() - began + reading.device_bytes / _DEVICE_BYTES_PER_SECOND
-        pause = min(seconds / _SHARE, _LONGEST_PAUSE_SECONDS)
-        self._look, self._next_look = (step, reading), time.monotonic() + pause
+            if now >= self._next_listing:  # the script may have unfrozen or replaced some
+                self._trained = [each for each in self._weights() if each[1].requires_grad and _is_cheap(each[1])]
+                self._next_listing = now + _LONGEST_PAUSE_SECONDS
+            self._rotation = self._trained.copy()
+        seconds = 0.0
+        if self._rotation and not _is_plainly_finite((weight := self._rotation.pop())[1]):
+            self._look = step, _Reading([weight])
+            seconds = self._look[1].device_bytes / _DEVICE_BYTES_PER_SECOND
+        self._next_look = now + min((seconds + time.thread_time() - began) / _SHARE, _LONGEST_PAUSE_SECONDS)
 
     def _fault_in(self, reading: _Reading) -> str | None:
         if self._masks is not None:  # queued before `reading`
@@ -177,6 +182,11 @@ def _parts_of(name: str, holder: object) -> list[tuple[str, object]]:
 def _is_cheap(weight: torch.Tensor) -> bool:
     """On other devices, such as XLA's, a reading would hold the step up."""
     return weight.device.type in ("cpu", "cuda", "meta")
+
+
+def _is_plainly_finite(weight: torch.Tensor) -> bool:
+    """Quicker than a `_Reading`, where there is no device to wait for."""
+    return weight.is_cpu and ((values := _values_of(weight)) is None or math.isfinite(values.sum()))
 
 
 def _values_of(weight: torch.Tensor) -> torch.Tensor | None:
