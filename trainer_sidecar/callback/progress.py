@@ -140,7 +140,7 @@ class Progress(Saver):
     def note_break(self, steps: int) -> None:
         with contextlib.suppress(RuntimeError):  # it may be a failed device that ended the loop
             self._break = steps, randomness.capture(self._accelerator)
-            self._state.leave_loop(self.step)
+            self._state.leave_loop(self.step, is_early=True)
 
     def end_at_break(self) -> None:
         """A restart from the next save must not train on beyond the step at which the script left its loop."""
@@ -235,7 +235,7 @@ class Progress(Saver):
 
     def _prepare(self, folder: Folder, at_loop_end: bool) -> Save:
         self._accelerator = accelerator_of(self._state)
-        self._state.check()
+        self._state.before_save()
         save = Save(self._team, folder, self.step, self._state, self.record(at_loop_end), self._replicas.addresses())
         self._state.note_save(save)
         return save

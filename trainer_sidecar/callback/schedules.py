@@ -71,7 +71,8 @@ class Schedules:
             first = first | before
         scaler = self._saved_scaler if self._scaler is None else self._scaler.state_dict()
         record = {"first": first, "start": self._start, "ends": self._ends, "left_out": left_out, "scaler": scaler}
-        if self._saved:  # some are yet to be made
+        if self._saved:  # the script is not yet where it saved
+            record["resumed"] = self._resumed
             record["left_out"] = self._saved["left_out"] | left_out
             record["first"] = self._saved["first"] | first
         return record
@@ -83,6 +84,7 @@ class Schedules:
             return
         self._saved, self._start, self._saved_scaler = saved, saved["start"], saved["scaler"]
         self._load_left_out(step, are_late=False)
+        self._write(saved.get("resumed", {}))
         before = saved["first"]
         writes: Values = {}
         told = []

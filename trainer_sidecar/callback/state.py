@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import gc
-import itertools
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from trainer_sidecar.callback import unsaved
 from trainer_sidecar.callback.buckets import Replicas
+from trainer_sidecar.callback.nearby import Nearby, instances_of
 from trainer_sidecar.callback.reporter import Reporter
+from trainer_sidecar.callback.reruns import Reruns
 from trainer_sidecar.callback.schedules import Schedules
 from trainer_sidecar.callback.structure import Flags, Groups, LooseWeights, Shapes
 from trainer_sidecar.callback.unsaved import StateError
@@ -59,7 +57,8 @@ class State(Mapping[str, Stateful]):
         self.fixes_size = False  # on rank 0, from a save on: ranks have weights of their own
         held = inventory.take(self._holders)
         self._has_weights = bool(held.modules or held.optimizers)
-        nearby = _nearby() if self._has_weights else []
+        self._nearby = Nearby()
+        nearby = self._nearby.find() if self._has_weights else []
         with self._refusing():
             engines = [each for each in nearby if isinstance(each, torch.nn.Module) and hasattr(each, "optimizer")]
             unsaved.check_classes(self._holders, held, engines)
@@ -68,7 +67,7 @@ class State(Mapping[str, Stateful]):
         self._zeros = [each for each in nearby if packing.is_zero(each) and id(getattr(each, "optim", None)) in inner]
         optimizers = _outermost(held.optimizers, self._zeros)
         if loose := _loose_weights(self._holders):
-            self._holders[_LOOSE] = LooseWeights(loose, _instances(torch.nn.Module))
+            self._holders[_LOOSE] = LooseWeights(loose, instances_of(torch.nn.Module))
         self.replicas = Replicas(self._holders, world_size)
         modules = {name: packing.unwrap(each) for name, each in held.modules.items()}
         parameters = {f"{name}/{key}": each for name, one in modules.items() for key, each in one.named_parameters()}
@@ -80,6 +79,7 @@ class State(Mapping[str, Stateful]):
         }
         named = [each for each in self._holders.values() if isinstance(each, Optimizer)]
         self._updates = unsaved.Updates(self._holders, [*named, *map(packing.unwrap, named), *self._zeros_in(named)])
+        self._reruns = Reruns(self._holders, self._optimizers, self._put_groups_back)
         for groups in self._groups.values():
             self._cleanup.callback(groups.close)
         if is_kept:
@@ -108,12 +108,14 @@ class State(Mapping[str, Stateful]):
         """Call this when `state` is loaded, or when there was nothing to load."""
         if restored is None:
             self.prepare({}, {})  # a snapshot may have been tried
+            self._reruns.resume(None)
             return
         self._step, saved = restored.step, restored.progress.get("script")
         for zero in self._zeros:
             zero._sync_param_groups(zero.optim.param_groups, zero.param_groups)
         with self._refusing():
             self._schedules.resume(saved and saved["schedules"], restored.step)
+        self._reruns.resume(saved and saved["reruns"])
         if saved:
             self._is_resuming, self._was_at_loop_end = True, restored.progress["at_loop_end"]
             self._flags.held = saved["flags"]
@@ -132,20 +134,25 @@ class State(Mapping[str, Stateful]):
             groups.is_in_loop = trains
             if is_the_saved_loop and trains:
                 groups.put_back()
-        nearby = _nearby() if self._has_weights else []
+        nearby = self._nearby.find() if self._has_weights else []
         with self._refusing():
+            if trains:
+                self._reruns.enter_loop()
+            else:
+                self._reruns.skip_loop(is_the_saved_loop)
             self._schedules.enter_loop(last_step, step, nearby)
         if trains or is_the_saved_loop:
             self._flags.enter_loop(apply=is_the_saved_loop)
         if trains:
-            self.check()
+            self._check()
             self._flags.held = None
             self._updates.enter_loop(each for each in nearby if isinstance(each, Optimizer))
 
-    def leave_loop(self, step: int) -> None:
+    def leave_loop(self, step: int, is_early: bool = False) -> None:
         """What the script does from here on, a restart does again."""
         self._flags.held = self._flags.changes()
         self._schedules.leave_loop(step)
+        self._reruns.leave_loop(is_early)
         for groups in self._groups.values():
             groups.is_in_loop = False
 
@@ -158,7 +165,12 @@ class State(Mapping[str, Stateful]):
                 self._reporter.fatal("StateRefused", str(error))
                 raise
 
-    def check(self) -> None:
+    def before_save(self) -> None:
+        self._check()
+        with self._refusing():
+            self._reruns.before_save()
+
+    def _check(self) -> None:
         """Refuse to save what this script could not load as it starts."""
         with self._refusing():
             self._shapes.check()
@@ -181,6 +193,7 @@ class State(Mapping[str, Stateful]):
             "types": self._types(),
             "flags": self._flags.changes(),
             "unlike": sorted(map(str.__str__, self.replicas.unlike)),
+            "reruns": self._reruns.record(),
             "schedules": self._schedules.record(),
         }
 
@@ -198,6 +211,10 @@ class State(Mapping[str, Stateful]):
         except StateError as error:
             self._reporter.fatal("StateRefused", str(error))
             raise
+
+    def _put_groups_back(self) -> None:
+        for groups in self._groups.values():
+            groups.put_back()
 
     def _tell(self, change: str) -> None:
         self._schedules.tell(change, self._step)
@@ -227,20 +244,6 @@ class State(Mapping[str, Stateful]):
                 note_between_graphs(optimizer)
 
         self._cleanup.callback(register_optimizer_step_pre_hook(before_update).remove)
-
-
-def _instances(*bases: type) -> list[Any]:
-    kinds = list(bases)
-    for kind in kinds:
-        kinds += type.__subclasses__(kind)
-    objects = gc.get_objects()  # in a warm rank, only those that the script made
-    return list(itertools.compress(objects, map(set(kinds).__contains__, map(type, objects))))
-
-
-def _nearby() -> list[Any]:
-    """The process's optimizers, schedulers, GradScalers and DeepSpeed engines. No other object refers to some."""
-    engine = getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", Optimizer)
-    return _instances(Optimizer, LRScheduler, torch.amp.GradScaler, engine)
 
 
 def _outermost(optimizers: Mapping[str, Any], zeros: Sequence[Any]) -> dict[str, Any]:

@@ -39,7 +39,7 @@ def hold(name):
         time.sleep(0.02)
 """
 TRAINS = """
-with Training({{"model": model}}, path=f"checkpoints-{{rank}}") as training:
+with Training({{"model": model, "a": optimizers[0], "b": optimizers[1]}}, path=f"checkpoints-{{rank}}") as training:
     for done in training.batches({}):
         step(done + 1)
         {}

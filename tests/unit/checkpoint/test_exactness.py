@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import shutil
 import sys
 import types
@@ -19,6 +20,14 @@ from trainer_sidecar.callback.unsaved import StateError
 from trainer_sidecar.checkpoint import checksums, tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_warm_rank():
+    """Where what was imported is not searched for optimizers."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 class Fault(Exception):
@@ -188,6 +197,23 @@ def between_loops(run, how):
     return group()["lr"]
 
 
+def changing_weights_between_loops(run, saves=False):
+    optimizer = torch.optim.SGD(run.model.parameters(), lr=0.1, momentum=0.5)
+    average, epochs = torch.optim.swa_utils.AveragedModel(run.model), Box([])
+    with run.training(optimizer=optimizer, average=average, epochs=epochs) as training:
+        nn.init.constant_(run.model[0].bias, 0.5)
+        for total in (2, 4, 6, 9):
+            for _ in run.steps(total):
+                run.update(optimizer)
+            average.update_parameters(run.model)
+            run.model[0].weight.data.mul_(0.9)
+            optimizer.state.clear()
+            if saves:
+                training.save()
+            epochs.state.append(total)
+    return [each.tolist() for each in average.state_dict().values()], epochs.state
+
+
 def inner_optimizers(run):
     with run.training():
         for _ in run.steps(9):
@@ -208,6 +234,8 @@ def inner_optimizers(run):
         (leaving_out, {}),
         (leaving_out, {"is_late": True}),
         *((between_loops, {"how": how}) for how in ("set", "multiply", "step", "step and save")),
+        (changing_weights_between_loops, {}),
+        (changing_weights_between_loops, {"saves": True}),
         (inner_optimizers, {}),
     ],
     ids=lambda each: getattr(each, "__name__", None) or " ".join(map(str, each.values())),
@@ -220,6 +248,24 @@ def test_a_script_that_is_started_three_times_ends_with_the_same_bits(tmp_path, 
 
     assert outcome(start(script, tmp_path, **arguments)) == undisturbed
     assert "changed" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("script", "arguments"),
+    [(between_loops, {"how": "step and save"}), (changing_weights_between_loops, {"saves": True})],
+)
+def test_a_save_on_the_way_back_to_the_loop_saves_what_was_restored(tmp_path, monkeypatch, script, arguments):
+    def save_and_fail(training, save=Training.save):
+        save(training)
+        raise Fault
+
+    undisturbed = outcome(start(script, **arguments))
+    start(script, tmp_path, 7, **arguments)
+    with monkeypatch.context() as patch:
+        patch.setattr(Training, "save", save_and_fail)
+        start(script, tmp_path, 8, **arguments)
+
+    assert outcome(start(script, tmp_path, **arguments)) == undisturbed
 
 
 SCHEDULES = {
