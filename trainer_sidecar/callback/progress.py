@@ -89,7 +89,7 @@ class Progress(Saver):
     @property
     def is_unsaved(self) -> bool:
         """The same on all ranks, unless a save is under way."""
-        return self._folder is not None and (self.step != self.saved_step or self.failure is not None)
+        return self._folder is not None and (self.step != self.saved_step or bool(self.step and self.failure))
 
     def is_saving(self) -> bool:
         """Training goes on through a stuck volume, so nothing else would show one."""

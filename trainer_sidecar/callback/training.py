@@ -360,7 +360,7 @@ class Training:
                 save()
                 coordinator.retry_last_save(progress, save, is_last=stop or is_last)
         coordinator.stop_if_signalled(progress.step, progress.saved_step, is_agreed=stop)
-        if is_last:
+        if is_last and progress.is_unsaved:
             coordinator.require_saved(progress, progress.step)
 
     def _on_optimizer_step(self, *_: object) -> None:

@@ -17,7 +17,8 @@ from trainer_sidecar.checkpoint import owners
 from trainer_sidecar.reading import read_at_most
 
 RENEW_SECONDS = 3.0
-LAPSE_SECONDS = 15.0  # twice as long during a last save, which keeps the volume busy
+LAPSE_SECONDS = 15.0
+_LAST_LAPSE_SECONDS = 30.0  # a last save keeps the volume busy
 _PATIENCE_SECONDS = 60.0  # for the ranks of a deleted job to get their signal
 _GLANCE_SECONDS = 0.2  # a lease that is gone again by then was another start's first move
 _LEAVE_SECONDS = 1.0
@@ -65,7 +66,10 @@ def judge(me: Holder, seen: Sighting) -> Verdict:
         return Verdict.GONE
     if me.spawned_by and (other.spawned_by, other.pid_space) == (me.spawned_by, me.pid_space):
         return Verdict.GONE
-    if seen.is_running is False or (not seen.is_running and seen.age > LAPSE_SECONDS * (1 + other.is_stopping)):
+    lapse = 2 * RENEW_SECONDS if me.host == other.host else LAPSE_SECONDS  # as for a pod that replaces its namesake
+    if seen.is_running is False or (
+        not seen.is_running and seen.age > (_LAST_LAPSE_SECONDS if other.is_stopping else lapse)
+    ):
         return Verdict.GONE
     if other.is_stopping:
         return Verdict.WAIT

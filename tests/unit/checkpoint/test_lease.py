@@ -25,6 +25,7 @@ def seen(holder, is_running=None, age=1.0, watched=5.0, was_renewed=True):
         (ME, seen(PLAIN), Verdict.IN_USE),
         (PLAIN, seen(Holder(host="node-2"), was_renewed=False), Verdict.WAIT),
         (PLAIN, seen(Holder(host="node-2"), age=16, was_renewed=False), Verdict.GONE),
+        (PLAIN, seen(replace(PLAIN, pid=8), age=7, was_renewed=False), Verdict.GONE),
         (PLAIN, seen(replace(PLAIN, pid=8), is_running=False), Verdict.GONE),
         (PLAIN, seen(replace(PLAIN, pid=8), is_running=True, age=999, was_renewed=False), Verdict.IN_USE),
         (replace(PLAIN, is_injected=True), seen(replace(PLAIN, is_injected=True, pid=8)), Verdict.GONE),
