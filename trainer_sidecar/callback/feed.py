@@ -24,6 +24,7 @@ from trainer_sidecar.callback.worker_states import Workers
 from trainer_sidecar.checkpoint.tensors import from_bytes
 
 _NOTHING: Any = object()
+_SHARED_WITH_STEPS = (".generator", ".sampler.generator")  # a script that made one may well draw from it too
 _MOST_ITEMS_IN_A_RECORD = 10_000  # of a list that is compared for every snapshot
 
 
@@ -51,7 +52,6 @@ class Feed:
         self._saved: Mapping[str, Any] | None = None  # the data's state at the save, until the epoch is back there
         self._generators = OwnGenerators(data)
         found = parts.parts_of(data)
-        self._attributes = Attributes(found)
 
         holders = {id(holder) for holder in restored}
         is_plain = parts.is_plain_loader(data)
@@ -69,6 +69,8 @@ class Feed:
             for path, loader in loaders.items()
             if loader.num_workers and (is_plain or not self._resumes_itself)
         }
+        self._attributes = Attributes(found)
+        self._early = [(part, parts.early_iterator(part)) for part in found.values() if parts.is_loader(part)]
         sampler = parts.shared_order(data) if is_plain and self._indices is not None else None
         self._samples_per_step: int | None = None
         if sampler is not None:
@@ -167,6 +169,10 @@ class Feed:
         if self._is_loaded and not self._resumes_itself and (self.position.batches or self.position.epoch):
             self._attributes.undo_loading()
         self._is_loaded = False
+        if not (self._resumes_itself and (self.position.batches or self.position.epoch)):
+            for loader, scripts in self._early:  # rtj has caused any other, which has the order of another moment
+                if parts.early_iterator(loader) not in (None, None if self.position.epoch else scripts):
+                    parts.drop_iterator(loader)
         return self._resume_epoch() if self.position.random_state else self._begin_epoch()
 
     def note_epoch_start(self) -> None:
@@ -180,6 +186,7 @@ class Feed:
             workers.close()
         # A loader ends its workers when its iterator is dropped.
         self._batches = self._loader = self._indices = self._held = self._draws = None
+        self._early = []
 
     def _go_to_epoch(self, epoch: int, samples: int | None = None) -> None:
         lasting = {
@@ -208,9 +215,10 @@ class Feed:
                 self._attributes.return_to(position.at_start["attributes"])
         for generator, state in zip(_outer_generators(self._data), position.generator_states, strict=False):
             generator.set_state(from_bytes(state))
+        before = self._capture(_MOST_ITEMS_IN_A_RECORD)
         with randomness.rewound_to(position.random_state):
             batches = self._open()
-        self._put_back_saved()
+        self._put_back_saved(since=before)
         return batches
 
     def _open(self) -> Iterator[Any]:
@@ -220,7 +228,7 @@ class Feed:
             for path, workers in self._workers.items():
                 if self.position.epoch and workers.loader.persistent_workers and not workers.are_running:
                     is_late_start = True
-                    opening.enter_context(_without_drawing_a_seed(workers.loader))
+                    opening.enter_context(workers.starting_late())
                 workers.prepare(self.position.workers.get(path, {}))
             if self._indices is not None:
                 padding = self._indices.start_over(self.position, self._deal, self._watch)
@@ -259,14 +267,28 @@ class Feed:
         attributes = {} if self._resumes_itself else self._attributes.changes(*most_items)
         return {"generators": self._generators.capture(), "attributes": attributes}
 
-    def _put_back_saved(self) -> None:
+    def _put_back_saved(self, since: Mapping[str, Any] | None = None) -> None:
+        """What has moved `since` is where the replay needs it, which for a thread that reads ahead is not as saved."""
         saved, self._saved = self._saved, None
-        if saved:
-            self._generators.restore(saved["generators"])
-            self._attributes.apply(saved["attributes"])
+        if not saved:
+            return
+        if since:
+            now = self._capture(_MOST_ITEMS_IN_A_RECORD)
+            saved = {
+                kind: {
+                    path: value
+                    for path, value in saved[kind].items()
+                    if path in _SHARED_WITH_STEPS or now[kind].get(path) == since[kind].get(path)
+                }
+                for kind in now
+            }
+        self._generators.restore(saved["generators"])
+        self._attributes.apply(saved["attributes"])
 
     def _set_epoch(self) -> None:
-        for part in reversed(parts.parts_of(self._data).values()):  # a wrapper has the last word
+        # A wrapper that saves its place may count the epochs within it, and any wrapper has the last word.
+        found = _outer_parts(self._data) if self._resumes_itself else reversed(parts.parts_of(self._data).values())
+        for part in found:
             if hasattr(part, "set_epoch"):
                 part.set_epoch(self.position.epoch)
 
@@ -276,27 +298,20 @@ def _adapt(data: Any, found: Mapping[str, Any]) -> tuple[Any, Indices | None, di
     is_wrapped = parts.is_accelerate_shard(data) and data.num_workers  # or its look ahead draws in this process
     base = data.base_dataloader if is_wrapped else data
     if not parts.is_plain_loader(base):
-        return data, None, {path: part for path, part in found.items() if parts.is_plain_loader(part)}
+        return data, None, {path: part for path, part in found.items() if _has_workers_to_follow(part)}
     indices = None if isinstance(base.dataset, IterableDataset) else Indices(base)
     loader = _copy(base, {} if indices is None else {indices.name: indices})
     return _copy(data, {"base_dataloader": loader}) if is_wrapped else loader, indices, {"": loader}
+
+
+def _has_workers_to_follow(part: Any) -> bool:
+    return parts.is_plain_loader(part) or (parts.is_loader(part) and part.persistent_workers)
 
 
 def _copy(original: Any, changes: Mapping[str, Any]) -> Any:
     made = object.__new__(type(original))
     vars(made).update(vars(original), **changes)
     return made
-
-
-@contextlib.contextmanager
-def _without_drawing_a_seed(loader: Any) -> Iterator[None]:
-    """Persistent workers draw theirs in the first epoch only, so this draw must disturb nothing."""
-    own, loader.generator = loader.generator, torch.Generator()
-    loader.generator.manual_seed(randomness.derive_seed(randomness.capture()["torch"]))
-    try:
-        yield
-    finally:
-        loader.generator = own
 
 
 def _begun(batches: Iterator[Any]) -> Iterator[Any]:
@@ -310,10 +325,13 @@ def _then(first: list[Any], rest: Iterator[Any]) -> Iterator[Any]:
     yield from rest
 
 
-def _outer_generators(data: Any) -> list[torch.Generator]:
-    """Those that a checkpoint of an earlier release has the states of, in its order."""
+def _outer_parts(data: Any) -> list[Any]:
     batch_sampler = getattr(data, "batch_sampler", None)
     samplers = [getattr(data, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)]
-    outer = {id(part): part for part in (data, *samplers, getattr(data, "dataset", None))}.values()
-    found = (getattr(part, "generator", None) for part in outer)
+    return list({id(part): part for part in (data, *samplers, getattr(data, "dataset", None))}.values())
+
+
+def _outer_generators(data: Any) -> list[torch.Generator]:
+    """Those that a checkpoint of an earlier release has the states of, in its order."""
+    found = (getattr(part, "generator", None) for part in _outer_parts(data))
     return [each for each in found if isinstance(each, torch.Generator) and each is not torch.default_generator]

@@ -84,8 +84,21 @@ def saves_its_place(data: Any) -> bool:
     if any(type(each).__name__ == "BufferShuffledExamplesIterable" for each in objects_in(data).values()):
         return False  # `datasets` leaves out the rows in its shuffle buffer
     loaders = (part for part in parts_of(data).values() if is_loader(part))
-    # torchdata leaves out the random state of workers, unless a stream puts it in its own.
-    return not any(each.num_workers and not isinstance(each.dataset, IterableDataset) for each in loaders)
+    # torchdata leaves out the random state of workers, and Accelerate that of the batch which it has loaded ahead.
+    is_ahead = hasattr(data, "base_dataloader")
+    return not any((each.num_workers or is_ahead) and not isinstance(each.dataset, IterableDataset) for each in loaders)
+
+
+def early_iterator(loader: object) -> object | None:
+    """The one that torchdata opens to answer a `state_dict` before the first batch, and keeps for the next epoch."""
+    return vars(loader)["_iterator"] if vars(loader).get("_initial_iter_for_state_dict") else None
+
+
+def drop_iterator(loader: object) -> None:
+    """A loader ends its workers when its iterator is dropped."""
+    if early_iterator(loader) is not None:
+        vars(loader)["_initial_iter_for_state_dict"] = False
+    vars(loader)["_iterator"] = None
 
 
 def check_resumable(data: object) -> None:

@@ -6,19 +6,21 @@ So workers draw exactly what they draw in a loop without rtj, whatever the scrip
 from __future__ import annotations
 
 import collections
+import contextlib
 import os
 import signal
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
+import torch
 from torch.utils.data import IterableDataset, _DatasetKind, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
-from trainer_sidecar.callback import generators
+from trainer_sidecar.callback import generators, randomness
 from trainer_sidecar.callback.attributes import Attributes
-from trainer_sidecar.callback.parts import parts_of
+from trainer_sidecar.callback.parts import drop_iterator, parts_of
 from trainer_sidecar.callback.workers import ShieldingInit
 
 WorkerState = dict[str, Any]
@@ -65,13 +67,30 @@ class Workers:
         init = _Init(self._init, self._token, dict(states), loader.persistent_workers) if self._reports else self._init
         vars(loader).update(worker_init_fn=init, in_order=True)  # its __setattr__ refuses some names
 
+    @contextlib.contextmanager
+    def starting_late(self) -> Iterator[None]:
+        """Start persistent workers in an epoch after the first. It must be opened as if they were running.
+
+        Only as they start does a loader draw their seed, and ask its sampler for a second iterator.
+        """
+        attributes = vars(self.loader)
+        name = "sampler" if self.loader.batch_sampler is None else "batch_sampler"
+        own = {"generator": attributes["generator"], name: attributes[name]}
+        attributes["generator"] = torch.Generator().manual_seed(randomness.derive_seed(randomness.capture()["torch"]))
+        if not isinstance(self.loader.dataset, IterableDataset):
+            attributes[name] = _AskedOnceLess(own[name])
+        try:
+            yield
+        finally:
+            attributes.update(own)
+
     def after_batch(self, number: int) -> WorkerStates:
         """Call this for each batch, in order: the state in which it left its worker."""
         worker = number % self.loader.num_workers
         return {worker: self._arrived[worker].popleft()} if self._arrived[worker] else {}
 
     def stop(self) -> None:
-        self.loader._iterator = None  # a loader ends its workers when its iterator is dropped
+        drop_iterator(self.loader)
 
     def close(self) -> None:
         self.stop()
@@ -80,6 +99,21 @@ class Workers:
     def hear(self, worker: int, state: WorkerState) -> None:
         self.latest[worker] = state
         self._arrived[worker].append(state)
+
+
+class _AskedOnceLess:
+    def __init__(self, sampler: Any) -> None:
+        self._sampler, self._was_asked = sampler, False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_sampler"), name)
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        was_asked, self._was_asked = self._was_asked, True
+        return iter(self._sampler if was_asked else ())
 
 
 @dataclass(frozen=True)

@@ -219,7 +219,7 @@ WITH_WORKERS = {
     "workers": lambda: DataLoader(Noisy(), 2, shuffle=True, num_workers=2, worker_init_fn=set_up_worker),
     "persistent workers": lambda: DataLoader(Transformed(), 2, shuffle=True, worker_init_fn=set_up_worker, **LASTING),
     "choosing for workers": lambda: DataLoader(Noisy(), 2, sampler=Choosing(), num_workers=1, prefetch_factor=1),
-    "buckets for workers": lambda: DataLoader(Noisy(), batch_sampler=Buckets(), num_workers=1),
+    "buckets for workers": lambda: DataLoader(Noisy(), batch_sampler=Buckets(), **LASTING),
     "stream in workers": lambda: DataLoader(Stream(), 4, num_workers=2),
     "shards in persistent workers": lambda: DataLoader(Shards(), 3, drop_last=True, **LASTING),
     "wrapped persistent workers": lambda: Prefetcher(DataLoader(Noisy(), 2, shuffle=True, **LASTING)),

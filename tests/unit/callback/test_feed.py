@@ -88,6 +88,32 @@ def test_an_epoch_with_more_draws_than_can_be_noted_resumes_exactly(kind, monkey
         assert run(LOADERS[kind], saves[step - 1], STEPS - step)[0] == expected[step:], step
 
 
+def test_a_wrapper_that_saves_its_place_keeps_the_epoch_of_its_sampler():
+    class Cycle:
+        def __init__(self):
+            self.loader = DataLoader(range(7), 7, sampler=loaders.distributed(1, 0))
+
+        def __iter__(self):
+            return loaders.forever(self.loader)
+
+    first, second = Cycle(), Cycle()
+    feed = feed_of(first, restored=[first])
+    take(feed, 1)
+    second.loader.sampler.set_epoch(3)  # as its `load_state_dict` would
+    feed_of(second, feed.position, restored=[second]).peek()
+    assert second.loader.sampler.epoch == 3
+
+
+def test_a_generator_that_the_steps_share_with_the_loader_comes_back_as_saved():
+    before, after = LOADERS["own generator"](), LOADERS["own generator"]()
+    first, second = feed_of(before), feed_of(after)
+    take(first, 1)
+    torch.rand(3, generator=before.generator)
+    second.restore(first.record(), 1, 1)
+    second.peek()
+    assert torch.equal(after.generator.get_state(), before.generator.get_state())
+
+
 def test_ranks_with_one_seed_and_one_place_in_the_sampler_draw_alike_in_their_workers():
     def batches_of(rank):
         randomness.seed(1)
