@@ -60,7 +60,7 @@ def may_start(situation: Situation, status: JobStatus, members: Members) -> bool
 
 
 def may_old_ranks_write(situation: Situation, status: JobStatus) -> bool:
-    """A lost pod that was left behind is not waited for. Should it still save, the calls differ."""
+    """A lost or frozen pod that was left behind is not waited for. Should it still save, the calls differ."""
     live = status.attempt if status.live else None
     members = {pod.uid for pod in members_of(situation, status) if pod}
     return any(
@@ -68,6 +68,7 @@ def may_old_ranks_write(situation: Situation, status: JobStatus) -> bool:
         and report.run
         and report.run.attempt != live
         and (situation.is_heard(pod) or pod.uid in members)
+        and not (pod.deleting and report.run.pulse and report.run.pulse.stale_seconds)
         for pod in situation.pods
         if (report := situation.report(pod)) and not (report.gone or pod.ending)
     )
