@@ -34,6 +34,14 @@ class Replicas:
         """An optimizer steps. After a pass under `no_sync`, as in local SGD, the replicas then drift apart."""
         self._has_updated_alone |= not all(wrapper.require_forward_param_sync for wrapper in self._wrappers.values())
 
+    def buffer_syncs(self) -> dict[str, bool]:
+        """Whether the next forward pass broadcasts rank 0's buffers. After one without gradients, it does not."""
+        return {name: bool(wrapper.require_forward_param_sync) for name, wrapper in self._wrappers.items()}
+
+    def set_buffer_syncs(self, syncs: Mapping[str, bool]) -> None:
+        for name in syncs.keys() & self._wrappers.keys():
+            self._wrappers[name].require_forward_param_sync = syncs[name]
+
     def are_alike(self, name: str) -> bool:
         """Only a guess, which spares snapshots some work. Checksums decide."""
         return not self._has_updated_alone and name not in self.unlike

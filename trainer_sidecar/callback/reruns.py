@@ -15,10 +15,10 @@ import torch
 from trainer_sidecar import cgroup
 from trainer_sidecar.callback.unsaved import StateError
 from trainer_sidecar.checkpoint import checksums, fitting, inventory, packing
+from trainer_sidecar.checkpoint.fsdp1 import holder_of
 from trainer_sidecar.checkpoint.layouts import local_part
 from trainer_sidecar.checkpoint.packing import Entry, Stateful
 from trainer_sidecar.checkpoint.restoring import load_holders
-from trainer_sidecar.snapshots.flat import holder_of
 
 _SHARE_OF_SPARE = 0.5
 

@@ -53,6 +53,7 @@ class State(Mapping[str, Stateful]):
         self._is_kept = is_kept
         self._cleanup = contextlib.ExitStack()
         self._step = 0
+        self._buffer_syncs: dict[str, bool] | None = None  # outside the loop
         self._is_resuming = self._was_at_loop_end = False
         self.fixes_size = False  # on rank 0, from a save on: ranks have weights of their own
         held = inventory.take(self._holders)
@@ -118,7 +119,8 @@ class State(Mapping[str, Stateful]):
         self._reruns.resume(saved and saved["reruns"])
         if saved:
             self._is_resuming, self._was_at_loop_end = True, restored.progress["at_loop_end"]
-            self._flags.held = saved["flags"]
+            self._flags.held, self._buffer_syncs = saved["flags"], saved["buffer_syncs"]
+            self.replicas.set_buffer_syncs(saved["buffer_syncs"])
             self.replicas.unlike |= set(saved["unlike"])
             for groups in self._groups.values():
                 groups.step = restored.step
@@ -143,14 +145,16 @@ class State(Mapping[str, Stateful]):
             self._schedules.enter_loop(last_step, step, nearby)
         if trains or is_the_saved_loop:
             self._flags.enter_loop(apply=is_the_saved_loop)
+        if is_the_saved_loop:
+            self.replicas.set_buffer_syncs(self._buffer_syncs or {})
         if trains:
             self._check()
-            self._flags.held = None
+            self._flags.held = self._buffer_syncs = None
             self._updates.enter_loop(each for each in nearby if isinstance(each, Optimizer))
 
     def leave_loop(self, step: int, is_early: bool = False) -> None:
         """What the script does from here on, a restart does again."""
-        self._flags.held = self._flags.changes()
+        self._flags.held, self._buffer_syncs = self._flags.changes(), self.replicas.buffer_syncs()
         self._schedules.leave_loop(step)
         self._reruns.leave_loop(is_early)
         for groups in self._groups.values():
@@ -192,6 +196,7 @@ class State(Mapping[str, Stateful]):
             "groups": added,
             "types": self._types(),
             "flags": self._flags.changes(),
+            "buffer_syncs": self._buffer_syncs or self.replicas.buffer_syncs(),
             "unlike": sorted(map(str.__str__, self.replicas.unlike)),
             "reruns": self._reruns.record(),
             "schedules": self._schedules.record(),

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch.distributed import tensor as distributed_tensor
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.parameter import is_lazy
 
@@ -154,7 +155,11 @@ def _live_tensors(holder: Stateful) -> dict[Place, torch.Tensor]:
 
 
 def _can_hold(tensor: torch.Tensor, record: TensorRecord) -> bool:
-    if is_lazy(tensor) or tensor.is_meta or _is_extra_state(record["place"]):
+    if (
+        is_lazy(tensor)
+        or (not isinstance(tensor, ShardedTensor) and tensor.is_meta)
+        or _is_extra_state(record["place"])
+    ):
         return False
     return tuple(tensor.shape) == record["shape"]
 
@@ -174,10 +179,14 @@ def _module_mismatches(name: str, holder: Stateful, entry: Entry) -> Iterator[st
     if not isinstance(holder, torch.nn.Module) or type(holder).load_state_dict is not torch.nn.Module.load_state_dict:
         return
     tensors = dict(packing.tensors_in(holder.state_dict()))
+    has_shards_by_name = not any(str(record["place"][:1]).startswith("('#") for record in entry["tensors"])
     live = {
         place[0]: tensor
         for place, tensor in tensors.items()
-        if len(place) == 1 and not _is_extra_state(place) and (is_lazy(tensor) or packing.is_dense_tensor(tensor))
+        if len(place) == 1 and not _is_extra_state(place)
+        if is_lazy(tensor)
+        or packing.is_dense_tensor(tensor)
+        or (has_shards_by_name and isinstance(tensor, ShardedTensor))
     }
     saved = {
         record["place"][0]: record["shape"]
@@ -188,7 +197,7 @@ def _module_mismatches(name: str, holder: Stateful, entry: Entry) -> Iterator[st
     yield from _missing_or_extra(name, live, saved)
     for key, tensor in live.items():
         # Lazy modules and quantization's observers start empty, and take their shape from what they load.
-        if key in saved and not is_lazy(tensor) and tensor.numel() and tuple(tensor.shape) != saved[key]:
+        if key in saved and not is_lazy(tensor) and tensor.shape.numel() and tuple(tensor.shape) != saved[key]:
             yield f"{name}.{key} has shape {list(tensor.shape)}, but {list(saved[key])} in the checkpoint"
 
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypedDict
 
 import torch
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -120,23 +121,33 @@ def optimized_alike(holder: object) -> list[torch.Tensor]:
     return optimized_parameters(holder) if type(holder).__module__.startswith("torch.optim.") else []
 
 
-def pack(name: str, holder: Stateful, taken: dict[str, torch.Tensor], spares_the_device: bool = False) -> Entry:
-    """Take the state of `holder`, and add its tensors to `taken`, by key. To spare the device, none of them is read."""
+def pack(
+    name: str,
+    holder: Stateful,
+    taken: dict[str, torch.Tensor],
+    spares_the_device: bool = False,
+    takes_shards: bool = False,
+) -> Entry:
+    """Take the state of `holder`, and add its tensors to `taken`, by key. To spare the device, none of them is read.
+
+    ShardedTensors are pickled, unless it `takes_shards`.
+    """
     state = holder.state_dict()
     places = {id(tensor): place for place, tensor in tensors_in(state)}
     records: list[TensorRecord] = []
     indices: dict[int, int] = {}
+    kinds = _DENSE | {ShardedTensor} if takes_shards else _DENSE
     is_module, layouts = isinstance(holder, torch.nn.Module), Layouts()
 
     class Packer(pickle.Pickler):
         def persistent_id(self, value: Any) -> Any:
-            if type(value) not in _DENSE:  # this runs for every object of every snapshot
+            if type(value) not in kinds:  # this runs for every object of every snapshot
                 return None
-            if not is_dense_tensor(value):
+            if type(value) is not ShardedTensor and not is_dense_tensor(value):
                 if not isinstance(value, DTensor):
                     return None
                 return value._local_tensor, layouts.of(value), tuple(value.shape), value.stride()
-            if value.dim() == 0 and not (is_module or isinstance(value, DTensor) or spares_the_device):
+            if not (is_module or isinstance(value, DTensor) or spares_the_device) and value.dim() == 0:
                 return _dtype_name(value), value.device.type, to_bytes(value)  # too small to be worth a key
             if id(value) not in indices:
                 indices[id(value)] = len(records)
@@ -218,6 +229,7 @@ def _record(key: str, place: Place, tensor: torch.Tensor, layouts: Layouts) -> T
     if layout := layouts.of(tensor):
         record["layout"], record["local_shape"] = layout, tuple(local_part(tensor).shape)
         record["stride"] = tensor.stride()
-    elif not tensor.is_contiguous():  # fused optimizers go through a weight and its state in the order of memory
+    elif type(tensor) is not ShardedTensor and not tensor.is_contiguous():
+        # Fused optimizers go through a weight and its state in the order of memory.
         record["stride"] = torch.empty_like(tensor, device="meta").stride()
     return record

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from trainer_sidecar.checkpoint import fitting, layouts, optimizers, packing, resizing, sharing, tensors
+from trainer_sidecar.checkpoint import fitting, fsdp1, layouts, optimizers, packing, resizing, sharing, tensors
 from trainer_sidecar.checkpoint.choosing import Candidate, Choice
 from trainer_sidecar.checkpoint.errors import RestoreError, describe
 from trainer_sidecar.checkpoint.folder import Folder
@@ -74,9 +74,10 @@ class _Restore:
         if candidate is None:
             self._team.agree(lambda: None, self._choice.pin)
             return None
-        self._team.agree(lambda: self._check_fit(candidate), lambda _: None)
-        before_loading(self._progress)
-        self._team.agree(lambda: self._load(candidate.path), self._choice.pin)
+        with fsdp1.sharded_state_dicts(self._state.values(), self._team.size):
+            self._team.agree(lambda: self._check_fit(candidate), lambda _: None)
+            before_loading(self._progress)
+            self._team.agree(lambda: self._load(candidate.path), self._choice.pin)
         return Restored(candidate.path, candidate.step, candidate.world_size, self._progress)
 
     def _check_fit(self, candidate: Candidate) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch.distributed.checkpoint.planner import SavePlan
 from torch.distributed.checkpoint.storage import WriteResult
 
-from trainer_sidecar.checkpoint import files, inventory, layouts, packing, resizing, sharing
+from trainer_sidecar.checkpoint import files, fsdp1, inventory, layouts, packing, resizing, sharing
 from trainer_sidecar.checkpoint.errors import SaveError
 from trainer_sidecar.checkpoint.folder import Folder
 from trainer_sidecar.checkpoint.lineage import CheckpointId
@@ -111,8 +111,9 @@ class Save:
         fingerprints: dict[str, bytes] = {}
         for name, holder in self._state.items():
             try:
-                self._entries[name] = entry = packing.pack(name, holder, self._tensors)
-                if not inventory.is_stock(holder) and len(entry["pickle"]) <= _TRIED_BYTES:
+                with fsdp1.sharded_state_dicts([holder], self._team.size) as sharded:
+                    self._entries[name] = entry = packing.pack(name, holder, self._tensors, takes_shards=sharded)
+                if not (sharded or inventory.is_stock(holder)) and len(entry["pickle"]) <= _TRIED_BYTES:
                     own = [self._tensors[record["key"]] for record in entry["tensors"]]
                     packing.unpack(entry, own, packing.accelerator_of({name: holder}), packing.load_trusted)
             except Exception as error:

@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import torch
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.distributed.tensor import DTensor
 
 from trainer_sidecar.checkpoint import checksums, layouts
@@ -43,6 +44,8 @@ def fingerprints(
                 found[record["key"]] = _of_a_shard(tensor, layout)
                 continue
             digest.update(to_bytes(tensor.device_mesh.mesh))
+        elif isinstance(tensor, ShardedTensor):
+            pass  # no two ranks have the same shard
         elif name := replicated.get((tensor if owner is None else owner).data_ptr()):
             # Under ZeRO, one key belongs to another parameter on each rank.
             digest.update(f"{name} {checksums.of(tensor)}".encode())

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 
-from trainer_sidecar.checkpoint import checksums, packing
+from trainer_sidecar.checkpoint import checksums, fsdp1, packing
 from trainer_sidecar.checkpoint.layouts import local_part
 from trainer_sidecar.checkpoint.packing import Entry, Loader, Stateful
-from trainer_sidecar.snapshots import flat, outlines, plain
+from trainer_sidecar.snapshots import outlines, plain
 
 _LENGTH = struct.Struct("<Q")
 _ALIGNMENT = 64
@@ -71,7 +71,7 @@ class _Part:
                 shared.append(record["key"])
                 kept += [record["key"]] * (name in sharing.kept_here)
         self.is_replicated = is_replicated
-        self.is_sharded = isinstance(holder, flat.FlatShards) or any(isinstance(t, DTensor) for t in taken.values())
+        self.is_sharded = isinstance(holder, fsdp1.FlatShards) or any(isinstance(t, DTensor) for t in taken.values())
         self.tensors = [*map(local_part, taken.values())]  # until the first use
         picks = {key: pick for pick, key in enumerate(taken)}
         self.layout: tuple[object, list[object]] | None = None  # under which it can be used again
@@ -123,7 +123,7 @@ class Packer:
             if part and outline and part.layout == (outline.structure, outline.identities):
                 tensors[name], settings[name] = outline.tensors, outline.settings
             else:
-                part = _Part(str(number), flat.holder_of(holder), self._sharing, is_replicated)
+                part = _Part(str(number), fsdp1.holder_of(holder), self._sharing, is_replicated)
                 tensors[name], part.tensors = part.tensors, []
             parts[name] = part
         self._parts = parts

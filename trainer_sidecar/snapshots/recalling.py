@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from trainer_sidecar.checkpoint import fitting, packing, resizing
+from trainer_sidecar.checkpoint import fitting, fsdp1, packing, resizing
 from trainer_sidecar.checkpoint.choosing import Choice
 from trainer_sidecar.checkpoint.errors import RestoreError
 from trainer_sidecar.checkpoint.layouts import local_part
 from trainer_sidecar.checkpoint.packing import Loader, Stateful
 from trainer_sidecar.checkpoint.restoring import Prepare, Restored, load_holders
 from trainer_sidecar.checkpoint.team import Team
-from trainer_sidecar.snapshots import flat, pieces, plain, plans, slots
+from trainer_sidecar.snapshots import pieces, plain, plans, slots
 from trainer_sidecar.snapshots.home import Home, was_written_here
 from trainer_sidecar.snapshots.pieces import Contents, Spot
 from trainer_sidecar.snapshots.plans import Recall, Source
@@ -56,7 +56,7 @@ class _Recalling:
         prepare: Prepare,
     ) -> None:
         self._team, self._home, self._choice, self._warn = team, home, choice, warn
-        self._state = {name: flat.holder_of(holder) for name, holder in state.items()}
+        self._state = {name: fsdp1.holder_of(holder) for name, holder in state.items()}
         self._prepare = prepare
         self._uncast: Sequence[Any] = ()
         self._pods: list[str] = []  # these two on rank 0
@@ -215,7 +215,7 @@ class _Recalling:
             (key for key, spot in contents.spots.items() if shapes[key] != spot[2]), None
         )
         if not moved:
-            flats = {name: each for name, each in self._state.items() if isinstance(each, flat.FlatShards)}
+            flats = {name: each for name, each in self._state.items() if isinstance(each, fsdp1.FlatShards)}
             moved = next((name for name, each in flats.items() if not each.fits(contents.entries[name])), None)
         return moved and f"{moved} is sharded otherwise"
 

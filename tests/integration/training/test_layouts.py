@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -18,7 +19,7 @@ from tests.integration.training.ranks import succeed
 from tests.unit.checkpoint.test_state import Box
 from tests.waiting import wait_for
 from trainer_sidecar import Training
-from trainer_sidecar.checkpoint import RestoreError
+from trainer_sidecar.checkpoint import RestoreError, newest_checkpoint
 from trainer_sidecar.checkpoint.packing import tensors_in
 from trainer_sidecar.protocol import places
 from trainer_sidecar.protocol.pod import Snapshotting
@@ -115,7 +116,7 @@ def hsdp_whose_replicas_differ():
 
 
 def local_sgd():
-    state, step = usual(model := DistributedDataParallel(net()))
+    state, step = usual(model := DistributedDataParallel(net().append(nn.BatchNorm1d(8))))
 
     def step_alone():
         with model.no_sync():
@@ -143,7 +144,9 @@ def part_of_zero():
 
 
 def fsdp1():
-    return usual(FullyShardedDataParallel(net(), device_id=torch.device("cpu")))
+    model, cpu = net().append(nn.Linear(8, 1)), torch.device("cpu")
+    model[0] = FullyShardedDataParallel(model[0], device_id=cpu, use_orig_params=True)
+    return usual(FullyShardedDataParallel(model, device_id=cpu, use_orig_params=True))
 
 
 def stages():
@@ -260,6 +263,17 @@ def test_each_rank_gets_back_the_numbers_placements_and_meshes_that_it_had(launc
                 # Checksums show that this snapshot is not what the ranks had, and nothing is in storage yet.
                 first = 0 if (case, source) == ("noise_on_each_rank", "memory") else FAULT
                 assert runs[source] == [first, runs["undisturbed"][1]], (case, source)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_fsdp1_is_saved_as_shards_and_loads_by_its_names(launches):
+    root = launches[0].arguments["root"]
+    path = newest_checkpoint(root / "fsdp1-storage" / "checkpoints")
+    assert len(dcp.FileSystemReader(path).read_metadata().state_dict_metadata["model.0.weight"].chunks) == 4
+    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), nn.Linear(8, 1))
+    dcp.load({"model": model.state_dict()}, checkpoint_id=path)
+    saved = launches[0].results[0]["fsdp1"]["undisturbed"][1][:6]
+    assert [each.tolist() for each in model.parameters()] == [numbers for _, _, numbers in saved]
 
 
 def test_a_resize_is_refused_where_ranks_have_weights_or_moments_of_their_own(launches):

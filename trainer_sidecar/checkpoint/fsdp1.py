@@ -1,9 +1,13 @@
-"""FSDP1 in a snapshot: each rank's flat shards as they are, since its `state_dict` would gather the whole model."""
+"""FSDP1, whose `state_dict` gathers the whole model on every rank unless it is told otherwise.
+
+A snapshot takes each rank's flat shards as they are. A save takes ShardedTensors, under the model's own names.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -44,11 +48,33 @@ class FlatShards:
 def holder_of(wrapped: Stateful) -> Any:
     """What a snapshot takes of an object of `state`."""
     holder = packing.unwrap(wrapped)
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp is None or not isinstance(holder, torch.nn.Module):
-        return holder
-    modules = list(holder.modules())
-    handles = [each._handle for each in modules if isinstance(each, fsdp.FullyShardedDataParallel) and each._handle]
-    if handles and all(type(each).get_extra_state is torch.nn.Module.get_extra_state for each in modules):
+    handles = [each._handle for each in _units_of(holder) if each._handle]
+    if handles and all(type(each).get_extra_state is torch.nn.Module.get_extra_state for each in holder.modules()):
         return FlatShards(holder, handles)
     return holder
+
+
+@contextlib.contextmanager
+def sharded_state_dicts(holders: Iterable[Any], world_size: int) -> Iterator[bool]:
+    """Yield whether any was switched. Shards that have replicas are left to be compared as wholes."""
+    with contextlib.ExitStack() as stack:
+        switched = False
+        for holder in holders:
+            if (units := _units_of(holder)) and all(_can_shard(each, world_size) for each in units):
+                fsdp = sys.modules["torch.distributed.fsdp"]
+                kind = fsdp.StateDictType.SHARDED_STATE_DICT
+                stack.enter_context(fsdp.FullyShardedDataParallel.state_dict_type(holder, kind))
+                switched = True
+        yield switched
+
+
+def _can_shard(unit: Any, world_size: int) -> bool:
+    is_on_all = unit.sharding_strategy.name in ("FULL_SHARD", "SHARD_GRAD_OP") and unit.world_size == world_size
+    return is_on_all and unit._state_dict_type.name == "FULL_STATE_DICT" and unit._device_mesh is None
+
+
+def _units_of(holder: object) -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None or not isinstance(holder, torch.nn.Module):
+        return []
+    return [each for each in holder.modules() if isinstance(each, fsdp.FullyShardedDataParallel)]
