@@ -87,6 +87,11 @@ class Progress(Saver):
         return self._pause_seconds + self._writing_seconds
 
     @property
+    def fixes_size(self) -> bool:
+        """On rank 0: whether the state could not be restored at another size."""
+        return self._state.fixes_size
+
+    @property
     def is_unsaved(self) -> bool:
         """The same on all ranks, unless a save is under way."""
         return self._folder is not None and (self.step != self.saved_step or bool(self.step and self.failure))

@@ -55,7 +55,6 @@ class State(Mapping[str, Stateful]):
         self._step = 0
         self._buffer_syncs: dict[str, bool] | None = None  # outside the loop
         self._is_resuming = self._was_at_loop_end = False
-        self.fixes_size = False  # on rank 0, from a save on: ranks have weights of their own
         held = inventory.take(self._holders)
         self._has_weights = bool(held.modules or held.optimizers)
         self._nearby = Nearby()
@@ -66,6 +65,7 @@ class State(Mapping[str, Stateful]):
         self._optimizers = list(held.optimizers.values())
         inner = {id(each) for each in self._optimizers}
         self._zeros = [each for each in nearby if packing.is_zero(each) and id(getattr(each, "optim", None)) in inner]
+        self.fixes_size = world_size > 1 and bool(self._zeros)  # ranks have weights of their own, as rank 0 has seen
         optimizers = _outermost(held.optimizers, self._zeros)
         if loose := _loose_weights(self._holders):
             self._holders[_LOOSE] = LooseWeights(loose, instances_of(torch.nn.Module))
@@ -121,6 +121,7 @@ class State(Mapping[str, Stateful]):
             self._is_resuming, self._was_at_loop_end = True, restored.progress["at_loop_end"]
             self._flags.held, self._buffer_syncs = saved["flags"], saved["buffer_syncs"]
             self.replicas.set_buffer_syncs(saved["buffer_syncs"])
+            self.fixes_size |= saved["fixes_size"] or restored.progress.get("fixes_size", False)
             self.replicas.unlike |= set(saved["unlike"])
             for groups in self._groups.values():
                 groups.step = restored.step
@@ -197,6 +198,7 @@ class State(Mapping[str, Stateful]):
             "types": self._types(),
             "flags": self._flags.changes(),
             "buffer_syncs": self._buffer_syncs or self.replicas.buffer_syncs(),
+            "fixes_size": self.fixes_size,
             "unlike": sorted(map(str.__str__, self.replicas.unlike)),
             "reruns": self._reruns.record(),
             "schedules": self._schedules.record(),
@@ -204,7 +206,7 @@ class State(Mapping[str, Stateful]):
 
     def note_save(self, save: Save) -> None:
         self.replicas.unlike |= save.unlike
-        self.fixes_size = save.own_weight is not None
+        self.fixes_size |= save.own_weight is not None  # local SGD's replicas are equal only now and then
 
     def close(self) -> None:
         self._cleanup.close()

@@ -153,5 +153,6 @@ class Save:
                     tensors[whole] = tensor  # even beside each rank's part, for other programs to load
                 if sharing.is_local(record["key"]):
                     tensors[record["key"]] = layouts.local_part(tensor)
+        progress = {**progress, "fixes_size": self.own_weight is not None}
         self._pickle = pickle.dumps({"state": self._entries, "progress": progress}, packing.PICKLE_PROTOCOL)
         return self._writer.plan(tensors)

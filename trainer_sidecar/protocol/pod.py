@@ -129,6 +129,7 @@ class Progress:
     saved_steps: dict[str, int] = field(default_factory=dict)  # by folder: the newest checkpoint of each of them
     fresh_folders: tuple[str, ...] = ()  # of those that found nothing to resume from
     non_finite_step: int | None = None  # by which the weights were no longer finite
+    fixes_size: bool = False  # ranks have weights of their own, so another size is refused; told by rank 0 alone
 
 
 class Remedy(str, enum.Enum):

@@ -1,5 +1,6 @@
 """State that is spread over real ranks, or differs between them. One launch goes through many cases."""
 
+import gc
 import os
 
 import pytest
@@ -226,6 +227,7 @@ SOURCES = ["storage", "memory"]
 
 
 def on_four_ranks(root):
+    gc.freeze()  # as in a warm rank
     results = {}
     for case in SAME_SIZE:
         results[case.__name__] = {"undisturbed": start(root, case, None)}
@@ -236,6 +238,7 @@ def on_four_ranks(root):
         for source in SOURCES:
             start(root, case, source, FAULT)
     start(root, zero, "four", steps=1)
+    start(root, stages, "four", steps=1)
     return results
 
 
@@ -246,8 +249,8 @@ def on_two_ranks(root):
         except RestoreError as error:
             return str(error)
 
-    results = {f"{case.__name__} {source}": first_step(case, source) for case in RESIZED for source in SOURCES}
-    return results | {"zero": first_step(zero, "four")}
+    results = {"zero": first_step(zero, "four")}
+    return results | {f"{case.__name__} {source}": first_step(case, source) for case in RESIZED for source in SOURCES}
 
 
 @pytest.fixture(scope="module")
