@@ -91,9 +91,11 @@ class Coordinator:
     def is_signalled(self) -> bool:
         return self._signal is not None and self._signal.received is not None and not self._has_stopped
 
-    def tell_outlook(self, can_save: bool, last_step: int | None, constant_batch: bool = False) -> None:
+    def tell_outlook(
+        self, can_save: bool, last_step: int | None, constant_batch: bool = False, fixes_size: bool = False
+    ) -> None:
         self._last_save_failed = not can_save
-        self.reporter.send(Outlook(can_save and self._signal is not None, last_step, constant_batch))
+        self.reporter.send(Outlook(can_save and self._signal is not None, last_step, constant_batch, fixes_size))
 
     def restart_interval(self) -> None:
         self._last_save = time.monotonic()

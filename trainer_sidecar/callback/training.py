@@ -327,7 +327,8 @@ class Training:
             )
 
     def _tell_outlook(self, can_save: bool) -> None:
-        self._coordinator.tell_outlook(can_save, self._last_step, self._has_constant_batch)
+        fixes_size = self._progress is not None and self._progress.fixes_size
+        self._coordinator.tell_outlook(can_save, self._last_step, self._has_constant_batch, fixes_size)
 
     def _meet(self, *, save: bool = False, at_loop_end: bool = False) -> None:
         agreed = self._coordinator.meet()

@@ -40,6 +40,7 @@ class Outlook:
     saves_on_stop: bool
     last_step: int | None = None  # at which the loop ends
     constant_batch: bool = False
+    fixes_size: bool = False
 
 
 @dataclass(frozen=True)
