@@ -635,6 +635,22 @@ spec:
                   type: object
                 type: array
                 description: Where the job is known to have checkpoints. It fails rather than start over in one of these.
+              fixedSize:
+                properties:
+                  replicas:
+                    description: The number of pods.
+                    type: integer
+                  checkpoints:
+                    description: A digest of the template and the checkpoint path. With others, the size is free again.
+                    type: string
+                  refused:
+                    type: integer
+                    description: The value of spec.replicas of which the user was last told.
+                required:
+                - replicas
+                - checkpoints
+                type: object
+                description: Set if ranks have weights of their own, so that the checkpoints load at no other size.
               savesOnStop:
                 type: boolean
                 description: Whether a request to stop would lose no step, for scripts that use `Training`.

@@ -74,7 +74,7 @@ class TestOneJob:
         resumed = job.log("resumed", attempt=attempt + 1)
         assert [(entry["step"], "stale" in entry["lineage"]) for entry in resumed] == [(saved, False)] * 3
 
-    @pytest.mark.parametrize("sign", ["condition", "label", "allocatable"])
+    @pytest.mark.parametrize("sign", ["condition", "label"])
     def test_c4_a_sick_node_is_left_with_no_step_lost(self, request, veteran, sign):
         job, cluster = veteran, veteran.cluster
         request.addfinalizer(lambda: cluster.kubectl("label", "nodes", "--all", f"{HEALTH_LABEL}-"))
@@ -86,14 +86,20 @@ class TestOneJob:
         with job.recovering() as incident:
             if sign == "condition":
                 cluster.faults.set_condition(node, "AcceleratedHardwareReady", False, "NvidiaXID79Error")
-            elif sign == "label":
-                cluster.kubectl("label", "node", node, f"{HEALTH_LABEL}=Unschedulable")
             else:
-                cluster.faults.drop_gpus(node)
+                cluster.kubectl("label", "node", node, f"{HEALTH_LABEL}=Unschedulable")
 
         assert (incident["kind"], incident["rank"], incident["node"]) == ("NodeUnhealthy", rank, node)
         assert (incident["stepsLost"], incident["counted"]) == (0, False)
         assert job.nodes() == set(cluster.workers) - {node}
+
+    def test_c4_a_node_that_shows_no_gpu_for_a_while_causes_only_a_save(self, veteran):
+        job, before, pods = veteran, veteran.status, veteran.pod_uids()
+
+        job.cluster.faults.drop_gpus(job.node(0))
+
+        job.wait_for_status(lambda status: status.get("checkpointStep") != before.get("checkpointStep"), "a save")
+        assert (job.status["incidents"], job.pod_uids()) == (before["incidents"], pods)
 
     def test_d4_a_shutdown_that_the_peers_notice_first_is_charged_to_the_infrastructure(self, veteran):
         job, cluster = veteran, veteran.cluster

@@ -287,6 +287,17 @@ class SavedFolder(Model):
     """The attempt in which it first had one."""
 
 
+class FixedSize(Model):
+    replicas: int
+    """The number of pods."""
+
+    checkpoints: str
+    """A digest of the template and the checkpoint path. With others, the size is free again."""
+
+    refused: int | None = None
+    """The value of spec.replicas of which the user was last told."""
+
+
 class JobStatus(Model):
     phase: Phase | None = None
     """Where the job stands."""
@@ -320,6 +331,9 @@ class JobStatus(Model):
 
     saved_folders: list[SavedFolder] | None = None
     """Where the job is known to have checkpoints. It fails rather than start over in one of these."""
+
+    fixed_size: FixedSize | None = None
+    """Set if ranks have weights of their own, so that the checkpoints load at no other size."""
 
     saves_on_stop: bool | None = None
     """Whether a request to stop would lose no step, for scripts that use `Training`."""

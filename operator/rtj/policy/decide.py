@@ -14,6 +14,7 @@ from rtj.policy import (
     endings,
     evictions,
     findings,
+    fixed_size,
     goodput,
     hangs,
     incidents,
@@ -53,6 +54,7 @@ def decide(situation: Situation) -> Decision:
         decision.orders = orders_for_orphans(situation.pods, situation.links)
         return decision
     if not decision.status.is_over:
+        situation = fixed_size.follow(situation, decision)
         _advance(seats.follow(situation, decision), decision)
         if decision.status.is_over or decision.status.phase is Phase.SUSPENDED:
             condition.end(decision.status, situation.now)

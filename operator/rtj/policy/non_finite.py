@@ -10,13 +10,13 @@ def judge(situation: Situation, status: JobStatus) -> Fault | None:
     steps = [run.progress.non_finite_step for run in situation.runs(status.attempt) if run.progress]
     if (step := min((each for each in steps if each is not None), default=None)) is None:
         return None
-    budget, message = status.budget, f"The weights were no longer finite at step {step}."
+    budget, message = status.budget, f"The weights were no longer finite by step {step}."
     if budget.non_finite_step is None or _is_long_past(situation, status):
         budget.non_finite_step, budget.non_finite_time = step, situation.now
         message += " Hardware may be to blame, so training goes back once, to finite ones."
         return Fault(IncidentKind.CRASH, message, Action.RESTART, cause=Cause.UNKNOWN, excused=True)
     kept = f"The checkpoint of step {status.checkpoint_step} is kept." if status.checkpoint_step else "None were saved."
-    again = f"Training had already gone back once, at step {budget.non_finite_step}."
+    again = f"Training had already gone back once, from step {budget.non_finite_step}."
     defeat = Defeat("NonFiniteWeights", f"{message} {again} {kept}")
     return Fault(IncidentKind.CRASH, message, Action.FAIL, cause=Cause.CODE, defeat=defeat)
 

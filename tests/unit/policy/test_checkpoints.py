@@ -199,7 +199,7 @@ def test_weights_that_are_not_finite_send_the_job_back_once_even_without_retries
     tell(world, non_finite_step=20)
 
     assert ending(world) == ("Failed", "NonFiniteWeights")
-    assert "at step 20" in world.status.conditions[-1].message and "step 10 is kept" in world.events[-1].message
+    assert "by step 20" in world.status.conditions[-1].message and "step 10 is kept" in world.events[-1].message
 
 
 def test_a_job_that_has_got_well_past_weights_that_were_not_finite_may_go_back_again():
@@ -211,3 +211,25 @@ def test_a_job_that_has_got_well_past_weights_that_were_not_finite_may_go_back_a
     tell(world, non_finite_step=20)
 
     assert (world.status.phase, world.status.attempt) == ("Restarting", 3)
+
+
+@pytest.mark.parametrize("change", ["a pod is lost", "it is scaled", "it is scaled while suspended"])
+def test_a_job_whose_ranks_have_weights_of_their_own_keeps_its_size(change):
+    world = World.training(elasticPolicy={"minReplicas": 1}, **PATH)
+    tell(world, fixes_size=True)
+    if change == "a pod is lost":
+        world.remove(world.pod(2))
+        world.wait(60)
+        assert world.running() == []
+    elif change == "it is scaled while suspended":
+        world.spec["suspend"] = True
+        world.settle()
+        world.save_and_stop()
+        world.settle()
+    world.spec |= {"suspend": False, "replicas": 3 if change == "a pod is lost" else 2}
+    world.settle()
+    world.warm_up()
+    world.step()
+
+    assert (world.status.phase, len(world.running())) == ("Running", 3)
+    assert world.reasons().count("SizeFixed") == 1 + (change != "a pod is lost")
