@@ -27,6 +27,5 @@ def follow(situation: Situation, decision: Decision) -> Situation:
             f"The job stays at {fixed.replicas} pod(s): its ranks have weights of their own, which another size would "
             "drop or swap. Shard them as DTensors, or start over with a new checkpoint path.",
         )
-    fields = {name: getattr(spec, name) for name in JobSpec.model_fields}
-    spec = JobSpec.model_construct(**{**fields, "replicas": fixed.replicas, "elastic_policy": None})
+    spec = JobSpec.model_validate({**spec.to_json(), "replicas": fixed.replicas, "elasticPolicy": None})
     return replace(situation, job=replace(situation.job, spec=spec))
