@@ -76,6 +76,19 @@ class Switch:
             timer.end_aside()
 
 
+class Later:
+    """Holds the optimizer, which can be made only after `Training` is entered."""
+
+    optimizer: torch.optim.Optimizer | None = None
+
+    def state_dict(self) -> dict[str, object]:
+        return self.optimizer.state_dict() if self.optimizer else {}
+
+    def load_state_dict(self, state: dict[str, object]) -> None:
+        if self.optimizer:
+            self.optimizer.load_state_dict(state)
+
+
 def make_model() -> nn.Sequential:
     return nn.Sequential(*(nn.TransformerEncoderLayer(WIDTH, 1, WIDTH, dropout=0.0) for _ in range(LAYERS)))
 
@@ -105,15 +118,16 @@ def take_turns(folder: str, parallelism: str, script: str, seconds: float) -> li
     """Return a step's seconds with rtj and without, for each turn."""
     os.environ[places.PULSE_ENV] = f"{folder}/0"
     torch.set_num_threads(1)
-    switch = Switch()
+    switch, later = Switch(), Later()
     with contextlib.ExitStack() as stack:
         batches: Iterator[object] = itertools.count()
         if script == "Training":  # before the group exists, whose other ranks would never answer
-            batches = stack.enter_context(Training({}, path=f"{folder}/{parallelism}", interval="1h")).batches(10**9)
+            training = Training({"optimizer": later}, path=f"{folder}/{parallelism}", interval="1h")
+            batches = stack.enter_context(training).batches(10**9)
             next(batches)
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=RANKS)
         model = wrap(make_lean_model() if parallelism == LEAN else make_model(), parallelism)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.0, foreach=True)
+        optimizer = later.optimizer = torch.optim.SGD(model.parameters(), lr=0.0, foreach=True)
         batch = torch.ones(1, 1, WIDTH)
 
         def step() -> None:

@@ -60,6 +60,8 @@ class Shapes:
 
     def _conform(self, owner: Module, key: str, record: packing.TensorRecord) -> None:
         shape, dtype = record["shape"], getattr(torch, record["dtype"])
+        if isinstance(owner, torch.jit.ScriptModule):
+            return
         old = owner._parameters.get(key, owner._buffers.get(key))
         if old is None:
             if key in owner._buffers or (_saves_as_stock(owner) and not hasattr(owner, key) and key[0] != "#"):
@@ -226,12 +228,18 @@ class LooseWeights(Module):
 
     def __init__(self, parameters: Sequence[Any], modules: Sequence[Module]) -> None:
         super().__init__()
-        owners = {id(each): module for module in modules for each in module._parameters.values()}
+        owners = {id(each): module for module in modules for each in _own_parameters(module)}
         for at, parameter in enumerate(parameters):
             self._parameters[str(at)] = parameter
             if (owner := owners.get(id(parameter))) is not None:
-                kept = owner._buffers.keys() - owner._non_persistent_buffers_set
-                self._buffers.update({f"{at}-{key}": owner._buffers[key] for key in sorted(kept)})
+                buffers = dict(owner.named_buffers(recurse=False))
+                kept = buffers.keys() - owner._non_persistent_buffers_set
+                self._buffers.update({f"{at}-{key}": buffers[key] for key in sorted(kept)})
+
+
+def _own_parameters(module: Module) -> list[Any]:
+    """Of any module in the process, which may be half made."""
+    return list(vars(module).get("_parameters", {}).values())
 
 
 def _is_flattened(module: Module) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 
 import torch
 from torch.distributed import tensor as distributed_tensor
@@ -207,5 +208,7 @@ def _optimizer_mismatches(name: str, holder: Stateful, entry: Entry) -> Iterator
         return
     if live[0] != saved[0]:
         yield f"{name} is {live[0]}, but {saved[0]} in the checkpoint"
-    elif live[1] != saved[1]:
+    elif [*map(len, live[1])] != [*map(len, saved[1])] or any(
+        shape not in (other, packing.LAZY) for shape, other in zip(chain(*live[1]), chain(*saved[1]), strict=True)
+    ):
         yield f"{name} optimizes other parameters, or groups them otherwise, than in the checkpoint"

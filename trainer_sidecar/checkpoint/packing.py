@@ -16,12 +16,14 @@ import torch
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
 from trainer_sidecar.checkpoint.layouts import Layout, Layouts, local_part, numbers_of
 from trainer_sidecar.checkpoint.tensors import from_bytes, to_bytes
 
 PICKLE_PROTOCOL = 5
 ADDED = "rtj-"  # begins the name of an object that rtj itself has put in `state`, and that a checkpoint may lack
+LAZY = (-1,)  # as the shape of a parameter that will take it from what it loads
 _DENSE = frozenset((torch.Tensor, torch.nn.Parameter, DTensor))
 
 Place = tuple[Any, ...]  # the keys and indices that lead to a value in a state dict
@@ -99,7 +101,8 @@ def optimizer_outline(holder: object) -> tuple[str, list[list[tuple[int, ...]]]]
     """An optimizer's class and the shapes of each group's parameters, since its state names neither."""
     if not isinstance(holder, torch.optim.Optimizer):
         return None
-    return type(holder).__name__, [[tuple(each.shape) for each in group["params"]] for group in holder.param_groups]
+    groups = [group["params"] for group in holder.param_groups]
+    return type(holder).__name__, [[LAZY if is_lazy(each) else tuple(each.shape) for each in group] for group in groups]
 
 
 def owning_parameter(parameters: Sequence[torch.Tensor], place: Place) -> torch.Tensor | None:

@@ -24,8 +24,8 @@ class Weights:
             parameters = (each for each in held.parameters() if not torch.nn.parameter.is_lazy(each))
             self._shapes[name] = {tuple(each.shape) for each in parameters}
             modules = [each for module in held.modules.values() for each in module.modules()]
-            self._buffers[name] = {key for each in modules for key in each._buffers} | {"_extra_state"}
-            self._buffers[name] -= {key for each in modules for key in each._parameters}
+            self._buffers[name] = {key for each in modules for key, _ in each._buffers.items()} | {"_extra_state"}
+            self._buffers[name] -= {key for each in modules for key, _ in each._parameters.items()}
             if held.optimizers:
                 self._optimizing.add(name)
 

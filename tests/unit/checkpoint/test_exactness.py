@@ -19,7 +19,7 @@ from trainer_sidecar.callback import hyperparameters
 from trainer_sidecar.callback.unsaved import StateError
 from trainer_sidecar.checkpoint import checksums, tensors
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
+pytestmark = pytest.mark.filterwarnings("ignore:.*lr_scheduler.step", "ignore:.*torch.jit")
 
 
 @pytest.fixture(autouse=True)
@@ -214,6 +214,23 @@ def changing_weights_between_loops(run, saves=False):
     return [each.tolist() for each in average.state_dict().values()], epochs.state
 
 
+def scripted(run):
+    run.model = torch.jit.script(run.model)
+    run.loss = lambda: run.model(torch.randn(5, 3)).square().mean()
+    optimizer = torch.optim.Adam(run.model.parameters())
+    with run.training(optimizer=optimizer):
+        for _ in run.steps(9):
+            run.update(optimizer)
+
+
+def lazy(run):
+    run.model = nn.Sequential(nn.LazyLinear(1))
+    optimizer = torch.optim.Adam(run.model.parameters())
+    with run.training(optimizer=optimizer):
+        for _ in run.steps(9):
+            run.update(optimizer)
+
+
 def inner_optimizers(run):
     with run.training():
         for _ in run.steps(9):
@@ -236,6 +253,8 @@ def inner_optimizers(run):
         *((between_loops, {"how": how}) for how in ("set", "multiply", "step", "step and save")),
         (changing_weights_between_loops, {}),
         (changing_weights_between_loops, {"saves": True}),
+        (scripted, {}),
+        (lazy, {}),
         (inner_optimizers, {}),
     ],
     ids=lambda each: getattr(each, "__name__", None) or " ".join(map(str, each.values())),
