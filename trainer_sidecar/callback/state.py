@@ -121,6 +121,9 @@ class State(Mapping[str, Stateful]):
             self._is_resuming, self._was_at_loop_end = True, restored.progress["at_loop_end"]
             self._flags.held, self._buffer_syncs = saved["flags"], saved["buffer_syncs"]
             self.replicas.set_buffer_syncs(saved["buffer_syncs"])
+            before, now = (sorted({each.split()[0] for each in types}) for types in (saved["types"], self._types()))
+            if before and now and before != now:
+                self._tell(f"the weights' dtype from {' and '.join(before)} to {' and '.join(now)}")
             self.fixes_size |= saved["fixes_size"] or restored.progress.get("fixes_size", False)
             self.replicas.unlike |= set(saved["unlike"])
             for groups in self._groups.values():

@@ -80,10 +80,13 @@ class Updates:
         self._saved = {id(each): each for each in saved}
         self._earlier: weakref.WeakSet[Any] = weakref.WeakSet()  # the others that were there before this step
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._unused: weakref.WeakSet[Any] = weakref.WeakSet()  # those of `_earlier` that have no state yet
         self._copies: dict[str, list[tuple[torch.Tensor, int]]] = {}
 
     def enter_loop(self, optimizers: Iterable[Any]) -> None:
         self._earlier, self._stepped = weakref.WeakSet(optimizers), weakref.WeakSet()
+        others = (each for each in self._earlier if id(each) not in self._saved)
+        self._unused = weakref.WeakSet(each for each in others if not vars(each).get("state", True))
         for name, holder in self._state.items():
             if hasattr(holder, "step") and not (isinstance(holder, torch.nn.Module) or inventory.is_stock(holder)):
                 tensors = inventory.take({name: holder}).tensors.values()
@@ -98,6 +101,9 @@ class Updates:
             copies, self._copies = self._copies, {}
             for name, tensors in copies.items():
                 self._check_copies(name, [tensor for tensor, version in tensors if tensor._version != version])
+        if self._unused:  # no hook sees the step of one that is compiled whole
+            self._stepped |= [each for each in self._unused if each.state]
+            self._unused -= self._stepped
         if self._stepped:
             doubtful = [each for each in self._stepped if each in self._earlier]
             self._earlier |= self._stepped

@@ -24,6 +24,7 @@ from trainer_sidecar.checkpoint import RestoreError, newest_checkpoint
 from trainer_sidecar.checkpoint.packing import tensors_in
 from trainer_sidecar.protocol import places
 from trainer_sidecar.protocol.pod import Snapshotting
+from trainer_sidecar.protocol.rank import Outlook
 from trainer_sidecar.protocol.wire import encode
 from trainer_sidecar.snapshots import plans, slots
 
@@ -277,6 +278,11 @@ def test_fsdp1_is_saved_as_shards_and_loads_by_its_names(launches):
     dcp.load({"model": model.state_dict()}, checkpoint_id=path)
     saved = launches[0].results[0]["fsdp1"]["undisturbed"][1][:6]
     assert [each.tolist() for each in model.parameters()] == [numbers for _, _, numbers in saved]
+
+
+def test_the_supervisor_hears_from_the_first_save_on_that_the_size_cannot_change(launches):
+    told = [[each.fixes_size for each in launch.supervisor.of(Outlook)] for launch in launches]
+    assert told == [[False, True], [False, False]]
 
 
 def test_a_resize_is_refused_where_ranks_have_weights_or_moments_of_their_own(launches):

@@ -425,6 +425,23 @@ def test_an_optimizer_that_is_not_saved_is_refused_in_the_first_step(tmp_path, o
     assert not list(tmp_path.glob("epoch-*"))
 
 
+def test_an_optimizer_whose_step_no_hook_sees_is_refused_by_its_new_state(tmp_path):
+    run = Run(tmp_path)
+    optimizer = Precise(run.model.parameters())
+    optimizer.step = functools.partial(Precise.step.__wrapped__, optimizer)
+    with pytest.raises(StateError, match="has stepped: Precise"), run.training():
+        for _ in run.steps(1):
+            run.update(optimizer)
+
+
+def test_a_changed_dtype_takes_effect_for_the_moments_too(tmp_path, capsys):
+    start(tuned, tmp_path, 4)
+    (run := Run(tmp_path)).model.bfloat16()
+    tuned(run)
+    assert (list(run.rates), run.model[0].weight.dtype) == ([4, 5, 6, 7, 8], torch.bfloat16)
+    assert "dtype from torch.float32 to torch.bfloat16" in capsys.readouterr().err
+
+
 def test_an_optimizer_with_a_copy_of_the_weights_that_it_does_not_save_is_refused_in_the_first_step(tmp_path):
     model = nn.Linear(2, 2, bias=False)
 
