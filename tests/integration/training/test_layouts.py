@@ -213,55 +213,48 @@ def pieces_in(folder, step):
     return [each.header for each in copies if each and each.header.moment.step == step]
 
 
-SAME_SIZE = [
-    fsdp_over_tensor_parallel,
-    second_mesh_partial_and_encoded,
-    hsdp_whose_replicas_differ,
-    local_sgd,
-    noise_on_each_rank,
-    zero,
-    part_of_zero,
-    fsdp1,
-]
-RESIZED = [stages, stages_behind_a_wrapper, own_statistics]
 SOURCES = ["storage", "memory"]
 
 
-def on_four_ranks(root):
+def at_the_same_size(root, cases):
     gc.freeze()  # as in a warm rank
     results = {}
-    for case in SAME_SIZE:
+    for case in cases:
         results[case.__name__] = {"undisturbed": start(root, case, None)}
         for source in SOURCES:
             start(root, case, source, FAULT)
             results[case.__name__][source] = start(root, case, source)
-    for case in RESIZED:
-        for source in SOURCES:
-            start(root, case, source, FAULT)
-    start(root, zero, "four", steps=1)
-    start(root, stages, "four", steps=1)
     return results
 
 
-def on_two_ranks(root):
+def up_to_a_fault(root, runs):
+    gc.freeze()
+    for case, source in runs:
+        start(root, case, source, FAULT)
+
+
+def first_steps(root, runs):
     def first_step(case, source):
         try:
             return start(root, case, source)[0]
         except RestoreError as error:
             return str(error)
 
-    results = {"zero": first_step(zero, "four")}
-    return results | {f"{case.__name__} {source}": first_step(case, source) for case in RESIZED for source in SOURCES}
+    gc.freeze()
+    return [first_step(case, source) for case, source in runs]
 
 
-@pytest.fixture(scope="module")
-def launches(tmp_path_factory):
-    root = tmp_path_factory.mktemp("layouts")
-    return succeed(on_four_ranks, 4, root=root), succeed(on_two_ranks, 2, root=root)
-
-
-def test_each_rank_gets_back_the_numbers_placements_and_meshes_that_it_had(launches):
-    for results in launches[0].results:
+@pytest.mark.parametrize(
+    ("size", "cases"),
+    [
+        (4, [fsdp_over_tensor_parallel]),
+        (2, [second_mesh_partial_and_encoded, local_sgd, part_of_zero]),
+        pytest.param(4, [second_mesh_partial_and_encoded, hsdp_whose_replicas_differ], marks=pytest.mark.slow),
+        pytest.param(3, [noise_on_each_rank, zero], marks=pytest.mark.slow),
+    ],
+)
+def test_each_rank_gets_back_the_numbers_placements_and_meshes_that_it_had(tmp_path, size, cases):
+    for results in succeed(at_the_same_size, size, root=tmp_path, cases=cases).results:
         for case, runs in results.items():
             for source in SOURCES:
                 # Checksums show that this snapshot is not what the ranks had, and nothing is in storage yet.
@@ -270,25 +263,35 @@ def test_each_rank_gets_back_the_numbers_placements_and_meshes_that_it_had(launc
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_fsdp1_is_saved_as_shards_and_loads_by_its_names(launches):
-    root = launches[0].arguments["root"]
-    path = newest_checkpoint(root / "fsdp1-storage" / "checkpoints")
-    assert len(dcp.FileSystemReader(path).read_metadata().state_dict_metadata["model.0.weight"].chunks) == 4
+def test_fsdp1_resumes_from_shards_and_loads_by_its_names(tmp_path):
+    runs = succeed(at_the_same_size, 2, root=tmp_path, cases=[fsdp1]).results[0]["fsdp1"]
+
+    assert runs["storage"] == runs["memory"] == [FAULT, runs["undisturbed"][1]]
+    path = newest_checkpoint(tmp_path / "fsdp1-storage" / "checkpoints")
+    assert len(dcp.FileSystemReader(path).read_metadata().state_dict_metadata["model.0.weight"].chunks) == 2
     model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), nn.Linear(8, 1))
     dcp.load({"model": model.state_dict()}, checkpoint_id=path)
-    saved = launches[0].results[0]["fsdp1"]["undisturbed"][1][:6]
-    assert [each.tolist() for each in model.parameters()] == [numbers for _, _, numbers in saved]
+    assert [each.tolist() for each in model.parameters()] == [numbers for _, _, numbers in runs["undisturbed"][1][:6]]
 
 
-def test_the_supervisor_hears_from_the_first_save_on_that_the_size_cannot_change(launches):
-    told = [[each.fixes_size for each in launch.supervisor.of(Outlook)] for launch in launches]
-    assert told == [[False, True], [False, False]]
+@pytest.mark.parametrize(
+    ("case", "own"),
+    [
+        (stages, "model.0.weight"),
+        pytest.param(stages_behind_a_wrapper, "box.0.weight", marks=pytest.mark.slow),
+        pytest.param(zero, "optimizer.state.0", marks=pytest.mark.slow),
+        pytest.param(own_statistics, None, marks=pytest.mark.slow),
+    ],
+)
+def test_a_resize_is_refused_where_ranks_have_weights_or_moments_of_their_own(tmp_path, case, own):
+    runs = [(case, "memory"), (case, "storage")]  # the supervisor keeps what the last one said
+    first = succeed(up_to_a_fault, 4, root=tmp_path, runs=runs)
 
-
-def test_a_resize_is_refused_where_ranks_have_weights_or_moments_of_their_own(launches):
-    for results in launches[1].results:
-        for source in SOURCES:
-            assert "4 ranks that each have their own model.0.weight" in results[f"stages {source}"]
-            assert "4 ranks that each have their own box.0.weight" in results[f"stages_behind_a_wrapper {source}"]
-            assert results[f"own_statistics {source}"] == FAULT
-        assert "4 ranks that each have their own optimizer.state.0" in results["zero"]
+    for memory, storage in succeed(first_steps, 2, root=tmp_path, runs=runs).results:
+        refusal = f"4 ranks that each have their own {own}"
+        assert refusal in storage if own else storage == FAULT
+        if case is zero:  # its snapshot fits no rank, and nothing was saved yet
+            assert memory == 0
+        else:
+            assert refusal in memory if own else memory == FAULT
+    assert any(each.fixes_size for each in first.supervisor.of(Outlook)) == bool(own)

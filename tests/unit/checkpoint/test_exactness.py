@@ -317,7 +317,7 @@ def tuned(run, kind="cosine", length=10, is_in_state=True, **settings):
 @pytest.mark.parametrize(
     ("both", "change", "said"),
     [
-        *(({"kind": kind}, {"length": 20}, "from") for kind in SCHEDULES),
+        *(pytest.param({"kind": kind}, {"length": 20}, "from", marks=pytest.mark.slow) for kind in SCHEDULES),
         ({"kind": "warm-up"}, {"lr": 1e-5}, "lr of optimizer.param_groups[0] from 0.01 to 1e-05"),
         ({}, {"lr": 1e-5, "weight_decay": 0.1, "length": 20}, "T_max of schedule from 10 to 20"),
         ({}, {"betas": (0.5, 0.9)}, "betas of optimizer.param_groups[0] from (0.9, 0.999) to (0.5, 0.9)"),
