@@ -40,7 +40,7 @@ def hang(sandbox: Sandbox, options: argparse.Namespace) -> None:
             plain = outages.suffer(sandbox, way, outages.hang, tries, outages.PLAIN_SCRIPT)
             results["rtj, unmodified script"] = plain, tries
     if results:
-        _show("A rank sleeps for ever", tables.outages(results, with_culprit=True))
+        _show("A rank deadlocks", tables.outages(results, with_culprit=True))
 
 
 def preempt(sandbox: Sandbox, options: argparse.Namespace) -> None:

@@ -19,7 +19,7 @@ from trainer_sidecar.callback.reruns import Reruns
 from trainer_sidecar.callback.schedules import Schedules
 from trainer_sidecar.callback.structure import Flags, Groups, LooseWeights, Shapes
 from trainer_sidecar.callback.unsaved import StateError
-from trainer_sidecar.checkpoint import inventory, packing
+from trainer_sidecar.checkpoint import inventory, packing, resizing
 from trainer_sidecar.checkpoint.packing import Entry, Stateful
 from trainer_sidecar.checkpoint.restoring import Restored
 from trainer_sidecar.checkpoint.saving import Save
@@ -65,7 +65,8 @@ class State(Mapping[str, Stateful]):
         self._optimizers = list(held.optimizers.values())
         inner = {id(each) for each in self._optimizers}
         self._zeros = [each for each in nearby if packing.is_zero(each) and id(getattr(each, "optim", None)) in inner]
-        self.fixes_size = world_size > 1 and bool(self._zeros)  # ranks have weights of their own, as rank 0 has seen
+        # Whether another size would not go on exactly, as far as rank 0 has seen.
+        self.fixes_size = world_size > 1 and (bool(self._zeros) or resizing.sums_gradients(held.modules.values()))
         optimizers = _outermost(held.optimizers, self._zeros)
         if loose := _loose_weights(self._holders):
             self._holders[_LOOSE] = LooseWeights(loose, instances_of(torch.nn.Module))

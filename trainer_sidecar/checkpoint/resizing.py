@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
@@ -43,6 +43,14 @@ class Weights:
             return True
         is_encoded = name in self._optimizing and str(record["place"][:1]).startswith("('#")
         return is_encoded or (record["shape"] in self._shapes[name] and "float" in record["dtype"])
+
+
+def sums_gradients(modules: Iterable[torch.nn.Module]) -> bool:
+    """Over gloo, torch 2.8's FSDP2 adds gradients up where it should average them, so the size scales the rate."""
+    if torch.__version__ >= "2.9":
+        return False
+    sharded = (each for outer in modules for each in outer.modules() if inventory.is_a(each, "torch", "FSDPModule"))
+    return any(weight.device.type == "cpu" for each in sharded for weight in each.parameters())
 
 
 def refusal(source: object, weight: str, saved_size: int, size: int) -> RestoreError:

@@ -75,7 +75,9 @@ def _advance(situation: Situation, decision: Decision) -> None:
     if not spec.suspend and status.phase in (None, Phase.SUSPENDED):
         suspension.resume(situation, decision)
 
-    if defeat := checkpoints.find_other_owner(situation, status) or checkpoints.find_loss(situation, status):
+    if defeat := checkpoints.find_loss(situation, status):
+        status.checkpoint_step = None
+    if defeat := defeat or checkpoints.find_other_owner(situation, status):
         endings.fail(situation, decision, defeat.reason, defeat.message)
         return
     checkpoints.remember(situation, status)

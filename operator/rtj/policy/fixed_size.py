@@ -24,8 +24,8 @@ def follow(situation: Situation, decision: Decision) -> Situation:
         fixed.refused = spec.replicas
         decision.warn(
             "SizeFixed",
-            f"The job stays at {fixed.replicas} pod(s): its ranks have weights of their own, which another size would "
-            "drop or swap. Shard them as DTensors, or start over with a new checkpoint path.",
+            f"The job stays at {fixed.replicas} pod(s): it would not go on exactly at another size, as when its ranks "
+            "have weights of their own. Shard them as DTensors, or start over with a new checkpoint path.",
         )
     spec = JobSpec.model_validate({**spec.to_json(), "replicas": fixed.replicas, "elasticPolicy": None})
     return replace(situation, job=replace(situation.job, spec=spec))

@@ -42,7 +42,7 @@ def test_checkpoints_that_are_gone_stop_the_job(names_its_folder):
 
     assert ending(world) == ("Failed", "RestoreFailed")
     assert "had saved step 10 in /data/run" in world.status.conditions[-1].message
-    assert (world.status.checkpoint_step, world.running()) == (10, [])
+    assert (world.status.checkpoint_step, world.status.incidents[0].steps_lost, world.running()) == (None, 10, [])
 
 
 def test_a_new_path_or_a_later_training_may_start_from_nothing():
