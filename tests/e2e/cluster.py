@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
-import pytest
 import yaml
 
 from rtj.sandbox import Sandbox
@@ -30,9 +29,6 @@ _COLLECTIONS = {
     "events": "/api/v1/namespaces/{namespace}/events",
     "nodes": "/api/v1/nodes",
 }
-
-# For what would take CI past its time, and whose logic other tests have.
-by_hand = pytest.mark.skipif("RTJ_TEST_SANDBOX" not in os.environ, reason="slow: runs only on a sandbox that is kept")
 
 
 def wait_for(condition, timeout=60, what="a condition"):

@@ -2,8 +2,10 @@
 
 import signal
 
+import pytest
+
 from tests.e2e import deployment
-from tests.e2e.cluster import TAINT, by_hand, wait_for
+from tests.e2e.cluster import TAINT, wait_for
 
 
 class TestOneJob:
@@ -23,7 +25,7 @@ class TestOneJob:
         assert [rank for rank, uid in job.pod_uids().items() if uid != before.get(rank)] == [1]
         job.assert_no_step_lost()
 
-    @by_hand
+    @pytest.mark.slow
     def test_a_silent_leader_is_replaced_with_no_restart_and_stands_by_when_it_wakes(self, veteran):
         job, cluster = veteran, veteran.cluster
         leader, before, pods = deployment.wait_for_leader(cluster), job.status, job.pod_uids()

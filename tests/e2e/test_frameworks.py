@@ -5,9 +5,10 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
+import pytest
 import yaml
 
-from tests.e2e.cluster import REPOSITORY, by_hand
+from tests.e2e.cluster import REPOSITORY
 
 STEPS = 250  # of 0.1 s: the job that starts first must still be training when the other has caught up
 
@@ -43,7 +44,7 @@ def log_of_rank_0(job, first_pod):
     return log if last_pod == first_pod else (job.folder / "first.log").read_text() + log
 
 
-@by_hand  # tests/integration/frameworks runs both under real supervisors
+@pytest.mark.slow  # tests/integration/frameworks runs both under real supervisors
 def test_both_examples_lose_no_step_to_a_preemption_and_log_their_scores(job):
     jobs = [job, job.another("hf")]
     for each, example in zip(jobs, ["lightning", "huggingface"], strict=True):

@@ -9,7 +9,7 @@ import pytest
 
 from rtj.sandbox import images, workspace
 from tests.e2e import deployment
-from tests.e2e.cluster import REPOSITORY, by_hand, wait_for
+from tests.e2e.cluster import REPOSITORY, wait_for
 from tests.e2e.jobs import manifest
 
 INJECT = {"rtj.dev/inject": "true"}
@@ -136,7 +136,7 @@ def test_an_images_own_entrypoint_and_pythonpath_survive_with_a_command_and_with
     assert job.events("NotWatched") == []
 
 
-@by_hand
+@pytest.mark.slow
 def test_the_example_saves_before_an_eviction_and_completes(job):
     text = (REPOSITORY / "examples/inject/job.yaml").read_text()
     job.cluster.apply(text.replace("injected", job.name))

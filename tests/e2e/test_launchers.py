@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from tests.e2e.cluster import REPOSITORY, by_hand, wait_for
+from tests.e2e.cluster import REPOSITORY, wait_for
 from tests.e2e.jobs import KILL
 
 
@@ -65,7 +65,7 @@ def test_g8_an_image_whose_python_is_missing_or_too_old_fails_at_once(job):
         assert status["conditions"][-1]["message"].endswith(ending)
 
 
-@by_hand
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -87,7 +87,7 @@ def test_g1_a_command_as_people_write_it_trains_at_the_jobs_size_and_survives_a_
     job.finish()
 
 
-@by_hand
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["torch", "process", "mpi", "xla"])
 def test_the_example_of_each_launcher_succeeds(job, name):
     if name == "xla" and not (REPOSITORY / ".venv/xla").exists():

@@ -10,7 +10,7 @@ import yaml
 from examples import demo
 from tests import prometheus
 from tests.e2e import deployment
-from tests.e2e.cluster import REPOSITORY, CommandFailed, by_hand, stand_in, wait_for
+from tests.e2e.cluster import REPOSITORY, CommandFailed, stand_in, wait_for
 from tests.e2e.deployment import NAMESPACE
 from tests.e2e.jobs import KILL
 from tests.e2e.scraper import Scraper
@@ -91,7 +91,7 @@ def test_prometheus_follows_a_crash_and_the_log_tells_of_it(job, monitor):
     assert told == [("AttemptStarted", 1), ("Crash", 1), ("AttemptStarted", 2), ("Recovered", 2)]
 
 
-@by_hand
+@pytest.mark.slow
 def test_the_dashboard_shows_the_demo_and_its_counters_outlive_the_operator(job, monitor):
     cluster, (scraper, queries) = job.cluster, monitor(discovers=True)
     ours = f'namespace="default", job_name="{job.name}"'

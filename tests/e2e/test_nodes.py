@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.e2e.cluster import by_hand, wait_for
+from tests.e2e.cluster import wait_for
 from tests.e2e.jobs import IDLE, KILL, STORAGE_ALONE
 
 ADVISORY_TAINT = "aws-node-termination-handler/rebalance-recommendation:PreferNoSchedule"
@@ -120,7 +120,7 @@ class TestOneJob:
         assert incident["cause"] in ("Node", "Preemption")
 
 
-@by_hand
+@pytest.mark.slow
 def test_c5_a_node_that_rejects_pods_is_avoided_free_of_charge(job):
     job.cluster.faults.reject_pods("node2")
     job.apply(IDLE, replicas=4, runPolicy={"backoffLimit": 0})
@@ -150,7 +150,7 @@ def test_a_crash_on_a_node_that_then_fails_the_users_check_is_refunded_and_the_n
     assert wait_for(neighbour.pods)[0]["metadata"]["annotations"]["rtj.dev/avoided-nodes"] == node
 
 
-@by_hand
+@pytest.mark.slow
 def test_f7_thirty_of_32_pods_that_vanish_are_one_incident(job):
     job.apply(("sleep", "infinity"), replicas=32, container={"resources": {}}).wait_for_phase("Running")
     before = job.pod_uids()

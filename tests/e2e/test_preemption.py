@@ -4,11 +4,13 @@ import pytest
 
 from rtj.api.model import parse_time
 from tests.e2e import deployment
-from tests.e2e.cluster import TAINT, by_hand, wait_for
+from tests.e2e.cluster import TAINT, wait_for
 from tests.e2e.jobs import STORAGE_ALONE
 
 
-@pytest.mark.parametrize("ending", [pytest.param("", marks=by_hand), "; echo done >> done"], ids=["alone", "followed"])
+@pytest.mark.parametrize(
+    "ending", [pytest.param("", marks=pytest.mark.slow), "; echo done >> done"], ids=["alone", "followed"]
+)
 def test_b1_b2_an_eviction_through_a_shell_with_loader_workers_loses_no_step(job, ending):
     job.apply(("sh", "-c", f"torchrun trainer.py --workers 2{ending}")).wait_for_steps()
 
@@ -21,7 +23,7 @@ def test_b1_b2_an_eviction_through_a_shell_with_loader_workers_loses_no_step(job
     assert job.finish()["restartsCounted"] == 0
 
 
-@by_hand
+@pytest.mark.slow
 def test_b3_twenty_signals_to_single_ranks_lose_no_step(job):
     job.apply(preemption={"signal": "SIGUSR1"}, runPolicy={"backoffLimit": 0}).wait_for_steps()
 

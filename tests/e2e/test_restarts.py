@@ -1,5 +1,7 @@
 """The group must form again, and crashes must be counted honestly."""
 
+import pytest
+
 from tests.e2e import deployment
 from tests.e2e.cluster import wait_for
 from tests.e2e.jobs import KILL, STORAGE_ALONE
@@ -133,6 +135,7 @@ class TestOneJob:
         assert attempts == sorted(attempts)
 
 
+@pytest.mark.slow
 def test_d2_a_limit_of_two_is_three_attempts_through_an_operator_kill(job):
     crash = "echo $RTJ_ATTEMPT >> attempts; while [ $RTJ_ATTEMPT = 2 -a ! -e go ]; do sleep 0.1; done; exit 3"
     job.apply(("sh", "-c", crash), runPolicy={"backoffLimit": 2})
@@ -146,6 +149,7 @@ def test_d2_a_limit_of_two_is_three_attempts_through_an_operator_kill(job):
     assert set((job.folder / "attempts").read_text().split()) == {"1", "2", "3"}
 
 
+@pytest.mark.slow
 def test_d8_d9_want_of_memory_is_named_progress_earns_the_retry_back_and_a_rule_ends_the_job(job):
     rules = [{"action": "Fail", "exitCodes": [1], "message": "loss is NaN"}]
     policy = {"backoffLimit": 1, "backoffResetAfter": "1s", "rules": rules}

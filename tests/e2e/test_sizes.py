@@ -35,6 +35,7 @@ def test_f1_f2_four_two_and_four_pods_use_each_sample_once_an_epoch_and_end_with
     assert job.log("trained", rank=0)[0]["weights"] == pytest.approx(weights_after(steps), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_f3_a_spare_dies_unnoticed_and_its_successor_replaces_a_node_that_returns_at_once(job):
     job.apply(("sh", "-c", "torchrun trainer.py && touch uploaded-$HOSTNAME"), spares=1).wait_for_steps()
     job.cluster.kubectl("delete", "pod", job.pod_name(3), "--wait=false")

@@ -4,7 +4,7 @@ import secrets
 
 import pytest
 
-from tests.e2e.cluster import by_hand, wait_for
+from tests.e2e.cluster import wait_for
 from tests.e2e.jobs import Job
 
 HEAVY_RANK = 2
@@ -95,7 +95,7 @@ def test_e3_the_rank_and_the_section_are_named(job, section):
     wait_for_suspects(job)
 
 
-@by_hand
+@pytest.mark.slow
 def test_e4_a_pause_a_rotating_delay_and_a_slowdown_of_all_restart_nothing(job):
     before = job.status
     job.patch(stragglers=DEFAULTS)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.e2e.cluster import CommandFailed, by_hand, wait_for
+from tests.e2e.cluster import CommandFailed, wait_for
 from tests.e2e.jobs import IDLE, manifest
 
 SOON = {"placementTimeout": "4s"}
@@ -14,6 +14,7 @@ def placed(job):
     return [pod for pod in job.pods().values() if "nodeName" in pod["spec"]]
 
 
+@pytest.mark.slow
 def test_f4_two_three_pod_jobs_on_four_slots_both_finish(job):
     jobs = [job, job.another("b")]
     for each in jobs:
@@ -61,7 +62,7 @@ def test_f5_the_reason_is_in_status_and_idle_gpus_are_given_back(job):
         assert (each.waiting is not None, len(each.events("Waiting")), each.status["attempt"]) == (True, 1, 0)
 
 
-@by_hand
+@pytest.mark.slow
 def test_f6_a_quotas_refusal_is_in_status_and_the_job_starts_when_it_is_raised(job, job_name):
     kubectl = job.cluster.kubectl
     namespace = f"--namespace={job_name}"

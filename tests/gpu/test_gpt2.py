@@ -26,7 +26,9 @@ def train_until_a_snapshot_is_whole(job, attempt):
     job.wait(is_whole, f"a snapshot of attempt {attempt}, on the peers too", attempt - 1, PATIENCE)
 
 
-@pytest.mark.parametrize("compiled", [[], ["--compile"]], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    "compiled", [[], pytest.param(["--compile"], marks=pytest.mark.slow)], ids=["eager", "compiled"]
+)
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp2"])
 def test_it_learns_through_five_faults_and_ends_as_under_plain_torchrun(
     start_job, folder, record_property, parallel, compiled

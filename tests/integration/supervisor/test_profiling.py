@@ -171,7 +171,8 @@ def test_a_frameworks_steps_are_its_own_count(job):
 from types import SimpleNamespace
 from trainer_sidecar.callback import settings
 from trainer_sidecar.integrations.session import Session
-session = Session(settings.resolve(os.environ, None, None, None, None), SimpleNamespace(name="make-believe"))
+framework = SimpleNamespace(name="make-believe", model=model, write=None, local_writes=tuple)
+session = Session(settings.resolve(os.environ, None, None, None, None), framework)
 session.open(1)
 session.begin(40)
 for number in range(41, 46):
@@ -179,7 +180,7 @@ for number in range(41, 46):
         session.pass_boundary()
         step(number, optimizers * is_last)
         session.note_step(number - 1 + is_last)
-session.close(ended_well=True)
+session.close(None)
 """)
     assert steps_in(trace) == [42, 42, 43, 43]
 

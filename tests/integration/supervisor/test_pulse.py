@@ -244,7 +244,8 @@ class SlowToSave:
     def load_state_dict(self, state): ...
 
 step()
-with Training(state={"model": model, "slow": SlowToSave()}, path="checkpoints", interval="1h") as training:
+state = {"model": model, "first": optimizers[0], "second": optimizers[1], "slow": SlowToSave()}
+with Training(state, path="checkpoints", interval="1h") as training:
     for number in training.batches(steps=3):
         step(), step()
         if number == 2:
