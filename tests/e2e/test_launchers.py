@@ -7,6 +7,7 @@ from tests.e2e.cluster import REPOSITORY, wait_for
 from tests.e2e.jobs import KILL
 
 
+@pytest.mark.slow
 def test_mpi_ranks_restart_warm_after_a_kill_and_lose_no_step_to_a_preemption(job):
     job.apply(("python", "trainer.py", "--mpi"), launcher={"kind": "MPI"}).wait_for_steps()
     pods = job.pod_uids()

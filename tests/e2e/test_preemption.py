@@ -78,6 +78,7 @@ class TestOneJob:
         assert incident["node"] == node
         job.assert_no_step_lost()
 
+    @pytest.mark.slow
     def test_a2_d3_any_pod_can_be_deleted_five_times_fit_a_limit_of_one_and_all_the_time_is_counted(self, veteran):
         job = veteran
 

@@ -85,6 +85,7 @@ def test_the_operator_may_do_no_more_than_it_needs(cluster, request_):
     assert not may(cluster, request_)
 
 
+@pytest.mark.slow
 def test_new_certificates_named_namespaces_and_policies_leave_a_job_running(job):
     cluster = job.cluster
     job.apply(IDLE, replicas=2).wait_for_phase("Running")

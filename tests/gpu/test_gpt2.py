@@ -29,7 +29,7 @@ def train_until_a_snapshot_is_whole(job, attempt):
 @pytest.mark.parametrize(
     "compiled", [[], pytest.param(["--compile"], marks=pytest.mark.slow)], ids=["eager", "compiled"]
 )
-@pytest.mark.parametrize("parallel", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("parallel", ["ddp", pytest.param("fsdp2", marks=pytest.mark.slow)])
 def test_it_learns_through_five_faults_and_ends_as_under_plain_torchrun(
     start_job, folder, record_property, parallel, compiled
 ):
