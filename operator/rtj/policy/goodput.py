@@ -23,9 +23,10 @@ def account(situation: Situation, status: JobStatus) -> None:
             _begin_training(status, furthest)
         status.step, status.steps_from_optimizer = _step(furthest), None
         status.total_steps = max(each.last_step or 0 for each in progresses) or status.total_steps
-        status.checkpoint_step = max(map(_stored_step, progresses)) or None
-        # By then rank 0 has told the pace, if its pod is still there.
-        if furthest.step_seconds is not None and len(progresses) == status.replicas:
+        # Rank 0 alone knows of a save in the background and of the pace, and its pod may be gone or yet to be heard.
+        are_all_heard, stored_step = len(progresses) == status.replicas, max(map(_stored_step, progresses))
+        status.checkpoint_step = max(stored_step, 0 if are_all_heard else status.checkpoint_step or 0) or None
+        if furthest.step_seconds is not None and are_all_heard:
             status.snapshot_steps = max(each.snapshot_steps or 0 for each in progresses) or None
         if ledger.base_step is None:
             ledger.base_step = furthest.resumed_step
@@ -71,6 +72,7 @@ def _begin_training(status: JobStatus, progress: Progress) -> None:
     """The script's next `Training` counts steps of its own, and those of the last stay done."""
     forget_step_time(status)
     status.ledger.training, status.ledger.base_step = progress.training, progress.resumed_step
+    status.checkpoint_step = None
     status.total_steps, status.budget.charge_reach, status.budget.checkpoint_step = None, 0, None
     if status.books:
         status.books.step = progress.resumed_step

@@ -233,3 +233,14 @@ def test_a_job_whose_ranks_have_weights_of_their_own_keeps_its_size(change):
 
     assert (world.status.phase, len(world.running())) == ("Running", 3)
     assert world.reasons().count("SizeFixed") == 1 + (change != "a pod is lost")
+
+
+def test_a_new_operator_that_has_yet_to_hear_rank_0_forgets_no_checkpoint():
+    world = World.training()
+    world._advance(world.pod(0), saved_step=10)
+    world.step(10)
+
+    del world.links[world.pod(0).uid]
+    world.wait(70)
+
+    assert world.status.checkpoint_step == 10
