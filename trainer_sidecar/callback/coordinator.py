@@ -128,14 +128,14 @@ class Coordinator:
 
     def calls_off_older_save(self, running_seconds: float, save_seconds: float | None) -> bool:
         """A collective call, at a stop."""
-        return not self.team.is_of_this_release or self.team.agree(
+        return not self.team.is_up_to_date or self.team.agree(
             self._seconds_left,
             lambda lefts: schedule.calls_off_older_save(running_seconds, save_seconds, _least(lefts)),
         )
 
     def retry_last_save(self, saver: Saver, save: Callable[[], object], *, is_last: bool) -> None:
         """A collective call, after a save. If none will follow, it calls `save` until `saver` has no failure."""
-        if not (saver.failure and self.team.is_of_this_release):
+        if not (saver.failure and self.team.is_up_to_date):
             return
         if not (is_last or self.team.agree(lambda: self.is_signalled, any)):
             return

@@ -103,7 +103,7 @@ class FiniteCheck:
 
     def find(self, step: int) -> tuple[int, str] | None:
         """A collective call. Return the step by which some rank's weights were not finite, and what it has."""
-        if not self._team.is_of_this_release:
+        if not self._team.is_up_to_date:
             return None
 
         def find_own() -> tuple[int, str] | None:

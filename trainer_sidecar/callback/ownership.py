@@ -80,7 +80,7 @@ class Ownership:
         """Wait for a predecessor's last save. Raises `PathInUseError` on all ranks if the path is another's."""
         if (path := self._settings.path) is None:
             return None
-        if team.is_of_this_release:
+        if team.is_up_to_date:
             self._is_leader = team.rank == 0
             if self._lease:  # of the time before there was a process group
                 self._lease.release()

@@ -14,7 +14,7 @@ from torch._C import _distributed_c10d as c10d
 from trainer_sidecar.checkpoint import parcels
 from trainer_sidecar.checkpoint.errors import describe
 from trainer_sidecar.checkpoint.groups import gloo_group
-from trainer_sidecar.checkpoint.handshake import LEVEL, SNAPSHOT_LEVEL, name_run
+from trainer_sidecar.checkpoint.handshake import LEVEL, name_run
 
 _PATIENCE = timedelta(minutes=30)  # for the slowest rank's part of a save or a restore
 
@@ -68,11 +68,6 @@ class Team:
 
     @property
     def is_up_to_date(self) -> bool:
-        """Whether all ranks know snapshots and saves in the background."""
-        return self.level >= SNAPSHOT_LEVEL
-
-    @property
-    def is_of_this_release(self) -> bool:
         """Whether all ranks make the collective calls that `LEVEL` added."""
         return self.level == LEVEL
 
