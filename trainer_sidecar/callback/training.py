@@ -197,7 +197,11 @@ class Training:
         """The script is done with training, so what is unsaved must be saved."""
         if (progress := self._progress) is None:
             return
-        if self._loop is not None or progress.is_unsaved:
+        if not self._coordinator.team.is_up_to_date:  # ranks of an earlier release make no save here
+            if self._loop is not None:
+                self._leave_loop()
+                self._meet()
+        elif self._loop is not None or progress.is_unsaved:
             self._leave_loop()
             agreed = self._coordinator.meet()
             if not (agreed.stop or agreed.waits):  # else the loop was left to be taken up again
