@@ -136,6 +136,13 @@ def succeed(script, size=3, backend="gloo", **arguments):
     return attempt
 
 
+def _leave(path, outcome):
+    """At one stroke, since a survivor may be killed while it writes its error."""
+    draft = path.with_suffix(".new")
+    draft.write_text(json.dumps(outcome))
+    draft.rename(path)
+
+
 def results_and_errors(folder, size):
     """A rank that was killed, or that exited, has left neither."""
     paths = [folder / str(rank) for rank in range(size)]
@@ -153,9 +160,9 @@ def _rank(rank, environment, backend, script, arguments, folder):
     if backend:
         dist.init_process_group(backend)
     try:
-        (folder / str(rank)).write_text(json.dumps({"result": script(**arguments)}))
+        _leave(folder / str(rank), {"result": script(**arguments)})
     except Exception as error:
-        (folder / str(rank)).write_text(json.dumps({"error": f"{type(error).__name__}: {error}"}))
+        _leave(folder / str(rank), {"error": f"{type(error).__name__}: {error}"})
         raise
     if backend == "nccl":  # or its last message may not get out before it exits
         dist.destroy_process_group()
