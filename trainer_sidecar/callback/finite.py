@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from trainer_sidecar.callback.reporter import Reporter
+from trainer_sidecar.checkpoint import inventory
 from trainer_sidecar.checkpoint.errors import NonFiniteError
 from trainer_sidecar.checkpoint.team import Team
 from trainer_sidecar.protocol.rank import NonFinite
@@ -69,10 +70,11 @@ class _Reading:
 
 
 class FiniteCheck:
-    """Create it before the restore. `holders` are modules, optimizers, and objects that have some as attributes."""
+    """Create it before the restore. `state` has modules, optimizers, and objects that hold some."""
 
-    def __init__(self, team: Team, reporter: Reporter, holders: Iterable[tuple[str, object]]) -> None:
-        self._team, self._reporter, self._holders = team, reporter, list(holders)
+    def __init__(self, team: Team, reporter: Reporter, state: Mapping[str, object]) -> None:
+        self._team, self._reporter, self._state = team, reporter, state
+        self._held = inventory.take(state)
         self._allowed = _Reading(self._weights()).result()  # what the script itself put there
         self._masks: _Reading | None = None
         self._has_stepped = False
@@ -107,6 +109,7 @@ class FiniteCheck:
             return None
 
         def find_own() -> tuple[int, str] | None:
+            self._held = inventory.take(self._state)  # an object may have made a module since
             reading = _Reading(self._weights())
             if not self._has_stepped:
                 self._allow_masks(reading)
@@ -155,28 +158,17 @@ class FiniteCheck:
             self._allowed.setdefault(name, set()).update(kinds & {_MINUS})
 
     def _weights(self) -> Iterator[Weight]:
-        parts = [part for name, holder in self._holders for part in _parts_of(name, holder)]
-        named = [
-            (f"{name}.{key}", each)
-            for name, part in parts
-            if isinstance(part, torch.nn.Module)
-            for key, each in part.named_parameters()
-        ]
-        for name, part in parts:
-            if isinstance(part, torch.optim.Optimizer):
-                trained = (each for group in getattr(part, "param_groups", ()) for each in group["params"])
-                named += [(f"parameter {index} of {name}", each) for index, each in enumerate(trained)]
+        named: list[Weight] = []
+        for name, module in self._held.modules.items():
+            named += ((f"{name}.{key}", each) for key, each in module.named_parameters())
+        for name, optimizer in self._held.optimizers.items():
+            trained = enumerate(inventory.parameters_of(optimizer))
+            named += ((f"parameter {index} of {name}", each) for index, each in trained)
         seen = set()
         for name, weight in named:
             if id(weight) not in seen:
                 seen.add(id(weight))
                 yield name, weight
-
-
-def _parts_of(name: str, holder: object) -> list[tuple[str, object]]:
-    if isinstance(holder, torch.nn.Module | torch.optim.Optimizer):
-        return [(name, holder)]
-    return [(f"{name}.{key}", each) for key, each in getattr(holder, "__dict__", {}).items()]
 
 
 def _is_cheap(weight: torch.Tensor) -> bool:

@@ -65,7 +65,7 @@ class Progress(Saver):
         self._state = State(state, team.size, reporter, is_kept=path is not None)
         self._ownership = ownership
         self._folder: Folder | None = None  # from `resume` on
-        self._finite = FiniteCheck(team, reporter, state.items())
+        self._finite = FiniteCheck(team, reporter, state)
         self._break: tuple[int, RandomState] | None = None  # the total of the loop that was left, until the next step
         self._ended_total: int | None = None  # loops up to this total have no step left, since the script left one
         self._replicas = self._state.replicas

@@ -107,7 +107,7 @@ class Session:
     def begin(self, step: int) -> None:
         """The framework has restored itself, and `step` steps are finished."""
         self._step = step
-        self._finite = FiniteCheck(self._coordinator.team, self.reporter, [("model", self._framework.model)])
+        self._finite = FiniteCheck(self._coordinator.team, self.reporter, {"model": self._framework.model})
         self.archive.take_over(step)
         self._coordinator.ownership.enter_loop(has_steps_to_do=False)  # only its first step will tell
         self._coordinator.is_looping = self._boundary_is_due = True

@@ -366,6 +366,16 @@ def test_they_are_found_between_saves_and_without_a_path(monkeypatch, dtype):
     assert training.step == 4
 
 
+def test_they_are_found_however_deep_an_object_holds_its_model(start, tmp_path):
+    model = nn.Linear(64, 64)
+    learner = SimpleNamespace(nets={"actor": model})
+    agent = SimpleNamespace(learner=learner, state_dict=model.state_dict, load_state_dict=model.load_state_dict)
+    with pytest.raises(NonFiniteError, match="weight holds NaN"), Training({"agent": agent}, path=tmp_path) as training:
+        for step in training.batches(4):
+            step == 3 and spoil(model, math.nan)()
+    assert 4 not in saved_steps(tmp_path)
+
+
 def test_masks_and_skipped_steps_are_normal(start, tmp_path, monkeypatch):
     monkeypatch.setattr(finite, "_SHARE", math.inf)
     for steps in (3, 6):
