@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 from rtj.api.objects import Job, Pod
 from rtj.api.survey import Survey
@@ -19,6 +20,7 @@ class Cache:
         self._pods_by_job: defaultdict[str, dict[str, Pod]] = defaultdict(dict)
         self._jobs_with_strikes: dict[str, Job] = {}
         self._jobs_by_folder: defaultdict[tuple[str, str], dict[str, Job]] = defaultdict(dict)
+        self._pods_by_job_name: defaultdict[tuple[str, str], dict[str, Pod]] = defaultdict(dict)
         self._training_jobs = 0
         self.jobs = Store(Job.from_json, self._job_changed)
         self.pods = Store(Pod.from_json, self._pod_changed)
@@ -73,8 +75,8 @@ class Cache:
         return [other for other in sharers.values() if other.uid != job.uid]
 
     def _predecessors(self, job: Job) -> list[Pod]:
-        orphans = (pod for uid in self._pods_by_job for pod in self.orphans_of(uid))
-        return [pod for pod in orphans if (pod.namespace, pod.job_name) == (job.namespace, job.name)]
+        pods = self._pods_by_job_name.get((job.namespace, job.name), {})
+        return [pod for pod in pods.values() if not self.jobs.get(pod.job_uid)]
 
     def _job_changed(self, before: Job | None, after: Job | None) -> None:
         self._training_jobs += bool(after and after.status.live) - bool(before and before.status.live)
@@ -83,9 +85,7 @@ class Cache:
         if after and after.status.strikes:
             self._jobs_with_strikes[after.uid] = after
         if before and (folder := _folder_of(before)):
-            del self._jobs_by_folder[folder][before.uid]
-            if not self._jobs_by_folder[folder]:
-                del self._jobs_by_folder[folder]
+            _remove(self._jobs_by_folder, folder, before.uid)
         if after and (folder := _folder_of(after)):
             self._jobs_by_folder[folder][after.uid] = after
         if job := after or before:
@@ -93,15 +93,15 @@ class Cache:
 
     def _pod_changed(self, before: Pod | None, after: Pod | None) -> None:
         if before:
-            del self._pods_by_job[before.job_uid][before.uid]
+            _remove(self._pods_by_job, before.job_uid, before.uid)
+            _remove(self._pods_by_job_name, (before.namespace, before.job_name), before.uid)
             self._mark_job(before.job_uid)
         if after:
             self._pods_by_job[after.job_uid][after.uid] = after
+            self._pods_by_job_name[after.namespace, after.job_name][after.uid] = after
             self._mark_job(after.job_uid)
         elif before:
             self.on_pod_gone(before.uid)
-        if before and not self._pods_by_job[before.job_uid]:
-            del self._pods_by_job[before.job_uid]
 
     def _findings_changed(self, node: str) -> None:
         for job_uid, pods in self._pods_by_job.items():
@@ -109,6 +109,12 @@ class Cache:
                 self._mark_job(job_uid)
         for key in self.groups.keys_on(node):
             self._mark_job(key)
+
+
+def _remove(index: dict[Any, dict[str, Any]], key: object, uid: str) -> None:
+    del index[key][uid]
+    if not index[key]:
+        del index[key]
 
 
 def _folder_of(job: Job) -> tuple[str, str] | None:
