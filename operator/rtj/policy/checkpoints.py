@@ -78,9 +78,13 @@ def _progresses(situation: Situation, status: JobStatus) -> list[Progress]:
     return [run.progress for run in situation.runs(status.attempt) if run.progress]
 
 
-def _saved_steps(situation: Situation, status: JobStatus, progress: Progress) -> dict[str, int]:
+def _names_its_folders(status: JobStatus, progress: Progress) -> bool:
     """Ranks that name no folder use the spec's, at least in the first stage."""
-    if progress.saved_steps or progress.fresh_folders or status.stages_done:
+    return bool(progress.saved_steps or progress.fresh_folders or status.stages_done)
+
+
+def _saved_steps(situation: Situation, status: JobStatus, progress: Progress) -> dict[str, int]:
+    if _names_its_folders(status, progress):
         return progress.saved_steps
     return {situation.job.spec.checkpoint.path or "": progress.saved_step or 0}
 
@@ -88,7 +92,7 @@ def _saved_steps(situation: Situation, status: JobStatus, progress: Progress) ->
 def _fresh_folders(situation: Situation, status: JobStatus) -> list[str]:
     folders: list[str] = []
     for progress in _progresses(situation, status):
-        if progress.saved_steps or progress.fresh_folders or status.stages_done:
+        if _names_its_folders(status, progress):
             folders += progress.fresh_folders
         elif progress.resumed_step == 0:
             folders.append(situation.job.spec.checkpoint.path or "")
