@@ -616,6 +616,10 @@ spec:
               checkpointStep:
                 type: integer
                 description: The step of the newest checkpoint that the job saved or resumed from.
+              storedSnapshotStep:
+                type: integer
+                description: The step of a newer snapshot, which pods wrote to the checkpoint volume since no ranks could
+                  save it.
               savedFolders:
                 items:
                   properties:
@@ -1182,6 +1186,10 @@ spec:
                     - deadline
                     type: object
                     description: Set once the ranks have been asked to save and stop.
+                  writeTime:
+                    format: date-time
+                    type: string
+                    description: Since when its pods have been kept only to write their snapshots out.
                 required:
                 - state
                 - size

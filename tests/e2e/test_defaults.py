@@ -43,6 +43,44 @@ def test_a_copy_of_a_job_is_refused_and_the_same_job_goes_on_from_its_predecesso
     job.assert_no_step_lost()
 
 
+def train_beyond_a_checkpoint(job, **spec):
+    """Return the checkpoint's step. A snapshot follows each step, however busy the machine is."""
+    saved = job.apply(replicas=2, snapshots={"overhead": 1}, **spec).wait_for_steps().save()
+    job.wait_for_more_steps(count=10)
+    return saved
+
+
+def test_a_job_that_has_failed_goes_on_from_its_last_snapshot_when_it_is_applied_again(job):
+    saved = train_beyond_a_checkpoint(job, runPolicy={"backoffLimit": 0, "cleanPodPolicy": "All"})
+
+    job.tell(1, "raise ValueError('bad batch')")
+    wait_for(lambda: not job.all_pods(), what="the pods to be cleaned up")
+    status = job.status
+    assert (status["phase"], status["checkpointStep"]) == ("Failed", saved)
+    job.cluster.kubectl("delete", "rtj", job.name)
+    job.apply(replicas=2)
+
+    [resumed] = wait_for(lambda: job.log("resumed", rank=0)[1:], 90, "the new job to resume")
+    assert resumed["step"] == status["storedSnapshotStep"] > saved + 5
+    job.finish()
+    assert not (job.folder / "checkpoints/epochs/snapshots").exists()
+
+
+@pytest.mark.slow
+def test_a_job_that_is_suspended_while_it_lacks_a_pod_keeps_its_last_snapshot(job):
+    saved = train_beyond_a_checkpoint(job)
+
+    job.cluster.faults.power_off(job.node(0))
+    job.patch(suspend=True)
+    status = job.wait_for_phase("Suspended")
+    wait_for(lambda: not job.pods(), what="the pods to be given back")
+    job.patch(suspend=False)
+
+    [resumed] = wait_for(lambda: job.log("resumed", rank=0)[1:], 90, "new pods to resume")
+    assert resumed["step"] == status["storedSnapshotStep"] > saved + 5
+    assert job.events("SnapshotWritten") and not job.events("SnapshotsLost")
+
+
 @pytest.mark.slow
 def test_a_job_whose_checkpoints_went_with_its_pod_says_so(job):
     job.apply(replicas=1, checkpoint={"path": "/tmp/run"}).wait_for_steps()

@@ -23,13 +23,12 @@ from trainer_sidecar.callback.settings import Settings
 from trainer_sidecar.callback.traits import traits_of
 from trainer_sidecar.checkpoint import files, lease, owners
 from trainer_sidecar.checkpoint.errors import PathInUseError
-from trainer_sidecar.checkpoint.folder import Folder
+from trainer_sidecar.checkpoint.folder import Folder, read_owner
 from trainer_sidecar.checkpoint.lease import Lease, Verdict
 from trainer_sidecar.checkpoint.owners import OWNER_FILE, Entry, Owner, Start
 from trainer_sidecar.checkpoint.team import RankError, Team, has_process_group
 from trainer_sidecar.protocol import places
 from trainer_sidecar.protocol.rank import Resumed
-from trainer_sidecar.reading import UnfitFile, read_at_most
 from trainer_sidecar.vitals.probe import probe
 
 _LOOK_SECONDS = 0.25
@@ -159,7 +158,7 @@ class Ownership:
 
     def _try(self, path: Path) -> tuple[int, str] | str | None:
         """On rank 0: the training's number and its origin, or why it is refused, or None while it must wait."""
-        if refusal := self._refusal(path, _read(path)):
+        if refusal := self._refusal(path, read_owner(path)):
             return refusal
         start = self._start
         if is_first_look := self._lease is None:
@@ -173,7 +172,7 @@ class Ownership:
             if is_first_look:
                 self._reporter.log(f"Waiting to see {other} leave {path}")
             return None
-        owner = _read(path)  # its last holder may have written it since
+        owner = read_owner(path)  # its last holder may have written it since
         if refusal := self._refusal(path, owner):
             return refusal
         if not self._is_one_of_many:
@@ -199,7 +198,7 @@ class Ownership:
             return
         self._is_recorded = True
         with contextlib.suppress(OSError):  # the saves will say what is wrong with the volume
-            owner = owners.with_entry(_read(path), Entry(self._number, self._start, is_finished))
+            owner = owners.with_entry(read_owner(path), Entry(self._number, self._start, is_finished))
             if self._start.job:
                 is_from_spec = not self._settings.path_is_fixed
                 owner = replace(owner, is_from_spec=is_from_spec, path=str(path), inode=path.stat().st_ino)
@@ -224,10 +223,3 @@ def _this_start(environment: Mapping[str, str], ordinal: int) -> Start:
     uid, attempt = environment.get(places.JOB_UID_ENV, ""), environment.get(places.ATTEMPT_ENV, "")
     stage = environment.get(places.STAGE_ENV, "") if "TORCHELASTIC_RUN_ID" in environment else ""
     return replace(start, job=job, uid=uid, attempt=attempt, stage=stage)
-
-
-def _read(path: Path) -> Owner:
-    try:
-        return owners.decode(read_at_most(path / OWNER_FILE, owners.MAX_BYTES))
-    except (FileNotFoundError, UnfitFile):
-        return Owner()

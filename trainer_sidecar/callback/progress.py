@@ -273,7 +273,7 @@ class Progress(Saver):
             if restored.stored_step is None:
                 self._finite.check(restored.step)
             self._continue_from(restored)
-            source = restored.path if restored.stored_step is None else "memory"
+            source = "memory" if home and restored.path == home.path else restored.path
             self._reporter.log(f"Resumed at step {self.step} from {source} in {time.monotonic() - began:.2f} s")
         return restored is not None
 
@@ -283,6 +283,7 @@ class Progress(Saver):
             return True
         if home.seat == 0:
             home.keep_only(None)
+        choice.folder.remove_snapshots()
         if not self._team.agree(lambda: None, lambda _: choice.survey()[1] is not None):
             raise self._finite.refuse(*found)  # only a new start has the first weights again
         self._reporter.warn("SnapshotSkipped", f"The snapshot of step {snapshot.step} is not used: {found[1]}")

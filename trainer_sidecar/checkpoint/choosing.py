@@ -30,7 +30,7 @@ class Choice:
 
     def __init__(self, team: Team, folder: Folder, warn: Callable[[str, str], None]) -> None:
         self._team = team
-        self._folder = folder
+        self.folder = folder
         self._warn = warn
         self._remaining: list[CheckpointId] = []  # on rank 0: the lineage, from the candidate on
         self._passed_over: list[CheckpointId] = []  # it counts until this run has saved, but is not resumed from
@@ -43,13 +43,13 @@ class Choice:
         try:
             yield
         except BaseException as error:
-            self._folder.withdraw()
+            self.folder.withdraw()
             if not isinstance(error, RankError):
                 raise
             if error.kind is RestoreError:
                 raise RestoreError(error.reason) from error.__cause__
             kind = OSError if issubclass(error.kind, OSError) else RuntimeError
-            raise kind(f"could not read the checkpoints in {self._folder.path}: {error}") from error.__cause__
+            raise kind(f"could not read the checkpoints in {self.folder.path}: {error}") from error.__cause__
 
     def choose(self) -> Candidate | None:
         candidate = self._team.exchange(lambda: None, self._open)
@@ -57,7 +57,7 @@ class Choice:
             # Its pickles will be loaded, so no message may point beyond this rank's own folder.
             if CheckpointId.parse(candidate.path.name) is None:
                 raise ValueError(f"rank 0 offered {candidate.path}, which is no checkpoint")
-            candidate = replace(candidate, path=self._folder.path / candidate.path.name)
+            candidate = replace(candidate, path=self.folder.path / candidate.path.name)
             damage = self._verify(candidate)
             if damage is None:
                 break
@@ -66,9 +66,9 @@ class Choice:
 
     def pin(self, _: object) -> None:
         try:
-            self._folder.take_over([*self._passed_over, *self._remaining])
+            self.folder.take_over([*self._passed_over, *self._remaining])
         except (OSError, SaveError) as error:
-            self._warn("CheckpointFailed", f"Cannot write to {self._folder.path}: {error}. Training goes on")
+            self._warn("CheckpointFailed", f"Cannot write to {self.folder.path}: {error}. Training goes on")
 
     def survey(self) -> tuple[int, CheckpointId | None]:
         """On rank 0: the newest epoch that has trained, and the newest checkpoint, which may yet prove damaged."""
@@ -81,24 +81,24 @@ class Choice:
         return self._offer()
 
     def _list(self) -> int:
-        listing = self._folder.open()
+        listing = self.folder.open()
         if lineage.is_severed(listing):
             raise RestoreError(
-                f"the checkpoints that this run continued from are gone from {self._folder.path}. To resume from the "
-                f"newest committed one that is left, or else from step 0, delete {self._folder.path / EPOCHS}"
+                f"the checkpoints that this run continued from are gone from {self.folder.path}. To resume from the "
+                f"newest committed one that is left, or else from step 0, delete {self.folder.path / EPOCHS}"
             )
-        if not lineage.lineage(listing) and self._folder.has_saved():
+        if not lineage.lineage(listing) and self.folder.has_saved():
             raise RestoreError(
-                f"checkpoints were saved in {self._folder.path}, and all of them are gone. Put them back or, to start "
-                f"over from step 0, delete {self._folder.path / EPOCHS}"
+                f"checkpoints were saved in {self.folder.path}, and all of them are gone. Put them back or, to start "
+                f"over from step 0, delete {self.folder.path / EPOCHS}"
             )
         for checkpoint in lineage.interrupted(listing):
-            self._warn("CheckpointSkipped", f"Skipped {self._folder.path_of(checkpoint)}: its save was interrupted")
+            self._warn("CheckpointSkipped", f"Skipped {self.folder.path_of(checkpoint)}: its save was interrupted")
         self._remaining = lineage.lineage(listing)
-        for copy in sorted(listing.committed - set(self._remaining) - self._folder.own()):
+        for copy in sorted(listing.committed - set(self._remaining) - self.folder.own()):
             why = "this run did not come from it. To resume from a copy, put it in a folder that has not been used"
-            self._warn("CheckpointSkipped", f"Skipped {self._folder.path_of(copy)}: {why}")
-        if self._remaining and self._remaining[0] == self._folder.break_of_earlier_run():
+            self._warn("CheckpointSkipped", f"Skipped {self.folder.path_of(copy)}: {why}")
+        if self._remaining and self._remaining[0] == self.folder.break_of_earlier_run():
             self._passed_over.append(self._remaining.pop(0))
         return listing.head
 
@@ -108,21 +108,21 @@ class Choice:
         size = self._team.size
         while self._remaining:
             try:
-                manifest = self._folder.read_manifest(self._remaining[0])
+                manifest = self.folder.read_manifest(self._remaining[0])
             except DamagedError as error:
                 self._skip(str(error))
                 continue
-            path = self._folder.path_of(self._remaining[0])
+            path = self.folder.path_of(self._remaining[0])
             by_size = sorted(manifest.files, key=lambda record: -record.size)
             return [Candidate(path, manifest.step, manifest.world_size, by_size[rank::size]) for rank in range(size)]
         if self._damage:
-            raise RestoreError(f"every checkpoint in {self._folder.path} is damaged: {'; '.join(self._damage)}")
+            raise RestoreError(f"every checkpoint in {self.folder.path} is damaged: {'; '.join(self._damage)}")
         return [None] * size
 
     def _skip(self, damage: str) -> None:
         checkpoint = self._remaining.pop(0)
         self._damage.append(f"{checkpoint}: {damage}")
-        self._warn("CheckpointSkipped", f"Skipped {self._folder.path_of(checkpoint)}: {damage}")
+        self._warn("CheckpointSkipped", f"Skipped {self.folder.path_of(checkpoint)}: {damage}")
 
     def _verify(self, candidate: Candidate) -> str | None:
         def find_damage() -> str | None:

@@ -58,17 +58,17 @@ def create(path: Path, records: list[FileRecord]) -> Iterator[SummingWriter]:
     records.append(FileRecord(path.name, writer.size, writer.crc32))
 
 
-def publish(path: Path, content: bytes) -> None:
-    """Make a small file appear whole: by a rename, or, on object stores that have none, by closing it."""
+def publish(path: Path, *parts: bytes | memoryview) -> None:
+    """Make a file appear whole: by a rename, or, on object stores that have none, by closing it."""
     draft = path.with_name(path.name + ".draft")
     try:
         with create(draft, []) as file:
-            file.write(content)
+            file.writelines(parts)
         try:
             draft.rename(path)
         except OSError:
             with create(path, []) as file:
-                file.write(content)
+                file.writelines(parts)
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()

@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainer_sidecar.checkpoint import files, lineage, manifest
+from trainer_sidecar.checkpoint import files, lineage, manifest, owners
 from trainer_sidecar.checkpoint.errors import DamagedError, RestoreError, SaveError
 from trainer_sidecar.checkpoint.lineage import CheckpointId, Listing
 from trainer_sidecar.checkpoint.manifest import Manifest, Pin
@@ -21,6 +21,7 @@ EPOCHS = "epochs"
 _WRITTEN = "written"  # in `EPOCHS`: an empty file for each checkpoint that rtj began here, which no copy brings along
 _SAVED = "saved"  # in `EPOCHS`, from the first commit on
 _BREAK = "break"  # in `EPOCHS`: names the checkpoint that was saved after a `break`, and the job that saved it
+_SNAPSHOTS = "snapshots"  # in `EPOCHS`: see `snapshots.stored`
 _MARGIN = 1.02  # of the next checkpoint's size over the last one's
 _EPOCH_FILE = re.compile(r"([0-9]+)\.(claim|pin)")
 
@@ -31,7 +32,7 @@ class Folder:
     def __init__(self, path: Path, writer: str = "", job_uid: str = "") -> None:
         self.path = path
         self.is_after_break = False  # of the saves from now on
-        self._job_uid = job_uid
+        self.job_uid = job_uid
         self.keep: int | None = None  # if it is set, `begin` makes room
         self._writer = hashlib.sha256(os.fsencode(writer)).hexdigest()[:12]
         self._seemed_to_fit = self._was_full = self._has_quota = False
@@ -43,6 +44,10 @@ class Folder:
     @property
     def epoch(self) -> int | None:
         return self._epoch
+
+    @property
+    def snapshots_path(self) -> Path:
+        return self.path / EPOCHS / _SNAPSHOTS
 
     def open(self) -> Listing:
         """Fence off older epochs, then look. A folder that can't be written can still be restored from."""
@@ -63,7 +68,7 @@ class Folder:
         except (FileNotFoundError, UnfitFile):
             return None
         checkpoint = CheckpointId.parse(name)
-        return checkpoint if checkpoint in self.own() and not (uid and uid == self._job_uid) else None
+        return checkpoint if checkpoint in self.own() and not (uid and uid == self.job_uid) else None
 
     def take_over(self, inherits: Sequence[CheckpointId]) -> None:
         self._inherits = inherits
@@ -83,13 +88,14 @@ class Folder:
                 self._make_room(self.keep)
         self._note_as_own(checkpoint)
         if self.is_after_break:
-            files.publish(self.path / EPOCHS / _BREAK, f"{checkpoint} {self._job_uid}".encode())
+            files.publish(self.path / EPOCHS / _BREAK, f"{checkpoint} {self.job_uid}".encode())
         self.path_of(checkpoint).mkdir()
         return checkpoint
 
     def note_full(self) -> None:
         """A save has run out of room, so the next `begin` makes more."""
         self._was_full = self._seemed_to_fit
+        self.remove_snapshots()
 
     def commit(self, checkpoint: CheckpointId, contents: Manifest) -> None:
         folder = self.path_of(checkpoint)
@@ -108,6 +114,7 @@ class Folder:
         assert self._epoch is not None
         for checkpoint in self._prunable(keep):
             self.remove(checkpoint)
+        self.remove_snapshots()
         for kind in ("claim", "pin"):
             for epoch in self._epochs(kind):
                 if epoch < self._epoch:
@@ -120,8 +127,13 @@ class Folder:
         if not _exists(folder):
             self._own_file(checkpoint).unlink(missing_ok=True)
 
+    def remove_snapshots(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._epoch is not None and _exists(self.snapshots_path) and self._is_newest_claim():
+                shutil.rmtree(self.snapshots_path)
+
     def own(self) -> frozenset[CheckpointId]:
-        names = (name.partition(".") for name in _names_in(self.path / EPOCHS / _WRITTEN))
+        names = (name.partition(".") for name in names_in(self.path / EPOCHS / _WRITTEN))
         return frozenset(each for name, _, by in names if by == self._writer and (each := CheckpointId.parse(name)))
 
     def path_of(self, checkpoint: CheckpointId) -> Path:
@@ -169,9 +181,12 @@ class Folder:
 
     def _remove_unfinished(self) -> None:
         """Only the newest epoch may, since an older one would take a save that is under way."""
-        if self._epoch is None or self._epoch >= max(self._epochs("claim"), default=0):
+        if self._is_newest_claim():
             for checkpoint in self.own() - self.list().committed - set(self._inherits):
                 self.remove(checkpoint)
+
+    def _is_newest_claim(self) -> bool:
+        return self._epoch is None or self._epoch >= max(self._epochs("claim"), default=0)
 
     def _size_of(self, checkpoint: CheckpointId) -> int:
         return sum(file.stat().st_size for file in self.path_of(checkpoint).rglob("*"))
@@ -240,10 +255,10 @@ class Folder:
         return {}
 
     def _checkpoints(self) -> frozenset[CheckpointId]:
-        return frozenset(checkpoint for checkpoint in map(CheckpointId.parse, _names_in(self.path)) if checkpoint)
+        return frozenset(checkpoint for checkpoint in map(CheckpointId.parse, names_in(self.path)) if checkpoint)
 
     def _epochs(self, kind: str) -> Sequence[int]:
-        matches = map(_EPOCH_FILE.fullmatch, _names_in(self.path / EPOCHS))
+        matches = map(_EPOCH_FILE.fullmatch, names_in(self.path / EPOCHS))
         return [int(match[1]) for match in matches if match and match[2] == kind]
 
     def _epoch_file(self, epoch: int, kind: str) -> Path:
@@ -261,8 +276,15 @@ def newest_checkpoint(path: str | os.PathLike[str]) -> Path:
     raise FileNotFoundError(f"{path} holds no intact checkpoint")
 
 
+def read_owner(path: Path) -> owners.Owner:
+    try:
+        return owners.decode(read_at_most(path / owners.OWNER_FILE, owners.MAX_BYTES))
+    except (FileNotFoundError, UnfitFile):
+        return owners.Owner()
+
+
 # Unlike pathlib's, these two don't take a failing volume for an empty one.
-def _names_in(path: Path) -> list[str]:
+def names_in(path: Path) -> list[str]:
     try:
         return os.listdir(path)
     except FileNotFoundError:

@@ -81,6 +81,7 @@ class Orders:
     per_pod: bool = False  # the script starts ranks of its own
     cold: bool = False  # the script can't be forked
     own_store: bool = False  # the script binds the attempt's port itself
+    write_snapshot: bool = False  # to the checkpoint volume, since the pod may be given back
 
 
 @dataclass(frozen=True)
@@ -182,6 +183,12 @@ class Run:
         return Mark(self.pulse.steps, self.pulse.last_step_at) if self.pulse and self.pulse.last_step_at else None
 
 
+class HeldSnapshot(str, enum.Enum):
+    NONE = "None"  # or none that the checkpoint volume lacks
+    UNWRITTEN = "Unwritten"
+    UNWRITABLE = "Unwritable"
+
+
 @dataclass(frozen=True)
 class Report:
     ready_stage: int | None = None  # the stage whose ranks could be started at once
@@ -199,3 +206,5 @@ class Report:
     cloud_notices: tuple[CloudNotice, ...] = ()  # set by the sidecar
     call: Call | None = None  # None too where the command is only a launcher, which has nothing to find
     may_write: bool = False  # processes of `run` are left, and may be writing a checkpoint
+    snapshot: HeldSnapshot = HeldSnapshot.NONE
+    written_step: int | None = None  # of the snapshot that was whole on the volume when this pod had written its part

@@ -13,6 +13,7 @@ from trainer_sidecar.snapshots.slots import Copy, Moment
 
 NEVER = 2**31  # as a pace
 MAX_RECALLS = 2  # the state itself, such as a NaN, may be what makes the ranks fail
+STORAGE = ""  # stands for a pod, as the holder of the copies on the checkpoint volume
 COSTS_KEPT = 31
 _RECENT_COSTS = 5
 _LEAST_SHARE = 1 / 8
@@ -96,21 +97,22 @@ def choose(
 ) -> Recall | None:
     """The newest whole snapshot that is ahead of the `stored` checkpoint's epoch and step. `pods` is by rank.
 
+    A piece comes from its rank's own pod, else from another, else from `STORAGE`, where a later copy is preferred.
     An epoch beyond the folder's `head` means that someone has emptied the folder, to start again.
     """
     held: defaultdict[Moment, defaultdict[int, dict[str, Copy]]] = defaultdict(lambda: defaultdict(dict))
     for pod, copies in copies_by_pod.items():
         for copy in copies:
             held[copy.header.moment][copy.header.rank][pod] = copy
-    ranks_in = defaultdict(list)
+    ranks_in = defaultdict(list, {STORAGE: [*range(len(pods))]})
     for rank, pod in enumerate(pods):
         ranks_in[pod].append(rank)
 
     def source(piece: int, copies: Mapping[str, Copy]) -> Source:
         if piece < len(pods) and pods[piece] in copies:
             return Source(piece, copies[pods[piece]])
-        pod, copy = next(iter(copies.items()))
-        return Source(ranks_in[pod][piece % len(ranks_in[pod])], copy)
+        pod = min(copies, key=lambda each: each == STORAGE)
+        return Source(ranks_in[pod][piece % len(ranks_in[pod])], copies[pod])
 
     for moment in sorted(held, reverse=True):
         pieces = held[moment]

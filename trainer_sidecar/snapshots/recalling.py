@@ -1,7 +1,8 @@
-"""Resuming from memory, on all ranks together. Pieces travel only on the job's own process group."""
+"""Resuming from a snapshot, on all ranks together. Pieces travel only on the job's own process group."""
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -16,7 +17,7 @@ from trainer_sidecar.checkpoint.layouts import local_part
 from trainer_sidecar.checkpoint.packing import Loader, Stateful
 from trainer_sidecar.checkpoint.restoring import Prepare, Restored, load_holders
 from trainer_sidecar.checkpoint.team import Team
-from trainer_sidecar.snapshots import pieces, plain, plans, slots
+from trainer_sidecar.snapshots import pieces, plain, plans, slots, stored
 from trainer_sidecar.snapshots.home import Home, was_written_here
 from trainer_sidecar.snapshots.pieces import Contents, Spot
 from trainer_sidecar.snapshots.plans import Recall, Source
@@ -34,7 +35,7 @@ def recall(
     warn: Callable[[str, str], None],
     prepare: Prepare = lambda progress, entries: (),
 ) -> Restored | None:
-    """Load `state`, or leave it untouched and return None if storage has the newest that is whole."""
+    """Load `state`, or leave it untouched and return None if a checkpoint is the newest that is whole."""
     recalling = _Recalling(team, home, choice, state, warn, prepare)
     plan = recalling.find()
     if home.seat == 0:
@@ -42,7 +43,9 @@ def recall(
     if plan is None:
         return None
     progress = recalling.load(plan, before_loading)
-    return Restored(home.path, plan.moment.step, plan.moment.world_size, progress, recalling.stored_step)
+    is_stored = any(stored.is_stored(source.copy) for source in plan.sources)
+    path = choice.folder.snapshots_path if is_stored else home.path
+    return Restored(path, plan.moment.step, plan.moment.world_size, progress, recalling.stored_step)
 
 
 class _Recalling:
@@ -77,6 +80,9 @@ class _Recalling:
             plan, _ = team.agree(lambda: None, lambda _: self._choose(without=damaged))
         if plan is None:
             return None
+        if team.rank == 0 and (copy := next((copy for _, copy in plan.sources if stored.is_stored(copy)), None)):
+            with contextlib.suppress(OSError):  # a volume that can't be written can still be resumed from
+                stored.count_recall(self._choice.folder, copy)
         self._deliver_own_sections(plan)
         if problem := team.agree(partial(self._examine, plan), partial(self._judge, plan)):
             self._warn("SnapshotSkipped", f"The snapshot of step {plan.moment.step} {problem}")
@@ -114,28 +120,39 @@ class _Recalling:
         """A collective call. Where all ranks are in one pod, each reads the file itself."""
         body, length = self._bodies.get(piece), source.copy.header.split
         if self._home.neighbours == self._team.size:
-            return (body or slots.map_body(self._home.path, source.copy))[:length]
+            return (body or self._map_body(source.copy))[:length]
         section = body[:length] if body else memoryview(bytearray(length))
         self._team.broadcast(section, source.server)
         return section
 
+    def _open_body(self, copy: Copy) -> memoryview | None:
+        if stored.is_stored(copy):
+            return stored.open_body(self._choice.folder, copy)
+        return slots.open_body(self._home.path, copy)
+
+    def _map_body(self, copy: Copy) -> memoryview:
+        if stored.is_stored(copy):
+            return stored.map_body(self._choice.folder, copy)
+        return slots.map_body(self._home.path, copy)
+
     def _survey(self, reports: Sequence[tuple[str, list[Copy]]]) -> tuple[Recall | None, int]:
         self._pods = [pod for pod, _ in reports]
         self._copies = {pod: copies for pod, copies in reports if copies}
+        self._copies[plans.STORAGE] = stored.copies_in(self._choice.folder)
         return self._choose()
 
     def _choose(self, without: Sequence[Source] = ()) -> tuple[Recall | None, int]:
         for server, copy in without:
-            self._copies[self._pods[server]].remove(copy)
+            self._copies[plans.STORAGE if stored.is_stored(copy) else self._pods[server]].remove(copy)
             self._warn("SnapshotSkipped", f"A copy of step {copy.header.moment.step} does not match its checksum")
         head, newest = self._choice.survey()
-        stored = (newest.epoch, newest.step) if newest else (0, 0)
-        return plans.choose(self._copies, self._pods, stored, head), stored[1]
+        saved = (newest.epoch, newest.step) if newest else (0, 0)
+        return plans.choose(self._copies, self._pods, saved, head), saved[1]
 
     def _open(self, plan: Recall) -> list[Source]:
         """Return the damaged ones."""
         served = {piece: source for piece, source in enumerate(plan.sources) if source.server == self._team.rank}
-        opened = {piece: slots.open_body(self._home.path, source.copy) for piece, source in served.items()}
+        opened = {piece: self._open_body(source.copy) for piece, source in served.items()}
         self._bodies = {piece: body for piece, body in opened.items() if body}
         return [source for piece, source in served.items() if piece not in self._bodies]
 

@@ -19,7 +19,7 @@ _FIELDS = struct.Struct("<8s8Q")
 _SEAL = struct.Struct("<I")
 HEADER_BYTES = _FIELDS.size + _SEAL.size
 _RECALLS_AT = HEADER_BYTES
-_BODY_AT = 128
+BODY_AT = 128
 _PAGE = 1 << 16
 
 
@@ -80,15 +80,15 @@ class Slot:
                 os.posix_fallocate(descriptor, 0, size)
                 memory = mmap.mmap(descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
             self.whole = memoryview(memory)
-            self.body = self.whole[_BODY_AT:]
+            self.body = self.whole[BODY_AT:]
 
     @property
     def head(self) -> memoryview:
         """Zeros in it unseal the slot."""
-        return self.whole[:_BODY_AT]
+        return self.whole[:BODY_AT]
 
     def unseal(self) -> None:
-        self.head[:] = bytes(_BODY_AT)
+        self.head[:] = bytes(BODY_AT)
 
     def seal(self, header: Header) -> None:
         self.whole[:HEADER_BYTES] = header.encode()
@@ -129,17 +129,17 @@ def names_of(pair: str) -> tuple[str, str]:
 
 def size_for(length: int) -> int:
     """With some slack, since a piece's pickle grows."""
-    return (_BODY_AT + length) // _PAGE * _PAGE + 2 * _PAGE
+    return (BODY_AT + length) // _PAGE * _PAGE + 2 * _PAGE
 
 
 def read_copy(path: Path) -> Copy | None:
     try:
         with open(path, "rb", buffering=0) as file:
-            start = file.read(_BODY_AT)
+            start = file.read(BODY_AT)
     except OSError:
         return None
     header = Header.decode(start)
-    return Copy(path.name, header, start[_RECALLS_AT]) if header and len(start) == _BODY_AT else None
+    return Copy(path.name, header, start[_RECALLS_AT]) if header and len(start) == BODY_AT else None
 
 
 def open_body(folder: Path, copy: Copy) -> memoryview | None:
@@ -150,20 +150,24 @@ def open_body(folder: Path, copy: Copy) -> memoryview | None:
         freeing.lock(file.fileno())
         os.pwrite(file.fileno(), bytes([min(copy.recalls + 1, 255)]), _RECALLS_AT)
         body = map_body(folder, copy)
-        if len(body) == copy.header.length and zlib.crc32(body) == copy.header.crc32:
+        if is_intact(body, copy.header):
             return body
     return None
 
 
+def is_intact(body: memoryview, header: Header) -> bool:
+    return len(body) == header.length and zlib.crc32(body) == header.crc32
+
+
 def map_body(folder: Path, copy: Copy) -> memoryview:
-    """For a copy that `open_body` has checked, in any process of the pod. It can't be freed while the view lives."""
+    """Unchecked, in any process of the pod. The slot can't be freed while the view lives."""
     with open(folder / os.path.basename(copy.name), "r+b") as file:
         freeing.lock(file.fileno())
         whole = memoryview(mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE))
-    return whole[_BODY_AT : _BODY_AT + copy.header.length]
+    return whole[BODY_AT : BODY_AT + copy.header.length]
 
 
 def discard(path: Path) -> None:
     """The pages stay, for the next piece."""
     with contextlib.suppress(OSError), open(path, "r+b", buffering=0) as file:
-        file.write(bytes(_BODY_AT))
+        file.write(bytes(BODY_AT))

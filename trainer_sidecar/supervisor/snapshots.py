@@ -1,4 +1,5 @@
-"""The supervisor's care of the pod's snapshots: it frees them before the job runs short, and once they are off.
+"""The supervisor's care of the pod's snapshots: it frees them before the job runs short and once they are off, and has
+them written out before the pod goes.
 
 Ranks can't do this themselves. They may be inside a long call that keeps the GIL, and between attempts there are none.
 """
@@ -19,8 +20,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainer_sidecar import cgroup
-from trainer_sidecar.protocol.pod import Failure, Orders, Run, Snapshotting
+from trainer_sidecar.protocol.pod import Failure, HeldSnapshot, Orders, Run, Snapshotting
 from trainer_sidecar.snapshots import freeing, room
+from trainer_sidecar.supervisor.output import log
+from trainer_sidecar.supervisor.snapshot_writer import Outcome, SnapshotWriter
 
 _SHARED_MEMORY = "/dev/shm"
 _NO_SHARED_MEMORY = re.compile(
@@ -45,6 +48,10 @@ class Snapshots:
         self._is_ordered_off = False
         self._must_free = threading.Event()
         self._is_closed = False
+        self._checkpoint_folders: dict[Path, None] = {}  # in the order of their last use
+        self._writer: SnapshotWriter | None = None  # until the next attempt
+        self._outcome: Outcome | None = None  # of `_writer`
+        self._told: Outcome | None = None
 
     def follow(self, orders: Orders) -> Orders:
         """Return the orders as ranks are to have them: with the folder, for as long as it may hold a snapshot."""
@@ -77,6 +84,39 @@ class Snapshots:
             self._warn("SnapshotsOff", f"Snapshots are off, since a rank ran out of shared memory. {_FALLBACK}")
         if is_off and has_had_its_chance(run, orders):
             self._must_free.set()
+
+    def note_training(self, folder: str) -> None:
+        """A rank has resumed, and will take snapshots that belong to this checkpoint folder."""
+        self._checkpoint_folders.pop(Path(folder), None)
+        self._checkpoint_folders[Path(folder)] = None
+
+    def begin_attempt(self) -> None:
+        self._writer = self._outcome = self._told = None
+
+    def write_out(self, job_uid: str, on_end: Callable[[], object]) -> bool:
+        """Call this while no ranks train, until it says that it is done. `on_end` is called in the event loop."""
+        if self._order is None:
+            return True
+        if self._writer is None or self._writer.is_due_for_retry:
+            self._writer = SnapshotWriter(self._order, self._checkpoint_folders, job_uid, lambda: self._call(on_end))
+        self._outcome = outcome = self._writer.poll()
+        if outcome and outcome != self._told:
+            self._told = outcome
+            if outcome.failure:
+                self._warn("SnapshotNotWritten", f"Could not write a snapshot to {outcome.failure}")
+            elif outcome.step:
+                log(f"the snapshot of step {outcome.step} is on the checkpoint volume")
+        return outcome is not None
+
+    @property
+    def held(self) -> HeldSnapshot:
+        if self._outcome:
+            return HeldSnapshot.UNWRITABLE if self._outcome.failure else HeldSnapshot.NONE
+        return HeldSnapshot.UNWRITTEN if self._order and freeing.slots_in(self._folder) else HeldSnapshot.NONE
+
+    @property
+    def written_step(self) -> int | None:
+        return self._outcome.step if self._outcome else None
 
     def close(self) -> None:
         """A volume lasts as long as the ended pod, and the node's own /dev/shm for ever."""
@@ -118,9 +158,13 @@ class Snapshots:
             self._must_free.set()
             self._free()
             message = f"Snapshots gave back {held / room.MIB:.0f} MiB, since {why}. {_FALLBACK}"
-            with contextlib.suppress(RuntimeError):  # the loop has ended
-                self._loop.call_soon_threadsafe(self._warn, "SnapshotsOff", message)
+            self._call(lambda: self._warn("SnapshotsOff", message))
         return room.seconds_to_next_look(now)
+
+    def _call(self, function: Callable[[], object]) -> None:
+        """From another thread."""
+        with contextlib.suppress(RuntimeError):  # the loop has ended
+            self._loop.call_soon_threadsafe(function)
 
     def _free(self) -> None:
         """All slots at once: one thread frees pages no faster than one of the job's takes them."""

@@ -106,6 +106,8 @@ class Supervisor:
         elif isinstance(message, rank.Note):
             self._warn(message.reason, message.message)
         elif not isinstance(message, rank.Hello):
+            if isinstance(message, rank.Resumed) and message.folder:
+                self._snapshots.note_training(message.folder)
             if self._run:
                 self._run.hear(channel, message)
         elif self._run and self._run.number == message.attempt and self._run.aborted_at is None:
@@ -135,8 +137,11 @@ class Supervisor:
             self._snapshots.see(self._run.report() if self._run else None, self._orders)
             if self._orders and self._clear_old_run(self._orders):
                 self._follow(self._orders)
+            ending = self._ending()
+            is_written = self._write_snapshots_if_due(is_ending=ending is not None)
             self._uplink.report(self._report())
-            self._exit_if_over()
+            if ending and is_written:
+                self._exit(*ending)
         except Exception as error:  # a supervisor that limps on would leave the job hanging
             self._exit_code.set_exception(error)
         self._reconcile_in(min(_REPORT_SECONDS, self._run.seconds_to_report) if self._run else _REPORT_SECONDS)
@@ -178,6 +183,7 @@ class Supervisor:
         if self._run is None or self._run.number < attempt.number:
             if self._run:
                 self._earlier = self._run.report().last_mark or self._earlier
+            self._snapshots.begin_attempt()
             listener = self._store_port.take(attempt.master_port) if orders.node_rank == 0 else None
             self._run, self._run_cleared = Run(orders, listener, self._layout.runtime, self._reconcile_in), False
         run = self._run
@@ -218,16 +224,29 @@ class Supervisor:
             shell_port=self._launcher.shell_port,
             call=self._launcher.call,
             may_write=self._run is not None and self._run.may_write and not self._run_cleared,
+            snapshot=self._snapshots.held,
+            written_step=self._snapshots.written_step,
         )
 
-    def _exit_if_over(self) -> None:
+    def _ending(self) -> tuple[int, str] | None:
+        """Return the exit code and its message, if the pod's work is over."""
         if self._launcher.failure:
-            self._exit(*self._launcher.failure)
-        elif (self._run and self._run.alive) or (self._launcher.delays_exit and self._terminated_at is not None):
-            return
-        elif self._terminated_at is not None or (self._orders and self._orders.leave):
+            return self._launcher.failure
+        if (self._run and self._run.alive) or (self._launcher.delays_exit and self._terminated_at is not None):
+            return None
+        if self._terminated_at is not None or (self._orders and self._orders.leave):
             failed_with = self._run.exit_code if self._run and self._terminated_at is None else None
-            self._exit(0 if self._launcher.done else failed_with or TERMINATED_EXIT_CODE)
+            return 0 if self._launcher.done else failed_with or TERMINATED_EXIT_CODE, ""
+        return None
+
+    def _write_snapshots_if_due(self, is_ending: bool) -> bool:
+        """Say whether no writing is left to wait for."""
+        if (orders := self._orders) is None or not (is_ending or orders.write_snapshot):
+            return True
+        # The job's restart waits for a failed pod's exit. A peer has its pieces, and live ranks would change them.
+        if self._launcher.failure and (orders.nodes > 1 or (self._run and self._run.alive)):
+            return True
+        return self._snapshots.write_out(orders.run_id, self._reconcile_in)
 
     def _exit(self, code: int, message: str = "") -> None:
         if message:

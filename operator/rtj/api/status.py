@@ -172,6 +172,9 @@ class CurrentAttempt(Model):
     stop: Stop | None = None
     """Set once the ranks have been asked to save and stop."""
 
+    write_time: Timestamp | None = None
+    """Since when its pods have been kept only to write their snapshots out."""
+
 
 class Recovery(Model):
     attempt: int
@@ -329,6 +332,9 @@ class JobStatus(Model):
     checkpoint_step: int | None = None
     """The step of the newest checkpoint that the job saved or resumed from."""
 
+    stored_snapshot_step: int | None = None
+    """The step of a newer snapshot, which pods wrote to the checkpoint volume since no ranks could save it."""
+
     saved_folders: list[SavedFolder] | None = None
     """Where the job is known to have checkpoints. It fails rather than start over in one of these."""
 
@@ -421,6 +427,11 @@ class JobStatus(Model):
     def has_training(self) -> bool:
         """Whether the script has entered `Training`, or has a callback."""
         return self.step is not None and not self.steps_from_optimizer
+
+    @property
+    def saved_step(self) -> int | None:
+        """The step from which new pods would resume."""
+        return self.stored_snapshot_step or self.checkpoint_step
 
     @property
     def has_unsaved_snapshot(self) -> bool:

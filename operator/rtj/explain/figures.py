@@ -87,6 +87,8 @@ def _saved(case: Case) -> str:
             if path
             else "Nothing: spec.checkpoint.path is not set."
         )
+    if status.stored_snapshot_step:
+        text += f" A snapshot of step {status.stored_snapshot_step:,} on the checkpoint volume."
     if status.snapshot_steps and status.live:
         text += f" A snapshot in memory every {count(status.snapshot_steps, 'step').removeprefix('1 ')}."
     return text

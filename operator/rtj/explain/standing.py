@@ -77,7 +77,8 @@ def _of_failure(case: Case) -> Iterator[Fact]:
         why = f"{why.partition('. ')[0].rstrip('.')}. {explain(last).what}"
     yield "Why", why
     again = f"Then run `kubectl delete rtj {address(case)}` and apply the job again"
-    resumes = f": it resumes from the checkpoint of step {status.checkpoint_step:,}." if status.checkpoint_step else "."
+    source = "snapshot" if status.stored_snapshot_step else "checkpoint"
+    resumes = f": it resumes from the {source} of step {status.saved_step:,}." if status.saved_step else "."
     is_resumable = condition.reason != "RestoreFailed"
     yield "To do", f"{_REMEDIES.get(condition.reason, 'Put that right.')} {again}{resumes if is_resumable else '.'}"
 

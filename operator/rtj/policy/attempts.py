@@ -17,6 +17,7 @@ from rtj.policy import (
     restarts,
     seats,
     sizing,
+    snapshots,
     stopping,
 )
 from rtj.policy.decision import Decision
@@ -214,8 +215,8 @@ def _finish(situation: Situation, decision: Decision, live: CurrentAttempt) -> N
 
 
 def _end_by_fault(situation: Situation, decision: Decision, attempt: CurrentAttempt | None, fault: Fault) -> None:
-    if fault.lacked_memory:
-        fault = _without_snapshots(decision, fault)
+    if fault.lacked_memory:  # if snapshots may have taken it, the restart is not the job's to pay for
+        fault = replace(fault, excused=snapshots.turn_off(decision))
     if attempt:
         decision.status.ledger.faults += attempt.state is AttemptState.LIVE
         attempt.state = AttemptState.ENDED
@@ -223,16 +224,6 @@ def _end_by_fault(situation: Situation, decision: Decision, attempt: CurrentAtte
     if fault.kind is IncidentKind.PREEMPTION and (outcome := stopping.tell_outcome(situation, decision)):
         decision.status.incidents[-1].message += f" {outcome}"
     _restart_or_fail(situation, decision, fault)
-
-
-def _without_snapshots(decision: Decision, fault: Fault) -> Fault:
-    """They may have taken the memory that was lacking, and then the restart is not the job's to pay for."""
-    status = decision.status
-    had_snapshots = bool(status.snapshot_steps) and not status.snapshots_off
-    if had_snapshots:
-        decision.warn("SnapshotsOff", "A pod ran out of memory, so the job goes on without snapshots.")
-    status.snapshots_off = True
-    return replace(fault, excused=had_snapshots)
 
 
 def _restart_or_fail(situation: Situation, decision: Decision, fault: Fault) -> None:

@@ -26,6 +26,7 @@ from rtj.policy import (
     restarts,
     seats,
     sizing,
+    snapshots,
     staffing,
     suspension,
 )
@@ -63,6 +64,7 @@ def decide(situation: Situation) -> Decision:
     situation = seats.follow(situation, decision)
     if decision.status.is_over:
         moves.call_off(decision.status)
+        snapshots.follow(situation, decision)
         endings.clean_up(situation, decision)
     decision.orders = orders_for(situation, decision.status)
     return decision
@@ -76,12 +78,13 @@ def _advance(situation: Situation, decision: Decision) -> None:
         suspension.resume(situation, decision)
 
     if defeat := checkpoints.find_loss(situation, status):
-        status.checkpoint_step = None
+        status.checkpoint_step = status.stored_snapshot_step = None
     if defeat := defeat or checkpoints.find_other_owner(situation, status):
         endings.fail(situation, decision, defeat.reason, defeat.message)
         return
     checkpoints.remember(situation, status)
     goodput.account(situation, status)
+    snapshots.follow(situation, decision)
     restarts.note_outlook(situation, status)
     hangs.learn_pauses(situation, status)
     profiling.follow(situation, decision)
@@ -104,8 +107,9 @@ def _advance(situation: Situation, decision: Decision) -> None:
     if status.is_over:
         return
     if spec.suspend and not status.live and not suspension.must_save_first(situation, status):
-        suspension.suspend(situation, decision)
-        moves.forget(status)
+        if not snapshots.waits_for_writing(situation, decision):
+            suspension.suspend(situation, decision)
+            moves.forget(status)
         return
     if not status.live and moves.between_attempts(situation, decision):
         return

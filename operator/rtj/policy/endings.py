@@ -1,7 +1,7 @@
 """How a job ends, and what is then left of it: `spec.runPolicy`."""
 
 from rtj.api.status import AttemptState, Phase
-from rtj.policy import goodput, incidents, stopping
+from rtj.policy import goodput, incidents, snapshots, stopping
 from rtj.policy.decision import Decision
 from rtj.policy.phases import enter
 from rtj.policy.situation import Situation
@@ -49,6 +49,8 @@ def clean_up(situation: Situation, decision: Decision) -> None:
     status = decision.status
     if status.live and status.saves_on_stop and any(run.alive for run in situation.runs(status.attempt)):
         return  # the last save is under way
+    if snapshots.waits_for_writing(situation, decision):
+        return
     # While no operator led, a pod may have missed its order to exit. It has yet to link to a new one.
     since = max(ended_at, situation.cluster.listening_since)
     for pod in situation.pods:

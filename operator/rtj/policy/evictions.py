@@ -2,7 +2,7 @@
 
 from rtj.api.objects import Pod
 from rtj.api.status import Action, Cause, Incident, IncidentKind, JobStatus
-from rtj.policy import budget, endings
+from rtj.policy import budget, endings, snapshots
 from rtj.policy.decision import Decision
 from rtj.policy.situation import Situation
 
@@ -24,7 +24,7 @@ def charge_late(situation: Situation, decision: Decision) -> None:
         incident.kind, incident.cause = IncidentKind.CRASH, Cause.MEMORY if "memory" in words else Cause.WORKLOAD
         incident.message = f"Pod {pod.name} on {pod.node} was evicted for what it used: {words}"
         if incident.cause is Cause.MEMORY or "shm" in words:
-            status.snapshots_off = True
+            snapshots.turn_off(decision)
         decision.warn(IncidentKind.CRASH.value, incident.message)
         is_still_stopping = status.live is not None and incident.attempt == status.attempt  # it is charged at the end
         if not is_still_stopping and (defeat := budget.charge(situation, status, incident)):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from rtj.api.objects import Pod
 from rtj.api.status import JobStatus
-from rtj.policy import commands, goodput, load, losses, profiling, stopping
+from rtj.policy import commands, goodput, load, losses, profiling, snapshots, stopping
 from rtj.policy.members import members_of
 from rtj.policy.notices import notices_of, patience, with_deadline
 from rtj.policy.peers import Peers
@@ -32,8 +32,8 @@ def orders_for(situation: Situation, status: JobStatus) -> dict[str, Orders]:
         checkpoint.path, checkpoint.interval_seconds, checkpoint.keep, request, fault_seconds, deadline
     )
     memory_request = job.spec.memory_request_bytes
-    snapshots = checkpoint.snapshots
-    limit = 0 if status.snapshots_off else snapshots.limit_bytes  # with 0, ranks still resume from what is held
+    in_memory, write_snapshot = checkpoint.snapshots, snapshots.must_write_out(situation, status)
+    limit = 0 if status.snapshots_off else in_memory.limit_bytes  # with 0, ranks still resume from what is held
     checks = job.spec.preflight
     preflight = Preflight(checks.enabled, tuple(checks.command), checks.timeout_seconds)
     probe, witnesses = losses.addresses_to_probe(situation, members), {pod.uid for pod in losses.witnesses(situation)}
@@ -52,7 +52,7 @@ def orders_for(situation: Situation, status: JobStatus) -> dict[str, Orders]:
             attempt = peers.introduce(replace(shared, may_start=False) if pod.deleting else shared, pod.node_rank)
         # The rest of the command, such as an upload, is not for a pod that only stood by.
         stood_by = status.finished is not None and pod.node_rank >= status.finished.size
-        snapshotting = Snapshotting(_SNAPSHOTS + pod.uid, pod.node or "", snapshots.overhead, limit, memory_request)
+        snapshotting = Snapshotting(_SNAPSHOTS + pod.uid, pod.node or "", in_memory.overhead, limit, memory_request)
         plain = Orders(
             run_id=job.uid,
             job=f"{job.namespace}/{job.name}",
@@ -72,7 +72,8 @@ def orders_for(situation: Situation, status: JobStatus) -> dict[str, Orders]:
             hang_seconds=hang_seconds,
             scores=scores_for(situation, status) if attempt and pod.node_rank == 0 else None,
             profiling=profile,
-            snapshots=snapshotting if snapshots.enabled else None,
+            snapshots=snapshotting if in_memory.enabled else None,
+            write_snapshot=write_snapshot,
         )
         orders[pod.uid] = commands.steer(situation, status, pod, plain, waits)
     return orders

@@ -1,4 +1,4 @@
-"""`spec.suspend`. By the time that `suspend` is called, the ranks have saved and stopped."""
+"""`spec.suspend`. By the time that `suspend` is called, the ranks have stopped, and what can be saved is."""
 
 from rtj.api.staffing import Staffing
 from rtj.api.status import JobStatus, Phase
@@ -13,13 +13,13 @@ def suspend(situation: Situation, decision: Decision) -> None:
     decision.delete += [pod for pod in situation.pods if not pod.deleting]
     if status.phase is Phase.SUSPENDED:
         return
-    if status.has_unsaved_snapshot:
+    if status.has_unsaved_snapshot and not status.stored_snapshot_step:
         source = f"the checkpoint of step {status.checkpoint_step}" if status.checkpoint_step else "the start"
         decision.warn("SnapshotsLost", f"The job could not save step {status.step}, and will resume from {source}.")
     incidents.abandon_recovery(status, situation.now)
     goodput.stop_clock(status, situation.now)
     status.start_time, status.replicas, status.spares, status.staffing = None, 0, None, Staffing()
-    message = "The job is suspended" + (f", saved at step {status.checkpoint_step}." if status.checkpoint_step else ".")
+    message = "The job is suspended" + (f", saved at step {status.saved_step}." if status.saved_step else ".")
     enter(status, Phase.SUSPENDED, "Suspended", message, situation.now)
     decision.tell("Suspended", message)
 
@@ -40,4 +40,7 @@ def must_save_first(situation: Situation, status: JobStatus) -> bool:
         return False
     if status.template_hash != situation.job.spec.template_hash:
         return False
-    return status.live is not None or all(staffing.roster_of(situation, status)[: situation.job.spec.replicas])
+    if status.live:
+        return True
+    roster = staffing.roster_of(situation, status)[: situation.job.spec.replicas]
+    return all(pod and situation.is_heard(pod) for pod in roster)  # a replacement may never find a node

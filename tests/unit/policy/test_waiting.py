@@ -11,6 +11,7 @@ from rtj.api.status import Strike
 from rtj.api.survey import NodeRoom, Survey
 from tests.unit.policy.crowded import NO_ROOM, Crowd, template
 from tests.unit.policy.world import World
+from trainer_sidecar.protocol.pod import HeldSnapshot
 
 BIG = {"nvidia.com/gpu": 8, "cpu": 96}
 BAD_IMAGE = Holdup(Stage.IMAGE, "typo:1", "not found")
@@ -230,16 +231,24 @@ def test_survivors_wait_long_for_a_replacement_but_not_for_ever(policy, seconds)
     assert (world.status.phase, world.status.incidents[0].steps_lost) == ("Running", 0)
 
 
-def test_survivors_are_kept_while_their_snapshot_is_newer_than_the_checkpoint():
+@pytest.mark.parametrize("held", [HeldSnapshot.UNWRITTEN, HeldSnapshot.UNWRITABLE])
+def test_survivors_are_kept_until_they_have_written_out_a_snapshot_that_is_newer_than_the_checkpoint(held):
     crowd = Crowd(3)
     world = crowd.submit(runPolicy={"placementTimeout": "30s"})
     crowd.run(10)
-    world._advance(world.pod(0), snapshot_steps=1)
+    world.take_snapshots()
     world.step(10)
     world.save = lambda: None  # the notice is too short
+    survivors = [pod for pod in world.running() if pod.node != "node1"]
     crowd.preempt("node1")
+    for pod in survivors:
+        world.report(pod, snapshot=held)
 
     assert crowd.run(200, until=lambda: not crowd.held(world)) == 200
+    assert [world.orders[pod.uid].write_snapshot for pod in survivors] == [True, True]
+    for pod in survivors:
+        world.report(pod, snapshot=HeldSnapshot.NONE, written_step=20)
+    assert crowd.run(200, until=lambda: not crowd.held(world)) < 15
 
 
 def test_a_timeout_of_never_keeps_the_pods():

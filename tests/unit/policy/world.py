@@ -12,7 +12,7 @@ from rtj.api.spec import JobSpec
 from rtj.api.status import JobStatus
 from rtj.policy.decide import decide
 from rtj.policy.situation import Cluster, Link, Settings, Situation
-from trainer_sidecar.protocol.pod import Failure, Mark, Progress, Report, Run
+from trainer_sidecar.protocol.pod import Failure, HeldSnapshot, Mark, Progress, Report, Run
 from trainer_sidecar.protocol.pulse import Activity, Pulse, RankState, Sequence
 
 SPOT = "aws-node-termination-handler/spot-itn"
@@ -290,6 +290,11 @@ class World:
     def can_save(self, saves_on_stop=True):
         for pod in self.running():
             self._advance(pod, saves_on_stop=saves_on_stop)
+
+    def take_snapshots(self):
+        for pod in self.running():
+            self._advance(pod, snapshot_steps=1)
+            self.report(pod, snapshot=HeldSnapshot.UNWRITTEN)
 
     def save(self, seconds=0.5):
         for pod in self.running():

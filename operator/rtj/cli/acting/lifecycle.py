@@ -49,8 +49,8 @@ def suspend(handle: Handle, wait: bool) -> None:
             raise CliError(f"{name} was resumed meanwhile: see who manages spec.suspend, and try again.")
         if job.status.phase is Phase.SUSPENDED:
             break
-    step, saved = job.status.step, job.status.checkpoint_step
-    if job.status.has_training and step and step != saved:
+    step, saved = job.status.step, job.status.saved_step
+    if job.status.has_training and step and step != saved and not job.status.stored_snapshot_step:
         output.say(f"{name} is suspended at step {step}, which is not saved. {standing.newest_checkpoint(job.status)}")
     else:
         output.say(f"{name} is suspended{f', saved at step {saved}' if saved else ''}.")
@@ -62,7 +62,7 @@ def resume(handle: Handle, wait: bool) -> None:
     tell = output.note if wait else output.say
     if job.spec.suspend:
         handle.change(suspend=False)
-        tell(f"Asked {job.name} to go on{f' from step {step}' if (step := job.status.checkpoint_step) else ''}.")
+        tell(f"Asked {job.name} to go on{f' from step {step}' if (step := job.status.saved_step) else ''}.")
     else:
         tell(f"{job.name} is not suspended.")
     if wait:

@@ -82,7 +82,7 @@ def _await_pace(handle: Handle) -> None:
 def _steps_for(job: Job, wish: Wish, now: float) -> Steps:
     name, status = job.name, job.status
     start = wish.start or _soon(job, status, now)
-    reached = status.step if status.live else status.checkpoint_step
+    reached = status.step if status.live else status.saved_step
     if start <= (reached or 0):
         raise CliError(f"{name} is past step {start}, at {reached}: give a later --start, or none.")
     if start > (status.total_steps or math.inf):

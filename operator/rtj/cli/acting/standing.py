@@ -26,7 +26,7 @@ def require_unfinished(job: Job, deed: str) -> None:
         raise CliError(f"{name} is being deleted, so it can't {deed}: apply it again once it is gone.")
     if status.is_over:
         ending = "succeeded" if status.phase is Phase.SUCCEEDED else f"failed (`rtj status {name}` says why)"
-        sequel = f"go on from step {status.checkpoint_step}" if status.checkpoint_step else "run it again"
+        sequel = f"go on from step {status.saved_step}" if status.saved_step else "run it again"
         raise CliError(f"{name} has {ending}, so it can't {deed}: to {sequel}, delete it and apply it again.")
 
 

@@ -3,6 +3,7 @@
 from rtj.api import names
 from rtj.api.staffing import Release
 from rtj.api.survey import Survey
+from rtj.policy import snapshots
 from rtj.policy.decision import Decision
 from rtj.policy.situation import Situation
 from rtj.policy.waiting import reasons
@@ -22,8 +23,8 @@ def begin_if_due(situation: Situation, decision: Decision, shortage: Shortage, r
     is_moving = status.live is not None and shortage.needed <= kept  # its idle pods are about to be needed
     if status.finished or is_moving or len(idle) <= (spec.spares if status.live else 0):
         return
-    if not status.live and status.has_unsaved_snapshot and any(pod.first_attempt <= status.attempt for pod in idle):
-        return  # their memory holds steps that no checkpoint has
+    if not status.live and any(snapshots.may_hold_unsaved_steps(situation, status, pod) for pod in idle):
+        return
     timeout = _timeout(situation, decision, survey)
     if not decision.has_passed(shortage.since + timeout * _spread(situation, decision), now):
         return

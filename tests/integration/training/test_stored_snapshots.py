@@ -1,0 +1,120 @@
+"""Snapshots that pods write to the checkpoint volume as they go, and resuming from those in new pods."""
+
+import os
+import shutil
+from functools import partial
+
+import pytest
+
+from tests.integration.training.ranks import run, succeed
+from tests.integration.training.scripts import checkpoints_in
+from tests.integration.training.test_resuming import outcome
+from tests.integration.training.test_snapshots import (
+    crash,
+    die_once_copied,
+    in_pods,
+    save_at,
+    undisturbed,  # noqa: F401
+)
+from trainer_sidecar.checkpoint.folder import Folder
+from trainer_sidecar.protocol import places
+from trainer_sidecar.protocol.pod import Snapshotting
+from trainer_sidecar.protocol.rank import Resumed
+from trainer_sidecar.snapshots import stored
+from trainer_sidecar.snapshots.home import Home
+
+
+def give_back(root, pods, lost=""):
+    """Return what each pod says is whole, once it has written."""
+    steps = []
+    for pod in pods:
+        home = Home(Snapshotting(str(root / pod), "node"), root / "checkpoints")
+        steps.append(stored.write_out(home.path, home.copies(), Folder(root / "checkpoints"), lambda length: None))
+    for pod in pods + lost:
+        shutil.rmtree(root / pod)
+    return steps
+
+
+def files_in(root):
+    return sorted(Folder(root / "checkpoints").snapshots_path.glob("*"))
+
+
+def crash_after_a_save(root, **arguments):
+    """Step 3 is saved, and the pods have snapshots of steps 7 and 8."""
+    crash(root, during_step=partial(save_at, 3, partial(die_once_copied, root, 8, 6)), **arguments)
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_new_pods_go_on_from_what_two_of_three_wrote_and_change_no_bit(tmp_path, undisturbed, parallel):  # noqa: F811
+    crash_after_a_save(tmp_path, parallel=parallel)
+    assert give_back(tmp_path, "ac", lost="b") == [None, 8]
+
+    resumed = succeed(in_pods, root=tmp_path, pods="xyz", parallel=parallel)
+
+    assert [(each.step, each.stored_step) for each in resumed.supervisor.of(Resumed)] == [(8, 3)]
+    assert outcome(resumed) == undisturbed[parallel]
+    assert files_in(tmp_path) == []
+
+
+def test_pieces_in_memory_and_on_the_volume_make_one_snapshot(tmp_path, undisturbed):  # noqa: F811
+    crash(tmp_path)
+    assert give_back(tmp_path, "a", lost="b") == [None]
+
+    resumed = succeed(in_pods, root=tmp_path, pods="xyc")
+
+    assert (resumed.results[0]["first_step"], outcome(resumed)) == (8, undisturbed["ddp"])
+
+
+def test_one_pod_of_fewer_ranks_resumes_replicas_from_the_volume(tmp_path):
+    crash(tmp_path)
+    give_back(tmp_path, "abc")
+
+    smaller = succeed(in_pods, size=2, root=tmp_path, pods="xx", steps=8)
+
+    calm = succeed(in_pods, root=tmp_path / "calm", steps=8).results[0]
+    assert [(each["first_step"], each["weights"]) for each in smaller.results] == [(8, calm["weights"])] * 2
+
+
+def delete_the_checkpoint(root):
+    shutil.rmtree(root / "checkpoints" / checkpoints_in(root / "checkpoints")[-1])
+
+
+def damage_rank_0(root):
+    for path in files_in(root):
+        if "-00000." in path.name:
+            os.truncate(path, 200)
+
+
+def save_twice(root, training):
+    save_at(3, partial(save_at, 5, partial(die_once_copied, root, 8, 6)), training)
+
+
+@pytest.mark.parametrize(("change", "first_step"), [(delete_the_checkpoint, 3), (damage_rank_0, 5)])
+def test_a_damaged_one_and_one_whose_checkpoint_was_deleted_are_not_used(tmp_path, undisturbed, change, first_step):  # noqa: F811
+    crash(tmp_path, during_step=partial(save_twice, tmp_path))
+    give_back(tmp_path, "abc")
+    change(tmp_path)
+
+    resumed = succeed(in_pods, root=tmp_path, pods="xyz")
+
+    assert (resumed.results[0]["first_step"], outcome(resumed)) == (first_step, undisturbed["ddp"])
+
+
+def fail(training):
+    raise ValueError("bad batch")
+
+
+def as_job(uid):
+    os.environ.update({places.JOB_ENV: "team/job", places.JOB_UID_ENV: uid})
+
+
+def test_a_job_resumes_from_it_twice_at_most_and_so_does_one_that_is_applied_again(tmp_path):
+    crash_after_a_save(tmp_path)
+    give_back(tmp_path, "abc")
+
+    starts = []
+    for uid, pods in (("one", "def"), ("one", "ghi"), ("one", "jkl"), ("two", "mno")):
+        attempt = run(in_pods, root=tmp_path, pods=pods, before=partial(as_job, uid), during_step=fail)
+        starts.append(attempt.supervisor.of(Resumed)[0].step)
+
+    assert starts == [8, 8, 3, 8]
