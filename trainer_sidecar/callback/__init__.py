@@ -1,6 +1,7 @@
 """What runs inside each rank: counting steps, agreeing when to save or stop, saving and resuming."""
 
 import importlib
+import pickle
 
 # What `Training` and torch would otherwise import between a rank's start and the end of its first step or save.
 _NEEDED_BY_THE_FIRST_STEP = (
@@ -25,3 +26,4 @@ def preload() -> None:
             if not name.startswith(error.name or ""):  # torch's private modules come and go
                 raise
     importlib.import_module("trainer_sidecar.checkpoint.parcels").of_libraries()  # fills its cache
+    pickle.loads(pickle.dumps(importlib.import_module("torch").strided))  # and torch's, for a checkpoint's metadata

@@ -33,11 +33,9 @@ def watch_timeouts(distributed: Any, on_timeout: Callable[[float], None]) -> Non
     c10d = distributed.distributed_c10d
 
     def wrap(original: Function) -> Function:
-        signature = inspect.signature(original)
-
         def call_and_note(*arguments: Any, **options: Any) -> Any:
             with contextlib.suppress(Exception):
-                given = signature.bind(*arguments, **options).arguments
+                given = inspect.signature(original).bind(*arguments, **options).arguments
                 timeout = given.get("timeout")
                 # A default is that very object, whereas a script's own may be equal to it.
                 if timeout and not ("backend" in given and timeout is c10d._get_default_timeout(given["backend"])):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import os
 import runpy
 import socket
@@ -20,6 +19,7 @@ from trainer_sidecar.supervisor.command_line import PythonCall, parse_python
 from trainer_sidecar.supervisor.forkserver.ending import Ending
 from trainer_sidecar.supervisor.forkserver.guard import Loaded, watch_script
 from trainer_sidecar.supervisor.forkserver.preload import script_folder
+from trainer_sidecar.supervisor.hooks import rtj_joining  # noqa: F401 (so that no rank has to import it)
 from trainer_sidecar.supervisor.hooks.rtj_startup import report_signals, watch_joining
 from trainer_sidecar.supervisor.inheritance import Inheritance
 from trainer_sidecar.vitals.probe import probe
@@ -48,7 +48,6 @@ def become_rank(
     _show_in_ps(request.argv)
     _reseed()
     tempfile.tempdir = None
-    importlib.invalidate_caches()
     sys.argv[:] = ["-m" if call.is_module else call.target, *call.arguments]
     sys.orig_argv[:] = request.argv
     servers_path = list(sys.path)

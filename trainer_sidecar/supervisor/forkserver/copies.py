@@ -37,13 +37,13 @@ def changed_since(files: Iterable[str], moment: float) -> str | None:
 
 def hidden_by(path: Sequence[str], earlier: Sequence[str], files: dict[str, str]) -> str | None:
     """Return a loaded library of which the search path now leads to another copy."""
-    names = {name for name in files if "." not in name}
+    names: Iterable[str] = files  # not read yet: in a fork, that copies a thousand pages of memory
     if [entry for entry in path if entry in earlier] == list(earlier):
         # A library that puts its vendored packages on the path, as Ray does, copes with those that are loaded.
         installed = tuple(entry + os.sep for entry in earlier if entry.endswith("-packages"))
         new = [entry for entry in path if entry not in earlier and not entry.startswith(installed)]
-        names &= {name for entry in new for name in _names_in(entry, names)}
-    for name in sorted(names):
+        names = {name for entry in new for name in _names_in(entry, files)}
+    for name in sorted(name for name in names if "." not in name and name in files):
         spec = PathFinder.find_spec(name, list(path))
         if spec and spec.origin and os.path.realpath(spec.origin) != os.path.realpath(files[name]):
             return name

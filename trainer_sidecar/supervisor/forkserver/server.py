@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import importlib
 import os
 import select
 import signal
@@ -40,6 +41,7 @@ def main() -> None:
             os._exit(0)
         loaded = Loaded(reads, files_of_modules(), started_at)
         ending = Ending()
+        importlib.invalidate_caches()  # so a rank finds what is installed from now on
         gc.freeze()  # a child's collections, the one at exit above all, then leave these pages shared
         gc.enable()
         messages.send(connection, messages.Warm(tuple(set().union(*reads.values())), tuple(loaded.files.values())))
