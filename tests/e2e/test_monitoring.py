@@ -109,6 +109,7 @@ def test_the_dashboard_shows_the_demo_and_its_counters_outlive_the_operator(job,
     wait_until_counted("Crash")
     cluster.faults.preempt(job.node(2), demo.NOTICE_SECONDS)
     wait_until_counted("Preemption")
+    cluster.heal()  # unlike the demo's sandbox, this one has no other node for the straggler to move to
     cluster.faults.slow(job.node(1), demo.SLOW_SPEED)
     wait_until_counted("Straggler")
     scraper.wait_for(f"rtj_job_individual_score{{{ours}}}")

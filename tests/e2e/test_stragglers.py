@@ -97,6 +97,9 @@ def test_e3_the_rank_and_the_section_are_named(job, section):
 
 @pytest.mark.slow
 def test_e4_a_pause_a_rotating_delay_and_a_slowdown_of_all_restart_nothing(job):
+    set_factors(job, "1")  # the job starts with a heavy rank, which it still has if no test ran before
+    wait_for_reports(job, 2)
+    wait_for_suspects(job)
     before = job.status
     job.patch(stragglers=DEFAULTS)
     job.tell(1, "time.sleep(5)")
