@@ -199,3 +199,6 @@ weights = digest()
 seconds = [one.elapsed_time(other) / 1000 if ON_GPU else other - one for one, other in itertools.pairwise(step_ends)]
 note("finished", step=steps, weights=weights, step_seconds=seconds)
 dist.destroy_process_group()
+if not ON_GPU:
+    # The model keeps gloo's threads alive. One that frees the last collective as Python shuts down aborts the process.
+    os._exit(0)
