@@ -65,6 +65,7 @@ class Run:
         self._ranks: set[int] = set()
         self.has_launcher = False  # a command that launches the ranks of all pods is running here
         self.may_yield_port = False  # the store is on MASTER_PORT, which the script would have to itself without rtj
+        self._is_abandoned = False
         self._alive: list[RankProcess] = []
         self._callbacks: dict[Channel, rank.Hello] = {}
         self._in_training: dict[int, int] = {}  # the rank of each pid that has entered `Training` and not left it well
@@ -89,7 +90,7 @@ class Run:
     @property
     def alive(self) -> int:
         """A launcher keeps its run from being finished, but not from being stopped."""
-        return len(self._alive) or int(self.has_launcher and not self._stopping)
+        return len(self._alive) or int(self._is_abandoned or (self.has_launcher and not self._stopping))
 
     @property
     def is_stopping(self) -> bool:
@@ -335,6 +336,12 @@ class Run:
         for leftover in leftovers:
             send_signal(leftover.pid, signal.SIGKILL)
         return not self._alive and not leftovers
+
+    def abandon(self) -> None:
+        """Kill the ranks of a pod that has failed. The run still counts as alive, or it would pass for finished."""
+        if not self._is_abandoned:
+            self._is_abandoned = True
+            self.abort(None)
 
     def close(self) -> None:
         if self._store_pid:

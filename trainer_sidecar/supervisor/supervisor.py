@@ -243,9 +243,11 @@ class Supervisor:
         """Say whether no writing is left to wait for."""
         if (orders := self._orders) is None or not (is_ending or orders.write_snapshot):
             return True
-        # The job's restart waits for a failed pod's exit. A peer has its pieces, and live ranks would change them.
-        if self._launcher.failure and (orders.nodes > 1 or (self._run and self._run.alive)):
-            return True
+        if self._launcher.failure:
+            if orders.nodes > 1:  # a peer has its pieces, and the job's restart waits for its exit
+                return True
+            if self._run and self._run.alive:  # its ranks would change the pieces
+                self._run.abandon()
         return self._snapshots.write_out(orders.run_id, self._reconcile_in)
 
     def _exit(self, code: int, message: str = "") -> None:

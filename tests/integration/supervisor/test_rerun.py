@@ -216,3 +216,36 @@ def test_ranks_are_bound_to_the_cpus_that_torchrun_chooses(start_pod, folder):
 
     assert pod.train().failures == ()
     assert [int((folder / rank).read_text()) for rank in "01"] == [cpus[0], cpus[-1]]
+
+
+TRAINS_FOR_EVER = """
+import os, time, torch, torch.distributed as dist
+from trainer_sidecar import Training
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+with Training({"model": model, "optimizer": optimizer}) as training:
+    for _ in training.batches(10**9):
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        time.sleep(0.02)
+"""
+
+
+@pytest.mark.parametrize(
+    ("victim", "exit_code"), [("shell", 128 + signal.SIGKILL), pytest.param("torchrun", 1, marks=pytest.mark.slow)]
+)
+def test_a_lone_pod_whose_command_dies_above_its_ranks_keeps_their_last_snapshot(folder, victim, exit_code):
+    (folder / "train.py").write_text(TRAINS_FOR_EVER)
+    command = ["sh", "-c", "echo $$ > shell; torchrun train.py & echo $! > torchrun; wait; sleep 60"]
+    checkpoint = {"path": str(folder / "checkpoints"), "interval": "1h", "snapshots": {"overhead": 1}}
+    with Rig(folder, command, {}, replicas=1, nprocPerNode=2, checkpoint=checkpoint) as rig:
+        rig.wait(lambda: sum(copy.header.moment.step >= 10 for copy in rig.snapshots()) == 4, "snapshots", 0)
+        first = rig.node(0).supervisor
+
+        os.kill(read_pid(folder / victim), signal.SIGKILL)
+        rig.wait(lambda: rig.status.attempt == 2 and rig.step, "a step of the next attempt", 1)
+
+        assert rig.run.progress.resumed_step >= 10, rig.log
+        assert (len(rig.nodes), first.exit_code(), len(rig.status.incidents)) == (2, exit_code, 1), rig.log
+        assert all(report.run.alive for report in first.reports if report.run and report.run.progress)
