@@ -43,6 +43,9 @@ class Cache:
     def orphans_of(self, job_uid: str) -> list[Pod]:
         return [] if self.jobs.get(job_uid) else list(self._pods_by_job.get(job_uid, {}).values())
 
+    def is_orphan(self, pod: Pod) -> bool:
+        return self.pods.get(pod.uid) is not None and self.jobs.get(pod.job_uid) is None
+
     def job_of(self, pod: Pod) -> Job | None:
         job = self.jobs.get(pod.job_uid) or self.groups.job_of(pod)
         return job if job and job.namespace == pod.namespace else None

@@ -153,7 +153,7 @@ class Hub:
             user = await authenticate(self._api, request, places.TOKEN_AUDIENCE)
         [uid] = user.get("extra", {}).get(_POD_UID_CLAIM, [""])
         pod = self._cache.pod(uid)
-        if pod is None or self._cache.job_of(pod) is None:
+        if pod is None or not (self._cache.job_of(pod) or (pod.deleting and self._cache.is_orphan(pod))):
             raise web.HTTPForbidden(text="the token is not bound to a pod that rtj made or injected")
         return pod
 

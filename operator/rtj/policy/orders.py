@@ -95,13 +95,16 @@ def scores_for(situation: Situation, status: JobStatus) -> Scores | None:
 
 
 def orders_for_orphans(pods: Sequence[Pod], links: Mapping[str, Link]) -> dict[str, Orders]:
-    """The pods of a deleted job save by themselves. Under MPI, each stays until it is told that all have."""
-    running = [(pod, links.get(pod.uid)) for pod in pods if pod.started_at is not None]
-    reports = [link.report for _, link in running if link and link.lost_at is None]
-    if len(reports) < len(running) or any(report.run and report.run.alive for report in reports):
-        return {}
+    """The pods of a deleted job save and end by themselves, but two kinds must be told to leave.
+
+    One that was deleted as it started may have missed its SIGTERM. Under MPI, each stays until all have saved.
+    """
+    reports = {uid: link.report for uid, link in links.items() if link.lost_at is None}
+    running = [reports.get(pod.uid) for pod in pods if pod.started_at is not None]
+    all_saved = all(report and not (report.run and report.run.alive) for report in running)
     return {
         pod.uid: Orders(pod.job_uid, pod.node_rank, len(pods), leave=True)
-        for pod, link in running
-        if link and link.report.leaving and link.report.shell_port
+        for pod in pods
+        if (report := reports.get(pod.uid))
+        and ((pod.deleting and report.run is None) or (all_saved and report.leaving and report.shell_port))
     }

@@ -101,6 +101,25 @@ def test_a_pod_speaks_and_hears_for_itself_alone():
     asyncio.run(scenario())
 
 
+def test_a_pod_whose_job_is_gone_may_link_while_it_is_being_deleted():
+    async def scenario():
+        async with serving() as (operator, dial):
+            for uid, job_uid in ("left", "gone"), ("going", "gone"), ("impostor", "gpt"):
+                body = pod(uid, job_uid, "b")
+                if uid != "left":
+                    body["metadata"] |= {"deletionTimestamp": "2026-01-01T00:02:00Z", "resourceVersion": "9"}
+                operator.cache.pods.put(body)
+
+            link = await dial("going")
+            await say(link, Report())
+            operator.hub.send({"going": Orders("gone", 0, 1, leave=True)})
+
+            assert decode(await link.receive_bytes(), Orders).leave
+            assert [await refusal_of(dial(uid)) for uid in ("left", "impostor")] == [403, 403]
+
+    asyncio.run(scenario())
+
+
 @pytest.mark.parametrize(
     ("timeout", "every", "ticks"), [(0, 1, 6), (60, 1, 6), (2, 1, 4), (1, 1, 2), (0.1, 1, 2), (2, 5, 12)]
 )

@@ -131,6 +131,21 @@ def test_the_mpi_pods_of_a_deleted_job_leave_once_all_have_saved():
     assert [each.leave for each in orders_for_orphans(list(world.pods.values()), world.links).values()] == [True] * 3
 
 
+def test_a_deleted_jobs_pod_that_has_run_nothing_is_told_to_leave():
+    world = World.training()
+    trains, missed_sigterm, kept = world.running()
+    for pod in missed_sigterm, kept:
+        world.report(pod, run=None)
+    for pod in trains, missed_sigterm:
+        world.delete(pod)
+
+    orders = orders_for_orphans(list(world.pods.values()), world.links)
+    world.silence(missed_sigterm)  # it may have begun since
+
+    assert {uid: each.leave for uid, each in orders.items()} == {missed_sigterm.uid: True}
+    assert orders_for_orphans(list(world.pods.values()), world.links) == {}
+
+
 @pytest.mark.parametrize("why", ["suspension", "sick node", "active deadline"])
 def test_a_stop_that_nothing_hurries_waits_for_a_long_save(why):
     world = World.training(spares=1)
