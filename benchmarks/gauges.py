@@ -1,4 +1,4 @@
-"""What a container's first process has used."""
+"""What a container's main process has used."""
 
 import os
 
@@ -8,8 +8,9 @@ from rtj.sandbox.chart import NAMESPACE, RELEASE
 OPERATOR = (f"--namespace={NAMESPACE}", f"service/{RELEASE}")  # the leader
 
 
-def cpu_seconds(sandbox: Sandbox, *container: str) -> float:
-    fields = sandbox.kubectl("exec", *container, "--", "cat", "/proc/1/stat").rpartition(")")[2].split()
+def cpu_seconds(sandbox: Sandbox, *container: str, below_shell: bool = False) -> float:
+    pid = "$(tr -d ' ' </proc/1/task/1/children)" if below_shell else "1"
+    fields = sandbox.kubectl("exec", *container, "--", "sh", "-c", f"cat /proc/{pid}/stat").rpartition(")")[2].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 

@@ -11,6 +11,7 @@ from benchmarks.goodput.ways import MALLOC
 from benchmarks.recovery.run import Run
 from benchmarks.recovery.ways import STATIC_TORCHRUN, Rtj, Way
 from benchmarks.tables import markdown
+from rtj.api.names import SIDECAR_CONTAINER
 from rtj.sandbox import Sandbox
 
 _RANKS = 2  # one for each core of the smallest machine
@@ -90,11 +91,11 @@ def _mean_step(run: Run, began: float, ended: float) -> _Step:
 
 
 def _beside_the_ranks(run: Run) -> float:
-    """Return the CPU seconds of every container's first process: torchrun, or the supervisor and the sidecar."""
+    """Return the CPU seconds of every container's main process: torchrun, or the supervisor and the sidecar."""
     names = "{range .items[*]}{.metadata.name} {.spec.initContainers[*].name} {.spec.containers[*].name};{end}"
     pods = [each.split() for each in run.kubectl("get", "pods", f"--output=jsonpath={names}").split(";")[:-1]]
     return sum(
-        cpu_seconds(run.sandbox, f"--namespace={run.name}", pod, f"--container={container}")
+        cpu_seconds(run.sandbox, f"--namespace={run.name}", pod, "-c", name, below_shell=name == SIDECAR_CONTAINER)
         for pod, *containers in pods
-        for container in containers
+        for name in containers
     )

@@ -35,8 +35,8 @@ class Memory:
                     print(f"{now:.0f},{role},{process.pod},{process.pid},{process.mib:.1f}", file=table)
 
     def _role(self, process: processes.Process) -> str | None:
-        if not (process.is_first and process.pod):
+        if not process.pod:
             return None
-        if process.node == OPERATOR_NODE:
+        if process.node == OPERATOR_NODE and process.is_first:
             return "leader" if process.pod == self._leader else "standby"
         return "sidecar" if "trainer_sidecar.sidecar" in process.command else None

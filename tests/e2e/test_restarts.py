@@ -105,9 +105,7 @@ class TestOneJob:
         after, recovered = job.pod_uids(), job.status
         assert [after[node_rank] == before[node_rank] for node_rank in range(3)] == [True, False, True]
 
-        job.cluster.kubectl(
-            "exec", job.pod_name(0), "--container=rtj-sidecar", "--", "python", "-c", KILL_PID_1, check=False
-        )
+        job.cluster.faults.kill_container(job.node(0), job.pod_name(0), "rtj-sidecar")
 
         def sidecar_is_back():
             [sidecar] = job.pods()[0]["status"]["initContainerStatuses"]

@@ -1,5 +1,4 @@
 import os
-import signal
 from pathlib import Path
 
 from trainer_sidecar.protocol import places
@@ -7,8 +6,6 @@ from trainer_sidecar.sidecar.install import install
 
 
 def main() -> None:
-    # It has nothing to save, and as PID 1 it would ignore the signal.
-    signal.signal(signal.SIGTERM, lambda number, frame: os._exit(0))
     volume = Path(places.SHARED_MOUNT)
     install(volume)
 

@@ -15,6 +15,9 @@ LIBRARY_PATH = f"{places.SHARED_MOUNT}/{places.LIBRARY}"
 START_PATH = f"{LIBRARY_PATH}/trainer_sidecar/supervisor/start.sh"
 READY_PATH = f"{places.SHARED_MOUNT}/{places.READY_FILE}"
 _IMAGE_USER = 65532
+# PID 1 misses a signal that comes before its handler, and a pod that is deleted as it starts gets one just then.
+# Python would be too late, and the pod would keep its GPUs for the whole grace period.
+_RUN_UNTIL_SIGTERM = "trap 'kill $!; exit 0' TERM; python -m trainer_sidecar.sidecar & wait $!"
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ def add_sidecar(pod: Json, trainer: Json, sidecar: Sidecar) -> Json:
         "image": sidecar.image,
         "imagePullPolicy": sidecar.image_pull_policy,
         "restartPolicy": "Always",
-        "command": ["python", "-m", "trainer_sidecar.sidecar"],
+        "command": ["/bin/sh", "-c", _RUN_UNTIL_SIGTERM],
         "env": [{"name": places.OPERATOR_URL_ENV, "value": sidecar.operator_url}],
         "resources": copy.deepcopy(sidecar.resources),
         "securityContext": security,
