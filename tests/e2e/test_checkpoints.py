@@ -56,6 +56,10 @@ def test_b9_a_full_volume_is_an_event_and_training_goes_on(job):
     job.wait_for_recovery()
     assert job.log("resumed", attempt=2)[0]["step"] == saved
 
+    # Left full, the deleted pod would keep its GPU while it retries its last save.
+    job.cluster.kubectl("exec", job.pod_name(0), "--", "rm", "/small/filler")
+    assert job.wait_for_steps(attempt=2).save() > saved
+
 
 def test_the_example_ends_bit_identical_after_a_crash_a_power_off_and_a_preemption(job):
     cluster = job.cluster
