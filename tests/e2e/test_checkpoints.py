@@ -12,7 +12,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.glob("*/**/*") if path.is_file() and "step" in str(path)}
 
 
-def test_b8_b11_bad_checkpoints_are_skipped_and_unloadable_ones_fail_the_job(job):
+def test_bad_checkpoints_are_skipped_and_unloadable_ones_fail_the_job(job):
     checkpoints = job.apply(snapshots=STORAGE_ALONE).wait_for_steps().folder / "checkpoints"
     good = job.save()
     older = set(checkpoints.rglob("*.distcp"))
@@ -38,7 +38,7 @@ def test_b8_b11_bad_checkpoints_are_skipped_and_unloadable_ones_fail_the_job(job
     assert before and contents(checkpoints) == before
 
 
-def test_b9_a_full_volume_is_an_event_and_training_goes_on(job):
+def test_a_full_volume_is_an_event_and_training_goes_on(job):
     small = manifest(
         job.name, replicas=1, checkpoint={"path": "/small/run", "interval": "1h", "snapshots": STORAGE_ALONE}
     )

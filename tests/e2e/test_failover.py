@@ -11,7 +11,7 @@ from tests.e2e.cluster import TAINT, wait_for
 class TestOneJob:
     SPEC = {"runPolicy": {"backoffLimit": 0}}  # noqa: RUF012
 
-    def test_h5_a_leader_that_is_killed_during_a_preemption_makes_for_one_new_attempt(self, veteran):
+    def test_a_leader_that_is_killed_during_a_preemption_makes_for_one_new_attempt(self, veteran):
         job, cluster = veteran, veteran.cluster
         leader, node, attempt = deployment.wait_for_leader(cluster), job.node(1), job.status["attempt"]
         before = job.pod_uids()
@@ -44,7 +44,7 @@ class TestOneJob:
         assert (after["attempt"], after.get("incidents")) == (before["attempt"], before.get("incidents"))
         assert job.pod_uids() == pods
 
-    def test_h4_a_taint_is_acted_on_after_the_api_server_was_killed(self, veteran):
+    def test_a_taint_is_acted_on_after_the_api_server_was_killed(self, veteran):
         job, node, attempt = veteran, veteran.node(2), veteran.status["attempt"]
 
         with job.recovering() as incident:

@@ -150,7 +150,7 @@ def test_the_example_saves_before_an_eviction_and_completes(job):
     assert list(job.folder.glob("*-step-*400/manifest.json"))
 
 
-def test_h3_only_labelled_pods_are_touched_and_an_absent_operator_blocks_nothing(job):
+def test_only_labelled_pods_are_touched_and_an_absent_operator_blocks_nothing(job):
     cluster, namespace = job.cluster, job.name
 
     def is_injected(in_namespace, **labels):

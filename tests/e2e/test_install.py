@@ -31,7 +31,7 @@ def remove_everything(cluster):
     cluster.kubectl("delete", CRD, "--ignore-not-found")
 
 
-def test_h2_the_rendered_chart_works_with_client_side_apply_and_takes_over_running_jobs(job):
+def test_the_rendered_chart_works_with_client_side_apply_and_takes_over_running_jobs(job):
     cluster = job.cluster
     remove_everything(cluster)
     rendered = helm(cluster, "template", *CHART, "--include-crds")
@@ -50,7 +50,7 @@ def test_h2_the_rendered_chart_works_with_client_side_apply_and_takes_over_runni
 
 
 @pytest.mark.timeout(900)  # it may be the one to build the image
-def test_h1_the_real_image_takes_a_job_at_once_and_an_upgrade_restarts_nothing(job, real_image):
+def test_the_real_image_takes_a_job_at_once_and_an_upgrade_restarts_nothing(job, real_image):
     cluster = job.cluster
     repository, tag = real_image.split(":")
     image = {"repository": repository, "tag": tag, "pullPolicy": "Never"}

@@ -51,7 +51,7 @@ def test_the_users_own_mpirun_runs_once_names_a_rank_that_aborts_and_lets_a_slow
     assert (job.folder / "uploaded").exists()
 
 
-def test_g8_an_image_whose_python_is_missing_or_too_old_fails_at_once(job):
+def test_an_image_whose_python_is_missing_or_too_old_fails_at_once(job):
     old = job.another("old")
     (old.folder / "python3").write_text('#!/bin/sh\n[ "$1" = --version ] && echo Python 3.8.10\n')
     (old.folder / "python3").chmod(0o755)
@@ -80,7 +80,7 @@ def test_g8_an_image_whose_python_is_missing_or_too_old_fails_at_once(job):
     ],
     ids=["bare", "absolute", "module", "no python", "package", "accelerate", "shell"],
 )
-def test_g1_a_command_as_people_write_it_trains_at_the_jobs_size_and_survives_a_crash(job, command):
+def test_a_command_as_people_write_it_trains_at_the_jobs_size_and_survives_a_crash(job, command):
     job.apply(command).wait_for_steps().tell(1, KILL)
 
     assert job.wait_for_recovery()["rank"] == 1

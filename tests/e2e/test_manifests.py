@@ -46,14 +46,14 @@ def try_applying(cluster, job):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_g5_a_mistake_is_refused_by_name(cluster, mistake, named):
+def test_a_mistake_is_refused_by_name(cluster, mistake, named):
     accepted, said = try_applying(cluster, manifest("mistaken", **mistake))
 
     assert not accepted
     assert named in said
 
 
-def test_g5_a_mistake_that_slips_past_an_absent_webhook_fails_the_job_by_name(job):
+def test_a_mistake_that_slips_past_an_absent_webhook_fails_the_job_by_name(job):
     with deployment.stopped(job.cluster):
         job.apply(pod={"nodeSelectors": {}})
 
@@ -63,7 +63,7 @@ def test_g5_a_mistake_that_slips_past_an_absent_webhook_fails_the_job_by_name(jo
 @pytest.mark.parametrize(
     ("path", "warning"), [("/scratch/run", "is on an emptyDir"), ("/sharedish", "is on no volume"), ("/shared/a", None)]
 )
-def test_b10_checkpoints_that_would_be_lost_get_a_warning(cluster, path, warning):
+def test_checkpoints_that_would_be_lost_get_a_warning(cluster, path, warning):
     job = manifest(
         "warned",
         checkpoint={"path": path},
@@ -77,7 +77,7 @@ def test_b10_checkpoints_that_would_be_lost_get_a_warning(cluster, path, warning
     assert f"Warning: spec.checkpoint.path {path} {warning}" in said if warning else said == ""
 
 
-def test_g3_a_name_of_100_characters_is_refused(cluster):
+def test_a_name_of_100_characters_is_refused(cluster):
     accepted, said = try_applying(cluster, manifest("x" * 100))
 
     assert not accepted
@@ -86,14 +86,14 @@ def test_g3_a_name_of_100_characters_is_refused(cluster):
 
 
 @pytest.mark.parametrize("job_name", ["9.long-" + "x" * 56])
-def test_g3_g4_a_name_of_63_characters_runs_with_a_host_name_each_and_enough_shared_memory(job):
+def test_a_name_of_63_characters_runs_with_a_host_name_each_and_enough_shared_memory(job):
     job.apply(("sh", "-c", "hostname >> hosts && head -c 100000000 /dev/zero > /dev/shm/big"))
 
     assert job.wait_for_phase("Succeeded")["incidents"] == []
     assert len(set((job.folder / "hosts").read_text().split())) == 3
 
 
-def test_g4_the_users_own_shared_memory_is_the_only_one(job):
+def test_the_users_own_shared_memory_is_the_only_one(job):
     job.apply(
         ("sh", "-c", "df --output=size -m /dev/shm > size"),
         replicas=1,
@@ -106,7 +106,7 @@ def test_g4_the_users_own_shared_memory_is_the_only_one(job):
     assert (job.folder / "size").read_text().split()[-1] == "200"
 
 
-def test_g6_a_restricted_namespace_another_user_and_a_read_only_root(job):
+def test_a_restricted_namespace_another_user_and_a_read_only_root(job):
     cluster, namespace = job.cluster, f"--namespace={job.name}"
     labels = {"pod-security.kubernetes.io/enforce": "restricted"}
     cluster.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": job.name, "labels": labels}})
@@ -140,7 +140,7 @@ def test_g6_a_restricted_namespace_another_user_and_a_read_only_root(job):
         cluster.kubectl("delete", "namespace", job.name, "--wait=false")
 
 
-def test_g7_the_templates_own_settings_work_and_a_running_job_can_be_profiled(job):
+def test_the_templates_own_settings_work_and_a_running_job_can_be_profiled(job):
     """One job serves for both, to spare a start."""
     on_two = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": ["node2", "node4"]}]}
     fetch = {"name": "fetch", "image": WORKSPACE_IMAGE, "command": ["cp", "plain.py", "fetched.py"]}

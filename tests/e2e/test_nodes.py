@@ -25,7 +25,7 @@ def least_suspected(job):
 class TestOneJob:
     SPEC = {"runPolicy": {"backoffLimit": 1}, "snapshots": STORAGE_ALONE}  # noqa: RUF012
 
-    def test_c3_c6_a_cut_link_advice_a_cordon_and_a_withdrawn_taint_restart_nothing(self, veteran):
+    def test_a_cut_link_advice_a_cordon_and_a_withdrawn_taint_restart_nothing(self, veteran):
         job, kubectl, before = veteran, veteran.cluster.kubectl, veteran.status
         pods, disrupted = job.pod_uids(), job.node(2)
         [spare] = set(job.cluster.workers) - job.nodes()
@@ -42,7 +42,7 @@ class TestOneJob:
 
         assert (job.status["incidents"], job.pod_uids()) == (before["incidents"], pods)
 
-    def test_c1_training_goes_on_elsewhere_long_before_a_powered_off_node_is_not_ready(self, veteran):
+    def test_training_goes_on_elsewhere_long_before_a_powered_off_node_is_not_ready(self, veteran):
         job, cluster = veteran, veteran.cluster
         rank, node = least_suspected(job)
         old_pod = job.pod_name(rank)
@@ -55,7 +55,7 @@ class TestOneJob:
         assert (incident["kind"], incident["rank"], incident["node"]) == ("NodeLost", rank, node)
         assert not incident["counted"]
 
-    def test_c2_the_ranks_of_a_node_that_returns_stop_and_leave_no_trace(self, veteran):
+    def test_the_ranks_of_a_node_that_returns_stop_and_leave_no_trace(self, veteran):
         job, cluster = veteran, veteran.cluster
         rank, node = least_suspected(job)
         old_pod, saved = job.pod_name(rank), job.save()
@@ -75,7 +75,7 @@ class TestOneJob:
         assert [(entry["step"], "stale" in entry["lineage"]) for entry in resumed] == [(saved, False)] * 3
 
     @pytest.mark.parametrize("sign", ["condition", "label"])
-    def test_c4_a_sick_node_is_left_with_no_step_lost(self, request, veteran, sign):
+    def test_a_sick_node_is_left_with_no_step_lost(self, request, veteran, sign):
         job, cluster = veteran, veteran.cluster
         request.addfinalizer(lambda: cluster.kubectl("label", "nodes", "--all", f"{HEALTH_LABEL}-"))
         rank, node = least_suspected(job)
@@ -93,7 +93,7 @@ class TestOneJob:
         assert (incident["stepsLost"], incident["counted"]) == (0, False)
         assert job.nodes() == set(cluster.workers) - {node}
 
-    def test_c4_a_node_that_shows_no_gpu_for_a_while_causes_only_a_save(self, veteran):
+    def test_a_node_that_shows_no_gpu_for_a_while_causes_only_a_save(self, veteran):
         job, before, pods = veteran, veteran.status, veteran.pod_uids()
 
         job.cluster.faults.drop_gpus(job.node(0))
@@ -101,7 +101,7 @@ class TestOneJob:
         job.wait_for_status(lambda status: status.get("checkpointStep") != before.get("checkpointStep"), "a save")
         assert (job.status["incidents"], job.pod_uids()) == (before["incidents"], pods)
 
-    def test_d4_a_shutdown_that_the_peers_notice_first_is_charged_to_the_infrastructure(self, veteran):
+    def test_a_shutdown_that_the_peers_notice_first_is_charged_to_the_infrastructure(self, veteran):
         job, cluster = veteran, veteran.cluster
         rank, node = least_suspected(job)
         survivors = job.pod_name((rank + 1) % 3), job.pod_name((rank + 2) % 3)
@@ -121,7 +121,7 @@ class TestOneJob:
 
 
 @pytest.mark.slow
-def test_c5_a_node_that_rejects_pods_is_avoided_free_of_charge(job):
+def test_a_node_that_rejects_pods_is_avoided_free_of_charge(job):
     job.cluster.faults.reject_pods("node2")
     job.apply(IDLE, replicas=4, runPolicy={"backoffLimit": 0})
 
@@ -151,7 +151,7 @@ def test_a_crash_on_a_node_that_then_fails_the_users_check_is_refunded_and_the_n
 
 
 @pytest.mark.slow
-def test_f7_thirty_of_32_pods_that_vanish_are_one_incident(job):
+def test_thirty_of_32_pods_that_vanish_are_one_incident(job):
     job.apply(("sleep", "infinity"), replicas=32, container={"resources": {}}).wait_for_phase("Running")
     before = job.pod_uids()
 

@@ -84,7 +84,7 @@ def take(request, jobs):
         job.delete()
 
 
-def test_d7_a_job_ends_and_frees_its_gpus_while_a_proxy_runs_on(take):
+def test_a_job_ends_and_frees_its_gpus_while_a_proxy_runs_on(take):
     job = take("proxied")
 
     assert job.wait_for_phase("Succeeded")["attempt"] == 1
@@ -92,7 +92,7 @@ def test_d7_a_job_ends_and_frees_its_gpus_while_a_proxy_runs_on(take):
     wait_for(lambda: not job.all_pods(), what="no pods")
 
 
-def test_e1_a_deadlocked_rank_and_a_stopped_one_are_named_in_an_unmodified_script(take):
+def test_a_deadlocked_rank_and_a_stopped_one_are_named_in_an_unmodified_script(take):
     job = take("hanging")
 
     hang = job.wait_for_recovery()
@@ -112,7 +112,7 @@ def test_e1_a_deadlocked_rank_and_a_stopped_one_are_named_in_an_unmodified_scrip
     job.wait_for_steps(attempt=3)
 
 
-def test_b4_a_save_of_45_seconds_completes(take):
+def test_a_save_of_45_seconds_completes(take):
     job = take("saving")
 
     incident = job.wait_for_recovery()
@@ -122,13 +122,13 @@ def test_b4_a_save_of_45_seconds_completes(take):
     job.finish()
 
 
-def test_a5_the_rest_wait_for_a_pod_that_is_70_seconds_late(take):
+def test_the_rest_wait_for_a_pod_that_is_70_seconds_late(take):
     status = take("late").wait_for_steps().finish()
 
     assert (status["attempt"], status["restartsCounted"], status["incidents"]) == (1, 0, [])
 
 
-def test_d6_success_waits_for_the_last_rank_and_then_for_the_upload(take):
+def test_success_waits_for_the_last_rank_and_then_for_the_upload(take):
     job = take("uploading")
 
     status = job.wait_for_phase("Succeeded")
@@ -140,7 +140,7 @@ def test_d6_success_waits_for_the_last_rank_and_then_for_the_upload(take):
     wait_for(lambda: [pod["status"]["phase"] for pod in job.pods().values()] == ["Succeeded"] * 3, what="pods to end")
 
 
-def test_e2_a_long_first_step_evaluation_and_export_restart_nothing(take):
+def test_a_long_first_step_evaluation_and_export_restart_nothing(take):
     job = take("pausing")
 
     status = job.wait_for_phase("Succeeded")

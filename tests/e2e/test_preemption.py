@@ -11,7 +11,7 @@ from tests.e2e.jobs import STORAGE_ALONE
 @pytest.mark.parametrize(
     "ending", [pytest.param("", marks=pytest.mark.slow), "; echo done >> done"], ids=["alone", "followed"]
 )
-def test_b1_b2_an_eviction_through_a_shell_with_loader_workers_loses_no_step(job, ending):
+def test_an_eviction_through_a_shell_with_loader_workers_loses_no_step(job, ending):
     job.apply(("sh", "-c", f"torchrun trainer.py --workers 2{ending}")).wait_for_steps()
 
     job.evict(1)
@@ -24,7 +24,7 @@ def test_b1_b2_an_eviction_through_a_shell_with_loader_workers_loses_no_step(job
 
 
 @pytest.mark.slow
-def test_b3_twenty_signals_to_single_ranks_lose_no_step(job):
+def test_twenty_signals_to_single_ranks_lose_no_step(job):
     job.apply(preemption={"signal": "SIGUSR1"}, runPolicy={"backoffLimit": 0}).wait_for_steps()
 
     for signals in range(1, 21):
@@ -36,7 +36,7 @@ def test_b3_twenty_signals_to_single_ranks_lose_no_step(job):
     job.assert_no_step_lost()
 
 
-def test_b5_a4_a_rank_that_outlasts_the_notice_is_left_behind(job):
+def test_a_rank_that_outlasts_the_notice_is_left_behind(job):
     job.apply(pod={"terminationGracePeriodSeconds": 5}, snapshots=STORAGE_ALONE).wait_for_steps()
     saved = job.save()
     job.wait_for_more_steps()
@@ -54,7 +54,7 @@ def test_b5_a4_a_rank_that_outlasts_the_notice_is_left_behind(job):
 class TestOneJob:
     SPEC = {"runPolicy": {"backoffLimit": 1}}  # noqa: RUF012
 
-    def test_b7_an_eviction_saves_while_the_operator_is_away(self, veteran):
+    def test_an_eviction_saves_while_the_operator_is_away(self, veteran):
         job = veteran
 
         with job.recovering() as incident, deployment.stopped(job.cluster):
@@ -67,7 +67,7 @@ class TestOneJob:
         assert incident["kind"] == "Preemption"
         job.assert_no_step_lost()
 
-    def test_b6_a_node_tainted_15_seconds_before_it_loses_power_loses_no_step(self, veteran):
+    def test_a_node_tainted_15_seconds_before_it_loses_power_loses_no_step(self, veteran):
         job, node = veteran, veteran.node(0)
 
         with job.recovering() as incident:
@@ -79,7 +79,7 @@ class TestOneJob:
         job.assert_no_step_lost()
 
     @pytest.mark.slow
-    def test_a2_d3_any_pod_can_be_deleted_five_times_fit_a_limit_of_one_and_all_the_time_is_counted(self, veteran):
+    def test_any_pod_can_be_deleted_five_times_fit_a_limit_of_one_and_all_the_time_is_counted(self, veteran):
         job = veteran
 
         for node_rank in (1, 0, 2, 0, 1):
@@ -101,7 +101,7 @@ class TestOneJob:
         assert (seconds["redone"], seconds["slowed"]) == (0, 0)
 
 
-def test_d5_a_script_that_saves_and_exits_0_on_sigterm_is_resumed(job):
+def test_a_script_that_saves_and_exits_0_on_sigterm_is_resumed(job):
     job.apply(("python", "own_logic.py"))
     wait_for(lambda: len(list(job.folder.glob("at-step-10-*"))) == 3, 120, "step 10")
 

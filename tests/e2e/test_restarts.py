@@ -22,7 +22,7 @@ os.execvp("python", ["python", "-c", "import os, time; os.closerange(3, 1024); t
 """
 
 
-def test_a1_five_killed_ranks_are_five_warm_restarts_in_the_same_pods(job):
+def test_five_killed_ranks_are_five_warm_restarts_in_the_same_pods(job):
     job.apply(
         ("sh", "-c", "echo once >> preamble; torchrun trainer.py"), runPolicy={"backoffLimit": 5}
     ).wait_for_steps()
@@ -43,7 +43,7 @@ def test_a1_five_killed_ranks_are_five_warm_restarts_in_the_same_pods(job):
     assert (job.folder / "preamble").read_text() == "once\n" * 3
 
 
-def test_a3_a_restart_waits_for_no_collective_timeout(job):
+def test_a_restart_waits_for_no_collective_timeout(job):
     job.apply(("python", "trainer.py", "--timeouts", "20", "5", "60")).wait_for_steps()
 
     job.tell(1, "note('frozen', pid=os.getpid()); os.kill(os.getpid(), signal.SIGSTOP)")
@@ -56,7 +56,7 @@ def test_a3_a_restart_waits_for_no_collective_timeout(job):
     assert "Timed out" not in logs
 
 
-def test_a4_nothing_that_a_stale_rank_saves_is_restored(job):
+def test_nothing_that_a_stale_rank_saves_is_restored(job):
     often = {"path": f"/shared/{job.name}/checkpoints", "interval": "200ms"}
     job.apply(replicas=1, checkpoint=often).wait_for_steps()
     job.tell(0, "signal.signal(signal.SIGTERM, signal.SIG_IGN)")
@@ -77,7 +77,7 @@ def test_a4_nothing_that_a_stale_rank_saves_is_restored(job):
 class TestOneJob:
     SPEC = {"runPolicy": {"backoffLimit": 9}}  # noqa: RUF012
 
-    def test_d1_the_culprit_is_on_record_two_restarts_later(self, veteran):
+    def test_the_culprit_is_on_record_two_restarts_later(self, veteran):
         job, before = veteran, veteran.status
         with job.recovering():
             job.tell(1, FAIL_AFTER_THE_VICTIMS)
@@ -95,7 +95,7 @@ class TestOneJob:
         assert "exited with code 1\n" in logs, "it had a victim; on gloo the other may stay blocked"
         assert "exited with code 42" in " ".join(event["message"] for event in job.events("Crash"))
 
-    def test_a7_a_killed_container_is_replaced_and_a_killed_sidecar_goes_unnoticed(self, veteran):
+    def test_a_killed_container_is_replaced_and_a_killed_sidecar_goes_unnoticed(self, veteran):
         job, before = veteran, veteran.pod_uids()
 
         with job.recovering() as incident:
@@ -115,7 +115,7 @@ class TestOneJob:
         job.wait_for_more_steps(recovered["attempt"]).save()  # which goes through the new sidecar
         assert (job.status["attempt"], job.status["incidents"]) == (recovered["attempt"], recovered["incidents"])
 
-    def test_a6_a_second_fault_in_the_middle_of_a_restart(self, veteran):
+    def test_a_second_fault_in_the_middle_of_a_restart(self, veteran):
         job = veteran
         job.cluster.kubectl("delete", "pod", job.pod_name(1), "--force")
         job.wait_for_phase("Restarting")
@@ -134,7 +134,7 @@ class TestOneJob:
 
 
 @pytest.mark.slow
-def test_d2_a_limit_of_two_is_three_attempts_through_an_operator_kill(job):
+def test_a_limit_of_two_is_three_attempts_through_an_operator_kill(job):
     crash = "echo $RTJ_ATTEMPT >> attempts; while [ $RTJ_ATTEMPT = 2 -a ! -e go ]; do sleep 0.1; done; exit 3"
     job.apply(("sh", "-c", crash), runPolicy={"backoffLimit": 2})
     job.wait_for_status(lambda status: status.get("attempt") == 2, "attempt 2")
@@ -148,7 +148,7 @@ def test_d2_a_limit_of_two_is_three_attempts_through_an_operator_kill(job):
 
 
 @pytest.mark.slow
-def test_d8_d9_want_of_memory_is_named_progress_earns_the_retry_back_and_a_rule_ends_the_job(job):
+def test_want_of_memory_is_named_progress_earns_the_retry_back_and_a_rule_ends_the_job(job):
     rules = [{"action": "Fail", "exitCodes": [1], "message": "loss is NaN"}]
     policy = {"backoffLimit": 1, "backoffResetAfter": "1s", "rules": rules}
     job.apply(replicas=1, runPolicy=policy, snapshots=STORAGE_ALONE).wait_for_steps()

@@ -10,7 +10,7 @@ def sizes(job):
     return [entry["size"] for entry in job.log("resumed", rank=0)]
 
 
-def test_f1_f2_four_two_and_four_pods_use_each_sample_once_an_epoch_and_end_with_the_same_weights(job):
+def test_four_two_and_four_pods_use_each_sample_once_an_epoch_and_end_with_the_same_weights(job):
     job.apply(("python", "accumulating.py"), replicas=4, elasticPolicy={"sizes": [2, 4]}).wait_for_steps()
     node, before = job.node(0), job.pod_uids()
 
@@ -36,7 +36,7 @@ def test_f1_f2_four_two_and_four_pods_use_each_sample_once_an_epoch_and_end_with
 
 
 @pytest.mark.slow
-def test_f3_a_spare_dies_unnoticed_and_its_successor_replaces_a_node_that_returns_at_once(job):
+def test_a_spare_dies_unnoticed_and_its_successor_replaces_a_node_that_returns_at_once(job):
     job.apply(("sh", "-c", "torchrun trainer.py && touch uploaded-$HOSTNAME"), spares=1).wait_for_steps()
     job.cluster.kubectl("delete", "pod", job.pod_name(3), "--wait=false")
     wait_for(lambda: 3 in job.pods() and job.pods()[3]["status"]["phase"] == "Running", what="another spare")

@@ -61,7 +61,7 @@ def wait_for_review(job):
     return status["incidents"][-1]
 
 
-def test_e5_slowness_that_belongs_to_a_rank_is_the_workloads(job):
+def test_slowness_that_belongs_to_a_rank_is_the_workloads(job):
     pods, node = job.pod_uids(), job.node(HEAVY_RANK)
     incident = wait_for_review(job)
     assert incident.items() >= {"kind": "Straggler", "rank": HEAVY_RANK, "cause": "Workload", "stepsLost": 0}.items()
@@ -86,7 +86,7 @@ def test_a_node_that_gets_slow_is_replaced_with_no_step_lost(job):
 
 
 @pytest.mark.parametrize("section", ["data", "forward", "backward"])
-def test_e3_the_rank_and_the_section_are_named(job, section):
+def test_the_rank_and_the_section_are_named(job, section):
     set_factors(job, f"5 if (RANK, section) == (0, {section!r}) else 1")
     status = wait_for_suspects(job, (0, section))
     assert (status["stragglers"]["scores"][0]["rank"], status["stragglers"]["scores"][0]["section"]) == (0, section)
@@ -96,7 +96,7 @@ def test_e3_the_rank_and_the_section_are_named(job, section):
 
 
 @pytest.mark.slow
-def test_e4_a_pause_a_rotating_delay_and_a_slowdown_of_all_restart_nothing(job):
+def test_a_pause_a_rotating_delay_and_a_slowdown_of_all_restart_nothing(job):
     set_factors(job, "1")  # the job starts with a heavy rank, which it still has if no test ran before
     wait_for_reports(job, 2)
     wait_for_suspects(job)
@@ -110,7 +110,7 @@ def test_e4_a_pause_a_rotating_delay_and_a_slowdown_of_all_restart_nothing(job):
     assert (job.status["attempt"], job.status["incidents"]) == (before["attempt"], before["incidents"])
 
 
-def test_e6_a_patched_threshold_or_action_applies_to_the_same_pods(job):
+def test_a_patched_threshold_or_action_applies_to_the_same_pods(job):
     pods = job.pod_uids()
     wait_for_reports(job, 1)
     set_factors(job, "5 if (RANK, section) == (0, 'forward') else 1")

@@ -15,7 +15,7 @@ def placed(job):
 
 
 @pytest.mark.slow
-def test_f4_two_three_pod_jobs_on_four_slots_both_finish(job):
+def test_two_three_pod_jobs_on_four_slots_both_finish(job):
     jobs = [job, job.another("b")]
     for each in jobs:
         each.apply(IDLE, pod={"schedulingGates": [{"name": "rtj.dev/test"}]})
@@ -42,7 +42,7 @@ def test_f4_two_three_pod_jobs_on_four_slots_both_finish(job):
     assert any(each.events("PodsReleased") for each in jobs)
 
 
-def test_f5_the_reason_is_in_status_and_idle_gpus_are_given_back(job):
+def test_the_reason_is_in_status_and_idle_gpus_are_given_back(job):
     unpullable, unclaimed = job.another("image"), job.another("claim")
     unpullable.apply(IDLE, replicas=1, container={"image": "rtj.local/typo:1", "imagePullPolicy": "Never"})
     wait_for(lambda: placed(unpullable), what="the first job to take a GPU")
@@ -63,7 +63,7 @@ def test_f5_the_reason_is_in_status_and_idle_gpus_are_given_back(job):
 
 
 @pytest.mark.slow
-def test_f6_a_quotas_refusal_is_in_status_and_the_job_starts_when_it_is_raised(job, job_name):
+def test_a_quotas_refusal_is_in_status_and_the_job_starts_when_it_is_raised(job, job_name):
     kubectl = job.cluster.kubectl
     namespace = f"--namespace={job_name}"
     kubectl("create", "namespace", job_name)

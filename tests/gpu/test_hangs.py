@@ -31,7 +31,7 @@ def hang_of(job, record_property, limit=60):
         pytest.param("ahead", 1, 50, id="the host is many replays ahead"),
     ],
 )
-def test_e2_a_healthy_job_is_left_alone(start_job, case, ranks, seconds):
+def test_a_healthy_job_is_left_alone(start_job, case, ranks, seconds):
     job = start_job("python", SCRIPT, case, seconds if ON_GPU else 5, replicas=1, nprocPerNode=ranks)
 
     job.wait(lambda: job.status.is_over, "the end", incidents=0, timeout=seconds + 120)
@@ -56,7 +56,7 @@ def test_e2_a_healthy_job_is_left_alone(start_job, case, ranks, seconds):
         pytest.param("queued", 2, {"TORCH_DIST_USE_NCCL2": "1"}, id="under NCCL2", marks=needs_nccl2),
     ],
 )
-def test_e1_a_rank_whose_gpu_is_stuck_is_named(start_job, record_property, case, ranks, env):
+def test_a_rank_whose_gpu_is_stuck_is_named(start_job, record_property, case, ranks, env):
     job = start_job("python", SCRIPT, case, env=env, replicas=1, nprocPerNode=ranks, hangs=HANGS)
 
     incident = hang_of(job, record_property)
@@ -66,7 +66,7 @@ def test_e1_a_rank_whose_gpu_is_stuck_is_named(start_job, record_property, case,
     assert "stuck.py" in incident.message
 
 
-def test_e1_one_of_four_ranks_is_idle_and_deadlocked_although_nccls_threads_poll(start_job, record_property):
+def test_one_of_four_ranks_is_idle_and_deadlocked_although_nccls_threads_poll(start_job, record_property):
     job = start_job("python", SCRIPT, "deadlock", replicas=1, nprocPerNode=4)
 
     incident = hang_of(job, record_property, limit=30)

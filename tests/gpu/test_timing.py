@@ -131,7 +131,7 @@ def test_the_devices_time_is_measured_though_the_host_runs_ahead(run, place):
 
 @pytest.mark.parametrize("place", ["data", "forward", "backward"])
 @pytest.mark.parametrize("wrapper", WRAP)
-def test_e3_waits_for_nccl_are_in_no_section(run, wrapper, place):
+def test_waits_for_nccl_are_in_no_section(run, wrapper, place):
     assert slow_sections(run(WRAP[wrapper] + "train()", place, ranks=2)) == {(1, place)}
 
 

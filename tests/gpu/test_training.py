@@ -28,7 +28,7 @@ def test_resuming_is_bit_identical_with_dropout_on_the_device(tmp_path, parallel
     assert (resumed.results[0]["first_step"], outcome(resumed)) == (2, outcome(undisturbed))
 
 
-def test_b3_a_signal_to_the_last_rank_stops_all_at_one_step(tmp_path):
+def test_a_signal_to_the_last_rank_stops_all_at_one_step(tmp_path):
     attempt = run(train, 3, path=tmp_path, steps=10**9, during_step=partial(signal_at, 5, 2), **HERE)
     assert attempt.exit_codes == [STOPPED_EXIT_CODE] * 3
     assert len({attempt.supervisor.of(Saved, rank)[-1].step for rank in range(3)}) == 1

@@ -152,7 +152,7 @@ def drain(listener, done):
             connection.recv(100_000)
 
 
-def test_e1_e2_ranks_that_wait_work_and_idle_are_told_apart(job):
+def test_ranks_that_wait_work_and_idle_are_told_apart(job):
     listener, done = socket.socket(socket.AF_UNIX), threading.Event()
     listener.bind(str(job.folder / "feed"))
     listener.listen()
@@ -206,7 +206,7 @@ def fit_and_validate():
         assert ahead.queued > ahead.finished == culprit[ahead.group].queued == culprit[ahead.group].finished
 
 
-def test_e1_a_rank_that_holds_the_gil_has_a_stack_and_one_that_is_stopped_is_seen(job):
+def test_a_rank_that_holds_the_gil_has_a_stack_and_one_that_is_stopped_is_seen(job):
     job.run(
         """
 def stuck_in_c():

@@ -80,7 +80,7 @@ def test_a_missing_program_fails_as_in_a_shell(start_pod):
     assert "no-such-program" in failure.log_tail
 
 
-def test_a4_a_new_attempt_starts_only_when_all_of_the_old_one_is_dead(start_pod, folder):
+def test_a_new_attempt_starts_only_when_all_of_the_old_one_is_dead(start_pod, folder):
     (folder / "train.py").write_text("""
 import os, pathlib, signal, subprocess, time
 if os.environ["RTJ_ATTEMPT"] == "2":
@@ -115,7 +115,7 @@ def test_a_stop_reaches_the_script_and_not_its_workers(start_pod, folder, comman
     assert (folder / "saved").read_text() == f"{stop_signal} worker=None"
 
 
-def test_d5_an_exit_0_after_a_signal_straight_to_the_rank_is_a_stop(start_pod, folder):
+def test_an_exit_0_after_a_signal_straight_to_the_rank_is_a_stop(start_pod, folder):
     (folder / "train.py").write_text(SAVES_AND_EXITS_0)
     pod = start_pod("python", "train.py", **COLD)
     pod.begin(1)
@@ -126,7 +126,7 @@ def test_d5_an_exit_0_after_a_signal_straight_to_the_rank_is_a_stop(start_pod, f
     assert (run.stopping, run.signalled_rank, run.failures) == (True, 0, ())
 
 
-def test_b7_sigterm_stops_the_ranks_without_any_word_from_the_operator(start_pod, folder):
+def test_sigterm_stops_the_ranks_without_any_word_from_the_operator(start_pod, folder):
     (folder / "train.py").write_text(SAVES_AND_EXITS_0)
     pod = start_pod("python", "train.py", **COLD)
     pod.begin(1)

@@ -57,7 +57,7 @@ def since_the_fault(folder, moment):
 
 
 @pytest.mark.parametrize("case", ["sleep", "call", "upload", "lock", "worker-call", "worker-lock"])
-def test_e2_a_stall_is_reported_once_and_left_to_end(finish, folder, case):
+def test_a_stall_is_reported_once_and_left_to_end(finish, folder, case):
     job = finish(case)
 
     [(moment, event)] = [each for each in job.events if each[1].reason == "Stalled"]
@@ -79,7 +79,7 @@ def test_e2_a_stall_is_reported_once_and_left_to_end(finish, folder, case):
         ("exit", "Crash", "exited with code 3"),
     ],
 )
-def test_e1_what_can_not_end_is_named_and_restarted_within_30_seconds(finish, folder, case, kind, words):
+def test_what_can_not_end_is_named_and_restarted_within_30_seconds(finish, folder, case, kind, words):
     [incident] = finish(case).status.incidents
 
     named, resumed = (
@@ -90,7 +90,7 @@ def test_e1_what_can_not_end_is_named_and_restarted_within_30_seconds(finish, fo
     assert resumed < 30
 
 
-def test_e1_the_timeout_holds_for_a_rank_that_hangs_just_before_a_save(finish, folder):
+def test_the_timeout_holds_for_a_rank_that_hangs_just_before_a_save(finish, folder):
     [incident] = finish("save", hangs={"timeout": "15s"}).status.incidents
 
     assert (incident.kind, incident.rank) == ("Hang", 1)
@@ -106,7 +106,7 @@ def test_e1_the_timeout_holds_for_a_rank_that_hangs_just_before_a_save(finish, f
         ("raise", "auto", "Crash", 22),
     ],
 )
-def test_e1_an_injected_pod_tells_of_the_same(folder, case, timeout, reason, seconds):
+def test_an_injected_pod_tells_of_the_same(folder, case, timeout, reason, seconds):
     command = [
         sys.executable,
         "-m",

@@ -30,7 +30,7 @@ def script(folder):
     (folder / "train.py").write_text(ALL_REDUCES)
 
 
-def test_d6_the_preamble_runs_once_and_the_rest_only_after_training(start_pod, folder):
+def test_the_preamble_runs_once_and_the_rest_only_after_training(start_pod, folder):
     pod = start_pod(
         "sh",
         "-c",
@@ -61,7 +61,7 @@ def test_d6_the_preamble_runs_once_and_the_rest_only_after_training(start_pod, f
     ]
 
 
-def test_g1_commands_as_people_write_them_form_one_group_and_again_after_a_crash(start_pod, folder):
+def test_commands_as_people_write_them_form_one_group_and_again_after_a_crash(start_pod, folder):
     commands = [
         ("torchrun", "train.py"),
         (TORCHRUN, "--standalone", "--run-path", "train.py"),
@@ -93,7 +93,7 @@ def test_g1_commands_as_people_write_them_form_one_group_and_again_after_a_crash
     assert results == [warm, warm, ("False", "[]"), ("True", "['--local-rank=0']"), warm, warm, warm]
 
 
-def test_g2_the_jobs_own_size_and_rendezvous_win(start_pod):
+def test_the_jobs_own_size_and_rendezvous_win(start_pod):
     flags = ("--nnodes=$(WORLD_SIZE)", "--node_rank=$(RANK)"), ("--nnodes=8", "--rdzv-endpoint=localhost:1")
     pods = [start_pod("torchrun", *each, "train.py", RTJ_NPROC_PER_NODE="2") for each in flags]
     for node_rank, pod in enumerate(pods):
@@ -130,7 +130,7 @@ def test_only_an_uncommon_call_of_torchrun_imports_torch_before_the_fork_server_
     assert len(re.findall(r"\| +torch\._C$", pod.log, re.MULTILINE)) == importers
 
 
-def test_a5_ranks_wait_for_the_word_that_every_pod_has_reached_torchrun(start_pod):
+def test_ranks_wait_for_the_word_that_every_pod_has_reached_torchrun(start_pod):
     pod = start_pod("sh", "-c", "torchrun train.py", RTJ_WARM_START="false")
     pod.order()
     pod.begin(1, may_start=False)

@@ -67,7 +67,7 @@ def job():
 
 
 @pytest.mark.parametrize(("loop", "place"), [(loop, place) for loop, places in SLOWED.items() for place in places])
-def test_e3_only_the_slow_section_of_the_slow_rank_grows(job, loop, place):
+def test_only_the_slow_section_of_the_slow_rank_grows(job, loop, place):
     assert job.slow_sections(f"{loop} {place}") == {(1, place)}
 
 

@@ -38,7 +38,7 @@ def python(arguments, log, path):
         process.wait(PATIENCE)
 
 
-def test_b2_sigterm_to_torchrun_loses_no_step_though_it_hits_the_loaders_workers(tmp_path):
+def test_sigterm_to_torchrun_loses_no_step_though_it_hits_the_loaders_workers(tmp_path):
     log = tmp_path / "log"
     with python(torchrun("--nproc-per-node=2", SCRIPT, "1000000000"), log, tmp_path) as launcher:
         wait_for(lambda: "finished 5" in log.read_text(), "training")

@@ -62,7 +62,7 @@ def test_four_two_and_four_ranks_end_with_the_weights_of_a_fixed_size(tmp_path, 
     assert not torch.allclose(weights(stretches[1]), weights(fixed), atol=1e-2)
 
 
-def test_f1_three_two_and_three_ranks_use_each_sample_once_an_epoch_though_three_do_not_divide_the_batch(tmp_path):
+def test_three_two_and_three_ranks_use_each_sample_once_an_epoch_though_three_do_not_divide_the_batch(tmp_path):
     alone = succeed(accumulate, 1, path=None, steps=25)
 
     stretches = [succeed(accumulate, size, path=tmp_path, steps=steps) for size, steps in [(3, 2), (2, 7), (3, 25)]]

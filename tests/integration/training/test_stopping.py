@@ -55,7 +55,7 @@ def agreed_stop_step(attempt):
     return step
 
 
-def test_b3_a_signal_to_one_other_rank_stops_all_at_one_step(tmp_path):
+def test_a_signal_to_one_other_rank_stops_all_at_one_step(tmp_path):
     step = 0
     for trial in range(20):
         # Some trials have saves in flight when the signal comes, and some have ranks that drift apart.

@@ -46,7 +46,7 @@ def die_before_committing():
     Folder.commit = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
 
-def test_b8_a_save_that_was_killed_is_skipped_and_cleared_away(saved):
+def test_a_save_that_was_killed_is_skipped_and_cleared_away(saved):
     assert run(train, path=saved, steps=4, before=die_before_committing).exit_codes[0] == -signal.SIGKILL
     attempt = succeed(train, path=saved, steps=5)
     assert attempt.results[0]["first_step"] == 3
@@ -59,7 +59,7 @@ def test_b8_a_save_that_was_killed_is_skipped_and_cleared_away(saved):
     ("damage", "name"),
     [(truncate, "__1_0.distcp"), (flip_a_bit, "__2_0.distcp"), (os.unlink, ".metadata"), (truncate, "manifest.json")],
 )
-def test_b8_a_damaged_checkpoint_is_skipped_by_all_ranks(saved, damage, name):
+def test_a_damaged_checkpoint_is_skipped_by_all_ranks(saved, damage, name):
     damage(newest_checkpoint(saved) / name)
     attempt = succeed(train, path=saved, steps=4)
     assert [result["first_step"] for result in attempt.results] == [2] * 3
@@ -74,7 +74,7 @@ def fill_volume_in_step_4(rank, training):
 
 
 @pytest.mark.parametrize("rank", [0, 2])
-def test_b9_a_write_that_fails_on_one_rank_fails_only_that_save(saved, rank):
+def test_a_write_that_fails_on_one_rank_fails_only_that_save(saved, rank):
     before = contents_of(saved)
     attempt = succeed(train, path=saved, steps=5, keep=9, during_step=partial(fill_volume_in_step_4, rank))
     (note,) = attempt.supervisor.notes("CheckpointFailed")
@@ -102,7 +102,7 @@ def mend_in_step_5(path, training):
     training.save()
 
 
-def test_b9_a_folder_that_is_read_only_from_the_start_is_restored_from_and_used_once_it_heals(saved):
+def test_a_folder_that_is_read_only_from_the_start_is_restored_from_and_used_once_it_heals(saved):
     before = contents_of(saved)
     set_folder_modes(saved, 0o555)
     attempt = run(train, path=saved, steps=5, keep=1, before=obey_permissions, during_step=save_every_step)
@@ -141,7 +141,7 @@ def raise_the_version(path):
     ("spoil", "width", "why"),
     [(None, 34, "has shape [1, 34], but [1, 33]"), (damage_all, 33, "damaged"), (raise_the_version, 33, "upgrade rtj")],
 )
-def test_b11_checkpoints_that_cannot_be_loaded_fail_the_job_and_stay(saved, spoil, width, why):
+def test_checkpoints_that_cannot_be_loaded_fail_the_job_and_stay(saved, spoil, width, why):
     if spoil:
         spoil(saved)
     before = contents_of(saved)
@@ -180,7 +180,7 @@ def linger_after_step_2(gate, is_blind, training):
 
 
 @pytest.mark.parametrize("is_blind", [False, True])
-def test_a4_nothing_that_an_old_attempt_saves_late_is_restored(tmp_path, is_blind):
+def test_nothing_that_an_old_attempt_saves_late_is_restored(tmp_path, is_blind):
     path, gate = tmp_path / "checkpoints", tmp_path / "gate"
     arguments = {"path": path, "steps": 9, "keep": 1, "during_step": partial(linger_after_step_2, gate, is_blind)}
     with Attempt(train, 2, arguments) as old:

@@ -214,7 +214,7 @@ def test_a_whole_epoch_is_dealt_as_torch_deals_it(length, replicas, drop_last):
 
 @settings(max_examples=30)
 @given(st.integers(8, 60), st.lists(st.tuples(st.integers(1, 4), st.integers(1, 3)), min_size=2, max_size=5))
-def test_f1_no_change_of_world_or_batch_size_skips_or_repeats_samples(length, layouts):
+def test_no_change_of_world_or_batch_size_skips_or_repeats_samples(length, layouts):
     seen, position = [], None
     while len(seen) < length:
         replicas, batch_size = layouts[len(seen) % len(layouts)]

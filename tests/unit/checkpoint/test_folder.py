@@ -32,7 +32,7 @@ def test_epochs_go_on_from_whatever_the_folder_holds(tmp_path):
     assert save(started(tmp_path), 3).name == "epoch-000004-step-000000003"
 
 
-def test_a4_a_checkpoint_that_a_new_epoch_is_reading_is_not_pruned(tmp_path):
+def test_a_checkpoint_that_a_new_epoch_is_reading_is_not_pruned(tmp_path):
     old = started(tmp_path)
     being_read = save(old, 1)
     new = Folder(tmp_path)
@@ -42,7 +42,7 @@ def test_a4_a_checkpoint_that_a_new_epoch_is_reading_is_not_pruned(tmp_path):
     assert newest_checkpoint(tmp_path) == being_read
 
 
-def test_a4_a_save_that_was_begun_before_the_new_epoch_cannot_commit(tmp_path):
+def test_a_save_that_was_begun_before_the_new_epoch_cannot_commit(tmp_path):
     old = started(tmp_path)
     checkpoint = old.begin(5)
     started(tmp_path)

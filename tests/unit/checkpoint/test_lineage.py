@@ -20,12 +20,12 @@ def test_other_peoples_folders_are_not_checkpoints():
     assert not any(map(Id.parse, ["epochs", "epoch-1-step-2", "epoch-000001-step-000000002.bak", "logs"]))
 
 
-def test_a4_a_late_commit_of_an_older_epoch_does_not_count():
+def test_a_late_commit_of_an_older_epoch_does_not_count():
     found = listing([Id(1, 10), Id(1, 20), Id(1, 99), Id(2, 30)], pins={2: [Id(1, 20), Id(1, 10)]})
     assert lineage(found) == [Id(2, 30), Id(1, 20), Id(1, 10)]
 
 
-def test_a4_nor_does_it_when_the_new_epoch_began_at_step_0():
+def test_nor_does_it_when_the_new_epoch_began_at_step_0():
     found = listing([Id(1, 99)], pins={2: []})
     assert lineage(found) == [] and not is_severed(found)
 
@@ -73,5 +73,5 @@ def test_pruning_leaves_exactly_the_newest_of_the_lineage(found, keep):
 
 
 @given(listings(), st.integers(1, 4))
-def test_a4_an_epoch_prunes_nothing_once_a_later_one_is_claimed(found, epoch):
+def test_an_epoch_prunes_nothing_once_a_later_one_is_claimed(found, epoch):
     assert prunable(found, epoch, epoch + 1, keep=1) == []

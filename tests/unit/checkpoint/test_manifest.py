@@ -29,6 +29,6 @@ def test_anything_else_is_damage(text):
         manifest.decode_manifest(text)
 
 
-def test_b11_a_newer_format_is_not_damage():
+def test_a_newer_format_is_not_damage():
     with pytest.raises(RestoreError, match="version 2"):
         manifest.decode_manifest(b'{"version": 2}')

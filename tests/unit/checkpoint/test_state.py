@@ -99,7 +99,7 @@ def two_layers(width=2, optimizer=torch.optim.Adam, bias=True):
         (lambda: {**two_layers(), "average": Box()}, "state has 'average', which the checkpoint lacks"),
     ],
 )
-def test_b11_nothing_is_loaded_into_a_run_that_does_not_fit(tmp_path, changed, why):
+def test_nothing_is_loaded_into_a_run_that_does_not_fit(tmp_path, changed, why):
     save(tmp_path, **two_layers())
     state = changed()
     before = state["model"][0].weight.clone()
@@ -108,7 +108,7 @@ def test_b11_nothing_is_loaded_into_a_run_that_does_not_fit(tmp_path, changed, w
     assert torch.equal(state["model"][0].weight, before)
 
 
-def test_b11_an_object_that_refuses_its_state_is_named(tmp_path):
+def test_an_object_that_refuses_its_state_is_named(tmp_path):
     save(tmp_path, box=Box({}))
     picky = Box()
     picky.load_state_dict = lambda state: state["new field"]
@@ -121,7 +121,7 @@ def test_state_that_cannot_be_pickled_is_named(tmp_path, capsys):
     assert "cannot take the state of 'box'" in capsys.readouterr().err
 
 
-def test_b9_a_full_disk_is_named_and_leaves_nothing(tmp_path, monkeypatch, capsys):
+def test_a_full_disk_is_named_and_leaves_nothing(tmp_path, monkeypatch, capsys):
     def open_on_a_full_disk(path, mode):
         return open("/dev/full" if path.suffix == ".distcp" else path, mode)
 

@@ -129,7 +129,7 @@ def test_a_list_whose_next_page_has_expired_starts_over(rests):
     assert queries[4]["resourceVersion"] == "9"
 
 
-def test_h4_a_stalled_watch_is_given_up_and_goes_on_where_it_was(rests, monkeypatch):
+def test_a_stalled_watch_is_given_up_and_goes_on_where_it_was(rests, monkeypatch):
     monkeypatch.setattr(kube, "STALL_SECONDS", 1)
 
     known, queries = known_after(

@@ -99,7 +99,7 @@ def test_a_name_that_rtj_needs_is_an_error():
     ("path", "problem"),
     [("/data/run", None), ("/data/tmp/run", "emptyDir"), ("/ro/run", "read-only"), ("/database", "no volume")],
 )
-def test_b10_the_innermost_mount_decides_whether_checkpoints_last(path, problem):
+def test_the_innermost_mount_decides_whether_checkpoints_last(path, problem):
     mounts = [
         {"name": "claim", "mountPath": "/data/"},
         {"name": "implicit", "mountPath": "/data/tmp"},

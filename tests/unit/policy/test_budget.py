@@ -28,7 +28,7 @@ def fail(world, code, error, node_rank=1):
         (1, "DistBackendError: ncclSystemError", "Unknown", ""),
     ],
 )
-def test_d9_the_cause_is_named_with_what_to_change(code, error, cause, advice):
+def test_the_cause_is_named_with_what_to_change(code, error, cause, advice):
     world = World.training()
 
     fail(world, code, error)
@@ -39,7 +39,7 @@ def test_d9_the_cause_is_named_with_what_to_change(code, error, cause, advice):
 
 
 @pytest.mark.parametrize("whole_container", [True, False])
-def test_d9_an_oom_kill_is_named_as_memory(whole_container):
+def test_an_oom_kill_is_named_as_memory(whole_container):
     world = World.training()
     if whole_container:
         world.end(world.pod(1), 137, "OOMKilled")
@@ -114,7 +114,7 @@ def test_the_same_error_at_the_same_step_twice_fails_the_job_if_asked(enabled, s
     assert (world.status.conditions[-1].reason == "RepeatedError") == fails
 
 
-def test_d8_crashes_days_apart_with_progress_between_them_do_not_add_up():
+def test_crashes_days_apart_with_progress_between_them_do_not_add_up():
     world = World.training(runPolicy={"backoffLimit": 1}, **SAVING)
     for _ in range(5):
         world.save()
@@ -126,7 +126,7 @@ def test_d8_crashes_days_apart_with_progress_between_them_do_not_add_up():
         assert world.status.restarts_counted == 0
 
 
-def test_d8_neither_time_without_a_checkpoint_past_the_crash_nor_a_quick_one_earns_anything():
+def test_neither_time_without_a_checkpoint_past_the_crash_nor_a_quick_one_earns_anything():
     world = World.training(**SAVING)
     world.crash()
     world.step(9, seconds=86400)
@@ -144,7 +144,7 @@ def test_d8_neither_time_without_a_checkpoint_past_the_crash_nor_a_quick_one_ear
     [([900, 400, 700, 200], "Running"), ([500, 501, 470, 520], "Failed")],
     ids=["resumes", "starts afresh"],
 )
-def test_d8_a_script_with_its_own_checkpoints_earns_by_training_unless_it_dies_at_the_same_place(steps, phase):
+def test_a_script_with_its_own_checkpoints_earns_by_training_unless_it_dies_at_the_same_place(steps, phase):
     world = World.training(uses_training=False, runPolicy={"backoffLimit": 2})
     for count in steps:
         if not world.status.is_over:
@@ -165,7 +165,7 @@ def test_a_job_that_uses_training_and_saves_nothing_earns_nothing_by_starting_af
 
 
 @pytest.mark.parametrize(("hours", "phase"), [([72, 20, 40, 90], "Running"), ([5, 5.1], "Failed")])
-def test_d8_where_steps_cannot_be_seen_time_stands_in_for_them(hours, phase):
+def test_where_steps_cannot_be_seen_time_stands_in_for_them(hours, phase):
     world = World.training(uses_training=False, runPolicy={"backoffLimit": 1, "failOnRepeatedError": True})
     for each in hours:
         world.now += each * 3600

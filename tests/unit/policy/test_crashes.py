@@ -4,7 +4,7 @@ from tests.unit.policy.world import VICTIM, World
 from trainer_sidecar.protocol.pod import Remark
 
 
-def test_a5_no_rank_starts_before_every_pod_is_ready_and_waiting_is_free():
+def test_no_rank_starts_before_every_pod_is_ready_and_waiting_is_free():
     world = World()
     world.settle()
     world.warm_up(world.pod(1), world.pod(2))
@@ -17,7 +17,7 @@ def test_a5_no_rank_starts_before_every_pod_is_ready_and_waiting_is_free():
     assert {orders.attempt.master_addr for orders in world.orders.values()} == {world.pod(0).ip}
 
 
-def test_a5_ranks_wait_for_a_slow_preamble():
+def test_ranks_wait_for_a_slow_preamble():
     world = World()
     world.settle()
     world.warm_up()
@@ -31,7 +31,7 @@ def test_a5_ranks_wait_for_a_slow_preamble():
     assert all(orders.attempt.may_start for orders in world.orders.values())
 
 
-def test_a1_each_crash_is_one_restart_in_the_same_pods_on_a_fresh_port():
+def test_each_crash_is_one_restart_in_the_same_pods_on_a_fresh_port():
     world = World.training(runPolicy={"backoffLimit": 5})
     pods, ports = set(world.pods), {world.status.current.master_port}
 
@@ -44,7 +44,7 @@ def test_a1_each_crash_is_one_restart_in_the_same_pods_on_a_fresh_port():
     assert (set(world.pods), len(ports), world.status.phase) == (pods, 6, "Running")
 
 
-def test_a3_a_crash_is_recorded_and_the_next_attempt_begun_in_one_write_without_waiting_for_victims():
+def test_a_crash_is_recorded_and_the_next_attempt_begun_in_one_write_without_waiting_for_victims():
     world = World.training()
     world.exit(world.pod(1), 137)
 
@@ -54,7 +54,7 @@ def test_a3_a_crash_is_recorded_and_the_next_attempt_begun_in_one_write_without_
 
 
 @pytest.mark.parametrize("victims_first", [False, True])
-def test_d1_the_culprit_is_named_and_charged_once(victims_first):
+def test_the_culprit_is_named_and_charged_once(victims_first):
     world = World.training()
     if victims_first:
         world.exit(world.pod(0), 1, VICTIM)
@@ -85,7 +85,7 @@ def test_victims_alone_restart_the_job_in_the_end():
 
 
 @pytest.mark.parametrize("killed_after_status", [False, True])
-def test_d2_a_limit_of_two_is_three_attempts_wherever_the_operator_dies(killed_after_status):
+def test_a_limit_of_two_is_three_attempts_wherever_the_operator_dies(killed_after_status):
     world = World.training(runPolicy={"backoffLimit": 2})
 
     for _ in range(3):
@@ -101,7 +101,7 @@ def test_d2_a_limit_of_two_is_three_attempts_wherever_the_operator_dies(killed_a
     assert world.running() == []
 
 
-def test_a7_a_killed_container_is_blamed_before_its_victims_and_replaced():
+def test_a_killed_container_is_blamed_before_its_victims_and_replaced():
     world = World.training()
     dead = world.pod(1)
     world.exit(world.pod(0), 134, "some error that rtj has never seen")
@@ -118,7 +118,7 @@ def test_a7_a_killed_container_is_blamed_before_its_victims_and_replaced():
     assert (world.status.attempt, world.status.restarts_counted) == (2, 1)
 
 
-def test_a7_a_silent_sidecar_changes_nothing():
+def test_a_silent_sidecar_changes_nothing():
     world = World.training()
     world.silence(world.pod(1))
 
@@ -127,7 +127,7 @@ def test_a7_a_silent_sidecar_changes_nothing():
     assert (world.status.attempt, world.status.incidents, len(world.running())) == (1, [], 3)
 
 
-def test_a6_a_second_fault_during_a_restart_converges():
+def test_a_second_fault_during_a_restart_converges():
     world = World.training()
     world.remove(world.pod(1))
     world.settle()
@@ -156,7 +156,7 @@ def test_an_incident_gets_its_cost_when_training_goes_on():
     assert (world.status.step, world.status.phase) == (11, "Running")
 
 
-def test_b11_a_failed_restore_ends_the_job_without_a_retry():
+def test_a_failed_restore_ends_the_job_without_a_retry():
     world = World.training()
     world.report_run(world.pod(0), fatal=Remark("RestoreFailed", "model.weight has another shape"))
 
@@ -207,7 +207,7 @@ def test_status_stays_small():
     assert len(world.status.model_dump_json()) < 50_000
 
 
-def test_a6_an_attempt_that_its_leader_never_heard_of_does_not_block_the_next():
+def test_an_attempt_that_its_leader_never_heard_of_does_not_block_the_next():
     world = World.training()
     world.exit(world.pod(1), 1)
     world.run_pass(killed_after_status=True)

@@ -17,7 +17,7 @@ def stalls(world):
 
 @pytest.mark.parametrize("uses_training", [True, False])
 @pytest.mark.parametrize("activity", Activity)
-def test_e1_a_deadlocked_rank_is_named_with_its_stack_whatever_pauses_are_known(uses_training, activity):
+def test_a_deadlocked_rank_is_named_with_its_stack_whatever_pauses_are_known(uses_training, activity):
     world = World.training(uses_training=uses_training)
     known = {"longest_quiet_seconds": 300, "longest_idle_seconds": 300}
 
@@ -31,7 +31,7 @@ def test_e1_a_deadlocked_rank_is_named_with_its_stack_whatever_pauses_are_known(
     assert (world.status.attempt, len(world.pods), world.status.strikes, stalls(world)) == (2, 3, [], [])
 
 
-def test_e2_each_stall_is_reported_once_after_20_seconds_and_costs_nothing():
+def test_each_stall_is_reported_once_after_20_seconds_and_costs_nothing():
     world = World.training()
 
     for seconds, reports in [(19, 0), (20, 1), (500, 2), (30, 3), (30, 4), (30, 5)]:
@@ -128,7 +128,7 @@ def test_the_timeout_holds_for_a_rank_that_hangs_just_before_a_save_and_not_for_
 
 
 @pytest.mark.parametrize("activity", Activity)
-def test_e1_a_stopped_rank_is_named_whatever_the_job_is_doing(activity):
+def test_a_stopped_rank_is_named_whatever_the_job_is_doing(activity):
     world = World.training()
 
     assert world.stall(60, states={2: {"stopped_seconds": float, "stack": ""}}, activity=activity) == 10
@@ -148,7 +148,7 @@ def test_e1_a_stopped_rank_is_named_whatever_the_job_is_doing(activity):
     ],
     ids=["start", "save", "export", "evaluation", "one polls", "a moving wait"],
 )
-def test_e2_a_pause_of_25_minutes_is_no_hang_before_any_is_known(pause):
+def test_a_pause_of_25_minutes_is_no_hang_before_any_is_known(pause):
     world = World.training()
 
     assert world.stall(1500, **pause) == 1500
@@ -156,7 +156,7 @@ def test_e2_a_pause_of_25_minutes_is_no_hang_before_any_is_known(pause):
     assert world.kinds() == []
 
 
-def test_e2_ranks_that_work_while_nobody_waits_are_never_hung():
+def test_ranks_that_work_while_nobody_waits_are_never_hung():
     world = World.training()
 
     assert world.stall(4000, states=dict.fromkeys(range(3), BUSY), pauses=5) == 4000
@@ -359,7 +359,7 @@ STALLED = {"idle_seconds": 0, "waiting": False, "stalled_seconds": float}
 
 @pytest.mark.parametrize("has_queued", [False, True])
 @pytest.mark.parametrize("replicas", [1, 3])
-def test_e1_a_stuck_gpu_is_named_although_its_host_spins(replicas, has_queued):
+def test_a_stuck_gpu_is_named_although_its_host_spins(replicas, has_queued):
     world, last = World.training(replicas=replicas), replicas - 1
 
     assert world.stall(600, culprit=last, states={last: STALLED | {"waiting": has_queued}}) == 40
@@ -396,5 +396,5 @@ def test_a_gpu_that_may_be_in_an_unseen_collective_is_not_blamed(states, rank):
     ],
     ids=["a peer works", "long kernels end", "the first step", "steps are that long"],
 )
-def test_e2_a_gpu_that_is_long_at_its_work_is_no_hang(pause):
+def test_a_gpu_that_is_long_at_its_work_is_no_hang(pause):
     assert World.training().stall(1500, **pause) == 1500

@@ -3,7 +3,7 @@ import pytest
 from tests.unit.policy.world import TEMPLATE, World
 
 
-def test_d6_success_waits_for_the_last_rank():
+def test_success_waits_for_the_last_rank():
     world = World.training()
     world.exit(world.pod(0))
     world.exit(world.pod(2))
@@ -18,7 +18,7 @@ def test_d6_success_waits_for_the_last_rank():
     ]
 
 
-def test_d6_the_last_rank_can_still_crash_the_job():
+def test_the_last_rank_can_still_crash_the_job():
     world = World.training()
     world.exit(world.pod(0))
     world.wait(20)
@@ -28,7 +28,7 @@ def test_d6_the_last_rank_can_still_crash_the_job():
     assert (world.status.attempt, world.status.restarts_counted) == (2, 1)
 
 
-def test_d6_success_waits_for_the_rest_of_the_command_even_on_a_tainted_node():
+def test_success_waits_for_the_rest_of_the_command_even_on_a_tainted_node():
     world = World.training(hands_off=True)
     pods = set(world.pods)
     world.finish()

@@ -16,7 +16,7 @@ def shut_down(world, pod):
     world.change_pod(pod, signs=SHUT_DOWN)
 
 
-def test_c1_a_node_that_its_peers_cannot_reach_is_left_and_avoided_until_it_is_back():
+def test_a_node_that_its_peers_cannot_reach_is_left_and_avoided_until_it_is_back():
     world = World.training()
     lost = world.pod(1)
     world.power_off(lost)
@@ -33,7 +33,7 @@ def test_c1_a_node_that_its_peers_cannot_reach_is_left_and_avoided_until_it_is_b
     assert world.pod(1).avoided_nodes == set(), "with no other node free, the job can use it again"
 
 
-def test_c1_c2_nothing_waits_for_the_old_pod_and_it_is_told_to_leave_if_it_returns():
+def test_nothing_waits_for_the_old_pod_and_it_is_told_to_leave_if_it_returns():
     world = World.training()
     lost = world.pod(0)
     world.power_off(lost)
@@ -48,7 +48,7 @@ def test_c1_c2_nothing_waits_for_the_old_pod_and_it_is_told_to_leave_if_it_retur
     assert (lost.uid in {pod.uid for pod in world.running()}, world.kinds()) == (False, ["NodeLost"])
 
 
-def test_c3_a_cut_link_restarts_nothing_even_in_a_long_pause():
+def test_a_cut_link_restarts_nothing_even_in_a_long_pause():
     world = World.training()
     world.silence(world.pod(1))
 
@@ -58,7 +58,7 @@ def test_c3_a_cut_link_restarts_nothing_even_in_a_long_pause():
     assert (world.kinds(), len(world.pods)) == ([], 3)
 
 
-def test_c3_nothing_is_touched_while_training_advances_whatever_probes_and_kubernetes_say():
+def test_nothing_is_touched_while_training_advances_whatever_probes_and_kubernetes_say():
     world = World.training()
     world.power_off(world.pod(1))
     world.signs[world.pod(1).node] = NOT_READY
@@ -68,7 +68,7 @@ def test_c3_nothing_is_touched_while_training_advances_whatever_probes_and_kuber
     assert (world.kinds(), len(world.pods)) == ([], 3)
 
 
-def test_c3_a_firewall_that_drops_every_probe_confirms_nothing():
+def test_a_firewall_that_drops_every_probe_confirms_nothing():
     world = World.training()
     world.cut_off = {pod.ip for pod in world.running()}
     world.silence(world.pod(1))
@@ -181,7 +181,7 @@ def test_a_node_that_dies_during_a_stop_does_not_use_up_the_grace_period():
     assert world.status.phase == "Suspended"
 
 
-def test_d4_errors_of_peers_that_come_before_the_shutdown_is_known_are_not_charged():
+def test_errors_of_peers_that_come_before_the_shutdown_is_known_are_not_charged():
     world = World.training()
     world.exit(world.pod(0), 1, VICTIM)
     world.exit(world.pod(2), 1, VICTIM)
@@ -194,7 +194,7 @@ def test_d4_errors_of_peers_that_come_before_the_shutdown_is_known_are_not_charg
     assert (incident.kind, incident.rank, world.status.restarts_counted) == ("Preemption", 1, 0)
 
 
-def test_d4_a_pod_that_falls_silent_explains_its_peers_errors_even_unknown_ones():
+def test_a_pod_that_falls_silent_explains_its_peers_errors_even_unknown_ones():
     for error in (VICTIM, "RuntimeError: never seen before"):
         world = World.training()
         world.silence(world.pod(1))
@@ -207,7 +207,7 @@ def test_d4_a_pod_that_falls_silent_explains_its_peers_errors_even_unknown_ones(
         assert (world.kinds(), world.status.restarts_counted) == (["NodeLost"], 0)
 
 
-def test_d4_a_charge_without_a_culprit_is_refunded_when_the_shutdown_shows_late():
+def test_a_charge_without_a_culprit_is_refunded_when_the_shutdown_shows_late():
     world = World.training()
     world.exit(world.pod(0), 1, VICTIM)
     world.wait(20)
@@ -227,7 +227,7 @@ def test_d4_a_charge_without_a_culprit_is_refunded_when_the_shutdown_shows_late(
         (1, "CUDA error: unspecified launch failure", Sign(SignKind.CONDITION, "SysLogsGPUFallenOff", "True"), 0),
     ],
 )
-def test_d4_a_sign_that_comes_after_training_has_gone_on_refunds_what_it_explains(code, error, sign, counted):
+def test_a_sign_that_comes_after_training_has_gone_on_refunds_what_it_explains(code, error, sign, counted):
     world = World.training()
     world.exit(world.pod(1), code, error)
     world.wait(6)
@@ -240,7 +240,7 @@ def test_d4_a_sign_that_comes_after_training_has_gone_on_refunds_what_it_explain
     assert world.status.restarts_counted == counted
 
 
-def test_d4_the_last_retry_waits_longer_for_a_culprit():
+def test_the_last_retry_waits_longer_for_a_culprit():
     world = World.training(runPolicy={"backoffLimit": 0})
     world.exit(world.pod(0), 1, VICTIM)
     world.wait(20)
@@ -251,7 +251,7 @@ def test_d4_the_last_retry_waits_longer_for_a_culprit():
     assert (world.status.phase, world.kinds()) == ("Restarting", ["Preemption"])
 
 
-def test_f7_thirty_of_32_pods_that_vanish_are_one_incident_and_are_replaced_together():
+def test_thirty_of_32_pods_that_vanish_are_one_incident_and_are_replaced_together():
     world = World.training(replicas=32)
     doomed = [world.pod(node_rank) for node_rank in range(1, 31)]
     for wave in (doomed[:2], doomed[2:]):
@@ -265,7 +265,7 @@ def test_f7_thirty_of_32_pods_that_vanish_are_one_incident_and_are_replaced_toge
     assert (world.kinds(), world.status.attempt, len(world.running())) == (["Preemption"], 2, 32)
 
 
-def test_f7_thirty_nodes_that_lose_power_are_one_incident_and_no_strike():
+def test_thirty_nodes_that_lose_power_are_one_incident_and_no_strike():
     world = World.training(replicas=32)
     for node_rank in range(30):
         world.power_off(world.pod(node_rank))

@@ -27,7 +27,7 @@ def preempt(world, pod):
 
 
 @pytest.mark.parametrize("key", NOTICE_TAINTS)
-def test_b6_any_notice_taint_stops_the_ranks_well_within_15_seconds(key):
+def test_any_notice_taint_stops_the_ranks_well_within_15_seconds(key):
     world = World.training()
     world.taint(world.pod(1), key)
 
@@ -50,7 +50,7 @@ def test_advice_is_no_notice(key):
 
 
 @pytest.mark.parametrize("node_rank", [0, 1])
-def test_a2_training_goes_on_until_the_replacement_is_warm_and_loses_no_step(node_rank):
+def test_training_goes_on_until_the_replacement_is_warm_and_loses_no_step(node_rank):
     world = World.training()
     doomed, survivor = world.pod(node_rank), world.pod(2)
     world.delete(doomed)
@@ -89,7 +89,7 @@ def test_the_stop_is_immediate_when_the_notice_barely_fits_a_save(grace, save_se
     assert world.told_to_stop() == [True] * 3
 
 
-def test_b4_a_long_save_gets_the_whole_grace_period():
+def test_a_long_save_gets_the_whole_grace_period():
     world = World.training()
     world.delete(world.pod(1))
 
@@ -98,7 +98,7 @@ def test_b4_a_long_save_gets_the_whole_grace_period():
     assert len(world.running()) == 3
 
 
-def test_b5_a_stop_that_comes_too_late_falls_back_and_says_so():
+def test_a_stop_that_comes_too_late_falls_back_and_says_so():
     world = World.training()
     world.save()
     world.step(5)
@@ -116,7 +116,7 @@ def test_b5_a_stop_that_comes_too_late_falls_back_and_says_so():
     assert "SaveMissed" in world.reasons()
 
 
-def test_b5_a_tainted_node_that_goes_silent_is_not_waited_for():
+def test_a_tainted_node_that_goes_silent_is_not_waited_for():
     world = World.training()
     doomed = world.pod(1)
     world.taint(doomed)
@@ -129,7 +129,7 @@ def test_b5_a_tainted_node_that_goes_silent_is_not_waited_for():
     assert world.status.attempt == 2
 
 
-def test_b7_an_eviction_that_the_operator_missed_is_a_free_preemption():
+def test_an_eviction_that_the_operator_missed_is_a_free_preemption():
     world = World.training()
     world.step(3, settle=False)
     world.save_and_stop()
@@ -144,7 +144,7 @@ def test_b7_an_eviction_that_the_operator_missed_is_a_free_preemption():
     assert "SaveMissed" not in world.reasons()
 
 
-def test_b3_a_signal_to_one_rank_restarts_in_place():
+def test_a_signal_to_one_rank_restarts_in_place():
     world = World.training()
     pods = set(world.pods)
     world.report_run(world.pod(0), stopping=True)
@@ -159,7 +159,7 @@ def test_b3_a_signal_to_one_rank_restarts_in_place():
     assert (set(world.pods), world.status.attempt) == (pods, 2)
 
 
-def test_d3_preemptions_are_free():
+def test_preemptions_are_free():
     world = World.training(runPolicy={"backoffLimit": 1})
     for node_rank in (0, 1, 2, 1, 0):
         preempt(world, world.pod(node_rank))
@@ -169,7 +169,7 @@ def test_d3_preemptions_are_free():
     assert (world.status.phase, world.status.restarts_counted, len(world.status.incidents)) == ("Succeeded", 0, 5)
 
 
-def test_d5_an_exit_0_after_a_stop_is_not_success_and_a_slow_saver_is_waited_for():
+def test_an_exit_0_after_a_stop_is_not_success_and_a_slow_saver_is_waited_for():
     world = World.training(uses_training=False)
     world.taint(world.pod(1))
     world.settle()
@@ -259,7 +259,7 @@ def test_a_replacement_that_is_doomed_from_birth_is_not_replaced_at_once():
     assert world.pods[replacement.uid].deleting
 
 
-def test_b4_a_link_that_was_down_before_the_notice_does_not_cut_the_save_short():
+def test_a_link_that_was_down_before_the_notice_does_not_cut_the_save_short():
     world = World.training()
     doomed = world.pod(1)
     world.silence(doomed)

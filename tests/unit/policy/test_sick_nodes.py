@@ -20,7 +20,7 @@ def save_request(world):
     return request
 
 
-def test_c4_a_sick_node_means_save_now_move_when_warm_and_avoid():
+def test_a_sick_node_means_save_now_move_when_warm_and_avoid():
     world = World.training()
     sick = world.pod(1)
     world.signs[sick.node] = [SICK]
@@ -46,7 +46,7 @@ def test_c4_a_sick_node_means_save_now_move_when_warm_and_avoid():
 
 
 @pytest.mark.parametrize(("limits", "moves"), [({"nvidia.com/gpu": 8}, True), ({"cpu": 1}, False)])
-def test_c4_a_drop_in_allocatable_gpus_concerns_only_jobs_that_use_them(limits, moves):
+def test_a_drop_in_allocatable_gpus_concerns_only_jobs_that_use_them(limits, moves):
     trainer = {**TEMPLATE["spec"]["containers"][0], "resources": {"limits": limits}}
     world = World.training(template={"spec": {"containers": [trainer]}})
     world.signs[world.pod(1).node] = [Sign(SignKind.ALLOCATABLE, "nvidia.com/gpu", "7 of 8")]
@@ -109,7 +109,7 @@ def test_a_cordon_asks_for_one_save_and_restarts_nothing():
     assert (world.reasons().count("SaveAdvised"), world.kinds(), len(world.pods)) == (1, [], 3)
 
 
-def test_c6_an_advisory_taint_on_every_new_node_causes_no_churn():
+def test_an_advisory_taint_on_every_new_node_causes_no_churn():
     world = World()
     world.settle()
     for number, pod in enumerate(list(world.pods.values())):
@@ -187,7 +187,7 @@ def reject(world, node):
     world.wait(20)
 
 
-def test_c5_a_node_that_rejects_pods_is_disliked_at_once_and_then_avoided_for_free():
+def test_a_node_that_rejects_pods_is_disliked_at_once_and_then_avoided_for_free():
     world = World(runPolicy={"backoffLimit": 0})
     world.settle()
 

@@ -53,7 +53,7 @@ def test_a_lost_node_shrinks_the_job_at_once_and_survivors_keep_their_ranks_wher
     assert (world.status.replicas, world.status.staffing.relabel) == (3, [])
 
 
-def test_f2_sizes_two_and_four_never_run_at_three_and_lose_no_step():
+def test_sizes_two_and_four_never_run_at_three_and_lose_no_step():
     crowd, world = training(4, replicas=4, elasticPolicy={"sizes": [2, 4]})
 
     crowd.preempt("node2")
@@ -69,7 +69,7 @@ def test_f2_sizes_two_and_four_never_run_at_three_and_lose_no_step():
 
 @pytest.mark.parametrize("delay", range(8))
 @pytest.mark.parametrize("shape", [{}, {"elasticPolicy": {}}, {"spares": 1}])
-def test_f3_a_node_that_returns_in_the_middle_of_the_restart_adds_no_member(delay, shape):
+def test_a_node_that_returns_in_the_middle_of_the_restart_adds_no_member(delay, shape):
     crowd, world = training(4, replicas=3, **shape)
 
     crowd.power_off("node2")

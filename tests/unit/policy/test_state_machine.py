@@ -1,4 +1,4 @@
-"""A6, and what must always hold, for any faults, late, repeated and lost messages, and restarts in any order."""
+"""What must always hold, for any faults, late, repeated and lost messages, and restarts in any order."""
 
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st

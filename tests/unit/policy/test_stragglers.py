@@ -53,7 +53,7 @@ def test_a_slow_node_trains_on_until_its_replacement_is_warm_and_speed_comes_bac
 
 
 @pytest.mark.parametrize("section", ["data", "forward", "backward"])
-def test_e3_the_rank_and_the_section_are_named(section):
+def test_the_rank_and_the_section_are_named(section):
     world = TimedWorld.healthy(stragglers=REPORT)
     world.slow[2, section] = 10
     world.rounds(2)
@@ -62,7 +62,7 @@ def test_e3_the_rank_and_the_section_are_named(section):
     assert (state.scores[0].relative, state.scores[0].individual) == pytest.approx((0.1, 0.1), abs=0.01)
 
 
-def test_e4_a_pause_a_rotating_delay_and_a_slowdown_of_all_restart_nothing():
+def test_a_pause_a_rotating_delay_and_a_slowdown_of_all_restart_nothing():
     world = TimedWorld.healthy()
     for slow in [{1: 6}, {}, {}, *({rank % 3: 2} for rank in range(30)), *[{"all": 2}] * 20]:
         world.slow = slow
@@ -72,7 +72,7 @@ def test_e4_a_pause_a_rotating_delay_and_a_slowdown_of_all_restart_nothing():
 
 @pytest.mark.parametrize("rank", [0, 1, 2])
 @pytest.mark.parametrize("operator_restarts", [False, True])
-def test_e5_slowness_that_follows_its_rank_is_the_workloads(rank, operator_restarts):
+def test_slowness_that_follows_its_rank_is_the_workloads(rank, operator_restarts):
     world = slow_from_the_start(lambda _: rank)
     pods, nodes = set(world.pods), world.nodes()
     world.rounds(5, until=lambda: world.status.attempt == 2)
@@ -270,7 +270,7 @@ def test_a_waiting_move_is_called_off_when_its_reason_goes(change):
     assert ([incident.action for incident in world.status.incidents], world.status.strikes) == (["Report"], [])
 
 
-def test_e6_a_new_threshold_or_action_applies_to_the_same_pods():
+def test_a_new_threshold_or_action_applies_to_the_same_pods():
     world, node = with_slow_node(stragglers={"relativeThreshold": 0.3, "individualThreshold": 0.3})
     pods = set(world.pods)
     assert world.status.stragglers.suspects == []

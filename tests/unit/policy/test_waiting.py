@@ -148,7 +148,7 @@ def test_without_a_list_of_nodes_the_scheduler_is_quoted():
     assert NO_ROOM.text in explained(None).status.waiting.message
 
 
-def test_f6_a_refusal_by_quota_is_quoted_until_the_pods_are_made():
+def test_a_refusal_by_quota_is_quoted_until_the_pods_are_made():
     world = World()
     world.settle()
     world._create = lambda *_: None
@@ -168,7 +168,7 @@ def test_f6_a_refusal_by_quota_is_quoted_until_the_pods_are_made():
 
 
 @pytest.mark.parametrize("jobs", [2, 3])
-def test_f4_three_pod_jobs_on_four_slots_all_finish(jobs):
+def test_three_pod_jobs_on_four_slots_all_finish(jobs):
     crowd = Crowd(4)
     worlds = [crowd.submit() for _ in range(jobs)]
     crowd.run(30)
@@ -186,7 +186,7 @@ def test_f4_three_pod_jobs_on_four_slots_all_finish(jobs):
 
 
 @pytest.mark.parametrize(("nodes", "broken", "reason"), [(3, None, "NeverFits"), (4, BAD_IMAGE, "ImagePullFailed")])
-def test_f5_idle_gpus_are_given_back_and_the_reason_stays(nodes, broken, reason):
+def test_idle_gpus_are_given_back_and_the_reason_stays(nodes, broken, reason):
     crowd = Crowd(nodes)
     crowd.broken = broken
     world = crowd.submit(replicas=4)

@@ -41,7 +41,7 @@ def test_another_cgroups_count_is_not_taken(tmp_path):
 
 
 @pytest.mark.parametrize(("count", "code", "expected"), [(3, 137, True), (2, 137, False), (3, 1, False)])
-def test_d9_a_kill_is_for_memory_if_the_count_rose_during_the_run(tmp_path, monkeypatch, count, code, expected):
+def test_a_kill_is_for_memory_if_the_count_rose_during_the_run(tmp_path, monkeypatch, count, code, expected):
     set_count = make_cgroup(tmp_path, V2, "0::/", "/", "")
     monkeypatch.setattr(run_module, "oom_kills", lambda: oom_kills(tmp_path))
 
