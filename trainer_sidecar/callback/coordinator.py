@@ -120,7 +120,7 @@ class Coordinator:
     def ask_to_save_after_this_step(self) -> None:
         assert self._agreement is not None
         self._save_is_asked = True
-        self._agreement.ask(save=True, here=True, waits=self.team.is_up_to_date)
+        self._agreement.ask(save=True, here=True, waits=True)
 
     def ask_to_save_soon(self) -> None:
         assert self._agreement is not None
@@ -128,14 +128,14 @@ class Coordinator:
 
     def calls_off_older_save(self, running_seconds: float, save_seconds: float | None) -> bool:
         """A collective call, at a stop."""
-        return not self.team.is_up_to_date or self.team.agree(
+        return self.team.agree(
             self._seconds_left,
             lambda lefts: schedule.calls_off_older_save(running_seconds, save_seconds, _least(lefts)),
         )
 
     def retry_last_save(self, saver: Saver, save: Callable[[], object], *, is_last: bool) -> None:
         """A collective call, after a save. If none will follow, it calls `save` until `saver` has no failure."""
-        if not (saver.failure and self.team.is_up_to_date):
+        if not saver.failure:
             return
         if not (is_last or self.team.agree(lambda: self.is_signalled, any)):
             return
@@ -176,7 +176,7 @@ class Coordinator:
         if self.team.size == 1 and self.is_signalled:
             self._agreement.ask(stop=True)  # without waiting for the listening thread to be scheduled
         decided = self._agreement.pass_boundary()
-        if decided and (decided.waits or not self.team.is_up_to_date):
+        if decided and decided.waits:
             self._save_is_asked = False
         return decided
 
@@ -185,7 +185,7 @@ class Coordinator:
         assert self._agreement is not None
         decided = self._agreement.pass_boundary()
         stop, save = self.is_signalled or bool(decided and decided.stop), self._save_is_asked or bool(decided)
-        wish = Vote(0, stop, save, waits=self._save_is_asked and self.team.is_up_to_date)
+        wish = Vote(0, stop, save, waits=self._save_is_asked)
         self._save_is_asked = False
         return self.team.agree(lambda: wish, tally)
 

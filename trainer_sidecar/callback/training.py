@@ -197,11 +197,7 @@ class Training:
         """The script is done with training, so what is unsaved must be saved."""
         if (progress := self._progress) is None:
             return
-        if not self._coordinator.team.is_up_to_date:  # ranks of an earlier release make no save here
-            if self._loop is not None:
-                self._leave_loop()
-                self._meet()
-        elif self._loop is not None or progress.is_unsaved:
+        if self._loop is not None or progress.is_unsaved:
             self._leave_loop()
             agreed = self._coordinator.meet()
             if not (agreed.stop or agreed.waits):  # else the loop was left to be taken up again
@@ -289,7 +285,7 @@ class Training:
         decision, began = self._coordinator.pass_boundary(), time.monotonic()
         if self._memory:  # first, for a stop whose save runs out of time
             self._memory.finish_step(progress, step_seconds)
-        if decision and (decision.stop or decision.waits or not self._coordinator.team.is_up_to_date):
+        if decision and (decision.stop or decision.waits):
             self._act(stop=decision.stop)
         elif decision:
             with probe.saving():

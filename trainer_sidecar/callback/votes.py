@@ -19,9 +19,6 @@ class Vote(NamedTuple):
     waits: bool = False  # training is not to go on before the save is committed
     pace: int = 0  # the steps between snapshots; 0 is no opinion
 
-    def __reduce__(self) -> tuple[type[Vote], tuple[int, ...]]:
-        return Vote, _fields(self)
-
 
 def tally(votes: Iterable[Vote]) -> Vote:
     """Do all that anyone wants, at the first boundary that nobody has passed."""
@@ -30,17 +27,12 @@ def tally(votes: Iterable[Vote]) -> Vote:
 
 
 def encode(vote: Vote) -> str:
-    return ",".join(str(int(field)) for field in _fields(vote)) + ";"
+    return ",".join(str(int(field)) for field in vote) + ";"
 
 
 def decode(text: str) -> list[Vote]:
-    fields = ([*map(int, vote.split(",")), 0, 0][:6] for vote in text.split(";")[:-1])
+    fields = (map(int, vote.split(",")) for vote in text.split(";")[:-1])
     return [
         Vote(boundary, bool(stop), bool(save), requests, bool(waits), pace)
         for boundary, stop, save, requests, waits, pace in fields
     ]
-
-
-def _fields(vote: Vote) -> tuple[int, ...]:
-    """Ranks of the first level know only four."""
-    return vote[: 6 if vote.waits or vote.pace else 4]

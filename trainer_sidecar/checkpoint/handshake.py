@@ -10,29 +10,19 @@ import os
 import time
 from typing import Any
 
-# What ranks can do together. After an upgrade, a job's new pods train with ones that have an earlier release's code.
-FIRST_LEVEL = 1  # which knows nothing of levels
-LEVEL = 3  # adds snapshots, saves in the background, a path's owner, the check of the weights and retries of a save
-
 _FIRST_PAUSE_SECONDS = 0.0002
 _LONGEST_PAUSE_SECONDS = 0.05
 
 
-def name_run(store: Any, rank: int, size: int) -> tuple[str, int]:
-    """Return the name, and `LEVEL` if all ranks have it. Unlike ones can share only `FIRST_LEVEL`."""
+def name_run(store: Any, rank: int, size: int) -> str:
     made_up = os.urandom(8).hex()
     if rank == 0:
-        store.set(f"rtj/{made_up}/asks", "1")
         _answer_everyone(store, made_up, size)
-        keys = [f"rtj/{made_up}/level-{LEVEL}/{other}" for other in range(1, size)]
-        level = LEVEL if store.check(keys) else FIRST_LEVEL
-        store.set(f"rtj/{made_up}/level", str(level))
-        return made_up, level
+        return made_up
     store.set(f"rtj/says/{rank}", made_up)
     run: str = store.get(f"rtj/answer/{made_up}").decode()
-    store.set(f"rtj/{run}/level-{LEVEL}/{rank}", "")
     store.set(f"rtj/says/{rank}", run)
-    return run, int(store.get(f"rtj/{run}/level")) if store.check([f"rtj/{run}/asks"]) else FIRST_LEVEL
+    return run
 
 
 def _answer_everyone(store: Any, run: str, size: int) -> None:

@@ -14,7 +14,7 @@ from torch._C import _distributed_c10d as c10d
 from trainer_sidecar.checkpoint import parcels
 from trainer_sidecar.checkpoint.errors import describe
 from trainer_sidecar.checkpoint.groups import gloo_group
-from trainer_sidecar.checkpoint.handshake import LEVEL, name_run
+from trainer_sidecar.checkpoint.handshake import name_run
 
 _PATIENCE = timedelta(minutes=30)  # for the slowest rank's part of a save or a restore
 
@@ -55,10 +55,9 @@ class Team:
         self.rank = dist.get_rank() if self.size > 1 else 0
         self.store: Any = None  # the process group's, under a prefix that no other run has used
         self._group: Any = None
-        self.level = LEVEL
         if self.size > 1:
             store: Any = dist.distributed_c10d._get_default_store()
-            run, self.level = name_run(store, self.rank, self.size)
+            run = name_run(store, self.rank, self.size)
             while isinstance(store, c10d.PrefixStore):
                 store = store.underlying_store
             self._root, self._prefix = store, f"rtj/{run}"
@@ -66,10 +65,7 @@ class Team:
             host = store.host if isinstance(store, c10d.TCPStore) else None
             self._group = gloo_group(c10d.PrefixStore("gloo", self.store), host, self.rank, self.size, _PATIENCE)
 
-    @property
-    def is_up_to_date(self) -> bool:
-        """Whether all ranks make the collective calls that `LEVEL` added."""
-        return self.level == LEVEL
+    is_up_to_date = True
 
     def connect_to_store(self) -> Any:
         """The same keys as `store`, on a new connection."""
