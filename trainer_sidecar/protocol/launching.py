@@ -6,6 +6,8 @@ import enum
 import re
 from dataclasses import dataclass
 
+from trainer_sidecar.protocol.wire import tagged
+
 NO_PYTHON = "rtj: the image has no Python 3.10 or newer"  # how start.sh's last words begin
 MPIRUN = re.compile(r"(?<![\w.-])(mpirun|mpiexec|orterun|prterun)(\.openmpi)?(?![\w./-])")
 
@@ -18,6 +20,7 @@ class Kind(str, enum.Enum):
     XLA = "XLA"
 
 
+@tagged("MpiOptions")
 @dataclass(frozen=True)
 class MpiOptions:
     processes: int | None = None

@@ -19,6 +19,7 @@ from trainer_sidecar.protocol.health import CloudNotice, Health, Preflight
 from trainer_sidecar.protocol.profiling import Profiling, Trace
 from trainer_sidecar.protocol.pulse import Pulse
 from trainer_sidecar.protocol.timings import Scores, Timings
+from trainer_sidecar.protocol.wire import tagged
 
 TERMINATED_EXIT_CODE = 143  # the supervisor's, when it was told to leave with its work unfinished
 
@@ -55,6 +56,7 @@ class Snapshotting:
     request_bytes: int | None = None  # the memory that the trainer's container asks for
 
 
+@tagged("Orders")
 @dataclass(frozen=True)
 class Orders:
     run_id: str
@@ -189,6 +191,7 @@ class HeldSnapshot(str, enum.Enum):
     UNWRITABLE = "Unwritable"
 
 
+@tagged("Report")
 @dataclass(frozen=True)
 class Report:
     ready_stage: int | None = None  # the stage whose ranks could be started at once

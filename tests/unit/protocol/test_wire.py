@@ -1,5 +1,6 @@
 import contextlib
 import json
+from dataclasses import dataclass, field
 
 import pytest
 from hypothesis import given
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 from tests.fuzzing import seeded
 from trainer_sidecar.protocol.durations import parse_duration
 from trainer_sidecar.protocol.pod import Attempt, Failure, Mark, Orders, Progress, Remark, Report, Run
-from trainer_sidecar.protocol.wire import ProtocolError, decode, encode
+from trainer_sidecar.protocol.wire import ProtocolError, decode, encode, json_key, tagged
 
 REPORT = Report(
     ready_stage=1,
@@ -27,6 +28,27 @@ def test_a_message_is_one_line_and_comes_back_whole(message):
 
 def test_a_peer_of_another_release_may_send_more_fields_or_fewer():
     assert decode('{"version": 1, "type": "Report", "done": true, "new": [1]}', Report) == Report(done=True)
+
+
+@dataclass(frozen=True)
+class Inner:
+    new: int = field(metadata=json_key("old"))
+
+
+@tagged("Before")
+@dataclass(frozen=True)
+class After:
+    items: tuple[Inner, ...] = field(default=(), metadata=json_key("things"))
+
+
+def test_a_renamed_class_and_field_keep_their_tag_and_key():
+    line = b'{"version":1,"type":"Before","things":[{"old":1}]}\n'
+
+    assert encode(After((Inner(1),))) == line
+    assert decode(line, After) == After((Inner(1),))
+    assert decode('{"version":1,"type":"Before","items":[{"new":1}]}', After) == After()
+    with pytest.raises(ProtocolError, match=r"Before\.things\.old"):
+        decode(line.replace(b"1}", b'"x"}'), After)
 
 
 @pytest.mark.parametrize(
@@ -56,9 +78,9 @@ VALUES = st.recursive(
 
 @seeded(100)
 @given(st.sampled_from(sorted(vars(REPORT))), VALUES)
-def test_any_value_gives_a_sound_report_or_a_protocol_error(field, value):
+def test_any_value_gives_a_sound_report_or_a_protocol_error(key, value):
     with contextlib.suppress(ProtocolError):
-        report = decode(json.dumps({"version": 1, "type": "Report", field: value}), Report)
+        report = decode(json.dumps({"version": 1, "type": "Report", key: value}), Report)
         assert decode(encode(report), Report) == report
 
 
