@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from trainer_sidecar.callback.training import Training
     from trainer_sidecar.timing.sections import section
+    from trainer_sidecar.training.loop import Training
 
 __all__ = ["Training", "section"]
 
@@ -12,7 +12,7 @@ __all__ = ["Training", "section"]
 def __getattr__(name: str) -> object:
     # The supervisor, sidecar and operator import this package too, and must not pay for torch.
     if name == "Training":
-        from trainer_sidecar.callback.training import Training
+        from trainer_sidecar.training.loop import Training
 
         return Training
     if name == "section":

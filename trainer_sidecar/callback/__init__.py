@@ -5,7 +5,7 @@ import pickle
 
 # What `Training` and torch would otherwise import between a rank's start and the end of its first step or save.
 _NEEDED_BY_THE_FIRST_STEP = (
-    "trainer_sidecar.callback.training",
+    "trainer_sidecar.training.loop",
     "torch._dynamo",  # by the first optimizer
     "torch.profiler._cupti_monitor",  # by the first record_function, as in DDP and the DataLoader
     "torch.utils.serialization.config",  # by torch.save and torch.load

@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 from trainer_sidecar.callback.reporter import Reporter
 from trainer_sidecar.checkpoint import inventory
 from trainer_sidecar.checkpoint.errors import NonFiniteError
-from trainer_sidecar.checkpoint.team import Team
+from trainer_sidecar.distributed.control_group import ControlGroup
 from trainer_sidecar.protocol.rank import NonFinite
 
 _SHARE = 0.0005  # of the training's time, for looks between steps
@@ -72,8 +72,8 @@ class _Reading:
 class FiniteCheck:
     """Create it before the restore. `state` has modules, optimizers, and objects that hold some."""
 
-    def __init__(self, team: Team, reporter: Reporter, state: Mapping[str, object]) -> None:
-        self._team, self._reporter, self._state = team, reporter, state
+    def __init__(self, control_group: ControlGroup, reporter: Reporter, state: Mapping[str, object]) -> None:
+        self._control_group, self._reporter, self._state = control_group, reporter, state
         self._held = inventory.take(state)
         self._allowed = _Reading(self._weights()).result()  # what the script itself put there
         self._masks: _Reading | None = None
@@ -105,7 +105,7 @@ class FiniteCheck:
 
     def find(self, step: int) -> tuple[int, str] | None:
         """A collective call. Return the step by which some rank's weights were not finite, and what it has."""
-        if not self._team.is_up_to_date:
+        if not self._control_group.is_up_to_date:
             return None
 
         def find_own() -> tuple[int, str] | None:
@@ -115,9 +115,9 @@ class FiniteCheck:
                 self._allow_masks(reading)
             fault = self._fault_in(reading)
             since, self._suspected_step = self._suspected_step or step, None
-            return (since, f"{fault} on rank {self._team.rank}") if fault else None
+            return (since, f"{fault} on rank {self._control_group.rank}") if fault else None
 
-        return self._team.agree(find_own, lambda found: min(filter(None, found), default=None))
+        return self._control_group.gather_broadcast(find_own, lambda found: min(filter(None, found), default=None))
 
     def refuse(self, step: int, fault: str) -> NonFiniteError:
         message = f"The weights were no longer finite after step {step}, and are not saved: {fault}"

@@ -19,16 +19,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trainer_sidecar.callback.reporter import Reporter
-from trainer_sidecar.callback.settings import Settings
 from trainer_sidecar.callback.traits import traits_of
 from trainer_sidecar.checkpoint import files, lease, owners
 from trainer_sidecar.checkpoint.errors import PathInUseError
 from trainer_sidecar.checkpoint.folder import Folder, read_owner
 from trainer_sidecar.checkpoint.lease import Lease, Verdict
 from trainer_sidecar.checkpoint.owners import OWNER_FILE, Entry, Owner, Start
-from trainer_sidecar.checkpoint.team import RankError, Team, has_process_group
+from trainer_sidecar.distributed.control_group import ControlGroup, RankError, has_process_group
 from trainer_sidecar.protocol import places
 from trainer_sidecar.protocol.rank import Resumed
+from trainer_sidecar.training.settings import Settings
 from trainer_sidecar.vitals.probe import probe
 
 _LOOK_SECONDS = 0.25
@@ -75,18 +75,18 @@ class Ownership:
         self._origin = ""  # of the checkpoints, while they are another's and we have trained no step on them
         self._is_leader = self._is_recorded = self._has_looped = False
 
-    def acquire(self, team: Team) -> Folder | None:
+    def acquire(self, control_group: ControlGroup) -> Folder | None:
         """Wait for a predecessor's last save. Raises `PathInUseError` on all ranks if the path is another's."""
         if (path := self._settings.path) is None:
             return None
-        if team.is_up_to_date:
-            self._is_leader = team.rank == 0
+        if control_group.is_up_to_date:
+            self._is_leader = control_group.rank == 0
             if self._lease:  # of the time before there was a process group
                 self._lease.release()
                 self._lease = None
             try:
                 with probe.saving():
-                    while (answer := team.agree(lambda: None, lambda _: self._try(path))) is None:
+                    while (answer := control_group.gather_broadcast(lambda: None, lambda _: self._try(path))) is None:
                         time.sleep(_LOOK_SECONDS)
             except RankError as error:
                 kind = OSError if issubclass(error.kind, OSError) else RuntimeError

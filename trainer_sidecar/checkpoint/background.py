@@ -16,7 +16,7 @@ from trainer_sidecar import cgroup
 from trainer_sidecar.checkpoint import parcels
 from trainer_sidecar.checkpoint.errors import SaveError, describe
 from trainer_sidecar.checkpoint.saving import Save, Written
-from trainer_sidecar.checkpoint.team import Team
+from trainer_sidecar.distributed.control_group import ControlGroup
 
 _SHARE_OF_SPARE = 0.5
 _LOOK_SECONDS = 0.02
@@ -29,9 +29,11 @@ Outcome = Path | SaveError | None  # None if it was called off
 class BackgroundSave:
     """Creating one, and `settle`, are collective calls. On rank 0, the thread calls `on_end` with its CPU seconds."""
 
-    def __init__(self, team: Team, save: Save, on_end: Callable[[Outcome, float], None]) -> None:
-        self._team, self._store, self._save, self._on_end = team, team.store, save, on_end
-        self._key = team.agree(lambda: None, lambda _: os.urandom(_SIGNATURE_BYTES))  # anyone can write to a store
+    def __init__(self, control_group: ControlGroup, save: Save, on_end: Callable[[Outcome, float], None]) -> None:
+        self._control_group, self._store, self._save, self._on_end = control_group, control_group.store, save, on_end
+        self._key = control_group.gather_broadcast(
+            lambda: None, lambda _: os.urandom(_SIGNATURE_BYTES)
+        )  # anyone can write to a store
         self.began = time.monotonic()
         self._prefix = f"save/{save.path.name}"
         self._all_have_reported = threading.Event()
@@ -56,9 +58,9 @@ class BackgroundSave:
             self._thread.join()
             return self._outcome
 
-        if self._team.rank:
+        if self._control_group.rank:
             self._thread.join()
-        outcome = self._team.agree(lambda: None, conclude)
+        outcome = self._control_group.gather_broadcast(lambda: None, conclude)
         if not isinstance(outcome, Path):
             self._save.remove_strays()
         return outcome
@@ -86,14 +88,14 @@ class BackgroundSave:
         try:
             return self._save.write()
         except Exception as error:
-            return f"{describe(error)} (on rank {self._team.rank})"
+            return f"{describe(error)} (on rank {self._control_group.rank})"
 
     def _run(self) -> None:
         report = self._report or self._write()
-        if self._team.rank:
+        if self._control_group.rank:
             content = zlib.compress(parcels.wrap(report), 1)
             with contextlib.suppress(Exception):  # rank 0 will miss it
-                self._store.set(f"{self._prefix}/{self._team.rank}", self._sign(content) + content)
+                self._store.set(f"{self._prefix}/{self._control_group.rank}", self._sign(content) + content)
                 self._store.add(self._prefix, 1)
             return
         try:
@@ -108,7 +110,7 @@ class BackgroundSave:
         self._on_end(self._outcome, time.thread_time())
 
     def _gather(self) -> list[Any]:
-        keys = [f"{self._prefix}/{rank}" for rank in range(1, self._team.size)]
+        keys = [f"{self._prefix}/{rank}" for rank in range(1, self._control_group.size)]
         if not keys:
             return []
         began, is_last_look = time.monotonic(), False

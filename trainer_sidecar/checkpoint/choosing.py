@@ -13,7 +13,7 @@ from trainer_sidecar.checkpoint.folder import EPOCHS, Folder
 from trainer_sidecar.checkpoint.lineage import CheckpointId
 from trainer_sidecar.checkpoint.manifest import FileRecord
 from trainer_sidecar.checkpoint.parcels import carried
-from trainer_sidecar.checkpoint.team import RankError, Team
+from trainer_sidecar.distributed.control_group import ControlGroup, RankError
 
 
 @carried
@@ -28,8 +28,8 @@ class Candidate:
 class Choice:
     """`choose` is a collective call. Rank 0 calls `pin` once all ranks have loaded, and is the one to `warn`."""
 
-    def __init__(self, team: Team, folder: Folder, warn: Callable[[str, str], None]) -> None:
-        self._team = team
+    def __init__(self, control_group: ControlGroup, folder: Folder, warn: Callable[[str, str], None]) -> None:
+        self._control_group = control_group
         self.folder = folder
         self._warn = warn
         self._remaining: list[CheckpointId] = []  # on rank 0: the lineage, from the candidate on
@@ -52,7 +52,7 @@ class Choice:
             raise kind(f"could not read the checkpoints in {self.folder.path}: {error}") from error.__cause__
 
     def choose(self) -> Candidate | None:
-        candidate = self._team.exchange(lambda: None, self._open)
+        candidate = self._control_group.gather_scatter(lambda: None, self._open)
         while candidate is not None:
             # Its pickles will be loaded, so no message may point beyond this rank's own folder.
             if CheckpointId.parse(candidate.path.name) is None:
@@ -61,7 +61,7 @@ class Choice:
             damage = self._verify(candidate)
             if damage is None:
                 break
-            candidate = self._team.exchange(lambda: None, lambda _: self._offer(after_damage=damage))  # noqa: B023
+            candidate = self._control_group.gather_scatter(lambda: None, lambda _: self._offer(after_damage=damage))  # noqa: B023
         return candidate
 
     def pin(self, _: object) -> None:
@@ -105,7 +105,7 @@ class Choice:
     def _offer(self, after_damage: str | None = None) -> Sequence[Candidate | None]:
         if after_damage:
             self._skip(after_damage)
-        size = self._team.size
+        size = self._control_group.size
         while self._remaining:
             try:
                 manifest = self.folder.read_manifest(self._remaining[0])
@@ -135,4 +135,4 @@ class Choice:
                 return str(error)
             return None
 
-        return self._team.agree(find_damage, lambda found: next(filter(None, found), None))
+        return self._control_group.gather_broadcast(find_damage, lambda found: next(filter(None, found), None))

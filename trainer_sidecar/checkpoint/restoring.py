@@ -18,7 +18,7 @@ from trainer_sidecar.checkpoint.errors import RestoreError, describe
 from trainer_sidecar.checkpoint.folder import Folder
 from trainer_sidecar.checkpoint.packing import Entry, Loader, Stateful
 from trainer_sidecar.checkpoint.saving import rank_file
-from trainer_sidecar.checkpoint.team import Team
+from trainer_sidecar.distributed.control_group import ControlGroup
 
 _TRANSIENT = (OSError, MemoryError, torch.cuda.OutOfMemoryError, torch.AcceleratorError, torch.distributed.DistError)
 # By their text too, since `Module.load_state_dict` gathers errors into a RuntimeError of its own.
@@ -40,7 +40,7 @@ class Restored:
 
 
 def restore(
-    team: Team,
+    control_group: ControlGroup,
     folder: Folder,
     state: Mapping[str, Stateful],
     before_loading: Callable[[Mapping[str, Any]], None],
@@ -54,16 +54,18 @@ def restore(
     the saved progress once the checkpoint is known to fit. `warn` is called on rank 0. `recall` may load a newer
     state from elsewhere.
     """
-    choice = Choice(team, folder, warn)
+    choice = Choice(control_group, folder, warn)
     with choice.withdrawing_on_error():
-        return recall(choice) or _Restore(team, choice, state, prepare).run(before_loading)
+        return recall(choice) or _Restore(control_group, choice, state, prepare).run(before_loading)
 
 
 class _Restore:
-    def __init__(self, team: Team, choice: Choice, state: Mapping[str, Stateful], prepare: Prepare) -> None:
+    def __init__(
+        self, control_group: ControlGroup, choice: Choice, state: Mapping[str, Stateful], prepare: Prepare
+    ) -> None:
         self._prepare = prepare
         self._uncast: Sequence[Any] = ()
-        self._team = team
+        self._control_group = control_group
         self._choice = choice
         self._state = {name: packing.unwrap(holder) for name, holder in state.items()}
         self._entries: Mapping[str, Entry] = {}
@@ -72,19 +74,19 @@ class _Restore:
     def run(self, before_loading: Callable[[Mapping[str, Any]], None]) -> Restored | None:
         candidate = self._choice.choose()
         if candidate is None:
-            self._team.agree(lambda: None, self._choice.pin)
+            self._control_group.gather_broadcast(lambda: None, self._choice.pin)
             return None
-        with fsdp1.sharded_state_dicts(self._state.values(), self._team.size):
-            self._team.agree(lambda: self._check_fit(candidate), lambda _: None)
+        with fsdp1.sharded_state_dicts(self._state.values(), self._control_group.size):
+            self._control_group.gather_broadcast(lambda: self._check_fit(candidate), lambda _: None)
             before_loading(self._progress)
-            self._team.agree(lambda: self._load(candidate.path), self._choice.pin)
+            self._control_group.gather_broadcast(lambda: self._load(candidate.path), self._choice.pin)
         return Restored(candidate.path, candidate.step, candidate.world_size, self._progress)
 
     def _check_fit(self, candidate: Candidate) -> None:
-        saved = _read_rank(candidate, self._team.rank % candidate.world_size)
+        saved = _read_rank(candidate, self._control_group.rank % candidate.world_size)
         self._entries, self._progress = saved["state"], saved["progress"]
         self._uncast = self._prepare(self._progress, self._entries)
-        if candidate.world_size != self._team.size:
+        if candidate.world_size != self._control_group.size:
             self._check_resize(candidate)
         try:
             fitting.check_fit(self._state, self._entries)
@@ -93,10 +95,11 @@ class _Restore:
 
     def _check_resize(self, candidate: Candidate) -> None:
         """Each rank looks at the saved rank that it becomes, and at its share of those that are gone."""
-        weights, size = resizing.Weights(self._state), self._team.size
+        weights, size = resizing.Weights(self._state), self._control_group.size
         kept = {record["key"] for _, record in weights.among(self._entries)}
         gone = (
-            _read_rank(candidate, rank)["state"] for rank in range(self._team.rank + size, candidate.world_size, size)
+            _read_rank(candidate, rank)["state"]
+            for rank in range(self._control_group.rank + size, candidate.world_size, size)
         )
         for entries in itertools.chain([self._entries], gone):
             for name, record in weights.among(entries):

@@ -19,8 +19,8 @@ from trainer_sidecar.checkpoint.folder import Folder
 from trainer_sidecar.checkpoint.lineage import CheckpointId
 from trainer_sidecar.checkpoint.manifest import FileRecord, Manifest
 from trainer_sidecar.checkpoint.packing import Entry, Stateful
-from trainer_sidecar.checkpoint.team import RankError, Team
 from trainer_sidecar.checkpoint.tensors import TensorWriter
+from trainer_sidecar.distributed.control_group import ControlGroup, RankError
 
 _TRIED_BYTES = 1 << 20  # up to this, a pickle of the user's own objects is read back before it is written
 
@@ -39,14 +39,14 @@ class Save:
 
     def __init__(
         self,
-        team: Team,
+        control_group: ControlGroup,
         folder: Folder,
         step: int,
         state: Mapping[str, Stateful],
         progress: Mapping[str, Any],
         replicated: Mapping[int, str],
     ) -> None:
-        self._team = team
+        self._control_group = control_group
         self._folder = folder
         self._step = step
         self._checkpoint: CheckpointId | None = None
@@ -59,14 +59,14 @@ class Save:
         self.unlike: set[str] = set()  # the objects that ranks differ in, though DDP should have kept them equal
         self.own_weight: str | None = None  # on rank 0: one that ranks differ in, so that the size can't change
         with self._undoing_on_error():
-            self._checkpoint, renames = team.exchange(self._pack, self._begin)
+            self._checkpoint, renames = control_group.gather_scatter(self._pack, self._begin)
             self.path = folder.path_of(self._checkpoint)
-            self._writer = TensorWriter(self.path, team.rank, self._written)
-            self._plan = team.exchange(lambda: self._make_plan(renames, progress), self._writer.plan_all)
+            self._writer = TensorWriter(self.path, control_group.rank, self._written)
+            self._plan = control_group.gather_scatter(lambda: self._make_plan(renames, progress), self._writer.plan_all)
 
     def finish(self) -> Path:
         with self._undoing_on_error():
-            self._team.agree(self.write, self.commit)
+            self._control_group.gather_broadcast(self.write, self.commit)
         return self.path
 
     def stage(self, most_bytes: int) -> bool:
@@ -77,7 +77,7 @@ class Save:
 
     def write(self) -> Written:
         results = self._writer.write(self._plan)
-        with files.create(self.path / rank_file(self._team.rank), self._written) as file:
+        with files.create(self.path / rank_file(self._control_group.rank), self._written) as file:
             file.write(self._pickle)
         return results, self._written
 
@@ -86,7 +86,7 @@ class Save:
         self._writer.finish([results for results, _ in reports])
         records = {record for _, written in reports for record in written} | set(self._written)
         by_name = tuple(sorted(records, key=lambda record: record.name))
-        self._folder.commit(self._checkpoint, Manifest(self._step, self._team.size, by_name))
+        self._folder.commit(self._checkpoint, Manifest(self._step, self._control_group.size, by_name))
 
     def discard(self) -> None:
         if self._checkpoint:
@@ -95,7 +95,7 @@ class Save:
 
     def remove_strays(self) -> None:
         """After `discard`, this only finds anything if the ranks don't share the volume."""
-        if self._checkpoint and self._team.rank:
+        if self._checkpoint and self._control_group.rank:
             shutil.rmtree(self._folder.path_of(self._checkpoint), ignore_errors=True)
 
     @contextlib.contextmanager
@@ -103,7 +103,7 @@ class Save:
         try:
             yield
         except RankError as error:
-            self._team.agree(lambda: None, lambda _: self.discard())
+            self._control_group.gather_broadcast(lambda: None, lambda _: self.discard())
             self.remove_strays()
             raise SaveError(str(error)) from error
 
@@ -111,15 +111,17 @@ class Save:
         fingerprints: dict[str, bytes] = {}
         for name, holder in self._state.items():
             try:
-                with fsdp1.sharded_state_dicts([holder], self._team.size) as sharded:
+                with fsdp1.sharded_state_dicts([holder], self._control_group.size) as sharded:
                     self._entries[name] = entry = packing.pack(name, holder, self._tensors, takes_shards=sharded)
                 if not (sharded or inventory.is_stock(holder)) and len(entry["pickle"]) <= _TRIED_BYTES:
                     own = [self._tensors[record["key"]] for record in entry["tensors"]]
                     packing.unpack(entry, own, packing.accelerator_of({name: holder}), packing.load_trusted)
             except Exception as error:
                 raise SaveError(f"cannot take the state of {name!r}: {type(error).__name__}: {error}") from error
-            if self._team.size > 1:
-                fingerprints |= sharing.fingerprints(holder, entry, self._tensors, self._replicated, self._team.size)
+            if self._control_group.size > 1:
+                fingerprints |= sharing.fingerprints(
+                    holder, entry, self._tensors, self._replicated, self._control_group.size
+                )
         return fingerprints
 
     def _begin(self, fingerprints: list[dict[str, bytes]]) -> list[tuple[CheckpointId, dict[str, str]]]:
@@ -148,7 +150,7 @@ class Save:
                     record["key"] = renames[record["key"]]
                 whole = sharing.of_the_whole(record["key"])
                 if layouts.is_partial(record.get("layout")):  # the format has no place for it as a whole
-                    record["key"] = sharing.local_key(whole, self._team.rank)
+                    record["key"] = sharing.local_key(whole, self._control_group.rank)
                 else:
                     tensors[whole] = tensor  # even beside each rank's part, for other programs to load
                 if sharing.is_local(record["key"]):

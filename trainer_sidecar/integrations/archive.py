@@ -10,33 +10,33 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from trainer_sidecar.callback.ownership import Ownership
 from trainer_sidecar.callback.reporter import Reporter
-from trainer_sidecar.callback.saver import Saver
 from trainer_sidecar.checkpoint.errors import RestoreError, describe
-from trainer_sidecar.checkpoint.foreign import ForeignCheckpoints
+from trainer_sidecar.checkpoint.native import NativeCheckpoints
 from trainer_sidecar.checkpoint.restoring import Restored, is_transient
-from trainer_sidecar.checkpoint.team import Team
+from trainer_sidecar.distributed.control_group import ControlGroup
 from trainer_sidecar.integrations.writing import Writer
+from trainer_sidecar.training.checkpointer import Saver
 
 
 class Archive(Saver):
     """`find`, `take_over` and `save` are collective calls."""
 
-    def __init__(self, team: Team, reporter: Reporter, ownership: Ownership, framework: str) -> None:
-        super().__init__(team, reporter)
+    def __init__(self, control_group: ControlGroup, reporter: Reporter, ownership: Ownership, framework: str) -> None:
+        super().__init__(control_group, reporter)
         self.found: Restored | None = None
         self._ownership = ownership
         self._framework = framework
-        self._checkpoints: ForeignCheckpoints | None = None
+        self._checkpoints: NativeCheckpoints | None = None
 
     def find(self) -> None:
-        if (folder := self._ownership.acquire(self._team)) is None:
+        if (folder := self._ownership.acquire(self._control_group)) is None:
             self._reporter.warn(
                 "NoCheckpointPath",
                 "No checkpoint path is set, so rtj saves nothing and every restart begins anew. "
                 "Set checkpoint.path in the job, RTJ_CHECKPOINT_PATH, or ResilienceCallback(path=...)",
             )
             return
-        self._checkpoints = ForeignCheckpoints(self._team, folder, self._framework, self._reporter.warn)
+        self._checkpoints = NativeCheckpoints(self._control_group, folder, self._framework, self._reporter.warn)
         with self._failing_the_job():
             self.found = self._checkpoints.find()
 
@@ -61,11 +61,11 @@ class Archive(Saver):
             self._checkpoints.take_over()
             nothing = f"No checkpoint in {self._checkpoints.folder.path}: starting at step {step}"
             self._reporter.log(f"Resumed at step {step} from {found.path}" if found else nothing)
-        if found and found.world_size != self._team.size:
+        if found and found.world_size != self._control_group.size:
             self._reporter.warn(
                 "DataOrderChanged",
-                f"Resumed on {self._team.size} ranks instead of {found.world_size}, so samples may be repeated or "
-                "skipped around this step",
+                f"Resumed on {self._control_group.size} ranks instead of {found.world_size}, so samples may be "
+                "repeated or skipped around this step",
             )
         self.saved_step = step
         self._ownership.resumed(step, is_fresh=found is None)

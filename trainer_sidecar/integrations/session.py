@@ -10,14 +10,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from trainer_sidecar.callback.coordinator import Coordinator
 from trainer_sidecar.callback.finite import FiniteCheck
-from trainer_sidecar.callback.settings import Settings, launched_world_size
 from trainer_sidecar.checkpoint.errors import describe
 from trainer_sidecar.checkpoint.restoring import Restored
 from trainer_sidecar.integrations.archive import Archive
 from trainer_sidecar.integrations.writing import Writer
 from trainer_sidecar.protocol.rank import Left, Stepped
+from trainer_sidecar.training.session import Coordinator
+from trainer_sidecar.training.settings import Settings, launched_world_size
 from trainer_sidecar.vitals.probe import probe
 
 _SHORT_VALIDATION_SECONDS = 3.0  # a stop can wait this long, even with the shortest notice
@@ -86,10 +86,10 @@ class Session:
             message = f"{launched} ranks were started, but each would train alone: {self._framework.how_to_distribute}"
             self.reporter.fatal("NotDistributed", message)
             raise RuntimeError(message)
-        team = self._coordinator.form_team()
+        control_group = self._coordinator.form_team()
         self._coordinator.join()
-        self._writer = Writer(team, self._framework.write, self._framework.local_writes())
-        self.archive = Archive(team, self.reporter, self._coordinator.ownership, self._framework.name)
+        self._writer = Writer(control_group, self._framework.write, self._framework.local_writes())
+        self.archive = Archive(control_group, self.reporter, self._coordinator.ownership, self._framework.name)
         self._cleanup.callback(self.archive.close)
         self.archive.find()
 
@@ -107,7 +107,7 @@ class Session:
     def begin(self, step: int) -> None:
         """The framework has restored itself, and `step` steps are finished."""
         self._step = step
-        self._finite = FiniteCheck(self._coordinator.team, self.reporter, {"model": self._framework.model})
+        self._finite = FiniteCheck(self._coordinator.control_group, self.reporter, {"model": self._framework.model})
         self.archive.take_over(step)
         self._coordinator.ownership.enter_loop(has_steps_to_do=False)  # only its first step will tell
         self._coordinator.is_looping = self._boundary_is_due = True
@@ -152,7 +152,7 @@ class Session:
     @contextlib.contextmanager
     def validating(self, *, mid_step: bool = False) -> Iterator[None]:
         """Save before a validation that may outlast a notice. Within it, the model may hold averaged weights."""
-        if not mid_step and self._coordinator.team.agree(self._expects_long_validation, any):
+        if not mid_step and self._coordinator.control_group.gather_broadcast(self._expects_long_validation, any):
             self._save(Place.BEFORE_VALIDATION)
             self._stop_if_signalled()
         self._can_leave_validation = self._is_saved and not mid_step
@@ -169,7 +169,7 @@ class Session:
     def compare_validation_batches(self, count: float) -> None:
         """Ranks can agree on a batch to leave the validation at only if all have as many."""
         if self._can_leave_validation:
-            counts = self._coordinator.team.agree(lambda: count, set)
+            counts = self._coordinator.control_group.gather_broadcast(lambda: count, set)
             self._can_leave_validation = len(counts) == 1 and count != float("inf")
 
     def pass_validation_batch(self) -> None:

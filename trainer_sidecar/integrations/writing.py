@@ -16,7 +16,7 @@ import torch
 from torch.distributed.checkpoint.api import CheckpointException
 
 from trainer_sidecar.checkpoint.errors import SaveError, describe
-from trainer_sidecar.checkpoint.team import Team
+from trainer_sidecar.distributed.control_group import ControlGroup
 from trainer_sidecar.integrations.patches import Patches
 from trainer_sidecar.snapshots.collectives import Collectives, is_of_a_collective
 
@@ -25,11 +25,14 @@ class Writer:
     """`local_writes` names the methods of the framework's objects that write files and make no collective call."""
 
     def __init__(
-        self, team: Team, write: Callable[[Path], None], local_writes: Iterable[tuple[object, str]] = ()
+        self,
+        control_group: ControlGroup,
+        write: Callable[[Path], None],
+        local_writes: Iterable[tuple[object, str]] = (),
     ) -> None:
         self._write = write
         self._local_writes = list(local_writes)
-        self._collectives = Collectives(team)
+        self._collectives = Collectives(control_group)
         self._saves = 0
 
     def write(self, folder: Path) -> Exception | None:

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from trainer_sidecar.checkpoint.team import Team
+from trainer_sidecar.distributed.control_group import ControlGroup
 
 Counts = Mapping[str, int]  # by process group
 
@@ -27,8 +27,8 @@ _LONGEST_PAUSE_SECONDS = 0.5
 class Collectives:
     """Put `begin` and `end` around the calls for one snapshot."""
 
-    def __init__(self, team: Team) -> None:
-        self._team = team
+    def __init__(self, control_group: ControlGroup) -> None:
+        self._control_group = control_group
         self._step = 0
         self._before: Counts = {}
         self._made: Counts = {}
@@ -38,7 +38,7 @@ class Collectives:
         self._poster: threading.Thread | None = None
 
     def begin(self, step: int) -> None:
-        if self._team.size == 1:
+        if self._control_group.size == 1:
             return
         self._usual = self._made if self._step else None
         self._step, self._before = step, _so_far()
@@ -48,7 +48,7 @@ class Collectives:
             self._poster.start()
 
     def end(self) -> None:
-        if self._team.size == 1:
+        if self._control_group.size == 1:
             return
         self._made = self._since_begin()
         if poster := self._poster:
@@ -59,13 +59,13 @@ class Collectives:
 
     def are_matched(self) -> bool:
         """After a failure: say whether this rank has made just the calls that the others make. It may wait for them."""
-        if self._team.size == 1 or not self._is_posted:
+        if self._control_group.size == 1 or not self._is_posted:
             return not any(self._made.values())
         keys = [_key(rank) for rank in self._partners()]
         deadline, pause = time.monotonic() + _PATIENCE_SECONDS, 0.001
         while time.monotonic() < deadline:
-            if self._team.store.check(keys):
-                posts = [json.loads(each).get(str(self._step)) for each in self._team.store.multi_get(keys)]
+            if self._control_group.store.check(keys):
+                posts = [json.loads(each).get(str(self._step)) for each in self._control_group.store.multi_get(keys)]
                 if (answer := match(self._made, posts)) is not None:
                     return answer
             time.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
@@ -78,9 +78,9 @@ class Collectives:
     def _partners(self) -> set[int]:
         """Other ranks may post nothing."""
         if self._usual is None:
-            return set(range(self._team.size))
+            return set(range(self._control_group.size))
         groups = [group for name, group in _groups().items() if self._usual.get(name)]
-        return {self._team.rank, *(rank for group in groups for rank in dist.get_process_group_ranks(group))}
+        return {self._control_group.rank, *(rank for group in groups for rank in dist.get_process_group_ranks(group))}
 
     def _since_begin(self) -> Counts:
         return {name: count - self._before.get(name, 0) for name, count in _so_far().items()}
@@ -94,7 +94,7 @@ class Collectives:
         if self._posts.get(str(self._step)) != (is_final, counts):
             self._posts = dict([*{**self._posts, str(self._step): (is_final, counts)}.items()][-2:])
             with contextlib.suppress(RuntimeError):  # the training will notice a lost store
-                self._team.store.set(_key(self._team.rank), json.dumps(self._posts))
+                self._control_group.store.set(_key(self._control_group.rank), json.dumps(self._posts))
 
 
 def match(own: Counts, posts: list[tuple[bool, Counts] | None]) -> bool | None:

@@ -17,7 +17,7 @@ import torch
 from trainer_sidecar import cuda
 from trainer_sidecar.checkpoint.errors import describe
 from trainer_sidecar.checkpoint.packing import Stateful, accelerator_of
-from trainer_sidecar.checkpoint.team import Team
+from trainer_sidecar.distributed.control_group import ControlGroup
 from trainer_sidecar.snapshots import collectives, freeing, pieces, plain, plans
 from trainer_sidecar.snapshots.collectives import Collectives
 from trainer_sidecar.snapshots.crowding import Crowding
@@ -64,23 +64,25 @@ class Keeper:
 
     def __init__(
         self,
-        team: Team,
+        control_group: ControlGroup,
         home: Home,
         arrangement: Arrangement,
         state: Mapping[str, Stateful],
         warn: Callable[[str, str], None],
     ) -> None:
-        self._rank, self._size = team.rank, team.size
+        self._rank, self._size = control_group.rank, control_group.size
         self._home, self._state, self._warn = home, state, warn
         self._packer, self._inlet = Packer(state, arrangement.sharing), arrangement.inlet
         self._outlet = Outlet(arrangement.peer) if arrangement.peer else None
-        self._collectives = Collectives(team)
+        self._collectives = Collectives(control_group)
         home.has_guest = self._inlet is not None
         self._pair = home.pair("own")
         self._is_pinned = self._has_given_back = False
         self._look_at = 0.0
         # No rank may then call a `state_dict` for a snapshot.
-        self.is_off = team.agree(lambda: home.is_off, any) if team.size > 1 else home.is_off
+        self.is_off = (
+            control_group.gather_broadcast(lambda: home.is_off, any) if control_group.size > 1 else home.is_off
+        )
         self.newest_step = max((copy.header.moment.step for copy in home.copies()), default=0)  # that it has held
         self._views: dict[Path, tuple[object, list[torch.Tensor]]] = {}
         self._costs: deque[plans.Cost] = deque(maxlen=plans.COSTS_KEPT)

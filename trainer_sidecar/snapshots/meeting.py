@@ -13,7 +13,7 @@ import torch
 from trainer_sidecar.checkpoint import packing
 from trainer_sidecar.checkpoint.packing import Stateful
 from trainer_sidecar.checkpoint.parcels import carried
-from trainer_sidecar.checkpoint.team import Team
+from trainer_sidecar.distributed.control_group import ControlGroup
 from trainer_sidecar.snapshots import plans
 from trainer_sidecar.snapshots.home import Home
 from trainer_sidecar.snapshots.pieces import Sharing
@@ -44,7 +44,7 @@ class _Answer(NamedTuple):
 
 
 def arrange(
-    team: Team,
+    control_group: ControlGroup,
     home: Home | None,
     state: Mapping[str, Stateful],
     replicated: Mapping[int, str],
@@ -52,21 +52,25 @@ def arrange(
 ) -> Arrangement | None:
     """A collective call. `replicated` names, by address, the parameters that DDP should keep equal."""
     # Pods may have had their orders before and after an edit of the job.
-    if not (team.is_up_to_date and team.agree(lambda: home is not None, all) and home):
+    if not (control_group.is_up_to_date and control_group.gather_broadcast(lambda: home is not None, all) and home):
         return None
     inlet = None
     with contextlib.suppress(OSError):  # its sender goes without a peer
-        inlet = Inlet() if team.size > 1 else None
+        inlet = Inlet() if control_group.size > 1 else None
     # A name may be of a class of the user's, such as a StrEnum, which can't travel.
     held = {str.__str__(name): _replicated_in(packing.unwrap(holder), replicated) for name, holder in state.items()}
     holdings = {name: hashlib.sha256(repr(sizes).encode()).digest() for name, sizes in held.items() if sizes}
     place = Place(home.order.node, home.order.folder)
-    answer = team.exchange(lambda: _Introduction(place, inlet.address if inlet else None, holdings), _answer)
+    answer = control_group.gather_scatter(
+        lambda: _Introduction(place, inlet.address if inlet else None, holdings), _answer
+    )
     home.seat, home.neighbours = answer.seat, answer.neighbours
     if inlet and not answer.has_guest:
         inlet.close()
     sizes = {parameter: size for name in answer.holders for parameter, size in held[name].items()}
-    own = frozenset(name for name, rank in plans.owners(sizes, team.size).items() if rank == team.rank)
+    own = frozenset(
+        name for name, rank in plans.owners(sizes, control_group.size).items() if rank == control_group.rank
+    )
     names = {address: name for address, name in replicated.items() if name in sizes}
     return Arrangement(Sharing(names, own, answer.holders, are_alike), inlet if answer.has_guest else None, answer.peer)
 

@@ -16,7 +16,7 @@ from trainer_sidecar.checkpoint.errors import RestoreError
 from trainer_sidecar.checkpoint.layouts import local_part
 from trainer_sidecar.checkpoint.packing import Loader, Stateful
 from trainer_sidecar.checkpoint.restoring import Prepare, Restored, load_holders
-from trainer_sidecar.checkpoint.team import Team
+from trainer_sidecar.distributed.control_group import ControlGroup
 from trainer_sidecar.snapshots import pieces, plain, plans, slots, stored
 from trainer_sidecar.snapshots.home import Home, was_written_here
 from trainer_sidecar.snapshots.pieces import Contents, Spot
@@ -27,7 +27,7 @@ Sample = tuple[list[int], dict[str, bytes]]  # of a piece: its checksums, and at
 
 
 def recall(
-    team: Team,
+    control_group: ControlGroup,
     home: Home,
     choice: Choice,
     state: Mapping[str, Stateful],
@@ -36,7 +36,7 @@ def recall(
     prepare: Prepare = lambda progress, entries: (),
 ) -> Restored | None:
     """Load `state`, or leave it untouched and return None if a checkpoint is the newest that is whole."""
-    recalling = _Recalling(team, home, choice, state, warn, prepare)
+    recalling = _Recalling(control_group, home, choice, state, warn, prepare)
     plan = recalling.find()
     if home.seat == 0:
         home.keep_only(plan.moment if plan else None)
@@ -51,14 +51,14 @@ def recall(
 class _Recalling:
     def __init__(
         self,
-        team: Team,
+        control_group: ControlGroup,
         home: Home,
         choice: Choice,
         state: Mapping[str, Stateful],
         warn: Callable[[str, str], None],
         prepare: Prepare,
     ) -> None:
-        self._team, self._home, self._choice, self._warn = team, home, choice, warn
+        self._control_group, self._home, self._choice, self._warn = control_group, home, choice, warn
         self._state = {name: fsdp1.holder_of(holder) for name, holder in state.items()}
         self._prepare = prepare
         self._uncast: Sequence[Any] = ()
@@ -72,19 +72,21 @@ class _Recalling:
         self.stored_step = 0
 
     def find(self) -> Recall | None:
-        home, team = self._home, self._team
-        plan, self.stored_step = team.agree(
+        home, control_group = self._home, self._control_group
+        plan, self.stored_step = control_group.gather_broadcast(
             lambda: (home.order.folder, [] if home.seat else home.copies()), self._survey
         )
-        while plan and (damaged := team.agree(partial(self._open, plan), _joined)):
-            plan, _ = team.agree(lambda: None, lambda _: self._choose(without=damaged))
+        while plan and (damaged := control_group.gather_broadcast(partial(self._open, plan), _joined)):
+            plan, _ = control_group.gather_broadcast(lambda: None, lambda _: self._choose(without=damaged))
         if plan is None:
             return None
-        if team.rank == 0 and (copy := next((copy for _, copy in plan.sources if stored.is_stored(copy)), None)):
+        if control_group.rank == 0 and (
+            copy := next((copy for _, copy in plan.sources if stored.is_stored(copy)), None)
+        ):
             with contextlib.suppress(OSError):  # a volume that can't be written can still be resumed from
                 stored.count_recall(self._choice.folder, copy)
         self._deliver_own_sections(plan)
-        if problem := team.agree(partial(self._examine, plan), partial(self._judge, plan)):
+        if problem := control_group.gather_broadcast(partial(self._examine, plan), partial(self._judge, plan)):
             self._warn("SnapshotSkipped", f"The snapshot of step {plan.moment.step} {problem}")
             return None
         return plan
@@ -113,16 +115,16 @@ class _Recalling:
                 for group, settings in zip(optimizer.param_groups, groups, strict=True):
                     group.update(settings)
 
-        self._team.agree(finish, self._choice.pin)
+        self._control_group.gather_broadcast(finish, self._choice.pin)
         return contents.progress
 
     def _shared_section(self, piece: int, source: Source) -> memoryview:
         """A collective call. Where all ranks are in one pod, each reads the file itself."""
         body, length = self._bodies.get(piece), source.copy.header.split
-        if self._home.neighbours == self._team.size:
+        if self._home.neighbours == self._control_group.size:
             return (body or self._map_body(source.copy))[:length]
         section = body[:length] if body else memoryview(bytearray(length))
-        self._team.broadcast(section, source.server)
+        self._control_group.broadcast(section, source.server)
         return section
 
     def _open_body(self, copy: Copy) -> memoryview | None:
@@ -151,32 +153,34 @@ class _Recalling:
 
     def _open(self, plan: Recall) -> list[Source]:
         """Return the damaged ones."""
-        served = {piece: source for piece, source in enumerate(plan.sources) if source.server == self._team.rank}
+        served = {
+            piece: source for piece, source in enumerate(plan.sources) if source.server == self._control_group.rank
+        }
         opened = {piece: self._open_body(source.copy) for piece, source in served.items()}
         self._bodies = {piece: body for piece, body in opened.items() if body}
         return [source for piece, source in served.items() if piece not in self._bodies]
 
     def _deliver_own_sections(self, plan: Recall) -> None:
         """All ranks go through the deliveries in one order, so none waits for another that waits for it."""
-        team = self._team
-        for rank in range(team.size):
+        control_group = self._control_group
+        for rank in range(control_group.size):
             piece = rank % plan.moment.world_size
             server, copy = plan.sources[piece]
             header = copy.header
-            if server == team.rank == rank:
+            if server == control_group.rank == rank:
                 self._own = self._bodies[piece][header.split :]
                 if was_written_here(copy):
                     self._load = packing.load_trusted
-            elif server == team.rank:
-                team.send_bytes(self._bodies[piece][header.split :], rank)
-            elif rank == team.rank:
-                self._own = team.receive_bytes(header.length - header.split, server)
+            elif server == control_group.rank:
+                control_group.send_bytes(self._bodies[piece][header.split :], rank)
+            elif rank == control_group.rank:
+                self._own = control_group.receive_bytes(header.length - header.split, server)
 
     def _examine(self, plan: Recall) -> tuple[str | None, list[Sample]]:
         """A rank answers for its own piece, and for those that it serves of ranks that are gone."""
         if problem := self._problem():
             return problem, []
-        size = self._team.size
+        size = self._control_group.size
         weights = resizing.Weights(self._state) if plan.moment.world_size != size else None
         samples = [_sample(self._own, self._contents, weights)]
         for piece, body in self._bodies.items():
@@ -199,7 +203,7 @@ class _Recalling:
         for _, digests in others:
             if differing := digests.items() ^ first[1].items():
                 source = f"the snapshot of step {plan.moment.step}"
-                raise resizing.refusal(source, min(differing)[0], plan.moment.world_size, self._team.size)
+                raise resizing.refusal(source, min(differing)[0], plan.moment.world_size, self._control_group.size)
         if any(sums != first[0] for sums, _ in others):
             return "is not used: it has one copy of what DDP should keep equal, and the ranks' copies differed"
         return None

@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 
 from tests.waiting import wait_for
-from trainer_sidecar.callback import schedule
-from trainer_sidecar.callback.agreement import Agreement
+from trainer_sidecar.distributed.consensus import StepConsensus
 from trainer_sidecar.integrations import session
 from trainer_sidecar.supervisor.pulse.roster import is_looping
+from trainer_sidecar.training import schedule
 from trainer_sidecar.vitals.probe import probe
 
 SAMPLES = 24
@@ -37,13 +37,13 @@ class Plot:
         self._counts = {}
         self.model = None
         session._SHORT_VALIDATION_SECONDS = 3600  # however loaded the machine is
-        adopt = Agreement._adopt
+        adopt = StepConsensus._adopt
 
         def adopt_and_note(agreement, decision):
             adopt(agreement, decision)
             self._is_decided |= decision.stop or decision.requests > 0
 
-        Agreement._adopt, self._is_decided = adopt_and_note, False
+        StepConsensus._adopt, self._is_decided = adopt_and_note, False
 
     def note(self, kind, value=None):
         with (self.folder / f"diary-{self.rank}").open("a") as diary:

@@ -12,10 +12,10 @@ from tests.integration.training.scripts import checkpoints_in, train
 from tests.integration.training.test_resuming import outcome
 from tests.waiting import wait_for
 from trainer_sidecar import cgroup
-from trainer_sidecar.callback import schedule
 from trainer_sidecar.checkpoint import files, newest_checkpoint
 from trainer_sidecar.checkpoint.saving import Save
 from trainer_sidecar.protocol.rank import Saved
+from trainer_sidecar.training import schedule
 
 HELD = []
 

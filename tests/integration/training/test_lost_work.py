@@ -14,10 +14,11 @@ from tests.integration.training.scripts import checkpoints_in, train
 from tests.integration.training.test_snapshots import copies_in, in_pods
 from tests.waiting import wait_for
 from trainer_sidecar import Training
-from trainer_sidecar.callback import finite, schedule
+from trainer_sidecar.callback import finite
 from trainer_sidecar.checkpoint.lease import Lease
 from trainer_sidecar.checkpoint.saving import Save
 from trainer_sidecar.protocol.rank import Fatal, NonFinite, Resumed, Saved, SaveSettings, Stepped, Stopping
+from trainer_sidecar.training import schedule
 
 
 def as_job(job, uid, **options):

@@ -14,7 +14,7 @@ from tests.integration.training.ranks import Attempt, succeed
 from tests.integration.training.scripts import checkpoints_in, signal_at, train
 from tests.integration.training.test_resuming import outcome
 from tests.waiting import wait_for
-from trainer_sidecar.checkpoint import handshake, team
+from trainer_sidecar.distributed import control_group
 from trainer_sidecar.protocol import places
 from trainer_sidecar.protocol.pod import Snapshotting
 from trainer_sidecar.protocol.rank import Paced, Resumed
@@ -198,14 +198,14 @@ def as_an_earlier_release(rank):
     def name_run(store, rank, size):
         made_up = os.urandom(8).hex()
         if rank == 0:
-            handshake._answer_everyone(store, made_up, size)
-            return made_up, handshake.FIRST_LEVEL
+            control_group._answer_everyone(store, made_up, size)
+            return made_up, control_group.FIRST_LEVEL
         store.set(f"rtj/says/{rank}", made_up)
         store.set(f"rtj/says/{rank}", run := store.get(f"rtj/answer/{made_up}").decode())
-        return run, handshake.FIRST_LEVEL
+        return run, control_group.FIRST_LEVEL
 
     if dist.get_rank() == rank:
-        team.name_run = name_run
+        control_group.name_run = name_run
 
 
 @pytest.mark.parametrize("rank", [0, 2])

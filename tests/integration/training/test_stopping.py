@@ -15,7 +15,7 @@ from tests.integration.training.ranks import Attempt, host_store, run, succeed
 from tests.integration.training.scripts import Diary, checkpoints_in, save_every_step, signal_at, train
 from tests.waiting import wait_for
 from trainer_sidecar import Training
-from trainer_sidecar.callback import ballots
+from trainer_sidecar.distributed import consensus
 from trainer_sidecar.protocol.rank import (
     STOPPED_EXIT_CODE,
     Hello,
@@ -168,8 +168,8 @@ def test_stops_work_without_a_path():
 
 
 def trouble_in_the_vote(path, trouble):
-    ballots.VOTE_TIMEOUT = timedelta(seconds=0.2)
-    vote = ballots.Ballots.vote
+    consensus.VOTE_TIMEOUT = timedelta(seconds=0.2)
+    vote = consensus.StoreVote.vote
 
     def troubled(self, round_, ballot):
         if dist.get_rank() == 2 and round_ == 0:
@@ -178,7 +178,7 @@ def trouble_in_the_vote(path, trouble):
             self._own.wait(["0/decision"])  # until the others have given up on it
         return vote(self, round_, ballot)
 
-    ballots.Ballots.vote = troubled
+    consensus.StoreVote.vote = troubled
     train(path, ENDLESS, during_step=partial(signal_at, 2, 1))
 
 

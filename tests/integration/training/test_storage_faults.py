@@ -13,10 +13,10 @@ import torch.distributed as dist
 from tests.integration.training.ranks import Attempt, run, succeed
 from tests.integration.training.scripts import checkpoints_in, contents_of, save_every_step, train
 from tests.waiting import wait_for
-from trainer_sidecar.callback import schedule
 from trainer_sidecar.checkpoint import files, newest_checkpoint
 from trainer_sidecar.checkpoint.folder import Folder
 from trainer_sidecar.protocol.rank import Fatal, Resumed, Saved
+from trainer_sidecar.training import schedule
 
 
 @pytest.fixture(scope="module")

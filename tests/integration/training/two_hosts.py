@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch.testing._internal.distributed import fake_pg  # noqa: F401 (stands for NCCL: a default group without gloo)
 
-from trainer_sidecar.checkpoint import team
+from trainer_sidecar.distributed import control_group
 
 CLONE_NEWNET = 0x40000000
 
@@ -19,7 +19,7 @@ def configure(*commands):
 
 
 socket.sethostname("127.0.1.1")
-team._PATIENCE = timedelta(seconds=20)
+control_group._TIMEOUT = timedelta(seconds=20)
 parent, child = socket.socketpair()
 if pid := os.fork():
     parent.recv(1)
@@ -32,10 +32,10 @@ else:
 rank = int(not pid)
 configure("link set lo up", f"address add 10.0.0.{rank + 1}/24 dev host{rank}", f"link set host{rank} up")
 
-store = dist.TCPStore("10.0.0.1", 29500, 2, is_master=rank == 0, timeout=team._PATIENCE)
+store = dist.TCPStore("10.0.0.1", 29500, 2, is_master=rank == 0, timeout=control_group._TIMEOUT)
 dist.init_process_group("fake", store=store, rank=rank, world_size=2)
-ranks = team.Team()
-total = ranks.agree(lambda: rank + 1, sum)
+ranks = control_group.ControlGroup()
+total = ranks.gather_broadcast(lambda: rank + 1, sum)
 if pid:
     os.waitpid(pid, 0)
     print("total", total)

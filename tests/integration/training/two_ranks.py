@@ -10,7 +10,7 @@ import socket
 import sys
 from pathlib import Path
 
-import trainer_sidecar.callback.training  # noqa: F401
+import trainer_sidecar.training.loop  # noqa: F401
 
 gc.freeze()
 for arguments in sys.argv[1:]:

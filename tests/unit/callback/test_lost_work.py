@@ -15,12 +15,13 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Subset
 
-from tests.unit.callback.test_training import saved_steps
+from tests.unit.training.test_loop import saved_steps
 from tests.waiting import wait_for
 from trainer_sidecar import Training
-from trainer_sidecar.callback import coordinator, finite, ownership, schedule
+from trainer_sidecar.callback import finite, ownership
 from trainer_sidecar.checkpoint import NonFiniteError, RestoreError, SaveError, files, newest_checkpoint
 from trainer_sidecar.checkpoint.errors import PathInUseError
+from trainer_sidecar.training import schedule, session
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def clock(monkeypatch):
     """Pauses between retries pass at once."""
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now, time=lambda: clock.now)
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
-    monkeypatch.setattr(coordinator, "time", clock)
+    monkeypatch.setattr(session, "time", clock)
     return clock
 
 

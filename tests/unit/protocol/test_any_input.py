@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from tests.fuzzing import damaged, phrases, seeded, with_any_value
 from trainer_sidecar import cgroup
-from trainer_sidecar.callback import settings, votes
+from trainer_sidecar.distributed import consensus
 from trainer_sidecar.protocol import log_lines, places
 from trainer_sidecar.protocol.durations import parse_duration
 from trainer_sidecar.sidecar.cloud import replies
@@ -25,6 +25,7 @@ from trainer_sidecar.supervisor.launchers.mentions import mentions
 from trainer_sidecar.supervisor.mpi import plan
 from trainer_sidecar.supervisor.pulse import procfs
 from trainer_sidecar.timing import ring
+from trainer_sidecar.training import settings
 from trainer_sidecar.vitals import sheet, stacks
 
 COUNTS = st.integers(0, 10**8)
@@ -56,15 +57,15 @@ def test_marks_in_logs(attempt, ranks, node_rank, is_tagged, text):
     assert log_lines.start_in(text) is None
 
 
-VOTES = st.builds(votes.Vote, COUNTS, st.booleans(), st.booleans(), COUNTS, st.booleans(), COUNTS)
+VOTES = st.builds(consensus.Vote, COUNTS, st.booleans(), st.booleans(), COUNTS, st.booleans(), COUNTS)
 
 
 @seeded()
 @given(st.lists(VOTES, max_size=3), phrases("1", ",", ";", "1,0,0,0", "-"))
 def test_votes(cast, text):
-    assert votes.decode("".join(map(votes.encode, cast))) == cast
+    assert consensus.decode("".join(map(consensus.encode, cast))) == cast
     with contextlib.suppress(ValueError):
-        votes.decode(text)
+        consensus.decode(text)
 
 
 @seeded()

@@ -123,7 +123,7 @@ def test_what_other_ranks_send(tmp_path):
     from pathlib import Path
     from types import SimpleNamespace
     from trainer_sidecar.checkpoint import parcels
-    from trainer_sidecar.checkpoint.team import Team
+    from trainer_sidecar.distributed.control_group import Team
     from trainer_sidecar.protocol.pod import Snapshotting
     from trainer_sidecar.snapshots import plain, ring, slots
     from trainer_sidecar.snapshots.home import Home

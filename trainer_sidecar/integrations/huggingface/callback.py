@@ -10,8 +10,8 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
-from trainer_sidecar.callback import settings
-from trainer_sidecar.integrations.huggingface.train import Train
+from trainer_sidecar.integrations.huggingface.adapter import HuggingFaceAdapter
+from trainer_sidecar.training import settings
 
 
 class ResilienceCallback(TrainerCallback):  # type: ignore[misc]
@@ -31,7 +31,7 @@ class ResilienceCallback(TrainerCallback):  # type: ignore[misc]
         stop_signal: str | int | None = None,
     ) -> None:
         self._settings = settings.resolve(os.environ, path, interval, keep, stop_signal)
-        self._train: Train | None = None
+        self._train: HuggingFaceAdapter | None = None
         _intercept_train()
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -61,7 +61,7 @@ class ResilienceCallback(TrainerCallback):  # type: ignore[misc]
             self._train.session.pass_validation_batch()
 
     def _run(self, trainer: Any, train: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-        self._train = Train(trainer, self._settings)
+        self._train = HuggingFaceAdapter(trainer, self._settings)
         try:
             return self._train.run(train, *arguments, **options)
         finally:

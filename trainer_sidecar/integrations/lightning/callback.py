@@ -1,4 +1,7 @@
-"""The callback, which passes Lightning's hooks on to the `Fit` in progress."""
+"""Lightning wants to be told the size that its launcher already knows.
+
+The callback, which passes Lightning's hooks on to the `Fit` in progress.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,21 @@ import sys
 from datetime import timedelta
 from typing import Any
 
-from trainer_sidecar.callback import settings
-from trainer_sidecar.integrations.lightning.fit import Fit
+from trainer_sidecar.integrations.lightning.adapter import LightningAdapter
+from trainer_sidecar.training import settings
+
+
+def job_size() -> dict[str, int]:
+    """`num_nodes` and `devices` for `Trainer(**job_size())`, under rtj or torchrun. Elsewhere, nothing."""
+    ranks, local_ranks = os.environ.get("WORLD_SIZE", ""), os.environ.get("LOCAL_WORLD_SIZE", "")
+    if not (ranks.isdecimal() and local_ranks.isdecimal()):
+        return {}
+    if not int(local_ranks) or int(ranks) % int(local_ranks):
+        raise ValueError(
+            f"Lightning needs as many ranks on every node, but WORLD_SIZE is {ranks} and LOCAL_WORLD_SIZE {local_ranks}"
+        )
+    return {"num_nodes": int(ranks) // int(local_ranks), "devices": int(local_ranks)}
+
 
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
 
@@ -41,14 +57,14 @@ class ResilienceCallback(*_callback_classes()):  # type: ignore[misc]
         stop_signal: str | int | None = None,
     ) -> None:
         self._settings = settings.resolve(os.environ, path, interval, keep, stop_signal)
-        self._fit: Fit | None = None
+        self._fit: LightningAdapter | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if sum(isinstance(callback, ResilienceCallback) for callback in trainer.callbacks) > 1:
             raise ValueError("a Trainer takes only one ResilienceCallback")
         is_tuning = any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)  # `Tuner` calls fit
         if stage == "fit" and not (trainer.fast_dev_run or is_tuning):
-            self._fit = Fit(trainer, self._settings)
+            self._fit = LightningAdapter(trainer, self._settings)
             self._fit.open()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:

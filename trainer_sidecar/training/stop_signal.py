@@ -11,11 +11,11 @@ from typing import Any
 
 _END = 0  # no signal has this number
 
-_listening: list[StopSignal] = []
+_listening: list[StopSignalHandler] = []
 _forking = threading.local()
 
 
-class StopSignal:
+class StopSignalHandler:
     """Takes over signals until `close`. `on_signal` is called once, from a thread."""
 
     def __init__(self, numbers: Collection[signal.Signals], on_signal: Callable[[], None]) -> None:

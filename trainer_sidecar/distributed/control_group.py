@@ -1,7 +1,18 @@
-"""The ranks as one team, on a gloo group of their own, so that nothing here interleaves with training's collectives."""
+"""Giving the ranks a name for this run of theirs, on a store that may still hold an earlier run's keys.
+
+torchrun keeps its store across restarts, and a group that finds a dead rank's address there fails to form. So a rank
+trusts only the answer to a number that it has just made up, and rank 0 only an echo of its own.
+
+A further gloo group over all ranks.
+
+The ranks as one team, on a gloo group of their own, so that nothing here interleaves with training's collectives.
+"""
 
 from __future__ import annotations
 
+import ipaddress
+import os
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,10 +24,63 @@ from torch._C import _distributed_c10d as c10d
 
 from trainer_sidecar.checkpoint import parcels
 from trainer_sidecar.checkpoint.errors import describe
-from trainer_sidecar.checkpoint.groups import gloo_group
-from trainer_sidecar.checkpoint.handshake import name_run
+from trainer_sidecar.network import address_towards
 
-_PATIENCE = timedelta(minutes=30)  # for the slowest rank's part of a save or a restore
+_FIRST_PAUSE_SECONDS = 0.0002
+_LONGEST_PAUSE_SECONDS = 0.05
+
+
+def agree_on_prefix(store: Any, rank: int, size: int) -> str:
+    made_up = os.urandom(8).hex()
+    if rank == 0:
+        _answer_everyone(store, made_up, size)
+        return made_up
+    store.set(f"rtj/says/{rank}", made_up)
+    run: str = store.get(f"rtj/answer/{made_up}").decode()
+    store.set(f"rtj/says/{rank}", run)
+    return run
+
+
+def _answer_everyone(store: Any, run: str, size: int) -> None:
+    waiting = [f"rtj/says/{rank}" for rank in range(1, size)]
+    answered = {run}
+    pause, deadline = _FIRST_PAUSE_SECONDS, time.monotonic() + store.timeout.total_seconds()
+    while True:
+        said = dict(zip(waiting, (value.decode() for value in store.multi_get(waiting)), strict=True))
+        if unanswered := set(said.values()) - answered:
+            store.multi_set([f"rtj/answer/{number}" for number in unanswered], [run] * len(unanswered))
+            answered |= unanswered
+        waiting = [key for key, number in said.items() if number != run]
+        if not waiting:
+            return
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"{len(waiting)} of {size} ranks have not entered Training, which all of them must")
+        time.sleep(pause)  # a store can wait for a key to appear, but not for it to change
+        pause = min(1.5 * pause, _LONGEST_PAUSE_SECONDS)
+
+
+_Gloo: Any = c10d.ProcessGroupGloo
+
+
+def gloo_group(store: Any, store_host: str | None, rank: int, size: int, timeout: timedelta) -> Any:
+    """A collective call."""
+    options = _options_with_a_reachable_device(store_host, timeout)
+    return _Gloo(store, rank, size, options or timeout)
+
+
+def _options_with_a_reachable_device(store_host: str | None, timeout: timedelta) -> Any:
+    """By itself gloo listens where the host name resolves to, which a job on NCCL has never had to get right."""
+    if not store_host or os.environ.get("GLOO_SOCKET_IFNAME"):
+        return None
+    address, _ = address_towards(store_host)
+    if ipaddress.ip_address(address).is_loopback:  # the store's own node may know it by another name than the rest do
+        return None
+    options = _Gloo._Options()
+    options._devices, options._timeout = [_Gloo.create_device(hostname=address)], timeout
+    return options
+
+
+_TIMEOUT = timedelta(minutes=30)  # for the slowest rank's part of a save or a restore
 
 Report = TypeVar("Report")
 Answer = TypeVar("Answer")
@@ -47,7 +111,7 @@ def world_size() -> int:
     return dist.get_world_size() if has_process_group() else 1
 
 
-class Team:
+class ControlGroup:
     """Creating one is a collective call. Without a process group, the team is this process alone."""
 
     def __init__(self) -> None:
@@ -57,13 +121,13 @@ class Team:
         self._group: Any = None
         if self.size > 1:
             store: Any = dist.distributed_c10d._get_default_store()
-            run = name_run(store, self.rank, self.size)
+            run = agree_on_prefix(store, self.rank, self.size)
             while isinstance(store, c10d.PrefixStore):
                 store = store.underlying_store
             self._root, self._prefix = store, f"rtj/{run}"
             self.store = c10d.PrefixStore(self._prefix, store)
             host = store.host if isinstance(store, c10d.TCPStore) else None
-            self._group = gloo_group(c10d.PrefixStore("gloo", self.store), host, self.rank, self.size, _PATIENCE)
+            self._group = gloo_group(c10d.PrefixStore("gloo", self.store), host, self.rank, self.size, _TIMEOUT)
 
     is_up_to_date = True
 
@@ -73,7 +137,7 @@ class Team:
         own = c10d.TCPStore(root.host, root.port, is_master=False) if isinstance(root, c10d.TCPStore) else root.clone()
         return c10d.PrefixStore(self._prefix, own)
 
-    def exchange(self, work: Callable[[], Report], decide: Callable[[list[Report]], Sequence[Answer]]) -> Answer:
+    def gather_scatter(self, work: Callable[[], Report], decide: Callable[[list[Report]], Sequence[Answer]]) -> Answer:
         """Every rank does `work`; rank 0 turns the reports into one answer for each rank.
 
         Both are made of built-in types and of classes that are `parcels.carried`.
@@ -105,9 +169,9 @@ class Team:
             raise RankError(answer.rank, answer.kind, answer.reason) from cause
         return answer  # type: ignore[no-any-return]
 
-    def agree(self, work: Callable[[], Report], decide: Callable[[list[Report]], Answer]) -> Answer:
+    def gather_broadcast(self, work: Callable[[], Report], decide: Callable[[list[Report]], Answer]) -> Answer:
         """Like `exchange`, with one answer for all."""
-        return self.exchange(work, lambda reports: [decide(reports)] * self.size)
+        return self.gather_scatter(work, lambda reports: [decide(reports)] * self.size)
 
     def send_bytes(self, content: memoryview, peer: int) -> None:
         self._group.send([torch.frombuffer(content, dtype=torch.uint8)], peer, 0).wait()

@@ -1,8 +1,12 @@
-"""One rank's progress through training, and its way into and out of checkpoints."""
+"""What follows any save, whoever writes it: the supervisor and the log hear of it, and old checkpoints go.
+
+One rank's progress through training, and its way into and out of checkpoints.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import signal
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -17,7 +21,6 @@ from trainer_sidecar.callback.finite import FiniteCheck
 from trainer_sidecar.callback.ownership import Ownership
 from trainer_sidecar.callback.randomness import RandomState
 from trainer_sidecar.callback.reporter import Reporter
-from trainer_sidecar.callback.saver import Saver
 from trainer_sidecar.callback.state import State
 from trainer_sidecar.checkpoint import restoring
 from trainer_sidecar.checkpoint.background import BackgroundSave, Outcome
@@ -27,12 +30,59 @@ from trainer_sidecar.checkpoint.folder import Folder
 from trainer_sidecar.checkpoint.packing import Stateful, accelerator_of
 from trainer_sidecar.checkpoint.restoring import Restored
 from trainer_sidecar.checkpoint.saving import Save
-from trainer_sidecar.checkpoint.team import Team
+from trainer_sidecar.distributed.control_group import ControlGroup, RankError
 from trainer_sidecar.protocol.pod import Snapshotting
 from trainer_sidecar.protocol.rank import Saved
 from trainer_sidecar.snapshots import meeting, recalling
 from trainer_sidecar.snapshots.home import Home
 from trainer_sidecar.snapshots.keeper import Keeper
+
+_NO_ROOM = tuple(f"[Errno {number}]" for number in (errno.ENOSPC, errno.EDQUOT))
+
+
+class Saver:
+    def __init__(self, control_group: ControlGroup, reporter: Reporter) -> None:
+        self.saved_step = 0
+        self.save_seconds: float | None = None  # from a save's beginning to its commit
+        self.whole_save_seconds: float | None = None  # of the last one that was committed
+        self.failure: SaveError | None = None  # of the last save, unless it worked
+        self._control_group = control_group
+        self._reporter = reporter
+
+    def _save_with(self, write: Callable[[], Path], folder: Folder, step: int, keep: int) -> bool:
+        began, folder.keep = time.monotonic(), keep
+        try:
+            path = write()
+        except SaveError as error:
+            self._note_failure(error, folder, step, began)
+            return False
+        self._note_commit(path, folder, step, keep, began)
+        return True
+
+    def _note_failure(self, error: SaveError, folder: Folder, step: int, began: float) -> None:
+        self.save_seconds = self.save_seconds or time.monotonic() - began
+        self.failure = error
+        if any(text in str(error) for text in _NO_ROOM):
+            folder.note_full()
+        self._reporter.warn("CheckpointFailed", f"Could not save step {step} to {folder.path}: {error}", topic="save")
+
+    def _note_commit(self, path: Path, folder: Folder, step: int, keep: int, began: float) -> None:
+        self.saved_step, self.save_seconds = step, time.monotonic() - began
+        self.whole_save_seconds, self.failure = self.save_seconds, None
+        self._reporter.send(Saved(step, self.save_seconds))
+        self._reporter.log(f"Saved step {step} to {path} in {self.save_seconds:.2f} s")
+        if self._control_group.rank == 0:
+            try:
+                folder.prune(keep)
+            except (OSError, RestoreError) as error:
+                self._reporter.warn("PruningFailed", f"Could not delete old checkpoints: {error}", topic="prune")
+
+
+def may_pass(error: SaveError) -> bool:
+    """Whether the volume may be to blame, and not what rtj itself has found wrong with the state or the folder."""
+    cause = error.__cause__
+    return not (isinstance(cause, RankError) and cause.kind is SaveError) or "[Errno" in str(error)
+
 
 _SLOW_SECONDS = 600.0
 _LEAVE_SECONDS = 600.0  # for the save that is under way when a script exits in the middle of its loop
@@ -43,7 +93,7 @@ class Progress(Saver):
 
     def __init__(
         self,
-        team: Team,
+        control_group: ControlGroup,
         reporter: Reporter,
         ownership: Ownership,
         path: Path | None,
@@ -52,20 +102,22 @@ class Progress(Saver):
         stop_signal: signal.Signals,
         snapshots: Snapshotting | None = None,
     ) -> None:
-        super().__init__(team, reporter)
+        super().__init__(control_group, reporter)
         self.step = 0
         self.feed: Feed | None = None
         if data is not None:
             try:
                 warn = reporter.warn_from_any_rank
-                self.feed = Feed(data, team.rank, stop_signal, state.values(), warn, must_resume=path is not None)
+                self.feed = Feed(
+                    data, control_group.rank, stop_signal, state.values(), warn, must_resume=path is not None
+                )
             except ValueError as error:
                 reporter.fatal("DataNotResumable", str(error))
                 raise
-        self._state = State(state, team.size, reporter, is_kept=path is not None)
+        self._state = State(state, control_group.size, reporter, is_kept=path is not None)
         self._ownership = ownership
         self._folder: Folder | None = None  # from `resume` on
-        self._finite = FiniteCheck(team, reporter, state)
+        self._finite = FiniteCheck(control_group, reporter, state)
         self._break: tuple[int, RandomState] | None = None  # the total of the loop that was left, until the next step
         self._ended_total: int | None = None  # loops up to this total have no step left, since the script left one
         self._replicas = self._state.replicas
@@ -108,7 +160,7 @@ class Progress(Saver):
         return True
 
     def resume(self) -> None:
-        self._folder = self._ownership.acquire(self._team)
+        self._folder = self._ownership.acquire(self._control_group)
         began, is_fresh, random_state = time.monotonic(), True, randomness.capture()
         if self._folder is None:
             self._reporter.warn(
@@ -163,7 +215,9 @@ class Progress(Saver):
             if self.keeper:
                 self.keeper.close(is_needed=False, has_failed=True)
                 self.keeper = None
-            self._team.agree(lambda: None, lambda _: None)  # the first rank's report has all of them killed
+            self._control_group.gather_broadcast(
+                lambda: None, lambda _: None
+            )  # the first rank's report has all of them killed
             raise self._finite.refuse(*found)
 
     def save(self, keep: int, at_loop_end: bool) -> bool:
@@ -190,7 +244,7 @@ class Progress(Saver):
                 on_end(isinstance(outcome, Path))
 
         try:
-            self._pending = step, BackgroundSave(self._team, self._prepare(folder, False), end)
+            self._pending = step, BackgroundSave(self._control_group, self._prepare(folder, False), end)
         except SaveError as error:
             end(error)
         self._pause_seconds = time.monotonic() - began
@@ -209,7 +263,7 @@ class Progress(Saver):
         )
         if isinstance(outcome, Path):
             self.saved_step, self.failure = step, None
-            if self._team.rank:
+            if self._control_group.rank:
                 self._reporter.send(Saved(step, self._pause_seconds or 0.0))
         return None if outcome is None else isinstance(outcome, Path)
 
@@ -241,32 +295,38 @@ class Progress(Saver):
     def _prepare(self, folder: Folder, at_loop_end: bool) -> Save:
         self._accelerator = accelerator_of(self._state)
         self._state.before_save()
-        save = Save(self._team, folder, self.step, self._state, self.record(at_loop_end), self._replicas.addresses())
+        save = Save(
+            self._control_group, folder, self.step, self._state, self.record(at_loop_end), self._replicas.addresses()
+        )
         self._state.note_save(save)
         return save
 
     def _restore(self, folder: Folder) -> bool:
-        began, team, warn = time.monotonic(), self._team, self._reporter.warn
+        began, control_group, warn = time.monotonic(), self._control_group, self._reporter.warn
         home = Home(self._snapshots, folder.path) if self._snapshots else None
-        arrangement = meeting.arrange(team, home, self._state, self._replicas.addresses(), self._replicas.are_alike)
+        arrangement = meeting.arrange(
+            control_group, home, self._state, self._replicas.addresses(), self._replicas.are_alike
+        )
         home, prepare = home if arrangement else None, self._state.prepare
 
         def replay(progress: Mapping[str, Any]) -> None:
             self._replicas.replay(progress["gradient_orders"])
 
         def recall(choice: Choice) -> Restored | None:
-            recalled = recalling.recall(team, home, choice, self._state, replay, warn, prepare) if home else None
+            recalled = (
+                recalling.recall(control_group, home, choice, self._state, replay, warn, prepare) if home else None
+            )
             return recalled if home and recalled and self._is_sound(recalled, home, choice) else None
 
         try:
-            restored = restoring.restore(team, folder, self._state, replay, warn, recall, prepare)
+            restored = restoring.restore(control_group, folder, self._state, replay, warn, recall, prepare)
         except RestoreError as error:
             self._reporter.fatal("RestoreFailed", str(error))
             raise
         self._state.resume(restored)
         if home and arrangement:
-            self.epoch = team.agree(lambda: None, lambda _: folder.epoch or 0)
-            self.keeper = Keeper(team, home, arrangement, self._state, self._reporter.warn_from_any_rank)
+            self.epoch = control_group.gather_broadcast(lambda: None, lambda _: folder.epoch or 0)
+            self.keeper = Keeper(control_group, home, arrangement, self._state, self._reporter.warn_from_any_rank)
         if restored is None:
             self._reporter.log(f"No checkpoint in {folder.path}: starting at step 0")
         else:
@@ -284,7 +344,7 @@ class Progress(Saver):
         if home.seat == 0:
             home.keep_only(None)
         choice.folder.remove_snapshots()
-        if not self._team.agree(lambda: None, lambda _: choice.survey()[1] is not None):
+        if not self._control_group.gather_broadcast(lambda: None, lambda _: choice.survey()[1] is not None):
             raise self._finite.refuse(*found)  # only a new start has the first weights again
         self._reporter.warn("SnapshotSkipped", f"The snapshot of step {snapshot.step} is not used: {found[1]}")
         return False
@@ -293,15 +353,15 @@ class Progress(Saver):
         self.step = restored.step
         self.saved_step = restored.step if restored.stored_step is None else restored.stored_step
         saved, accelerator = restored.progress, accelerator_of(self._state)
-        randomness.resume(saved["random"], self.step, self._team.rank, restored.world_size, accelerator)
+        randomness.resume(saved["random"], self.step, self._control_group.rank, restored.world_size, accelerator)
         self._resumed_random_state = randomness.capture(accelerator)
         self._loop_end_random_state = self._resumed_random_state if saved["at_loop_end"] else None
         self._ended_total = saved.get("ended_total")
         if self.feed and saved["data"]:
-            self.feed.restore(saved["data"], restored.world_size, self._team.size)
-            if restored.world_size != self._team.size and not self.feed.survives_resizing:
+            self.feed.restore(saved["data"], restored.world_size, self._control_group.size)
+            if restored.world_size != self._control_group.size and not self.feed.survives_resizing:
                 self._reporter.warn(
                     "DataOrderChanged",
-                    f"Resumed on {self._team.size} ranks instead of {restored.world_size} without a plain "
+                    f"Resumed on {self._control_group.size} ranks instead of {restored.world_size} without a plain "
                     "DistributedSampler, so the rest of this epoch may repeat or skip samples",
                 )

@@ -15,19 +15,19 @@ from typing import Any
 
 import torch
 
-from trainer_sidecar.callback import settings
 from trainer_sidecar.callback.accumulation import MicroBatches
 from trainer_sidecar.callback.buckets import find_wrappers
-from trainer_sidecar.callback.coordinator import Coordinator
-from trainer_sidecar.callback.memory import Memory
-from trainer_sidecar.callback.progress import Progress
 from trainer_sidecar.callback.replicas import count_replicas
 from trainer_sidecar.callback.state import check_state
 from trainer_sidecar.checkpoint.packing import Stateful
-from trainer_sidecar.checkpoint.team import has_process_group, world_size
+from trainer_sidecar.distributed.control_group import has_process_group, world_size
 from trainer_sidecar.protocol.rank import Left, Stepped
 from trainer_sidecar.protocol.timings import Scores
 from trainer_sidecar.timing.sections import section
+from trainer_sidecar.training import settings
+from trainer_sidecar.training.checkpointer import Progress
+from trainer_sidecar.training.session import Coordinator
+from trainer_sidecar.training.snapshot_scheduler import SnapshotScheduler
 from trainer_sidecar.vitals.probe import probe
 from trainer_sidecar.vitals.sheet import Phase
 
@@ -65,7 +65,7 @@ class Training:
         self._pid = os.getpid()
         self._coordinator: Coordinator  # from entry on
         self._progress: Progress | None = None
-        self._memory: Memory | None = None
+        self._memory: SnapshotScheduler | None = None
         self._saving_seconds = 0.0  # for which saves and snapshots have held training up
         self._has_failed = True
         self._error: BaseException | None = None  # while the block is being left
@@ -146,7 +146,7 @@ class Training:
         if (feed := progress.feed) is None:
             raise ValueError("steps() needs data to draw samples from: pass Training a DataLoader")
         if replicas is None:
-            replicas = feed.replicas or count_replicas(self._state, self._coordinator.team.size)
+            replicas = feed.replicas or count_replicas(self._state, self._coordinator.control_group.size)
         deal = feed.deal_for(global_batch, _whole_number("replicas", replicas, 1))
         wrappers = find_wrappers(self._state).values() if sync_once and len(deal.sizes) > 1 else ()
         deferring = [each for each in wrappers if not each.static_graph]  # its first pass must exchange them
@@ -165,15 +165,15 @@ class Training:
         if not self._is_open:
             raise RuntimeError("use Training in a with statement: `with Training(...) as training:`")
         coordinator = self._coordinator
-        if self._progress and (world_size() == coordinator.team.size or coordinator.team.size > 1):
+        if self._progress and (world_size() == coordinator.control_group.size or coordinator.control_group.size > 1):
             return self._progress
         launched = settings.launched_world_size(os.environ)
         if launched > 1 and not has_process_group() and self._settings.path:
             raise RuntimeError(f"{launched} ranks were started: call init_process_group before Training's first step")
         check_state(self._state)
-        team = coordinator.form_team()
+        control_group = coordinator.form_team()
         progress = Progress(
-            team,
+            control_group,
             coordinator.reporter,
             coordinator.ownership,
             self._settings.path,
@@ -185,7 +185,7 @@ class Training:
         self._cleanup.callback(lambda: progress.close(self._has_failed))
         progress.resume()
         coordinator.join()
-        self._memory = Memory(coordinator, progress.keeper) if progress.keeper else None
+        self._memory = SnapshotScheduler(coordinator, progress.keeper) if progress.keeper else None
         for holder in self._state.values():
             if isinstance(holder, torch.optim.Optimizer) and hasattr(holder, "_optimizer_step_post_hooks"):
                 self._cleanup.callback(holder.register_step_post_hook(self._on_optimizer_step).remove)

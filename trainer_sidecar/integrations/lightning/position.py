@@ -28,7 +28,7 @@ from trainer_sidecar.integrations.session import Place, place_of
 _NOT_RESUMABLE = "You're resuming from a checkpoint that ended before the epoch ended"
 
 
-class Bookmark:
+class LoopPosition:
     def __init__(self, trainer: Any, stop_signal: signal.Signals, reporter: Reporter, patches: Patches) -> None:
         self._trainer = trainer
         self._stop_signal = stop_signal

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from trainer_sidecar.callback import randomness
-from trainer_sidecar.callback.settings import Settings
-from trainer_sidecar.integrations.huggingface import adapters, checkpoints
+from trainer_sidecar.integrations.huggingface import checkpoints
 from trainer_sidecar.integrations.patches import Patches
 from trainer_sidecar.integrations.session import Place, Session, place_of
+from trainer_sidecar.training.settings import Settings
 
 _LOADING_METHODS = ("_load_optimizer_and_scheduler", "_load_scaler")
 
 
-class Train:
+class HuggingFaceAdapter:
     name = "transformers"
     how_to_distribute = "without a GPU, set `use_cpu=True` in the TrainingArguments"
 
@@ -98,8 +98,8 @@ class Train:
     # In place of the Trainer's methods.
 
     def _load_weights(self, load: Callable[..., None], checkpoint: str, *others: Any, **options: Any) -> None:
-        if Path(checkpoint, adapters.FILE).exists():
-            adapters.load(self._trainer, Path(checkpoint))
+        if Path(checkpoint, checkpoints.TRAINED_WEIGHTS_FILE).exists():
+            checkpoints.load_trained_weights(self._trainer, Path(checkpoint))
         else:
             load(checkpoint, *others, **options)
 

@@ -18,19 +18,21 @@ from trainer_sidecar.checkpoint.manifest import FileRecord, Manifest
 from trainer_sidecar.checkpoint.packing import PICKLE_PROTOCOL
 from trainer_sidecar.checkpoint.restoring import Restored
 from trainer_sidecar.checkpoint.saving import rank_file
-from trainer_sidecar.checkpoint.team import RankError, Team
+from trainer_sidecar.distributed.control_group import ControlGroup, RankError
 
 FORMAT_VERSION = 1  # of the ranks' files; the manifest has its own
 
 
-class ForeignCheckpoints:
+class NativeCheckpoints:
     """`find`, `take_over` and `save` are collective calls."""
 
-    def __init__(self, team: Team, folder: Folder, framework: str, warn: Callable[[str, str], None]) -> None:
+    def __init__(
+        self, control_group: ControlGroup, folder: Folder, framework: str, warn: Callable[[str, str], None]
+    ) -> None:
         self.folder = folder
-        self._team = team
+        self._control_group = control_group
         self._framework = framework
-        self._choice = Choice(team, folder, warn)
+        self._choice = Choice(control_group, folder, warn)
 
     def find(self) -> Restored | None:
         """Return the newest intact checkpoint, for the framework to load. Raises as `restoring.restore` does."""
@@ -39,12 +41,14 @@ class ForeignCheckpoints:
             if candidate is None:
                 return None
             progress: dict[str, Any] = {}
-            self._team.agree(lambda: progress.update(self._read_progress(candidate)), lambda _: None)
+            self._control_group.gather_broadcast(
+                lambda: progress.update(self._read_progress(candidate)), lambda _: None
+            )
         return Restored(candidate.path, candidate.step, candidate.world_size, progress)
 
     def take_over(self) -> None:
         """Call this when the framework has loaded what `find` returned."""
-        self._team.agree(lambda: None, self._choice.pin)
+        self._control_group.gather_broadcast(lambda: None, self._choice.pin)
 
     def save(self, step: int, write: Callable[[Path], Exception | None], progress: Mapping[str, Any]) -> Path:
         """Commit what all ranks `write` into a new folder, or raise `SaveError` on every rank.
@@ -54,11 +58,13 @@ class ForeignCheckpoints:
         """
         checkpoint: CheckpointId | None = None
         try:
-            checkpoint = begun = self._team.agree(lambda: None, lambda _: self.folder.begin(step))
+            checkpoint = begun = self._control_group.gather_broadcast(lambda: None, lambda _: self.folder.begin(step))
             path = self.folder.path_of(begun)
             failure = write(path)
-            share = self._team.exchange(lambda: self._write(path, failure, progress), lambda _: self._deal(path))
-            self._team.agree(
+            share = self._control_group.gather_scatter(
+                lambda: self._write(path, failure, progress), lambda _: self._deal(path)
+            )
+            self._control_group.gather_broadcast(
                 lambda: [files.adopt(path, name) for name in share], lambda sent: self._commit(begun, sent)
             )
         except RankError as error:
@@ -73,25 +79,25 @@ class ForeignCheckpoints:
             raise failure
         # With an empty `state`, `Training` says that this checkpoint doesn't fit it.
         content = {"framework": self._framework, "version": FORMAT_VERSION, "state": {}, "progress": progress}
-        (path / rank_file(self._team.rank)).write_bytes(pickle.dumps(content, PICKLE_PROTOCOL))
+        (path / rank_file(self._control_group.rank)).write_bytes(pickle.dumps(content, PICKLE_PROTOCOL))
 
     def _deal(self, path: Path) -> list[list[str]]:
         """Divide the files among the ranks, to be summed."""
-        own = [rank_file(rank) for rank in range(self._team.size)]
+        own = [rank_file(rank) for rank in range(self._control_group.size)]
         found = {os.path.relpath(Path(parent, name), path) for parent, _, names in os.walk(path) for name in names}
         others = sorted(found - set(own))
         if not others:
             raise SaveError(f"{self._framework} wrote no file to {path}")
-        return [[name, *others[rank :: self._team.size]] for rank, name in enumerate(own)]
+        return [[name, *others[rank :: self._control_group.size]] for rank, name in enumerate(own)]
 
     def _commit(self, checkpoint: CheckpointId, shares: list[list[FileRecord]]) -> None:
         records = sorted((record for share in shares for record in share), key=lambda record: record.name)
         for parent in {Path(record.name).parent for record in records}:
             files.sync_folder(self.folder.path_of(checkpoint) / parent)
-        self.folder.commit(checkpoint, Manifest(checkpoint.step, self._team.size, tuple(records)))
+        self.folder.commit(checkpoint, Manifest(checkpoint.step, self._control_group.size, tuple(records)))
 
     def _read_progress(self, candidate: Candidate) -> Any:
-        saved = pickle.loads((candidate.path / rank_file(self._team.rank % candidate.world_size)).read_bytes())
+        saved = pickle.loads((candidate.path / rank_file(self._control_group.rank % candidate.world_size)).read_bytes())
         writer = saved.get("framework", "Training")
         if writer != self._framework:
             raise RestoreError(f"{candidate.path} was saved by {writer}, not {self._framework}: use another path")

@@ -1,4 +1,8 @@
-"""How ranks settle on one boundary between steps at which to save or stop, without a collective in ordinary steps.
+"""What ranks vote on, and how the votes add up. No I/O.
+
+Rounds of voting, on the process group's store. A round costs each rank a fixed number of small requests.
+
+How ranks settle on one boundary between steps at which to save or stop, without a collective in ordinary steps.
 
 A rank that wants something opens a round. In every rank a thread then wakes, holds the main thread short of its next
 boundary, and votes for that boundary. The latest one wins, so no rank has passed it. The main thread can't be the one
@@ -9,19 +13,106 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from typing import Any, NamedTuple
 
-from trainer_sidecar.callback.ballots import Ballots
-from trainer_sidecar.callback.votes import Vote, tally
+from trainer_sidecar.checkpoint.parcels import carried
+
+
+@carried
+class Vote(NamedTuple):
+    """One rank's wishes or, added up, the decision of all."""
+
+    boundary: int  # the first boundary between steps that the rank has not passed
+    stop: bool = False
+    save: bool = False
+    requests: int = 0  # the supervisor's count of requests to save
+    waits: bool = False  # training is not to go on before the save is committed
+    pace: int = 0  # the steps between snapshots; 0 is no opinion
+
+
+def tally(votes: Iterable[Vote]) -> Vote:
+    """Do all that anyone wants, at the first boundary that nobody has passed."""
+    boundaries, stops, saves, requests, waits, paces = zip(*votes, strict=True)
+    return Vote(max(boundaries), any(stops), any(saves), max(requests), any(waits), max(paces))
+
+
+def encode(vote: Vote) -> str:
+    return ",".join(str(int(field)) for field in vote) + ";"
+
+
+def decode(text: str) -> list[Vote]:
+    fields = (map(int, vote.split(",")) for vote in text.split(";")[:-1])
+    return [
+        Vote(boundary, bool(stop), bool(save), requests, bool(waits), pace)
+        for boundary, stop, save, requests, waits, pace in fields
+    ]
+
+
+VOTE_TIMEOUT = timedelta(seconds=20)
+_LONGEST_WAIT = timedelta(days=20)  # the store counts milliseconds in 32 bits
+_VOID = "void"
+
+
+class StoreVote:
+    """`wait_for_round` and `vote` belong to one thread. Any other may call `open` and `interrupt`."""
+
+    def __init__(self, shared: Any, own: Any, rank: int, size: int) -> None:
+        """Two connections to one store: a wait occupies its connection, so the voting thread has its `own`."""
+        self._shared = shared
+        self._own = own
+        self._rank = rank
+        self._size = size
+
+    def open(self, round_: int) -> None:
+        if self._shared.add(f"{round_}/opened", 1) == 1:
+            # A key for each rank, so that a rank that leaves can wake its own thread and no other.
+            self._shared.multi_set([f"{round_}/call/{rank}" for rank in range(self._size)], ["1"] * self._size)
+
+    def wait_for_round(self, round_: int) -> None:
+        key = f"{round_}/call/{self._rank}"
+        while not self._wait(key, _LONGEST_WAIT):
+            pass
+        self._own.delete_key(key)
+
+    def vote(self, round_: int, vote: Vote) -> Vote | None:
+        """Return the decision, or None if the round is void because a rank has not voted. All ranks get the same."""
+        self._own.append(f"{round_}/votes", encode(vote))
+        if self._own.add(f"{round_}/voters", 1) == self._size:
+            proposal = encode(tally(decode(self._own.get(f"{round_}/votes").decode())))
+            for name in ("opened", "votes", "voters", "decision"):  # everyone is done with the round before
+                self._own.delete_key(f"{round_ - 1}/{name}")
+        else:
+            self._wait(f"{round_}/decision", VOTE_TIMEOUT)
+            proposal = _VOID
+        decision = self._own.compare_set(f"{round_}/decision", "", proposal).decode()  # the first proposal stands
+        return None if decision == _VOID else decode(decision)[0]
+
+    def interrupt(self, round_: int, is_voting: bool) -> None:
+        if is_voting:
+            self._shared.compare_set(f"{round_}/decision", "", _VOID)
+        else:
+            self._shared.set(f"{round_}/call/{self._rank}", "1")
+
+    def _wait(self, key: str, timeout: timedelta) -> bool:
+        try:
+            self._own.wait([key], timeout)
+        except RuntimeError as error:
+            if "timeout" not in str(error).lower():  # each kind of store has its own class for it
+                raise
+            return False
+        return True
+
 
 _LEAVE_SECONDS = 2.0  # only spent when the store's host has gone silent
 
 
-class Agreement:
+class StepConsensus:
     """`ballots` is None for a rank that trains alone. `on_stop` and `on_broken` may be called from any thread."""
 
     def __init__(
-        self, ballots: Ballots | None, on_stop: Callable[[], None], on_broken: Callable[[Exception], None]
+        self, ballots: StoreVote | None, on_stop: Callable[[], None], on_broken: Callable[[Exception], None]
     ) -> None:
         self._ballots = ballots
         self._on_stop = on_stop
@@ -105,7 +196,7 @@ class Agreement:
         except Exception as error:
             self._give_up(error)
 
-    def _hold_round(self, ballots: Ballots) -> bool:
+    def _hold_round(self, ballots: StoreVote) -> bool:
         ballots.wait_for_round(self._round)
         with self._changed:
             if self._is_closed:
@@ -158,6 +249,6 @@ class Agreement:
             self._on_broken(error)
 
 
-def _interrupt(ballots: Ballots, round_: int, is_voting: bool) -> None:
+def _interrupt(ballots: StoreVote, round_: int, is_voting: bool) -> None:
     with contextlib.suppress(Exception):  # a store that is gone has woken the thread already
         ballots.interrupt(round_, is_voting)

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from trainer_sidecar.callback.settings import resolve
 from trainer_sidecar.protocol.rank import SaveSettings
+from trainer_sidecar.training.settings import resolve
 
 ENVIRONMENT = {
     "RTJ_CHECKPOINT_PATH": "/shared/gpt",

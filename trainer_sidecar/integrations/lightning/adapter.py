@@ -13,16 +13,16 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer_sidecar.callback.settings import Settings
-from trainer_sidecar.integrations.lightning.bookmark import Bookmark
 from trainer_sidecar.integrations.lightning.modes import Modes
+from trainer_sidecar.integrations.lightning.position import LoopPosition
 from trainer_sidecar.integrations.patches import Patches
 from trainer_sidecar.integrations.session import Place, Session
+from trainer_sidecar.training.settings import Settings
 
 _FILE = "checkpoint.ckpt"  # a folder, under a strategy that shards it
 
 
-class Fit:
+class LightningAdapter:
     name = "lightning"
     how_to_distribute = "pass `**job_size()` to the Trainer, which sets num_nodes and devices"
 
@@ -32,7 +32,7 @@ class Fit:
         self._modes: Modes  # from `enter_loop` on
         self._signals = {signal.SIGTERM, settings.stop_signal}
         self._patches = Patches()
-        self._bookmark = Bookmark(trainer, settings.stop_signal, self.session.reporter, self._patches)
+        self._bookmark = LoopPosition(trainer, settings.stop_signal, self.session.reporter, self._patches)
         self._is_mid_step = False
 
     def open(self) -> None:

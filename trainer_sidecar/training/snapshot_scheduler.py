@@ -5,18 +5,18 @@ from __future__ import annotations
 import math
 import time
 
-from trainer_sidecar.callback.coordinator import Coordinator
-from trainer_sidecar.callback.progress import Progress
 from trainer_sidecar.protocol.rank import Paced
 from trainer_sidecar.snapshots.keeper import Keeper
 from trainer_sidecar.snapshots.plans import NEVER
+from trainer_sidecar.training.checkpointer import Progress
+from trainer_sidecar.training.session import Coordinator
 from trainer_sidecar.vitals.probe import probe
 
 _EARLY_SNAPSHOTS = 10  # the first ones cost more than the rest
 _CALM_SECONDS = 30.0  # between later requests for a quicker pace, since each is a vote
 
 
-class Memory:
+class SnapshotScheduler:
     def __init__(self, coordinator: Coordinator, keeper: Keeper) -> None:
         self._coordinator, self._keeper = coordinator, keeper
         self._taken = self._steps = self._told = 0
@@ -28,7 +28,7 @@ class Memory:
         """Call this after the step's boundary, where a new pace takes effect."""
         coordinator, pace = self._coordinator, NEVER if self._keeper.is_off else self._coordinator.pace
         self._steps, self._seconds = self._steps + 1, self._seconds + seconds
-        if coordinator.team.rank == 0 and pace != self._told:
+        if coordinator.control_group.rank == 0 and pace != self._told:
             self._told = pace
             coordinator.reporter.send(Paced(None if pace == NEVER else pace))
         if pace == NEVER:
@@ -57,7 +57,7 @@ class Memory:
         may_quicken = self._steps == 1 and (
             self._taken <= _EARLY_SNAPSHOTS or now >= self._quickened_at + _CALM_SECONDS
         )
-        quickens = wish < pace and self._coordinator.team.rank == 0 and may_quicken
+        quickens = wish < pace and self._coordinator.control_group.rank == 0 and may_quicken
         if quickens:
             self._quickened_at = now
         self._coordinator.wish_pace(wish, is_urgent=quickens or wish > pace)

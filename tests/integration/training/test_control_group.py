@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from tests.integration.training.ranks import succeed
-from trainer_sidecar.checkpoint.team import Team
+from trainer_sidecar.distributed.control_group import ControlGroup
 
 
 def sum_of_ones():
@@ -23,8 +23,8 @@ def form_a_team_and_end_it(environment):
     os.environ.update(environment)
     dist.init_process_group("gloo", timeout=timedelta(seconds=30))
     sum_of_ones()
-    team = Team()
-    assert team.agree(lambda: team.rank, sum) == 3
+    team = ControlGroup()
+    assert team.gather_broadcast(lambda: team.rank, sum) == 3
     team.close()
     return sum_of_ones()
 
@@ -35,10 +35,10 @@ def test_closing_it_spares_the_scripts_group(environment):
 
 
 def outlive_the_scripts_group():
-    team = Team()
+    team = ControlGroup()
     dist.barrier()
     dist.destroy_process_group()
-    return team.agree(lambda: team.rank, sum)
+    return team.gather_broadcast(lambda: team.rank, sum)
 
 
 def test_it_outlives_the_scripts_group():
@@ -46,8 +46,8 @@ def test_it_outlives_the_scripts_group():
 
 
 def form_a_team():
-    team = Team()
-    return team.agree(lambda: team.rank, sum)
+    team = ControlGroup()
+    return team.gather_broadcast(lambda: team.rank, sum)
 
 
 def test_it_forms_where_the_script_has_no_gloo_for_the_cpu():

@@ -11,20 +11,18 @@ from collections.abc import Callable, Collection
 
 import torch.distributed as dist
 
-from trainer_sidecar.callback import schedule
-from trainer_sidecar.callback.agreement import Agreement
-from trainer_sidecar.callback.ballots import Ballots
 from trainer_sidecar.callback.ownership import Ownership
 from trainer_sidecar.callback.reporter import Reporter
-from trainer_sidecar.callback.saver import Saver, may_pass
-from trainer_sidecar.callback.schedule import seconds_between_saves
-from trainer_sidecar.callback.settings import Settings
-from trainer_sidecar.callback.signals import StopSignal
-from trainer_sidecar.callback.votes import Vote, tally
 from trainer_sidecar.callback.workers import Shield
 from trainer_sidecar.checkpoint.errors import SaveError
-from trainer_sidecar.checkpoint.team import Team, has_process_group
+from trainer_sidecar.distributed.consensus import StepConsensus, StoreVote, Vote, tally
+from trainer_sidecar.distributed.control_group import ControlGroup, has_process_group
 from trainer_sidecar.protocol.rank import STOPPED_EXIT_CODE, Outlook, SaveSettings, Stopped, Stopping
+from trainer_sidecar.training import schedule
+from trainer_sidecar.training.checkpointer import Saver, may_pass
+from trainer_sidecar.training.schedule import seconds_between_saves
+from trainer_sidecar.training.settings import Settings
+from trainer_sidecar.training.stop_signal import StopSignalHandler
 from trainer_sidecar.vitals.probe import probe
 
 _SHARE_AFTER_FAILURE = 0.1  # of the time between saves
@@ -37,11 +35,11 @@ class Coordinator:
         self.settings = settings
         self.reporter = Reporter(dist.get_rank() if has_process_group() else _rank_from_launcher())
         self.ownership = Ownership(settings, self.reporter, objects, data)
-        self.team: Team  # from `form_team` on
+        self.control_group: ControlGroup  # from `form_team` on
         self.is_looping = False  # after the loop, a lost store only means that rank 0 was the first to exit
         self._cleanup = contextlib.ExitStack()
-        self._signal: StopSignal | None = None
-        self._agreement: Agreement | None = None
+        self._signal: StopSignalHandler | None = None
+        self._agreement: StepConsensus | None = None
         self._requests = 0
         self._fault_seconds: float | None = None
         self._deadline: float | None = None
@@ -54,24 +52,28 @@ class Coordinator:
         self._cleanup.callback(self.reporter.close)
         self._cleanup.callback(Shield(self.settings.stop_signal).close)  # the job signals only a rank's main process
         if threading.current_thread() is threading.main_thread():
-            self._signal = StopSignal(self.settings.stop_signals, self._on_signal)
+            self._signal = StopSignalHandler(self.settings.stop_signals, self._on_signal)
             self._cleanup.callback(self._signal.close)
         self.reporter.connect(self._on_settings)  # only now: hello says that the signal is safe to send
         if self._signal is None:
             self.reporter.warn("SignalsNotHeard", "Training is not on the main thread, so no signal can make it save")
 
-    def form_team(self) -> Team:
+    def form_team(self) -> ControlGroup:
         """A collective call."""
-        self.team = team = Team()
-        self._cleanup.callback(team.close)
-        if team.size > 1:
-            self.reporter.rank = team.rank
-        return team
+        self.control_group = control_group = ControlGroup()
+        self._cleanup.callback(control_group.close)
+        if control_group.size > 1:
+            self.reporter.rank = control_group.rank
+        return control_group
 
     def join(self) -> None:
-        team = self.team
-        ballots = Ballots(team.store, team.connect_to_store(), team.rank, team.size) if team.size > 1 else None
-        self._agreement = Agreement(ballots, self._say_stopping, self._on_store_lost)
+        control_group = self.control_group
+        ballots = (
+            StoreVote(control_group.store, control_group.connect_to_store(), control_group.rank, control_group.size)
+            if control_group.size > 1
+            else None
+        )
+        self._agreement = StepConsensus(ballots, self._say_stopping, self._on_store_lost)
         self._cleanup.callback(self._agreement.close)
         self._agreement.ask(stop=self.is_signalled, requests=self._requests)
 
@@ -103,7 +105,7 @@ class Coordinator:
     def ask_if_due(self, step_seconds: float, cost_seconds: float | None) -> None:
         """Rank 0 keeps the time. It asks as a step begins, so that the vote is over when the step is."""
         assert self._agreement is not None
-        if self.team.rank == 0 and self.settings.path:
+        if self.control_group.rank == 0 and self.settings.path:
             interval = seconds_between_saves(self.settings.interval_seconds, cost_seconds, self._fault_seconds)
             if self._last_save_failed:
                 interval = min(interval, max(_SHARE_AFTER_FAILURE * interval, schedule.SHORTEST_SECONDS))
@@ -128,7 +130,7 @@ class Coordinator:
 
     def calls_off_older_save(self, running_seconds: float, save_seconds: float | None) -> bool:
         """A collective call, at a stop."""
-        return self.team.agree(
+        return self.control_group.gather_broadcast(
             self._seconds_left,
             lambda lefts: schedule.calls_off_older_save(running_seconds, save_seconds, _least(lefts)),
         )
@@ -137,7 +139,7 @@ class Coordinator:
         """A collective call, after a save. If none will follow, it calls `save` until `saver` has no failure."""
         if not saver.failure:
             return
-        if not (is_last or self.team.agree(lambda: self.is_signalled, any)):
+        if not (is_last or self.control_group.gather_broadcast(lambda: self.is_signalled, any)):
             return
         began, tries = time.monotonic(), 1
 
@@ -146,7 +148,9 @@ class Coordinator:
             return schedule.pause_before_retry(tries, time.monotonic() - began, _least(lefts), may_pass(saver.failure))
 
         with probe.saving():
-            while saver.failure and (pause := self.team.agree(self._seconds_left, decide)) is not None:
+            while (
+                saver.failure and (pause := self.control_group.gather_broadcast(self._seconds_left, decide)) is not None
+            ):
                 time.sleep(pause)
                 save()
                 tries += 1
@@ -173,7 +177,7 @@ class Coordinator:
     def pass_boundary(self) -> Vote | None:
         """Return what was decided for this boundary, which includes a save. Every rank must pass the same ones."""
         assert self._agreement is not None
-        if self.team.size == 1 and self.is_signalled:
+        if self.control_group.size == 1 and self.is_signalled:
             self._agreement.ask(stop=True)  # without waiting for the listening thread to be scheduled
         decided = self._agreement.pass_boundary()
         if decided and decided.waits:
@@ -187,7 +191,7 @@ class Coordinator:
         stop, save = self.is_signalled or bool(decided and decided.stop), self._save_is_asked or bool(decided)
         wish = Vote(0, stop, save, waits=self._save_is_asked)
         self._save_is_asked = False
-        return self.team.agree(lambda: wish, tally)
+        return self.control_group.gather_broadcast(lambda: wish, tally)
 
     def begin_stopping(self) -> None:
         assert self._agreement is not None
@@ -196,7 +200,7 @@ class Coordinator:
 
     def stop_if_signalled(self, step: int, saved_step: int, *, is_agreed: bool = False) -> None:
         """A collective call, which raises `SystemExit` on all ranks if any of them has had the signal."""
-        if not self.team.agree(lambda: is_agreed or self.is_signalled, any):
+        if not self.control_group.gather_broadcast(lambda: is_agreed or self.is_signalled, any):
             return
         self.begin_stopping()
         unsaved = "" if saved_step == step else f", but only {saved_step} steps are saved"
