@@ -79,21 +79,20 @@ class Ownership:
         """Wait for a predecessor's last save. Raises `PathInUseError` on all ranks if the path is another's."""
         if (path := self._settings.path) is None:
             return None
-        if control_group.is_up_to_date:
-            self._is_leader = control_group.rank == 0
-            if self._lease:  # of the time before there was a process group
-                self._lease.release()
-                self._lease = None
-            try:
-                with probe.saving():
-                    while (answer := control_group.gather_broadcast(lambda: None, lambda _: self._try(path))) is None:
-                        time.sleep(_LOOK_SECONDS)
-            except RankError as error:
-                kind = OSError if issubclass(error.kind, OSError) else RuntimeError
-                raise kind(f"could not read the checkpoints in {path}: {error}") from error.__cause__
-            if isinstance(answer, str):
-                raise self._refuse(answer)
-            self._number, self._origin = int(answer[0]), answer[1]
+        self._is_leader = control_group.rank == 0
+        if self._lease:  # of the time before there was a process group
+            self._lease.release()
+            self._lease = None
+        try:
+            with probe.saving():
+                while (answer := control_group.gather_broadcast(lambda: None, lambda _: self._try(path))) is None:
+                    time.sleep(_LOOK_SECONDS)
+        except RankError as error:
+            kind = OSError if issubclass(error.kind, OSError) else RuntimeError
+            raise kind(f"could not read the checkpoints in {path}: {error}") from error.__cause__
+        if isinstance(answer, str):
+            raise self._refuse(answer)
+        self._number, self._origin = int(answer[0]), answer[1]
         self._folder = Folder(path / owners.subfolder(self._number), self._start.job, self._start.uid)
         return self._folder
 

@@ -1,6 +1,6 @@
 """What ranks send each other as they save and restore: pickles that can name nothing but records of plain data.
 
-They are pickles, since ranks of earlier releases send and expect those. Users' state never travels in one.
+Users' state never travels in one.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ class BadParcel(ValueError):
 
 
 def carried(record: Record) -> Record:
-    """Let a class travel, under a name that must then stay. Making one must do nothing but keep its fields."""
+    """Let a class travel. Making one must do nothing but keep its fields."""
     _carried[name_of(record)] = record
     return record
 

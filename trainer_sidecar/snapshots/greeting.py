@@ -13,21 +13,16 @@ import selectors
 import socket
 
 _BYTES = 32
-# Ranks of earlier releases send the bare secret, and answer nothing. A secret's end tells whose it is.
-_ANSWERS = b"rtj-ack1"
 _MAX_STRANGERS = 64
 _LOOK_SECONDS = 1.0  # closing the listener need not wake a wait for it
 
 
 def new_secret() -> bytes:
-    return os.urandom(_BYTES - len(_ANSWERS)) + _ANSWERS
+    return os.urandom(_BYTES)
 
 
 def introduce(connection: socket.socket, secret: bytes) -> None:
     """Raise `OSError` unless pieces may be sent."""
-    if not secret.endswith(_ANSWERS):
-        connection.sendall(secret, socket.MSG_NOSIGNAL)
-        return
     connection.sendall(_proof(secret, b"sender"), socket.MSG_NOSIGNAL)
     answer = b""
     while len(answer) < _BYTES and (more := connection.recv(_BYTES - len(answer))):
@@ -86,7 +81,7 @@ def _is_sender(connection: socket.socket, said: bytes, secret: bytes) -> bool:
         with contextlib.suppress(OSError):  # the first read will show it
             connection.sendall(_proof(secret, b"receiver"), socket.MSG_NOSIGNAL)
         return True
-    return hmac.compare_digest(said, secret)
+    return False
 
 
 def _proof(secret: bytes, role: bytes) -> bytes:

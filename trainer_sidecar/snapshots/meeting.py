@@ -52,7 +52,7 @@ def arrange(
 ) -> Arrangement | None:
     """A collective call. `replicated` names, by address, the parameters that DDP should keep equal."""
     # Pods may have had their orders before and after an edit of the job.
-    if not (control_group.is_up_to_date and control_group.gather_broadcast(lambda: home is not None, all) and home):
+    if not (control_group.gather_broadcast(lambda: home is not None, all) and home):
         return None
     inlet = None
     with contextlib.suppress(OSError):  # its sender goes without a peer

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from trainer_sidecar.checkpoint.parcels import carried
 from trainer_sidecar.snapshots import freeing
 
-_MAGIC = b"rtj-mem1"  # after an upgrade, pods of two releases hold each other's pieces
+_MAGIC = b"rtj-mem1"
 _FIELDS = struct.Struct("<8s8Q")
 _SEAL = struct.Struct("<I")
 HEADER_BYTES = _FIELDS.size + _SEAL.size

@@ -14,7 +14,6 @@ from tests.integration.training.ranks import Attempt, succeed
 from tests.integration.training.scripts import checkpoints_in, signal_at, train
 from tests.integration.training.test_resuming import outcome
 from tests.waiting import wait_for
-from trainer_sidecar.distributed import control_group
 from trainer_sidecar.protocol import places
 from trainer_sidecar.protocol.pod import Snapshotting
 from trainer_sidecar.protocol.rank import Paced, Resumed
@@ -192,25 +191,3 @@ def test_all_ranks_keep_the_pace_of_the_one_that_can_afford_least(tmp_path):
 
     assert crashed.supervisor.of(Paced)[-1] == Paced(4)
     assert {each.header.moment.step for each in copies_in(tmp_path)} == {20, 24}
-
-
-def as_an_earlier_release(rank):
-    def name_run(store, rank, size):
-        made_up = os.urandom(8).hex()
-        if rank == 0:
-            control_group._answer_everyone(store, made_up, size)
-            return made_up, control_group.FIRST_LEVEL
-        store.set(f"rtj/says/{rank}", made_up)
-        store.set(f"rtj/says/{rank}", run := store.get(f"rtj/answer/{made_up}").decode())
-        return run, control_group.FIRST_LEVEL
-
-    if dist.get_rank() == rank:
-        control_group.name_run = name_run
-
-
-@pytest.mark.parametrize("rank", [0, 2])
-def test_beside_a_rank_of_an_earlier_release_none_takes_snapshots(tmp_path, undisturbed, rank):
-    attempt = succeed(in_pods, root=tmp_path, interval="1ms", before=partial(as_an_earlier_release, rank))
-
-    assert [path.name for path in tmp_path.iterdir()] == ["checkpoints"]
-    assert outcome(attempt) == undisturbed["ddp"]

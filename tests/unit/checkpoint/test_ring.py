@@ -58,17 +58,11 @@ def test_a_stranger_at_the_peers_address_gets_neither_the_secret_nor_a_piece(inl
     assert len(heard) == 32 and heard != inlet.address.secret
 
 
-def test_a_peer_of_the_earlier_release_gets_what_it_expects():
-    secret = os.urandom(32)
-
-    assert send_to_a_listener(secret, lambda _: b"") == (secret + HEADER.encode() + b"state", None)
-
-
-def test_a_guest_of_the_earlier_release_is_taken_in(home, inlet):
+def test_the_bare_secret_is_not_accepted(home, inlet):
     with socket.create_connection(inlet.address[:2]) as connection:
-        connection.sendall(inlet.address.secret + HEADER.encode() + b"state")
+        connection.sendall(inlet.address.secret)
 
-        wait_for(home.copies, "the piece")
+        assert connection.recv(1) == b""
 
 
 def test_silent_strangers_do_not_keep_the_guest_out(home, inlet):

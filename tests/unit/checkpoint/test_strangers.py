@@ -20,8 +20,6 @@ from hypothesis import strategies as st
 from tests.fuzzing import JSON, damaged, seeded
 from trainer_sidecar.checkpoint import choosing, parcels
 from trainer_sidecar.checkpoint.errors import SaveError
-from trainer_sidecar.distributed import control_group
-from trainer_sidecar.distributed.consensus import Vote
 from trainer_sidecar.snapshots import meeting, pieces, plain
 from trainer_sidecar.snapshots.ring import Address
 from trainer_sidecar.snapshots.slots import Header, Moment
@@ -111,10 +109,8 @@ def test_any_section_of_a_piece_is_data_or_refused(value, content, length):
             pieces._read_tail(memoryview(section), plain.loads)
 
 
-def test_ranks_records_travel_as_earlier_releases_pickle_them():
-    """Those ranks take a higher level for their own, and know these classes by these names."""
-    records = [Vote(1), control_group._Failure(1, SaveError, ""), choosing.Candidate(Path("/a"), 1, 1, []), HEADER, {1}]
+def test_the_records_that_ranks_exchange_are_allowed():
+    records = [SaveError, choosing.Candidate(Path("/a"), 1, 1, []), HEADER, {1}]
     records.append(meeting._Answer(0, 1, True, Address("::1", 1, b""), frozenset()))
 
     assert parcels.unwrap(pickle.dumps(records)) == pickle.loads(parcels.wrap(records)) == records
-    assert control_group.LEVEL == 3
