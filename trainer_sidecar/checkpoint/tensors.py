@@ -13,19 +13,18 @@ import io
 import os
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader, FileSystemWriter
-from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan, WriteItem
+from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 
 from trainer_sidecar.checkpoint import files
 from trainer_sidecar.checkpoint.errors import SaveError
 from trainer_sidecar.checkpoint.manifest import FileRecord
 
-_SMALL_BYTES = 1 << 20
 _BATCH_BYTES = 64 << 20
 
 
@@ -168,31 +167,5 @@ def read_into(tensors: dict[str, Any], folder: Path) -> None:
     reader.set_up_storage_reader(metadata, False)
     planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     planner.set_up_planner(tensors, metadata)
-    small_by_file: dict[str, list[ReadItem]] = {}
-    large: list[ReadItem] = []
-    for item in planner.create_local_plan().items:
-        stored = metadata.storage_data[item.storage_index]
-        is_small = stored.length <= _SMALL_BYTES and all(item.lengths)
-        (small_by_file.setdefault(stored.relative_path, []) if is_small else large).append(item)
     with torch.no_grad():
-        for name, items in small_by_file.items():
-            with open(folder / name, "rb") as file:
-                for item in items:
-                    if (numbers := _read_small(file, item, metadata)) is None:
-                        large.append(item)
-                    else:
-                        planner.resolve_tensor(item).copy_(numbers)
-        reader.read_data(LoadPlan(large), planner).wait()
-
-
-def _read_small(file: BinaryIO, item: ReadItem, metadata: Any) -> torch.Tensor | None:
-    """Take the numbers straight from the archive: torch.load spends most of a small model's restore on unpickling."""
-    stored = metadata.storage_data[item.storage_index]
-    described = metadata.state_dict_metadata[item.storage_index.fqn]
-    file.seek(stored.offset)
-    content = torch._C.PyTorchFileReader(io.BytesIO(file.read(stored.length))).get_record("data/0")
-    dtype, sizes = described.properties.dtype, described.chunks[item.storage_index.index].sizes
-    if len(content) != sizes.numel() * dtype.itemsize:  # a subclass that encodes its numbers
-        return None
-    chunk = torch.frombuffer(bytearray(content), dtype=dtype).view(sizes)
-    return chunk[tuple(slice(start, start + n) for start, n in zip(item.storage_offsets, item.lengths, strict=True))]
+        reader.read_data(planner.create_local_plan(), planner).wait()

@@ -20,7 +20,6 @@ from trainer_sidecar.checkpoint.packing import Stateful, accelerator_of
 from trainer_sidecar.distributed.control_group import ControlGroup
 from trainer_sidecar.snapshots import collectives, freeing, pieces, plain, plans
 from trainer_sidecar.snapshots.collectives import Collectives
-from trainer_sidecar.snapshots.crowding import Crowding
 from trainer_sidecar.snapshots.device import Transfer, pin, unpin
 from trainer_sidecar.snapshots.home import Home, NoRoom
 from trainer_sidecar.snapshots.meeting import Arrangement
@@ -86,7 +85,6 @@ class Keeper:
         self.newest_step = max((copy.header.moment.step for copy in home.copies()), default=0)  # that it has held
         self._views: dict[Path, tuple[object, list[torch.Tensor]]] = {}
         self._costs: deque[plans.Cost] = deque(maxlen=plans.COSTS_KEPT)
-        self._crowding = Crowding()
         self._pace = 1
         self.saves_share = 0.0  # of the training's time
         self._failure: Exception | None = None
@@ -221,15 +219,9 @@ class Keeper:
             self.newest_step = moment.step
             self._send(header, body)
             flight = _Spent.so_far().minus(began)
-            if transfer.is_queued:
-                # The host may have waited for the device meanwhile, which is no cost of the copy.
-                step, work, delay = step_seconds, 0.0, packing.wall + device_seconds
-            else:  # the CPUs train, so the threads take their time from the training too
-                crowding = self._crowding.factor()
-                threads = flight.cpu + (self._inlet.cpu_seconds if self._inlet else 0.0)
-                work, delay = pause.cpu + threads, pause.wall / crowding + threads
-                step = step_seconds / crowding  # as it would be on a core of its own
-            self._set_pace(plans.Cost(work / step, delay / step, flight.wall / step_seconds), step)
+            # On a GPU, the host's wait for the device is no cost of the copy. On CPUs, this thread's work is one.
+            delay = packing.wall + device_seconds if transfer.is_queued else pause.wall + flight.cpu
+            self._set_pace(plans.Cost(delay / step_seconds, flight.wall / step_seconds))
             if self._is_unchecked:
                 self._is_unchecked = False
                 self._warn_unless_data(body[split:])
@@ -240,12 +232,12 @@ class Keeper:
 
         self._submit(finish_and_unlock)
 
-    def _set_pace(self, newest: plans.Cost, step_seconds: float) -> None:
+    def _set_pace(self, newest: plans.Cost) -> None:
         self._costs.append(newest)
         cost, flight = plans.usual(self._costs)
         is_warming_up = len(self._costs) < _WARM_UP and cost < _BEARABLE_STEPS
         overhead = self._home.order.overhead
-        self._pace = 1 if is_warming_up else plans.pace(cost, flight, overhead, step_seconds, self.saves_share)
+        self._pace = 1 if is_warming_up else plans.pace(cost, flight, overhead)
 
     def _warn_unless_data(self, own_section: memoryview) -> None:
         """Once, so that the user need not lose a node to find out."""

@@ -14,12 +14,7 @@ from trainer_sidecar.snapshots.slots import Copy, Moment
 NEVER = 2**31  # as a pace
 MAX_RECALLS = 2  # the state itself, such as a NaN, may be what makes the ranks fail
 STORAGE = ""  # stands for a pod, as the holder of the copies on the checkpoint volume
-COSTS_KEPT = 31
-_RECENT_COSTS = 5
-_LEAST_SHARE = 1 / 8
-_OTHER_WORK_SECONDS = 0.0005  # in each step: timing it and reporting it
-_WATCHING_SHARE = 0.001  # of the time, for hangs
-_LEAST_SAVES_SHARE = 0.0015
+COSTS_KEPT = 5
 
 
 @carried
@@ -43,7 +38,6 @@ class Recall(NamedTuple):
 class Cost(NamedTuple):
     """Of one snapshot, in steps."""
 
-    work: float  # of the CPUs, where they train
     delay: float  # all that it took from the training, by the clock
     flight: float  # until the peer had it
 
@@ -69,27 +63,14 @@ def peers(places: Sequence[Place]) -> list[int | None]:
     return [chosen[rank] if sites[chosen[rank]] != site else None for rank, site in enumerate(sites)]
 
 
-def usual(costs: Sequence[Cost]) -> tuple[float, float]:
-    """What a snapshot takes from training, and its flight.
-
-    By the clock, more than the least was another process's turn. Of the work, the two dearest may have laid out a slot,
-    and the median is over many: one rank's run of bad luck would slow the pace of all.
-    """
-    works = sorted(cost.work for cost in costs)
-    _, delays, flights = zip(*[*costs][-_RECENT_COSTS:], strict=True)
-    return max(works[max(0, min(len(works) - 3, len(works) // 2))], min(delays)), min(flights)
+def usual(costs: Sequence[Cost]) -> Cost:
+    """Estimate one snapshot's cost as the minimum of recent samples: the excess is scheduling noise or allocation."""
+    return Cost(min(cost.delay for cost in costs), min(cost.flight for cost in costs))
 
 
-def pace(
-    cost_in_steps: float, flight_in_steps: float, overhead: float, step_seconds: float, saves_share: float = 0.0
-) -> int:
-    """The steps between snapshots. One must have arrived before the next overwrites the one before it.
-
-    The rest of rtj's work comes out of `overhead` first.
-    """
-    other_work = _WATCHING_SHARE + max(saves_share, _LEAST_SAVES_SHARE) + _OTHER_WORK_SECONDS / step_seconds
-    allowed = max(overhead - other_work, _LEAST_SHARE * overhead)
-    return min(max(1, math.ceil(cost_in_steps / allowed), math.ceil(flight_in_steps)), NEVER - 1)
+def pace(cost_in_steps: float, flight_in_steps: float, overhead: float) -> int:
+    """The steps between snapshots. One must have arrived before the next overwrites the one before it."""
+    return min(max(1, math.ceil(cost_in_steps / overhead), math.ceil(flight_in_steps)), NEVER - 1)
 
 
 def choose(

@@ -9,7 +9,6 @@ import contextlib
 import os
 import socket
 import threading
-import time
 from typing import NamedTuple
 
 from trainer_sidecar.checkpoint.parcels import carried
@@ -35,7 +34,6 @@ class Inlet:
         self._connection: socket.socket | None = None
         self._is_closed = False
         self.address = Address(host, self._listener.getsockname()[1], greeting.new_secret())
-        self.cpu_seconds = 0.0  # that the last piece took
 
     def start(self, pair: Pair) -> None:
         threading.Thread(target=self._serve, args=(pair,), name="rtj-guest", daemon=True).start()
@@ -53,11 +51,9 @@ class Inlet:
             while not self._is_closed and (header := Header.decode(bytes(_fill(connection, start)))):
                 if not pair.has_room(header.length):
                     pair.make_room(header.length)
-                began = time.thread_time()
                 with freeing.in_use(pair.older.path):
                     _fill(connection, pair.take_older().body[: header.length])
                     pair.commit(header)
-                self.cpu_seconds = time.thread_time() - began
 
 
 class Outlet:

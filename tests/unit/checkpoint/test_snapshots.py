@@ -1,4 +1,3 @@
-import io
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,7 +9,7 @@ from hypothesis import strategies as st
 from tests.waiting import wait_for
 from trainer_sidecar.checkpoint import packing
 from trainer_sidecar.protocol.pod import Snapshotting
-from trainer_sidecar.snapshots import crowding, device, keeper, pieces, plain, plans, slots
+from trainer_sidecar.snapshots import device, keeper, pieces, plain, plans, slots
 from trainer_sidecar.snapshots.home import Home, NoRoom
 from trainer_sidecar.snapshots.meeting import Arrangement
 from trainer_sidecar.snapshots.pieces import Packer, Sharing
@@ -40,46 +39,14 @@ def test_shared_state_is_dealt_out_evenly():
 
 
 @pytest.mark.parametrize(
-    ("cost", "flight", "pace"), [(0.002, 0.1, 1), (0.009, 0.1, 2), (0.025, 0.1, 4), (0.002, 4.5, 5)]
+    ("cost", "flight", "pace"), [(0.002, 0.1, 1), (0.011, 0.1, 2), (0.035, 0.1, 4), (0.002, 4.5, 5)]
 )
 def test_the_pace_fits_the_budget_and_the_network(cost, flight, pace):
-    assert plans.pace(cost, flight, 0.01, step_seconds=20) == pace
+    assert plans.pace(cost, flight, 0.01) == pace
 
 
-@pytest.mark.parametrize(("works", "cost"), [([90], 90), ([90, 80, 2], 2), ([90, 80, 2, 3], 3), ([2, 3, 4, 5, 6], 4)])
-def test_a_snapshot_is_priced_at_its_usual_work_and_not_at_its_luckiest_or_its_first(works, cost):
-    assert plans.usual([plans.Cost(work, delay=1, flight=work) for work in works]) == (cost, min(works))
-
-
-def test_a_few_dear_snapshots_in_a_row_raise_no_price_but_a_slower_network_shows_at_once():
-    costs = [plans.Cost(work=2, delay=1, flight=1)] * 20 + [plans.Cost(work=3, delay=1, flight=4)] * 5
-    assert plans.usual(costs) == (2, 4)
-
-
-def test_a_snapshot_that_always_waits_is_priced_at_its_shortest_wait():
-    assert plans.usual([plans.Cost(work=0, delay=delay, flight=1) for delay in (9, 5, 7)]) == (5, 1)
-
-
-@pytest.mark.parametrize(("saves_share", "pace"), [(0.001, 14), (0.005, 26), (0.05, 80)])
-def test_saves_that_cost_much_leave_snapshots_less_of_the_budget(saves_share, pace):
-    assert plans.pace(0.1, 0.1, 0.01, 20, saves_share) == pace
-
-
-@pytest.mark.parametrize(("step_seconds", "pace"), [(20, 1), (0.2, 2), (0.001, 6)])
-def test_short_steps_leave_snapshots_less_of_the_budget_but_an_eighth_at_least(step_seconds, pace):
-    assert plans.pace(0.007, 0.1, 0.01, step_seconds) == pace
-
-
-@pytest.mark.parametrize(
-    ("later", "factor"),
-    [("3000000000 1500000000 9", 1.5), ("1000000500 900000000 9", 1.0), ("", 1.0)],
-    ids=["crowded", "too short a run", "not counted"],
-)
-def test_crowding_is_the_wait_for_a_core_since_the_start(monkeypatch, later, factor):
-    readings = iter([b"1000000000 500000000 3", later.encode()])
-    monkeypatch.setattr(crowding, "open", lambda *_, **__: io.BytesIO(next(readings)), raising=False)
-
-    assert crowding.Crowding().factor() == factor
+def test_a_snapshot_is_priced_at_the_least_of_its_recent_costs():
+    assert plans.usual([plans.Cost(9, 1), plans.Cost(5, 4), plans.Cost(7, 2)]) == (5, 1)
 
 
 @pytest.mark.parametrize(
