@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from trainer_sidecar.callback.finite import FiniteCheck
 from trainer_sidecar.checkpoint.errors import describe
 from trainer_sidecar.checkpoint.restoring import Restored
 from trainer_sidecar.integrations.archive import Archive
@@ -18,6 +17,7 @@ from trainer_sidecar.integrations.writing import Writer
 from trainer_sidecar.protocol.rank import Left, Stepped
 from trainer_sidecar.training.session import Coordinator
 from trainer_sidecar.training.settings import Settings, launched_world_size
+from trainer_sidecar.training.state.finite import FiniteCheck
 from trainer_sidecar.vitals.probe import probe
 
 _SHORT_VALIDATION_SECONDS = 3.0  # a stop can wait this long, even with the shortest notice
@@ -130,7 +130,7 @@ class Session:
         probe.finish_step(step)
         self.reporter.send(Stepped(step, self._step_seconds))
         self._coordinator.ownership.enter_loop(has_steps_to_do=True)
-        if self._finite.look(step):
+        if self._finite.sample(step):
             self._coordinator.ask_to_save_soon()  # before which all ranks check theirs
 
     def save_before_next_step(self) -> None:

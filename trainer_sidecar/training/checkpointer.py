@@ -15,13 +15,8 @@ from typing import Any
 
 import torch
 
-from trainer_sidecar.callback import randomness
-from trainer_sidecar.callback.feed import Feed
-from trainer_sidecar.callback.finite import FiniteCheck
 from trainer_sidecar.callback.ownership import Ownership
-from trainer_sidecar.callback.randomness import RandomState
 from trainer_sidecar.callback.reporter import Reporter
-from trainer_sidecar.callback.state import State
 from trainer_sidecar.checkpoint import restoring
 from trainer_sidecar.checkpoint.background import BackgroundSave, Outcome
 from trainer_sidecar.checkpoint.choosing import Choice
@@ -36,6 +31,11 @@ from trainer_sidecar.protocol.rank import Saved
 from trainer_sidecar.snapshots import meeting, recalling
 from trainer_sidecar.snapshots.home import Home
 from trainer_sidecar.snapshots.keeper import Keeper
+from trainer_sidecar.training import rng
+from trainer_sidecar.training.data.loader import ResumableLoader
+from trainer_sidecar.training.rng import RandomState
+from trainer_sidecar.training.state.finite import FiniteCheck
+from trainer_sidecar.training.state.tracked import TrackedState
 
 _NO_ROOM = tuple(f"[Errno {number}]" for number in (errno.ENOSPC, errno.EDQUOT))
 
@@ -104,23 +104,23 @@ class Progress(Saver):
     ) -> None:
         super().__init__(control_group, reporter)
         self.step = 0
-        self.feed: Feed | None = None
+        self.feed: ResumableLoader | None = None
         if data is not None:
             try:
                 warn = reporter.warn_from_any_rank
-                self.feed = Feed(
+                self.feed = ResumableLoader(
                     data, control_group.rank, stop_signal, state.values(), warn, must_resume=path is not None
                 )
             except ValueError as error:
                 reporter.fatal("DataNotResumable", str(error))
                 raise
-        self._state = State(state, control_group.size, reporter, is_kept=path is not None)
+        self._state = TrackedState(state, control_group.size, reporter, is_kept=path is not None)
         self._ownership = ownership
         self._folder: Folder | None = None  # from `resume` on
         self._finite = FiniteCheck(control_group, reporter, state)
         self._break: tuple[int, RandomState] | None = None  # the total of the loop that was left, until the next step
         self._ended_total: int | None = None  # loops up to this total have no step left, since the script left one
-        self._replicas = self._state.replicas
+        self._replicas = self._state.ddp
         self._resumed_random_state: RandomState | None = None
         self._loop_end_random_state: RandomState | None = None  # until the next step is finished
         self._snapshots = snapshots
@@ -161,7 +161,7 @@ class Progress(Saver):
 
     def resume(self) -> None:
         self._folder = self._ownership.acquire(self._control_group)
-        began, is_fresh, random_state = time.monotonic(), True, randomness.capture()
+        began, is_fresh, random_state = time.monotonic(), True, rng.capture()
         if self._folder is None:
             self._reporter.warn(
                 "NoCheckpointPath",
@@ -171,7 +171,7 @@ class Progress(Saver):
         else:
             is_fresh = not self._restore(self._folder)
         if is_fresh:  # a `state_dict` may have drawn numbers
-            randomness.restore(random_state)
+            rng.restore(random_state)
         stored_step = None if self.saved_step == self.step else self.saved_step
         self._ownership.resumed(self.step, time.monotonic() - began, stored_step, is_fresh=is_fresh)
 
@@ -186,7 +186,7 @@ class Progress(Saver):
         self._accelerator = accelerator_of(self._state)
         is_that_loop = steps > self.step or (steps == self.step and self._loop_end_random_state is not None)
         if self._resumed_random_state and is_that_loop:
-            randomness.restore(self._resumed_random_state, self._accelerator)
+            rng.restore(self._resumed_random_state, self._accelerator)
             self._resumed_random_state = None
 
     def finish_step(self) -> None:
@@ -196,7 +196,7 @@ class Progress(Saver):
 
     def note_break(self, steps: int) -> None:
         with contextlib.suppress(RuntimeError):  # it may be a failed device that ended the loop
-            self._break = steps, randomness.capture(self._accelerator)
+            self._break = steps, rng.capture(self._accelerator)
             self._state.leave_loop(self.step, is_early=True)
 
     def end_at_break(self) -> None:
@@ -206,7 +206,7 @@ class Progress(Saver):
             self._folder.is_after_break = True
 
     def suspects_weights(self) -> bool:
-        return self._finite.look(self.step)
+        return self._finite.sample(self.step)
 
     def check_weights(self) -> None:
         """Before each save. Raises `NonFiniteError` on all ranks, once the save of an earlier step has ended."""
@@ -218,7 +218,7 @@ class Progress(Saver):
             self._control_group.gather_broadcast(
                 lambda: None, lambda _: None
             )  # the first rank's report has all of them killed
-            raise self._finite.refuse(*found)
+            raise self._finite.report(*found)
 
     def save(self, keep: int, at_loop_end: bool) -> bool:
         if (folder := self._folder) is None:
@@ -279,7 +279,7 @@ class Progress(Saver):
     def record(self, at_loop_end: bool = False) -> dict[str, Any]:
         """What this rank needs besides its state. It may be a collective call."""
         orders = self._replicas.gradient_orders()
-        random_state = self._resumed_random_state or randomness.capture(self._accelerator)
+        random_state = self._resumed_random_state or rng.capture(self._accelerator)
         if at_loop_end:  # a later save of this step keeps it, since a restart runs all the code after the loop again
             self._loop_end_random_state = random_state
             self._state.leave_loop(self.step)
@@ -298,7 +298,7 @@ class Progress(Saver):
         save = Save(
             self._control_group, folder, self.step, self._state, self.record(at_loop_end), self._replicas.addresses()
         )
-        self._state.note_save(save)
+        self._state.after_save(save)
         return save
 
     def _restore(self, folder: Folder) -> bool:
@@ -345,7 +345,7 @@ class Progress(Saver):
             home.keep_only(None)
         choice.folder.remove_snapshots()
         if not self._control_group.gather_broadcast(lambda: None, lambda _: choice.survey()[1] is not None):
-            raise self._finite.refuse(*found)  # only a new start has the first weights again
+            raise self._finite.report(*found)  # only a new start has the first weights again
         self._reporter.warn("SnapshotSkipped", f"The snapshot of step {snapshot.step} is not used: {found[1]}")
         return False
 
@@ -353,8 +353,8 @@ class Progress(Saver):
         self.step = restored.step
         self.saved_step = restored.step if restored.stored_step is None else restored.stored_step
         saved, accelerator = restored.progress, accelerator_of(self._state)
-        randomness.resume(saved["random"], self.step, self._control_group.rank, restored.world_size, accelerator)
-        self._resumed_random_state = randomness.capture(accelerator)
+        rng.resume(saved["random"], self.step, self._control_group.rank, restored.world_size, accelerator)
+        self._resumed_random_state = rng.capture(accelerator)
         self._loop_end_random_state = self._resumed_random_state if saved["at_loop_end"] else None
         self._ended_total = saved.get("ended_total")
         if self.feed and saved["data"]:

@@ -15,10 +15,6 @@ from typing import Any
 
 import torch
 
-from trainer_sidecar.callback.accumulation import MicroBatches
-from trainer_sidecar.callback.buckets import find_wrappers
-from trainer_sidecar.callback.replicas import count_replicas
-from trainer_sidecar.callback.state import check_state
 from trainer_sidecar.checkpoint.packing import Stateful
 from trainer_sidecar.distributed.control_group import has_process_group, world_size
 from trainer_sidecar.protocol.rank import Left, Stepped
@@ -26,8 +22,11 @@ from trainer_sidecar.protocol.timings import Scores
 from trainer_sidecar.timing.sections import section
 from trainer_sidecar.training import settings
 from trainer_sidecar.training.checkpointer import Progress
+from trainer_sidecar.training.data.micro_batches import MicroBatches, count_replicas
+from trainer_sidecar.training.ddp import find_wrappers
 from trainer_sidecar.training.session import Coordinator
 from trainer_sidecar.training.snapshot_scheduler import SnapshotScheduler
+from trainer_sidecar.training.state.tracked import check_state
 from trainer_sidecar.vitals.probe import probe
 from trainer_sidecar.vitals.sheet import Phase
 
@@ -147,7 +146,7 @@ class Training:
             raise ValueError("steps() needs data to draw samples from: pass Training a DataLoader")
         if replicas is None:
             replicas = feed.replicas or count_replicas(self._state, self._coordinator.control_group.size)
-        deal = feed.deal_for(global_batch, _whole_number("replicas", replicas, 1))
+        deal = feed.plan_split(global_batch, _whole_number("replicas", replicas, 1))
         wrappers = find_wrappers(self._state).values() if sync_once and len(deal.sizes) > 1 else ()
         deferring = [each for each in wrappers if not each.static_graph]  # its first pass must exchange them
         return self._run(progress, steps, lambda: MicroBatches(feed, deal, deferring))
@@ -244,7 +243,7 @@ class Training:
         self._last_step, self._has_constant_batch = steps, split is not None
         self._tell_outlook(self._settings.path is not None)
         if progress.feed and not split:
-            progress.feed.follow(None)
+            progress.feed.use_split(None)
         self._meet()
         seconds = 0.0
         while progress.step < steps:
@@ -266,7 +265,7 @@ class Training:
                 if self._optimizer_stepped and (self._micro_batches is None or self._micro_batches.is_last):
                     self._finish_step(progress, began)
                 elif self._micro_batches is not None:
-                    self._micro_batches.give_back()
+                    self._micro_batches.abandon()
                     self._micro_batches = None
                 progress.note_break(steps)
                 raise
@@ -318,7 +317,7 @@ class Training:
         micro_batches, self._micro_batches = self._micro_batches, None
         assert micro_batches is not None
         micro_batches.finish()
-        if micro_batches.is_misweighed and not self._has_warned_of_weights:
+        if micro_batches.is_weight_ignored and not self._has_warned_of_weights:
             self._has_warned_of_weights = True
             self._coordinator.reporter.warn(
                 "UnevenMicroBatches",
@@ -365,7 +364,7 @@ class Training:
             coordinator.require_saved(progress, progress.step)
 
     def _on_optimizer_step(self, *_: object) -> None:
-        if self._micro_batches is not None and self._micro_batches.holds_gradients_back:
+        if self._micro_batches is not None and self._micro_batches.defers_gradient_sync:
             raise RuntimeError(
                 "an optimizer stepped before the last micro-batch, with gradients that the ranks have not exchanged: "
                 "step after the inner loop, or pass sync_once=False to steps()"

@@ -13,13 +13,13 @@ import torch.distributed as dist
 
 from trainer_sidecar.callback.ownership import Ownership
 from trainer_sidecar.callback.reporter import Reporter
-from trainer_sidecar.callback.workers import Shield
 from trainer_sidecar.checkpoint.errors import SaveError
 from trainer_sidecar.distributed.consensus import StepConsensus, StoreVote, Vote, tally
 from trainer_sidecar.distributed.control_group import ControlGroup, has_process_group
 from trainer_sidecar.protocol.rank import STOPPED_EXIT_CODE, Outlook, SaveSettings, Stopped, Stopping
 from trainer_sidecar.training import schedule
 from trainer_sidecar.training.checkpointer import Saver, may_pass
+from trainer_sidecar.training.data.workers import WorkerSignalBlocker
 from trainer_sidecar.training.schedule import seconds_between_saves
 from trainer_sidecar.training.settings import Settings
 from trainer_sidecar.training.stop_signal import StopSignalHandler
@@ -50,7 +50,9 @@ class Coordinator:
 
     def listen(self) -> None:
         self._cleanup.callback(self.reporter.close)
-        self._cleanup.callback(Shield(self.settings.stop_signal).close)  # the job signals only a rank's main process
+        self._cleanup.callback(
+            WorkerSignalBlocker(self.settings.stop_signal).close
+        )  # the job signals only a rank's main process
         if threading.current_thread() is threading.main_thread():
             self._signal = StopSignalHandler(self.settings.stop_signals, self._on_signal)
             self._cleanup.callback(self._signal.close)

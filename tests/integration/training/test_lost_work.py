@@ -14,11 +14,11 @@ from tests.integration.training.scripts import checkpoints_in, train
 from tests.integration.training.test_snapshots import copies_in, in_pods
 from tests.waiting import wait_for
 from trainer_sidecar import Training
-from trainer_sidecar.callback import finite
 from trainer_sidecar.checkpoint.lease import Lease
 from trainer_sidecar.checkpoint.saving import Save
 from trainer_sidecar.protocol.rank import Fatal, NonFinite, Resumed, Saved, SaveSettings, Stepped, Stopping
 from trainer_sidecar.training import schedule
+from trainer_sidecar.training.state import finite
 
 
 def as_job(job, uid, **options):
@@ -98,7 +98,7 @@ def test_a_stop_lets_the_save_finish_that_can_finish_by_the_deadline(tmp_path):
 def look_at_every_step(looks):
     finite._SHARE = math.inf
     if not looks:
-        finite.FiniteCheck.look = lambda *_: False
+        finite.FiniteCheck.sample = lambda *_: False
 
 
 def spoil_a_shard_in_step_5(root, dies, training):

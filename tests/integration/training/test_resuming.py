@@ -12,8 +12,8 @@ from torch.distributed.fsdp import fully_shard
 from tests.integration.training.ranks import run, succeed
 from tests.integration.training.scripts import SAMPLES, Net, digest, save_every_step, signal_at, train
 from trainer_sidecar import Training
-from trainer_sidecar.callback.buckets import Replicas
 from trainer_sidecar.checkpoint import newest_checkpoint
+from trainer_sidecar.training.ddp import DdpWrappers
 
 
 def outcome(attempt):
@@ -41,7 +41,7 @@ def test_repeated_resumes_are_bit_identical(tmp_path, variant):
 
 
 def forget_gradient_order():
-    Replicas.replay = lambda *_: None
+    DdpWrappers.replay = lambda *_: None
 
 
 def test_the_model_of_these_tests_does_need_its_buckets_replayed(tmp_path):

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer_sidecar.callback import randomness
 from trainer_sidecar.integrations.huggingface import checkpoints
 from trainer_sidecar.integrations.patches import Patches
 from trainer_sidecar.integrations.session import Place, Session, place_of
+from trainer_sidecar.training import rng
 from trainer_sidecar.training.settings import Settings
 
 _LOADING_METHODS = ("_load_optimizer_and_scheduler", "_load_scaler")
@@ -135,8 +135,8 @@ class HuggingFaceAdapter:
             None, None, trainer.model_wrapped, None, epoch, self._ignored_keys, time.time()
         )
         accelerator = None if trainer.args.device.type == "cpu" else trainer.args.device
-        state = randomness.capture(accelerator)
-        self._patches.wrap(trainer, "_load_rng_state", lambda *_: randomness.restore(state, accelerator))
+        state = rng.capture(accelerator)
+        self._patches.wrap(trainer, "_load_rng_state", lambda *_: rng.restore(state, accelerator))
 
     def _run_epoch(self, run: Callable[..., None], *arguments: Any, **options: Any) -> None:
         # The Trainer looks only after a step, so it would add one to a training that was already finished.

@@ -16,14 +16,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
-from trainer_sidecar.callback import randomness
-from trainer_sidecar.callback.feed import Feed
-from trainer_sidecar.callback.positions import Position
 from trainer_sidecar.callback.reporter import Reporter
 from trainer_sidecar.checkpoint.errors import describe
 from trainer_sidecar.checkpoint.restoring import Restored
 from trainer_sidecar.integrations.patches import Patches
 from trainer_sidecar.integrations.session import Place, place_of
+from trainer_sidecar.training import rng
+from trainer_sidecar.training.data.loader import ResumableLoader
+from trainer_sidecar.training.data.sampling import DataPosition
 
 _NOT_RESUMABLE = "You're resuming from a checkpoint that ended before the epoch ended"
 
@@ -34,7 +34,7 @@ class LoopPosition:
         self._stop_signal = stop_signal
         self._reporter = reporter
         self._patches = patches
-        self._position = Position()  # only for the random state from which the epoch's order was drawn
+        self._position = DataPosition()  # only for the random state from which the epoch's order was drawn
         self._found: Restored | None = None  # until the loop is back there
         self._place = Place.END
         self._is_mid_epoch = False
@@ -42,7 +42,7 @@ class LoopPosition:
     def mark(self) -> Mapping[str, Any]:
         metrics = self._trainer._logger_connector._callback_metrics  # the public property may run collectives
         return {
-            "random": randomness.capture(self._accelerator),
+            "random": rng.capture(self._accelerator),
             "epoch_random": self._position.random_state,
             "epoch_generators": self._position.generator_states,
             "epoch_data": self._position.at_start,
@@ -72,20 +72,20 @@ class LoopPosition:
         if self._found and self._is_mid_epoch and self._found.world_size != self._trainer.world_size:
             self._rescale(self._found.world_size)
         epoch, done = self._trainer.current_epoch, fit_loop.epoch_loop.batch_progress.current.ready
-        feed = Feed(loaders[0], self._trainer.global_rank, self._stop_signal) if _can_seek(loaders) else None
+        feed = ResumableLoader(loaders[0], self._trainer.global_rank, self._stop_signal) if _can_seek(loaders) else None
         saved = self._found.progress if self._found and self._is_mid_epoch else None
         if saved:
-            self._position = Position(epoch, done, None, saved["epoch_random"], saved["epoch_generators"])
+            self._position = DataPosition(epoch, done, None, saved["epoch_random"], saved["epoch_generators"])
             self._position.at_start = saved.get("epoch_data")
         else:
-            self._position = Position(epoch, done)
+            self._position = DataPosition(epoch, done)
         if feed:
             feed.position = self._position
             # Lightning opened the first epoch long ago, under a random state that nobody kept.
             if saved or (epoch == 0 and not done and not _has_fixed_order(loaders[0])):
                 fetcher.iterator._iterator.iterators[0] = feed.rest_of_epoch()
             else:
-                feed.note_epoch_start()
+                feed.record_epoch_start()
         elif saved and not any(hasattr(loader, "load_state_dict") for loader in loaders):
             _drop_batches(fetcher, loaders, done)
         open_as_usual(fetcher)
@@ -112,7 +112,7 @@ class LoopPosition:
 
     def _restore_random_state(self, found: Restored) -> None:
         state, rank = found.progress["random"], self._trainer.global_rank
-        randomness.resume(state, found.step, rank, found.world_size, self._accelerator)
+        rng.resume(state, found.step, rank, found.world_size, self._accelerator)
 
     def _rescale(self, saved_world_size: int) -> None:
         """Stand as far into the epoch as before, at the start of a step: more ranks have fewer batches each."""

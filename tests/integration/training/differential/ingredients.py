@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, DistributedSampler
 
-from tests.unit.callback import loaders
+from tests.unit.training.data import loaders
 
 RANKS = 4
 STEPS = 10

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tests.integration.training.differential import ingredients
 from tests.integration.training.differential.ingredients import RANKS, STEPS, WIDTH, local
-from tests.unit.callback import loaders
+from tests.unit.training.data import loaders
 from tests.waiting import wait_for
 from trainer_sidecar import Training
 from trainer_sidecar.checkpoint.tensors import to_bytes

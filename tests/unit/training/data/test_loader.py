@@ -10,13 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from tests.unit.callback import loaders
-from tests.unit.callback.feeding import feed_of
-from tests.unit.callback.loaders import LOADERS, WITH_WORKERS, holders_in, plain_loop
-from trainer_sidecar.callback import draws, randomness
-from trainer_sidecar.callback.positions import share_of_rest
+from tests.unit.training.data import loaders
+from tests.unit.training.data.loaders import LOADERS, WITH_WORKERS, holders_in, plain_loop
+from tests.unit.training.data.resuming import feed_of
 from trainer_sidecar.checkpoint.tensors import to_bytes
 from trainer_sidecar.snapshots import plain
+from trainer_sidecar.training import rng
+from trainer_sidecar.training.data import sampling
+from trainer_sidecar.training.data.sampling import share_of_rest
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork.*:DeprecationWarning")
 
@@ -37,7 +38,7 @@ def take(feed, count):
 
 def run(make, saved, count):
     """A start that takes `count` steps: what they got, and what is saved after each."""
-    randomness.seed(1)
+    rng.seed(1)
     data, warnings = make(), []
     holders = holders_in(data)
     feed = feed_of(data, restored=holders, warn=lambda *said: warnings.append(said), must_resume=True)
@@ -46,11 +47,11 @@ def run(make, saved, count):
         for holder, state in zip(holders, states, strict=True):
             holder.load_state_dict(state)
         feed.restore(record, 1, 1)
-        randomness.restore(random_state)
+        rng.restore(random_state)
     steps, saves = [], []
     for _ in range(count):
         steps += take(feed, 1)
-        saves.append(pickle.dumps((feed.record(), randomness.capture(), [each.state_dict() for each in holders]), 5))
+        saves.append(pickle.dumps((feed.record(), rng.capture(), [each.state_dict() for each in holders]), 5))
     feed.close()
     assert not warnings
     return steps, saves
@@ -59,7 +60,7 @@ def run(make, saved, count):
 @pytest.mark.parametrize("kind", LOADERS | WITH_WORKERS)
 def test_batches_are_those_of_a_plain_loop_however_often_it_is_resumed(kind):
     make = (LOADERS | WITH_WORKERS)[kind]
-    randomness.seed(1)
+    rng.seed(1)
     expected = [as_step(batch) for batch in itertools.islice(plain_loop(make()), STEPS)]
 
     steps, saves = [], [None]
@@ -80,7 +81,7 @@ def test_resuming_anywhere_gives_the_same_batches(kind):
 
 @pytest.mark.parametrize("kind", ["buffered stream", "choosing sampler", "accelerate"])
 def test_an_epoch_with_more_draws_than_can_be_noted_resumes_exactly(kind, monkeypatch):
-    monkeypatch.setattr(draws, "_MOST_NOTES", 1)
+    monkeypatch.setattr(sampling, "_MOST_NOTES", 1)
     expected, saves = run(LOADERS[kind], None, STEPS)
     assert max(len(plain.loads(saved)[0]["draws"]) for saved in saves) == 1
     assert expected[:4] != expected[4:8]
@@ -116,7 +117,7 @@ def test_a_generator_that_the_steps_share_with_the_loader_comes_back_as_saved():
 
 def test_ranks_with_one_seed_and_one_place_in_the_sampler_draw_alike_in_their_workers():
     def batches_of(rank):
-        randomness.seed(1)
+        rng.seed(1)
         data = DataLoader(loaders.Noisy(), 4, sampler=loaders.distributed(1, 0), num_workers=1)
         with contextlib.closing(feed_of(data, None, rank)) as feed:
             return take(feed, 2)
@@ -126,8 +127,8 @@ def test_ranks_with_one_seed_and_one_place_in_the_sampler_draw_alike_in_their_wo
 
 def test_new_ranks_draw_alike_where_those_that_they_come_from_did_and_unlike_those():
     def draw(rank, lenders_seed):
-        randomness.seed(lenders_seed)
-        randomness.resume(randomness.capture(), 5, rank, 2, None)
+        rng.seed(lenders_seed)
+        rng.resume(rng.capture(), 5, rank, 2, None)
         return torch.rand(()).item()
 
     assert draw(2, 1) == draw(3, 1)
@@ -180,7 +181,7 @@ def test_a_position_of_an_earlier_release_resumes():
 )
 def test_a_global_batch_is_divided_among_the_samplers_replicas(make, micro_batches):
     feed = feed_of(make())
-    assert len(feed.deal_for(16, feed.replicas).sizes) == micro_batches
+    assert len(feed.plan_split(16, feed.replicas).sizes) == micro_batches
 
 
 @pytest.mark.parametrize("kind", ["shuffled", "batch sampler", "distributed"])

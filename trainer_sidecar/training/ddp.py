@@ -20,7 +20,7 @@ from trainer_sidecar.checkpoint.packing import Stateful
 _REDUCER_METHODS = ("_autograd_hook", "_get_zeros_like_grad_buckets", "_rebuild_buckets")
 
 
-class Replicas:
+class DdpWrappers:
     """The DDP wrappers in and around the modules of `state`."""
 
     def __init__(self, state: Mapping[str, Stateful], world_size: int) -> None:

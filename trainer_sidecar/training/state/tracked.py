@@ -11,18 +11,17 @@ from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from trainer_sidecar.callback import unsaved
-from trainer_sidecar.callback.buckets import Replicas
-from trainer_sidecar.callback.nearby import Nearby, instances_of
 from trainer_sidecar.callback.reporter import Reporter
-from trainer_sidecar.callback.reruns import Reruns
-from trainer_sidecar.callback.schedules import Schedules
-from trainer_sidecar.callback.structure import Flags, Groups, LooseWeights, Shapes
-from trainer_sidecar.callback.unsaved import StateError
 from trainer_sidecar.checkpoint import inventory, packing, resizing
 from trainer_sidecar.checkpoint.packing import Entry, Stateful
 from trainer_sidecar.checkpoint.restoring import Restored
 from trainer_sidecar.checkpoint.saving import Save
+from trainer_sidecar.training.ddp import DdpWrappers
+from trainer_sidecar.training.state import unsaved
+from trainer_sidecar.training.state.reruns import RerunUndo
+from trainer_sidecar.training.state.schedules import HyperparameterTracker
+from trainer_sidecar.training.state.structure import AddedParamGroups, ModuleFlags, TensorShapes, UnownedParameters
+from trainer_sidecar.training.state.unsaved import InstanceFinder, StateError, instances_of
 
 _LOOSE = f"{packing.ADDED}weights"
 
@@ -40,7 +39,7 @@ def check_state(state: Mapping[str, Stateful]) -> None:
             )
 
 
-class State(Mapping[str, Stateful]):
+class TrackedState(Mapping[str, Stateful]):
     """The objects to save, by name. Any method may refuse the run: it tells the supervisor, and raises `StateError`.
 
     Without a checkpoint path nothing is kept, so nothing is looked at or refused.
@@ -57,7 +56,7 @@ class State(Mapping[str, Stateful]):
         self._is_resuming = self._was_at_loop_end = False
         held = inventory.take(self._holders)
         self._has_weights = bool(held.modules or held.optimizers)
-        self._nearby = Nearby()
+        self._nearby = InstanceFinder()
         nearby = self._nearby.find() if self._has_weights else []
         with self._refusing():
             engines = [each for each in nearby if isinstance(each, torch.nn.Module) and hasattr(each, "optimizer")]
@@ -69,19 +68,22 @@ class State(Mapping[str, Stateful]):
         self.fixes_size = world_size > 1 and (bool(self._zeros) or resizing.sums_gradients(held.modules.values()))
         optimizers = _outermost(held.optimizers, self._zeros)
         if loose := _loose_weights(self._holders):
-            self._holders[_LOOSE] = LooseWeights(loose, instances_of(torch.nn.Module))
-        self.replicas = Replicas(self._holders, world_size)
+            self._holders[_LOOSE] = UnownedParameters(loose, instances_of(torch.nn.Module))
+        self.ddp = DdpWrappers(self._holders, world_size)
         modules = {name: packing.unwrap(each) for name, each in held.modules.items()}
         parameters = {f"{name}/{key}": each for name, one in modules.items() for key, each in one.named_parameters()}
-        self._shapes = Shapes({name: module for name, module in modules.items() if name in self._holders})
-        self._flags = Flags(modules)
-        self._schedules = Schedules(self._holders, held, optimizers, nearby, reporter.warn)
+        self._shapes = TensorShapes({name: module for name, module in modules.items() if name in self._holders})
+        self._flags = ModuleFlags(modules)
+        self._schedules = HyperparameterTracker(self._holders, held, optimizers, nearby, reporter.warn)
         self._groups = {
-            name: Groups(name, each, parameters, self._tell, self._refusing) for name, each in optimizers.items()
+            name: AddedParamGroups(name, each, parameters, self._tell, self._refusing)
+            for name, each in optimizers.items()
         }
         named = [each for each in self._holders.values() if isinstance(each, Optimizer)]
-        self._updates = unsaved.Updates(self._holders, [*named, *map(packing.unwrap, named), *self._zeros_in(named)])
-        self._reruns = Reruns(self._holders, self._optimizers, self._put_groups_back)
+        self._updates = unsaved.UnsavedOptimizerCheck(
+            self._holders, [*named, *map(packing.unwrap, named), *self._zeros_in(named)]
+        )
+        self._reruns = RerunUndo(self._holders, self._optimizers, self._put_groups_back)
         for groups in self._groups.values():
             self._cleanup.callback(groups.close)
         if is_kept:
@@ -121,12 +123,12 @@ class State(Mapping[str, Stateful]):
         if saved:
             self._is_resuming, self._was_at_loop_end = True, restored.progress["at_loop_end"]
             self._flags.held, self._buffer_syncs = saved["flags"], saved["buffer_syncs"]
-            self.replicas.set_buffer_syncs(saved["buffer_syncs"])
+            self.ddp.set_buffer_syncs(saved["buffer_syncs"])
             before, now = (sorted({each.split()[0] for each in types}) for types in (saved["types"], self._types()))
             if before and now and before != now:
                 self._tell(f"the weights' dtype from {' and '.join(before)} to {' and '.join(now)}")
             self.fixes_size |= saved["fixes_size"] or restored.progress.get("fixes_size", False)
-            self.replicas.unlike |= set(saved["unlike"])
+            self.ddp.unlike |= set(saved["unlike"])
             for groups in self._groups.values():
                 groups.step = restored.step
                 groups.take_out()
@@ -151,7 +153,7 @@ class State(Mapping[str, Stateful]):
         if trains or is_the_saved_loop:
             self._flags.enter_loop(apply=is_the_saved_loop)
         if is_the_saved_loop:
-            self.replicas.set_buffer_syncs(self._buffer_syncs or {})
+            self.ddp.set_buffer_syncs(self._buffer_syncs or {})
         if trains:
             self._check()
             self._flags.held = self._buffer_syncs = None
@@ -159,7 +161,7 @@ class State(Mapping[str, Stateful]):
 
     def leave_loop(self, step: int, is_early: bool = False) -> None:
         """What the script does from here on, a restart does again."""
-        self._flags.held, self._buffer_syncs = self._flags.changes(), self.replicas.buffer_syncs()
+        self._flags.held, self._buffer_syncs = self._flags.changes(), self.ddp.buffer_syncs()
         self._schedules.leave_loop(step)
         self._reruns.leave_loop(is_early)
         for groups in self._groups.values():
@@ -201,15 +203,15 @@ class State(Mapping[str, Stateful]):
             "groups": added,
             "types": self._types(),
             "flags": self._flags.changes(),
-            "buffer_syncs": self._buffer_syncs or self.replicas.buffer_syncs(),
+            "buffer_syncs": self._buffer_syncs or self.ddp.buffer_syncs(),
             "fixes_size": self.fixes_size,
-            "unlike": sorted(map(str.__str__, self.replicas.unlike)),
+            "unlike": sorted(map(str.__str__, self.ddp.unlike)),
             "reruns": self._reruns.record(),
             "schedules": self._schedules.record(),
         }
 
-    def note_save(self, save: Save) -> None:
-        self.replicas.unlike |= save.unlike
+    def after_save(self, save: Save) -> None:
+        self.ddp.unlike |= save.unlike
         self.fixes_size |= save.own_weight is not None  # local SGD's replicas are equal only now and then
 
     def close(self) -> None:
@@ -240,7 +242,7 @@ class State(Mapping[str, Stateful]):
     def _watch_updates(self) -> None:
         def note(optimizer: object) -> None:
             self._updates.note(optimizer)
-            self.replicas.note_update()
+            self.ddp.note_update()
             if error := self._schedules.objection_to_update(optimizer):
                 with self._refusing():
                     raise error

@@ -14,21 +14,27 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from trainer_sidecar.callback import parts, randomness
-from trainer_sidecar.callback.attributes import Attributes
-from trainer_sidecar.callback.draws import Draws
-from trainer_sidecar.callback.generators import OwnGenerators
-from trainer_sidecar.callback.indices import Indices, drops_last, skip
-from trainer_sidecar.callback.positions import Deal, Position
-from trainer_sidecar.callback.worker_states import Workers
 from trainer_sidecar.checkpoint.tensors import from_bytes
+from trainer_sidecar.training import rng
+from trainer_sidecar.training.data import introspection
+from trainer_sidecar.training.data.introspection import AttributeTracker
+from trainer_sidecar.training.data.sampling import (
+    BatchSplit,
+    DataPosition,
+    ReplayableIterator,
+    ResumingSampler,
+    drops_last,
+    skip,
+)
+from trainer_sidecar.training.data.workers import LoaderWorkers
+from trainer_sidecar.training.rng import AttributeGenerators
 
 _NOTHING: Any = object()
 _SHARED_WITH_STEPS = (".generator", ".sampler.generator")  # a script that made one may well draw from it too
 _MOST_ITEMS_IN_A_RECORD = 10_000  # of a list that is compared for every snapshot
 
 
-class Feed:
+class ResumableLoader:
     """`restored` are the objects that checkpoints restore. Make this before they are."""
 
     def __init__(
@@ -40,38 +46,40 @@ class Feed:
         warn: Callable[[str, str], None] = lambda *_: None,
         must_resume: bool = False,
     ) -> None:
-        self.position = Position()
-        self.replicas = parts.replicas_of(data)
+        self.position = DataPosition()
+        self.replicas = introspection.replicas_of(data)
         self._data = data
         self._rank = rank
         self._warn = warn
         self._batches: Iterator[Any] | None = None
         self._held = _NOTHING
-        self._deal: Deal | None = None
-        self._draws: Draws | None = None
+        self._deal: BatchSplit | None = None
+        self._draws: ReplayableIterator | None = None
         self._saved: Mapping[str, Any] | None = None  # the data's state at the save, until the epoch is back there
-        self._generators = OwnGenerators(data)
-        found = parts.parts_of(data)
+        self._generators = AttributeGenerators(data)
+        found = introspection.parts_of(data)
 
         holders = {id(holder) for holder in restored}
-        is_plain = parts.is_plain_loader(data)
-        self._is_loaded = any(id(part) in holders and parts.makes_order(part) for part in found.values())
+        is_plain = introspection.is_plain_loader(data)
+        self._is_loaded = any(id(part) in holders and introspection.makes_order(part) for part in found.values())
         # Workers advance their own copies of a dataset, and a wrapper may be ahead of the loop.
-        is_stream = is_plain and not data.num_workers and parts.makes_order(data.dataset)
+        is_stream = is_plain and not data.num_workers and introspection.makes_order(data.dataset)
         is_saved = id(data) in holders or (is_stream and id(data.dataset) in holders)
-        self._resumes_itself = is_saved and parts.saves_its_place(data)
+        self._resumes_itself = is_saved and introspection.saves_its_place(data)
         if must_resume and not self._resumes_itself:
-            parts.check_resumable(data)
+            introspection.check_resumable(data)
 
         self._loader, self._indices, loaders = _adapt(data, found)
         self._workers = {
-            path: Workers(loader, stop_signal, each_batch=self._indices is not None)
+            path: LoaderWorkers(loader, stop_signal, each_batch=self._indices is not None)
             for path, loader in loaders.items()
             if loader.num_workers and (is_plain or not self._resumes_itself)
         }
-        self._attributes = Attributes(found)
-        self._early = [(part, parts.early_iterator(part)) for part in found.values() if parts.is_loader(part)]
-        sampler = parts.shared_order(data) if is_plain and self._indices is not None else None
+        self._attributes = AttributeTracker(found)
+        self._early = [
+            (part, introspection.early_iterator(part)) for part in found.values() if introspection.is_loader(part)
+        ]
+        sampler = introspection.shared_order(data) if is_plain and self._indices is not None else None
         self._samples_per_step: int | None = None
         if sampler is not None:
             self._samples_per_step = sampler.num_replicas * getattr(data.batch_sampler, "batch_size", 1)
@@ -80,24 +88,24 @@ class Feed:
     def survives_resizing(self) -> bool:
         return bool(self._samples_per_step)
 
-    def deal_for(self, global_batch: int, replicas: int) -> Deal:
+    def plan_split(self, global_batch: int, replicas: int) -> BatchSplit:
         """Only a shared order can be dealt out. With other data, each of `replicas` takes whole batches."""
         data = self._data
-        size = parts.batch_size_of(data, replicas)
+        size = introspection.batch_size_of(data, replicas)
         if size is None or (self.survives_resizing and data.batch_sampler is None):
             raise ValueError(f"steps() needs data with a batch_size, such as a DataLoader, not {type(data).__name__}")
-        if self.survives_resizing and (sampler := parts.shared_order(data)) is not None:
+        if self.survives_resizing and (sampler := introspection.shared_order(data)) is not None:
             if len(data.dataset) < (global_batch if drops_last(data) else 1):
                 raise ValueError(f"data has {len(data.dataset)} samples, too few for a global_batch of {global_batch}")
-            return Deal.of(global_batch, sampler.rank, sampler.num_replicas, size)
+            return BatchSplit.of(global_batch, sampler.rank, sampler.num_replicas, size)
         if global_batch % (replicas * size):
             raise ValueError(
                 f"global_batch {global_batch} is no multiple of {replicas} replica(s) with batches of {size}: "
                 "change one of them, or give the DataLoader a plain DistributedSampler, which works at any size"
             )
-        return Deal(global_batch, replicas, (size,) * (global_batch // (replicas * size)))
+        return BatchSplit(global_batch, replicas, (size,) * (global_batch // (replicas * size)))
 
-    def follow(self, deal: Deal | None) -> None:
+    def use_split(self, deal: BatchSplit | None) -> None:
         """Call this as a step begins: from here on, batches are the micro-batches of `deal`, or the loader's own."""
         if self.survives_resizing and deal != self._deal:
             self._deal = deal
@@ -107,7 +115,7 @@ class Feed:
             if left < (self._deal.global_batch if drops_last(self._data) else 1):
                 self._go_to_epoch(self.position.epoch + 1)
 
-    def end_dealt_step(self) -> None:
+    def finish_split_step(self) -> None:
         """A step that an epoch can't fill takes the first samples of the next."""
         if self._deal:
             epochs, samples = divmod((self.position.samples or 0) + self._deal.global_batch, len(self._data.dataset))
@@ -115,7 +123,7 @@ class Feed:
             if epochs:
                 self._go_to_epoch(self.position.epoch + epochs, samples)
 
-    def rewind(self, position: Position) -> None:
+    def rewind(self, position: DataPosition) -> None:
         if self._batches is not None:  # they are ahead
             for workers in self._workers.values():
                 workers.stop()
@@ -156,13 +164,13 @@ class Feed:
     def restore(self, record: Mapping[str, Any], saved_world_size: int, world_size: int) -> None:
         fields = dict(record)
         self._saved = fields.pop("at_save", None)
-        self.position = position = Position(**fields)
+        self.position = position = DataPosition(**fields)
         if saved_world_size != world_size:  # each rank has other samples, and its objects other lengths and ranks
             start, self._saved = position.at_start, None
             position.at_start = start and {**start, "attributes": {}}
             position.first_item = None
         if self._rank >= saved_world_size:  # the random states are another rank's
-            self.position = Position(position.epoch, position.batches, position.samples)
+            self.position = DataPosition(position.epoch, position.batches, position.samples)
 
     def rest_of_epoch(self) -> Iterator[Any]:
         """The batches from `position` on. Drawing from them doesn't move it."""
@@ -171,14 +179,14 @@ class Feed:
         self._is_loaded = False
         if not (self._resumes_itself and (self.position.batches or self.position.epoch)):
             for loader, scripts in self._early:  # rtj has caused any other, which has the order of another moment
-                if parts.early_iterator(loader) not in (None, None if self.position.epoch else scripts):
-                    parts.drop_iterator(loader)
+                if introspection.early_iterator(loader) not in (None, None if self.position.epoch else scripts):
+                    introspection.drop_iterator(loader)
         return self._resume_epoch() if self.position.random_state else self._begin_epoch()
 
-    def note_epoch_start(self) -> None:
+    def record_epoch_start(self) -> None:
         """Keep all from which the epoch's order is about to be drawn."""
         self._generators.find()
-        self.position.random_state = randomness.capture()
+        self.position.random_state = rng.capture()
         self.position.at_start = self._capture()
 
     def close(self) -> None:
@@ -194,7 +202,7 @@ class Feed:
             for path, workers in self._workers.items()
             if workers.loader.persistent_workers
         }
-        self.position, self._batches, self._held = Position(epoch, samples=samples, workers=lasting), None, _NOTHING
+        self.position, self._batches, self._held = DataPosition(epoch, samples=samples, workers=lasting), None, _NOTHING
 
     def _begin_epoch(self) -> Iterator[Any]:
         position = self.position
@@ -202,7 +210,7 @@ class Feed:
             position.samples = 0 if self._samples_per_step else None
         self._put_back_saved()
         self._set_epoch()
-        self.note_epoch_start()
+        self.record_epoch_start()
         return self._open()
 
     def _resume_epoch(self) -> Iterator[Any]:
@@ -216,7 +224,7 @@ class Feed:
         for generator, state in zip(_outer_generators(self._data), position.generator_states, strict=False):
             generator.set_state(from_bytes(state))
         before = self._capture(_MOST_ITEMS_IN_A_RECORD)
-        with randomness.rewound_to(position.random_state):
+        with rng.rewound_to(position.random_state):
             batches = self._open()
         self._put_back_saved(since=before)
         return batches
@@ -246,8 +254,8 @@ class Feed:
         self._end_replay()
         return batches
 
-    def _watch(self, items: Iterator[Any]) -> Draws:
-        self._draws = Draws(items, self.position, self._warn_of_other_order)
+    def _watch(self, items: Iterator[Any]) -> ReplayableIterator:
+        self._draws = ReplayableIterator(items, self.position, self._warn_of_other_order)
         if not self.position.batches:
             self._draws.end_replay()
         return self._draws
@@ -287,25 +295,27 @@ class Feed:
 
     def _set_epoch(self) -> None:
         # A wrapper that saves its place may count the epochs within it, and any wrapper has the last word.
-        found = _outer_parts(self._data) if self._resumes_itself else reversed(parts.parts_of(self._data).values())
+        found = (
+            _outer_parts(self._data) if self._resumes_itself else reversed(introspection.parts_of(self._data).values())
+        )
         for part in found:
             if hasattr(part, "set_epoch"):
                 part.set_epoch(self.position.epoch)
 
 
-def _adapt(data: Any, found: Mapping[str, Any]) -> tuple[Any, Indices | None, dict[str, Any]]:
+def _adapt(data: Any, found: Mapping[str, Any]) -> tuple[Any, ResumingSampler | None, dict[str, Any]]:
     """What to run through in place of `data`, the indices if they come from us, and the loaders within, by path."""
-    is_wrapped = parts.is_accelerate_shard(data) and data.num_workers  # or its look ahead draws in this process
+    is_wrapped = introspection.is_accelerate_shard(data) and data.num_workers  # or its look ahead draws in this process
     base = data.base_dataloader if is_wrapped else data
-    if not parts.is_plain_loader(base):
+    if not introspection.is_plain_loader(base):
         return data, None, {path: part for path, part in found.items() if _has_workers_to_follow(part)}
-    indices = None if isinstance(base.dataset, IterableDataset) else Indices(base)
+    indices = None if isinstance(base.dataset, IterableDataset) else ResumingSampler(base)
     loader = _copy(base, {} if indices is None else {indices.name: indices})
     return _copy(data, {"base_dataloader": loader}) if is_wrapped else loader, indices, {"": loader}
 
 
 def _has_workers_to_follow(part: Any) -> bool:
-    return parts.is_plain_loader(part) or (parts.is_loader(part) and part.persistent_workers)
+    return introspection.is_plain_loader(part) or (introspection.is_loader(part) and part.persistent_workers)
 
 
 def _copy(original: Any, changes: Mapping[str, Any]) -> Any:

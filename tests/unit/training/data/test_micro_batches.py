@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, DistributedSampler
 
-from tests.unit.callback.feeding import feed_of
+from tests.unit.training.data.resuming import feed_of
 from trainer_sidecar import Training
-from trainer_sidecar.callback.accumulation import MicroBatches
-from trainer_sidecar.callback.positions import Deal
+from trainer_sidecar.training.data.micro_batches import MicroBatches
+from trainer_sidecar.training.data.sampling import BatchSplit
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork.*:DeprecationWarning")
 
@@ -38,7 +38,7 @@ def test_at_any_sizes_each_step_has_the_same_samples_and_each_counts_alike(
     for replicas, count in stretches:
         feeds = [feed_of(loader(samples, batch_size, replicas, rank), position, rank) for rank in range(replicas)]
         for _ in range(count):
-            parts = [MicroBatches(feed, feed.deal_for(global_batch, replicas), []) for feed in feeds]
+            parts = [MicroBatches(feed, feed.plan_split(global_batch, replicas), []) for feed in feeds]
             weighed = [(batch.tolist(), part.weight) for part in parts for batch in part]
             for part in parts:
                 part.finish()
@@ -59,7 +59,7 @@ def test_at_any_sizes_each_step_has_the_same_samples_and_each_counts_alike(
     ("replicas", "sizes"), [(4, (8, 8, 8)), (3, (8,) * 4), (8, (6, 6)), (5, (7, 7, 6)), (12, (8,)), (24, (4,))]
 )
 def test_micro_batches_are_of_one_size_where_they_can_be(replicas, sizes):
-    assert Deal.of(96, 0, replicas, batch_size=8).sizes == sizes
+    assert BatchSplit.of(96, 0, replicas, batch_size=8).sizes == sizes
 
 
 def drawn(steps):

@@ -1,4 +1,6 @@
-"""The random state of DataLoader workers: they send it along with their batches, and a resumed loader's start from it.
+"""Keeping DataLoader workers alive through the stop signal.
+
+The random state of DataLoader workers: they send it along with their batches, and a resumed loader's start from it.
 
 So workers draw exactly what they draw in a loop without rtj, whatever the script seeds them with.
 """
@@ -7,8 +9,11 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import multiprocessing
+import multiprocessing.util
 import os
 import signal
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -18,15 +23,65 @@ import torch
 from torch.utils.data import IterableDataset, _DatasetKind, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
-from trainer_sidecar.callback import generators, randomness
-from trainer_sidecar.callback.attributes import Attributes
-from trainer_sidecar.callback.parts import drop_iterator, parts_of
-from trainer_sidecar.callback.workers import ShieldingInit
+from trainer_sidecar.training import rng
+from trainer_sidecar.training.data.introspection import AttributeTracker, drop_iterator, parts_of
+
+_THREAD_NAME = "rtj-shield"
+
+
+class WorkerSignalBlocker:
+    """Keeps the stop signal from killing DataLoader workers, whose death would fail the rank before it has saved.
+
+    torchrun and Slurm send it to every process of a rank. Until `close`, this covers the forked workers of any loader.
+    """
+
+    def __init__(self, number: signal.Signals) -> None:
+        self.number = number
+        self._is_up = True
+        multiprocessing.util.register_after_fork(self, WorkerSignalBlocker._after_fork)
+
+    def close(self) -> None:
+        self._is_up = False
+
+    def _after_fork(self) -> None:
+        target = getattr(multiprocessing.current_process(), "_target", None)
+        if self._is_up and getattr(target, "__name__", "") == "_worker_loop":
+            _block_signal(self.number)
+
+
+@dataclass(frozen=True)
+class _BlockSignalInit:
+    """A `worker_init_fn` that does the same for workers that are spawned."""
+
+    number: signal.Signals
+    then: Callable[[int], None] | None
+
+    def __call__(self, worker_id: int) -> None:
+        _block_signal(self.number)
+        if self.then:
+            self.then(worker_id)
+
+
+def _block_signal(number: signal.Signals) -> None:
+    if any(thread.name == _THREAD_NAME for thread in threading.enumerate()):
+        return
+    parent = multiprocessing.parent_process()
+
+    def obey_only_the_rank() -> None:
+        while True:
+            sender = signal.sigwaitinfo({number}).si_pid
+            if number == signal.SIGTERM and parent and sender == parent.pid:  # how a loader ends a stuck worker
+                os._exit(0)
+
+    if hasattr(signal, "sigwaitinfo"):  # not on macOS
+        signal.pthread_sigmask(signal.SIG_BLOCK, {number})
+        threading.Thread(target=obey_only_the_rank, name=_THREAD_NAME, daemon=True).start()
+
 
 WorkerState = dict[str, Any]
 WorkerStates = dict[int, WorkerState]  # by the worker's id
 
-_listeners: weakref.WeakValueDictionary[bytes, Workers] = weakref.WeakValueDictionary()
+_listeners: weakref.WeakValueDictionary[bytes, LoaderWorkers] = weakref.WeakValueDictionary()
 
 
 class Padding:
@@ -37,14 +92,14 @@ class _End:
     """In place of a batch: the worker's stream has ended."""
 
 
-class Workers:
+class LoaderWorkers:
     """Those of one loader, which this changes until `close`. Without `each_batch`, only persistent ones report."""
 
     def __init__(self, loader: Any, stop_signal: signal.Signals, each_batch: bool) -> None:
         self.loader = loader
         self.latest: WorkerStates = {}
         self._original = {name: vars(loader)[name] for name in ("worker_init_fn", "in_order") if name in vars(loader)}
-        self._init = ShieldingInit(stop_signal, loader.worker_init_fn)
+        self._init = _BlockSignalInit(stop_signal, loader.worker_init_fn)
         self._reports = each_batch or loader.persistent_workers
         self._token = b""
         self._arrived: dict[int, collections.deque[WorkerState]] = {}
@@ -76,7 +131,7 @@ class Workers:
         attributes = vars(self.loader)
         name = "sampler" if self.loader.batch_sampler is None else "batch_sampler"
         own = {"generator": attributes["generator"], name: attributes[name]}
-        attributes["generator"] = torch.Generator().manual_seed(randomness.derive_seed(randomness.capture()["torch"]))
+        attributes["generator"] = torch.Generator().manual_seed(rng.derive_seed(rng.capture()["torch"]))
         if not isinstance(self.loader.dataset, IterableDataset):
             attributes[name] = _AskedOnceLess(own[name])
         try:
@@ -158,8 +213,8 @@ class _Reporting:
         self._token = token
         self._state = state
         self._info = cast(Any, get_worker_info())
-        self._attributes = Attributes(parts_of(self._info.dataset) if is_persistent else {})
-        self._own: generators.OwnGenerators | None = None
+        self._attributes = AttributeTracker(parts_of(self._info.dataset) if is_persistent else {})
+        self._own: rng.AttributeGenerators | None = None
         self._has_reported = False
 
     def install(self) -> None:
@@ -179,9 +234,9 @@ class _Reporting:
             vars(torch_worker)["_IterableDatasetStopIteration"] = lambda _: self._report(_End)
 
     def _start(self, collate: Any) -> None:
-        self._own = generators.OwnGenerators((self._info.dataset, collate))
+        self._own = rng.AttributeGenerators((self._info.dataset, collate))
         if self._state:
-            generators.restore_global(self._state["global"])
+            rng.restore_global(self._state["global"])
             self._own.restore(self._state["own"])
             self._attributes.apply(self._state["attributes"])
 
@@ -193,5 +248,5 @@ class _Reporting:
         attributes = self._attributes.numbers_set_by_epoch()  # the rank's later calls never reach a persistent worker
         if isinstance(self._info.dataset, IterableDataset):
             attributes |= self._attributes.changes()
-        state = {"global": generators.capture_global(), "own": self._own.capture(), "attributes": attributes}
+        state = {"global": rng.capture_global(), "own": self._own.capture(), "attributes": attributes}
         return _Report(self._token, self._info.id, {**state, "seed": self._info.seed}, content)

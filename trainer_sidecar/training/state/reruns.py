@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import torch
 
 from trainer_sidecar import cgroup
-from trainer_sidecar.callback.unsaved import StateError
 from trainer_sidecar.checkpoint import checksums, fitting, inventory, packing
 from trainer_sidecar.checkpoint.fsdp1 import holder_of
 from trainer_sidecar.checkpoint.layouts import local_part
 from trainer_sidecar.checkpoint.packing import Entry, Stateful
 from trainer_sidecar.checkpoint.restoring import load_holders
+from trainer_sidecar.training.state.unsaved import StateError
 
 _SHARE_OF_SPARE = 0.5
 
@@ -29,7 +29,7 @@ class _Copy(NamedTuple):
     tensors: dict[str, torch.Tensor] | None  # None if there was no room
 
 
-class Reruns:
+class RerunUndo:
     """The run notes which of torch's own objects such code changes. Any other is copied whenever a loop is skipped."""
 
     def __init__(

@@ -1,13 +1,21 @@
-"""One step's micro-batches, for a global batch that is the same at any size."""
+"""One step's micro-batches, for a global batch that is the same at any size.
+
+How many different batches the ranks take at once, as the model's wrappers and meshes tell it.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from trainer_sidecar.callback.feed import Feed
-from trainer_sidecar.callback.positions import Deal
+import torch
+from torch.distributed.tensor import DTensor
+
+from trainer_sidecar.training.data.loader import ResumableLoader
+from trainer_sidecar.training.data.sampling import BatchSplit
+from trainer_sidecar.training.ddp import find_wrappers
 
 
 class MicroBatches:
@@ -19,14 +27,14 @@ class MicroBatches:
     `replicas` are the DDP wrappers that are to exchange their gradients only after the last one.
     """
 
-    def __init__(self, feed: Feed, deal: Deal, replicas: Sequence[Any]) -> None:
+    def __init__(self, feed: ResumableLoader, deal: BatchSplit, replicas: Sequence[Any]) -> None:
         self._feed = feed
         self._deal = deal
         self._replicas = replicas
         self._held_back: list[Any] = []
         self._taken = 0
         self._was_weighed = self._is_in_loop = False
-        feed.follow(deal)
+        feed.use_split(deal)
         self._start = dataclasses.replace(feed.position)
 
     def __len__(self) -> int:
@@ -50,20 +58,20 @@ class MicroBatches:
         return self._taken == len(self)
 
     @property
-    def holds_gradients_back(self) -> bool:
+    def defers_gradient_sync(self) -> bool:
         return bool(self._held_back)
 
     @property
-    def is_misweighed(self) -> bool:
+    def is_weight_ignored(self) -> bool:
         return not (self._deal.is_even or self._was_weighed)
 
     def finish(self) -> None:
         self._let_gradients_go()
         if not self.is_last:
             raise RuntimeError(f"the step ended after {self._taken} of its {len(self)} micro-batches: take them all")
-        self._feed.end_dealt_step()
+        self._feed.finish_split_step()
 
-    def give_back(self) -> None:
+    def abandon(self) -> None:
         self._let_gradients_go()
         self._feed.rewind(self._start)
 
@@ -86,3 +94,30 @@ class MicroBatches:
         for replica in self._held_back:
             replica.require_backward_grad_sync = True
         self._held_back = []
+
+
+_DATA_DIMENSION = re.compile(r"dp|data|batch|replic|shard", re.IGNORECASE)
+
+
+def count_replicas(state: Mapping[str, Any], world_size: int) -> int:
+    modules = [holder for holder in state.values() if isinstance(holder, torch.nn.Module)]
+    averaged_over = [wrapper.process_group.size() for wrapper in find_wrappers(state).values()]
+    averaged_over += [size for module in modules for each in module.modules() for size in _fsdp_sizes(each)]
+    if averaged_over:
+        return int(max(averaged_over))
+    meshes = {each.device_mesh for module in modules for each in module.parameters() if isinstance(each, DTensor)}
+    return max(world_size // max(map(_ranks_of_a_replica, meshes), default=1), 1)
+
+
+def _fsdp_sizes(module: Any) -> Iterator[int]:
+    if hasattr(type(module), "_get_fsdp_state"):
+        state = module._get_fsdp_state()
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        yield from (group.mesh_info.mesh.size() for group in groups if group)
+
+
+def _ranks_of_a_replica(mesh: Any) -> int:
+    ranks = 1
+    for name, size in zip(mesh.mesh_dim_names or [""] * mesh.ndim, mesh.shape, strict=True):
+        ranks *= 1 if _DATA_DIMENSION.search(name) else size
+    return ranks

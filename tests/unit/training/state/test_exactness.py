@@ -15,9 +15,9 @@ from torch.optim import lr_scheduler as schedulers
 
 from tests.unit.checkpoint.test_state import VERSION_1, Box
 from trainer_sidecar import Training
-from trainer_sidecar.callback import hyperparameters
-from trainer_sidecar.callback.unsaved import StateError
 from trainer_sidecar.checkpoint import checksums, tensors
+from trainer_sidecar.training.state import hyperparameters
+from trainer_sidecar.training.state.unsaved import StateError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*lr_scheduler.step", "ignore:.*torch.jit")
 

@@ -18,10 +18,11 @@ from torch.utils.data import DataLoader, Subset
 from tests.unit.training.test_loop import saved_steps
 from tests.waiting import wait_for
 from trainer_sidecar import Training
-from trainer_sidecar.callback import finite, ownership
+from trainer_sidecar.callback import ownership
 from trainer_sidecar.checkpoint import NonFiniteError, RestoreError, SaveError, files, newest_checkpoint
 from trainer_sidecar.checkpoint.errors import PathInUseError
 from trainer_sidecar.training import schedule, session
+from trainer_sidecar.training.state import finite
 
 
 @pytest.fixture

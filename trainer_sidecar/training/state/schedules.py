@@ -13,10 +13,19 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from trainer_sidecar.callback import hyperparameters
-from trainer_sidecar.callback.hyperparameters import DERIVED, Key, Outdated, Schedule, Values, changed, describe, same
-from trainer_sidecar.callback.unsaved import StateError
 from trainer_sidecar.checkpoint.inventory import Inventory
+from trainer_sidecar.training.state import hyperparameters
+from trainer_sidecar.training.state.hyperparameters import (
+    DERIVED,
+    Key,
+    OptimizerSchedule,
+    Outdated,
+    Values,
+    changed,
+    describe,
+    same,
+)
+from trainer_sidecar.training.state.unsaved import StateError
 
 _OWN_SCHEDULER = re.compile(r"Sched|LR")  # as timm's and DeepSpeed's are called, which are no LRScheduler
 _ENDS_KEPT = 2  # of the loop that saved, and of the one before
@@ -30,7 +39,7 @@ def cannot_follow(change: str, step: int) -> StateError:
     )
 
 
-class Schedules:
+class HyperparameterTracker:
     """`optimizers` are by name. `nearby` are the schedulers and GradScalers of the whole process."""
 
     def __init__(
@@ -43,7 +52,7 @@ class Schedules:
     ) -> None:
         self._warn = warn
         self._named = {id(holder) for holder in state.values()}
-        self._schedules = [Schedule(name, optimizer) for name, optimizer in optimizers.items()]
+        self._schedules = [OptimizerSchedule(name, optimizer) for name, optimizer in optimizers.items()]
         self._left_out: dict[str, Any] = {}  # schedulers that are not themselves in `state`
         self._scalers: list[Any] = []  # the same
         self._scaler_marks: list[object] = []
@@ -59,7 +68,9 @@ class Schedules:
         self._saved: Mapping[str, Any] = {}  # until the loop that saved is entered
         self._resumed: Values = {}
         self._loaded: set[str] = set()  # of `_left_out`
-        self._outdated: dict[int, tuple[Schedule, StateError, Values]] = {}  # by optimizer, until its next update
+        self._outdated: dict[
+            int, tuple[OptimizerSchedule, StateError, Values]
+        ] = {}  # by optimizer, until its next update
 
     def record(self) -> dict[str, Any]:
         left_out: Values = {}
@@ -244,7 +255,7 @@ class Schedules:
             )
 
 
-def _is_of(schedule: Schedule, key: Key) -> bool:
+def _is_of(schedule: OptimizerSchedule, key: Key) -> bool:
     return key[0].startswith(f"{schedule.name}.param_groups[") or any(
         _belongs_to(key, each) for each in schedule.schedulers
     )

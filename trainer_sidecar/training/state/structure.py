@@ -14,17 +14,17 @@ from torch.distributed.tensor import DTensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from trainer_sidecar.callback import hyperparameters
-from trainer_sidecar.callback.schedules import cannot_follow
-from trainer_sidecar.callback.unsaved import StateError
 from trainer_sidecar.checkpoint import packing
 from trainer_sidecar.checkpoint.packing import Entry
+from trainer_sidecar.training.state import hyperparameters
+from trainer_sidecar.training.state.schedules import cannot_follow
+from trainer_sidecar.training.state.unsaved import StateError
 
 _WRAPPERS = re.compile(r"_checkpoint_wrapped_module\.|_fsdp_wrapped_module\.")  # which a state_dict leaves out
 _REMEDY = "so a restart could not load it. Do that before entering Training, or use a new Training from here on"
 
 
-class Shapes:
+class TensorShapes:
     """Gives the modules' tensors the shapes and dtypes that the run gave them, unless the script makes others now."""
 
     def __init__(self, modules: Mapping[str, Module]) -> None:
@@ -74,7 +74,7 @@ class Shapes:
             old.data = torch.empty(shape, dtype=dtype, device=old.device)
 
 
-class Flags:
+class ModuleFlags:
     """Which parameters a loop has frozen or thawed, and which modules it has put into another mode."""
 
     def __init__(self, modules: Mapping[str, Module]) -> None:
@@ -109,7 +109,7 @@ class Flags:
         return [each.requires_grad for each in self._parameters] + [each.training for each in self._parts]
 
 
-class Groups:
+class AddedParamGroups:
     """The groups that a run adds to one optimizer.
 
     A restart makes them again before loading. One that was added between loops is then taken out until the script
@@ -223,7 +223,7 @@ class Groups:
         return [len(group["params"]) for group in self._optimizer.param_groups]
 
 
-class LooseWeights(Module):
+class UnownedParameters(Module):
     """What the optimizers of `state` train and none of its modules has, such as a loss's temperature."""
 
     def __init__(self, parameters: Sequence[Any], modules: Sequence[Module]) -> None:

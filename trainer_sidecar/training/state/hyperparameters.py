@@ -117,7 +117,7 @@ def assign(target: dict[Any, Any], name: str, value: Any) -> None:
         target[name] = value if isinstance(value, Outdated) else copy.deepcopy(value)
 
 
-class Schedule:
+class OptimizerSchedule:
     """An optimizer's groups, with the schedulers that act on them."""
 
     def __init__(self, name: str, optimizer: Any) -> None:

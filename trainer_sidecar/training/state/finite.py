@@ -84,7 +84,7 @@ class FiniteCheck:
         self._next_look = self._next_listing = 0.0
         self._suspected_step: int | None = None
 
-    def look(self, step: int) -> bool:
+    def sample(self, step: int) -> bool:
         """Call after each step. If it returns True, have all ranks `check` soon. It never waits for a device."""
         if self._look is None:
             if time.monotonic() < self._next_look:
@@ -101,7 +101,7 @@ class FiniteCheck:
     def check(self, step: int) -> None:
         """A collective call, before each save. Raises `NonFiniteError` on all ranks."""
         if found := self.find(step):
-            raise self.refuse(*found)
+            raise self.report(*found)
 
     def find(self, step: int) -> tuple[int, str] | None:
         """A collective call. Return the step by which some rank's weights were not finite, and what it has."""
@@ -119,7 +119,7 @@ class FiniteCheck:
 
         return self._control_group.gather_broadcast(find_own, lambda found: min(filter(None, found), default=None))
 
-    def refuse(self, step: int, fault: str) -> NonFiniteError:
+    def report(self, step: int, fault: str) -> NonFiniteError:
         message = f"The weights were no longer finite after step {step}, and are not saved: {fault}"
         self._reporter.send(NonFinite(step))
         self._reporter.warn("NonFiniteWeights", message)
