@@ -169,7 +169,7 @@ def test_a_frameworks_steps_are_its_own_count(job):
     job.ask(42, 44)
     [trace] = job.run("""
 from types import SimpleNamespace
-from trainer_sidecar.callback import settings
+from trainer_sidecar.training import settings
 from trainer_sidecar.integrations.session import Session
 framework = SimpleNamespace(name="make-believe", model=model, write=None, local_writes=tuple)
 session = Session(settings.resolve(os.environ, None, None, None, None), framework)

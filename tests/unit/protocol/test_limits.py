@@ -123,13 +123,13 @@ def test_what_other_ranks_send(tmp_path):
     from pathlib import Path
     from types import SimpleNamespace
     from trainer_sidecar.checkpoint import parcels
-    from trainer_sidecar.distributed.control_group import Team
+    from trainer_sidecar.distributed.control_group import ControlGroup
     from trainer_sidecar.protocol.pod import Snapshotting
     from trainer_sidecar.snapshots import plain, ring, slots
     from trainer_sidecar.snapshots.home import Home
     """
     code = f"""
-        team = Team()
+        team = ControlGroup()
         done = SimpleNamespace(wait=lambda: None)
         for length in (1 << 40, -1):
             team._group = SimpleNamespace(recv=lambda into, *_: (into[0].fill_(length), done)[1])
