@@ -5,11 +5,10 @@ does neither.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import yaml
 
-from rtj.api.model import Json
+from rtj.api.model import MAX_DEPTH, is_too_deep
 
 try:
     from yaml import CSafeLoader as SafeLoader  # like kubectl, it allows tabs between words
@@ -18,7 +17,6 @@ except ImportError:
 
 __all__ = ["MAX_DEPTH", "MAX_MEBIBYTES", "Gauge", "SafeLoader", "TooLargeError", "is_too_deep"]
 
-MAX_DEPTH = 100
 MAX_VALUES = 2_000_000
 MAX_DOCUMENTS = 20_000
 MAX_MEBIBYTES = 32
@@ -92,13 +90,3 @@ def _put(extent: _Extent, around: list[_Extent]) -> None:
         around[-1].values += extent.values
         around[-1].characters += extent.characters
         around[-1].depth = max(around[-1].depth, extent.depth + 1)
-
-
-def is_too_deep(value: Json) -> bool:
-    """For JSON that has been read, and that a copy or a dump would recurse into."""
-    level: list[Any] = [value]
-    for _ in range(MAX_DEPTH):
-        children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
-        if not (level := [child for child in children if isinstance(child, dict | list)]):
-            return False
-    return True

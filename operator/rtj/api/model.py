@@ -8,6 +8,7 @@ from pydantic.alias_generators import to_camel
 
 Json = dict[str, Any]
 OPEN_OBJECT: Json = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+MAX_DEPTH = 100
 _FIRST_TIME, _LAST_TIME = -62_135_596_800, 253_402_300_799  # that can be written again
 
 
@@ -45,3 +46,13 @@ Timestamp = Annotated[
     PlainSerializer(format_time),
     WithJsonSchema({"type": "string", "format": "date-time"}),
 ]
+
+
+def is_too_deep(value: Json) -> bool:
+    """For JSON that has been read, and that a copy or a dump would recurse into."""
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH):
+        children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
+        if not (level := [child for child in children if isinstance(child, dict | list)]):
+            return False
+    return True

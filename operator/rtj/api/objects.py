@@ -1,19 +1,18 @@
 """The little that rtj needs of jobs and pods, read from their JSON."""
 
 import math
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
 from rtj.api import names, scheduling
 from rtj.api.defaults import with_defaults
-from rtj.api.holdups import Holdup, condition_in, holdup_of
 from rtj.api.model import Json, parse_time
 from rtj.api.requests import RestartRequest, releases_from_annotation
-from rtj.api.signs import Sign, signs_of_pod
 from rtj.api.spec import JobSpec
 from rtj.api.status import JobStatus, Phase, Strike
+from rtj.cluster.pods import Ending as Ending
+from rtj.cluster.pods import Pod as Pod
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,106 +84,3 @@ class Job:
             releases=releases_from_annotation(annotations.get(names.RELEASED_NODES_ANNOTATION, "")),
             created_at=parse_time(metadata.get("creationTimestamp") or 0.0),
         )
-
-
-@dataclass(frozen=True, slots=True)
-class Ending:
-    """How a pod's trainer container ended, or how the pod ended without it."""
-
-    exit_code: int | None = None
-    reason: str = ""
-    message: str = ""
-
-
-@dataclass(frozen=True, slots=True)
-class Pod:
-    namespace: str
-    name: str
-    uid: str
-    job_uid: str
-    node_rank: int
-    first_attempt: int
-    template_hash: str
-    created_at: float
-    node: str | None = None
-    ip: str | None = None
-    avoided_nodes: frozenset[str] = frozenset()
-    operator_ca: str = ""
-    kill_time: float | None = None  # set on a pod that is being deleted: the end of its grace period
-    started_at: float | None = None  # of its trainer container
-    signs: tuple[Sign, ...] = ()
-    ending: Ending | None = None
-    all_ended: bool = False  # no container is left running
-    placed_at: float | None = None
-    holdup: Holdup | None = None
-    queue_group: str | None = None  # if rtj has put it in a Kueue pod group
-    is_retired: bool = False  # Kueue was told that its group gets no more pods
-    job_name: str = ""
-
-    @property
-    def deleting(self) -> bool:
-        return self.kill_time is not None
-
-    @classmethod
-    def from_json(cls, body: Json) -> Self | None:
-        """Return None for a pod that rtj did not make."""
-        metadata = body["metadata"]
-        labels = metadata.get("labels", {})
-        owners = [owner["uid"] for owner in metadata.get("ownerReferences", []) if owner["kind"] == names.KIND]
-        numbers = [labels.get(name, "") for name in (names.NODE_RANK_LABEL, names.FIRST_ATTEMPT_LABEL)]
-        if not owners or "/" in owners[0] or not all(number.isdecimal() for number in numbers):
-            return None
-        return cls.of_job(body, owners[0], int(numbers[0]), int(numbers[1]))
-
-    @classmethod
-    def of_job(cls, body: Json, job_uid: str, node_rank: int, first_attempt: int) -> Self:
-        metadata, status = body["metadata"], body.get("status", {})
-        labels, annotations = metadata.get("labels", {}), metadata.get("annotations", {})
-        name = annotations.get(names.TRAINER_ANNOTATION, names.TRAINER_CONTAINER)
-        trainer = [item for item in status.get("containerStatuses", []) if item["name"] == name]
-        started = trainer[0].get("state", {}).get("running", {}).get("startedAt") if trainer else None
-        node, template_hash = body["spec"].get("nodeName"), labels.get(names.TEMPLATE_HASH_LABEL, "")
-        placed = condition_in(status, "PodScheduled").get("lastTransitionTime") if node else None
-        is_grouped = annotations.get(scheduling.KUEUE_ROLE_ANNOTATION) == template_hash
-        return cls(
-            namespace=metadata["namespace"],
-            name=metadata["name"],
-            uid=metadata["uid"],
-            job_uid=job_uid,
-            node_rank=node_rank,
-            first_attempt=first_attempt,
-            template_hash=template_hash,
-            created_at=parse_time(metadata["creationTimestamp"]),
-            node=node,
-            ip=status.get("podIP"),
-            avoided_nodes=frozenset(annotations.get(names.AVOIDED_NODES_ANNOTATION, "").split()),
-            operator_ca=sys.intern(annotations.get(names.OPERATOR_CA_ANNOTATION, "")),
-            kill_time=parse_time(metadata["deletionTimestamp"]) if "deletionTimestamp" in metadata else None,
-            started_at=parse_time(started) if started else None,
-            signs=tuple(signs_of_pod(status)),
-            ending=_ending(status, _exits(trainer)),
-            all_ended=status.get("phase") in ("Succeeded", "Failed"),
-            placed_at=parse_time(placed) if placed else None,
-            holdup=None if started else holdup_of(body["spec"], status),
-            queue_group=labels.get(scheduling.KUEUE_GROUP_LABEL) if is_grouped else None,
-            is_retired=annotations.get(scheduling.KUEUE_RETRIABLE_ANNOTATION) == "false",
-            job_name=sys.intern(labels.get(names.JOB_NAME_LABEL, "")),
-        )
-
-
-def _ending(status: Json, exits: list[Json]) -> Ending | None:
-    if not exits and status.get("phase") not in ("Succeeded", "Failed"):
-        return None
-    inits = [item for item in status.get("initContainerStatuses", []) if item["name"] != names.SIDECAR_CONTAINER]
-    exits += [{**item, "reason": "InitContainerError"} for item in _exits(inits) if item["exitCode"]]
-    first = exits[0] if exits else {}
-    # The pod's own reason, such as Evicted, explains its containers' exits.
-    return Ending(
-        exit_code=first.get("exitCode"),
-        reason=status.get("reason") or first.get("reason", ""),
-        message=status.get("message") or first.get("message", ""),
-    )
-
-
-def _exits(container_statuses: list[Json]) -> list[Json]:
-    return [item["state"]["terminated"] for item in container_statuses if "terminated" in item.get("state", {})]

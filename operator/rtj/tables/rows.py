@@ -7,7 +7,6 @@ from typing import TypeVar
 import yaml
 from pydantic import ConfigDict, ValidationError
 
-from rtj.api.extent import SafeLoader
 from rtj.api.model import Json, Model
 
 
@@ -27,7 +26,7 @@ class TableError(ValueError):
 def load(table: str, kind: type[AnyRow], overrides: Mapping[str, Json]) -> dict[str, AnyRow]:
     """Return the rows by name, new ones first. An override of a known row changes only the fields that it names."""
     text = resources.files(__package__).joinpath(f"{table}.yaml").read_text()
-    known: dict[str, Json] = yaml.load(text, SafeLoader)
+    known: dict[str, Json] = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     rows = {}
     for name in [*(name for name in overrides if name not in known), *known]:
         if not isinstance(override := overrides.get(name, {}), Mapping):
