@@ -130,7 +130,7 @@ def _follow(
     elif plan and plan.is_suspect:
         message = f"It is only reported: {plan.obstacle}."
         if message != state.message or not records.is_reported(status, plan.slow):
-            records.record(situation, decision, plan, Action.REPORT, message)
+            records.record(situation, decision, plan.slow, plan.proven, Action.REPORT, message)
     elif assessment.blind:
         message = f"No slow rank can be named: {assessment.blind}."
         if message != state.message:
@@ -155,7 +155,7 @@ def _prepare(situation: Situation, decision: Decision, plan: Plan, move: Move) -
         intent = f"It moves to another node once a pod is warm there{test}."
     else:
         intent = f"The job saves and {'is suspended' if move.action is Response.STOP else 'restarts'}."
-    records.record(situation, decision, plan, Action(move.action.value), intent)
+    records.record(situation, decision, plan.slow, plan.proven, Action(move.action.value), intent)
 
 
 def _begin_if_possible(

@@ -7,22 +7,21 @@ from rtj.policy.decision import Decision
 from rtj.policy.fault import Blame, Fault
 from rtj.policy.situation import Situation
 from rtj.policy.stragglers import naming
-from rtj.policy.stragglers.plans import Plan
 from rtj.policy.stragglers.verdict import SlowRank
 
 _CHARGE = "It was persistently slow."
 
 
-def record(situation: Situation, decision: Decision, plan: Plan, action: Action, intent: str) -> None:
+def record(situation: Situation, decision: Decision, slow: SlowRank, proven: bool, action: Action, intent: str) -> None:
     """Ranks that were only reported have one incident each, and crowd out no other."""
-    status, slow = decision.status, plan.slow
+    status = decision.status
     incident = Incident(
         time=situation.now,
         attempt=status.attempt,
         kind=IncidentKind.STRAGGLER,
-        cause=Cause.NODE if plan.proven else Cause.UNKNOWN,
+        cause=Cause.NODE if proven else Cause.UNKNOWN,
         rank=slow.rank,
-        node=slow.node if plan.proven else None,
+        node=slow.node if proven else None,
         section=slow.section,
         message=f"{naming.describe(slow)} {intent}",
         action=action,

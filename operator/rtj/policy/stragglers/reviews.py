@@ -6,7 +6,7 @@ from statistics import median_low
 from rtj.api.status import Cause
 from rtj.api.stragglers import Baseline, Drop, Move, Response
 from rtj.policy.decision import Decision
-from rtj.policy.stragglers import records, swaps
+from rtj.policy.stragglers import records
 from rtj.policy.stragglers.assessment import Assessment
 from rtj.policy.stragglers.verdict import Reason, SlowRank
 
@@ -27,7 +27,7 @@ def review(decision: Decision, assessment: Assessment) -> str | None:
     status, move = decision.status, decision.status.stragglers.move
     if move is None or move.before is None or status.attempt == move.attempt:
         return None
-    if not move.drop and swaps.stayed_with_node(move, assessment):
+    if not move.drop and _stayed_with_node(move, assessment):
         _close(decision, assessment, Cause.NODE, "SlownessStayed", f"The slowness stayed with {move.node}.")
         return move.node
     if assessment.rounds < _ROUNDS_TO_REVIEW:
@@ -53,6 +53,16 @@ def review(decision: Decision, assessment: Assessment) -> str | None:
     cause = Cause.NODE if is_replaced else Cause.UNKNOWN  # a restart that cures it points to the process
     _close(decision, assessment, cause, "SpeedRestored", f"Rank {move.rank} is no longer slow.")
     return move.node if is_replaced else None
+
+
+def _stayed_with_node(move: Move, assessment: Assessment) -> bool:
+    """Say whether the ranks that were healthy elsewhere are slow on the node, and not merely heavy as well."""
+    is_relieved = all(slow.rank != move.rank for slow in assessment.slow_ranks)
+    return any(
+        slow.reason.is_change or (slow.reason.may_be_node and is_relieved)
+        for slow in assessment.slow_ranks
+        if slow.node == move.node and assessment.node_ranks[slow.rank] == move.partner
+    )
 
 
 def _review_drop(decision: Decision, assessment: Assessment, move: Move, drop: Drop) -> None:

@@ -6,8 +6,6 @@ from collections.abc import Mapping
 
 from rtj.api import names
 from rtj.api.spec import JobSpec
-from rtj.api.stragglers import Move
-from rtj.policy.stragglers.assessment import Assessment
 from rtj.policy.stragglers.verdict import Verdict
 
 _NODE_RANK_FLAG = re.compile(r"--node[-_]rank[= ]\S+")
@@ -33,13 +31,3 @@ def partner_for(node_rank: int, nodes: Mapping[int, str], verdict: Verdict) -> i
     slow_nodes = {slow.node for slow in verdict.suspects + verdict.workload}
     healthy = [other for other, node in nodes.items() if node not in slow_nodes]
     return min(healthy, key=lambda other: (other == 0, abs(other - node_rank)), default=None)
-
-
-def stayed_with_node(move: Move, assessment: Assessment) -> bool:
-    """Say whether the ranks that were healthy elsewhere are slow on the node, and not merely heavy as well."""
-    is_relieved = all(slow.rank != move.rank for slow in assessment.slow_ranks)
-    return any(
-        slow.reason.is_change or (slow.reason.may_be_node and is_relieved)
-        for slow in assessment.slow_ranks
-        if slow.node == move.node and assessment.node_ranks[slow.rank] == move.partner
-    )
