@@ -4,8 +4,8 @@ import argparse
 from dataclasses import dataclass
 
 from benchmarks.stragglers import swapping, traces
-from rtj.policy.stragglers.judge import Judge
-from rtj.policy.stragglers.scores import Scorer, Thresholds
+from rtj.policy.stragglers.assessment import SectionScorer, Thresholds
+from rtj.policy.stragglers.detector import StragglerDetector
 
 _MIN_PRECISION = 0.99
 _MIN_RECALL = 0.95
@@ -40,7 +40,7 @@ class Tally:
 def name_nodes(job: traces.Job) -> tuple[list[set[str]], list[set[str]], bool]:
     """Whom the judge names after each report, whom the plain rule does, and whether a swap would ever be tried."""
     thresholds = Thresholds()
-    judge, scorer = Judge(thresholds), Scorer()
+    judge, scorer = StragglerDetector(thresholds), SectionScorer()
     judged, flagged, is_doubtful = [], [], False
     for reports in job.reports():
         judge.observe(reports)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from rtj.policy.stragglers.judge import WHOLE_STEP, Report
+from rtj.policy.stragglers.detector import WHOLE_STEP, RankInterval
 
 _REPORT_SECONDS = 10
 
@@ -40,12 +40,12 @@ class Job:
     def node(self, rank: int) -> str:
         return f"node-{self._devices[rank] // self.per_node}"
 
-    def reports(self) -> Iterator[dict[int, Report]]:
+    def reports(self) -> Iterator[dict[int, RankInterval]]:
         for start in range(0, self.steps, self.steps_per_report):
             steps = slice(start, start + self.steps_per_report)
             medians = np.median(self.seconds[steps] / self._speeds[steps, self._devices], axis=0).tolist()
             yield {
-                rank: Report(self.node(rank), self.steps_per_report, {WHOLE_STEP: seconds})
+                rank: RankInterval(self.node(rank), self.steps_per_report, {WHOLE_STEP: seconds})
                 for rank, seconds in enumerate(medians)
             }
 

@@ -11,7 +11,7 @@ from rtj.api.pauses import Pauses
 from rtj.api.profiling import Profiles
 from rtj.api.seconds import Books, Seconds
 from rtj.api.staffing import Staffing
-from rtj.api.stragglers import Stragglers
+from rtj.api.stragglers import StragglerStatus
 
 MAX_INCIDENTS = 20
 MAX_DOOMED_NODES = 100
@@ -362,7 +362,7 @@ class JobStatus(Model):
     incidents: list[Incident] = Field(default_factory=list)
     """The last 20 incidents, oldest first."""
 
-    stragglers: Stragglers = Field(default_factory=Stragglers)
+    stragglers: StragglerStatus = Field(default_factory=StragglerStatus)
     """The worst scores, the slow ranks, and what is being done about them."""
 
     profiling: Profiles | None = None

@@ -14,7 +14,7 @@ MAX_LISTED_RANKS = 5
 _SHORTEST_REPORT_SECONDS = 1.0
 
 
-class Response(StrEnum):
+class StragglerAction(StrEnum):
     REPLACE = "Replace"
     RESTART = "Restart"
     STOP = "Stop"
@@ -22,7 +22,7 @@ class Response(StrEnum):
 
 
 class StragglerPolicy(Model):
-    action: Response = Response.REPLACE
+    action: StragglerAction = StragglerAction.REPLACE
     """What to do about a slow node, after a save: Replace it, Restart in place, Stop (suspend the job), or Report."""
 
     relative_threshold: float = Field(0.7, ge=0, le=0.95)
@@ -53,7 +53,7 @@ class StragglerPolicy(Model):
         return max(_SHORTEST_REPORT_SECONDS, bounded_seconds(self.report_interval)) if self.is_scoring else 0.0
 
 
-class Timed(Model):
+class RankSection(Model):
     rank: int
     """The rank."""
 
@@ -64,7 +64,7 @@ class Timed(Model):
     """The part of the step: data, forward, backward, optimizer, gpu, or one that the script has named."""
 
 
-class Score(Timed):
+class Score(RankSection):
     relative: float | None = None
     """From 0 to 1: the fastest rank's time in that section, over this rank's."""
 
@@ -76,7 +76,7 @@ def lowest(score: Score | RankScore) -> float:
     return min(each for each in (score.relative, score.individual, 1.0) if each is not None)
 
 
-class Suspect(Timed):
+class Suspect(RankSection):
     proven: bool = False
     """Whether the node is to blame: it alone got slower, or it stayed slow when its ranks were swapped."""
 
@@ -89,7 +89,7 @@ class Baseline(Model):
     """The rank's compute time over the typical rank's, below which it has made up half of its lag."""
 
 
-class Drop(Model):
+class ScaleDown(Model):
     size: int
     """The number of pods that go on."""
 
@@ -100,8 +100,8 @@ class Drop(Model):
     """The step time at which they would be as fast as the job was with the slow node."""
 
 
-class Move(Timed):
-    action: Response
+class Move(RankSection):
+    action: StragglerAction
     """What is done about the rank."""
 
     node_rank: int
@@ -119,14 +119,14 @@ class Move(Timed):
     before: Baseline | None = None
     """Set once the ranks have been asked to save and stop."""
 
-    drop: Drop | None = None
+    drop: ScaleDown | None = None
     """Set if the job goes on smaller until the node is replaced."""
 
     swap: list[PodRank] = Field(default_factory=list)
     """The node ranks that pods get once the ranks have stopped."""
 
 
-class Stragglers(Model):
+class StragglerStatus(Model):
     scores: list[Score] = Field(default_factory=list)
     """The five ranks with the worst scores in the newest report, each in its worst section."""
 
@@ -136,7 +136,7 @@ class Stragglers(Model):
     suspects: list[Suspect] = Field(default_factory=list)
     """Up to five nodes that are persistently slow, each with its slowest rank."""
 
-    workload: list[Timed] = Field(default_factory=list)
+    workload: list[RankSection] = Field(default_factory=list)
     """Up to five ranks that are persistently slow because they have more work."""
 
     message: str | None = None

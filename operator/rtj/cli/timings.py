@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import overload
 
 from rtj.cli import inputs
-from rtj.policy.stragglers.replay import Step
+from rtj.policy.stragglers.detector import RecordedStep
 
 MAX_MEBIBYTES = 256
 
@@ -29,7 +29,7 @@ class BadTimingsError(Exception):
     """The message is one sentence, for whoever made the file."""
 
 
-class _Steps(Sequence[Step]):
+class _Steps(Sequence[RecordedStep]):
     """A row takes 24 bytes here, and would take ten times that as objects. A step is made when it is asked for."""
 
     def __init__(self, rows: Iterable[tuple[int, int, int, str, float]]) -> None:
@@ -55,10 +55,10 @@ class _Steps(Sequence[Step]):
         return len(self._starts) - 1
 
     @overload
-    def __getitem__(self, index: int) -> Step: ...
+    def __getitem__(self, index: int) -> RecordedStep: ...
     @overload
-    def __getitem__(self, index: slice) -> Sequence[Step]: ...
-    def __getitem__(self, index: int | slice) -> Step | Sequence[Step]:
+    def __getitem__(self, index: slice) -> Sequence[RecordedStep]: ...
+    def __getitem__(self, index: int | slice) -> RecordedStep | Sequence[RecordedStep]:
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
         return {rank: timing for _, rank, timing in self._rows_of(range(len(self))[index])}
@@ -89,7 +89,7 @@ def _order_of(numbers: Sequence[float]) -> Sequence[int]:
     return order
 
 
-def read_steps(path: Path) -> Sequence[Step]:
+def read_steps(path: Path) -> Sequence[RecordedStep]:
     """The file's steps, in the order of their numbers."""
     try:
         text = inputs.read_text(path, MAX_MEBIBYTES, errors="backslashreplace")

@@ -5,29 +5,28 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from rtj.explain.text import count
-from rtj.policy.stragglers.judge import MIN_STEPS
-from rtj.policy.stragglers.replay import Step
-from rtj.policy.stragglers.verdict import Reason, SlowRank, Verdict
+from rtj.policy.stragglers.assessment import SlowRank, SlowReason, StragglerVerdict
+from rtj.policy.stragglers.detector import MIN_STEPS, RecordedStep
 
 _MAX_LISTED = 8
 _WHY = {
-    Reason.GOT_SLOWER: "It got slower and stayed so, while the other nodes did not.",
-    Reason.GOT_SLOWER_WITH_OTHERS: "It got slower and stayed so. Another node did too, so look for a shared cause.",
-    Reason.STAYS_WITH_NODE: "The slowness stayed with the node when its ranks changed.",
-    Reason.STANDS_OUT: "No pattern across ranks explains it. Swap its ranks with another node's to be sure.",
-    Reason.STAGE: "They form a regular set, as the ranks of a heavier pipeline stage do.",
-    Reason.STAGE_OR_NODE: "That fits a heavier pipeline stage. If the job has none, swap ranks to test the node.",
-    Reason.SHARED: "Too many ranks are equally slow for faults to explain it.",
-    Reason.FOLLOWS_RANK: "The slowness followed the rank from one node to another.",
+    SlowReason.GOT_SLOWER: "It got slower and stayed so, while the other nodes did not.",
+    SlowReason.GOT_SLOWER_WITH_OTHERS: "It got slower and stayed so. Another node did too, so look for a shared cause.",
+    SlowReason.STAYS_WITH_NODE: "The slowness stayed with the node when its ranks changed.",
+    SlowReason.STANDS_OUT: "No pattern across ranks explains it. Swap its ranks with another node's to be sure.",
+    SlowReason.STAGE: "They form a regular set, as the ranks of a heavier pipeline stage do.",
+    SlowReason.STAGE_OR_NODE: "That fits a heavier pipeline stage. If the job has none, swap ranks to test the node.",
+    SlowReason.SHARED: "Too many ranks are equally slow for faults to explain it.",
+    SlowReason.FOLLOWS_RANK: "The slowness followed the rank from one node to another.",
 }
 
 
-def as_json(verdict: Verdict) -> str:
+def as_json(verdict: StragglerVerdict) -> str:
     suspects, workload = ([slow.rank for slow in ranks] for ranks in (verdict.suspects, verdict.workload))
     return json.dumps({"suspects": suspects, "workload": workload})
 
 
-def as_text(verdict: Verdict, steps: Sequence[Step]) -> str:
+def as_text(verdict: StragglerVerdict, steps: Sequence[RecordedStep]) -> str:
     ranks = {rank for step in steps for rank in step}
     lines = [f"Read {count(len(steps), 'step')} of {count(len(ranks), 'rank')}."]
     if len(steps) < MIN_STEPS or len(ranks) < 2:
@@ -42,7 +41,7 @@ def as_text(verdict: Verdict, steps: Sequence[Step]) -> str:
 
 
 def _groups(ranks: Sequence[SlowRank], by_node: bool) -> Iterator[list[SlowRank]]:
-    groups: dict[tuple[str, Reason], list[SlowRank]] = {}
+    groups: dict[tuple[str, SlowReason], list[SlowRank]] = {}
     for slow in ranks:
         groups.setdefault((slow.node if by_node else "", slow.reason), []).append(slow)
     return iter(groups.values())

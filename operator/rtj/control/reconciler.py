@@ -18,10 +18,11 @@ from rtj.control.pod_maker import PodMaker
 from rtj.control.pod_patches import PodPatches
 from rtj.control.speeds import Speeds
 from rtj.control.surveyor import Surveyor
-from rtj.policy import load, queues
+from rtj.policy import load
 from rtj.policy.decide import decide
 from rtj.policy.decision import Event
 from rtj.policy.orders import orders_for_orphans
+from rtj.policy.scheduling import kueue
 from rtj.policy.situation import Settings, Situation
 
 _CRD_ADVICE = "If rtj was upgraded, apply its CRD too: Helm does not."
@@ -162,7 +163,7 @@ class Reconciler:
 
     async def _retire(self, job: Job | None, pods: Sequence[Pod]) -> None:
         last = {scheduling.KUEUE_RETRIABLE_ANNOTATION: "false"}
-        await kube.for_each(queues.to_retire(job, pods), lambda pod: self._patches.patch(pod, annotations=last))
+        await kube.for_each(kueue.pods_to_retire(job, pods), lambda pod: self._patches.patch(pod, annotations=last))
 
     async def _suspend(self, job: Job) -> None:
         patch = {"metadata": {"uid": job.uid}, "spec": {"suspend": True}}

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from rtj.api.objects import Job, Pod
 from rtj.control import logs
 from rtj.policy.stragglers.assessment import Assessment
-from rtj.policy.stragglers.panel import Panel
-from rtj.policy.stragglers.rounds import Entry, Rounds
+from rtj.policy.stragglers.scorer import PodTimings, RoundCollector, StragglerScorer
 from trainer_sidecar.protocol.pod import Run
 
 log = logging.getLogger(__name__)
@@ -18,8 +17,8 @@ log = logging.getLogger(__name__)
 @dataclass
 class _Case:
     work: tuple[object, ...]  # with any other, a rank's number would mean something else
-    rounds: Rounds
-    panel: Panel = field(default_factory=Panel)
+    rounds: RoundCollector
+    panel: StragglerScorer = field(default_factory=StragglerScorer)
     assessment: Assessment | None = None
     judging: asyncio.Task[None] | None = None
 
@@ -44,19 +43,19 @@ class Speeds:
             return
         work, case = (live.size, status.template_hash, status.stages_done), self._cases.get(job.uid)
         if case is None or case.work != work:
-            case = self._cases[job.uid] = _Case(work, Rounds(status.attempt, live.size))
+            case = self._cases[job.uid] = _Case(work, RoundCollector(status.attempt, live.size))
         elif case.rounds.attempt != status.attempt:
-            case.rounds = Rounds(status.attempt, live.size)
-        entries = case.rounds.offer(Entry(pod.node or "", pod.node_rank, run.timings))
+            case.rounds = RoundCollector(status.attempt, live.size)
+        entries = case.rounds.offer(PodTimings(pod.node or "", pod.node_rank, run.timings))
         if entries and case.judging is None:
             case.judging = asyncio.create_task(self._judge(job, case, entries))
 
-    async def _judge(self, job: Job, case: _Case, entries: Sequence[Entry]) -> None:
+    async def _judge(self, job: Job, case: _Case, entries: Sequence[PodTimings]) -> None:
         try:
             assessment = await asyncio.to_thread(case.panel.assess, job.status.attempt, entries, job.spec.stragglers)
         except Exception:
             logs.about(job)
             log.exception("The timings of %s/%s can't be judged, so its history starts again", job.namespace, job.name)
-            case.panel, assessment = Panel(), None
+            case.panel, assessment = StragglerScorer(), None
         case.assessment, case.judging = assessment, None
         self._mark_job(job.uid)

@@ -28,7 +28,7 @@ from rtj.policy.notices import Notice, fault_of_notice, notices_of, save_on_advi
 from rtj.policy.phases import enter
 from rtj.policy.situation import Situation
 from rtj.policy.staffing import chargeable
-from rtj.policy.stragglers import moves
+from rtj.policy.stragglers import mitigation
 from trainer_sidecar.protocol.health import Verdict
 from trainer_sidecar.protocol.pod import Report, Run
 
@@ -43,7 +43,7 @@ def learn_command(situation: Situation, status: JobStatus) -> None:
         status.template_hash, status.hands_off, status.stages_done = template_hash, False, 0
         status.snapshots_off = None
         status.commands = Commands()
-        moves.forget(status)
+        mitigation.reset(status)
         if status.current:
             status.current.state = AttemptState.ENDED
     reports = (situation.report(pod) for pod in situation.pods if pod.template_hash == status.template_hash)
@@ -75,7 +75,7 @@ def start_if_ready(situation: Situation, decision: Decision, roster: Members) ->
     seats.assign(situation, status, lineup)
     if previous and previous.size != size:
         goodput.forget_step_time(status)
-    moves.follow_size(status, size)
+    mitigation.adjust_to_size(status, size)
     status.attempt += 1
     status.replicas = size
     status.current = CurrentAttempt(
@@ -135,7 +135,7 @@ def watch(situation: Situation, decision: Decision) -> None:
         stopping.begin_if_due(situation, decision, members, notices)
     restarts.begin_if_asked(situation, decision, notices)
     if live.stop is None:
-        moves.watch(situation, decision, members, notices)
+        mitigation.watch(situation, decision, members, notices)
     else:
         stopping.hurry_if_needed(situation, decision, members, notices)
     if live.stop and stopping.is_over(situation, decision, members, notices):
@@ -205,7 +205,7 @@ def _finish(situation: Situation, decision: Decision, live: CurrentAttempt) -> N
     live.state = AttemptState.FINISHED
     status.stages_done += 1
     status.ledger.training = 0
-    moves.forget(status)
+    mitigation.reset(status)
     incidents.abandon_recovery(status, situation.now)
     if status.hands_off:
         decision.tell("TrainingFinished", "Every rank has finished. The rest of the command runs now.")

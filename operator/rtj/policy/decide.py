@@ -21,7 +21,6 @@ from rtj.policy import (
     load,
     profiling,
     quarantine,
-    queues,
     refunds,
     restarts,
     seats,
@@ -33,9 +32,9 @@ from rtj.policy import (
 from rtj.policy.decision import Decision
 from rtj.policy.orders import orders_for, orders_for_orphans
 from rtj.policy.phases import enter
+from rtj.policy.scheduling import kueue, waiting
 from rtj.policy.situation import Situation
-from rtj.policy.stragglers import moves
-from rtj.policy.waiting import condition, release
+from rtj.policy.stragglers import mitigation
 
 _TIME_ALONE_SECONDS = 60.0  # between writes of a job in which nothing else changes
 _WAITING_SECONDS, _WAITING_SHARE = 15.0, 0.1  # the same for one that does not train
@@ -58,12 +57,12 @@ def decide(situation: Situation) -> Decision:
         situation = fixed_size.follow(situation, decision)
         _advance(seats.follow(situation, decision), decision)
         if decision.status.is_over or decision.status.phase is Phase.SUSPENDED:
-            condition.end(decision.status, situation.now)
+            waiting.clear_condition(decision.status, situation.now)
         accounts.keep(situation, situation.job.status, decision.status)
         _pace_writes(situation, decision)
     situation = seats.follow(situation, decision)
     if decision.status.is_over:
-        moves.call_off(decision.status)
+        mitigation.cancel_pending_move(decision.status)
         snapshots.follow(situation, decision)
         endings.clean_up(situation, decision)
     decision.orders = orders_for(situation, decision.status)
@@ -96,7 +95,7 @@ def _advance(situation: Situation, decision: Decision) -> None:
         return
 
     commands.follow(situation, decision)
-    moves.ask_to_suspend(situation, decision)
+    mitigation.request_suspension(situation, decision)
     if status.live:
         attempts.watch(situation, decision)
     if not status.live and not status.is_over:
@@ -109,18 +108,18 @@ def _advance(situation: Situation, decision: Decision) -> None:
     if spec.suspend and not status.live and not suspension.must_save_first(situation, status):
         if not snapshots.waits_for_writing(situation, decision):
             suspension.suspend(situation, decision)
-            moves.forget(status)
+            mitigation.reset(status)
         return
-    if not status.live and moves.between_attempts(situation, decision):
+    if not status.live and mitigation.prepare_next_attempt(situation, decision):
         return
 
-    queues.follow(situation, status)
-    release.end_if_due(situation, decision)
+    kueue.update_group(situation, status)
+    waiting.end_release_if_due(situation, decision)
     roster, vacant = staffing.weed(situation, decision)
     if not status.live and (attempts.start_if_ready(situation, decision, roster) or status.is_over):
         return  # new pods wait for the next pass: node ranks may have changed, and the start comes first
     staffing.hire(situation, decision, vacant)
-    condition.follow(situation, decision, roster)
+    waiting.update_condition(situation, decision, roster)
     sizing.count_spares(situation, status, roster)
     if status.live and status.recovery is None and attempts.is_training(situation, status):
         enter(status, Phase.RUNNING, "Training", f"Attempt {status.attempt} is training.", situation.now)

@@ -15,12 +15,12 @@ from rtj.api.model import Json
 from rtj.api.objects import Job, Owner, Pod
 from rtj.api.spec import JobSpec
 from rtj.api.status import AttemptState, CurrentAttempt, JobStatus
-from rtj.api.stragglers import Stragglers
+from rtj.api.stragglers import StragglerStatus
 from rtj.policy import findings, hangs
 from rtj.policy.decision import Decision, Event
 from rtj.policy.orders import scores_for
 from rtj.policy.situation import Situation
-from rtj.policy.stragglers import naming
+from rtj.policy.stragglers import reporting
 from rtj.tables.signals import Meaning
 from trainer_sidecar.protocol.pod import Checkpointing, Orders
 
@@ -89,7 +89,7 @@ def _find_members(situation: Situation, record: Record) -> list[Pod]:
     if identity != status.template_hash:
         status.template_hash, status.replicas = identity, len(training)
         status.current = CurrentAttempt(state=AttemptState.LIVE, size=len(training), master_addr="", master_port=0)
-        status.stragglers = Stragglers()
+        status.stragglers = StragglerStatus()
         record.node_ranks = {pod.uid: index for index, (pod, _) in enumerate(training)}
         record.is_hung = False
     return [replace(pod, node_rank=record.node_ranks[pod.uid]) for pod, _ in training]
@@ -165,8 +165,8 @@ def _report_stragglers(situation: Situation, outcome: Outcome, guests: Sequence[
     record.evictions = {node: time for node, time in record.evictions.items() if now < time + _HOUR}
     if situation.assessment is None:
         return
-    naming.show_scores(state, situation.assessment)
-    naming.name_slow_ranks(outcome.decision, situation.assessment)
+    reporting.update_scores(state, situation.assessment)
+    reporting.update_slow_ranks(outcome.decision, situation.assessment)
     if len(record.evictions) >= _EVICTIONS_AN_HOUR or any(guest.pod.deleting for guest in guests):
         return
     for suspect in (each for each in state.suspects if each.proven and each.node not in record.evictions):

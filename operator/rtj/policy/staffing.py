@@ -5,11 +5,12 @@ import itertools
 from rtj.api import names
 from rtj.api.objects import Pod
 from rtj.api.status import Action, Cause, JobStatus
-from rtj.api.stragglers import Response
-from rtj.policy import budget, checkpoints, findings, lineups, losses, quarantine, queues, refunds
+from rtj.api.stragglers import StragglerAction
+from rtj.policy import budget, checkpoints, findings, lineups, losses, quarantine, refunds
 from rtj.policy.decision import Decision, NewPod
 from rtj.policy.failures import fault_of_pod, was_taken_away, was_turned_away
 from rtj.policy.members import Members, members_of
+from rtj.policy.scheduling import kueue
 from rtj.policy.situation import Situation
 from rtj.tables.signals import Meaning
 
@@ -38,7 +39,11 @@ def roster_of(situation: Situation, status: JobStatus) -> Members:
             doomed = bool(findings.about(situation, pod, Meaning.DEADLINE))
         needlessly_picky = pod.node is None and not pod.avoided_nodes <= avoided.keys()
         lost = pod.uid in given_up
-        fit = _is_sound(situation, pod) and queues.belongs(pod, status) and not (doomed or needlessly_picky or lost)
+        fit = (
+            _is_sound(situation, pod)
+            and kueue.is_in_current_group(pod, status)
+            and not (doomed or needlessly_picky or lost)
+        )
         if pod.node_rank < len(roster) and (fit or (finished and _is_finishing(situation, status, pod, lost))):
             roster[pod.node_rank] = pod
     return roster
@@ -67,7 +72,7 @@ def weed(situation: Situation, decision: Decision) -> tuple[Members, list[int]]:
 
 def hire(situation: Situation, decision: Decision, vacant: list[int]) -> None:
     status, job = decision.status, situation.job
-    vacant = vacant[: queues.free_places(situation, status)]
+    vacant = vacant[: kueue.free_places(situation, status)]
     if not vacant or job.spec.suspend or situation.refusal or budget.is_waiting(situation, decision):
         return
     if len(vacant) <= job.spec.spares and _is_restarting(situation, decision):
@@ -126,7 +131,7 @@ def _is_restarting(situation: Situation, decision: Decision) -> bool:
 def _slow_nodes(status: JobStatus) -> set[str]:
     """Return the node that a straggler is to leave, until the next attempt has started without it."""
     move = status.stragglers.move
-    return {move.node} if move and move.action is Response.REPLACE and move.attempt == status.attempt else set()
+    return {move.node} if move and move.action is StragglerAction.REPLACE and move.attempt == status.attempt else set()
 
 
 def _listed(reasons: dict[str, str]) -> str:

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from rtj.api.signs import Sign, SignKind
 from rtj.cli import connection, kubeconfig, timings, verdicts
 from rtj.cli.errors import CliError
-from rtj.policy.stragglers.replay import replay
-from rtj.policy.stragglers.scores import Thresholds
+from rtj.policy.stragglers.assessment import Thresholds
+from rtj.policy.stragglers.detector import replay
 from rtj.tables.error_patterns import ErrorPatterns
 from rtj.tables.rows import TableError
 from rtj.tables.signals import Signals

@@ -8,9 +8,8 @@ from rtj.api.holdups import Holdup, Stage
 from rtj.api.signs import Sign, SignKind
 from rtj.api.survey import Survey
 from rtj.policy.situation import Link
-from rtj.policy.stragglers.assessment import Assessment
-from rtj.policy.stragglers.verdict import Reason, SlowRank
-from rtj.policy.stragglers.verdict import Verdict as Slowness
+from rtj.policy.stragglers.assessment import Assessment, SlowRank, SlowReason
+from rtj.policy.stragglers.assessment import StragglerVerdict as Slowness
 from tests.unit.policy.lagging import LaggingWorld
 from tests.unit.policy.world import VICTIM
 from trainer_sidecar.protocol.health import Health, Verdict
@@ -227,7 +226,9 @@ class Operator(RuleBasedStateMachine):
 @seed(3)
 class OperatorWithStragglers(Operator):
     @rule(
-        reason=st.sampled_from([None, Reason.GOT_SLOWER, Reason.STANDS_OUT, Reason.STAGE_OR_NODE, Reason.FOLLOWS_RANK]),
+        reason=st.sampled_from(
+            [None, SlowReason.GOT_SLOWER, SlowReason.STANDS_OUT, SlowReason.STAGE_OR_NODE, SlowReason.FOLLOWS_RANK]
+        ),
         action=st.sampled_from(["Replace", "Replace", "Restart", "Stop"]),
         index=INDEX,
         moves=st.booleans(),

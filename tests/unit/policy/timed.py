@@ -2,8 +2,7 @@
 
 import random
 
-from rtj.policy.stragglers.panel import Panel
-from rtj.policy.stragglers.rounds import Entry
+from rtj.policy.stragglers.scorer import PodTimings, StragglerScorer
 from tests.unit.policy.world import World
 from trainer_sidecar.protocol.timings import RankTimings, Timings
 
@@ -20,7 +19,7 @@ class TimedWorld(World):
     def __init__(self, seed=0, **options):
         super().__init__(**options)
         self.slow = {}
-        self.panel = Panel()
+        self.panel = StragglerScorer()
         self.saves_on_stop, self.last_step = True, None
         self.noise = 0.0
         self._random = random.Random(seed)
@@ -43,7 +42,7 @@ class TimedWorld(World):
                 if self._uses_training:
                     self._advance(pod, saves_on_stop=self.saves_on_stop, last_step=self.last_step)
                 rank = RankTimings(pod.node_rank, 5, step_seconds, sum(own.values()), own)
-                entries.append(Entry(pod.node, pod.node_rank, Timings(0, 0, (rank,), **timings)))
+                entries.append(PodTimings(pod.node, pod.node_rank, Timings(0, 0, (rank,), **timings)))
             self.assessment = self.panel.assess(self.status.attempt, entries, self.situation().job.spec.stragglers)
             self.settle()
             self.obey_stop()
@@ -58,7 +57,7 @@ class TimedWorld(World):
             self.save()
 
     def restart_operator(self):
-        self.panel, self.assessment = Panel(), None
+        self.panel, self.assessment = StragglerScorer(), None
         super().restart_operator()
 
     def _sections(self, pod):

@@ -9,9 +9,9 @@ from rtj.api.objects import Job
 from rtj.api.resources import ONE, Amounts, amounts_in, requests_of
 from rtj.api.survey import NodeRoom
 from rtj.cli.doctor.findings import Finding, failed, ok, skipped, warning
+from rtj.policy.scheduling import reasons
+from rtj.policy.scheduling.reasons import measure_fit
 from rtj.policy.situation import Settings, Situation
-from rtj.policy.waiting import reasons
-from rtj.policy.waiting.room import measure
 
 _QUOTA_REMEDY = "Raise the quota, free some of it, or ask for less."
 
@@ -29,14 +29,14 @@ def check_room(
         return skipped("You may not list nodes.")
     rooms = [replace(room, used=(used or {}).get(room.name, Amounts())) for room in map(NodeRoom.from_json, nodes)]
     troubled = [room.name for room in rooms if settings.signals.read(room.taints)]
-    room = measure(rooms, pod_spec, requests_of(pod_spec), own={}, avoided={}, troubled=troubled)
+    room = measure_fit(rooms, pod_spec, requests_of(pod_spec), own={}, avoided={}, troubled=troubled)
     situation, spec = Situation(job, (), 0.0, settings=settings), job.spec
     if room.places < spec.sizes[0]:
-        reason, remedy = reasons.lack_of_room(situation, room, spec.sizes[0])
+        reason, remedy = reasons.explain_poor_fit(situation, room, spec.sizes[0])
         if autoscales:
             return warning(f"{reason.message} An autoscaler may yet add nodes.", remedy)
         return (failed if reason.name == reasons.NEVER_FITS else warning)(reason.message, remedy)
-    counts = reasons.room_in_words(situation, room)
+    counts = reasons.describe_fit(situation, room)
     if room.places < spec.replicas + spec.spares:
         message = f"{counts} It would start with {min(room.places, spec.replicas)} pod(s), and lack the rest."
         return warning(message, "Add nodes, or lower replicas or spares.")

@@ -1,12 +1,90 @@
-"""Node or workload, from the pattern of slowness across ranks. In doubt, the workload."""
+"""The sets of ranks that could be doing the same work, when the job's parallel layout is not known.
+
+Frameworks number ranks along a grid. Whatever the order of its axes, a rank's stage is `rank // width % stages`, where
+`width` is the product of the axes inside the pipeline's. Every such grid is tried, and those that fit the timings
+about as well as the best are kept. An uneven split along any other axis, such as experts, has the same form.
+
+Node or workload, from the pattern of slowness across ranks. In doubt, the workload.
+"""
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from statistics import median_low
 
-from rtj.policy.stragglers.layouts import Layouts, Stage, lower_quartile
-from rtj.policy.stragglers.verdict import Reason
+from rtj.policy.stragglers.assessment import SlowReason
+
+_MAX_STAGES = 64
+
+
+@dataclass(frozen=True)
+class PipelineStage:
+    level: float
+    """Three quarters of its ranks, and all of up to four, are at least this slow."""
+    nodes: int
+    stages: int
+    is_last: bool
+
+
+@dataclass(frozen=True)
+class _Grid:
+    width: int
+    count: int
+    stages: dict[int, PipelineStage]
+    misfits: int
+    """Ranks that are unlike the rest of their stage."""
+
+
+class CandidateLayouts:
+    def __init__(self, levels: Mapping[int, float], nodes: Mapping[int, str], unlike: float) -> None:
+        # A trace may hold one rank of each tensor-parallel group: 0, 4, 8 and so on.
+        self._first = min(levels)
+        self._stride = math.gcd(*(rank - self._first for rank in levels)) or 1
+        self._places = {(rank - self._first) // self._stride: (levels[rank], nodes[rank]) for rank in levels}
+        size = max(self._places) + 1
+        grids = [
+            self._grid(width, count, unlike)
+            for count in range(2, _MAX_STAGES + 1)
+            if size % count == 0
+            for width in _divisors(size // count, up_to=len(levels))
+        ]
+        # The true grid may fit worse than the best one: by a faulty node's ranks, and by chance.
+        slack = max(Counter(nodes.values()).values()) + len(levels) // 16
+        best = min((grid.misfits for grid in grids if len(grid.stages) == grid.count), default=0)
+        self._grids = [grid for grid in grids if grid.misfits <= best + slack]
+
+    def stages_of(self, rank: int) -> Iterator[PipelineStage]:
+        """The rank's stage in each plausible grid, where that holds other ranks too."""
+        place = (rank - self._first) // self._stride
+        for grid in self._grids:
+            if stage := grid.stages.get(place // grid.width % grid.count):
+                yield stage
+
+    def _grid(self, width: int, count: int, unlike: float) -> _Grid:
+        members: defaultdict[int, list[tuple[float, str]]] = defaultdict(list)
+        for place, member in self._places.items():
+            members[place // width % count].append(member)
+        stages, misfits = {}, 0
+        for index, ranks in members.items():
+            if len(ranks) > 1:
+                levels, nodes = zip(*ranks, strict=True)
+                stages[index] = PipelineStage(
+                    lower_quartile(levels), len(set(nodes)), count, is_last=index == count - 1
+                )
+                centre = median_low(levels)
+                misfits += sum(abs(level - centre) > unlike for level in levels)
+        return _Grid(width, count, stages, misfits)
+
+
+def lower_quartile(levels: Sequence[float]) -> float:
+    return sorted(levels)[(len(levels) - 1) // 4]
+
+
+def _divisors(number: int, up_to: int) -> list[int]:
+    return [each for each in range(1, min(number, up_to) + 1) if number % each == 0]
+
 
 _USUAL_MAX_STAGES = 16
 # Whole layers split unevenly make a stage less than twice as heavy. The last also computes the logits and the loss.
@@ -14,12 +92,12 @@ _HEAVIEST_STAGE = math.log(1.8)
 _HEAVIEST_LAST_STAGE = math.log(2.5)
 
 
-class Pattern:
+class SlownessPattern:
     """One level per rank. Those less than `margin` apart are alike, and twice that is the threshold."""
 
     def __init__(self, levels: Mapping[int, float], nodes: Mapping[int, str], margin: float) -> None:
         self._levels, self._nodes, self._margin = levels, nodes, margin
-        self._layouts = Layouts(levels, nodes, unlike=1.5 * margin)
+        self._layouts = CandidateLayouts(levels, nodes, unlike=1.5 * margin)
         self._fastest, self._last_rank = min(levels.values()), max(levels)
         self.typical = median_low(levels.values())
         by_node: dict[str, list[float]] = {}
@@ -27,27 +105,27 @@ class Pattern:
             by_node.setdefault(nodes[rank], []).append(level)
         self._node_levels = {node: lower_quartile(own) for node, own in by_node.items()}
 
-    def explain_levels(self, doubts: Mapping[int, float]) -> dict[int, Reason]:
+    def explain_levels(self, doubts: Mapping[int, float]) -> dict[int, SlowReason]:
         """Why ranks are slower than the fastest. Noise could have moved each of them by its doubt."""
         reasons = {rank: self._explain_level(rank, doubt) for rank, doubt in doubts.items()}
-        unexplained = [rank for rank in self._levels if reasons.get(rank) not in (Reason.STAGE, Reason.SHARED)]
-        return reasons | dict.fromkeys(self._shared(unexplained, reasons, min_nodes=2), Reason.SHARED)
+        unexplained = [rank for rank in self._levels if reasons.get(rank) not in (SlowReason.STAGE, SlowReason.SHARED)]
+        return reasons | dict.fromkeys(self._shared(unexplained, reasons, min_nodes=2), SlowReason.SHARED)
 
-    def explain_changes(self, ranks: Iterable[int]) -> dict[int, Reason]:
+    def explain_changes(self, ranks: Iterable[int]) -> dict[int, SlowReason]:
         """Why ranks got slower. The levels are how much each rank did."""
         reasons = {}
         for rank in ranks:
             spread = (stage for stage in self._layouts.stages_of(rank) if stage.nodes > 1)
             in_stage = any(self._levels[rank] - stage.level < self._margin for stage in spread)
-            reasons[rank] = Reason.STAGE if in_stage else Reason.GOT_SLOWER
-        unexplained = [rank for rank in self._levels if reasons.get(rank) is not Reason.STAGE]
-        reasons |= dict.fromkeys(self._shared(unexplained, reasons, min_nodes=3), Reason.SHARED)
+            reasons[rank] = SlowReason.STAGE if in_stage else SlowReason.GOT_SLOWER
+        unexplained = [rank for rank in self._levels if reasons.get(rank) is not SlowReason.STAGE]
+        reasons |= dict.fromkeys(self._shared(unexplained, reasons, min_nodes=3), SlowReason.SHARED)
         if len({self._nodes[rank] for rank, level in self._levels.items() if level > self._margin}) > 1:
-            alone = [rank for rank, reason in reasons.items() if reason is Reason.GOT_SLOWER]
-            reasons |= dict.fromkeys(alone, Reason.GOT_SLOWER_WITH_OTHERS)
+            alone = [rank for rank, reason in reasons.items() if reason is SlowReason.GOT_SLOWER]
+            reasons |= dict.fromkeys(alone, SlowReason.GOT_SLOWER_WITH_OTHERS)
         return reasons
 
-    def _explain_level(self, rank: int, doubt: float) -> Reason:
+    def _explain_level(self, rank: int, doubt: float) -> SlowReason:
         level = self._levels[rank]
 
         def accounts_for_it(peers: float) -> bool:
@@ -60,13 +138,13 @@ class Pattern:
             if not accounts_for_it(stage.level):
                 continue
             if stage.nodes > 1 or (not fills_node and (stage.is_last or stage.stages <= _USUAL_MAX_STAGES)):
-                return Reason.STAGE
+                return SlowReason.STAGE
             could_be_stage = could_be_stage or self._could_fill_a_node(stage, self._nodes[rank])
         if accounts_for_it(self.typical):
-            return Reason.SHARED
-        return Reason.STAGE_OR_NODE if could_be_stage else Reason.STANDS_OUT
+            return SlowReason.SHARED
+        return SlowReason.STAGE_OR_NODE if could_be_stage else SlowReason.STANDS_OUT
 
-    def _could_fill_a_node(self, stage: Stage, node: str) -> bool:
+    def _could_fill_a_node(self, stage: PipelineStage, node: str) -> bool:
         extra = max(stage.level, self._node_levels[node]) - self.typical
         if stage.is_last:
             return extra < _HEAVIEST_LAST_STAGE
@@ -77,7 +155,7 @@ class Pattern:
         is_last_of_few = rank == self._last_rank and len(self._levels) <= _USUAL_MAX_STAGES
         return is_last_of_few and self._levels[rank] - self.typical < _HEAVIEST_STAGE
 
-    def _shared(self, unexplained: list[int], asked: Mapping[int, Reason], min_nodes: int) -> list[int]:
+    def _shared(self, unexplained: list[int], asked: Mapping[int, SlowReason], min_nodes: int) -> list[int]:
         """Faults are rare and differ in size, so many nodes that are equally slow have a cause in common.
 
         This covers layouts that are no grid. With one rank to a node, many is 2 of 8, 3 of 16 or 17 of 1,024.

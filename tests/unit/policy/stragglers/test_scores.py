@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from rtj.policy.stragglers.kernels import KernelScorer
-from rtj.policy.stragglers.scores import Score, Scorer, Thresholds
+from rtj.policy.stragglers.assessment import SectionScore, SectionScorer, Thresholds
+from rtj.policy.stragglers.scorer import KernelScorer
 from tests.waiting import PATIENCE
 from trainer_sidecar.protocol.timings import Kernel
 
@@ -30,7 +30,7 @@ def test_the_real_report_generator_gives_the_same_scores(tmp_path):
         timeout=2 * PATIENCE,
     )
 
-    scorer, kernel_scorer = Scorer(), KernelScorer()
+    scorer, kernel_scorer = SectionScorer(), KernelScorer()
     for medians, theirs in zip(reports, map(json.loads, output.splitlines()), strict=True):
         scores = scorer.score(dict(enumerate(medians)))
         ours = {(rank, section): score for rank, own in scores.items() for section, score in own.items()}
@@ -51,11 +51,11 @@ def test_the_real_report_generator_gives_the_same_scores(tmp_path):
 
 
 def test_each_score_can_be_switched_off():
-    assert not Score(0.5, 1).is_low(Thresholds(relative=None))
-    assert Score(0.5, 1).is_low(Thresholds(individual=None))
-    assert not Score(1, 0.5).is_low(Thresholds(individual=None))
-    assert Score(1, 0.5).is_low(Thresholds(relative=None))
+    assert not SectionScore(0.5, 1).is_low(Thresholds(relative=None))
+    assert SectionScore(0.5, 1).is_low(Thresholds(individual=None))
+    assert not SectionScore(1, 0.5).is_low(Thresholds(individual=None))
+    assert SectionScore(1, 0.5).is_low(Thresholds(relative=None))
 
 
 def test_a_section_that_takes_no_time_scores_one():
-    assert Scorer().score({0: {"data": 0.0}}) == {0: {"data": Score(1, 1)}}
+    assert SectionScorer().score({0: {"data": 0.0}}) == {0: {"data": SectionScore(1, 1)}}

@@ -1,7 +1,7 @@
 import pytest
 
 from rtj.api.spec import JobSpec
-from rtj.policy.stragglers import swaps
+from rtj.policy.stragglers import mitigation
 from tests.unit.policy.timed import TimedWorld, quarantined
 
 REPORT = {"action": "Report"}
@@ -133,7 +133,7 @@ def command(*words, **container):
 )
 def test_pods_swap_only_if_their_command_cannot_have_kept_its_rank(template, is_safe):
     spec = JobSpec.model_validate({"replicas": 2, "template": template})
-    assert (swaps.is_safe(spec, hands_off=True), swaps.is_safe(spec, hands_off=False)) == (is_safe, True)
+    assert (mitigation.can_swap(spec, hands_off=True), mitigation.can_swap(spec, hands_off=False)) == (is_safe, True)
 
 
 @pytest.mark.parametrize("is_the_node", [True, False])

@@ -1,14 +1,18 @@
-"""The judge: reports in, a verdict out. Its state is a few dozen numbers per rank and section."""
+"""The judge: reports in, a verdict out. Its state is a few dozen numbers per rank and section.
+
+Steadies a verdict. Naming a rank takes strong evidence, which in a noisy job comes and goes; a move takes time.
+
+Recorded steps, cut into the reports that a running job would have sent.
+"""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median, median_low
 
-from rtj.policy.stragglers.causes import Pattern
+from rtj.policy.stragglers.assessment import SlowRank, SlowReason, StragglerVerdict, Thresholds, is_under
+from rtj.policy.stragglers.causes import SlownessPattern
 from rtj.policy.stragglers.history import WINDOW_REPORTS, RankHistory, SectionHistory
-from rtj.policy.stragglers.scores import Thresholds, is_under
-from rtj.policy.stragglers.verdict import Reason, SlowRank, Verdict
 
 WHOLE_STEP = "step"
 """The only section of a rank that has no others."""
@@ -24,7 +28,7 @@ _SWAP_SHARE_OF_DOUBT = 0.5
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class RankInterval:
     """One rank's steps in one interval, without saves and evaluation."""
 
     node: str
@@ -37,14 +41,14 @@ class Report:
     """The median of the steps' whole compute time, which is steadier than any section's."""
 
 
-class Judge:
+class StragglerDetector:
     """Keep one for as long as rank numbers mean the same work: across restarts and swaps, but not across sizes."""
 
     def __init__(self, thresholds: Thresholds) -> None:
         self._thresholds = thresholds
         self._sections: dict[str, SectionHistory] = {}
         self._whole = SectionHistory(self._margin)
-        self._newest: Mapping[int, Report] = {}
+        self._newest: Mapping[int, RankInterval] = {}
         self._totals: dict[int, float] = {}
         self._reports = 0
 
@@ -53,7 +57,7 @@ class Judge:
         for section in (*self._sections.values(), self._whole):
             section.margin = self._margin
 
-    def observe(self, reports: Mapping[int, Report]) -> None:
+    def observe(self, reports: Mapping[int, RankInterval]) -> None:
         """Take one interval's reports, by rank. They should cover the same steps."""
         timings: dict[str, dict[int, tuple[str, int, float]]] = {}
         for rank, report in reports.items():
@@ -77,12 +81,12 @@ class Judge:
         if all(0 < seconds < math.inf for _, _, seconds in wholes.values()):
             self._whole.add(self._reports, wholes)
 
-    def verdict(self) -> Verdict:
+    def verdict(self) -> StragglerVerdict:
         """Each slow rank is named once: as a suspect if any section says so, and for the section that costs most."""
         found = [
             slow
             for name, section in self._sections.items()
-            for slow in _Hearing(name, section, self._thresholds).slow_ranks()
+            for slow in _SectionAnalysis(name, section, self._thresholds).slow_ranks()
             if self._matters(slow, section)
         ]
         found.sort(key=lambda slow: (slow.rank, slow.reason.suspects_node, slow.lost_seconds))
@@ -91,7 +95,7 @@ class Judge:
             if slow.rank not in by_rank or not by_rank[slow.rank].reason.blames_node:
                 by_rank[slow.rank] = slow
         named = [by_rank[rank] for rank in sorted(by_rank)]
-        return Verdict(
+        return StragglerVerdict(
             suspects=tuple(slow for slow in named if slow.reason.suspects_node),
             workload=tuple(slow for slow in named if not slow.reason.suspects_node),
         )
@@ -106,7 +110,7 @@ class Judge:
         """A slow node slows every section, which shows in their sum before any of them proves it."""
         if not any(history.spell or history.on_previous_node for history in self._whole.ranks.values()):
             return
-        for slow in _Hearing(WHOLE_STEP, self._whole, self._thresholds).slow_ranks():
+        for slow in _SectionAnalysis(WHOLE_STEP, self._whole, self._thresholds).slow_ranks():
             if slow.reason.blames_node and self._matters(slow, self._whole):
                 yield replace(slow, section=self._lagging_section(slow.rank), is_of_whole_step=True)
 
@@ -124,7 +128,7 @@ class Judge:
         return slow.lost_seconds >= self._totals[slow.rank] * _MIN_SHARE_OF_STEP * self._margin / _MAX_MARGIN
 
 
-class _Hearing:
+class _SectionAnalysis:
     """The ranks of one section, at one moment."""
 
     def __init__(self, name: str, section: SectionHistory, thresholds: Thresholds) -> None:
@@ -137,7 +141,7 @@ class _Hearing:
 
     def slow_ranks(self) -> Iterator[SlowRank]:
         arrivals = self._slowed_by_their_new_node()
-        changed = self._that_got_slower() | dict.fromkeys(arrivals, Reason.STAYS_WITH_NODE)
+        changed = self._that_got_slower() | dict.fromkeys(arrivals, SlowReason.STAYS_WITH_NODE)
         for rank, reason in (self._that_are_slower() | changed).items():
             history = self._ranks[rank]
             relative, individual = self._relative(rank), arrivals.get(rank) or self._individual(rank)
@@ -145,7 +149,7 @@ class _Hearing:
             lost = seconds * (1 - (individual if rank in changed else relative))
             yield SlowRank(rank, history.node, self._name, reason, relative, individual, lost)
 
-    def _that_got_slower(self) -> dict[int, Reason]:
+    def _that_got_slower(self) -> dict[int, SlowReason]:
         ranks = [rank for rank in self._lasting if is_under(self._individual(rank), self._thresholds.individual)]
         if not ranks:
             return {}
@@ -153,7 +157,7 @@ class _Hearing:
             rank: median_low(history.spell or [history.recent[-1]]) - history.usual
             for rank, history in self._ranks.items()
         }
-        return Pattern(changes, self._nodes, self._section.margin).explain_changes(ranks)
+        return SlownessPattern(changes, self._nodes, self._section.margin).explain_changes(ranks)
 
     def _slowed_by_their_new_node(self) -> dict[int, float]:
         """The swap test. Return the speed that each such rank has kept. Few ranks are tested, so less doubt will do."""
@@ -175,7 +179,7 @@ class _Hearing:
                 arrivals[rank] = math.exp(-changes[rank])
         return arrivals
 
-    def _that_are_slower(self) -> dict[int, Reason]:
+    def _that_are_slower(self) -> dict[int, SlowReason]:
         threshold = self._thresholds.relative
         doubts = {
             rank: self._section.doubt(self._evidence(rank))
@@ -186,12 +190,12 @@ class _Hearing:
         doubts = {rank: doubt for rank, doubt in doubts.items() if self._levels[rank] - self._fastest > 1.5 * doubt}
         if not (doubts and threshold):
             return {}
-        pattern = Pattern(self._levels, self._nodes, max(_MIN_MARGIN, -math.log(threshold) / 2))
+        pattern = SlownessPattern(self._levels, self._nodes, max(_MIN_MARGIN, -math.log(threshold) / 2))
         reasons = {}
         for rank, reason in pattern.explain_levels(doubts).items():
             if self._was_as_slow_elsewhere(rank):
-                reasons[rank] = Reason.FOLLOWS_RANK
-            elif reason is not Reason.STANDS_OUT or self._stands_out_steadily(rank, pattern.typical, doubts[rank]):
+                reasons[rank] = SlowReason.FOLLOWS_RANK
+            elif reason is not SlowReason.STANDS_OUT or self._stands_out_steadily(rank, pattern.typical, doubts[rank]):
                 reasons[rank] = reason
         return reasons
 
@@ -236,3 +240,69 @@ def _stays_above(history: RankHistory, floor: float) -> bool:
     """In three reports of four, and in one of the last two."""
     above = [level > floor for level in history.recent]
     return above.count(False) <= len(above) // 4 and any(above[-2:])
+
+
+_MIN_LAG_TO_KEEP = 1.1
+
+
+class SuspectHysteresis:
+    def __init__(self) -> None:
+        self._thresholds: Thresholds | None = None
+        self._named: dict[int, tuple[SlowRank, float]] = {}  # each with how far it then lagged the typical rank
+
+    def steady(
+        self, verdict: StragglerVerdict, compute: Mapping[int, float], thresholds: Thresholds
+    ) -> StragglerVerdict:
+        """A suspect stays one until it has made up half of its lag, or its work is found to explain that."""
+        if thresholds != self._thresholds:
+            self._thresholds, self._named = thresholds, {}
+        typical = median_low(compute.values()) if compute else 0.0
+        if typical <= 0:
+            return verdict
+        judged = {slow.rank for slow in verdict.suspects + verdict.workload}
+        kept = {
+            rank: (slow, lag)
+            for rank, (slow, lag) in self._named.items()
+            if rank not in judged and lag > _MIN_LAG_TO_KEEP and compute.get(rank, 0.0) / typical > math.sqrt(lag)
+        }
+        named = {}
+        for slow in verdict.suspects:
+            lag = compute[slow.rank] / typical
+            named[slow.rank] = slow, max(lag, self._named[slow.rank][1]) if slow.rank in self._named else lag
+        self._named = kept | named
+        return StragglerVerdict(tuple(self._named[rank][0] for rank in sorted(self._named)), verdict.workload)
+
+
+RecordedStep = Mapping[int, tuple[str, float]]
+"""Each rank's node and compute seconds."""
+
+_REPORT_SECONDS = 10.0
+_MIN_REPORTS = 12
+
+
+def replay(steps: Sequence[RecordedStep], thresholds: Thresholds) -> StragglerVerdict:
+    """The verdict after the last step."""
+    judge = StragglerDetector(thresholds)
+    for reports in _intervals(steps):
+        judge.observe(reports)
+    return judge.verdict()
+
+
+def _intervals(steps: Sequence[RecordedStep]) -> Iterator[dict[int, RankInterval]]:
+    """A short trace gets shorter intervals, since the judge learns the noise from one report to the next."""
+    if not steps:
+        return
+    step_seconds = median(max(seconds for _, seconds in step.values()) for step in steps)
+    count = int(min(len(steps), max(_MIN_REPORTS, len(steps) * step_seconds / _REPORT_SECONDS)))
+    for index in range(count):
+        yield _summary(steps[at] for at in range(index * len(steps) // count, (index + 1) * len(steps) // count))
+
+
+def _summary(steps: Iterable[RecordedStep]) -> dict[int, RankInterval]:
+    runs: dict[int, tuple[str, list[float]]] = {}
+    for step in steps:
+        for rank, (node, seconds) in step.items():
+            if rank not in runs or runs[rank][0] != node:
+                runs[rank] = node, []
+            runs[rank][1].append(seconds)
+    return {rank: RankInterval(node, len(times), {WHOLE_STEP: median(times)}) for rank, (node, times) in runs.items()}

@@ -3,9 +3,8 @@ import random
 
 import pytest
 
-from rtj.policy.stragglers.judge import Judge, Report
-from rtj.policy.stragglers.scores import Thresholds
-from rtj.policy.stragglers.verdict import Reason, Verdict
+from rtj.policy.stragglers.assessment import SlowReason, StragglerVerdict, Thresholds
+from rtj.policy.stragglers.detector import RankInterval, StragglerDetector
 
 SECTIONS = {"data": 0.002, "forward": 0.1, "backward": 0.2}
 
@@ -14,7 +13,7 @@ class Job:
     """Remembers every rank that was ever a suspect."""
 
     def __init__(self, ranks=8, per_node=1, steps=30, sections=None, **thresholds):
-        self.judge = Judge(Thresholds(**thresholds))
+        self.judge = StragglerDetector(Thresholds(**thresholds))
         self.nodes = {rank: f"node-{rank // per_node}" for rank in range(ranks)}
         self.steps, self.sections = steps, sections or {"step": 0.3}
         self.random = random.Random(0)
@@ -34,11 +33,11 @@ class Job:
     def _report(self, rank, factors, section):
         seconds = {name: each * self.random.uniform(0.98, 1.02) for name, each in self.sections.items()}
         seconds[section] *= factors.get(rank, 1)
-        return Report(self.nodes[rank], self.steps, seconds)
+        return RankInterval(self.nodes[rank], self.steps, seconds)
 
 
 @pytest.mark.parametrize(("ranks", "per_node"), [(2, 1), (3, 1), (8, 8), (64, 8)])
-@pytest.mark.parametrize(("healthy", "reason"), [(0, Reason.STANDS_OUT), (2, Reason.GOT_SLOWER)])
+@pytest.mark.parametrize(("healthy", "reason"), [(0, SlowReason.STANDS_OUT), (2, SlowReason.GOT_SLOWER)])
 def test_half_speed_is_named_at_the_second_report(ranks, per_node, healthy, reason):
     for rank in (0, ranks - 1):
         job = Job(ranks, per_node)
@@ -51,21 +50,21 @@ def test_half_speed_is_named_at_the_second_report(ranks, per_node, healthy, reas
 def test_a_node_stays_blamed_until_it_recovers():
     job, slow = Job(16, 8), dict.fromkeys(range(8, 16), 1.6)
     job.run(4)
-    assert job.run(80, slow) == dict.fromkeys(slow, Reason.GOT_SLOWER)
+    assert job.run(80, slow) == dict.fromkeys(slow, SlowReason.GOT_SLOWER)
     assert job.run(2) == {}
 
 
 def test_two_nodes_that_get_slower_are_suspects_but_not_proven():
     job = Job(16)
     job.run(4)
-    assert job.run(2, {2: 2, 7: 2}) == dict.fromkeys((2, 7), Reason.GOT_SLOWER_WITH_OTHERS)
+    assert job.run(2, {2: 2, 7: 2}) == dict.fromkeys((2, 7), SlowReason.GOT_SLOWER_WITH_OTHERS)
 
 
 def test_a_rank_that_fades_slowly_is_found():
     job = Job()
     for report in range(100):
         found = job.run(1, {3: 1.007**report})
-    assert found == {3: Reason.STANDS_OUT}
+    assert found == {3: SlowReason.STANDS_OUT}
 
 
 @pytest.mark.parametrize(("section", "factor"), [("data", 100), ("forward", 3), ("backward", 2)])
@@ -76,14 +75,14 @@ def test_the_section_is_named(section, factor):
     assert [(slow.rank, slow.node, slow.section) for slow in job.verdict.suspects] == [(5, "node-5", section)]
 
 
-@pytest.mark.parametrize(("has_whole", "named"), [(True, [(1, "backward", Reason.GOT_SLOWER)]), (False, [])])
+@pytest.mark.parametrize(("has_whole", "named"), [(True, [(1, "backward", SlowReason.GOT_SLOWER)]), (False, [])])
 def test_a_slow_node_shows_in_the_whole_step_while_its_sections_are_too_noisy(has_whole, named):
-    judge, chance = Judge(Thresholds()), random.Random(0)
+    judge, chance = StragglerDetector(Thresholds()), random.Random(0)
 
     def report(rank, is_slow):
         forward = 0.12 if is_slow else chance.uniform(0.02, 0.18)
         seconds = {"forward": forward, "backward": (0.4 if is_slow else 0.2) - forward}
-        return Report(f"node-{rank}", 5, seconds, whole_seconds=sum(seconds.values()) if has_whole else None)
+        return RankInterval(f"node-{rank}", 5, seconds, whole_seconds=sum(seconds.values()) if has_whole else None)
 
     for slow_rank in [None] * 20 + [1] * 2:
         assert judge.verdict().suspects == ()
@@ -143,12 +142,12 @@ def test_a_heavy_stage_is_the_workload_wherever_it_lies(ranks, width, stages, pe
 def test_a_stage_that_gets_heavier_is_the_workload():
     job = Job()
     job.run(4)
-    assert job.run(4, {2: 2, 3: 2}) == {2: Reason.STAGE, 3: Reason.STAGE}
+    assert job.run(4, {2: 2, 3: 2}) == {2: SlowReason.STAGE, 3: SlowReason.STAGE}
 
 
 @pytest.mark.parametrize(("ranks", "per_node"), [((1, 4), 1), ((0, 7), 1), ((3, 4), 8)])
 def test_equally_slow_ranks_in_no_grid_are_the_workload(ranks, per_node):
-    assert Job(8, per_node).run(4, dict.fromkeys(ranks, 1.6)) == dict.fromkeys(ranks, Reason.SHARED)
+    assert Job(8, per_node).run(4, dict.fromkeys(ranks, 1.6)) == dict.fromkeys(ranks, SlowReason.SHARED)
 
 
 @pytest.mark.parametrize("rank", [2, 13])
@@ -158,16 +157,16 @@ def test_a_slow_rank_is_found_beside_and_inside_a_heavy_stage(rank):
     assert job.ever_suspected == {rank}
 
 
-@pytest.mark.parametrize(("factor", "reason"), [(1.6, Reason.STAGE_OR_NODE), (2.2, Reason.STANDS_OUT)])
+@pytest.mark.parametrize(("factor", "reason"), [(1.6, SlowReason.STAGE_OR_NODE), (2.2, SlowReason.STANDS_OUT)])
 def test_a_node_that_could_be_a_stage_is_excused_up_to_a_point(factor, reason):
     slow = dict.fromkeys(range(8, 16), factor)
     assert Job(32, 8).run(4, slow) == dict.fromkeys(slow, reason)
 
 
-@pytest.mark.parametrize(("rank", "reason"), [(1, Reason.FOLLOWS_RANK), (2, Reason.STAYS_WITH_NODE)])
+@pytest.mark.parametrize(("rank", "reason"), [(1, SlowReason.FOLLOWS_RANK), (2, SlowReason.STAYS_WITH_NODE)])
 def test_a_swap_settles_it(rank, reason):
     job = Job(4)
-    assert job.run(4, {1: 2}) == {1: Reason.STANDS_OUT}
+    assert job.run(4, {1: 2}) == {1: SlowReason.STANDS_OUT}
     job.swap(1, 2)
     assert job.run(2, {rank: 2}) == {rank: reason}
 
@@ -175,8 +174,8 @@ def test_a_swap_settles_it(rank, reason):
 @pytest.mark.parametrize(
     ("thresholds", "expected"),
     [
-        (Thresholds(relative=None), {5: Reason.GOT_SLOWER}),
-        (Thresholds(individual=None), {0: Reason.STANDS_OUT, 5: Reason.STANDS_OUT}),
+        (Thresholds(relative=None), {5: SlowReason.GOT_SLOWER}),
+        (Thresholds(individual=None), {0: SlowReason.STANDS_OUT, 5: SlowReason.STANDS_OUT}),
         (Thresholds(None, None), {}),
         (Thresholds(0.3, 0.3), {}),
     ],
@@ -191,14 +190,16 @@ def test_thresholds_change_on_a_running_job(thresholds, expected):
 def test_state_is_bounded():
     job, sizes = Job(4), []
     for report in range(400):
-        job.judge.observe({rank: Report(f"node-{rank}", 9, {"step": 1.0, f"s{report}": 1.0}) for rank in range(4)})
+        job.judge.observe(
+            {rank: RankInterval(f"node-{rank}", 9, {"step": 1.0, f"s{report}": 1.0}) for rank in range(4)}
+        )
         if report in (199, 399):
             sizes.append(len(pickle.dumps(job.judge)))
     assert sizes[1] < 1.1 * sizes[0]
 
 
 def test_empty_and_senseless_reports_are_harmless():
-    judge = Judge(Thresholds())
+    judge = StragglerDetector(Thresholds())
     for seconds in ({}, {"step": float("nan")}, {"step": -1.0}, *[{"step": 0.0}] * 4):
-        judge.observe({0: Report("a", 9, seconds), 1: Report("b", 9, seconds)})
-        assert judge.verdict() == Verdict()
+        judge.observe({0: RankInterval("a", 9, seconds), 1: RankInterval("b", 9, seconds)})
+        assert judge.verdict() == StragglerVerdict()

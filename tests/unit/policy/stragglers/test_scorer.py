@@ -1,9 +1,7 @@
 from rtj.api.stragglers import StragglerPolicy
-from rtj.policy.stragglers.docket import Docket
-from rtj.policy.stragglers.panel import Panel
-from rtj.policy.stragglers.rounds import Entry
-from rtj.policy.stragglers.scores import Thresholds
-from rtj.policy.stragglers.verdict import Reason, SlowRank, Verdict
+from rtj.policy.stragglers.assessment import SlowRank, SlowReason, StragglerVerdict, Thresholds
+from rtj.policy.stragglers.detector import SuspectHysteresis
+from rtj.policy.stragglers.scorer import PodTimings, StragglerScorer
 from trainer_sidecar.protocol.timings import Kernel, RankTimings, Timings
 
 
@@ -14,7 +12,7 @@ def assess(panel, rounds, *ranks, blind=""):
         sections = {name: seconds for name, seconds in own.items() if name != "kernels"}
         compute = sum(sections.get(name, 0) for name in ("data", "forward"))
         timings = RankTimings(rank, 10, 2.0, compute, sections, own.get("kernels", ()))
-        entries.append(Entry(f"node{rank}", rank, Timings(0, 0, (timings,), blind)))
+        entries.append(PodTimings(f"node{rank}", rank, Timings(0, 0, (timings,), blind)))
     return [panel.assess(1, entries, StragglerPolicy()) for _ in range(rounds)][-1]
 
 
@@ -23,20 +21,20 @@ def named(assessment):
 
 
 def test_a_wait_that_is_taken_for_work_blames_no_healthy_rank():
-    panel, healthy = Panel(), {"data": 0.1, "forward": 1.0}
+    panel, healthy = StragglerScorer(), {"data": 0.1, "forward": 1.0}
     assess(panel, 4, healthy, healthy, healthy)
     waiting = {"data": 1.1, "forward": 1.0}
     assert named(assess(panel, 4, waiting, {"data": 0.1, "forward": 2.0}, waiting)) == []
 
 
 def test_a_users_section_is_named_though_it_overlaps_others():
-    panel, healthy = Panel(), {"data": 0.5, "forward": 0.5, "augment": 0.1}
+    panel, healthy = StragglerScorer(), {"data": 0.5, "forward": 0.5, "augment": 0.1}
     assess(panel, 4, healthy, healthy, healthy)
     assert named(assess(panel, 2, healthy, {"data": 0.7, "forward": 0.5, "augment": 0.3}, healthy)) == [(1, "augment")]
 
 
 def test_nvrxs_sections_are_scored_and_stay_in_view_but_name_nobody():
-    panel, plain = Panel(), {"forward": 1.0}
+    panel, plain = StragglerScorer(), {"forward": 1.0}
     ranks = [{"forward": 1.2 if rank else 1.0, "nvrx/step": 2.0 if rank else 1.0} for rank in (0, 1, 0)]
     assert named(assess(panel, 6, *ranks)) == []
     worst = assess(panel, 1, plain, plain, plain).sections[0]
@@ -50,13 +48,15 @@ def test_kernels_name_a_slow_gpu_where_sections_hold_the_waits_and_spare_a_heavi
             "kernels": (Kernel("gemm", median, median * calls), Kernel("norm", median / 10, median)),
         }
 
-    assessment = assess(Panel(), 3, gpu(0.01, 50), gpu(0.02, 50), gpu(0.01, 90), gpu(0.01, 50), blind="compiled")
+    assessment = assess(
+        StragglerScorer(), 3, gpu(0.01, 50), gpu(0.02, 50), gpu(0.01, 90), gpu(0.01, 50), blind="compiled"
+    )
     assert (named(assessment), assessment.blind) == ([(1, "gpu")], "")
     assert (assessment.scores[0].rank, assessment.scores[0].relative) == (1, 0.5)
 
 
 def test_a_slow_rank_stays_named_through_a_round_that_lacks_its_pod():
-    panel, healthy = Panel(), {"forward": 1.0}
+    panel, healthy = StragglerScorer(), {"forward": 1.0}
     assess(panel, 4, healthy, healthy, healthy)
     assess(panel, 2, healthy, healthy, {"forward": 2.0})
     assert named(assess(panel, 1, healthy, healthy)) == [(2, "forward")]
@@ -65,16 +65,16 @@ def test_a_slow_rank_stays_named_through_a_round_that_lacks_its_pod():
 def test_nonsense_from_a_pod_is_survived():
     odd = {"data": -1.0, "forward": 0.0, "x" * 1000: 1.0, "kernels": (Kernel("k", 0.0, 0.0),)}
     many = {f"section-{number}": 1.0 for number in range(500)}
-    assessment = assess(Panel(), 3, odd, many, {})
+    assessment = assess(StragglerScorer(), 3, odd, many, {})
     assert named(assessment) == []
     assert len(assessment.sections) <= 16
 
 
 def test_a_suspect_stays_one_while_the_evidence_wavers_and_not_once_it_has_caught_up():
-    docket, thresholds = Docket(), Thresholds()
-    named = Verdict(suspects=(SlowRank(2, "node2", "forward", Reason.STANDS_OUT, 0.5, 1.0, 1.0),))
+    docket, thresholds = SuspectHysteresis(), Thresholds()
+    named = StragglerVerdict(suspects=(SlowRank(2, "node2", "forward", SlowReason.STANDS_OUT, 0.5, 1.0, 1.0),))
     docket.steady(named, {0: 1.0, 1: 1.0, 2: 2.0}, thresholds)
-    assert docket.steady(Verdict(), {0: 1.0, 1: 1.0, 2: 1.5}, thresholds) == named
-    assert docket.steady(Verdict(), {0: 1.0, 1: 1.0, 2: 1.3}, thresholds) == Verdict()
+    assert docket.steady(StragglerVerdict(), {0: 1.0, 1: 1.0, 2: 1.5}, thresholds) == named
+    assert docket.steady(StragglerVerdict(), {0: 1.0, 1: 1.0, 2: 1.3}, thresholds) == StragglerVerdict()
     docket.steady(named, {0: 1.0, 1: 1.0, 2: 2.0}, thresholds)
-    assert docket.steady(Verdict(), {0: 1.0, 1: 1.0, 2: 2.0}, Thresholds(0.4, 0.4)) == Verdict()
+    assert docket.steady(StragglerVerdict(), {0: 1.0, 1: 1.0, 2: 2.0}, Thresholds(0.4, 0.4)) == StragglerVerdict()

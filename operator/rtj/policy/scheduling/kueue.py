@@ -9,7 +9,7 @@ from rtj.api.status import JobStatus
 from rtj.policy.situation import Situation
 
 
-def follow(situation: Situation, status: JobStatus) -> None:
+def update_group(situation: Situation, status: JobStatus) -> None:
     """A label that is put on a job with pods waits until the job has none, or they would all be replaced for it."""
     job, group = situation.job, status.staffing.queue_group
     if status.live or status.finished:
@@ -25,7 +25,7 @@ def follow(situation: Situation, status: JobStatus) -> None:
         status.staffing.queue_group = fresh if job.queue_labels else None
 
 
-def belongs(pod: Pod, status: JobStatus) -> bool:
+def is_in_current_group(pod: Pod, status: JobStatus) -> bool:
     group = status.staffing.queue_group
     return pod.queue_group == (group.name if group else None)
 
@@ -38,7 +38,7 @@ def free_places(situation: Situation, status: JobStatus) -> int | None:
     return max(0, group.size - sum(not (pod.all_ended or (pod.deleting and pod.node is None)) for pod in in_group))
 
 
-def to_retire(job: Job | None, pods: Iterable[Pod]) -> list[Pod]:
+def pods_to_retire(job: Job | None, pods: Iterable[Pod]) -> list[Pod]:
     """Return the pods of groups that get no more pods. Until it is told so, Kueue keeps them and their quota."""
     group = job.status.staffing.queue_group if job and not (job.deleting or job.status.is_over) else None
     in_use = (None, group.name if group else None)

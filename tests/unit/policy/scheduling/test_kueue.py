@@ -3,7 +3,7 @@
 from rtj.api.holdups import Holdup, Stage
 from rtj.api.scheduling import KUEUE_GATE, KUEUE_QUEUE_LABEL
 from rtj.api.survey import Survey
-from rtj.policy.queues import to_retire
+from rtj.policy.scheduling.kueue import pods_to_retire
 from tests.unit.policy.world import World
 
 
@@ -22,7 +22,7 @@ def training():
 
 
 def retired(world):
-    return {pod.uid for pod in to_retire(world.situation().job, world.pods.values())}
+    return {pod.uid for pod in pods_to_retire(world.situation().job, world.pods.values())}
 
 
 def test_a_job_that_is_not_admitted_names_its_queue_and_workload_and_keeps_its_place():
@@ -94,7 +94,7 @@ def test_the_quota_is_given_back_on_suspension_failure_and_deletion():
     failed.crash()
 
     assert [len(retired(world)) for world in (suspended, failed)] == [3, 3]
-    assert len(to_retire(None, deleted.pods.values())) == 3
+    assert len(pods_to_retire(None, deleted.pods.values())) == 3
 
 
 def test_a_label_that_comes_to_a_running_job_moves_no_pod():

@@ -4,11 +4,10 @@ import math
 from statistics import median_low
 
 from rtj.api.status import Cause
-from rtj.api.stragglers import Baseline, Drop, Move, Response
+from rtj.api.stragglers import Baseline, Move, ScaleDown, StragglerAction
 from rtj.policy.decision import Decision
-from rtj.policy.stragglers import records
-from rtj.policy.stragglers.assessment import Assessment
-from rtj.policy.stragglers.verdict import Reason, SlowRank
+from rtj.policy.stragglers import reporting
+from rtj.policy.stragglers.assessment import Assessment, SlowRank, SlowReason
 
 _ROUNDS_TO_REVIEW = 3
 _ROUNDS_FOR_A_TEST = 8  # in a noisy job the judge takes longer to name a rank again
@@ -22,7 +21,7 @@ def baseline(assessment: Assessment, slow: SlowRank) -> Baseline:
     return Baseline(step_seconds=round(assessment.step_seconds, 6), cured_lag=round(cured, 3))
 
 
-def review(decision: Decision, assessment: Assessment) -> str | None:
+def verify_move(decision: Decision, assessment: Assessment) -> str | None:
     """Return the node that a test has just proven slow, if any."""
     status, move = decision.status, decision.status.stragglers.move
     if move is None or move.before is None or status.attempt == move.attempt:
@@ -36,7 +35,7 @@ def review(decision: Decision, assessment: Assessment) -> str | None:
         _review_drop(decision, assessment, move, move.drop)
         return None
     slow = next((each for each in assessment.slow_ranks if each.rank == move.rank), None)
-    is_named = slow is not None and (slow.reason is Reason.FOLLOWS_RANK or slow.reason.may_be_node)
+    is_named = slow is not None and (slow.reason is SlowReason.FOLLOWS_RANK or slow.reason.may_be_node)
     if slow and is_named and slow.node != move.node:
         _blame_the_work(decision, assessment, move)
         return None
@@ -49,7 +48,7 @@ def review(decision: Decision, assessment: Assessment) -> str | None:
         _close(decision, assessment, Cause.UNKNOWN, "MoveDidNotHelp", outcome)
         return None
     status.stragglers.futile_moves = 0
-    is_replaced = move.action is Response.REPLACE
+    is_replaced = move.action is StragglerAction.REPLACE
     cause = Cause.NODE if is_replaced else Cause.UNKNOWN  # a restart that cures it points to the process
     _close(decision, assessment, cause, "SpeedRestored", f"Rank {move.rank} is no longer slow.")
     return move.node if is_replaced else None
@@ -65,7 +64,7 @@ def _stayed_with_node(move: Move, assessment: Assessment) -> bool:
     )
 
 
-def _review_drop(decision: Decision, assessment: Assessment, move: Move, drop: Drop) -> None:
+def _review_drop(decision: Decision, assessment: Assessment, move: Move, drop: ScaleDown) -> None:
     """Ranks have other numbers now, so only the job's speed tells."""
     state = decision.status.stragglers
     if assessment.step_seconds < drop.even_step_seconds:
@@ -98,7 +97,7 @@ def _blame_the_work(decision: Decision, assessment: Assessment, move: Move) -> N
 
 
 def _acquit(decision: Decision, move: Move) -> str:
-    return f" The quarantine of {move.node} is lifted." if records.acquit(decision.status, move) else ""
+    return f" The quarantine of {move.node} is lifted." if reporting.remove_strikes(decision.status, move) else ""
 
 
 def _close(decision: Decision, assessment: Assessment, cause: Cause, reason: str, outcome: str) -> None:
@@ -106,7 +105,7 @@ def _close(decision: Decision, assessment: Assessment, cause: Cause, reason: str
     assert move and move.before
     status.stragglers.move = None
     outcome += f" A step took {move.before.step_seconds:.3g} s before, and takes {assessment.step_seconds:.3g} s."
-    if incident := records.incident_of_move(status):
+    if incident := reporting.incident_of_move(status):
         incident.step_seconds_after = round(assessment.step_seconds, 6)
         incident.cause, incident.node = cause, move.node if cause is Cause.NODE else None
         incident.message += f" {outcome}"

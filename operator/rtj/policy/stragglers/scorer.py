@@ -1,19 +1,131 @@
-"""Scores and judges one round of a job's timings after another."""
+"""Gathers the timings that one attempt's pods send, each in its own time, into rounds that cover the same steps.
+
+What the timings of a GPU's kernels say. They hold no waits, whatever the parallelism.
+
+Scores and judges one round of a job's timings after another.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean, median
 
 from rtj.api.stragglers import StragglerPolicy
-from rtj.policy.stragglers.assessment import Assessment
-from rtj.policy.stragglers.docket import Docket
-from rtj.policy.stragglers.judge import Judge, Report
-from rtj.policy.stragglers.kernels import KernelScorer, basket_seconds
-from rtj.policy.stragglers.rounds import Entry
-from rtj.policy.stragglers.scores import Score, Scorer, Thresholds
-from rtj.policy.stragglers.verdict import SlowRank, Verdict
-from trainer_sidecar.protocol.timings import GPU_SECTION, MAX_SECTION_CHARACTERS, MAX_SECTIONS, RankScore, RankTimings
+from rtj.policy.stragglers.assessment import (
+    Assessment,
+    SectionScore,
+    SectionScorer,
+    SlowRank,
+    StragglerVerdict,
+    Thresholds,
+)
+from rtj.policy.stragglers.detector import RankInterval, StragglerDetector, SuspectHysteresis
+from trainer_sidecar.protocol.timings import (
+    GPU_SECTION,
+    MAX_KERNELS,
+    MAX_SECTION_CHARACTERS,
+    MAX_SECTIONS,
+    Kernel,
+    RankScore,
+    RankTimings,
+    Timings,
+)
+
+
+@dataclass(frozen=True)
+class PodTimings:
+    node: str
+    node_rank: int
+    timings: Timings
+
+
+class RoundCollector:
+    def __init__(self, attempt: int, pods: int) -> None:
+        self.attempt = attempt
+        self._pods = pods
+        self._ranks_per_pod = 0
+        self._last_steps: dict[int, int] = {}
+        self._entries: dict[int, PodTimings] = {}
+
+    def offer(self, entry: PodTimings) -> list[PodTimings]:
+        """Take a pod's timings, which it repeats until it has newer ones. Return the round that they end, if any."""
+        if entry.timings.last_step <= self._last_steps.get(entry.node_rank, -1):
+            return []
+        self._last_steps[entry.node_rank] = entry.timings.last_step
+        entry = self._within_the_job(entry)
+        ended: list[PodTimings] = []
+        if entry.node_rank in self._entries:  # some pod has sent none for a whole interval
+            together, self._entries = self._together(), {}
+            ended = together if 2 * len(together) > self._pods else []
+        self._entries[entry.node_rank] = entry
+        if len(self._entries) == self._pods:
+            together = self._together()
+            if len(together) == self._pods:
+                ended, together = together, []
+            self._entries = {each.node_rank: each for each in together}
+        return ended
+
+    def _within_the_job(self, entry: PodTimings) -> PodTimings:
+        """Or a pod that makes up ranks would grow the history without end."""
+        self._ranks_per_pod = max(self._ranks_per_pod, len(entry.timings.ranks))
+        ranks = tuple(each for each in entry.timings.ranks if 0 <= each.rank < self._pods * self._ranks_per_pod)
+        return replace(entry, timings=replace(entry.timings, ranks=ranks))
+
+    def _together(self) -> list[PodTimings]:
+        """Leave out those that ended before another began."""
+        start = max(entry.timings.first_step for entry in self._entries.values())
+        return [entry for entry in self._entries.values() if entry.timings.last_step >= start]
+
+
+Kernels = Mapping[int, Sequence[Kernel]]
+"""By rank."""
+
+_MAX_KEYS = 8 * MAX_KERNELS  # changing shapes make new ones for ever
+
+
+class KernelScorer:
+    """NVRx's GPU scores: the mean of the kernels' scores, weighted by the time that each took."""
+
+    def __init__(self) -> None:
+        self._scorer = SectionScorer()
+        self._keys: dict[int, set[str]] = {}
+
+    def score(self, kernels: Kernels) -> dict[int, SectionScore]:
+        kernels = {rank: _sound(own) for rank, own in kernels.items()}
+        if any(len(keys) > _MAX_KEYS for keys in self._keys.values()):
+            self._scorer, self._keys = SectionScorer(), {}
+        scores = self._scorer.score(
+            {rank: {each.key: each.median_seconds for each in own} for rank, own in kernels.items()}
+        )
+        means = {}
+        for rank, own in kernels.items():
+            self._keys.setdefault(rank, set()).update(scores[rank])
+            weighted = [(scores[rank][each.key], each.total_seconds) for each in own]
+            if individual := _mean([(score.individual, weight) for score, weight in weighted]):
+                shared = [(score.relative, weight) for score, weight in weighted if score.relative is not None]
+                means[rank] = SectionScore(_mean(shared), individual)
+        return means
+
+
+def basket_seconds(kernels: Kernels) -> dict[int, float]:
+    """How long each rank's GPU takes for the calls that every rank makes. A heavier stage only makes more of them."""
+    by_key = {rank: {each.key: each for each in _sound(own)} for rank, own in kernels.items()}
+    shared = set.intersection(*map(set, by_key.values())) if by_key else set()
+    calls = {key: min(own[key].total_seconds / own[key].median_seconds for own in by_key.values()) for key in shared}
+    if not calls:
+        return {}
+    return {rank: sum(own[key].median_seconds * count for key, count in calls.items()) for rank, own in by_key.items()}
+
+
+def _sound(kernels: Sequence[Kernel]) -> list[Kernel]:
+    return [each for each in kernels[:MAX_KERNELS] if each.median_seconds > 0 and each.total_seconds > 0]
+
+
+def _mean(weighted: Sequence[tuple[float, float]]) -> float | None:
+    return (
+        sum(value * weight for value, weight in weighted) / sum(weight for _, weight in weighted) if weighted else None
+    )
+
 
 _NVRX_PREFIX = "nvrx/"
 _MIN_SHARE_OF_STEP = 0.1  # a shorter section's score is mostly noise
@@ -43,10 +155,10 @@ class _Latest:
     node_ranks: dict[int, int] = field(default_factory=dict)
     compute_seconds: defaultdict[int, deque[float]] = field(default_factory=lambda: defaultdict(_last_three))
     gpu_seconds: dict[int, float] = field(default_factory=dict)
-    docket: Docket = field(default_factory=Docket)
+    docket: SuspectHysteresis = field(default_factory=SuspectHysteresis)
     worst_by_section: dict[str, RankScore] = field(default_factory=dict)
 
-    def add(self, entries: Sequence[Entry], ranks: Mapping[int, RankTimings]) -> None:
+    def add(self, entries: Sequence[PodTimings], ranks: Mapping[int, RankTimings]) -> None:
         self.rounds += 1
         self.step_seconds.append(median(each.step_seconds for each in ranks.values()))
         for rank, each in ranks.items():
@@ -56,16 +168,20 @@ class _Latest:
                 self.nodes[each.rank], self.node_ranks[each.rank] = entry.node, entry.node_rank
 
 
-class Panel:
+class StragglerScorer:
     """Keep one for as long as rank numbers mean the same work."""
 
     def __init__(self) -> None:
-        self._judge, self._scorer, self._kernel_scorer = Judge(Thresholds()), Scorer(), KernelScorer()
+        self._judge, self._scorer, self._kernel_scorer = (
+            StragglerDetector(Thresholds()),
+            SectionScorer(),
+            KernelScorer(),
+        )
         self._rounds_known = 0
         self._names: set[str] = set()
         self._latest = _Latest(attempt=0)
 
-    def assess(self, attempt: int, entries: Sequence[Entry], policy: StragglerPolicy) -> Assessment | None:
+    def assess(self, attempt: int, entries: Sequence[PodTimings], policy: StragglerPolicy) -> Assessment | None:
         ranks = {each.rank: each for entry in entries for each in entry.timings.ranks if each.steps > 0}
         if not ranks:
             return None
@@ -80,7 +196,7 @@ class Panel:
         nodes, compute = latest.nodes, dict(latest.gpu_seconds) if blind else smoothed
 
         reports = {
-            rank: Report(
+            rank: RankInterval(
                 nodes[rank],
                 each.steps,
                 _evidence(sections[rank], gpu_seconds.get(rank)),
@@ -92,7 +208,9 @@ class Panel:
         self._judge.set_thresholds(thresholds_of(policy))
         self._judge.observe(reports)
         verdict = self._judge.verdict()
-        verdict = Verdict(_lagging(verdict.suspects, nodes, compute), _lagging(verdict.workload, nodes, compute))
+        verdict = StragglerVerdict(
+            _lagging(verdict.suspects, nodes, compute), _lagging(verdict.workload, nodes, compute)
+        )
         scores = self._score(ranks, sections, policy)
         return Assessment(
             attempt=attempt,
@@ -150,7 +268,7 @@ def _lagging(slow: Sequence[SlowRank], nodes: Mapping[int, str], compute: Mappin
     return tuple(each for each in slow if nodes.get(each.rank) == each.node and compute.get(each.rank, 0.0) > floor)
 
 
-def _shown(rank: int, node: str, section: str, score: Score, policy: StragglerPolicy) -> RankScore | None:
+def _shown(rank: int, node: str, section: str, score: SectionScore, policy: StragglerPolicy) -> RankScore | None:
     relative = round(score.relative, 3) if policy.relative_scores and score.relative is not None else None
     individual = round(score.individual, 3) if policy.individual_scores else None
     return None if relative is None and individual is None else RankScore(rank, node, section, relative, individual)

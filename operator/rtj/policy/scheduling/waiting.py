@@ -1,0 +1,142 @@
+"""The condition Waiting, and its event.
+
+Giving back pods that stand idle, so that partly placed jobs can't keep each other waiting for ever.
+"""
+
+from typing import Literal
+
+from rtj.api import names
+from rtj.api.holdups import Stage
+from rtj.api.staffing import Release
+from rtj.api.status import WAITING, Condition, JobStatus
+from rtj.api.survey import Survey
+from rtj.policy import snapshots
+from rtj.policy.decision import Decision
+from rtj.policy.members import Members
+from rtj.policy.scheduling import reasons
+from rtj.policy.scheduling.reasons import Shortage, WaitingReason, next_size, shortage_of
+from rtj.policy.situation import Situation
+
+_REFRESH_SECONDS = 10.0
+_NEW_REASON_SECONDS = 30.0
+_REMINDER_SECONDS = 1800.0  # an event is kept for an hour
+
+
+def update_condition(situation: Situation, decision: Decision, roster: Members) -> None:
+    status, settings, now = decision.status, situation.settings, situation.now
+    if status.staffing.release or (decision.create and not situation.denial):
+        return  # without the pods that would show it, the last reason stands
+    if (shortage := shortage_of(situation, status, roster)) is None:
+        clear_condition(status, now)
+        return
+    if not decision.has_passed(shortage.since + settings.explain_seconds, now):
+        return
+    decision.wake(now + _REFRESH_SECONDS)
+    survey = situation.cluster.survey
+    if survey is None or survey.time < shortage.since:
+        decision.wants_survey = True
+        return
+    is_queued = all(pod.holdup and pod.holdup.stage is Stage.GATE for pod in shortage.unstarted)  # perhaps for days
+    decision.wants_survey = not is_queued and now >= survey.time + _REFRESH_SECONDS
+    explain_at = shortage.since + settings.explain_seconds_with_autoscaler
+    if reasons.autoscales(situation, survey) and not decision.has_passed(explain_at, now):
+        return
+    if (reason := reasons.find_reason(situation, status, shortage, survey)) is None:
+        clear_condition(status, now)
+        return
+    prefix = f"Training goes on with {status.live.size} pod(s). " if status.live else ""
+    _set(status, "True", WaitingReason(reason.name, prefix + reason.message), now)
+    _tell(decision, now)
+    _release_idle_pods_if_due(situation, decision, shortage, reason, survey)
+
+
+def clear_condition(status: JobStatus, now: float) -> None:
+    if status.waiting:
+        _set(status, "False", WaitingReason("NotWaiting", "Nothing holds up the job's pods."), now)
+        status.staffing.told_reason = None
+
+
+def _set(status: JobStatus, value: Literal["True", "False"], reason: WaitingReason, now: float) -> None:
+    """It goes first, since the last condition is the phase's."""
+    before = next((each for each in status.conditions if each.type == WAITING), None)
+    since = before.last_transition_time if before and before.status == value else now
+    new = Condition(type=WAITING, status=value, reason=reason.name, message=reason.message, last_transition_time=since)
+    status.conditions = [new, *(each for each in status.conditions if each is not before)]
+
+
+def _tell(decision: Decision, now: float) -> None:
+    staffing, waiting = decision.status.staffing, decision.status.waiting
+    assert waiting
+    pause = _REMINDER_SECONDS if waiting.reason == staffing.told_reason else _NEW_REASON_SECONDS
+    if now >= (staffing.told_time or 0) + pause:
+        staffing.told_reason, staffing.told_time = waiting.reason, now
+        decision.warn(WAITING, waiting.message)
+
+
+_FIRST_PAUSE_SECONDS = 10.0
+_MAX_DOUBLINGS = 4
+_SHORTEST_PAUSE_SECONDS = 5.0  # for a job that was waiting for the room to take it
+_SPREAD = 0.25
+
+
+def _release_idle_pods_if_due(
+    situation: Situation, decision: Decision, shortage: Shortage, reason: WaitingReason, survey: Survey
+) -> None:
+    status, spec, now = decision.status, situation.job.spec, situation.now
+    kept = status.live.size if status.live else 0
+    idle = [pod for pod in shortage.pods if pod.node and pod.node_rank >= kept]
+    is_moving = status.live is not None and shortage.needed <= kept  # its idle pods are about to be needed
+    if status.finished or is_moving or len(idle) <= (spec.spares if status.live else 0):
+        return
+    if not status.live and any(snapshots.may_hold_unsaved_steps(situation, status, pod) for pod in idle):
+        return
+    timeout = _timeout(situation, decision, survey)
+    if not decision.has_passed(shortage.since + timeout * _spread(situation, decision), now):
+        return
+    pause = _FIRST_PAUSE_SECONDS * 2 ** min(status.staffing.releases, _MAX_DOUBLINGS) * _spread(situation, decision)
+    for_room = reason.name in (reasons.CLUSTER_BUSY, reasons.NEVER_FITS)
+    status.staffing.release = Release(time=now, until=now + pause, kept=kept, for_room=for_room)
+    status.staffing.releases += 1
+    decision.create = []
+    if status.staffing.releases == 1:
+        message = f"{len(idle)} pod(s) have stood idle for {timeout:g} s, and are given back. The job keeps trying."
+        decision.warn("PodsReleased", message)
+
+
+def end_release_if_due(situation: Situation, decision: Decision) -> None:
+    """Only a pending pod calls an autoscaler or preempts another, so the job asks again even if there is no room."""
+    status, release, now = decision.status, decision.status.staffing.release, situation.now
+    if release is None:
+        return
+    training = status.live.size if status.live else 0
+    is_outdated = training != release.kept or training >= situation.job.spec.replicas
+    if is_outdated or decision.has_passed(release.until, now) or _has_room(situation, decision, release):
+        status.staffing.release = None
+
+
+def _has_room(situation: Situation, decision: Decision, release: Release) -> bool:
+    status, survey = decision.status, situation.cluster.survey
+    earliest = release.time + _SHORTEST_PAUSE_SECONDS * _spread(situation, decision)
+    if not (release.for_room and decision.has_passed(earliest, situation.now)):
+        return False
+    decision.wants_survey = True
+    decision.wake(situation.now + _SHORTEST_PAUSE_SECONDS)
+    if survey is None or survey.time < earliest:
+        return False
+    training = [pod for pod in situation.pods if not pod.deleting]
+    return reasons.fit_of(situation, status, training, survey).places >= next_size(situation, status, release.kept)
+
+
+def _timeout(situation: Situation, decision: Decision, survey: Survey) -> float:
+    """Nodes take minutes to come, and a job that has lost one should not lightly lose the rest."""
+    status, settings = decision.status, situation.settings
+    has_been_training = status.replicas > 0 and not (status.staffing.releases and status.live is None)
+    is_patient = has_been_training or reasons.autoscales(situation, survey)
+    default = settings.patient_release_seconds if is_patient else settings.release_seconds
+    return situation.job.spec.run_policy.placement_seconds or default
+
+
+def _spread(situation: Situation, decision: Decision) -> float:
+    """Return a factor a little over 1 that differs from job to job, so that rivals don't act in step."""
+    draw = names.digest(situation.job.uid, decision.status.staffing.releases, length=4)
+    return 1 + _SPREAD * int(draw, 16) / 16**4

@@ -1,0 +1,386 @@
+"""Which move a slow rank calls for, if any is worth its cost.
+
+The swap test: two pods trade node ranks, and the slowness either stays with the node or follows the rank.
+
+Going on smaller, until a slow node is replaced.
+
+Carries out a plan: one move at a time, after a save, and only when nothing more urgent is going on.
+"""
+
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from rtj.api import names
+from rtj.api.spec import JobSpec
+from rtj.api.staffing import PodRank
+from rtj.api.status import Action, JobStatus
+from rtj.api.stragglers import Move, ScaleDown, StragglerAction, StragglerStatus
+from rtj.policy import lineups, quarantine, staffing, stopping
+from rtj.policy.decision import Decision
+from rtj.policy.members import Members
+from rtj.policy.notices import Notice
+from rtj.policy.situation import Situation
+from rtj.policy.stragglers import reporting, verification
+from rtj.policy.stragglers.assessment import Assessment, SlowRank, SlowReason, StragglerVerdict
+from rtj.policy.stragglers.scorer import thresholds_of
+
+_MAX_FUTILE_MOVES = 2
+_MAX_FUTILE_TESTS = 2
+_HORIZON_SECONDS = 3600.0  # neither the slowness nor the next node is counted on for longer
+
+
+@dataclass(frozen=True)
+class MovePlan:
+    slow: SlowRank
+    is_suspect: bool  # otherwise it may as well be a pipeline stage
+    proven: bool
+    move: Move | None = None
+    obstacle: str = ""  # why there is no move; it has no figures, so it changes only with the reason
+
+
+def plan_move(situation: Situation, status: JobStatus, members: Members, assessment: Assessment) -> MovePlan | None:
+    state, spec = status.stragglers, situation.job.spec
+    if (slow := next_candidate(state, assessment)) is None:
+        return None
+    is_suspect = any(each.node == slow.node for each in state.suspects)
+    proven = any(each.node == slow.node and each.proven for each in state.suspects)
+    if obstacle := _obstacle(situation, status, assessment, slow, proven):
+        return MovePlan(slow, is_suspect, proven, obstacle=obstacle)
+
+    action, node_rank, partner = spec.stragglers.action, assessment.node_ranks[slow.rank], None
+    if not proven and can_swap(spec, status.hands_off):
+        nodes = {pod.node_rank: pod.node for pod in members if pod and pod.node}
+        partner = swap_partner(node_rank, nodes, assessment.verdict)
+    if partner is not None:
+        action = StragglerAction.RESTART
+    elif not proven and (action is StragglerAction.STOP or (action is StragglerAction.RESTART and not is_suspect)):
+        return MovePlan(slow, is_suspect, proven, obstacle="no swap of ranks can test its node")
+    elif action is StragglerAction.REPLACE and spec.is_pinned:
+        return MovePlan(slow, is_suspect, proven, obstacle="nodeName pins its pods to their node")
+    elif action is StragglerAction.REPLACE and status.staffing.queue_group:
+        return MovePlan(slow, is_suspect, proven, obstacle="its Kueue pod group has no room to warm a replacement")
+    move = Move(
+        rank=slow.rank,
+        node=slow.node,
+        section=slow.section,
+        action=action,
+        node_rank=node_rank,
+        proven=proven,
+        attempt=status.attempt,
+        partner=partner,
+    )
+    return MovePlan(slow, is_suspect, proven, move)
+
+
+def next_candidate(state: StragglerStatus, assessment: Assessment) -> SlowRank | None:
+    """The node that a move is under way for comes first, then a proven one, a suspect, and one that a swap may show."""
+    suspects = {each.node: each.proven for each in state.suspects}
+    candidates = [
+        slow
+        for slow in assessment.slow_ranks
+        if (slow.node in suspects and slow.reason.may_be_node)
+        or (
+            slow.reason is SlowReason.STAGE_OR_NODE and assessment.node_ranks[slow.rank] not in state.cleared_node_ranks
+        )
+    ]
+    moving, named = state.move.node if state.move else None, {each.rank for each in state.suspects}
+    return min(
+        candidates,
+        key=lambda slow: (slow.node != moving, not suspects.get(slow.node), slow.rank not in named),
+        default=None,
+    )
+
+
+def _obstacle(situation: Situation, status: JobStatus, assessment: Assessment, slow: SlowRank, proven: bool) -> str:
+    state, progresses = status.stragglers, situation.progresses(status.attempt)
+    if situation.job.spec.stragglers.action is StragglerAction.REPORT:
+        return "stragglers.action is Report"
+    if not progresses or not all(each.saves_on_stop for each in progresses):
+        return "the job can't save on request"
+    if reason := reason_to_give_up(state, proven):
+        return reason
+    gain = seconds_saved_per_step(assessment, slow.node) * _steps_ahead(situation, status, assessment.step_seconds)
+    if gain <= (1 if proven else 2) * _move_cost_seconds(situation, status):
+        return "a move would cost more time than it can gain"
+    return ""
+
+
+def reason_to_give_up(state: StragglerStatus, proven: bool) -> str:
+    """Return why, if so."""
+    if state.futile_moves >= _MAX_FUTILE_MOVES:
+        return "two moves in a row have not helped"
+    if not proven and len(state.cleared_node_ranks) >= _MAX_FUTILE_TESTS:
+        return "two tests of other nodes have found only uneven work"
+    return ""
+
+
+def seconds_saved_per_step(assessment: Assessment, node: str) -> float:
+    """Without this node's slow ranks, the slowest of the healthy ones would set the pace."""
+    compute = assessment.compute_seconds
+    own = {slow.rank for slow in assessment.slow_ranks if slow.node == node}
+    unhealthy = own | {slow.rank for slow in assessment.verdict.suspects}
+    healthy = max((seconds for rank, seconds in compute.items() if rank not in unhealthy), default=math.inf)
+    return max(0.0, max(compute[rank] for rank in own) - healthy)
+
+
+def _steps_ahead(situation: Situation, status: JobStatus, step_seconds: float) -> float:
+    ends = [each.last_step for each in situation.progresses(status.attempt) if each.last_step is not None]
+    in_horizon = _HORIZON_SECONDS / step_seconds if step_seconds > 0 else 0.0
+    return max(0.0, min([in_horizon, *(end - (status.step or 0) for end in ends)]))
+
+
+def _move_cost_seconds(situation: Situation, status: JobStatus) -> float:
+    """A save, and what this attempt took to get to the end of its first step."""
+    runs = [(run.started_at, run.progress) for run in situation.runs(status.attempt) if run.progress and run.started_at]
+    start = max((progress.first.time - started for started, progress in runs if progress.first), default=0.0)
+    return start + max((progress.save_seconds or 0.0 for _, progress in runs), default=0.0)
+
+
+_NODE_RANK_FLAG = re.compile(r"--node[-_]rank[= ]\S+")
+_ONLY_TORCHRUN = re.compile(
+    r"(\S*sh -\w*c\s+(cd \S+ &&\s+)?(exec )?)?(\S*torchrun|\S*python[\d.]* -m torch\.distributed\.run) [^;&|\n`]*"
+)
+
+
+def can_swap(spec: JobSpec, hands_off: bool) -> bool:
+    """A command that waits in torchrun keeps the rank that it began with, and may have fetched that rank's data."""
+    if names.NODE_RANK_LABEL in json.dumps(spec.template):
+        return False
+    if not hands_off:
+        return True
+    words = [*spec.trainer["command"], *(spec.trainer.get("args") or [])]
+    line = _NODE_RANK_FLAG.sub("", " ".join(words).replace("\\\n", " ")).strip()
+    values = [str(each.get("value")) for each in spec.trainer.get("env") or []]
+    return bool(_ONLY_TORCHRUN.fullmatch(line)) and not any("RANK" in text for text in (line, *values))
+
+
+def swap_partner(node_rank: int, nodes: Mapping[int, str], verdict: StragglerVerdict) -> int | None:
+    """Return the nearest pod on a node with no slow rank. Rank order follows the network, and rank 0 has the log."""
+    slow_nodes = {slow.node for slow in verdict.suspects + verdict.workload}
+    healthy = [other for other, node in nodes.items() if node not in slow_nodes]
+    return min(healthy, key=lambda other: (other == 0, abs(other - node_rank)), default=None)
+
+
+_FASTER = 0.95
+
+
+def _can_scale_down(situation: Situation, move: Move, size: int) -> bool:
+    """Only a quarantine keeps the job from growing back onto the node."""
+    return size > 0 and move.proven and move.action is StragglerAction.REPLACE and quarantine.is_possible(situation)
+
+
+def _scale_down_if_faster(
+    situation: Situation, status: JobStatus, assessment: Assessment, move: Move, size: int
+) -> ScaleDown | None:
+    """Speed is samples a second, and is taken to follow the number of healthy pods."""
+    assert status.live
+    share, now = size / status.live.size, assessment.step_seconds
+    then = (now - seconds_saved_per_step(assessment, move.node)) / share  # for the samples of today's step
+    if then >= _FASTER * now:
+        return None
+    steps = _steps_ahead(situation, status, now)
+    if status.waiting is None:
+        steps = min(steps, _seconds_until_replaced(situation, status) / now)
+    if (now - then) * steps <= _move_cost_seconds(situation, status):
+        return None
+    keeps_its_batch = any(progress.constant_batch for progress in situation.progresses(status.attempt))
+    even = round(now if keeps_its_batch else now * share, 6)
+    return ScaleDown(size=size, from_size=status.live.size, even_step_seconds=even)
+
+
+def _seconds_until_replaced(situation: Situation, status: JobStatus) -> float:
+    """A pod that is overdue is taken to need as long again."""
+    incident = reporting.incident_of_move(status)
+    waited = situation.now - incident.time if incident else 0.0
+    return abs((status.staffing.warm_up_seconds or 0.0) - waited)
+
+
+ROUNDS_TO_ACT = 2  # an attempt's first round may still carry the last attempt's verdict
+_ROUNDS_TO_FORGET = 5  # a judge that has just begun knows of no slow rank
+_STAYS = "It stays: no node can replace it, and the job would be no faster without it."
+
+
+def watch(situation: Situation, decision: Decision, members: Members, notices: Sequence[Notice]) -> None:
+    """Call this while the ranks train."""
+    status, policy, assessment = decision.status, situation.job.spec.stragglers, situation.assessment
+    state = status.stragglers
+    if not policy.is_scoring:
+        reset(status)
+        status.stragglers = StragglerStatus()
+        return
+    is_busy = bool(notices) or _has_other_changes_ahead(situation, status, members)
+    if is_busy or policy.action is StragglerAction.REPORT:
+        cancel_pending_move(status)
+    if assessment is None or (assessment.attempt, assessment.thresholds) != (status.attempt, thresholds_of(policy)):
+        return
+    reporting.update_scores(state, assessment)
+    is_new_judge = assessment.rounds_known < _ROUNDS_TO_FORGET and not assessment.slow_ranks
+    if assessment.rounds < ROUNDS_TO_ACT or status.recovery or (is_new_judge and (state.suspects or state.workload)):
+        return
+    move, proven = state.move, verification.verify_move(decision, assessment)
+    if move and proven and move.action is StragglerAction.REPLACE and not reporting.strikes_of(status, move):
+        reporting.strike_node(situation, decision, move)
+    reporting.update_slow_ranks(decision, assessment, proven)
+    if not is_busy and not (state.move and state.move.before):
+        _follow(situation, decision, members, assessment, plan_move(situation, status, members, assessment))
+
+
+def prepare_next_attempt(situation: Situation, decision: Decision) -> bool:
+    """Say whether the next attempt must wait for another pass."""
+    status, state = decision.status, decision.status.stragglers
+    cancel_pending_move(status)
+    move = state.move
+    if move and move.swap:
+        status.staffing.relabel, move.swap = [*status.staffing.relabel, *move.swap], []
+        return True
+    is_replacing = move and move.action is StragglerAction.REPLACE and move.attempt == status.attempt
+    if move and is_replacing and not _has_placed_enough(situation, status, move):
+        reporting.remove_strikes(status, move)  # or the job would wait for a node while a slow one stands idle
+        reporting.amend_incident(
+            status, Action.RESTART, "A pod was lost meanwhile, so the slow node may be used again."
+        )
+        state.move = None
+    return decision.suspend_job
+
+
+def request_suspension(situation: Situation, decision: Decision) -> None:
+    """Stop sets `spec.suspend`, so that users resume the job as they would any other."""
+    state, spec = decision.status.stragglers, situation.job.spec
+    if state.move and state.move.before and state.move.action is StragglerAction.STOP:
+        decision.suspend_job = not spec.suspend and spec.stragglers.action is StragglerAction.STOP
+        if not decision.suspend_job:
+            state.move = None
+
+
+def cancel_pending_move(status: JobStatus) -> None:
+    """Drop a move that has not begun."""
+    if status.stragglers.move and not status.stragglers.move.before:
+        status.stragglers.move = None
+        reporting.amend_incident(status, Action.REPORT, "That was called off.")
+
+
+def adjust_to_size(status: JobStatus, size: int) -> None:
+    """Call this as an attempt begins."""
+    state, move = status.stragglers, status.stragglers.move
+    is_moving = move is not None and move.attempt == status.attempt
+    if move and move.drop and is_moving and move.drop.size == size:
+        state.cleared_node_ranks = []
+    elif move and move.drop and not is_moving and move.drop.from_size == size:
+        move.drop = None  # the job is whole again before the review, which is now that of a replacement
+    elif status.current and status.current.size != size:
+        futile_moves = state.futile_moves if status.current.wanted else 0  # growing back may undo a futile drop
+        reset(status)
+        state.futile_moves = futile_moves
+    elif move and is_moving:
+        move.drop = None  # a replacement has turned up after all
+
+
+def reset(status: JobStatus) -> None:
+    """For other pods, another size or another program.
+
+    A move that can't be checked leaves no quarantine, unless the job would only grow back onto the node.
+    """
+    cancel_pending_move(status)
+    state = status.stragglers
+    for strike in reporting.strikes_of(status, state.move) if state.move and not state.move.drop else ():
+        strike.quarantined_until = None
+    state.move, state.futile_moves, state.cleared_node_ranks = None, 0, []
+
+
+def _has_other_changes_ahead(situation: Situation, status: JobStatus, members: Members) -> bool:
+    leaving = quarantine.to_leave(situation, status)
+    return len(members) not in situation.job.spec.sizes or any(pod.node in leaving for pod in members if pod)
+
+
+def _has_placed_enough(situation: Situation, status: JobStatus, move: Move) -> bool:
+    assert status.current
+    spec, placed = situation.job.spec, sum(bool(pod and pod.node) for pod in staffing.roster_of(situation, status))
+    return spec.size_for(placed) >= max(1, spec.size_for(move.drop.size if move.drop else status.current.size))
+
+
+def _follow(
+    situation: Situation, decision: Decision, members: Members, assessment: Assessment, plan: MovePlan | None
+) -> None:
+    status, state = decision.status, decision.status.stragglers
+    if state.move and not (plan and plan.move and _is_same(plan.move, state.move)):
+        cancel_pending_move(status)
+    message = None
+    if plan and plan.move:
+        if state.move is None:
+            _prepare(situation, decision, plan, plan.move)
+        message = _begin_if_possible(situation, decision, members, assessment, plan)
+    elif plan and plan.is_suspect:
+        message = f"It is only reported: {plan.obstacle}."
+        if message != state.message or not reporting.is_reported(status, plan.slow):
+            reporting.record_incident(situation, decision, plan.slow, plan.proven, Action.REPORT, message)
+    elif assessment.blind:
+        message = f"No slow rank can be named: {assessment.blind}."
+        if message != state.message:
+            decision.warn("StragglersUnseen", message)
+    state.message = message
+
+
+def _is_same(move: Move, other: Move) -> bool:
+    return (move.node, move.action, move.proven) == (other.node, other.action, other.proven)
+
+
+def _prepare(situation: Situation, decision: Decision, plan: MovePlan, move: Move) -> None:
+    status = decision.status
+    assert status.live
+    status.stragglers.move = move
+    if not _save_is_measured(situation, status):
+        status.live.advised_saves += 1
+    if move.partner is not None:
+        intent = f"Node ranks {move.node_rank} and {move.partner} swap pods, to see if the slowness follows the rank."
+    elif move.action is StragglerAction.REPLACE:
+        test = "" if move.proven else ", to see if the slowness follows the rank"
+        intent = f"It moves to another node once a pod is warm there{test}."
+    else:
+        intent = f"The job saves and {'is suspended' if move.action is StragglerAction.STOP else 'restarts'}."
+    reporting.record_incident(situation, decision, plan.slow, plan.proven, Action(move.action.value), intent)
+
+
+def _begin_if_possible(
+    situation: Situation, decision: Decision, members: Members, assessment: Assessment, plan: MovePlan
+) -> str | None:
+    """Return why the job stays on a node that nothing can replace, if it does."""
+    status, move = decision.status, decision.status.stragglers.move
+    assert move
+    if not _save_is_measured(situation, status):
+        return None
+    warm = lineups.of_warm_pods(situation, status, staffing.roster_of(situation, status))
+    if len(warm) < len(members):
+        if not _can_scale_down(situation, move, len(warm)):
+            return None
+        move.drop = _scale_down_if_faster(situation, status, assessment, move, len(warm))
+        if move.drop is None:
+            return _STAYS if status.waiting else None
+        reason = "There is none, and" if status.waiting else "Until then,"
+        reporting.amend_incident(status, Action.REPLACE, f"{reason} {len(warm)} pod(s) are faster without it.")
+    _begin(situation, decision, members, assessment, plan)
+    return None
+
+
+def _begin(situation: Situation, decision: Decision, members: Members, assessment: Assessment, plan: MovePlan) -> None:
+    status, move, live = decision.status, decision.status.stragglers.move, decision.status.live
+    assert move and live
+    move.before = verification.baseline(assessment, plan.slow)
+    if move.partner is not None:
+        trades = ((members[move.node_rank], move.partner), (members[move.partner], move.node_rank))
+        move.swap = [PodRank(pod=pod.name, node_rank=node_rank) for pod, node_rank in trades if pod]
+    stopping.begin(situation, decision, live, None)
+    assert live.stop
+    live.stop.incident = True  # still the newest: any other would have called the move off
+    status.incidents[-1].step_seconds_before = move.before.step_seconds
+    # A rank whose work has grown looks the same, so a node is quarantined only once leaving it has helped.
+    # A job that shrinks can't wait for that: it would grow back onto the node.
+    if move.proven and (move.drop or move.action is StragglerAction.STOP):
+        reporting.strike_node(situation, decision, move)
+    request_suspension(situation, decision)
+
+
+def _save_is_measured(situation: Situation, status: JobStatus) -> bool:
+    return any(each.save_seconds is not None for each in situation.progresses(status.attempt))

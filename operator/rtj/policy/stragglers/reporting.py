@@ -1,0 +1,130 @@
+"""Puts an assessment into status, and tells what is new in it.
+
+What stragglers leave in status for good: incidents, and strikes against nodes.
+"""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+
+from rtj.api.status import MAX_INCIDENTS, Action, Cause, Incident, IncidentKind, JobStatus, Strike
+from rtj.api.stragglers import MAX_LISTED_RANKS, Move, RankSection, Score, StragglerAction, StragglerStatus, Suspect
+from rtj.policy import quarantine
+from rtj.policy.decision import Decision
+from rtj.policy.fault import Blame, Fault
+from rtj.policy.situation import Situation
+from rtj.policy.stragglers.assessment import Assessment, SlowRank
+
+
+def update_scores(state: StragglerStatus, assessment: Assessment) -> None:
+    state.scores = [Score(**dataclasses.asdict(each)) for each in assessment.scores[:MAX_LISTED_RANKS]]
+    state.sections = [Score(**dataclasses.asdict(each)) for each in assessment.sections]
+
+
+def update_slow_ranks(decision: Decision, assessment: Assessment, proven_by_test: str | None = None) -> None:
+    """A proof stands for as long as the node stays slow, also when the operator has lost the history behind it."""
+    state = decision.status.stragglers
+    proven = {each.node for each in state.suspects if each.proven} | {proven_by_test}
+    proven |= {slow.node for slow in assessment.verdict.suspects if slow.reason.blames_node}
+    suspects: dict[str, SlowRank] = {}
+    workload = []
+    for slow in assessment.slow_ranks:
+        is_cleared = not slow.reason.is_change and assessment.node_ranks[slow.rank] in state.cleared_node_ranks
+        if (slow.node in proven and slow.reason.may_be_node) or (slow.reason.suspects_node and not is_cleared):
+            suspects.setdefault(slow.node, slow)
+        else:
+            workload.append(slow)
+    listed = sorted(suspects.values(), key=lambda slow: slow.node not in proven)[:MAX_LISTED_RANKS]
+    workload = sorted(workload, key=lambda slow: slow.rank)[:MAX_LISTED_RANKS]
+
+    _tell_news(decision, listed, workload, {slow.node for slow in assessment.slow_ranks})
+    # Ranks of one node take turns at being its slowest, which is no news.
+    places = {(slow.node, slow.rank) for slow in assessment.slow_ranks}
+    named = {each.node: each.rank for each in state.suspects if (each.node, each.rank) in places}
+    state.suspects = [
+        Suspect(rank=named.get(slow.node, slow.rank), node=slow.node, section=slow.section, proven=slow.node in proven)
+        for slow in sorted(listed, key=lambda slow: slow.node)
+    ]
+    state.workload = [RankSection(rank=slow.rank, node=slow.node, section=slow.section) for slow in workload]
+
+
+def describe(slow: SlowRank) -> str:
+    score, whose = (slow.individual, "its earlier") if slow.reason.is_change else (slow.relative, "the fastest rank's")
+    where = f"{', and lags most' if slow.is_of_whole_step else ''} in {slow.section}"
+    return f"Rank {slow.rank} on {slow.node} runs at {score:.0%} of {whose} speed{where}."
+
+
+def _tell_news(
+    decision: Decision, suspects: Sequence[SlowRank], workload: Sequence[SlowRank], slow_nodes: Collection[str]
+) -> None:
+    state = decision.status.stragglers
+    for slow in suspects:
+        if slow.node not in {each.node for each in state.suspects}:
+            decision.warn("StragglerFound", describe(slow))
+    if new := [slow for slow in workload if slow.rank not in {each.rank for each in state.workload}]:
+        decision.tell("UnevenWorkload", f"{describe(new[0])} That fits its work, so no node is blamed.")
+    for each in state.suspects:
+        if each.node not in slow_nodes and not (state.move and state.move.before):
+            decision.tell("StragglerRecovered", f"Rank {each.rank} is no longer slow.")
+
+
+_CHARGE = "It was persistently slow."
+
+
+def record_incident(
+    situation: Situation, decision: Decision, slow: SlowRank, proven: bool, action: Action, intent: str
+) -> None:
+    """Ranks that were only reported have one incident each, and crowd out no other."""
+    status = decision.status
+    incident = Incident(
+        time=situation.now,
+        attempt=status.attempt,
+        kind=IncidentKind.STRAGGLER,
+        cause=Cause.NODE if proven else Cause.UNKNOWN,
+        rank=slow.rank,
+        node=slow.node if proven else None,
+        section=slow.section,
+        message=f"{describe(slow)} {intent}",
+        action=action,
+    )
+    kept = [each for each in status.incidents if not _reports(each, slow)]
+    if len(kept) >= MAX_INCIDENTS:
+        kept.remove(min(kept, key=lambda each: each.action is not Action.REPORT))
+    status.incidents = [*kept, incident]
+    decision.warn(incident.kind.value, incident.message)
+
+
+def is_reported(status: JobStatus, slow: SlowRank) -> bool:
+    return any(_reports(each, slow) for each in status.incidents)
+
+
+def incident_of_move(status: JobStatus) -> Incident | None:
+    """No other straggler is recorded while a move lasts."""
+    return next((each for each in reversed(status.incidents) if each.kind is IncidentKind.STRAGGLER), None)
+
+
+def amend_incident(status: JobStatus, action: Action, remark: str) -> None:
+    if incident := incident_of_move(status):
+        incident.action, incident.message = action, f"{incident.message} {remark}"
+
+
+def strike_node(situation: Situation, decision: Decision, move: Move) -> None:
+    """A job that was stopped must be able to resume where there is no other node, so that never quarantines."""
+    remove_strikes(decision.status, move)
+    blame = Blame.PROVEN if move.action is StragglerAction.REPLACE else Blame.SUSPECTED
+    fault = Fault(IncidentKind.STRAGGLER, _CHARGE, Action(move.action.value), node=move.node, blame=blame)
+    quarantine.strike(situation, decision, fault)
+
+
+def remove_strikes(status: JobStatus, move: Move) -> bool:
+    """Say whether that has lifted a quarantine."""
+    own = strikes_of(status, move)
+    status.strikes = [each for each in status.strikes if each not in own]
+    return any(each.quarantined_until for each in own)
+
+
+def strikes_of(status: JobStatus, move: Move) -> list[Strike]:
+    return [each for each in status.strikes if (each.node, each.reason) == (move.node, _CHARGE)]
+
+
+def _reports(incident: Incident, slow: SlowRank) -> bool:
+    return incident.action is Action.REPORT and (incident.rank == slow.rank or incident.node == slow.node)
