@@ -8,9 +8,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from rtj.sandbox import debian, programs
-from rtj.sandbox.commands import run
+from rtj.sandbox import programs
 from rtj.sandbox.errors import SandboxError
+from rtj.sandbox.processes import run
 
 MONITORING = Path(__file__).resolve().parents[1] / "charts/rtj/monitoring"
 ALERTS = MONITORING / "alerts.yaml"
@@ -49,7 +49,7 @@ def _unpack(package, folder):
         try:
             run("apt-get", "download", package, cwd=scratch)
         except SandboxError:
-            run("apt-get", *debian._fetch_private_lists(scratch), "download", package, cwd=scratch)
+            run("apt-get", *programs.fetch_private_apt_lists(scratch), "download", package, cwd=scratch)
         run("dpkg-deb", "--extract", *scratch.glob("*.deb"), scratch / "root")
         for each in (scratch / "root/usr/bin").iterdir():
             shutil.move(each, folder / each.name)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from rtj.sandbox import Sandbox, process
+from rtj.sandbox import Sandbox, processes
 from rtj.sandbox.layout import SandboxFolder
 
 _NODE_MODULE = "rtj.sandbox.node"
@@ -33,10 +33,10 @@ def in_containers(sandbox: Sandbox) -> list[Process]:
             status = dict(line.split(":", 1) for line in _read(path / "status").splitlines() if ":" in line)
             children[int(status["PPid"])].append(int(path.name))
             statuses[int(path.name)] = status
-    root = process.live_pid(SandboxFolder(sandbox.path).process_record)
+    root = processes.live_pid(SandboxFolder(sandbox.path).process_record)
     if root is None or root not in statuses:
         return []
-    # A node is one pid namespace down from the hub, and a container two.
+    # A node is one pid namespace down from the control plane, and a container two.
     depth = len(statuses[root]["NSpid"].split()) + 2
 
     def walk(pid: int, node: str) -> Iterator[Process]:

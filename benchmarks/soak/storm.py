@@ -33,7 +33,7 @@ class Storm:
         self._began, waiting, threads = time.monotonic(), list(self._faults), []
         while self._now() < seconds + (_OVERTIME_SECONDS if len(self.hits) < len(self._faults) else 0):
             if not self._sandbox.is_running:
-                raise SandboxError("The sandbox has died: see sandbox/hub.log.")
+                raise SandboxError("The sandbox has died: see sandbox/control-plane.log.")
             while not self._missed.empty():
                 waiting.append(self._missed.get())
             for fault in waiting:

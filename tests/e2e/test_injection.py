@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from rtj.sandbox import images, workspace
+from rtj.sandbox import images
 from tests.e2e import deployment
 from tests.e2e.cluster import REPOSITORY, wait_for
 from tests.e2e.jobs import manifest
@@ -116,7 +116,7 @@ def test_an_images_own_entrypoint_and_pythonpath_survive_with_a_command_and_with
     image = images.workspace_image(
         f"{sys.prefix}/bin",
         f"/shared/{job.name}",
-        workspace.usr_links(),
+        images.usr_links(),
         images.ARCHITECTURES[platform.machine()],
         name=ENTRYPOINT_IMAGE,
         entrypoint=command,

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rtj import shipped
-from rtj.sandbox.commands import last_lines, run
 from rtj.sandbox.errors import SandboxError
 from rtj.sandbox.images import WORKSPACE_IMAGE
 from rtj.sandbox.layout import OPERATOR_NODE, OPERATOR_TAINT
+from rtj.sandbox.processes import last_lines, run
 
 DEFAULT_CHART = shipped.CHART
 RELEASE = "rtj"

@@ -1,4 +1,7 @@
-"""Creating and clearing the sandbox's folder on the host."""
+"""Creating and clearing the sandbox's folder on the host.
+
+The cluster's keys, made afresh for each sandbox.
+"""
 
 import contextlib
 import fcntl
@@ -10,12 +13,10 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from rtj.sandbox import settings, userns
-from rtj.sandbox.commands import run
-from rtj.sandbox.credentials import write_credentials
+from rtj.sandbox import namespaces, settings
 from rtj.sandbox.errors import SandboxError
-from rtj.sandbox.layout import SandboxFolder
-from rtj.sandbox.plan import Plan
+from rtj.sandbox.layout import API_SERVICE_ADDRESS, CONTROL_PLANE_ADDRESS, ClusterConfig, SandboxFolder
+from rtj.sandbox.processes import run
 
 # The kernel's form of the default ACL u::rwx,g::rwx,o::rwx. It overrides the umask of whoever creates a file.
 _OPEN_TO_ALL = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", tag, 0o7, -1) for tag in (0x01, 0x04, 0x20))
@@ -45,16 +46,16 @@ def locked(folder: SandboxFolder) -> Iterator[None]:
         yield
 
 
-def populate(folder: SandboxFolder, plan: Plan) -> None:
+def populate(folder: SandboxFolder, config: ClusterConfig) -> None:
     state = folder.state
     for path in (state.path, state.logs, state.images):
         path.mkdir()
-    plan.write(state.plan)
-    write_credentials(state.pki, plan.token)
-    kubeconfig = settings.kubeconfig(f"https://127.0.0.1:{plan.port}", state.pki / "ca.crt", plan.token)
+    config.write(state.config)
+    write_credentials(state.pki, config.token)
+    kubeconfig = settings.kubeconfig(f"https://127.0.0.1:{config.port}", state.pki / "ca.crt", config.token)
     folder.kubeconfig.touch(mode=0o600)
     folder.kubeconfig.write_text(json.dumps(kubeconfig))
-    userns.hand_over(state.path, *state.path.rglob("*"))
+    namespaces.chown_to_sandbox_root(state.path, *state.path.rglob("*"))
     folder.shared.mkdir(exist_ok=True)
     folder.shared.chmod(0o777)
     # Without ACLs the folder itself is still open to all, and only what is made in it follows the maker's umask.
@@ -77,3 +78,45 @@ def remove_tree(path: Path) -> None:
     if path.exists():
         # What is left belongs to the pods' users, over whom an ordinary caller has power only in a user namespace.
         run(sys.executable, "-P", "-m", "rtj.sandbox.launch", "remove", path)
+
+
+_SERVER_NAMES = (
+    "IP:127.0.0.1",
+    f"IP:{CONTROL_PLANE_ADDRESS}",
+    f"IP:{API_SERVICE_ADDRESS}",
+    "DNS:kubernetes.default",
+    "DNS:kubernetes.default.svc",
+    "DNS:kubernetes.default.svc.cluster.local",
+)
+_OPENSSL_SETTINGS = f"""\
+[req]
+distinguished_name = subject
+[subject]
+[ca]
+basicConstraints = critical, CA:TRUE
+keyUsage = critical, keyCertSign
+subjectKeyIdentifier = hash
+[server]
+keyUsage = critical, digitalSignature
+extendedKeyUsage = serverAuth, clientAuth
+authorityKeyIdentifier = keyid
+subjectAltName = {", ".join(_SERVER_NAMES)}
+"""
+
+
+def write_credentials(folder: Path, admin_token: str) -> None:
+    def openssl(arguments: str) -> None:
+        run("openssl", *arguments.split(), cwd=folder)
+
+    folder.mkdir()
+    (folder / "tokens.csv").write_text(f"{admin_token},admin,admin,system:masters\n")
+    (folder / "openssl.cnf").write_text(_OPENSSL_SETTINGS)
+    for key in ("ca", "server", "accounts"):
+        openssl(f"ecparam -genkey -noout -name prime256v1 -out {key}.key")
+    openssl("req -config openssl.cnf -x509 -days 3650 -extensions ca -key ca.key -subj /CN=rtj-sandbox -out ca.crt")
+    # The API server also shows this certificate to the kubelets, which is what the group is for.
+    openssl("req -config openssl.cnf -new -key server.key -subj /O=system:masters/CN=apiserver -out server.csr")
+    openssl(
+        "x509 -req -in server.csr -CA ca.crt -CAkey ca.key -set_serial 1 -days 3650"
+        " -extfile openssl.cnf -extensions server -out server.crt"
+    )

@@ -1,10 +1,18 @@
-"""Where things are: files as the host and the sandbox see them, and addresses inside the sandbox."""
+"""Where things are: files as the host and the sandbox see them, and addresses inside the sandbox.
 
+What `up` decided, written down for the sandbox's own processes and for later commands.
+"""
+
+import dataclasses
+import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
-HUB_ADDRESS = "10.99.0.1"
-HUB_MAC = "02:00:0a:63:00:01"
+from rtj.sandbox.errors import SandboxError
+
+CONTROL_PLANE_ADDRESS = "10.99.0.1"
+CONTROL_PLANE_MAC = "02:00:0a:63:00:01"
 API_PORT = 6443
 API_SERVICE_ADDRESS = "10.96.0.1"
 SERVICE_RANGE = "10.96.0.0/16"
@@ -17,7 +25,7 @@ GPU_RESOURCE = "nvidia.com/gpu"
 
 
 @dataclass(frozen=True)
-class Machine:
+class SandboxNode:
     """A node's place on the network. Number 0 is the operator's node, and the workers count from 1."""
 
     number: int
@@ -46,8 +54,8 @@ class StateFolder:
     path: Path
 
     @property
-    def plan(self) -> Path:
-        return self.path / "plan.json"
+    def config(self) -> Path:
+        return self.path / "config.json"
 
     @property
     def pki(self) -> Path:
@@ -62,13 +70,13 @@ class StateFolder:
         return self.path / "logs"
 
     @property
-    def hub_socket(self) -> Path:
-        return self.path / "hub.sock"
+    def control_plane_socket(self) -> Path:
+        return self.path / "control-plane.sock"
 
-    def node_socket(self, machine: Machine) -> Path:
+    def node_socket(self, machine: SandboxNode) -> Path:
         return self.path / f"{machine.name}.sock"
 
-    def disk(self, machine: Machine) -> Path:
+    def disk(self, machine: SandboxNode) -> Path:
         return self.path / "disks" / machine.name
 
     def log(self, name: str) -> Path:
@@ -108,3 +116,30 @@ INNER_SHARED = Path("/sandbox/shared")
 INNER_PROGRAMS = Path("/sandbox/programs")
 INNER_KUBECONFIG = Path("/sandbox/kubeconfig")
 INNER_RUNC_WRAPPER = Path("/sandbox/runc")
+
+
+@dataclass(frozen=True)
+class ClusterConfig:
+    workers: int
+    gpus: int
+    port: int
+    token: str
+    programs: str
+    python_folders: list[str]
+
+    @property
+    def machines(self) -> list[SandboxNode]:
+        return [SandboxNode(number) for number in range(self.workers + 1)]
+
+    def machine(self, name: str) -> SandboxNode:
+        by_name = {machine.name: machine for machine in self.machines}
+        if name not in by_name:
+            raise SandboxError(f"The sandbox has no node {name!r}: choose one of {', '.join(by_name)}.")
+        return by_name[name]
+
+    def write(self, path: Path) -> None:
+        path.write_text(json.dumps(dataclasses.asdict(self)))
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls(**json.loads(path.read_text()))

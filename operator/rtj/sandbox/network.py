@@ -1,68 +1,79 @@
-"""The sandbox's network: a switch in the hub, a cable to each node, and no way out."""
+"""The sandbox's network: a switch in the hub, a cable to each node, and no way out.
 
+Carries connections from a loopback port of the host to the API server.
+
+A socket stays in the network in which it was made. So the hub accepts on one that `up` opened, and dials from inside.
+"""
+
+import contextlib
+import socket
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 
-from rtj.sandbox.commands import run
-from rtj.sandbox.layout import HUB_ADDRESS, HUB_MAC, Machine
+from rtj.sandbox.layout import CONTROL_PLANE_ADDRESS, CONTROL_PLANE_MAC, SandboxNode
+from rtj.sandbox.processes import run
 
-_SWITCH = "switch"
-_CUTS = "ip cuts"
+_BRIDGE = "switch"
+_NFT_TABLE = "ip cuts"
 
 
-def create_switch(machines: Iterable[Machine]) -> None:
+def create_bridge(machines: Iterable[SandboxNode]) -> None:
     _become_router()
-    _ip(f"link add {_SWITCH} address {HUB_MAC} up type bridge", f"address add {HUB_ADDRESS}/24 dev {_SWITCH}")
+    _ip(
+        f"link add {_BRIDGE} address {CONTROL_PLANE_MAC} up type bridge",
+        f"address add {CONTROL_PLANE_ADDRESS}/24 dev {_BRIDGE}",
+    )
     for machine in machines:
-        _ip(_neighbour(machine.address, machine.mac, _SWITCH), f"route add {machine.pod_range} via {machine.address}")
+        _ip(_neighbour(machine.address, machine.mac, _BRIDGE), f"route add {machine.pod_range} via {machine.address}")
 
 
-def create_namespace(machine: Machine) -> Path:
+def create_namespace(machine: SandboxNode) -> Path:
     """Make a new network namespace for the machine, with its cable plugged in."""
     name = machine.name
     path = Path("/run/netns", name)
     if path.exists():
         _ip(f"link delete {name}", f"netns delete {name}")
     _ip(f"netns add {name}", f"link add {name} up type veth peer name eth0 address {machine.mac} netns {name}")
-    plug(machine)
+    connect(machine)
     return path
 
 
-def configure_node(machine: Machine) -> None:
+def configure_node(machine: SandboxNode) -> None:
     """Run inside the machine's namespace."""
     _become_router()
     _ip(
         f"address add {machine.address}/24 dev eth0",
         "link set eth0 up",
-        _neighbour(HUB_ADDRESS, HUB_MAC, "eth0"),
-        f"route add default via {HUB_ADDRESS}",
+        _neighbour(CONTROL_PLANE_ADDRESS, CONTROL_PLANE_MAC, "eth0"),
+        f"route add default via {CONTROL_PLANE_ADDRESS}",
     )
 
 
-def plug(machine: Machine) -> bool:
+def connect(machine: SandboxNode) -> bool:
     """Return whether the cable was out."""
-    was_out = machine.name not in run("ip", "-brief", "link", "show", "master", _SWITCH).replace("@", " ").split()
-    _ip(f"link set {machine.name} master {_SWITCH}")
+    was_out = machine.name not in run("ip", "-brief", "link", "show", "master", _BRIDGE).replace("@", " ").split()
+    _ip(f"link set {machine.name} master {_BRIDGE}")
     return was_out
 
 
-def unplug(machine: Machine) -> None:
+def disconnect(machine: SandboxNode) -> None:
     _ip(f"link set {machine.name} nomaster")
 
 
-def cut(here: str, there: str) -> None:
+def block_traffic(here: str, there: str) -> None:
     """Run on a node: drop all that it would forward between two addresses or ranges."""
     _nft(
-        f"add table {_CUTS}",
-        f"add chain {_CUTS} forward {{ type filter hook forward priority 0; }}",
-        f"add rule {_CUTS} forward ip saddr {here} ip daddr {there} drop",
-        f"add rule {_CUTS} forward ip saddr {there} ip daddr {here} drop",
+        f"add table {_NFT_TABLE}",
+        f"add chain {_NFT_TABLE} forward {{ type filter hook forward priority 0; }}",
+        f"add rule {_NFT_TABLE} forward ip saddr {here} ip daddr {there} drop",
+        f"add rule {_NFT_TABLE} forward ip saddr {there} ip daddr {here} drop",
     )
 
 
-def mend_cuts() -> None:
+def unblock_traffic() -> None:
     # Deleting a table that does not exist is an error.
-    _nft(f"add table {_CUTS}", f"delete table {_CUTS}")
+    _nft(f"add table {_NFT_TABLE}", f"delete table {_NFT_TABLE}")
 
 
 def _neighbour(address: str, mac: str, device: str) -> str:
@@ -83,3 +94,30 @@ def _nft(*commands: str) -> None:
 
 def _ip(*commands: str) -> None:
     run("ip", "-batch", "-", stdin="\n".join(commands) + "\n")
+
+
+def start_relay(listener: socket.socket, target: tuple[str, int]) -> None:
+    def accept() -> None:
+        while True:
+            with contextlib.suppress(ConnectionError):
+                threading.Thread(target=_relay, args=(listener.accept()[0], target), daemon=True).start()
+
+    threading.Thread(target=accept, daemon=True).start()
+
+
+def _relay(client: socket.socket, target: tuple[str, int]) -> None:
+    with contextlib.suppress(OSError), client, socket.create_connection(target) as server:
+        for side in (client, server):
+            side.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        replies = threading.Thread(target=_copy, args=(server, client), daemon=True)
+        replies.start()
+        _copy(client, server)
+        replies.join()
+
+
+def _copy(source: socket.socket, sink: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        while chunk := source.recv(65536):
+            sink.sendall(chunk)
+    with contextlib.suppress(OSError):
+        sink.shutdown(socket.SHUT_WR)

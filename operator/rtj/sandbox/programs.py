@@ -1,5 +1,12 @@
-"""The cluster's programs, fetched once into a cache that all of a user's sandboxes share."""
+"""The cluster's programs, fetched once into a cache that all of a user's sandboxes share.
 
+The programs that conda-forge lacks, unpacked from the machine's own apt sources without root.
+
+apt checks each download against the archive's signed index. Archives drop superseded builds, so only containerd's
+release series can be pinned.
+"""
+
+import contextlib
 import fcntl
 import hashlib
 import os
@@ -11,10 +18,9 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from rtj.sandbox import debian
-from rtj.sandbox.commands import last_lines, run
 from rtj.sandbox.errors import SandboxError
 from rtj.sandbox.layout import INNER_PROGRAMS
+from rtj.sandbox.processes import last_lines, run
 
 _KUBERNETES = (1, 34, 3)
 _KUBERNETES_ENV = "RTJ_SANDBOX_KUBERNETES"
@@ -50,7 +56,7 @@ def _pin(package: str, version: tuple[int, ...]) -> str:
 
 def cache_folder() -> Path:
     """Return a folder named after the pins and the system, so that a change to either fetches afresh."""
-    wanted = (conda_pins(), debian.CONTAINERD_SERIES, debian.NETWORK_PACKAGES, platform.machine(), platform.libc_ver())
+    wanted = (conda_pins(), CONTAINERD_SERIES, NETWORK_PACKAGES, platform.machine(), platform.libc_ver())
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return cache.absolute() / "rtj" / f"programs-{hashlib.sha256(repr(wanted).encode()).hexdigest()[:12]}"
 
@@ -92,7 +98,7 @@ def _fetch_into(folder: Path, report: Callable[[str], None]) -> None:
         raise SandboxError(f"Could not fetch from conda-forge ({last_lines(str(error))}): {remedy}.") from error
     report("Fetching containerd, nftables and iproute2 with apt (first run only)")
     try:
-        debian.unpack_packages(folder / "debian")
+        _unpack_debs(folder / "debian")
     except SandboxError as error:
         raise SandboxError(f"Could not fetch with apt ({error}): check the network and apt's sources.") from error
     for tool in USER_TOOLS:
@@ -125,3 +131,52 @@ def _install_conda_packages(prefix: Path, pins: Sequence[str]) -> None:
 
     with tempfile.TemporaryDirectory(dir=prefix.parent, ignore_cleanup_errors=True) as downloads:
         asyncio.run(install(Path(downloads)))
+
+
+# containerd 2 can no longer run without cgroups.
+CONTAINERD_SERIES = ("1.6.", "1.7.")
+PAUSE_PACKAGE = "catatonit"
+NETWORK_PACKAGES = ("nftables", "iproute2")
+
+
+def _unpack_debs(target: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=target.parent) as name:
+        scratch = Path(name)
+        try:
+            _download_debs(scratch, options=[])
+        except SandboxError:
+            # The machine's package lists are missing or stale, and only root may update those.
+            _download_debs(scratch, options=fetch_private_apt_lists(scratch))
+        for package in scratch.glob("*.deb"):
+            run("dpkg-deb", "--extract", package, target)
+
+
+def pick_containerd(madison_output: str) -> str:
+    """Return the newest usable version. apt-cache lists the newest first."""
+    versions = [line.split("|")[1].strip() for line in madison_output.splitlines() if "|" in line]
+    for version in versions:
+        if version.startswith(CONTAINERD_SERIES):
+            return version
+    raise SandboxError(f"apt offers no containerd 1.6 or 1.7 (it has {', '.join(versions) or 'none'})")
+
+
+def _download_debs(folder: Path, options: Sequence[str]) -> None:
+    containerd = pick_containerd(run("apt-cache", *options, "madison", "containerd"))
+    simulation = run("apt-get", *options, "install", "--simulate", "--no-install-recommends", *NETWORK_PACKAGES)
+    missing_libraries = re.findall(r"^Inst (lib\S+)", simulation, re.MULTILINE)
+    packages = [f"containerd={containerd}", PAUSE_PACKAGE, *NETWORK_PACKAGES, *missing_libraries]
+    run("apt-get", *options, "download", *packages, cwd=folder)
+
+
+def fetch_private_apt_lists(folder: Path) -> list[str]:
+    (folder / "lists/partial").mkdir(parents=True)
+    settings = folder / "apt.conf"
+    settings.write_text(
+        f'Dir::State::Lists "{folder}/lists";\nDir::Cache "{folder}";\n'
+        "#clear APT::Update::Pre-Invoke;\n#clear APT::Update::Post-Invoke;\n#clear APT::Update::Post-Invoke-Success;\n"
+    )
+    options = ["--config-file", str(settings)]
+    # One broken third-party source fails the update, though the lists that matter have arrived.
+    with contextlib.suppress(SandboxError):
+        run("apt-get", *options, "update")
+    return options

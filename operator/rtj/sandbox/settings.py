@@ -6,7 +6,7 @@ from typing import Any
 from rtj.sandbox.images import PAUSE_IMAGE
 from rtj.sandbox.layout import (
     API_PORT,
-    HUB_ADDRESS,
+    CONTROL_PLANE_ADDRESS,
     INNER_KUBECONFIG,
     INNER_PROGRAMS,
     INNER_RUNC_WRAPPER,
@@ -16,7 +16,7 @@ from rtj.sandbox.layout import (
     OPERATOR_TAINT,
     POD_RANGE,
     SERVICE_RANGE,
-    Machine,
+    SandboxNode,
 )
 
 CONTEXT = "rtj-sandbox"
@@ -36,7 +36,7 @@ ETCD = ("etcd", "--data-dir=/run/etcd", "--heartbeat-interval=20", "--election-t
 API_SERVER = (
     "kube-apiserver",
     "--etcd-servers=http://127.0.0.1:2379",
-    f"--advertise-address={HUB_ADDRESS}",
+    f"--advertise-address={CONTROL_PLANE_ADDRESS}",
     f"--secure-port={API_PORT}",
     f"--tls-cert-file={_PKI}/server.crt",
     f"--tls-private-key-file={_PKI}/server.key",
@@ -65,14 +65,14 @@ SCHEDULER = ("kube-scheduler", *_CLIENT_FLAGS)
 
 COREFILE = f"""\
 cluster.local in-addr.arpa {{
-    bind {HUB_ADDRESS}
+    bind {CONTROL_PLANE_ADDRESS}
     kubernetes cluster.local in-addr.arpa {{
         kubeconfig {INNER_KUBECONFIG} {CONTEXT}
     }}
 }}
 # There is no way out, so every other name fails at once.
 . {{
-    bind {HUB_ADDRESS}
+    bind {CONTROL_PLANE_ADDRESS}
     template ANY ANY {{
         rcode NXDOMAIN
     }}
@@ -130,7 +130,7 @@ SHARED_CLAIM = {
 }
 
 
-def kubelet(machine: Machine) -> dict[str, Any]:
+def kubelet(machine: SandboxNode) -> dict[str, Any]:
     return {
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
@@ -141,7 +141,7 @@ def kubelet(machine: Machine) -> dict[str, Any]:
         # The kubelet would spend a second making an RSA key of its own.
         "tlsCertFile": f"{_PKI}/server.crt",
         "tlsPrivateKeyFile": f"{_PKI}/server.key",
-        "clusterDNS": [HUB_ADDRESS],
+        "clusterDNS": [CONTROL_PLANE_ADDRESS],
         "clusterDomain": "cluster.local",
         "resolvConf": "",
         "staticPodPath": str(STATIC_PODS),
@@ -157,7 +157,7 @@ def kubelet(machine: Machine) -> dict[str, Any]:
     }
 
 
-def pod_network(machine: Machine) -> dict[str, Any]:
+def pod_network(machine: SandboxNode) -> dict[str, Any]:
     addresses = {"type": "host-local", "subnet": machine.pod_range, "routes": [{"dst": "0.0.0.0/0"}]}
     return {"cniVersion": "1.0.0", "name": "sandbox", "plugins": [{"type": "ptp", "ipam": addresses}]}
 

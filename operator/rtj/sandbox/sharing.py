@@ -14,7 +14,7 @@ import struct
 import sys
 from collections.abc import Iterator
 
-from rtj.sandbox.userns import libc
+from rtj.sandbox.namespaces import libc
 
 _ATTRIBUTES, _MOVED_TO, _CREATED, _OVERFLOW, _IGNORED = 0x4, 0x80, 0x100, 0x4000, 0x8000
 _EVENT = struct.Struct("iIII")
@@ -23,26 +23,26 @@ _Names = tuple[bytes, ...]
 """A path below the shared folder."""
 
 
-def opened(mode: int) -> int:
+def shared_mode(mode: int) -> int:
     """Whoever may read a file may write to it, if its owner may. A private or read-only one stays so."""
     runs_as_owner = stat.S_ISREG(mode) and mode & (stat.S_ISUID | stat.S_ISGID)
     is_shared = mode & stat.S_IROTH and mode & stat.S_IWUSR and not runs_as_owner
     return stat.S_IMODE(mode) | (stat.S_IWGRP | stat.S_IWOTH if is_shared else 0)
 
 
-class _Tree:
+class _SharedTree:
     def __init__(self, root: str) -> None:
         self._root = os.open(root, os.O_PATH | os.O_DIRECTORY)
         self._device = os.fstat(self._root).st_dev
         self._folders: dict[int, _Names] = {}  # by watch
         self.events: int = libc.inotify_init1(os.O_CLOEXEC)
 
-    def open_up(self, top: _Names = ()) -> None:
+    def share(self, top: _Names = ()) -> None:
         pending = [top]
         while pending:
             names = pending.pop()
-            with contextlib.suppress(OSError), self._reach(names) as descriptor:  # it may be gone already
-                pending += [(*names, name) for name in self._open_one(descriptor, names)]
+            with contextlib.suppress(OSError), self._open_without_links(names) as descriptor:  # it may be gone already
+                pending += [(*names, name) for name in self._share_one(descriptor, names)]
 
     def read_events(self) -> None:
         data, at = os.read(self.events, 1 << 16), 0
@@ -57,15 +57,15 @@ class _Tree:
             elif watch in self._folders and length:
                 changed[(*self._folders[watch], data[at - length : at].rstrip(b"\0"))] = None
         for names in changed:
-            self.open_up(names)
+            self.share(names)
 
-    def _open_one(self, descriptor: int, names: _Names) -> list[bytes]:
+    def _share_one(self, descriptor: int, names: _Names) -> list[bytes]:
         """Return what a folder holds."""
         status, path = os.fstat(descriptor), f"/proc/self/fd/{descriptor}".encode()
         mode, is_folder = status.st_mode, stat.S_ISDIR(status.st_mode)
         is_only_here = status.st_dev == self._device and (is_folder or (stat.S_ISREG(mode) and status.st_nlink == 1))
-        if is_only_here and status.st_uid == os.geteuid() and opened(mode) != stat.S_IMODE(mode):
-            os.chmod(path, opened(mode))
+        if is_only_here and status.st_uid == os.geteuid() and shared_mode(mode) != stat.S_IMODE(mode):
+            os.chmod(path, shared_mode(mode))
         if not (is_only_here and is_folder and mode & stat.S_IXOTH):
             return []
         if (watch := libc.inotify_add_watch(self.events, path, _ATTRIBUTES | _MOVED_TO | _CREATED)) >= 0:
@@ -73,7 +73,7 @@ class _Tree:
         return os.listdir(path)
 
     @contextlib.contextmanager
-    def _reach(self, names: _Names) -> Iterator[int]:
+    def _open_without_links(self, names: _Names) -> Iterator[int]:
         with contextlib.ExitStack() as cleanup:
             descriptor = self._root
             for name in names:
@@ -84,8 +84,8 @@ class _Tree:
 
 def main(folder: str, pid: str) -> None:
     """Return once the files that are there are open. A child goes on until the process `pid` ends."""
-    end, tree = os.pidfd_open(int(pid)), _Tree(folder)
-    tree.open_up()
+    end, tree = os.pidfd_open(int(pid)), _SharedTree(folder)
+    tree.share()
     if tree.events < 0 or os.fork():
         return
     os.setsid()

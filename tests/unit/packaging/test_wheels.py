@@ -31,7 +31,7 @@ def test_a_wheel_made_from_the_sdist_holds_every_file_and_finds_them(source: Pat
     shipped = {f"files/{name}/{path}" for name in ("charts", "crds", "examples") for path in files_in(source / name)}
     assert files_in(site / "rtj") == files_in(source / "operator/rtj") | shipped
     assert files_in(site / "trainer_sidecar") ^ files_in(source / "trainer_sidecar") <= {"pyproject.toml"}
-    look = "from rtj.sandbox import chart, workspace as w; print(chart.DEFAULT_CHART, w.example_links()['/examples'])"
+    look = "from rtj.sandbox import chart, images as w; print(chart.DEFAULT_CHART, w.example_links()['/examples'])"
     found = run(sys.executable, "-c", look, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
     assert found.split() == [f"{site}/rtj/files/charts/rtj", f"{site}/rtj/files/examples"]
 

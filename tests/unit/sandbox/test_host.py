@@ -8,13 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from rtj.sandbox import SandboxError, debian, preflight, userns, workspace
+from rtj.sandbox import SandboxError, images, namespaces, programs, requirements
 
 
 def test_nested_and_system_folders_are_not_mounted_twice() -> None:
     paths = ["/a/venv/lib", "/a/venv", "/a/venv2", "/usr/lib/python3", "/", "/a/venv"]
 
-    assert workspace.outermost(paths, covered=["/usr"]) == ["/a/venv", "/a/venv2"]
+    assert images.outermost(paths, covered=["/usr"]) == ["/a/venv", "/a/venv2"]
 
 
 def test_the_import_path_and_editable_sources_are_in_the_workspace(
@@ -28,7 +28,7 @@ def test_the_import_path_and_editable_sources_are_in_the_workspace(
     monkeypatch.setitem(sys.modules, "__editable___example_finder", finder)
     monkeypatch.setenv("PYTHONPATH", str(on_path))
 
-    assert {str(on_path), str(package), str(module)} <= set(workspace.python_folders())
+    assert {str(on_path), str(package), str(module)} <= set(images.python_folders())
 
 
 @pytest.mark.parametrize(
@@ -42,21 +42,21 @@ def test_the_import_path_and_editable_sources_are_in_the_workspace(
     ],
 )
 def test_a_grant_must_be_the_users_own_and_large_enough(table: str, first_id: int | None) -> None:
-    assert userns.find_grant(table, "ann", 1000) == first_id
+    assert namespaces.find_grant(table, "ann", 1000) == first_id
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs the host's root")
 def test_the_hosts_root_is_refused() -> None:
     with pytest.raises(SandboxError, match="must not run as the host's root"):
-        userns.refuse_host_root()
+        namespaces.refuse_host_root()
 
 
 def test_the_newest_containerd_that_runs_without_cgroups_is_picked() -> None:
     offers = [f"containerd | {version} | archive" for version in ("2.1.3-1", "1.7.12-0ubuntu4", "1.6.20~ds1-1")]
 
-    assert debian.pick_containerd("\n".join(offers)) == "1.7.12-0ubuntu4"
+    assert programs.pick_containerd("\n".join(offers)) == "1.7.12-0ubuntu4"
     with pytest.raises(SandboxError, match=r"it has 2\.1\.3-1"):
-        debian.pick_containerd(offers[0])
+        programs.pick_containerd(offers[0])
 
 
 def test_one_message_names_all_that_is_missing(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
@@ -66,7 +66,7 @@ def test_one_message_names_all_that_is_missing(tmp_path: Path, monkeypatch: pyte
     monkeypatch.setattr(platform, "release", lambda: "5.4.0-generic")
 
     with pytest.raises(SandboxError) as error:
-        preflight.require_capable_machine(tmp_path / "cache", [str(tmp_path)])
+        requirements.require_capable_machine(tmp_path / "cache", [str(tmp_path)])
 
     for remedy in ("upgrade the kernel", "install mount openssl uidmap", "usermod", "Debian or Ubuntu", "chmod"):
         assert remedy in str(error.value)

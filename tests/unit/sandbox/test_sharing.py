@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rtj.sandbox import process, startup
+from rtj.sandbox import processes, sandbox
 from rtj.sandbox.layout import SandboxFolder
 from tests.waiting import wait_for
 
@@ -39,12 +39,12 @@ def shared(tmp_path):
     folder = SandboxFolder(tmp_path)
     make(folder.shared / "from-the-last-time", 0o644)
     folder.state.path.mkdir()
-    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as hub:
-        folder.process_record.write_text(process.identity(hub.pid))
-        startup.share_files(folder)
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as control_plane:
+        folder.process_record.write_text(processes.identity(control_plane.pid))
+        sandbox.start_share_watcher(folder)
         yield folder.shared
         assert watchers_of(folder.shared)
-        hub.kill()
+        control_plane.kill()
     wait_for(lambda: not watchers_of(folder.shared), "the watcher to end with the sandbox")
 
 

@@ -9,7 +9,7 @@ from typer.testing import CliRunner, Result
 
 from rtj.cli.main import app
 from rtj.sandbox import folder as folders
-from rtj.sandbox import process
+from rtj.sandbox import processes
 from rtj.sandbox.layout import SandboxFolder
 
 
@@ -81,7 +81,7 @@ def test_down_keeps_shared_files_until_purged(folder: SandboxFolder) -> None:
 @pytest.mark.parametrize("pid_was_reused", [True, False])
 def test_down_kills_only_the_very_process_that_up_started(folder: SandboxFolder, pid_was_reused: bool) -> None:
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
-        pid, start_time, boot = str(process.identity(child.pid)).split()
+        pid, start_time, boot = str(processes.identity(child.pid)).split()
         leave_remains(folder, f"{pid} {int(start_time) - pid_was_reused} {boot}")
 
         assert sandbox("down").exit_code == 0

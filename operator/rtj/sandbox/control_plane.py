@@ -9,57 +9,57 @@ import sys
 import uuid
 from pathlib import Path
 
-from rtj.sandbox import calls, images, network, settings, userns, workspace
+from rtj.sandbox import images, namespaces, network, rpc, settings
 from rtj.sandbox.api import Api
-from rtj.sandbox.daemons import Daemons, last_words, spawn
 from rtj.sandbox.errors import SandboxError
 from rtj.sandbox.layout import (
     API_PORT,
-    HUB_ADDRESS,
+    CONTROL_PLANE_ADDRESS,
     INNER_KUBECONFIG,
     INNER_PROGRAMS,
     INNER_RUNC_WRAPPER,
     INNER_STATE,
-    Machine,
+    ClusterConfig,
+    SandboxNode,
 )
-from rtj.sandbox.plan import Plan
-from rtj.sandbox.relay import start_relay
+from rtj.sandbox.network import start_relay
+from rtj.sandbox.processes import Daemons, last_log_line, spawn
 
 
-class Rack:
+class NodeProcesses:
     """The power switches of the nodes."""
 
     def __init__(self) -> None:
-        self._switched_on: dict[Machine, subprocess.Popen[bytes]] = {}
-        self._boot_ids: dict[Machine, str] = {}
+        self._running: dict[SandboxNode, subprocess.Popen[bytes]] = {}
+        self._boot_ids: dict[SandboxNode, str] = {}
 
-    def is_on(self, machine: Machine) -> bool:
-        return machine in self._switched_on and self._switched_on[machine].poll() is None
+    def is_on(self, machine: SandboxNode) -> bool:
+        return machine in self._running and self._running[machine].poll() is None
 
-    def power_on(self, machine: Machine) -> None:
+    def power_on(self, machine: SandboxNode) -> None:
         if self.is_on(machine):
             return
         self._boot_ids[machine] = str(uuid.uuid4())
-        self._switched_on[machine] = spawn(
+        self._running[machine] = spawn(
             *("nsenter", f"--net={network.create_namespace(machine)}"),
             *("unshare", "--mount", "--pid", "--uts", "--ipc", "--fork", "--kill-child", "--mount-proc"),
             *("catatonit", "--", sys.executable, "-m", "rtj.sandbox.node", machine.name, self._boot_ids[machine]),
             log=INNER_STATE.log(machine.name),
         )
 
-    def power_off(self, machine: Machine) -> None:
+    def power_off(self, machine: SandboxNode) -> None:
         # With the cable out first, peers get no FIN or RST, as from a machine that really died.
-        network.unplug(machine)
+        network.disconnect(machine)
         if self.is_on(machine):
-            unshare = self._switched_on.pop(machine)
+            unshare = self._running.pop(machine)
             # Killing the node's first process, and not its parent, lets us wait until the whole node is gone.
             os.kill(_child_of(unshare.pid) or unshare.pid, signal.SIGKILL)
             unshare.wait()
 
-    def boot_id(self, machine: Machine) -> str:
+    def boot_id(self, machine: SandboxNode) -> str:
         """Return the id that the node's kubelet will report, or raise with the reason why the node is down."""
         if not self.is_on(machine):
-            raise SandboxError(f"Node {machine.name} is down: {last_words(INNER_STATE.log(machine.name))}")
+            raise SandboxError(f"Node {machine.name} is down: {last_log_line(INNER_STATE.log(machine.name))}")
         return self._boot_ids[machine]
 
 
@@ -73,51 +73,53 @@ def _child_of(parent: int) -> int | None:
     return None
 
 
-def _write_common_files(plan: Plan) -> None:
-    server = f"https://{HUB_ADDRESS}:{API_PORT}"
-    INNER_KUBECONFIG.write_text(json.dumps(settings.kubeconfig(server, INNER_STATE.pki / "ca.crt", plan.token)))
+def _write_common_files(config: ClusterConfig) -> None:
+    server = f"https://{CONTROL_PLANE_ADDRESS}:{API_PORT}"
+    INNER_KUBECONFIG.write_text(json.dumps(settings.kubeconfig(server, INNER_STATE.pki / "ca.crt", config.token)))
     runc = str(INNER_PROGRAMS / "conda/bin/runc")
-    INNER_RUNC_WRAPPER.write_text(images.runc_wrapper(runc, workspace.system_paths(), plan.python_folders))
+    INNER_RUNC_WRAPPER.write_text(images.runc_wrapper(runc, images.system_paths(), config.python_folders))
     INNER_RUNC_WRAPPER.chmod(0o755)
     architecture = images.ARCHITECTURES[os.uname().machine]
     pause = images.pause_image((INNER_PROGRAMS / "debian/usr/bin/catatonit").read_bytes(), architecture)
     python_bin = os.path.dirname(sys.executable)
     python = images.workspace_image(
-        python_bin, workspace.python_path(), workspace.usr_links() | workspace.example_links(), architecture
+        python_bin, images.python_path(), images.usr_links() | images.example_links(), architecture
     )
     (INNER_STATE.images / "0-pause.tar").write_bytes(pause)
     (INNER_STATE.images / "0-workspace.tar").write_bytes(python)
 
 
 def main(listener: socket.socket) -> None:
-    userns.refuse_host_root()
-    plan, daemons, rack = Plan.read(INNER_STATE.plan), Daemons(), Rack()
-    _write_common_files(plan)
-    network.create_switch(plan.machines)
+    namespaces.refuse_host_root()
+    config, daemons, nodes = ClusterConfig.read(INNER_STATE.config), Daemons(), NodeProcesses()
+    _write_common_files(config)
+    network.create_bridge(config.machines)
     daemons.start(*settings.ETCD)
     daemons.start(*settings.API_SERVER)
-    for machine in plan.machines:
-        rack.power_on(machine)
-    calls.serve(
-        INNER_STATE.hub_socket,
+    for machine in config.machines:
+        nodes.power_on(machine)
+    rpc.serve(
+        INNER_STATE.control_plane_socket,
         {
-            "is_on": lambda name: rack.is_on(plan.machine(name)),
-            "boot_id": lambda name: rack.boot_id(plan.machine(name)),
-            "power_on": lambda name: rack.power_on(plan.machine(name)),
-            "power_off": lambda name: rack.power_off(plan.machine(name)),
-            "plug": lambda name: network.plug(plan.machine(name)),
-            "unplug": lambda name: network.unplug(plan.machine(name)),
+            "is_on": lambda name: nodes.is_on(config.machine(name)),
+            "boot_id": lambda name: nodes.boot_id(config.machine(name)),
+            "power_on": lambda name: nodes.power_on(config.machine(name)),
+            "power_off": lambda name: nodes.power_off(config.machine(name)),
+            "connect": lambda name: network.connect(config.machine(name)),
+            "disconnect": lambda name: network.disconnect(config.machine(name)),
             "freeze": lambda program: daemons.send_signal(program, signal.SIGSTOP),
             "restart_api_server": lambda down_for: daemons.restart(settings.API_SERVER, down_for),
         },
     )
-    start_relay(listener, (HUB_ADDRESS, API_PORT))
-    daemons.wait_for(Api(HUB_ADDRESS, API_PORT, INNER_STATE.pki / "ca.crt", plan.token).is_ready, "the API server")
+    start_relay(listener, (CONTROL_PLANE_ADDRESS, API_PORT))
+    daemons.wait_for(
+        Api(CONTROL_PLANE_ADDRESS, API_PORT, INNER_STATE.pki / "ca.crt", config.token).is_ready, "the API server"
+    )
     daemons.start(*settings.CONTROLLER_MANAGER)
     daemons.start(*settings.SCHEDULER)
     Path("/run/Corefile").write_text(settings.COREFILE)
     daemons.start("coredns", "-conf", "/run/Corefile")
-    daemons.raise_on_first_death()
+    daemons.raise_on_first_exit()
 
 
 if __name__ == "__main__":

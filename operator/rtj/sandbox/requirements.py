@@ -10,10 +10,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rtj.sandbox import programs, userns
-from rtj.sandbox.commands import run
+from rtj.sandbox import namespaces, programs
 from rtj.sandbox.errors import SandboxError
 from rtj.sandbox.images import ARCHITECTURES
+from rtj.sandbox.processes import run
 
 # The first kernel that mounts overlay file systems in a user namespace.
 _OLDEST_KERNEL = (5, 11)
@@ -56,9 +56,9 @@ def _missing_programs() -> Iterator[str]:
 
 
 def _missing_id_ranges() -> Iterator[str]:
-    if os.geteuid() != 0 and None in (userns.granted_ids("uid"), userns.granted_ids("gid")):
+    if os.geteuid() != 0 and None in (namespaces.granted_ids("uid"), namespaces.granted_ids("gid")):
         yield (
-            f"{userns.ID_COUNT} subordinate ids in /etc/subuid and /etc/subgid: "
+            f"{namespaces.ID_COUNT} subordinate ids in /etc/subuid and /etc/subgid: "
             "sudo usermod --add-subuids 1000000-1065535 --add-subgids 1000000-1065535 $USER"
         )
 
