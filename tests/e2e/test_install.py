@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from rtj.api.signs import Sign, SignKind
+from rtj.cluster.signals import NodeSignal, SignalKind
 from rtj.control.config import settings_from
 from rtj.sandbox.chart import VALUES
 from tests.e2e import deployment
@@ -96,7 +96,7 @@ def test_values_extend_and_override_the_tables_and_cloud_polling_is_off_by_defau
         "ours": {"kind": "Label", "keys": ["example.com/broken"], "meaning": "Unhealthy"},
         "karpenter": {"meaning": "Advice"},
     }
-    signs = [Sign(SignKind.LABEL, "example.com/broken"), Sign(SignKind.TAINT, "karpenter.sh/disrupted")]
+    signs = [NodeSignal(SignalKind.LABEL, "example.com/broken"), NodeSignal(SignalKind.TAINT, "karpenter.sh/disrupted")]
 
     env = rendered_env(cluster, signals=signals, quarantine={"duration": "10m"})
 

@@ -18,7 +18,7 @@ class Node:
 
     def __init__(self, folder, name, command, env, on_news):
         self.name = name
-        self.signs = []
+        self.signals = []
         self.off_since = None
         self.reports = []  # each with the time at which it came
         self.bulletin = Bulletin()

@@ -7,10 +7,11 @@ import uuid
 from dataclasses import replace
 from pathlib import Path
 
-from rtj.api.objects import Ending, Job, Pod
-from rtj.api.signs import Sign, SignKind
 from rtj.api.spec import JobSpec
 from rtj.api.status import JobStatus
+from rtj.cluster.jobs import Job
+from rtj.cluster.pods import Pod, PodTermination
+from rtj.cluster.signals import NodeSignal, SignalKind
 from rtj.manifests.pod import _launch_variables
 from rtj.policy.decide import decide
 from rtj.policy.situation import Cluster, Settings, Situation
@@ -18,7 +19,7 @@ from tests.rig.node import Node
 from tests.waiting import PATIENCE, wait_for
 from trainer_sidecar.snapshots import slots
 
-_SPOT_NOTICE = Sign(SignKind.TAINT, "aws-node-termination-handler/spot-itn", text="NoSchedule")
+_SPOT_NOTICE = NodeSignal(SignalKind.TAINT, "aws-node-termination-handler/spot-itn", text="NoSchedule")
 _NODE_COUNT = 100
 _TICK_SECONDS = 0.1
 
@@ -103,7 +104,7 @@ class Rig:
             raise AssertionError(f"{error}\n{[node.supervisor.report for node in self.nodes.values()]}") from None
 
     def preempt(self, node_rank):
-        self.node(node_rank).signs = [_SPOT_NOTICE]
+        self.node(node_rank).signals = [_SPOT_NOTICE]
         self._news.set()
 
     # The operator and the kubelets.
@@ -126,7 +127,9 @@ class Rig:
     def _run_pass(self):
         pods, now = list(self._pods.values()), time.time()
         links = {pod.uid: link for pod in pods if (link := self.nodes[pod.uid].link)}
-        findings = {node.name: self._settings.signals.read(node.signs) for node in self.nodes.values() if node.signs}
+        findings = {
+            node.name: self._settings.signals.read(node.signals) for node in self.nodes.values() if node.signals
+        }
         job = Job("rig", "job", self._uid, self.spec, self.status)
         decision = decide(Situation(job, pods, now, links, Cluster(findings, _NODE_COUNT), settings=self._settings))
         if decision.status.to_json() != self.status.to_json() or decision.relabel or decision.delete or decision.create:
@@ -162,7 +165,7 @@ class Rig:
             if (code := node.exit_code) is not None and pod.deleting:
                 del self._pods[pod.uid]
             elif code is not None:
-                self._change(pod, ending=Ending(code, "Error" if code else "Completed"), all_ended=True)
+                self._change(pod, termination=PodTermination(code, "Error" if code else "Completed"), all_ended=True)
         return self._pods != before
 
     def _change(self, pod, **changes):

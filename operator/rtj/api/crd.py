@@ -7,8 +7,7 @@ import yaml
 
 from rtj.api import history, names
 from rtj.api.model import Json, Model
-from rtj.api.sizes import RULES_FOR_REPLICAS
-from rtj.api.spec import JobSpec
+from rtj.api.spec import RULES_FOR_REPLICAS, JobSpec
 from rtj.api.status import JobStatus
 
 _COLUMNS = (

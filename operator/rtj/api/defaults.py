@@ -8,10 +8,9 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from rtj.api import names
-from rtj.api.durations import DurationField
-from rtj.api.extent import is_too_deep
-from rtj.api.model import Json
+from rtj.api.model import Json, is_too_deep
 from rtj.api.spec import MAX_RANKS_PER_POD, JobSpec
+from rtj.api.units import DurationField
 from trainer_sidecar.protocol import durations
 
 _KEYS = {"volumeMounts": "mountPath", "tolerations": "key", "ports": "containerPort"}  # other lists go by name

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from rtj.api import names
-from rtj.api.durations import is_duration
 from rtj.api.model import Json
-from rtj.api.objects import Owner, Pod
+from rtj.api.units import is_duration
+from rtj.cluster.jobs import Owner
+from rtj.cluster.pods import Pod
 
 JOBSET_API_VERSION = "jobset.x-k8s.io/v1alpha2"
 _JOBSET_NAME_LABEL = "jobset.sigs.k8s.io/jobset-name"

@@ -16,7 +16,7 @@ TRAINER_ANNOTATION = f"{GROUP}/trainer"  # a mesh may add containers later
 AVOIDED_NODES_ANNOTATION = f"{GROUP}/avoided-nodes"
 OPERATOR_CA_ANNOTATION = f"{GROUP}/operator-ca"
 SAVE_REQUEST_ANNOTATION = f"{GROUP}/save-request"  # on a job: each new value asks for a checkpoint
-RESTART_REQUEST_ANNOTATION = f"{GROUP}/restart-request"  # on a job, as is the next: see `rtj.api.requests`
+RESTART_REQUEST_ANNOTATION = f"{GROUP}/restart-request"  # on a job, as is the next: see `rtj.cluster.jobs`
 RELEASED_NODES_ANNOTATION = f"{GROUP}/released-nodes"
 
 # On other controllers' pods.

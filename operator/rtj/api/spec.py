@@ -1,23 +1,138 @@
-"""The spec of a ResilientTrainingJob. The defaults are applied by the operator, and are not stored."""
+"""`spec.launcher`.
+
+`spec.elasticPolicy`: the sizes at which a job may train.
+
+`spec.runPolicy.schedulingPolicy`, and the names by which gang schedulers and Kueue know a group of pods.
+
+The spec of a ResilientTrainingJob. The defaults are applied by the operator, and are not stored.
+"""
 
 import bisect
 import json
 import math
+from enum import Enum
 from functools import cached_property
 from typing import Annotated, Literal
 
 from pydantic import Field, WithJsonSchema
 
 from rtj.api import names
-from rtj.api.durations import MAX_SECONDS, DurationField, bounded_seconds, seconds_in
-from rtj.api.launcher import Launcher
 from rtj.api.model import OPEN_OBJECT, Json, Model, rules
 from rtj.api.profiling import Profiling
-from rtj.api.resources import MAX_QUANTITY_CHARACTERS, ONE, QUANTITY_PATTERN, amounts_in, requests_in
-from rtj.api.scheduling import VOLCANO, Gang, SchedulingPolicy
-from rtj.api.sizes import ElasticPolicy
 from rtj.api.stragglers import StragglerPolicy
+from rtj.api.units import (
+    MAX_QUANTITY_CHARACTERS,
+    MAX_SECONDS,
+    ONE,
+    QUANTITY_PATTERN,
+    DurationField,
+    amounts_in,
+    bounded_seconds,
+    requests_in,
+    seconds_in,
+)
 from trainer_sidecar.protocol.launching import Kind
+
+
+class Mpi(Model):
+    processes: int | None = Field(None, ge=1, le=1_000_000)
+    """The processes in all, spread evenly over the pods. By default nprocPerNode on each."""
+
+    flags: list[Annotated[str, Field(max_length=1024)]] = Field(default_factory=list, max_length=128)
+    """Further arguments of mpirun, one word each."""
+
+
+class Launcher(Model):
+    model_config = rules({"!has(self.mpi) || (has(self.kind) && self.kind == 'MPI')": "mpi needs kind: MPI"})
+
+    kind: Kind = Kind.AUTO
+    """Torch and XLA run the command once per rank, Process once per pod, and MPI through mpirun. Auto is Torch for
+    `python script.py`, and otherwise runs the command once per pod and takes over its call of torchrun."""
+
+    warm_start: bool = True
+    """Fork ranks from a process that has already imported torch."""
+
+    independent_pods: bool = False
+    """The pods are meant to train apart, as in a sweep. Otherwise pods that each train alone fail the job."""
+
+    mpi: Mpi | None = None
+    """Options for the kind MPI."""
+
+
+_Size = Annotated[int, Field(ge=1, le=names.MAX_REPLICAS)]
+
+# For the spec as a whole, so that `kubectl scale` is checked too.
+RULES_FOR_REPLICAS: list[Json] = [
+    {
+        "rule": f"!has(self.elasticPolicy) || !has(self.elasticPolicy.{field}) || {condition}",
+        "fieldPath": ".replicas",
+        "message": f"must be {what} elasticPolicy.{field}",
+    }
+    for field, condition, what in (
+        ("minReplicas", "self.replicas >= self.elasticPolicy.minReplicas", "at least"),
+        ("multipleOf", "self.replicas % self.elasticPolicy.multipleOf == 0", "a multiple of"),
+        ("sizes", "self.replicas in self.elasticPolicy.sizes", "one of"),
+    )
+]
+
+
+class ElasticPolicy(Model):
+    model_config = rules({"!has(self.multipleOf) || !has(self.sizes)": "takes multipleOf or sizes, not both"})
+
+    min_replicas: _Size = 1
+    """The fewest pods to train with."""
+
+    multiple_of: _Size = 1
+    """Train only with a multiple of this many pods."""
+
+    sizes: list[_Size] | None = Field(None, min_length=1, max_length=256)
+    """Train only with one of these numbers of pods."""
+
+    def sizes_up_to(self, replicas: int) -> list[int]:
+        smaller = sorted(set(self.sizes)) if self.sizes else range(self.multiple_of, replicas, self.multiple_of)
+        return [*(size for size in smaller if self.min_replicas <= size < replicas), replicas]
+
+
+VOLCANO = "volcano"
+
+KUEUE_QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+KUEUE_PRIORITY_LABEL = "kueue.x-k8s.io/priority-class"
+KUEUE_GROUP_LABEL = "kueue.x-k8s.io/pod-group-name"
+KUEUE_COUNT_ANNOTATION = "kueue.x-k8s.io/pod-group-total-count"
+KUEUE_ROLE_ANNOTATION = "kueue.x-k8s.io/role-hash"
+KUEUE_RETRIABLE_ANNOTATION = "kueue.x-k8s.io/retriable-in-group"
+KUEUE_GATE = "kueue.x-k8s.io/admission"
+
+_QUANTITIES: Json = {
+    "type": "object",
+    "maxProperties": 32,
+    "additionalProperties": {"x-kubernetes-int-or-string": True, "pattern": f"^{QUANTITY_PATTERN}$"},
+}
+
+
+class Gang(Enum):
+    """Each value is the API version of that scheduler's PodGroup."""
+
+    VOLCANO = "scheduling.volcano.sh/v1beta1"
+    SCHEDULER_PLUGINS = "scheduling.x-k8s.io/v1alpha1"
+
+
+class SchedulingPolicy(Model):
+    min_available: int | None = Field(None, ge=1, le=names.MAX_REPLICAS)
+    """How many pods must fit before any is placed. It defaults to the job's smallest size."""
+
+    min_resources: Annotated[Json | None, WithJsonSchema(_QUANTITIES)] = None
+    """What must be free before any pod is placed. It defaults to what those pods ask for."""
+
+    queue: str | None = Field(None, min_length=1, max_length=253)
+    """Volcano's queue. With one, the template's schedulerName defaults to volcano."""
+
+    priority_class: str | None = Field(None, min_length=1, max_length=253)
+    """The priority of Volcano's PodGroup. It defaults to the template's priorityClassName."""
+
+    schedule_timeout_seconds: int | None = Field(None, ge=1, le=2**31 - 1)
+    """How long placed pods wait for the others: in scheduler-plugins, and as the default of placementTimeout."""
+
 
 DEFAULT_GRACE_SECONDS = 120
 MAX_RANKS_PER_POD = 1024

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from rtj.api.durations import DurationField, bounded_seconds
 from rtj.api.model import Model
 from rtj.api.staffing import PodRank
+from rtj.api.units import DurationField, bounded_seconds
 from trainer_sidecar.protocol.timings import RankScore
 
 MAX_LISTED_RANKS = 5

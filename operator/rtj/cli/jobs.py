@@ -8,10 +8,10 @@ from pydantic import ValidationError
 from rtj.api import history, names
 from rtj.api.history import History
 from rtj.api.model import Json, parse_time
-from rtj.api.objects import Job
 from rtj.api.status import JobStatus
 from rtj.cli.connection import JOBS, Cluster
 from rtj.cli.errors import ApiError, CliError
+from rtj.cluster.jobs import Job
 from rtj.explain.text import listing
 
 HISTORIES = f"/apis/{names.API_VERSION}/{history.PLURAL}"

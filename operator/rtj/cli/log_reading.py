@@ -9,13 +9,13 @@ from functools import partial
 from typing import TypeVar
 
 from rtj.api.model import Json
-from rtj.api.objects import Pod
 from rtj.api.status import Phase
 from rtj.cli import jobs, log_sources, output, watching
 from rtj.cli.connection import PODS, Cluster
 from rtj.cli.errors import CliError, is_passing
 from rtj.cli.log_backlog import Backlog
 from rtj.cli.pod_logs import PodLog
+from rtj.cluster.pods import Pod
 from rtj.explain import standing
 from rtj.explain.case import Case
 from rtj.explain.logs import Entry, Sieve, Wish, notice
@@ -164,7 +164,7 @@ class _Reader:
             self._adopt(PodLog(self._cluster, pod, event["object"]))
 
     def _adopt(self, log: PodLog) -> None:
-        if log.pod.uid not in self._sieves and (log.pod.started_at or log.pod.ending):
+        if log.pod.uid not in self._sieves and (log.pod.started_at or log.pod.termination):
             self._sieves[log.pod.uid] = Sieve(self._wish, log.pod, self._case, self._ranks_per_pod)
             self._stream(log)
 

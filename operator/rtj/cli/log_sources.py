@@ -3,10 +3,11 @@
 import contextlib
 
 from rtj.api import names
-from rtj.api.objects import Job, Pod
 from rtj.cli.connection import PODS, Cluster
 from rtj.cli.errors import CliError, is_passing
 from rtj.cli.pod_logs import PodLog
+from rtj.cluster.jobs import Job
+from rtj.cluster.pods import Pod
 from trainer_sidecar.protocol import log_lines
 from trainer_sidecar.protocol.launching import Kind
 

@@ -7,10 +7,10 @@ from collections.abc import Generator, Iterator
 
 from rtj.api import names
 from rtj.api.model import Json, parse_time
-from rtj.api.objects import Pod
 from rtj.cli import watching
 from rtj.cli.connection import PODS, Cluster
 from rtj.cli.errors import ApiError, CliError, is_passing
+from rtj.cluster.pods import Pod
 
 _STAMP = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(\.\d+)?(Z|[+-]\d\d:\d\d) ")
 _PATIENCE_SECONDS = 10.0  # the API server waits far longer for a node that is gone
@@ -58,7 +58,7 @@ class PodLog:
                 for line in self.read(follow="true"):
                     pause = watching.FIRST_PAUSE_SECONDS
                     yield line
-                if pod.ending:
+                if pod.termination:
                     return
             except CliError as error:
                 if not is_passing(error):

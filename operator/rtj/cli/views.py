@@ -9,12 +9,12 @@ from dataclasses import replace
 
 from rtj.api import names
 from rtj.api.model import Json
-from rtj.api.objects import Pod
 from rtj.api.status import Phase
 from rtj.cli import jobs, output, watching
 from rtj.cli.connection import EVENTS, JOBS, PODS, Cluster
 from rtj.cli.errors import CliError
 from rtj.cli.options import Format
+from rtj.cluster.pods import Pod
 from rtj.explain import overview, page
 from rtj.explain.case import Case
 from rtj.explain.text import Line, table

@@ -1,17 +1,69 @@
-"""The little that rtj needs of jobs and pods, read from their JSON."""
+"""What keeps a pod from running, as far as its own status says.
+
+The little that rtj needs of jobs and pods, read from their JSON.
+"""
 
 import sys
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Self
 
-from rtj.api import names, scheduling
-from rtj.api.holdups import Holdup, condition_in, holdup_of
+from rtj.api import names, spec
 from rtj.api.model import Json, parse_time
-from rtj.api.signs import Sign, signs_of_pod
+from rtj.cluster.signals import NodeSignal, signals_of_pod
+
+_MAX_TEXT_CHARACTERS = 400
+_IMAGE_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "ImageInspectError")
+_CONTAINER_ERRORS = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError", "CrashLoopBackOff")
+
+
+class PendingStage(Enum):
+    GATE = auto()
+    SCHEDULER = auto()
+    PREEMPTING = auto()  # the scheduler is clearing a node for it
+    IMAGE = auto()
+    CONTAINER = auto()
 
 
 @dataclass(frozen=True, slots=True)
-class Ending:
+class PendingReason:
+    stage: PendingStage
+    subject: str = ""  # the gates, the image or the container
+    text: str = ""
+
+
+def pending_reason_of(spec: Json, status: Json) -> PendingReason | None:
+    if gates := spec.get("schedulingGates"):
+        return PendingReason(PendingStage.GATE, ", ".join(gate["name"] for gate in gates))
+    if not spec.get("nodeName"):
+        if status.get("nominatedNodeName"):
+            return PendingReason(PendingStage.PREEMPTING)
+        verdict = condition_in(status, "PodScheduled")
+        # What follows is about pods of lower priority, which most clusters don't have.
+        text = verdict.get("message", "").partition(" preemption: ")[0]
+        return PendingReason(PendingStage.SCHEDULER, text=shortened(text)) if verdict.get("status") == "False" else None
+    for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+        waiting = container.get("state", {}).get("waiting", {})
+        reason, text = waiting.get("reason"), shortened(waiting.get("message", ""))
+        if reason in _IMAGE_ERRORS:
+            return PendingReason(PendingStage.IMAGE, container.get("image", ""), text or reason)
+        if reason in _CONTAINER_ERRORS:
+            return PendingReason(PendingStage.CONTAINER, container["name"], text or reason)
+    return None
+
+
+def condition_in(status: Json, kind: str) -> Json:
+    return next((each for each in status.get("conditions", ()) if each["type"] == kind), {})
+
+
+def shortened(text: str) -> str:
+    text = " ".join(text.split()).rstrip(".,")
+    half = _MAX_TEXT_CHARACTERS // 2
+    return text if len(text) <= _MAX_TEXT_CHARACTERS else f"{text[:half]} ... {text[-half:]}"
+
+
+@dataclass(frozen=True, slots=True)
+class PodTermination:
     """How a pod's trainer container ended, or how the pod ended without it."""
 
     exit_code: int | None = None
@@ -35,11 +87,11 @@ class Pod:
     operator_ca: str = ""
     kill_time: float | None = None  # set on a pod that is being deleted: the end of its grace period
     started_at: float | None = None  # of its trainer container
-    signs: tuple[Sign, ...] = ()
-    ending: Ending | None = None
+    signals: tuple[NodeSignal, ...] = ()
+    termination: PodTermination | None = None
     all_ended: bool = False  # no container is left running
     placed_at: float | None = None
-    holdup: Holdup | None = None
+    pending_reason: PendingReason | None = None
     queue_group: str | None = None  # if rtj has put it in a Kueue pod group
     is_retired: bool = False  # Kueue was told that its group gets no more pods
     job_name: str = ""
@@ -68,7 +120,7 @@ class Pod:
         started = trainer[0].get("state", {}).get("running", {}).get("startedAt") if trainer else None
         node, template_hash = body["spec"].get("nodeName"), labels.get(names.TEMPLATE_HASH_LABEL, "")
         placed = condition_in(status, "PodScheduled").get("lastTransitionTime") if node else None
-        is_grouped = annotations.get(scheduling.KUEUE_ROLE_ANNOTATION) == template_hash
+        is_grouped = annotations.get(spec.KUEUE_ROLE_ANNOTATION) == template_hash
         return cls(
             namespace=metadata["namespace"],
             name=metadata["name"],
@@ -84,25 +136,25 @@ class Pod:
             operator_ca=sys.intern(annotations.get(names.OPERATOR_CA_ANNOTATION, "")),
             kill_time=parse_time(metadata["deletionTimestamp"]) if "deletionTimestamp" in metadata else None,
             started_at=parse_time(started) if started else None,
-            signs=tuple(signs_of_pod(status)),
-            ending=_ending(status, _exits(trainer)),
+            signals=tuple(signals_of_pod(status)),
+            termination=_ending(status, _exits(trainer)),
             all_ended=status.get("phase") in ("Succeeded", "Failed"),
             placed_at=parse_time(placed) if placed else None,
-            holdup=None if started else holdup_of(body["spec"], status),
-            queue_group=labels.get(scheduling.KUEUE_GROUP_LABEL) if is_grouped else None,
-            is_retired=annotations.get(scheduling.KUEUE_RETRIABLE_ANNOTATION) == "false",
+            pending_reason=None if started else pending_reason_of(body["spec"], status),
+            queue_group=labels.get(spec.KUEUE_GROUP_LABEL) if is_grouped else None,
+            is_retired=annotations.get(spec.KUEUE_RETRIABLE_ANNOTATION) == "false",
             job_name=sys.intern(labels.get(names.JOB_NAME_LABEL, "")),
         )
 
 
-def _ending(status: Json, exits: list[Json]) -> Ending | None:
+def _ending(status: Json, exits: list[Json]) -> PodTermination | None:
     if not exits and status.get("phase") not in ("Succeeded", "Failed"):
         return None
     inits = [item for item in status.get("initContainerStatuses", []) if item["name"] != names.SIDECAR_CONTAINER]
     exits += [{**item, "reason": "InitContainerError"} for item in _exits(inits) if item["exitCode"]]
     first = exits[0] if exits else {}
     # The pod's own reason, such as Evicted, explains its containers' exits.
-    return Ending(
+    return PodTermination(
         exit_code=first.get("exitCode"),
         reason=status.get("reason") or first.get("reason", ""),
         message=status.get("message") or first.get("message", ""),

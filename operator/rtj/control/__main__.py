@@ -7,10 +7,10 @@ import sys
 
 import uvloop
 
+from rtj.cluster.tables import TableError
 from rtj.control import housekeeping, logs
 from rtj.control.config import BadDefaultsError, Config
 from rtj.control.replica import Replica
-from rtj.tables.rows import TableError
 
 log = logging.getLogger("rtj.control")
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from rtj.api import names
 from rtj.api.model import Json
-from rtj.api.objects import Job
+from rtj.cluster.jobs import Job
 from rtj.control import kube
 from rtj.control.pod_groups import PodGroups
 from rtj.manifests.pod import build_pod

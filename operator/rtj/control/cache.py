@@ -4,18 +4,19 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from rtj.api.objects import Job, Pod
-from rtj.api.survey import Survey
-from rtj.api.volumes import checkpoint_key
+from rtj.cluster.jobs import Job
+from rtj.cluster.nodes import ClusterCapacity
+from rtj.cluster.pods import Pod
+from rtj.cluster.signals import SignalTable
+from rtj.cluster.volumes import checkpoint_key
 from rtj.control.guests import Groups
 from rtj.control.nodes import Nodes
 from rtj.control.store import Store
 from rtj.policy.situation import Cluster
-from rtj.tables.signals import Signals
 
 
 class Cache:
-    def __init__(self, signals: Signals, mark_job: Callable[[str], None]) -> None:
+    def __init__(self, signals: SignalTable, mark_job: Callable[[str], None]) -> None:
         self._mark_job = mark_job
         self._pods_by_job: defaultdict[str, dict[str, Pod]] = defaultdict(dict)
         self._jobs_with_strikes: dict[str, Job] = {}
@@ -50,7 +51,7 @@ class Cache:
         job = self.jobs.get(pod.job_uid) or self.groups.job_of(pod)
         return job if job and job.namespace == pod.namespace else None
 
-    def cluster_around(self, job: Job, listening_since: float, survey: Survey | None = None) -> Cluster:
+    def cluster_around(self, job: Job, listening_since: float, survey: ClusterCapacity | None = None) -> Cluster:
         pool = self.nodes.pool_of(job.spec)
         used = {pod.node for pod in self.pods_of(job)}
         findings = {node: each for node, each in self.nodes.findings.items() if node in pool or node in used}

@@ -9,11 +9,11 @@ from typing import Self
 
 from rtj.api.defaults import problems_in
 from rtj.api.model import Json
-from rtj.api.resources import requests_in
+from rtj.api.units import requests_in
+from rtj.cluster.error_patterns import ErrorPatterns
+from rtj.cluster.signals import SignalTable
 from rtj.manifests.sidecar import Sidecar
 from rtj.policy.situation import Settings
-from rtj.tables.error_patterns import ErrorPatterns
-from rtj.tables.signals import Signals
 from trainer_sidecar.protocol.durations import parse_duration
 
 PORT = 8443
@@ -35,7 +35,7 @@ def settings_from(values: Json) -> Settings:
     if given.get("autoscaler") == "auto":
         del given["autoscaler"]
     given["sidecar_requests"] = requests_in(given.pop("sidecar_resources", None))
-    signals, error_patterns = Signals(given.pop("signals", None)), ErrorPatterns(given.pop("error_patterns", None))
+    signals, error_patterns = SignalTable(given.pop("signals", None)), ErrorPatterns(given.pop("error_patterns", None))
     return Settings(signals=signals, error_patterns=error_patterns, **given)
 
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 
 from rtj.api import names
 from rtj.api.model import Json
-from rtj.api.objects import Job
 from rtj.api.status import IncidentKind
+from rtj.cluster.jobs import Job
 from rtj.control import kube, logs
 from rtj.manifests.event import build_event
 from rtj.policy.decision import Event

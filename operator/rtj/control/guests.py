@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from rtj.api.guests import Guest
-from rtj.api.objects import Job, Owner, Pod
+from rtj.cluster.jobs import Job, Owner
+from rtj.cluster.pods import Pod
 from rtj.control.store import Store
 from rtj.policy.guests import Record
 

@@ -8,8 +8,8 @@ from rtj.api import history as api_history
 from rtj.api import names
 from rtj.api.history import History
 from rtj.api.model import Json
-from rtj.api.objects import Job
 from rtj.api.status import JobStatus, Phase
+from rtj.cluster.jobs import Job
 from rtj.control import kube, logs
 from rtj.policy import history
 from rtj.policy.stragglers.assessment import Assessment

@@ -5,7 +5,8 @@ import time
 from rtj.api import names
 from rtj.api.guests import JOBSET_API_VERSION, controller_of
 from rtj.api.model import Json
-from rtj.api.objects import Job, Owner, Pod
+from rtj.cluster.jobs import Job, Owner
+from rtj.cluster.pods import Pod
 from rtj.control import kube
 from rtj.control.cache import Cache
 from rtj.control.events import Events

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from aiohttp import WSCloseCode, WSMsgType, web
 
-from rtj.api.objects import Pod
+from rtj.cluster.pods import Pod
 from rtj.control import kube, logs
 from rtj.control.cache import Cache
 from rtj.control.connection import TICK_SECONDS, Connection

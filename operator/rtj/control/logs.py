@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 from rtj.api import names
 from rtj.api.model import Json, format_time
-from rtj.api.objects import Job
+from rtj.cluster.jobs import Job
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rtj.api.model import Json
-from rtj.api.objects import Job
+from rtj.cluster.jobs import Job
 from rtj.control import kube
 from rtj.manifests.network_policy import API_VERSION, build_network_policy
 

@@ -6,11 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rtj.api.model import Json
-from rtj.api.placement import admits
-from rtj.api.signs import sign_of_event, signs_of_node
 from rtj.api.spec import JobSpec
+from rtj.cluster.nodes import admits
+from rtj.cluster.signals import ClassifiedSignal, SignalTable, signal_of_event, signals_of_node
 from rtj.control.store import Store
-from rtj.tables.signals import Finding, Signals
 
 _MAX_POOLS = 1000
 
@@ -27,19 +26,19 @@ class _View:
 
     uid: str
     node: str
-    findings: tuple[Finding, ...]
+    findings: tuple[ClassifiedSignal, ...]
     traits: _Traits | None = None
 
 
 class Nodes:
-    def __init__(self, signals: Signals, on_findings_changed: Callable[[str], None]) -> None:
+    def __init__(self, signals: SignalTable, on_findings_changed: Callable[[str], None]) -> None:
         self._signals = signals
         self._on_findings_changed = on_findings_changed
         self._views: defaultdict[str, dict[str, _View]] = defaultdict(dict)
         self._pools: dict[str, frozenset[str]] = {}  # by template hash
         self.nodes = Store(self._read_node, self._node_changed)
         self.events = Store(self._read_event, self._view_changed)
-        self.findings: dict[str, tuple[Finding, ...]] = {}
+        self.findings: dict[str, tuple[ClassifiedSignal, ...]] = {}
 
     def pool_of(self, spec: JobSpec) -> frozenset[str]:
         """Return the nodes that have the job's kinds of device, and that its template admits."""
@@ -61,11 +60,11 @@ class Nodes:
         metadata, capacity = body["metadata"], body.get("status", {}).get("capacity", {})
         devices = frozenset(name for name, count in capacity.items() if "/" in name and count != "0")
         labels = {sys.intern(key): sys.intern(value) for key, value in metadata.get("labels", {}).items()}
-        findings = self._signals.read(signs_of_node(body))
+        findings = self._signals.read(signals_of_node(body))
         return _View(metadata["uid"], metadata["name"], findings, _Traits(devices, labels))
 
     def _read_event(self, body: Json) -> _View | None:
-        findings = self._signals.read([sign_of_event(body)])
+        findings = self._signals.read([signal_of_event(body)])
         return _View(body["metadata"]["uid"], body["involvedObject"]["name"], findings) if findings else None
 
     def _node_changed(self, before: _View | None, after: _View | None) -> None:

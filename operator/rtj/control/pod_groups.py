@@ -2,10 +2,10 @@
 
 from rtj.api import names
 from rtj.api.model import Json
-from rtj.api.objects import Job
-from rtj.api.resources import Amounts
-from rtj.api.scheduling import Gang
+from rtj.api.spec import Gang
 from rtj.api.status import Phase
+from rtj.api.units import Amounts
+from rtj.cluster.jobs import Job
 from rtj.control import kube
 from rtj.manifests.groups import build_pod_group
 

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from rtj.api.objects import Job
+from rtj.cluster.jobs import Job
 from rtj.control import kube
 from rtj.control.admission import explain_refusal
 from rtj.control.cache import Cache

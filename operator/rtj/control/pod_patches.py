@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from rtj.api import names
 from rtj.api.model import Json
-from rtj.api.objects import Pod
+from rtj.cluster.pods import Pod
 from rtj.control import kube
 from rtj.control.cache import Cache
 

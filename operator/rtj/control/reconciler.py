@@ -5,10 +5,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rtj.api import names, scheduling
+from rtj.api import names, spec
 from rtj.api.model import Json
-from rtj.api.objects import Job, Pod
 from rtj.api.status import JobStatus
+from rtj.cluster.jobs import Job
+from rtj.cluster.pods import Pod
 from rtj.control import kube
 from rtj.control.cache import Cache
 from rtj.control.events import Events
@@ -162,7 +163,7 @@ class Reconciler:
         await self._patches.patch(pod, labels={names.NODE_RANK_LABEL: str(pod.node_rank)})
 
     async def _retire(self, job: Job | None, pods: Sequence[Pod]) -> None:
-        last = {scheduling.KUEUE_RETRIABLE_ANNOTATION: "false"}
+        last = {spec.KUEUE_RETRIABLE_ANNOTATION: "false"}
         await kube.for_each(kueue.pods_to_retire(job, pods), lambda pod: self._patches.patch(pod, annotations=last))
 
     async def _suspend(self, job: Job) -> None:

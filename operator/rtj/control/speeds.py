@@ -5,7 +5,8 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from rtj.api.objects import Job, Pod
+from rtj.cluster.jobs import Job
+from rtj.cluster.pods import Pod
 from rtj.control import logs
 from rtj.policy.stragglers.assessment import Assessment
 from rtj.policy.stragglers.scorer import PodTimings, RoundCollector, StragglerScorer

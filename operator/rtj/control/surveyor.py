@@ -5,9 +5,9 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
-from rtj.api.holdups import shortened
-from rtj.api.resources import ONE, requests_of
-from rtj.api.survey import AUTOSCALERS, HOLDING_ROOM, NodeRoom, Survey
+from rtj.api.units import ONE
+from rtj.cluster.nodes import AUTOSCALERS, SCHEDULED_PODS_SELECTOR, ClusterCapacity, NodeCapacity, requests_of
+from rtj.cluster.pods import shortened
 from rtj.control import kube
 
 log = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ _PAUSE_SECONDS_PER_OBJECT = 0.005  # not by the time taken, or one slow answer w
 _COMPLAINTS = ("FailedCreatePodSandBox", "FailedMount", "FailedAttachVolume")  # the most telling last
 
 
-def pause_after(survey: Survey) -> float:
+def pause_after(survey: ClusterCapacity) -> float:
     objects = sum(1 + room.used["pods"] // ONE for room in survey.nodes or ())
     return max(_SHORTEST_PAUSE_SECONDS, _PAUSE_SECONDS_PER_OBJECT * objects)
 
@@ -29,7 +29,7 @@ class Surveyor:
         self._namespaces = namespaces
         self._askers: set[str] = set()
         self._asked = asyncio.Event()
-        self.survey: Survey | None = None
+        self.survey: ClusterCapacity | None = None
 
     def ask(self, job_uid: str) -> None:
         """The job gets another pass when the survey is there. All waiting jobs share one."""
@@ -41,19 +41,21 @@ class Surveyor:
             self._asked.clear()
             askers, self._askers, began = self._askers, set(), time.time()
             try:
-                self.survey = Survey(began, await self._rooms(), await self._autoscales(), await self._complaints())
+                self.survey = ClusterCapacity(
+                    began, await self._rooms(), await self._autoscales(), await self._complaints()
+                )
             except Exception as error:
                 log.warning("The cluster's room is unknown, so waiting jobs can only quote the scheduler: %r", error)
-                self.survey = Survey(began)
+                self.survey = ClusterCapacity(began)
             for job_uid in askers:
                 self._mark_job(job_uid)
             await asyncio.sleep(pause_after(self.survey))
 
-    async def _rooms(self) -> list[NodeRoom] | None:
+    async def _rooms(self) -> list[NodeCapacity] | None:
         if self._namespaces:  # others' pods take room too, and may not be read
             return None
-        rooms = {body["metadata"]["name"]: NodeRoom.from_json(body) async for body in self._api.each(kube.NODES)}
-        async for pod in self._api.each(kube.PODS, fieldSelector=HOLDING_ROOM):
+        rooms = {body["metadata"]["name"]: NodeCapacity.from_json(body) async for body in self._api.each(kube.NODES)}
+        async for pod in self._api.each(kube.PODS, fieldSelector=SCHEDULED_PODS_SELECTOR):
             if room := rooms.get(pod["spec"]["nodeName"]):
                 room.used.update(requests_of(pod["spec"]), pods=ONE)
         return list(rooms.values())

@@ -3,7 +3,7 @@
 import re
 from pathlib import PurePosixPath
 
-from rtj.api.resources import requests_in
+from rtj.api.units import requests_in
 from rtj.convert import torchrun
 from rtj.convert.draft import Draft
 from rtj.convert.fields import is_number, texts_in

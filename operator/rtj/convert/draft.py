@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from rtj.api.model import Json
-from rtj.api.scheduling import KUEUE_QUEUE_LABEL
+from rtj.api.spec import KUEUE_QUEUE_LABEL
 from rtj.convert.fields import Fields, present
 from rtj.convert.roles import Role
 

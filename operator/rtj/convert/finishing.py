@@ -4,10 +4,10 @@ import re
 
 from pydantic import ValidationError
 
-from rtj.api import names, scheduling
+from rtj.api import names, spec
 from rtj.api.model import Json
-from rtj.api.objects import Job
 from rtj.api.spec import MAX_RANKS_PER_POD, JobSpec
+from rtj.cluster.jobs import Job
 from rtj.convert import commands, references
 from rtj.convert.draft import Draft
 from rtj.convert.fields import texts_in
@@ -15,7 +15,7 @@ from rtj.convert.roles import Role
 from rtj.manifests import review
 
 _ORDER = ("replicas", "nprocPerNode", "elasticPolicy", "spares", "suspend", "launcher", "runPolicy", "template")
-_QUEUE_LABELS = (scheduling.KUEUE_QUEUE_LABEL, scheduling.KUEUE_PRIORITY_LABEL)
+_QUEUE_LABELS = (spec.KUEUE_QUEUE_LABEL, spec.KUEUE_PRIORITY_LABEL)
 _ADVICE_BY_PREFIX = {
     "alpha.jobset.sigs.k8s.io/": "use pod affinity and anti-affinity in the template",
     "kueue.x-k8s.io/": "Kueue sees only the pods, so move it to the template's metadata",

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from rtj.api.scheduling import VOLCANO
+from rtj.api.spec import VOLCANO
 from rtj.convert.draft import Draft
 from rtj.convert.fields import Fields, present
 from rtj.convert.roles import Role, read_role

@@ -7,7 +7,7 @@ from typing import Any
 
 from rtj.api import names
 from rtj.api.model import Json
-from rtj.api.resources import ONE, amounts_in, requests_in
+from rtj.api.units import ONE, amounts_in, requests_in
 from rtj.convert import torchrun
 from rtj.convert.fields import Fields, shown, unshared
 

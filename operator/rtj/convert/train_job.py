@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from rtj.api.model import Json
-from rtj.api.resources import ONE, requests_in
-from rtj.api.scheduling import VOLCANO
+from rtj.api.spec import VOLCANO
+from rtj.api.units import ONE, requests_in
 from rtj.convert import commands, job_set, kubeflow, mpi
 from rtj.convert.documents import Document
 from rtj.convert.draft import Draft

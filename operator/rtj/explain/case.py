@@ -6,8 +6,9 @@ from functools import cached_property
 
 from rtj.api.history import History
 from rtj.api.model import Json
-from rtj.api.objects import Job, Pod
 from rtj.api.status import Action, Condition, Incident, JobStatus, Phase
+from rtj.cluster.jobs import Job
+from rtj.cluster.pods import Pod
 
 
 @dataclass(frozen=True)

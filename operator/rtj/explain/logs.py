@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rtj.api.model import format_time
-from rtj.api.objects import Pod
 from rtj.api.status import Incident, IncidentKind
+from rtj.cluster.pods import Pod
 from rtj.explain.case import Case
 from rtj.explain.incidents import explain
 from rtj.explain.text import Line, Tone, last_drawn

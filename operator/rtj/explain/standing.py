@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from rtj.api.holdups import Stage
 from rtj.api.seconds import Use
 from rtj.api.status import Action, JobStatus, Phase
+from rtj.cluster.pods import PendingStage
 from rtj.explain.case import Case
 from rtj.explain.incidents import explain
 from rtj.explain.text import Tone, count, duration, listing, moment, sentence, without_brackets
@@ -141,7 +141,7 @@ def _of_pause(status: JobStatus) -> str:
 
 
 def _of_pods(case: Case) -> str:
-    pods = [pod for pod in case.pods or () if pod.job_uid == case.job.uid and not (pod.deleting or pod.ending)]
+    pods = [pod for pod in case.pods or () if pod.job_uid == case.job.uid and not (pod.deleting or pod.termination)]
     unplaced = sum(pod.node is None for pod in pods)
     running = sum(pod.started_at is not None for pod in pods)
     groups = {
@@ -153,11 +153,11 @@ def _of_pods(case: Case) -> str:
     parts = [
         f"{count(number, 'pod')} {'is' if number == 1 else 'are'} {what}" for what, number in groups.items() if number
     ]
-    holdup = next((pod.holdup for pod in pods if pod.holdup and pod.holdup.text), None)
-    if holdup is None:
+    pending_reason = next((pod.pending_reason for pod in pods if pod.pending_reason and pod.pending_reason.text), None)
+    if pending_reason is None:
         return sentence(listing(parts))
-    who = "scheduler" if holdup.stage is Stage.SCHEDULER else "kubelet"
-    return f"{sentence(listing(parts))} The {who} says: {holdup.text}."
+    who = "scheduler" if pending_reason.stage is PendingStage.SCHEDULER else "kubelet"
+    return f"{sentence(listing(parts))} The {who} says: {pending_reason.text}."
 
 
 def address(case: Case) -> str:

@@ -2,7 +2,7 @@
 
 from rtj.api import names
 from rtj.api.model import Json, format_time
-from rtj.api.objects import Job, Owner
+from rtj.cluster.jobs import Job, Owner
 
 _MAX_MESSAGE_CHARACTERS = 1024
 

@@ -1,10 +1,11 @@
 """What makes a job's pods a group to Volcano, scheduler-plugins or Kueue."""
 
-from rtj.api import names, scheduling
+from rtj.api import names, spec
 from rtj.api.model import Json
-from rtj.api.objects import Job
-from rtj.api.resources import Amounts, as_quantity, requests_of
-from rtj.api.scheduling import Gang
+from rtj.api.spec import Gang
+from rtj.api.units import Amounts, as_quantity
+from rtj.cluster.jobs import Job
+from rtj.cluster.nodes import requests_of
 
 _VOLCANO_ANNOTATION = "scheduling.k8s.io/group-name"
 _SCHEDULER_PLUGINS_LABEL = "scheduling.x-k8s.io/pod-group"
@@ -35,11 +36,11 @@ def build_pod_group(job: Job, sidecar_requests: Amounts) -> Json | None:
 def join_groups(job: Job, labels: Json, annotations: Json, pod_spec: Json) -> None:
     if job.spec.gang is Gang.VOLCANO:
         annotations[_VOLCANO_ANNOTATION] = names.group_name(job.name, job.uid)
-        pod_spec["schedulerName"] = pod_spec.get("schedulerName") or scheduling.VOLCANO
+        pod_spec["schedulerName"] = pod_spec.get("schedulerName") or spec.VOLCANO
     elif job.spec.gang is Gang.SCHEDULER_PLUGINS:
         labels[_SCHEDULER_PLUGINS_LABEL] = names.group_name(job.name, job.uid)
     if group := job.status.staffing.queue_group:
-        labels.update({**group.labels, scheduling.KUEUE_GROUP_LABEL: group.name})
-        annotations[scheduling.KUEUE_COUNT_ANNOTATION] = str(group.size)
+        labels.update({**group.labels, spec.KUEUE_GROUP_LABEL: group.name})
+        annotations[spec.KUEUE_COUNT_ANNOTATION] = str(group.size)
         # Kueue would hash the affinity too, and take a replacement that avoids a node for another kind of pod.
-        annotations[scheduling.KUEUE_ROLE_ANNOTATION] = group.template_hash
+        annotations[spec.KUEUE_ROLE_ANNOTATION] = group.template_hash

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rtj.api import names
 from rtj.api.model import Json
-from rtj.api.objects import Job
+from rtj.cluster.jobs import Job
 
 API_VERSION = "networking.k8s.io/v1"
 

@@ -5,8 +5,8 @@ from collections.abc import Collection
 
 from rtj.api import names
 from rtj.api.model import Json
-from rtj.api.objects import Job
 from rtj.api.spec import JobSpec
+from rtj.cluster.jobs import Job
 from rtj.manifests.editing import avoid, dislike, items_of, part_of
 from rtj.manifests.groups import join_groups
 from rtj.manifests.sidecar import READY_PATH, START_PATH, Sidecar, add_sidecar

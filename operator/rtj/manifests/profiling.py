@@ -5,7 +5,7 @@ import re
 from collections import Counter
 
 from rtj.api.spec import JobSpec
-from rtj.manifests.volumes import problem_with_folder
+from rtj.cluster.volumes import problem_with_folder
 from trainer_sidecar.protocol.profiling import breaks_the_rank, long_flag, worker_name
 
 _FLAG = re.compile(r"-{0,2}[a-z][a-z0-9-]{0,63}")

@@ -3,15 +3,13 @@
 from pathlib import PurePosixPath
 
 from rtj.api import names
-from rtj.api.extent import MAX_DEPTH, is_too_deep
-from rtj.api.objects import Job
-from rtj.api.scheduling import VOLCANO, Gang
-from rtj.api.spec import MAX_RANKS_PER_POD, JobSpec
-from rtj.api.volumes import locate
+from rtj.api.model import MAX_DEPTH, is_too_deep
+from rtj.api.spec import MAX_RANKS_PER_POD, VOLCANO, Gang, JobSpec
+from rtj.cluster.jobs import Job
+from rtj.cluster.volumes import locate, problem_with_folder
 from rtj.manifests.pod import SHM_VOLUME, SNAPSHOTS_VOLUME
 from rtj.manifests.profiling import errors_in_profiling, warnings_about_profiling
 from rtj.manifests.sidecar import CREDENTIALS_VOLUME, SHARED_VOLUME
-from rtj.manifests.volumes import problem_with_folder
 from trainer_sidecar.protocol import places
 from trainer_sidecar.protocol.launching import MPIRUN, Kind
 

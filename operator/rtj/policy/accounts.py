@@ -53,7 +53,7 @@ def _use(situation: Situation, status: JobStatus) -> Use:
         if status.books and status.books.use is Use.KEPT and status.phase is Phase.RUNNING and not status.stages_done:
             return Use.KEPT  # also while a new operator has yet to hear from the pods
     else:
-        staying = [pod for pod in situation.pods if not pod.deleting and not pod.ending]
+        staying = [pod for pod in situation.pods if not pod.deleting and not pod.termination]
         if sum(pod.node is not None for pod in staying) < situation.job.spec.sizes[0]:
             return Use.WAITING
     was_restarting = status.live and status.books and status.books.use is Use.RESTARTING

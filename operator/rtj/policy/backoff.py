@@ -1,7 +1,7 @@
 """How long a restart waits, when the restarts before it have brought nothing."""
 
-from rtj.api.objects import Pod
 from rtj.api.status import Action, JobStatus
+from rtj.cluster.pods import Pod
 from rtj.policy.decision import Decision
 from rtj.policy.fault import Fault
 from rtj.policy.situation import Situation
@@ -48,6 +48,6 @@ def _pod_to_replace(situation: Situation, status: JobStatus, fault: Fault) -> Po
     for pod in situation.pods:
         is_culprit = pod.name == fault.pod if fault.pod else pod.node == fault.node
         is_used = pod.first_attempt < status.attempt and situation.run(pod, status.attempt)
-        if is_culprit and is_used and not (pod.deleting or pod.ending):
+        if is_culprit and is_used and not (pod.deleting or pod.termination):
             return pod
     return None

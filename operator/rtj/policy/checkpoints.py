@@ -1,7 +1,7 @@
 """A job's checkpoints: that they are its own, that they are still there, and whether a move would keep them."""
 
 from rtj.api.status import JobStatus, SavedFolder
-from rtj.api.volumes import locate
+from rtj.cluster.volumes import locate
 from rtj.policy.decision import Decision
 from rtj.policy.fault import Defeat
 from rtj.policy.situation import Situation

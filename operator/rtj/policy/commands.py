@@ -9,8 +9,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from rtj.api.objects import Pod
 from rtj.api.status import AttemptState, JobStatus
+from rtj.cluster.pods import Pod
 from rtj.policy import endings
 from rtj.policy.decision import Decision
 from rtj.policy.members import Members, members_of
@@ -70,7 +70,7 @@ def may_old_ranks_write(situation: Situation, status: JobStatus) -> bool:
         and (situation.is_heard(pod) or pod.uid in members)
         and not (pod.deleting and report.run.pulse and report.run.pulse.stale_seconds)
         for pod in situation.pods
-        if (report := situation.report(pod)) and not (report.gone or pod.ending)
+        if (report := situation.report(pod)) and not (report.gone or pod.termination)
     )
 
 

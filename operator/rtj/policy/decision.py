@@ -7,8 +7,8 @@ and relabel, delete and create pods. So it can be killed between any two of them
 import math
 from dataclasses import dataclass, field
 
-from rtj.api.objects import Pod
 from rtj.api.status import JobStatus
+from rtj.cluster.pods import Pod
 from trainer_sidecar.protocol.pod import Orders
 
 

@@ -57,7 +57,7 @@ def clean_up(situation: Situation, decision: Decision) -> None:
         if pod.deleting or policy.clean_pod_policy == "None":
             continue
         may_link = since > ended_at and pod.started_at is not None
-        will_exit = may_link or pod.ending is not None or situation.report(pod) is not None
+        will_exit = may_link or pod.termination is not None or situation.report(pod) is not None
         is_linked = (link := situation.links.get(pod.uid)) is not None and link.lost_at is None
         deadline = since + (_EXIT_SECONDS if is_linked else _UNLINKED_EXIT_SECONDS)
         overstays = not pod.all_ended and (not will_exit or decision.has_passed(deadline, now))

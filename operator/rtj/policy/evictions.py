@@ -1,7 +1,7 @@
 """Evictions that the job brings on itself. They begin like any preemption: the kubelet says why only afterwards."""
 
-from rtj.api.objects import Pod
 from rtj.api.status import Action, Cause, Incident, IncidentKind, JobStatus
+from rtj.cluster.pods import Pod
 from rtj.policy import budget, endings, snapshots
 from rtj.policy.decision import Decision
 from rtj.policy.situation import Situation
@@ -12,11 +12,11 @@ _MAX_WORDS_CHARACTERS = 500
 def charge_late(situation: Situation, decision: Decision) -> None:
     status = decision.status
     for pod in situation.pods:
-        if not (pod.ending and pod.ending.reason == "Evicted" and (incident := _preemption_of(pod, status))):
+        if not (pod.termination and pod.termination.reason == "Evicted" and (incident := _preemption_of(pod, status))):
             continue
-        words = " ".join(pod.ending.message.split())[:_MAX_WORDS_CHARACTERS]
+        words = " ".join(pod.termination.message.split())[:_MAX_WORDS_CHARACTERS]
         # The kubelet leaves this condition off when a pod has passed a limit of its own.
-        is_under_pressure = any(sign.key == "DisruptionTarget" for sign in pod.signs)
+        is_under_pressure = any(signal.key == "DisruptionTarget" for signal in pod.signals)
         if is_under_pressure and not budget.is_going_in_circles(status):
             if words not in " ".join(incident.message.split()):
                 incident.message = f"The kubelet says: {words} {incident.message}"

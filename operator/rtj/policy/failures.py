@@ -4,16 +4,16 @@ import signal
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rtj.api.objects import Pod
 from rtj.api.status import Action, Cause, IncidentKind, JobStatus
+from rtj.cluster.error_patterns import ErrorPattern, Role
+from rtj.cluster.pods import Pod
+from rtj.cluster.signals import SignalClass
 from rtj.policy import findings, losses
 from rtj.policy.decision import Decision
 from rtj.policy.fault import Blame, Fault, with_tail
 from rtj.policy.members import Members, first_rank
 from rtj.policy.notices import Notice, fault_of_notice, with_deadline
 from rtj.policy.situation import Situation
-from rtj.tables.error_patterns import ErrorPattern, Role
-from rtj.tables.signals import Meaning
 from trainer_sidecar.protocol.launching import NO_PYTHON
 from trainer_sidecar.protocol.pod import TERMINATED_EXIT_CODE, Failure
 
@@ -30,7 +30,7 @@ def find_fault(situation: Situation, decision: Decision, members: Members, notic
     pods = [pod for pod in members if pod]
     for pod in pods:
         report = situation.report(pod)
-        if pod.ending or (report and report.gone) or situation.failed_preflight(pod):
+        if pod.termination or (report and report.gone) or situation.failed_preflight(pod):
             if pod.uid in notice_of:
                 return fault_of_notice(situation, status, notice_of[pod.uid])
             return fault_of_pod(situation, status, pod)
@@ -43,29 +43,35 @@ def find_fault(situation: Situation, decision: Decision, members: Members, notic
 
 def fault_of_pod(situation: Situation, status: JobStatus, pod: Pod) -> Fault:
     """Explain a pod whose trainer container is gone, or that failed its checks."""
-    rank, ending, report = first_rank(situation, pod.node_rank, status.attempt), pod.ending, situation.report(pod)
+    rank, termination, report = (
+        first_rank(situation, pod.node_rank, status.attempt),
+        pod.termination,
+        situation.report(pod),
+    )
     fault = Fault(IncidentKind.CRASH, "", Action.REPLACE, rank, pod.node)
     if report and situation.failed_preflight(pod):
         message = with_tail(f"Pod {pod.name} failed its preflight checks on {pod.node}.", report.health.message)
         blame = Blame.SUSPECTED if report.health.may_pass else Blame.PROVEN
         return replace(fault, kind=IncidentKind.NODE_UNHEALTHY, message=message, cause=Cause.NODE, blame=blame)
-    if ending is None and not situation.is_heard(pod):
+    if termination is None and not situation.is_heard(pod):
         return replace(losses.fault_of_loss(situation, status, [pod], "its trainer has ended"), certain=False)
-    if ending is None:  # the sidecar is quicker to tell than the kubelet
+    if termination is None:  # the sidecar is quicker to tell than the kubelet
         message = f"The trainer container of pod {pod.name} ended."
         return replace(fault, message=message, cause=Cause.UNKNOWN, certain=False)
     if was_turned_away(situation, pod):
-        message = with_tail(f"The kubelet of {pod.node} ended pod {pod.name} ({ending.reason}).", ending.message)
+        message = with_tail(
+            f"The kubelet of {pod.node} ended pod {pod.name} ({termination.reason}).", termination.message
+        )
         kind = IncidentKind.NODE_UNHEALTHY
         return replace(fault, kind=kind, message=message, cause=Cause.NODE, blame=Blame.SUSPECTED, external=True)
-    if (taken := was_taken_away(situation, pod)) or ending.exit_code == TERMINATED_EXIT_CODE:
-        message = with_tail(f"Pod {pod.name} was ended ({ending.reason}).", ending.message)
+    if (taken := was_taken_away(situation, pod)) or termination.exit_code == TERMINATED_EXIT_CODE:
+        message = with_tail(f"Pod {pod.name} was ended ({termination.reason}).", termination.message)
         return replace(fault, kind=IncidentKind.PREEMPTION, message=message, cause=Cause.PREEMPTION, external=taken)
-    headline = f"Pod {pod.name} on {pod.node} {_how_it_ended(ending.exit_code or 0)} ({ending.reason})."
-    pattern = _classify(situation, ending.exit_code, ending.message, ending.reason == _OOM_REASON)
+    headline = f"Pod {pod.name} on {pod.node} {_how_it_ended(termination.exit_code or 0)} ({termination.reason})."
+    pattern = _classify(situation, termination.exit_code, termination.message, termination.reason == _OOM_REASON)
     # Its peers are not in the habit of taking a whole container with them.
     pattern = pattern.model_copy(update={"role": Role.CULPRIT})
-    fault = replace(fault, exit_code=ending.exit_code, log_tail=ending.message)
+    fault = replace(fault, exit_code=termination.exit_code, log_tail=termination.message)
     return _explained(situation, fault, headline, pattern)
 
 
@@ -76,21 +82,21 @@ def fault_of_failure(situation: Situation, pod: Pod, failure: Failure) -> Fault:
 
 def lack_of_image(pod: Pod) -> str | None:
     """Say what the trainer's image lacks, if that kept the supervisor from starting. No retry would help."""
-    message = pod.ending.message if pod.ending else ""
+    message = pod.termination.message if pod.termination else ""
     if (start := message.find(NO_PYTHON)) >= 0:
         return message[start:].strip()
-    if pod.ending and pod.ending.reason == "StartError" and 'exec: "/bin/sh"' in message:
+    if pod.termination and pod.termination.reason == "StartError" and 'exec: "/bin/sh"' in message:
         return "rtj: the image has no /bin/sh. It needs that, sleep, and Python 3.10 or newer."
     return None
 
 
 def was_taken_away(situation: Situation, pod: Pod) -> bool:
-    return pod.deleting or any(finding.meaning is Meaning.DEADLINE for finding in findings.on_pod(situation, pod))
+    return pod.deleting or any(finding.meaning is SignalClass.DEADLINE for finding in findings.on_pod(situation, pod))
 
 
 def was_turned_away(situation: Situation, pod: Pod) -> bool:
     """Say whether the kubelet failed the pod without running it."""
-    return pod.ending is not None and pod.ending.exit_code is None and not was_taken_away(situation, pod)
+    return pod.termination is not None and pod.termination.exit_code is None and not was_taken_away(situation, pod)
 
 
 def _fault_of_vanished(situation: Situation, status: JobStatus, members: Members) -> Fault:

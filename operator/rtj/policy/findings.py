@@ -4,66 +4,67 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rtj.api.model import Json
-from rtj.api.objects import Pod
-from rtj.api.placement import repels
-from rtj.api.signs import Sign, SignKind
 from rtj.api.status import MAX_DOOMED_NODES, DoomedNode, JobStatus
+from rtj.cluster.nodes import repels
+from rtj.cluster.pods import Pod
+from rtj.cluster.signals import ClassifiedSignal, NodeSignal, SignalClass, SignalKind
 from rtj.policy.situation import Situation
-from rtj.tables.signals import Finding, Meaning
 
-UNFIT = (Meaning.DEADLINE, Meaning.UNHEALTHY)
+UNFIT = (SignalClass.DEADLINE, SignalClass.UNHEALTHY)
 
 _SMALLEST_WAVE = 3
 _SECONDS_TO_GO_DOWN = 60.0  # until Kubernetes itself sees that a node is gone
 _SENTENCES = {
-    SignKind.TAINT: "Node {node} of pod {pod} was tainted {key}",
-    SignKind.LABEL: "Node {node} of pod {pod} was labelled {key}={value}",
-    SignKind.CONDITION: "Node {node} of pod {pod} has the condition {key}={value} ({text})",
-    SignKind.ALLOCATABLE: "Node {node} of pod {pod} has {value} {key} allocatable",
-    SignKind.EVENT: "Node {node} of pod {pod} had the event {text}",
-    SignKind.CLOUD: "Node {node} of pod {pod} got the cloud's notice {key}: {value}",
-    SignKind.POD_CONDITION: "Pod {pod} is a {key} ({value})",
-    SignKind.POD_REASON: "Pod {pod} was ended ({key})",
+    SignalKind.TAINT: "Node {node} of pod {pod} was tainted {key}",
+    SignalKind.LABEL: "Node {node} of pod {pod} was labelled {key}={value}",
+    SignalKind.CONDITION: "Node {node} of pod {pod} has the condition {key}={value} ({text})",
+    SignalKind.ALLOCATABLE: "Node {node} of pod {pod} has {value} {key} allocatable",
+    SignalKind.EVENT: "Node {node} of pod {pod} had the event {text}",
+    SignalKind.CLOUD: "Node {node} of pod {pod} got the cloud's notice {key}: {value}",
+    SignalKind.POD_CONDITION: "Pod {pod} is a {key} ({value})",
+    SignalKind.POD_REASON: "Pod {pod} was ended ({key})",
 }
 
 
-def describe(pod: Pod, finding: Finding) -> str:
-    sign = finding.sign
-    sentence = _SENTENCES[sign.kind].format(node=pod.node, pod=pod.name, key=sign.key, value=sign.value, text=sign.text)
+def describe(pod: Pod, finding: ClassifiedSignal) -> str:
+    signal = finding.signal
+    sentence = _SENTENCES[signal.kind].format(
+        node=pod.node, pod=pod.name, key=signal.key, value=signal.value, text=signal.text
+    )
     return sentence.removesuffix(" ()")
 
 
-def name_of(sign: Sign) -> str:
-    return f"{sign.key}={sign.value}" if sign.value else sign.key
+def name_of(signal: NodeSignal) -> str:
+    return f"{signal.key}={signal.value}" if signal.value else signal.key
 
 
-def on_node(situation: Situation, node: str | None) -> list[Finding]:
+def on_node(situation: Situation, node: str | None) -> list[ClassifiedSignal]:
     """A fault that most nodes are said to have is more likely their monitor's, and leaves nowhere to move to."""
     cluster, findings = situation.cluster, []
     for finding in cluster.findings.get(node or "", ()):
-        sign = finding.sign
-        if sign.kind is SignKind.ALLOCATABLE and sign.key not in situation.job.spec.devices:
+        signal = finding.signal
+        if signal.kind is SignalKind.ALLOCATABLE and signal.key not in situation.job.spec.devices:
             continue
-        is_wave = cluster.unhealthy_counts[sign.key] >= max(_SMALLEST_WAVE, cluster.node_count // 2 + 1)
-        doubted = (is_wave or situation.job.spec.is_pinned) and finding.meaning is Meaning.UNHEALTHY
-        findings.append(replace(finding, meaning=Meaning.ADVICE) if doubted else finding)
+        is_wave = cluster.unhealthy_counts[signal.key] >= max(_SMALLEST_WAVE, cluster.node_count // 2 + 1)
+        doubted = (is_wave or situation.job.spec.is_pinned) and finding.meaning is SignalClass.UNHEALTHY
+        findings.append(replace(finding, meaning=SignalClass.ADVICE) if doubted else finding)
     return findings
 
 
-def from_cloud(situation: Situation, pod: Pod) -> Sequence[Finding]:
+def from_cloud(situation: Situation, pod: Pod) -> Sequence[ClassifiedSignal]:
     """These are the pod's own word, so they count for its job alone."""
     report = situation.report(pod)
     if not (report and report.cloud_notices):
         return ()
-    signs = (Sign(SignKind.CLOUD, each.key, each.value[:100]) for each in report.cloud_notices)
-    return situation.settings.signals.read(signs)
+    signals = (NodeSignal(SignalKind.CLOUD, each.key, each.value[:100]) for each in report.cloud_notices)
+    return situation.settings.signals.read(signals)
 
 
-def on_pod(situation: Situation, pod: Pod) -> Sequence[Finding]:
-    return situation.settings.signals.read(pod.signs)
+def on_pod(situation: Situation, pod: Pod) -> Sequence[ClassifiedSignal]:
+    return situation.settings.signals.read(pod.signals)
 
 
-def about(situation: Situation, pod: Pod, *meanings: Meaning) -> list[Finding]:
+def about(situation: Situation, pod: Pod, *meanings: SignalClass) -> list[ClassifiedSignal]:
     if pod.uid not in situation.marked:
         return []
     findings = (*on_node(situation, pod.node), *from_cloud(situation, pod), *on_pod(situation, pod))
@@ -87,11 +88,11 @@ def unfit_nodes(situation: Situation, status: JobStatus) -> dict[str, str]:
     pod_spec = situation.job.spec.template["spec"]
     for node in situation.cluster.findings:
         findings = on_node(situation, node)
-        unfit = [finding.sign for finding in findings if finding.meaning in (*UNFIT, Meaning.DOWN)]
-        if unfit and not any(_repels(finding.sign, pod_spec) for finding in findings):
+        unfit = [finding.signal for finding in findings if finding.meaning in (*UNFIT, SignalClass.DOWN)]
+        if unfit and not any(_repels(finding.signal, pod_spec) for finding in findings):
             nodes[node] = name_of(unfit[0])
     return nodes
 
 
-def _repels(sign: Sign, pod_spec: Json) -> bool:
-    return sign.value.startswith("0 ") if sign.kind is SignKind.ALLOCATABLE else repels(sign, pod_spec)
+def _repels(signal: NodeSignal, pod_spec: Json) -> bool:
+    return signal.value.startswith("0 ") if signal.kind is SignalKind.ALLOCATABLE else repels(signal, pod_spec)

@@ -12,16 +12,17 @@ from rtj.api import names
 from rtj.api.defaults import with_defaults
 from rtj.api.guests import Guest
 from rtj.api.model import Json
-from rtj.api.objects import Job, Owner, Pod
 from rtj.api.spec import JobSpec
 from rtj.api.status import AttemptState, CurrentAttempt, JobStatus
 from rtj.api.stragglers import StragglerStatus
+from rtj.cluster.jobs import Job, Owner
+from rtj.cluster.pods import Pod
+from rtj.cluster.signals import SignalClass
 from rtj.policy import findings, hangs
 from rtj.policy.decision import Decision, Event
 from rtj.policy.orders import scores_for
 from rtj.policy.situation import Situation
 from rtj.policy.stragglers import reporting
-from rtj.tables.signals import Meaning
 from trainer_sidecar.protocol.pod import Checkpointing, Orders
 
 _ATTEMPT = 1
@@ -38,7 +39,7 @@ class Record:
     status: JobStatus = field(default_factory=lambda: JobStatus(attempt=_ATTEMPT))
     node_ranks: dict[str, int] = field(default_factory=dict)  # of the pods that train, by uid
     is_hung: bool = False
-    signs: frozenset[tuple[str, str]] = frozenset()  # each with its pod's uid
+    signals: frozenset[tuple[str, str]] = frozenset()  # each with its pod's uid
     save_request: str = ""
     evictions: dict[str, float] = field(default_factory=dict)  # when, by node
     counts: Counter[str] = field(default_factory=Counter)  # of events, by reason
@@ -145,19 +146,19 @@ def _report_hang(situation: Situation, outcome: Outcome, members: Sequence[Pod])
 
 def _ask_for_save(situation: Situation, outcome: Outcome, members: Sequence[Pod]) -> None:
     """Only a save: a signal ahead of the eviction could end a script that its controller would take for finished."""
-    record, meanings = outcome.record, (Meaning.ADVICE, *findings.UNFIT)
-    signs = {
-        (pod.uid, finding.sign.key): findings.describe(pod, finding)
+    record, meanings = outcome.record, (SignalClass.ADVICE, *findings.UNFIT)
+    signals = {
+        (pod.uid, finding.signal.key): findings.describe(pod, finding)
         for pod in members
         if not pod.deleting
         for finding in findings.about(situation, pod, *meanings)
     }
-    if new := sorted(signs.keys() - record.signs):
+    if new := sorted(signals.keys() - record.signals):
         record.save_request = names.digest(situation.now)
         can_save = any(each.saves_on_stop for each in situation.progresses(_ATTEMPT))
         remedy = "Asking for a save." if can_save else "The script can't be asked to save, since it has no Training."
-        outcome.decision.warn("NodeNotice", f"{signs[new[0]]}. {remedy}")
-    record.signs = frozenset(signs)
+        outcome.decision.warn("NodeNotice", f"{signals[new[0]]}. {remedy}")
+    record.signals = frozenset(signals)
 
 
 def _report_stragglers(situation: Situation, outcome: Outcome, guests: Sequence[Guest]) -> None:

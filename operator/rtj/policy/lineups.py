@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from rtj.api.objects import Pod
 from rtj.api.status import JobStatus
+from rtj.cluster.pods import Pod
 from rtj.policy.members import Members
 from rtj.policy.situation import Situation
 

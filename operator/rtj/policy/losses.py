@@ -4,14 +4,14 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from rtj.api.objects import Pod
 from rtj.api.status import Action, Cause, IncidentKind, JobStatus
+from rtj.cluster.pods import Pod
+from rtj.cluster.signals import SignalClass
 from rtj.policy import findings
 from rtj.policy.decision import Decision
 from rtj.policy.fault import Blame, Fault
 from rtj.policy.members import Members, first_rank
 from rtj.policy.situation import Situation
-from rtj.tables.signals import Meaning
 from trainer_sidecar.protocol.pod import Run
 
 _WITNESSES = 3
@@ -24,7 +24,7 @@ _UNCONFIRMED_SECONDS = 120.0
 
 def silent_since(situation: Situation, pod: Pod) -> float | None:
     """Return since when a pod that should be speaking has not been heard."""
-    if pod.ending or pod.ip is None:
+    if pod.termination or pod.ip is None:
         return None
     if link := situation.links.get(pod.uid):
         return link.lost_at
@@ -32,7 +32,7 @@ def silent_since(situation: Situation, pod: Pod) -> float | None:
 
 
 def witnesses(situation: Situation) -> list[Pod]:
-    heard = (pod for pod in situation.oldest_first if situation.is_heard(pod) and not (pod.deleting or pod.ending))
+    heard = (pod for pod in situation.oldest_first if situation.is_heard(pod) and not (pod.deleting or pod.termination))
     return list(itertools.islice(heard, _WITNESSES))
 
 
@@ -72,7 +72,7 @@ def given_up(situation: Situation, status: JobStatus, members: Members) -> set[s
     others_are_heard = bool(witnesses(situation)) and not status.finished
     uids = set()
     for pod in situation.pods:
-        if pod.uid in member_uids or pod.ending or situation.is_heard(pod):
+        if pod.uid in member_uids or pod.termination or situation.is_heard(pod):
             continue
         since = silent_since(situation, pod)
         unheard = since is not None and others_are_heard and situation.now >= since + _UNHEARD_SECONDS
@@ -104,13 +104,15 @@ def _unreachable(situation: Situation) -> frozenset[str]:
 
 
 def _may_be_paused(situation: Situation, pod: Pod, since: float) -> bool:
-    return any(situation.now < since + each.seconds for each in findings.about(situation, pod, Meaning.PAUSE))
+    return any(situation.now < since + each.seconds for each in findings.about(situation, pod, SignalClass.PAUSE))
 
 
 def _is_down(situation: Situation, pod: Pod) -> bool:
     """Sidecars get some time to find a new operator: a node's kubelet may be down while its pods train on."""
     has_had_time = situation.now >= situation.cluster.listening_since + _STALL_SECONDS_UNPROBED
-    return has_had_time and any(finding.meaning is Meaning.DOWN for finding in findings.on_node(situation, pod.node))
+    return has_had_time and any(
+        finding.meaning is SignalClass.DOWN for finding in findings.on_node(situation, pod.node)
+    )
 
 
 def _quiet_seconds(situation: Situation, run: Run) -> float:

@@ -5,8 +5,8 @@ rank has exactly one pod that is not being deleted, and a pod made later is labe
 ranks change only between attempts.
 """
 
-from rtj.api.objects import Pod
 from rtj.api.status import JobStatus
+from rtj.cluster.pods import Pod
 from rtj.policy.situation import Situation
 
 Members = list[Pod | None]  # by node rank; None where the pod is no more
@@ -29,7 +29,7 @@ def _find(situation: Situation, attempt: int, size: int) -> Members:
             continue
         took_part = situation.run(pod, attempt) is not None
         # A deleted pod that has not been heard from may be a member that is saving.
-        if pod.deleting and not took_part and (situation.report(pod) or pod.ending):
+        if pod.deleting and not took_part and (situation.report(pod) or pod.termination):
             continue
         # A pod whose creation was seen late may turn up beside the spare that took its place.
         claim = (not pod.deleting, took_part, pod.started_at is not None, pod.first_attempt)

@@ -4,15 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rtj.api.objects import Pod
-from rtj.api.signs import SignKind
 from rtj.api.status import Action, Cause, IncidentKind, JobStatus
+from rtj.cluster.pods import Pod
+from rtj.cluster.signals import SHORTEST_NOTICE_SECONDS, ClassifiedSignal, SignalClass, SignalKind
 from rtj.policy import checkpoints, findings
 from rtj.policy.decision import Decision
 from rtj.policy.fault import Blame, Fault
 from rtj.policy.members import Members, first_rank
 from rtj.policy.situation import Situation
-from rtj.tables.signals import SHORTEST_NOTICE_SECONDS, Finding, Meaning
 
 _MARGIN_SECONDS = 2.0
 _SHARE_FOR_AN_UNMEASURED_SAVE = 0.75
@@ -32,9 +31,9 @@ def notice_for(situation: Situation, pod: Pod, since: float) -> Notice | None:
     """Return the pod's notice, with the seconds that it left at the time `since`."""
     found = []
     for finding in findings.about(situation, pod, *findings.UNFIT):
-        sick = finding.meaning is Meaning.UNHEALTHY
+        sick = finding.meaning is SignalClass.UNHEALTHY
         # Once the pod is being deleted, its grace period says how long it has.
-        unhurried = sick or (pod.deleting and finding.sign.kind is SignKind.POD_CONDITION)
+        unhurried = sick or (pod.deleting and finding.signal.kind is SignalKind.POD_CONDITION)
         found.append(Notice(pod, findings.describe(pod, finding), math.inf if unhurried else finding.seconds, sick))
     report = situation.report(pod)
     if pod.kill_time is not None:
@@ -70,8 +69,8 @@ def fault_of_notice(situation: Situation, status: JobStatus, notice: Notice) -> 
     )
 
 
-def warning_signs(situation: Situation, members: Members) -> list[tuple[Pod, Finding]]:
-    meanings = (Meaning.ADVICE, Meaning.UNHEALTHY)
+def warning_signs(situation: Situation, members: Members) -> list[tuple[Pod, ClassifiedSignal]]:
+    meanings = (SignalClass.ADVICE, SignalClass.UNHEALTHY)
     return [(pod, each) for pod in members if pod for each in findings.about(situation, pod, *meanings)]
 
 
@@ -79,17 +78,17 @@ def save_on_advice(situation: Situation, decision: Decision, members: Members, n
     """Ask for one save when a new sign says that a node may not last. A stop that is coming saves anyway."""
     live = decision.status.live
     assert live
-    signs = warning_signs(situation, members)
-    if len(signs) > live.warning_signs and not with_deadline(notices):
+    signals = warning_signs(situation, members)
+    if len(signals) > live.warning_signs and not with_deadline(notices):
         live.advised_saves += 1
-        pod, finding = max(signs, key=lambda item: item[1].meaning is Meaning.UNHEALTHY)
+        pod, finding = max(signals, key=lambda item: item[1].meaning is SignalClass.UNHEALTHY)
         what = findings.describe(pod, finding)
-        if finding.meaning is Meaning.UNHEALTHY:
+        if finding.meaning is SignalClass.UNHEALTHY:
             plan = _MOVING if checkpoints.can_move(situation, decision.status) else _STAYING
             decision.warn("NodeSick", f"{what}. {plan}")
         else:
             decision.tell("SaveAdvised", f"{what}. Asking for a save, and training on.")
-    live.warning_signs = len(signs)
+    live.warning_signs = len(signals)
 
 
 def seconds_to_stop(situation: Situation, status: JobStatus) -> float | None:

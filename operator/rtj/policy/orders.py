@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from rtj.api.objects import Pod
 from rtj.api.status import JobStatus
+from rtj.cluster.pods import Pod
 from rtj.policy import commands, goodput, load, losses, profiling, snapshots, stopping
 from rtj.policy.members import members_of
 from rtj.policy.notices import notices_of, patience, with_deadline

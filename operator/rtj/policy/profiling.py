@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Sequence
 
-from rtj.api.objects import Pod
 from rtj.api.profiling import MAX_LISTED_TRACES, ProfilePhase, Profiles, TraceFile
 from rtj.api.status import JobStatus
+from rtj.cluster.pods import Pod
 from rtj.policy.decision import Decision
 from rtj.policy.situation import Situation
 from trainer_sidecar.protocol.pod import Run

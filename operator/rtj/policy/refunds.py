@@ -1,11 +1,11 @@
 """Taking a charge back, when the infrastructure turns out to have been behind the fault."""
 
 from rtj.api.status import Action, Cause, Incident, IncidentKind, JobStatus
+from rtj.cluster.signals import SHORTEST_NOTICE_SECONDS, SignalClass
 from rtj.policy import findings
 from rtj.policy.decision import Decision
 from rtj.policy.fault import Fault
 from rtj.policy.situation import Situation
-from rtj.tables.signals import SHORTEST_NOTICE_SECONDS, Meaning
 
 _REFUND_SECONDS = 60.0
 
@@ -32,11 +32,11 @@ def refund_for_late_signs(situation: Situation, decision: Decision) -> None:
     last = _last_fault(decision.status)
     if last is None or not last.counted or situation.now >= last.time + _REFUND_SECONDS:
         return
-    signs = [(last.node, each) for each in findings.on_node(situation, last.node) if each.meaning in findings.UNFIT]
-    signs += [(pod.node, each) for pod in situation.pods for each in findings.about(situation, pod, *findings.UNFIT)]
-    for node, finding in signs:
-        cause = Cause.NODE if finding.meaning is Meaning.UNHEALTHY else Cause.PREEMPTION
-        message = f"Node {node} shows {findings.name_of(finding.sign)}."
+    signals = [(last.node, each) for each in findings.on_node(situation, last.node) if each.meaning in findings.UNFIT]
+    signals += [(pod.node, each) for pod in situation.pods for each in findings.about(situation, pod, *findings.UNFIT)]
+    for node, finding in signals:
+        cause = Cause.NODE if finding.meaning is SignalClass.UNHEALTHY else Cause.PREEMPTION
+        message = f"Node {node} shows {findings.name_of(finding.signal)}."
         fault = Fault(IncidentKind.NODE_UNHEALTHY, message, Action.REPLACE, node=node, cause=cause, external=True)
         refund(situation, decision, fault)
 

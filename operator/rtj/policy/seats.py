@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Sequence
 
-from rtj.api.objects import Pod
 from rtj.api.staffing import PodRank
 from rtj.api.status import JobStatus
+from rtj.cluster.pods import Pod
 from rtj.policy.decision import Decision
 from rtj.policy.situation import Situation
 

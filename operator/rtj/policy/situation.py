@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
 
-from rtj.api.objects import Job, Pod
-from rtj.api.resources import Amounts
 from rtj.api.status import JobStatus, Strike
-from rtj.api.survey import Survey
+from rtj.api.units import Amounts
+from rtj.cluster.error_patterns import ErrorPatterns
+from rtj.cluster.jobs import Job
+from rtj.cluster.nodes import ClusterCapacity
+from rtj.cluster.pods import Pod
+from rtj.cluster.signals import ClassifiedSignal, SignalClass, SignalTable
 from rtj.policy.stragglers.assessment import Assessment
-from rtj.tables.error_patterns import ErrorPatterns
-from rtj.tables.signals import Finding, Meaning, Signals
 from trainer_sidecar.protocol.health import Verdict
 from trainer_sidecar.protocol.pod import Progress, Report, Run
 from trainer_sidecar.protocol.pulse import Pulse
@@ -34,7 +35,7 @@ class Settings:
     autoscaler: bool | None = None  # None leaves it to the survey
     sidecar_requests: Amounts = field(default_factory=Amounts)
     secret: bytes = field(default=b"", repr=False)  # jobs' keys are derived from it
-    signals: Signals = field(default=Signals())
+    signals: SignalTable = field(default=SignalTable())
     error_patterns: ErrorPatterns = field(default=ErrorPatterns())
 
 
@@ -50,11 +51,13 @@ class Link:
 class Cluster:
     """The job's surroundings."""
 
-    findings: Mapping[str, Sequence[Finding]] = field(default_factory=dict)  # by node; only nodes that have some
+    findings: Mapping[str, Sequence[ClassifiedSignal]] = field(
+        default_factory=dict
+    )  # by node; only nodes that have some
     node_count: int = 0  # of the nodes that the job could use
     strikes: Sequence[Sequence[Strike]] = ()  # of each other job in the namespace
     listening_since: float = 0.0  # when sidecars could first reach this operator
-    survey: Survey | None = None  # the newest, however old
+    survey: ClusterCapacity | None = None  # the newest, however old
     pod_count: int = 0  # of all that report to this operator
     training_jobs: int = 0
     path_sharers: Sequence[Job] = ()  # the namespace's other unfinished jobs with the same checkpoint folder
@@ -64,7 +67,7 @@ class Cluster:
     def unhealthy_counts(self) -> Counter[str]:
         """How many nodes each key calls unhealthy."""
         findings = (finding for findings in self.findings.values() for finding in findings)
-        return Counter(finding.sign.key for finding in findings if finding.meaning is Meaning.UNHEALTHY)
+        return Counter(finding.signal.key for finding in findings if finding.meaning is SignalClass.UNHEALTHY)
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,7 @@ class Situation:
         """The few pods with a sign on them, on their node or from their cloud, by uid."""
         noticed = {uid for uid, link in self.links.items() if link.report.cloud_notices}
         return {
-            pod.uid: pod for pod in self.pods if pod.signs or pod.node in self.cluster.findings or pod.uid in noticed
+            pod.uid: pod for pod in self.pods if pod.signals or pod.node in self.cluster.findings or pod.uid in noticed
         }
 
     @cached_property

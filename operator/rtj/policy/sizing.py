@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from rtj.api.objects import Pod
 from rtj.api.status import CurrentAttempt, Incident, IncidentKind, JobStatus
+from rtj.cluster.pods import Pod
 from rtj.policy import lineups
 from rtj.policy.decision import Decision
 from rtj.policy.members import Members
@@ -102,7 +102,7 @@ def _has_waited(situation: Situation, decision: Decision, seconds: float) -> boo
 
 def _is_coming(situation: Situation, pod: Pod) -> bool:
     link = situation.links.get(pod.uid)
-    return pod.holdup is None and (link is None or link.lost_at is None)
+    return pod.pending_reason is None and (link is None or link.lost_at is None)
 
 
 def _is_about_to_be_back(situation: Situation, status: JobStatus, pod: Pod) -> bool:

@@ -1,7 +1,7 @@
 """The job's snapshots: no pod is given back before it has written them out, and they go off when memory is short."""
 
-from rtj.api.objects import Pod
 from rtj.api.status import JobStatus
+from rtj.cluster.pods import Pod
 from rtj.policy.decision import Decision
 from rtj.policy.situation import Situation
 from trainer_sidecar.protocol.pod import HeldSnapshot
@@ -57,6 +57,6 @@ def turn_off(decision: Decision) -> bool:
 
 def _is_writing(situation: Situation, pod: Pod) -> bool:
     report = situation.report(pod)
-    if report is None or report.gone or pod.ending or not situation.is_heard(pod):
+    if report is None or report.gone or pod.termination or not situation.is_heard(pod):
         return False
     return report.snapshot is HeldSnapshot.UNWRITTEN

@@ -3,16 +3,16 @@
 import itertools
 
 from rtj.api import names
-from rtj.api.objects import Pod
 from rtj.api.status import Action, Cause, JobStatus
 from rtj.api.stragglers import StragglerAction
+from rtj.cluster.pods import Pod
+from rtj.cluster.signals import SignalClass
 from rtj.policy import budget, checkpoints, findings, lineups, losses, quarantine, refunds
 from rtj.policy.decision import Decision, NewPod
 from rtj.policy.failures import fault_of_pod, was_taken_away, was_turned_away
 from rtj.policy.members import Members, members_of
 from rtj.policy.scheduling import kueue
 from rtj.policy.situation import Situation
-from rtj.tables.signals import Meaning
 
 _SHORTEST_LIFE_SECONDS = 5.0  # pods that are turned away, doomed or broken from birth are replaced no faster
 _REVIEW_SECONDS = 5.0
@@ -36,7 +36,7 @@ def roster_of(situation: Situation, status: JobStatus) -> Members:
         # The rest of the command, such as an upload, is not cut short for a taint.
         doomed = not finished and (_is_doomed(situation, pod) or pod.node in leaving or _is_condemned(pod, status))
         if doomed and pod.uid in staying:
-            doomed = bool(findings.about(situation, pod, Meaning.DEADLINE))
+            doomed = bool(findings.about(situation, pod, SignalClass.DEADLINE))
         needlessly_picky = pod.node is None and not pod.avoided_nodes <= avoided.keys()
         lost = pod.uid in given_up
         fit = (
@@ -94,7 +94,7 @@ def chargeable(situation: Situation, status: JobStatus) -> list[Pod]:
     failed = [
         pod
         for pod in situation.pods
-        if (pod.ending or situation.failed_preflight(pod))
+        if (pod.termination or situation.failed_preflight(pod))
         and not (was_taken_away(situation, pod) or was_turned_away(situation, pod))
         and _answers_for_itself(pod, status)
         and pod.template_hash == status.template_hash
@@ -145,7 +145,7 @@ def _dismiss(situation: Situation, decision: Decision, pod: Pod) -> None:
     decision.delete.append(pod)
     is_unfit = situation.failed_preflight(pod) or was_turned_away(situation, pod)
     stood_by = status.current is not None and pod.node_rank >= status.current.size
-    is_untold = pod.ending and (stood_by or _answers_for_itself(pod, status))
+    is_untold = pod.termination and (stood_by or _answers_for_itself(pod, status))
     if (is_unfit or is_untold) and not _is_condemned(pod, status):
         fault = fault_of_pod(situation, status, pod)
         decision.warn("PodFailed", fault.message)
@@ -178,12 +178,12 @@ def _is_finishing(situation: Situation, status: JobStatus, pod: Pod, lost: bool)
     if report is None or situation.run(pod, status.attempt) is None or report.ready_stage == status.stages_done + 1:
         return False
     overdue = pod.kill_time is not None and situation.now >= pod.kill_time
-    return report.done or not (report.gone or pod.ending or overdue or lost)
+    return report.done or not (report.gone or pod.termination or overdue or lost)
 
 
 def _is_sound(situation: Situation, pod: Pod) -> bool:
     report = situation.report(pod)
-    leaving = pod.deleting or pod.ending or (report and (report.leaving or report.gone))
+    leaving = pod.deleting or pod.termination or (report and (report.leaving or report.gone))
     return not (leaving or situation.failed_preflight(pod)) and pod.template_hash == situation.job.spec.template_hash
 
 
@@ -195,13 +195,13 @@ def _must_wait(situation: Situation, decision: Decision, pod: Pod, given_up: set
     if not _answers_for_itself(pod, status):
         return False
     report = situation.report(pod)
-    if pod.ending is None and report and report.gone and not report.leaving:
+    if pod.termination is None and report and report.gone and not report.leaving:
         # The kubelet has yet to say how it ended, if it ever will.
         return pod.uid not in given_up
     if situation.failed_preflight(pod) or was_turned_away(situation, pod):
         life = _SHORTEST_LIFE_SECONDS * max(1, len(status.strikes) - 1)  # slower and slower, if it is so everywhere
     elif (
-        pod.ending
+        pod.termination
         or _is_doomed(situation, pod)
         or pod.node in quarantine.to_leave(situation, status) | _slow_nodes(status)
     ):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-from rtj.api.objects import Pod
+from rtj.cluster.pods import Pod
 from rtj.policy.members import Members
 from rtj.policy.situation import Situation
 from trainer_sidecar.protocol.pod import Run

@@ -4,9 +4,9 @@ import math
 import signal
 from collections.abc import Sequence
 
-from rtj.api.objects import Pod
-from rtj.api.requests import RestartRequest
 from rtj.api.status import Action, Cause, CurrentAttempt, IncidentKind, JobStatus, Stop
+from rtj.cluster.jobs import RestartRequest
+from rtj.cluster.pods import Pod
 from rtj.policy import checkpoints, hangs, incidents, lineups, losses, quarantine, sizing, staffing, suspension
 from rtj.policy.decision import Decision
 from rtj.policy.failures import find_fault
@@ -44,7 +44,7 @@ def join_the_ranks(situation: Situation, decision: Decision, members: Members, n
     signalled = [(pod, run.signalled_rank) for pod, run in runs if run.signalled_rank is not None]
     if with_deadline(notices):
         fault = fault_of_notice(situation, status, notices[0])
-    elif any(pod is None or pod.ending for pod in members):
+    elif any(pod is None or pod.termination for pod in members):
         return  # a lost pod says more
     elif signalled:
         pod, rank = signalled[0]
@@ -193,7 +193,7 @@ def _ignores_the_signal(situation: Situation, decision: Decision, stop: Stop) ->
 
 
 def _is_down(situation: Situation, decision: Decision, pod: Pod, notices: Sequence[Notice]) -> bool:
-    if pod.ending:
+    if pod.termination:
         return True
     if pod.kill_time is not None and decision.has_passed(pod.kill_time + _WIND_DOWN_SECONDS, situation.now):
         return True

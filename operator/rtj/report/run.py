@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from rtj.api.history import Frame, History, Point, Tally
-from rtj.api.objects import Job
 from rtj.api.status import Incident, IncidentKind
+from rtj.cluster.jobs import Job
 from rtj.explain.incidents import Explanation, explain
 
 # One, and several.

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from rtj.api.guests import Guest
-from rtj.api.objects import Owner, Pod
+from rtj.cluster.jobs import Owner
+from rtj.cluster.pods import Pod
 from rtj.policy.guests import Record, as_job, watch_over
 from rtj.policy.situation import Cluster, Link, Situation
 from tests.integration.supervisor.pod import Pod as Supervisor

@@ -6,8 +6,8 @@ import time
 import pytest
 
 from rtj.api.model import format_time
+from rtj.cluster.signals import SignalTable
 from rtj.control.cache import Cache
-from rtj.tables.signals import Signals
 from tests.unit.actions.pretend import FORBIDDEN, merge, run
 
 GPU = "nvidia.com/gpu"
@@ -114,7 +114,7 @@ def test_a_release_reaches_the_operator_through_finished_jobs_and_keeps_earlier_
 
     assert [scene.rtj("release", name).code for name in ("n0", "n1")] == [0, 0]
 
-    cache = Cache(Signals(), lambda uid: None)
+    cache = Cache(SignalTable(), lambda uid: None)
     for each in scene.nodes:
         cache.nodes.nodes.put(each)
     for each in scene.jobs.values():

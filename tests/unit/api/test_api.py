@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from rtj.api import crd, names
-from rtj.api.objects import Ending, Pod
 from rtj.api.spec import JobSpec
+from rtj.cluster.pods import Pod, PodTermination
 
 REPOSITORY = Path(__file__).parents[3]
 
@@ -64,11 +64,11 @@ def ended(name, code, reason="Error"):
         ({"phase": "Running", "containerStatuses": [{"name": "trainer"}, ended("proxy", 1)]}, None),
         (
             {"phase": "Running", "containerStatuses": [{"name": "proxy"}, ended("trainer", 137, "OOMKilled")]},
-            Ending(137, "OOMKilled"),
+            PodTermination(137, "OOMKilled"),
         ),
         ({"phase": "Pending", "initContainerStatuses": [ended("rtj-sidecar", 1)]}, None),
-        ({"phase": "Failed", "initContainerStatuses": [ended("fetch", 2)]}, Ending(2, "InitContainerError")),
-        ({"phase": "Failed", "reason": "OutOfcpu", "message": "full"}, Ending(None, "OutOfcpu", "full")),
+        ({"phase": "Failed", "initContainerStatuses": [ended("fetch", 2)]}, PodTermination(2, "InitContainerError")),
+        ({"phase": "Failed", "reason": "OutOfcpu", "message": "full"}, PodTermination(None, "OutOfcpu", "full")),
     ],
 )
 def test_how_a_pod_ended(status, ending):
@@ -81,4 +81,4 @@ def test_how_a_pod_ended(status, ending):
         "ownerReferences": [{"kind": names.KIND, "uid": "job"}],
     }
 
-    assert Pod.from_json({"metadata": metadata, "spec": {}, "status": status}).ending == ending
+    assert Pod.from_json({"metadata": metadata, "spec": {}, "status": status}).termination == ending

@@ -4,8 +4,8 @@ import pytest
 from pydantic import ValidationError
 
 from rtj.api.defaults import problems_in, with_defaults
-from rtj.api.objects import Job
 from rtj.api.spec import JobSpec
+from rtj.cluster.jobs import Job
 
 GPU = {"key": "nvidia.com/gpu", "operator": "Exists"}
 

@@ -1,7 +1,8 @@
 import pytest
 from kubernetes.utils import parse_quantity
 
-from rtj.api.resources import amounts_in, requests_of
+from rtj.api.units import amounts_in
+from rtj.cluster.nodes import requests_of
 
 
 @pytest.mark.parametrize(

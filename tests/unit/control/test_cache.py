@@ -1,7 +1,7 @@
 import pytest
 
+from rtj.cluster.signals import SignalTable
 from rtj.control.cache import Cache
-from rtj.tables.signals import Signals
 from tests.unit.control.bodies import GPU, job, metadata
 
 DEADLOCK = {"type": "KernelDeadlock", "status": "True"}
@@ -14,7 +14,7 @@ def node(name, gpus="8", conditions=(), **labels):
 
 @pytest.fixture
 def cache():
-    cache = Cache(Signals(), lambda uid: None)
+    cache = Cache(SignalTable(), lambda uid: None)
     for each in (node("n1", pool="x", age="1"), node("n2", pool="y", age="9"), node("n3"), node("cpu", gpus="0")):
         cache.nodes.nodes.put(each)
     return cache

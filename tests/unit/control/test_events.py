@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from rtj.api.objects import Job
+from rtj.cluster.jobs import Job
 from rtj.control.events import Events
 from rtj.policy.decision import Event
 from tests.unit.control.bodies import job

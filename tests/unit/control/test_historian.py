@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from rtj.api.objects import Job
 from rtj.api.status import JobStatus
+from rtj.cluster.jobs import Job
 from rtj.control import historian
 from rtj.control.kube import ApiError
 from tests.unit.control.bodies import job

@@ -10,13 +10,13 @@ from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
 from rtj.api import names
+from rtj.cluster.signals import SignalTable
 from rtj.control.cache import Cache
 from rtj.control.election import NotLeaderError
 from rtj.control.hub import Hub
 from rtj.control.queue import WorkQueue
 from rtj.control.speeds import Speeds
 from rtj.policy import allowance
-from rtj.tables.signals import Signals
 from tests.capped import run_capped
 from tests.unit.control.bodies import job, metadata
 from trainer_sidecar.protocol.pod import Orders, Remark, Report
@@ -41,7 +41,7 @@ async def review(method, path, body):
 class Operator:
     def __init__(self):
         queue, self.events, self.is_leading = WorkQueue(), [], True
-        self.cache = Cache(Signals(), queue.mark)
+        self.cache = Cache(SignalTable(), queue.mark)
         self.cache.jobs.put(job("gpt", "a"))
         self.cache.jobs.put(job("bert", "b"))
         for uid, (job_uid, namespace) in PODS.items():

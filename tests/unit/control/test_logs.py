@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from rtj.api.objects import Job, Owner
 from rtj.api.status import JobStatus
+from rtj.cluster.jobs import Job, Owner
 from rtj.control import events, logs
 from rtj.control.events import Events
 from rtj.control.queue import WorkQueue

@@ -10,12 +10,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from rtj.api.model import format_time
 from rtj.api.status import MAX_INCIDENTS, Action, Incident, IncidentKind, JobStatus, Phase, Strike
 from rtj.api.stragglers import Score, Suspect
+from rtj.cluster.signals import SignalTable
 from rtj.control.cache import Cache
 from rtj.control.metrics import jobs
 from rtj.control.metrics.meter import Meter
 from rtj.control.metrics.tally import Measure, Tally
 from rtj.control.queue import WorkQueue
-from rtj.tables.signals import Signals
 from tests import prometheus
 from tests.unit.control.bodies import job
 from tests.unit.policy.world import World
@@ -26,7 +26,7 @@ JOB = {"namespace": "a", "job_name": "gpt"}
 class Operator:
     def __init__(self):
         self.queue, self.marked = WorkQueue(), set()
-        self.cache = Cache(Signals(), self.marked.add)
+        self.cache = Cache(SignalTable(), self.marked.add)
         self.meter = Meter(self.cache, self.queue, lambda pods: {})
 
     def put(self, status=None, name="gpt", namespace="a", **metadata):

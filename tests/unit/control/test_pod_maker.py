@@ -1,14 +1,14 @@
 import asyncio
 from types import SimpleNamespace
 
-from rtj.api.objects import Job
+from rtj.cluster.jobs import Job
+from rtj.cluster.signals import SignalTable
 from rtj.control.cache import Cache
 from rtj.control.kube import ApiError
 from rtj.control.network_policies import NetworkPolicies
 from rtj.control.pod_groups import PodGroups
 from rtj.control.pod_maker import PodMaker
 from rtj.policy.decision import NewPod
-from rtj.tables.signals import Signals
 from tests.unit.control.bodies import job
 from tests.unit.stored.record import SIDECAR
 
@@ -31,7 +31,7 @@ def making(extra_ingress, refused_kind=None):
 
     api = SimpleNamespace(request=lambda _, path, body, **query: write(body), apply=lambda path, body: write(body))
     events = SimpleNamespace(emit=lambda *_: None, emit_for_pods=lambda *_: None)
-    cache, policies = Cache(Signals(), lambda key: None), NetworkPolicies(api, extra_ingress)
+    cache, policies = Cache(SignalTable(), lambda key: None), NetworkPolicies(api, extra_ingress)
     maker = PodMaker(api, cache, events, PodGroups(api, None), policies, SIDECAR)
     for node_rank in range(2):
         asyncio.run(maker.create(JOB, [NewPod(f"gpt-{node_rank}", node_rank, 1)]))

@@ -2,9 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from rtj.api.objects import Job, Pod
-from rtj.api.resources import amounts_in
 from rtj.api.staffing import QueueGroup
+from rtj.api.units import amounts_in
+from rtj.cluster.jobs import Job
+from rtj.cluster.pods import Pod
 from rtj.manifests.groups import build_pod_group
 from rtj.manifests.pod import build_pod
 from rtj.manifests.review import errors_at_apply, errors_in

@@ -2,8 +2,8 @@ import copy
 
 import pytest
 
-from rtj.api.objects import Job
 from rtj.api.spec import JobSpec
+from rtj.cluster.jobs import Job
 from rtj.manifests.pod import build_pod
 from rtj.manifests.review import errors_at_apply, errors_in, warnings_about
 from rtj.manifests.sidecar import Sidecar

@@ -11,12 +11,12 @@ import typer.main
 
 from rtj.api import names
 from rtj.api.defaults import problems_in
-from rtj.api.objects import Job
 from rtj.api.spec import JobSpec
 from rtj.cli.main import app
+from rtj.cluster.error_patterns import ErrorPatterns
+from rtj.cluster.jobs import Job
+from rtj.cluster.signals import SignalTable
 from rtj.manifests.review import errors_at_apply, errors_in, warnings_about
-from rtj.tables.error_patterns import ErrorPatterns
-from rtj.tables.signals import Signals
 from tests import prometheus
 from tests.manual import manifests
 from tests.manual.commands import SHELLS, calls_of, commands_in
@@ -105,7 +105,7 @@ def test_yaml_is_sound_for_what_it_is(block, tmp_path):
     for document in manifests.documents_in(block):
         if manifests.is_values(document):
             assert problems_in(document.get("jobDefaults", {})) == []
-            Signals(document.get("signals"))
+            SignalTable(document.get("signals"))
             ErrorPatterns(document.get("errorPatterns"))
         elif "scrape_configs" in document:
             (tmp_path / "prometheus.yaml").write_text(block.text)

@@ -7,11 +7,12 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from rtj.api.model import format_time
-from rtj.api.objects import Job, Pod
 from rtj.api.status import Action, Incident, IncidentKind
 from rtj.cli import refusals
 from rtj.cli.log_backlog import Backlog
 from rtj.cli.pod_logs import PodLog
+from rtj.cluster.jobs import Job
+from rtj.cluster.pods import Pod
 from rtj.explain.case import Case
 from rtj.explain.incidents import explain
 from rtj.explain.logs import Entry, Sieve, Wish

@@ -6,14 +6,13 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from rtj.api.signs import Sign, SignKind
 from rtj.cli import connection, kubeconfig, timings, verdicts
 from rtj.cli.errors import CliError
+from rtj.cluster.error_patterns import ErrorPatterns
+from rtj.cluster.signals import NodeSignal, SignalKind, SignalTable
+from rtj.cluster.tables import TableError
 from rtj.policy.stragglers.assessment import Thresholds
 from rtj.policy.stragglers.detector import replay
-from rtj.tables.error_patterns import ErrorPatterns
-from rtj.tables.rows import TableError
-from rtj.tables.signals import Signals
 from tests.fuzzing import garbled, mutated, seeded, spliced
 
 KUBECONFIG = {
@@ -25,7 +24,7 @@ KUBECONFIG = {
 TRACE = "step,rank,node,seconds\n" + "".join(f"{step},{rank},n{rank},1.5\n" for step in range(4) for rank in range(3))
 PATTERN = {"patterns": ["a+b"], "exitCodes": [3], "role": "Culprit", "cause": "Node", "advice": "None."}
 SIGNAL = {"kind": "Event", "keys": ["k"], "value": ".*", "text": "a", "harmlessXids": [13], "meaning": "Deadline"}
-SHIPPED_SIGNALS, SHIPPED_PATTERNS = Signals(), ErrorPatterns()
+SHIPPED_SIGNALS, SHIPPED_PATTERNS = SignalTable(), ErrorPatterns()
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +90,7 @@ def test_any_error_pattern_is_usable_or_is_named(rows, pattern):
 @given(rows=mutated({"new": SIGNAL}))
 def test_any_signal_is_usable_or_is_named(rows):
     try:
-        Signals(rows).read([Sign(SignKind.EVENT, "k", text="a Xid 79")])
+        SignalTable(rows).read([NodeSignal(SignalKind.EVENT, "k", text="a Xid 79")])
     except TableError as error:
         assert "the chart's value signals.new" in str(error)
 
@@ -100,5 +99,5 @@ def test_any_signal_is_usable_or_is_named(rows):
 @given(text=spliced("Xid ", "(PCI:0): ", "13", "79", ", ", "Traceback (most recent call last)", "MemoryError"))
 @example(text="Xid " + "9" * 5000)
 def test_the_shipped_tables_read_any_text(text):
-    SHIPPED_SIGNALS.read(Sign(row.kind, row.keys[0], "True", text) for row in SHIPPED_SIGNALS.rows.values())
+    SHIPPED_SIGNALS.read(NodeSignal(row.kind, row.keys[0], "True", text) for row in SHIPPED_SIGNALS.rows.values())
     assert SHIPPED_PATTERNS.classify(None, text)

@@ -9,10 +9,11 @@ from rtj.api import names
 from rtj.api.defaults import problems_in, with_defaults
 from rtj.api.guests import Guest
 from rtj.api.history import History
-from rtj.api.objects import Job, Pod
 from rtj.api.status import JobStatus
 from rtj.cli import jobs
 from rtj.cli.errors import CliError
+from rtj.cluster.jobs import Job
+from rtj.cluster.pods import Pod
 from rtj.explain import page
 from rtj.explain.case import Case
 from rtj.report.page import render

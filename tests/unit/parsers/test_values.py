@@ -6,14 +6,15 @@ import typer
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from rtj.api import durations, guests, names, requests, resources
+from rtj.api import guests, names, units
 from rtj.api.model import format_time, parse_time
 from rtj.api.profiling import Profiling
-from rtj.api.requests import RestartRequest
-from rtj.api.sizes import ElasticPolicy
+from rtj.api.spec import ElasticPolicy
 from rtj.cli import arguments, options
 from rtj.cli.acting import handle, profiling
 from rtj.cli.errors import CliError
+from rtj.cluster import jobs
+from rtj.cluster.jobs import RestartRequest
 from tests.fuzzing import seeded, spliced
 
 DURATIONS = spliced("1", "30", ".", "ms", "s", "m", "h", "1h", "\n", max_size=4)
@@ -23,7 +24,7 @@ TIMES = st.integers(0, 2**42).map(lambda milliseconds: milliseconds / 1000)
 @seeded(20)
 @given(hours=st.integers(0, 9999), minutes=st.integers(0, 999), milliseconds=st.integers(0, 10**6))
 def test_a_duration_is_the_sum_of_its_parts(hours, minutes, milliseconds):
-    seconds = durations.seconds_in(f"{hours}h{minutes}m{milliseconds}ms")
+    seconds = units.seconds_in(f"{hours}h{minutes}m{milliseconds}ms")
     assert math.isclose(seconds, 3600 * hours + 60 * minutes + milliseconds / 1000)
 
 
@@ -32,7 +33,7 @@ def test_a_duration_is_the_sum_of_its_parts(hours, minutes, milliseconds):
 @example(text="9" * 31 + "h")
 def test_any_text_is_a_usable_duration_or_is_named(text):
     try:
-        assert 0 <= durations.bounded_seconds(text) <= durations.MAX_SECONDS
+        assert 0 <= units.bounded_seconds(text) <= units.MAX_SECONDS
     except ValueError as error:
         assert "is not a duration" in str(error)
     try:
@@ -40,13 +41,13 @@ def test_any_text_is_a_usable_duration_or_is_named(text):
     except CliError as error:
         assert "is no duration" in str(error)
     policies, problems = guests.policies_in({names.REPORT_INTERVAL_ANNOTATION: text})
-    assert (bool(policies), bool(problems)) == (durations.is_duration(text), not durations.is_duration(text))
+    assert (bool(policies), bool(problems)) == (units.is_duration(text), not units.is_duration(text))
 
 
 @seeded(20)
 @given(amount=st.integers(0, 2**70))
 def test_a_quantity_comes_back(amount):
-    assert resources.amounts_in({"cpu": resources.as_quantity(amount)}) == {"cpu": amount}
+    assert units.amounts_in({"cpu": units.as_quantity(amount)}) == {"cpu": amount}
 
 
 @seeded(40)
@@ -54,8 +55,8 @@ def test_a_quantity_comes_back(amount):
 @example(text="9" * 5000)
 @example(text="9" * 400)
 def test_any_text_is_a_quantity_that_can_be_told_or_is_left_out(text):
-    for name, amount in resources.amounts_in(dict.fromkeys(("cpu", "memory", "a/b"), text)).items():
-        assert amount >= 0 and resources.in_words(name, amount)
+    for name, amount in units.amounts_in(dict.fromkeys(("cpu", "memory", "a/b"), text)).items():
+        assert amount >= 0 and units.in_words(name, amount)
 
 
 @seeded(30)
@@ -71,7 +72,7 @@ def test_sizes_rise_to_replicas(replicas, least, step, data):
 @given(releases=st.dictionaries(st.text(max_size=5), TIMES, max_size=3))
 def test_times_and_released_nodes_come_back(releases):
     assert [parse_time(format_time(time)) for time in releases.values()] == list(releases.values())
-    assert requests.releases_from_annotation(requests.releases_to_annotation(releases)) == releases
+    assert jobs.releases_from_annotation(jobs.releases_to_annotation(releases)) == releases
 
 
 @seeded(20)
@@ -87,7 +88,7 @@ def test_a_request_to_restart_comes_back_for_its_job_alone(attempt, at_once, uid
 @example(text="[" * 100_000)
 def test_any_annotation_is_understood_or_ignored(text):
     RestartRequest.from_annotation(text, "uid")
-    requests.releases_to_annotation(requests.releases_from_annotation(text))  # as `rtj nodes release` adds to them
+    jobs.releases_to_annotation(jobs.releases_from_annotation(text))  # as `rtj nodes release` adds to them
 
 
 @seeded(40)

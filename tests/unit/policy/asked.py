@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from rtj.api import names
-from rtj.api.objects import Job
-from rtj.api.requests import RestartRequest
+from rtj.cluster.jobs import Job, RestartRequest
 from tests.unit.policy.world import World
 
 
@@ -17,8 +16,8 @@ class Asked(World):
         metadata = {"namespace": "ns", "name": "job", "uid": self.uid, "annotations": self.annotations}
         return {"metadata": metadata, "spec": self.spec, "status": self.status.to_json()}
 
-    def _situation(self, pods, links, signs):
-        return replace(super()._situation(pods, links, signs), job=Job.from_json(self.body()))
+    def _situation(self, pods, links, signals):
+        return replace(super()._situation(pods, links, signals), job=Job.from_json(self.body()))
 
     def ask_to_restart(self, at_once=False):
         request = RestartRequest(self.status.attempt, at_once)

@@ -2,13 +2,13 @@
 
 from collections import Counter
 
-from rtj.api.holdups import Holdup, Stage
-from rtj.api.resources import amounts_in, requests_of
-from rtj.api.signs import Sign, SignKind
-from rtj.api.survey import NodeRoom, Survey
+from rtj.api.units import amounts_in
+from rtj.cluster.nodes import ClusterCapacity, NodeCapacity, requests_of
+from rtj.cluster.pods import PendingReason, PendingStage
+from rtj.cluster.signals import NodeSignal, SignalKind
 from tests.unit.policy.world import SPOT, World
 
-NO_ROOM = Holdup(Stage.SCHEDULER, text="0/4 nodes are available: 4 Insufficient nvidia.com/gpu")
+NO_ROOM = PendingReason(PendingStage.SCHEDULER, text="0/4 nodes are available: 4 Insufficient nvidia.com/gpu")
 
 
 def template(limits=None, **pod):
@@ -36,7 +36,7 @@ class Crowd:
     def preempt(self, node):
         self.gone.add(node)
         for world in self.worlds:
-            world.signs[node] = [Sign(SignKind.TAINT, SPOT, text="NoSchedule")]
+            world.signals[node] = [NodeSignal(SignalKind.TAINT, SPOT, text="NoSchedule")]
 
     def power_off(self, node):
         self.gone.add(node)
@@ -47,7 +47,7 @@ class Crowd:
     def heal(self, node):
         self.gone.discard(node)
         for world in self.worlds:
-            world.signs.pop(node, None)
+            world.signals.pop(node, None)
             world.cut_off -= {pod.ip for pod in world.pods.values() if pod.node == node}
 
     def held(self, world):
@@ -65,7 +65,7 @@ class Crowd:
 
     def _tick(self, world):
         if world.wants_survey:
-            world.survey = Survey(world.now, self._rooms())
+            world.survey = ClusterCapacity(world.now, self._rooms())
         if world.cut_off & {pod.ip for pod in world.running()}:
             world.now += 1
         else:
@@ -91,9 +91,9 @@ class Crowd:
             if pod.uid not in world.pods:
                 continue
             if node is None:
-                world.change_pod(pod, holdup=NO_ROOM)
+                world.change_pod(pod, pending_reason=NO_ROOM)
             elif self.broken:
-                world.change_pod(pod, node=node, placed_at=world.now, holdup=self.broken)
+                world.change_pod(pod, node=node, placed_at=world.now, pending_reason=self.broken)
             else:
                 world.warm_up(pod, node=node)
 
@@ -101,9 +101,9 @@ class Crowd:
         return Counter(pod.node for world in self.worlds for pod in world.pods.values() if pod.node)
 
     def _rooms(self):
-        taint, occupants = Sign(SignKind.TAINT, SPOT, text="NoSchedule"), self._occupants()
+        taint, occupants = NodeSignal(SignalKind.TAINT, SPOT, text="NoSchedule"), self._occupants()
         return [
-            NodeRoom(
+            NodeCapacity(
                 node,
                 amounts_in({"nvidia.com/gpu": 1, "pods": 110}),
                 requests_of(template()["spec"]) if occupants[node] else Counter(),

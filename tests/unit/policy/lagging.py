@@ -43,7 +43,7 @@ class LaggingWorld(World):
     def publish(self):
         """Put what has changed on its way to the operator."""
         states = {("pod", uid): pod for uid, pod in self.pods.items()}
-        states |= {("node", name): tuple(signs) for name, signs in self.signs.items()}
+        states |= {("node", name): tuple(signals) for name, signals in self.signals.items()}
         for key in [*states, *(key for key in self._published if key not in states)]:
             if states.get(key) != self._published.get(key, (0, None))[1]:
                 self._published[key] = next(self._versions), states.get(key)

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from rtj.api.objects import Job, Pod
-from rtj.api.signs import Sign, SignKind
 from rtj.api.spec import JobSpec
 from rtj.api.status import JobStatus
+from rtj.cluster.jobs import Job
+from rtj.cluster.pods import Pod
+from rtj.cluster.signals import NodeSignal, SignalKind
 from rtj.policy.orders import orders_for_orphans
 from tests.unit.policy.world import TEMPLATE, World
 
@@ -150,7 +151,7 @@ def test_a_deleted_jobs_pod_that_has_run_nothing_is_told_to_leave():
 def test_a_stop_that_nothing_hurries_waits_for_a_long_save(why):
     world = World.training(spares=1)
     if why == "sick node":
-        world.signs[world.pod(1).node] = [Sign(SignKind.CONDITION, "KernelDeadlock", "True")]
+        world.signals[world.pod(1).node] = [NodeSignal(SignalKind.CONDITION, "KernelDeadlock", "True")]
     else:
         world.spec |= {"suspend": True} if why == "suspension" else {"runPolicy": {"activeDeadlineSeconds": 1}}
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from rtj.api.guests import Guest, owner_of
-from rtj.api.objects import Owner
+from rtj.cluster.jobs import Owner
 from rtj.policy.guests import Record, as_job, watch_over
 from tests.unit.policy.timed import TimedWorld
 from trainer_sidecar.protocol.timings import RankTimings, Timings

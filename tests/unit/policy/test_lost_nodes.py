@@ -2,18 +2,18 @@
 
 import pytest
 
-from rtj.api.signs import Sign, SignKind
+from rtj.cluster.signals import NodeSignal, SignalKind
 from rtj.policy.situation import Link
 from tests.unit.policy.world import VICTIM, World
 
-NOT_READY = [Sign(SignKind.CONDITION, "Ready", "Unknown")]
-SHUTTING_DOWN = Sign(SignKind.CONDITION, "Ready", "False", "node is shutting down")
-SHUT_DOWN = (Sign(SignKind.POD_REASON, "Terminated"),)
+NOT_READY = [NodeSignal(SignalKind.CONDITION, "Ready", "Unknown")]
+SHUTTING_DOWN = NodeSignal(SignalKind.CONDITION, "Ready", "False", "node is shutting down")
+SHUT_DOWN = (NodeSignal(SignalKind.POD_REASON, "Terminated"),)
 
 
 def shut_down(world, pod):
     world.end(pod, 137, "Terminated", "Pod was terminated in response to imminent node shutdown.")
-    world.change_pod(pod, signs=SHUT_DOWN)
+    world.change_pod(pod, signals=SHUT_DOWN)
 
 
 def test_a_node_that_its_peers_cannot_reach_is_left_and_avoided_until_it_is_back():
@@ -61,7 +61,7 @@ def test_a_cut_link_restarts_nothing_even_in_a_long_pause():
 def test_nothing_is_touched_while_training_advances_whatever_probes_and_kubernetes_say():
     world = World.training()
     world.power_off(world.pod(1))
-    world.signs[world.pod(1).node] = NOT_READY
+    world.signals[world.pod(1).node] = NOT_READY
 
     world.step(120)
 
@@ -83,7 +83,7 @@ def test_a_loss_that_no_peer_confirms_needs_two_minutes_of_silence(node_ranks):
     world = World.training()
     for pod in map(world.pod, node_ranks):
         world.silence(pod)
-        world.signs[pod.node] = NOT_READY
+        world.signals[pod.node] = NOT_READY
 
     world.wait(115)
     assert world.kinds() == []
@@ -119,7 +119,7 @@ def test_a_pod_without_peers_is_lost_when_kubernetes_says_so():
     world.wait(50)
     assert world.kinds() == []
 
-    world.signs[world.pod(0).node] = NOT_READY
+    world.signals[world.pod(0).node] = NOT_READY
     world.settle()
 
     assert world.kinds() == ["NodeLost"]
@@ -164,7 +164,7 @@ def test_a_replacement_that_was_bound_to_a_dead_node_is_replaced():
     stuck = world.pod(0)
     world.change_pod(stuck, node="dead")
 
-    world.signs["dead"] = NOT_READY
+    world.signals["dead"] = NOT_READY
     world.settle()
 
     assert world.pod(0).uid != stuck.uid
@@ -220,21 +220,26 @@ def test_a_charge_without_a_culprit_is_refunded_when_the_shutdown_shows_late():
 
 
 @pytest.mark.parametrize(
-    ("code", "error", "sign", "counted"),
+    ("code", "error", "signal", "counted"),
     [
         (137, "", SHUTTING_DOWN, 0),
         (1, "ValueError", SHUTTING_DOWN, 1),
-        (1, "CUDA error: unspecified launch failure", Sign(SignKind.CONDITION, "SysLogsGPUFallenOff", "True"), 0),
+        (
+            1,
+            "CUDA error: unspecified launch failure",
+            NodeSignal(SignalKind.CONDITION, "SysLogsGPUFallenOff", "True"),
+            0,
+        ),
     ],
 )
-def test_a_sign_that_comes_after_training_has_gone_on_refunds_what_it_explains(code, error, sign, counted):
+def test_a_sign_that_comes_after_training_has_gone_on_refunds_what_it_explains(code, error, signal, counted):
     world = World.training()
     world.exit(world.pod(1), code, error)
     world.wait(6)
     world.step(2)
     assert world.status.restarts_counted == 1
 
-    world.signs[world.pod(1).node] = [sign]
+    world.signals[world.pod(1).node] = [signal]
     world.settle()
 
     assert world.status.restarts_counted == counted

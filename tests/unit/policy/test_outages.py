@@ -2,7 +2,7 @@
 
 import pytest
 
-from rtj.api.signs import Sign, SignKind
+from rtj.cluster.signals import NodeSignal, SignalKind
 from tests.unit.policy.world import World
 
 DEAD_MOUNT = "OSError: [Errno 107] Transport endpoint is not connected: '/data/shard-3'"
@@ -64,7 +64,7 @@ def test_an_error_that_always_comes_fails_the_job_in_under_two_minutes():
     assert world.status.conditions[-1].reason == "BackoffLimitExceeded" and world.now - start < 120
 
 
-def evict(world, message, signs=(), is_quick=False):
+def evict(world, message, signals=(), is_quick=False):
     pod = world.pod(1)
     world.report(pod, leaving=True)
     world.settle()
@@ -72,7 +72,7 @@ def evict(world, message, signs=(), is_quick=False):
         world.wait(2)
         world.save_and_stop()
         world.settle()
-    world.change_pod(pod, signs=(*signs, Sign(SignKind.POD_REASON, "Evicted", text=message)))
+    world.change_pod(pod, signals=(*signals, NodeSignal(SignalKind.POD_REASON, "Evicted", text=message)))
     world.end(pod, 143, "Evicted", message)
     world.wait(10)
     world.pods.pop(pod.uid, None)
@@ -95,7 +95,7 @@ def test_an_eviction_for_the_pods_own_limit_is_counted_in_the_kubelets_words(is_
 
 def test_evictions_under_pressure_are_free_until_they_keep_the_job_from_getting_anywhere():
     world, words = World.training(), "The node was low on resource: memory."
-    pressure = [Sign(SignKind.POD_CONDITION, "DisruptionTarget", "TerminationByKubelet")]
+    pressure = [NodeSignal(SignalKind.POD_CONDITION, "DisruptionTarget", "TerminationByKubelet")]
 
     evict(world, words, pressure, is_quick=True)
     assert (world.kinds(), world.status.restarts_counted) == (["Preemption"], 0)

@@ -207,7 +207,7 @@ def test_a_withdrawn_taint_costs_nothing():
     world.wait(1)
     assert len(world.pods) == 4
 
-    world.signs.clear()
+    world.signals.clear()
     world.wait(60)
 
     assert (set(world.pods), world.status.attempt, world.status.incidents) == (pods, 1, [])
@@ -222,7 +222,7 @@ def test_a_template_that_tolerates_everything_is_kept_off_the_node_while_it_is_t
     world.settle()
     assert world.pod(1).avoided_nodes == {doomed.node}
 
-    world.signs.clear()
+    world.signals.clear()
     world.settle()
 
     assert world.pod(1).avoided_nodes == set()

@@ -3,7 +3,7 @@
 import pytest
 
 from rtj.api import names
-from rtj.api.requests import releases_to_annotation
+from rtj.cluster.jobs import releases_to_annotation
 from tests.unit.policy.asked import Asked
 from tests.unit.policy.world import ECC
 

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from rtj.api.signs import Sign, SignKind
 from rtj.api.status import Strike
+from rtj.cluster.signals import NodeSignal, SignalKind
 from tests.unit.policy.world import ECC, TEMPLATE, World
 from trainer_sidecar.protocol.health import CloudNotice, Health, Verdict
 
-SICK = Sign(SignKind.CONDITION, "AcceleratedHardwareReady", "False", "NvidiaXID79Error")
-CORDON = Sign(SignKind.TAINT, "node.kubernetes.io/unschedulable", text="NoSchedule")
+SICK = NodeSignal(SignalKind.CONDITION, "AcceleratedHardwareReady", "False", "NvidiaXID79Error")
+CORDON = NodeSignal(SignalKind.TAINT, "node.kubernetes.io/unschedulable", text="NoSchedule")
 ADVICE = "aws-node-termination-handler/rebalance-recommendation"
 BROKEN = Health(Verdict.UNHEALTHY, "GPU 3 does not answer")
 
@@ -23,7 +23,7 @@ def save_request(world):
 def test_a_sick_node_means_save_now_move_when_warm_and_avoid():
     world = World.training()
     sick = world.pod(1)
-    world.signs[sick.node] = [SICK]
+    world.signals[sick.node] = [SICK]
 
     world.wait(600)
     assert save_request(world) and world.told_to_stop() == [False] * 3, "with nowhere to go, it trains on"
@@ -49,7 +49,7 @@ def test_a_sick_node_means_save_now_move_when_warm_and_avoid():
 def test_a_drop_in_allocatable_gpus_concerns_only_jobs_that_use_them(limits, moves):
     trainer = {**TEMPLATE["spec"]["containers"][0], "resources": {"limits": limits}}
     world = World.training(template={"spec": {"containers": [trainer]}})
-    world.signs[world.pod(1).node] = [Sign(SignKind.ALLOCATABLE, "nvidia.com/gpu", "7 of 8")]
+    world.signals[world.pod(1).node] = [NodeSignal(SignalKind.ALLOCATABLE, "nvidia.com/gpu", "7 of 8")]
 
     world.settle()
 
@@ -59,7 +59,7 @@ def test_a_drop_in_allocatable_gpus_concerns_only_jobs_that_use_them(limits, mov
 def test_a_crash_on_a_sick_node_is_the_nodes_and_one_elsewhere_is_the_jobs():
     for node_rank, kind in ((1, "NodeUnhealthy"), (0, "Crash")):
         world = World.training()
-        world.signs[world.pod(1).node] = [SICK]
+        world.signals[world.pod(1).node] = [SICK]
         world.settle()
 
         world.crash(node_rank, 1)
@@ -70,7 +70,7 @@ def test_a_crash_on_a_sick_node_is_the_nodes_and_one_elsewhere_is_the_jobs():
 def test_a_deadline_on_a_node_that_has_long_been_sick_still_gets_its_handover():
     world = World.training()
     sick = world.pod(1)
-    world.signs[sick.node] = [SICK]
+    world.signals[sick.node] = [SICK]
     world.wait(600)
 
     world.delete(sick)
@@ -84,7 +84,7 @@ def test_a_deadline_on_a_node_that_has_long_been_sick_still_gets_its_handover():
 def test_a_fault_that_most_nodes_are_said_to_have_moves_and_excludes_nothing():
     world = World.training()
     for node in (*(pod.node for pod in world.running()), "a", "b"):
-        world.signs[node] = [SICK]
+        world.signals[node] = [SICK]
     world.settle()
     assert save_request(world) and world.pending() == []
 
@@ -96,13 +96,13 @@ def test_a_fault_that_most_nodes_are_said_to_have_moves_and_excludes_nothing():
 
 def test_a_cordon_asks_for_one_save_and_restarts_nothing():
     world = World.training()
-    world.signs[world.pod(1).node] = [CORDON]
+    world.signals[world.pod(1).node] = [CORDON]
     world.settle()
     request = save_request(world)
 
     world.wait(600)
     world.restart_operator()
-    world.signs.clear()
+    world.signals.clear()
     world.settle()
 
     assert request and save_request(world) == request
@@ -113,7 +113,7 @@ def test_an_advisory_taint_on_every_new_node_causes_no_churn():
     world = World()
     world.settle()
     for number, pod in enumerate(list(world.pods.values())):
-        world.signs[f"n{number}"] = [Sign(SignKind.TAINT, ADVICE, text="NoSchedule")]
+        world.signals[f"n{number}"] = [NodeSignal(SignalKind.TAINT, ADVICE, text="NoSchedule")]
         world.warm_up(pod, node=f"n{number}")
 
     world.step(100)
@@ -154,7 +154,7 @@ def test_a_node_under_a_clouds_notice_is_avoided_after_its_pod_is_gone_until_the
 
 def test_a_job_says_which_nodes_it_keeps_off_and_why():
     world = World()
-    world.signs["n1"] = [SICK]
+    world.signals["n1"] = [SICK]
 
     world.settle()
 
@@ -163,7 +163,7 @@ def test_a_job_says_which_nodes_it_keeps_off_and_why():
 
 def test_a_job_that_is_pinned_to_a_sick_node_saves_and_trains_on():
     world = World.training(replicas=1, template={"spec": {**TEMPLATE["spec"], "nodeName": "only"}})
-    world.signs[world.pod(0).node] = [SICK]
+    world.signals[world.pod(0).node] = [SICK]
 
     world.wait(60)
 
@@ -172,8 +172,8 @@ def test_a_job_that_is_pinned_to_a_sick_node_saves_and_trains_on():
 
 def test_kueues_condition_is_a_notice_before_the_pod_is_deleted():
     world = World.training()
-    sign = Sign(SignKind.POD_CONDITION, "TerminationTarget", "WorkloadEvictedDueToPreempted")
-    world.change_pod(world.pod(1), signs=(sign,))
+    signal = NodeSignal(SignalKind.POD_CONDITION, "TerminationTarget", "WorkloadEvictedDueToPreempted")
+    world.change_pod(world.pod(1), signals=(signal,))
 
     world.wait(8)
 
@@ -351,7 +351,7 @@ def test_a_restart_of_the_device_plugin_moves_no_job_and_keeps_its_spare():
     pods = set(world.pods)
 
     for pod in list(world.pods.values()):
-        world.signs = {pod.node: [Sign(SignKind.ALLOCATABLE, "nvidia.com/gpu", "0 of 8")]}
+        world.signals = {pod.node: [NodeSignal(SignalKind.ALLOCATABLE, "nvidia.com/gpu", "0 of 8")]}
         world.step(30)
 
     assert (world.kinds(), world.status.strikes, world.status.attempt) == ([], [], 1)
@@ -367,7 +367,7 @@ def test_a_job_that_a_move_would_set_back_stays_on_a_sick_node(job):
     elif options:
         world.save()
     world.step(10)
-    world.signs[world.pod(0).node] = [SICK]
+    world.signals[world.pod(0).node] = [SICK]
 
     world.wait(3600)
 
@@ -390,7 +390,7 @@ def test_gpus_that_a_container_has_lost_cost_the_pod_and_one_strike():
 def test_an_announced_freeze_is_waited_out(seconds, kinds):
     world = World.training()
     frozen = world.pod(1)
-    world.signs[frozen.node] = [Sign(SignKind.CONDITION, "VMEventScheduled", "True", "Freeze Started")]
+    world.signals[frozen.node] = [NodeSignal(SignalKind.CONDITION, "VMEventScheduled", "True", "Freeze Started")]
 
     world.power_off(frozen)
     world.wait(seconds)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from rtj.api.holdups import Holdup, Stage
 from rtj.api.spec import JobSpec
-from rtj.api.survey import Survey
+from rtj.cluster.nodes import ClusterCapacity
+from rtj.cluster.pods import PendingReason, PendingStage
 from tests.unit.policy.crowded import NO_ROOM, Crowd
 from tests.unit.policy.timed import TimedWorld, quarantined
 from tests.unit.policy.world import TEMPLATE, World
@@ -293,10 +293,10 @@ def test_a_new_spare_lets_a_restart_go_first_for_a_moment_and_a_needed_pod_does_
 def test_a_spare_never_blocks_the_start_even_by_taking_the_last_node(unplaced):
     world = World(spares=1)
     world.settle()
-    world.change_pod(world.pod(unplaced), holdup=NO_ROOM)
+    world.change_pod(world.pod(unplaced), pending_reason=NO_ROOM)
 
     world.warm_up(*(world.pod(node_rank) for node_rank in range(4) if node_rank != unplaced))
-    world.survey = Survey(world.now + 100)
+    world.survey = ClusterCapacity(world.now + 100)
     world.wait(2000)
 
     assert (sorted(world.nodes()), world.status.waiting) == ([0, 1, 2], None)
@@ -425,8 +425,8 @@ def with_a_slow_node_and_no_other(factor, **spec):
     slow = world.pod(1).node
     world.slow[slow] = factor
     world.rounds(8, until=world.pending)
-    world.change_pod(world.pending()[0], holdup=Holdup(Stage.SCHEDULER))
-    world.survey = Survey(world.now + 10**6)
+    world.change_pod(world.pending()[0], pending_reason=PendingReason(PendingStage.SCHEDULER))
+    world.survey = ClusterCapacity(world.now + 10**6)
     return world, slow
 
 

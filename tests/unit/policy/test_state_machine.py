@@ -4,9 +4,9 @@ from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from rtj.api.holdups import Holdup, Stage
-from rtj.api.signs import Sign, SignKind
-from rtj.api.survey import Survey
+from rtj.cluster.nodes import ClusterCapacity
+from rtj.cluster.pods import PendingReason, PendingStage
+from rtj.cluster.signals import NodeSignal, SignalKind
 from rtj.policy.situation import Link
 from rtj.policy.stragglers.assessment import Assessment, SlowRank, SlowReason
 from rtj.policy.stragglers.assessment import StragglerVerdict as Slowness
@@ -24,8 +24,8 @@ def on_linked(act):
     return lambda world, pod: act(world, pod) if world.is_linked(pod.uid) else None
 
 
-def sign(*fields):
-    return lambda world, pod: pod.node and world.signs.update({pod.node: [Sign(*fields)]})
+def signal(*fields):
+    return lambda world, pod: pod.node and world.signals.update({pod.node: [NodeSignal(*fields)]})
 
 
 def reconnect(world, pod):
@@ -56,15 +56,17 @@ OTHER_HAPPENINGS = {
     "link cut": on_linked(lambda world, pod: world.silence(pod)),
     "reconnected": reconnect,
     "tainted": lambda world, pod: pod.node and world.taint(pod),
-    "sick": sign(SignKind.CONDITION, "KernelDeadlock", "True"),
-    "not ready": sign(SignKind.CONDITION, "Ready", "Unknown"),
-    "cordoned": sign(SignKind.TAINT, "node.kubernetes.io/unschedulable"),
-    "cleared": lambda world, pod: world.signs.clear(),
+    "sick": signal(SignalKind.CONDITION, "KernelDeadlock", "True"),
+    "not ready": signal(SignalKind.CONDITION, "Ready", "Unknown"),
+    "cordoned": signal(SignalKind.TAINT, "node.kubernetes.io/unschedulable"),
+    "cleared": lambda world, pod: world.signals.clear(),
     "suspended": lambda world, pod: world.spec.update(suspend=True),
     "resumed": lambda world, pod: world.spec.update(suspend=False),
     "scaled": lambda world, pod: world.spec.update(replicas=2 + pod.node_rank % 3),
-    "no room": lambda world, pod: pod.node or world.change_pod(pod, holdup=Holdup(Stage.SCHEDULER)),
-    "surveyed": lambda world, pod: setattr(world, "survey", Survey(world.now)),
+    "no room": lambda world, pod: (
+        pod.node or world.change_pod(pod, pending_reason=PendingReason(PendingStage.SCHEDULER))
+    ),
+    "surveyed": lambda world, pod: setattr(world, "survey", ClusterCapacity(world.now)),
 }
 HAPPENINGS = OWN_FAULTS | OTHER_HAPPENINGS
 INDEX = st.integers(0, 9)
@@ -186,7 +188,7 @@ class Operator(RuleBasedStateMachine):
         assert self.world.status.phase != "Succeeded" or self.finishing
 
     def _warm_up(self):
-        if pending := [pod for pod in self.world.pods.values() if pod.node is None and not pod.ending]:
+        if pending := [pod for pod in self.world.pods.values() if pod.node is None and not pod.termination]:
             self.world.warm_up(*pending)
 
     def calm_down(self):
@@ -197,11 +199,11 @@ class Operator(RuleBasedStateMachine):
         if (world := self.world) is None:
             return
         world.prompt = True
-        world.signs, world.assessment, world.survey = {}, None, None
+        world.signals, world.assessment, world.survey = {}, None, None
         pods = 3 + world.spec.get("spares", 0)
         for pod in world.pods.values():
             if pod.ip in world.cut_off:
-                world.signs[pod.node] = [Sign(SignKind.CONDITION, "Ready", "Unknown")]
+                world.signals[pod.node] = [NodeSignal(SignalKind.CONDITION, "Ready", "Unknown")]
             else:
                 reconnect(world, pod)
         for _ in range(8):

@@ -6,10 +6,11 @@ Nothing happens by itself. A test changes something and calls `settle`.
 import itertools
 from dataclasses import replace
 
-from rtj.api.objects import Ending, Job, Pod
-from rtj.api.signs import Sign, SignKind
 from rtj.api.spec import JobSpec
 from rtj.api.status import JobStatus
+from rtj.cluster.jobs import Job
+from rtj.cluster.pods import Pod, PodTermination
+from rtj.cluster.signals import NodeSignal, SignalKind
 from rtj.policy.decide import decide
 from rtj.policy.situation import Cluster, Link, Settings, Situation
 from trainer_sidecar.protocol.pod import Failure, HeldSnapshot, Mark, Progress, Report, Run
@@ -29,7 +30,7 @@ class World:
         self.pods = {}
         self.links = {}
         self.orders = {}
-        self.signs = {}  # by node
+        self.signals = {}  # by node
         self.settings = Settings()
         self.node_count = 8
         self.other_strikes = []
@@ -61,13 +62,13 @@ class World:
     # The operator.
 
     def situation(self):
-        return self._situation(self.pods, self.links, self.signs)
+        return self._situation(self.pods, self.links, self.signals)
 
-    def _situation(self, pods, links, signs):
+    def _situation(self, pods, links, signals):
         job = Job("ns", "job", self.uid, JobSpec.model_validate(self.spec), self.status, labels=self.labels)
         job = replace(job, created_at=1_000_000.0)
         links = {uid: link for uid, link in links.items() if uid in pods}
-        findings = {node: self.settings.signals.read(each) for node, each in signs.items()}
+        findings = {node: self.settings.signals.read(each) for node, each in signals.items()}
         cluster = Cluster(findings, self.node_count, self.other_strikes, self.listening_since, self.survey)
         cluster = replace(cluster, path_sharers=self.path_sharers, predecessors=self.predecessors)
         return Situation(
@@ -167,7 +168,9 @@ class World:
     def warm_up(self, *pods, node=None, **report):
         for pod in pods or self.pending():
             number = next(self._numbers)
-            self.change_pod(pod, node=node or f"node{number}", ip=f"10.0.0.{number}", started_at=self.now, holdup=None)
+            self.change_pod(
+                pod, node=node or f"node{number}", ip=f"10.0.0.{number}", started_at=self.now, pending_reason=None
+            )
             self.links[pod.uid] = Link(Report(self.status.stages_done + 1, number, self._hands_off, **report))
         self.settle()
 
@@ -181,10 +184,10 @@ class World:
         del self.pods[pod.uid]
 
     def end(self, pod, exit_code, reason="Error", message=""):
-        self.change_pod(pod, ending=Ending(exit_code, reason, message), all_ended=True)
+        self.change_pod(pod, termination=PodTermination(exit_code, reason, message), all_ended=True)
 
     def taint(self, pod, key=SPOT):
-        self.signs[pod.node] = [Sign(SignKind.TAINT, key, text="NoSchedule")]
+        self.signals[pod.node] = [NodeSignal(SignalKind.TAINT, key, text="NoSchedule")]
 
     def silence(self, pod):
         self.links[pod.uid] = Link(self.links[pod.uid].report, lost_at=self.now)
@@ -212,7 +215,7 @@ class World:
         return self.links[pod.uid].report.run if pod.uid in self.links else None
 
     def running(self):
-        return [pod for pod in self.pods.values() if (run := self.run(pod)) and run.alive and not pod.ending]
+        return [pod for pod in self.pods.values() if (run := self.run(pod)) and run.alive and not pod.termination]
 
     def nodes(self):
         return {pod.node_rank: pod.node for pod in self.running()}

@@ -4,11 +4,11 @@ import math
 import random
 
 from rtj.api.history import MAX_BANDS, MAX_FRAMES, MAX_INCIDENTS, MAX_POINTS, Frame, History, Point, Tally
-from rtj.api.objects import Job
 from rtj.api.seconds import Seconds
 from rtj.api.spec import JobSpec
 from rtj.api.status import Action, Cause, Condition, Incident, IncidentKind, JobStatus, Phase
 from rtj.api.stragglers import Score
+from rtj.cluster.jobs import Job
 from rtj.explain.case import Case
 from rtj.report.page import render
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from rtj.api import names
 from rtj.api.defaults import with_defaults
 from rtj.api.model import format_time
-from rtj.api.objects import Job
+from rtj.cluster.jobs import Job
 from rtj.manifests.pod import build_pod
 from rtj.manifests.sidecar import Sidecar
 from tests.unit.policy.timed import TimedWorld
@@ -113,8 +113,10 @@ class Recorded(TimedWorld):
         body = build_pod(job, SIDECAR, pod.name, pod.node_rank, pod.first_attempt, pod.avoided_nodes)
         body["metadata"] |= _metadata(pod.name, pod.uid, pod.created_at)
         body["spec"]["nodeName"] = pod.node
-        state = {"terminated": {"exitCode": 0}} if pod.ending else {"running": {"startedAt": _second(pod.started_at)}}
-        status = {"phase": "Succeeded" if pod.ending else "Running", "podIP": pod.ip}
+        state = (
+            {"terminated": {"exitCode": 0}} if pod.termination else {"running": {"startedAt": _second(pod.started_at)}}
+        )
+        status = {"phase": "Succeeded" if pod.termination else "Running", "podIP": pod.ip}
         return body | {"status": status | {"containerStatuses": [{"name": "trainer", "state": state}]}}
 
     def stored_history(self):

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from rtj.api.history import History
-from rtj.api.objects import Job, Pod
 from rtj.api.spec import JobSpec
+from rtj.cluster.jobs import Job
+from rtj.cluster.pods import Pod
 from rtj.explain import page
 from rtj.explain.case import Case
 from rtj.policy.decide import decide

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pydantic import ValidationError
 
 from rtj.api.model import Json
-from rtj.api.objects import Job
 from rtj.cli import jobs, output
 from rtj.cli.connection import EVENTS, JOBS, Cluster
 from rtj.cli.errors import ApiError, CliError, is_passing
+from rtj.cluster.jobs import Job
 from rtj.explain.text import Tone, duration, one_line
 from trainer_sidecar.protocol.durations import parse_duration
 

@@ -1,13 +1,12 @@
 """`rtj restart`, `rtj suspend` and `rtj resume`."""
 
 from rtj.api import names
-from rtj.api.objects import Job
-from rtj.api.requests import RestartRequest
 from rtj.api.status import Phase
 from rtj.cli import output
 from rtj.cli.acting import standing
 from rtj.cli.acting.handle import Handle
 from rtj.cli.errors import CliError
+from rtj.cluster.jobs import Job, RestartRequest
 from rtj.explain.text import Tone, count, one_line
 from rtj.policy import restarts
 

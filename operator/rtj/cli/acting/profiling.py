@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from rtj.api.objects import Job
 from rtj.api.profiling import ProfilePhase, Profiles, Steps
 from rtj.api.status import JobStatus
 from rtj.cli import output
 from rtj.cli.acting import standing
 from rtj.cli.acting.handle import Handle
 from rtj.cli.errors import CliError
+from rtj.cluster.jobs import Job
+from rtj.cluster.volumes import problem_with_folder
 from rtj.explain.text import Tone, clause, count, one_line, table
-from rtj.manifests.volumes import problem_with_folder
 from trainer_sidecar.protocol.profiling import matches, worker_name
 
 _RANKS = re.compile(r"(?:rank-)?([0-9*?\[\]!-]{1,59})")

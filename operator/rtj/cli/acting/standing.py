@@ -1,9 +1,9 @@
 """Whether a job is in a state to do what is asked of it. Pure."""
 
-from rtj.api.objects import Job
 from rtj.api.seconds import Use
 from rtj.api.status import Condition, JobStatus, Phase
 from rtj.cli.errors import CliError
+from rtj.cluster.jobs import Job
 
 
 def condition_of(status: JobStatus, phase: Phase) -> Condition | None:

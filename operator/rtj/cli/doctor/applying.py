@@ -7,9 +7,7 @@ from urllib.parse import quote
 
 from rtj.api import names
 from rtj.api.model import Json
-from rtj.api.objects import Job
-from rtj.api.resources import ONE, Amounts, requests_of
-from rtj.api.survey import AUTOSCALERS, HOLDING_ROOM
+from rtj.api.units import ONE, Amounts
 from rtj.cli.connection import JOBS, PODS, Cluster
 from rtj.cli.doctor import capacity, references, review, trials
 from rtj.cli.doctor.findings import Finding, Section, Verdict, failed, skipped
@@ -17,6 +15,8 @@ from rtj.cli.doctor.manifests import Entry, Manifest
 from rtj.cli.doctor.references import Absence, Reference
 from rtj.cli.errors import ApiError, is_passing
 from rtj.cli.installation import Values, items_or_none
+from rtj.cluster.jobs import Job
+from rtj.cluster.nodes import AUTOSCALERS, SCHEDULED_PODS_SELECTOR, requests_of
 
 _QUOTAS = "/api/v1/resourcequotas"
 _STORAGE_CLASSES = "/apis/storage.k8s.io/v1/storageclasses"
@@ -94,7 +94,7 @@ class Applying:
         used, settings = self._used_beside(job), self._values.settings
         yield "room", [capacity.check_room(job, pod["spec"], self._nodes, used, settings, self._autoscales)]
         quotas = items_or_none(cluster, cluster.within(_QUOTAS, namespace=namespace))
-        selectors = {"labelSelector": f"{names.JOB_NAME_LABEL}={job.name}", "fieldSelector": HOLDING_ROOM}
+        selectors = {"labelSelector": f"{names.JOB_NAME_LABEL}={job.name}", "fieldSelector": SCHEDULED_PODS_SELECTOR}
         own = (
             quotas and not is_refused and items_or_none(cluster, cluster.within(PODS, namespace=namespace), **selectors)
         )
@@ -140,7 +140,7 @@ class Applying:
         """What pods take, by node and job. A large cluster's pods would not fit in memory."""
         takings: dict[tuple[str, tuple[str, str | None]], Amounts] = defaultdict(Amounts)
         try:
-            for pod in self._cluster.each(PODS, fieldSelector=HOLDING_ROOM) if self._nodes else ():
+            for pod in self._cluster.each(PODS, fieldSelector=SCHEDULED_PODS_SELECTOR) if self._nodes else ():
                 owner = pod["metadata"]["namespace"], pod["metadata"].get("labels", {}).get(names.JOB_NAME_LABEL)
                 takings[pod["spec"]["nodeName"], owner].update(requests_of(pod["spec"]), pods=ONE)
         except ApiError as error:

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from rtj.api.model import Json
-from rtj.api.objects import Job
-from rtj.api.resources import ONE, Amounts, amounts_in, requests_of
-from rtj.api.survey import NodeRoom
+from rtj.api.units import ONE, Amounts, amounts_in
 from rtj.cli.doctor.findings import Finding, failed, ok, skipped, warning
+from rtj.cluster.jobs import Job
+from rtj.cluster.nodes import NodeCapacity, requests_of
 from rtj.policy.scheduling import reasons
 from rtj.policy.scheduling.reasons import measure_fit
 from rtj.policy.situation import Settings, Situation
@@ -27,7 +27,7 @@ def check_room(
     """`used` has what other pods take of each node, if the user may know that."""
     if nodes is None:
         return skipped("You may not list nodes.")
-    rooms = [replace(room, used=(used or {}).get(room.name, Amounts())) for room in map(NodeRoom.from_json, nodes)]
+    rooms = [replace(room, used=(used or {}).get(room.name, Amounts())) for room in map(NodeCapacity.from_json, nodes)]
     troubled = [room.name for room in rooms if settings.signals.read(room.taints)]
     room = measure_fit(rooms, pod_spec, requests_of(pod_spec), own={}, avoided={}, troubled=troubled)
     situation, spec = Situation(job, (), 0.0, settings=settings), job.spec

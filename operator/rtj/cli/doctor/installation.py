@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rtj.api import crd, history, names
 from rtj.api.model import Json
-from rtj.api.resources import Amounts, amounts_in, in_words
+from rtj.api.units import Amounts, amounts_in, in_words
 from rtj.cli.doctor.findings import Finding, failed, ok, skipped, warning
 from rtj.cli.installation import USUAL_NAMESPACE
 from rtj.explain.text import clause, count, listing

@@ -10,8 +10,8 @@ from typing import Any
 from rtj.api.model import Json
 from rtj.api.spec import JobSpec
 from rtj.cli.doctor.findings import Finding, failed, ok, skipped, warning
+from rtj.cluster.volumes import problem_with_folder
 from rtj.explain.text import listing
-from rtj.manifests.volumes import problem_with_folder
 
 CLAIM, SECRET, CONFIG_MAP = "PersistentVolumeClaim", "Secret", "ConfigMap"
 _SHARE = "Use a claim with the access mode ReadWriteMany, such as one on EFS, Filestore, Azure Files or NFS."

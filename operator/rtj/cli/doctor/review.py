@@ -6,10 +6,10 @@ from pydantic import ValidationError
 
 from rtj.api import names
 from rtj.api.model import Json
-from rtj.api.objects import Job
 from rtj.api.status import Phase
 from rtj.cli.doctor.findings import Finding, failed, warning
 from rtj.cli.doctor.manifests import Entry
+from rtj.cluster.jobs import Job
 from rtj.explain.text import sentence
 from rtj.manifests.review import errors_at_apply, errors_in, warnings_about
 

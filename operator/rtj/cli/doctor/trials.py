@@ -6,10 +6,10 @@ from collections.abc import Collection
 from rtj.api import names
 from rtj.api.guests import has_sidecar
 from rtj.api.model import Json
-from rtj.api.objects import Job
 from rtj.cli.doctor.findings import Finding, failed, ok, skipped, warning
 from rtj.cli.errors import ApiError
 from rtj.cli.installation import Values
+from rtj.cluster.jobs import Job
 from rtj.explain.text import clause, one_line
 from rtj.manifests.pod import build_pod
 from rtj.manifests.sidecar import SHARED_VOLUME, Sidecar

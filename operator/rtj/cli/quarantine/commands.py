@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from rtj.api import names
 from rtj.api.model import Json
-from rtj.api.requests import releases_to_annotation
 from rtj.cli import output
 from rtj.cli.acting.handle import read_job
 from rtj.cli.connection import EVENTS, JOBS, NODES, Cluster
@@ -14,6 +13,7 @@ from rtj.cli.errors import ApiError, CliError
 from rtj.cli.installation import Values, find_operators, items_or_none
 from rtj.cli.options import Format
 from rtj.cli.quarantine.entries import Entry, State, entries_of
+from rtj.cluster.jobs import releases_to_annotation
 from rtj.explain.text import Tone, duration, listing, table
 
 _TRIES = 5  # the operator writes a running job every few seconds

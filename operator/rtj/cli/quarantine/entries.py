@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 from enum import StrEnum
 
 from rtj.api.model import Json, Model, Timestamp
-from rtj.api.objects import Job
-from rtj.api.signs import SignKind
 from rtj.api.status import Strike
+from rtj.cluster.jobs import Job
+from rtj.cluster.signals import SignalClass, SignalKind
 from rtj.control.cache import Cache
 from rtj.policy import findings, quarantine
 from rtj.policy.situation import Settings, Situation
-from rtj.tables.signals import Meaning
 
 
 class State(StrEnum):
@@ -23,7 +22,7 @@ class State(StrEnum):
     DOWN = "Down"
 
 
-_STATES = {Meaning.DOWN: State.DOWN, Meaning.DEADLINE: State.NOTICE, Meaning.UNHEALTHY: State.UNHEALTHY}
+_STATES = {SignalClass.DOWN: State.DOWN, SignalClass.DEADLINE: State.NOTICE, SignalClass.UNHEALTHY: State.UNHEALTHY}
 
 
 class Entry(Model):
@@ -114,9 +113,11 @@ def _doomed(jobs: Sequence[Job], now: float) -> Iterator[Entry]:
 def _marked(cache: Cache) -> Iterator[Entry]:
     for node, found in cache.nodes.findings.items():
         # A node that never had such a device is not sick.
-        telling = [each for each in found if (each.sign.kind, each.sign.value) != (SignKind.ALLOCATABLE, "0 of 0")]
+        telling = [
+            each for each in found if (each.signal.kind, each.signal.value) != (SignalKind.ALLOCATABLE, "0 of 0")
+        ]
         for meaning, state in _STATES.items():
-            if signs := [each.sign for each in telling if each.meaning is meaning]:
-                shown = ", ".join(dict.fromkeys(f"{each.kind.lower()} {findings.name_of(each)}" for each in signs))
+            if signals := [each.signal for each in telling if each.meaning is meaning]:
+                shown = ", ".join(dict.fromkeys(f"{each.kind.lower()} {findings.name_of(each)}" for each in signals))
                 yield Entry(node=node, state=state, jobs=[], reason=f"It shows the {shown}.")
                 break

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from rtj.api.objects import Job
 from rtj.api.status import IncidentKind, Phase
+from rtj.cluster.jobs import Job
 from rtj.control.metrics.tally import Measure, Totals
 
 FINISHED_SECONDS = 3600.0

@@ -10,7 +10,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from rtj.api.objects import Job, Pod
+from rtj.cluster.jobs import Job
+from rtj.cluster.pods import Pod
 from rtj.control.cache import Cache
 from rtj.control.metrics import guests, jobs
 from rtj.control.metrics.tally import Tally

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 
 from rtj.api import names
-from rtj.api.objects import Job, Pod
 from rtj.api.staffing import QueueGroup
 from rtj.api.status import JobStatus
+from rtj.cluster.jobs import Job
+from rtj.cluster.pods import Pod
 from rtj.policy.situation import Situation
 
 

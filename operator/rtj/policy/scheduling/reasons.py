@@ -11,16 +11,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
-from rtj.api import resources
-from rtj.api.holdups import Stage, shortened
+from rtj.api import units
 from rtj.api.model import Json
-from rtj.api.objects import Pod
-from rtj.api.placement import admits, repels
-from rtj.api.resources import ONE, Amounts
-from rtj.api.scheduling import KUEUE_GATE, KUEUE_QUEUE_LABEL
-from rtj.api.signs import CORDON_TAINT
+from rtj.api.spec import KUEUE_GATE, KUEUE_QUEUE_LABEL
 from rtj.api.status import JobStatus
-from rtj.api.survey import NodeRoom, Survey
+from rtj.api.units import ONE, Amounts
+from rtj.cluster.nodes import ClusterCapacity, NodeCapacity, admits, repels, requests_of
+from rtj.cluster.pods import PendingStage, Pod, shortened
+from rtj.cluster.signals import CORDON_TAINT
 from rtj.policy import staffing
 from rtj.policy.members import Members
 from rtj.policy.scheduling import kueue
@@ -85,7 +83,7 @@ class JobFit:
 
 
 def measure_fit(
-    nodes: Iterable[NodeRoom],
+    nodes: Iterable[NodeCapacity],
     pod_spec: Json,
     requests: Amounts,
     own: Mapping[str, int],
@@ -112,7 +110,7 @@ def measure_fit(
 
 
 def _misfit(
-    node: NodeRoom, pod_spec: Json, requests: Amounts, free: Amounts, avoided: Mapping[str, str]
+    node: NodeCapacity, pod_spec: Json, requests: Amounts, free: Amounts, avoided: Mapping[str, str]
 ) -> tuple[Misfit | None, list[str]]:
     if not admits(pod_spec, node.name, node.labels):
         return Misfit.UNMATCHED, []
@@ -148,21 +146,26 @@ class WaitingReason:
     message: str
 
 
-def find_reason(situation: Situation, status: JobStatus, shortage: Shortage, survey: Survey) -> WaitingReason | None:
+def find_reason(
+    situation: Situation, status: JobStatus, shortage: Shortage, survey: ClusterCapacity
+) -> WaitingReason | None:
     """Return None while enough pods are merely slow, as in a long pull."""
     stuck = [pod for pod in shortage.unstarted if _is_stuck(pod, survey)]
     if len(shortage.pods) - len(stuck) >= shortage.needed:
         return None
-    at = {stage: [pod for pod in stuck if pod.holdup and pod.holdup.stage is stage] for stage in Stage}
+    at = {
+        stage: [pod for pod in stuck if pod.pending_reason and pod.pending_reason.stage is stage]
+        for stage in PendingStage
+    }
     # What a user has to mend comes before what may pass.
-    if reason := _of_placed_pods(at[Stage.IMAGE], at[Stage.CONTAINER], stuck, survey):
+    if reason := _of_placed_pods(at[PendingStage.IMAGE], at[PendingStage.CONTAINER], stuck, survey):
         return reason
     if len(shortage.pods) < shortage.needed and (reason := _of_missing_pods(situation, status, shortage)):
         return reason
-    if at[Stage.GATE]:
-        return _of_gates(situation, status, at[Stage.GATE])
-    if at[Stage.SCHEDULER]:
-        return _of_scheduler(situation, status, shortage, at[Stage.SCHEDULER], survey)
+    if at[PendingStage.GATE]:
+        return _of_gates(situation, status, at[PendingStage.GATE])
+    if at[PendingStage.SCHEDULER]:
+        return _of_scheduler(situation, status, shortage, at[PendingStage.SCHEDULER], survey)
     if not stuck:
         return None
     scheduler = situation.job.spec.template["spec"].get("schedulerName") or "the scheduler"
@@ -170,12 +173,12 @@ def find_reason(situation: Situation, status: JobStatus, shortage: Shortage, sur
     return WaitingReason("NoScheduler", f"{_pods(stuck)} had no answer from {scheduler}. Check that it runs{queue}.")
 
 
-def fit_of(situation: Situation, status: JobStatus, pods: Sequence[Pod], survey: Survey) -> JobFit:
+def fit_of(situation: Situation, status: JobStatus, pods: Sequence[Pod], survey: ClusterCapacity) -> JobFit:
     pod_spec = situation.job.spec.template["spec"]
     return measure_fit(
         survey.nodes or (),
         pod_spec,
-        resources.requests_of(pod_spec, situation.settings.sidecar_requests),
+        requests_of(pod_spec, situation.settings.sidecar_requests),
         own=Counter(pod.node for pod in pods if pod.node),
         avoided=staffing.nodes_to_avoid(situation, status, set()),
         troubled=situation.cluster.findings,
@@ -197,24 +200,26 @@ def describe_fit(situation: Situation, room: JobFit) -> str:
     return f"{_asks(situation)}; {_count_nodes(room)}."
 
 
-def autoscales(situation: Situation, survey: Survey) -> bool:
+def autoscales(situation: Situation, survey: ClusterCapacity) -> bool:
     return survey.autoscales if situation.settings.autoscaler is None else situation.settings.autoscaler
 
 
-def _is_stuck(pod: Pod, survey: Survey) -> bool:
-    if pod.holdup:
-        return pod.holdup.stage is not Stage.PREEMPTING
+def _is_stuck(pod: Pod, survey: ClusterCapacity) -> bool:
+    if pod.pending_reason:
+        return pod.pending_reason.stage is not PendingStage.PREEMPTING
     return pod.node is None or (pod.ip is None and pod.uid in survey.complaints)
 
 
 def _of_placed_pods(
-    without_image: Sequence[Pod], without_container: Sequence[Pod], stuck: Sequence[Pod], survey: Survey
+    without_image: Sequence[Pod], without_container: Sequence[Pod], stuck: Sequence[Pod], survey: ClusterCapacity
 ) -> WaitingReason | None:
-    if without_image and (holdup := without_image[0].holdup):
-        message = f"{_pods(without_image)} can't pull the image {holdup.subject}: {holdup.text}."
+    if without_image and (pending_reason := without_image[0].pending_reason):
+        message = f"{_pods(without_image)} can't pull the image {pending_reason.subject}: {pending_reason.text}."
         return WaitingReason("ImagePullFailed", f"{message} Push it, add imagePullSecrets, or {_FIX_TEMPLATE}.")
-    if without_container and (holdup := without_container[0].holdup):
-        message = f"{_pods(without_container)} can't start the container {holdup.subject}: {holdup.text}."
+    if without_container and (pending_reason := without_container[0].pending_reason):
+        message = (
+            f"{_pods(without_container)} can't start the container {pending_reason.subject}: {pending_reason.text}."
+        )
         return WaitingReason("ContainerNotStarted", f"{message} Make what it lacks, or {_FIX_TEMPLATE}.")
     if unprepared := [pod for pod in stuck if pod.node and pod.uid in survey.complaints]:
         first = unprepared[0]
@@ -242,7 +247,7 @@ def _of_missing_pods(situation: Situation, status: JobStatus, shortage: Shortage
 
 
 def _of_gates(situation: Situation, status: JobStatus, gated: Sequence[Pod]) -> WaitingReason:
-    gates, group = gated[0].holdup.subject if gated[0].holdup else "", status.staffing.queue_group
+    gates, group = gated[0].pending_reason.subject if gated[0].pending_reason else "", status.staffing.queue_group
     if KUEUE_GATE not in gates:
         return WaitingReason("SchedulingGated", f"{_pods(gated)} can't be placed until the gate {gates} is removed.")
     queue = f"The queue {group.labels[KUEUE_QUEUE_LABEL]}" if group else "Kueue"
@@ -252,9 +257,9 @@ def _of_gates(situation: Situation, status: JobStatus, gated: Sequence[Pod]) -> 
 
 
 def _of_scheduler(
-    situation: Situation, status: JobStatus, shortage: Shortage, refused: Sequence[Pod], survey: Survey
+    situation: Situation, status: JobStatus, shortage: Shortage, refused: Sequence[Pod], survey: ClusterCapacity
 ) -> WaitingReason:
-    verdict = refused[0].holdup.text if refused[0].holdup else ""
+    verdict = refused[0].pending_reason.text if refused[0].pending_reason else ""
     if _CLAIM.search(verdict):
         message = f"{_pods(refused)} can't be placed for a claim: {verdict}."
         return WaitingReason("ClaimNotReady", f"{message} Create it, see that it is bound, or {_FIX_TEMPLATE}.")
@@ -269,9 +274,9 @@ def _of_scheduler(
 
 def _asks(situation: Situation) -> str:
     spec = situation.job.spec
-    requests = resources.requests_of(spec.template["spec"])
+    requests = requests_of(spec.template["spec"])
     devices_first = sorted(requests, key=lambda name: ("/" not in name, name != "cpu", name))
-    each = _joined([resources.in_words(name, requests[name]) for name in devices_first])
+    each = _joined([units.in_words(name, requests[name]) for name in devices_first])
     least = f" (at least {spec.sizes[0]})" if spec.sizes[0] < spec.replicas else ""
     return f"The job asks for {spec.replicas} pod{'s' * (spec.replicas > 1)}{least}{f' of {each}' if each else ''}"
 
@@ -289,15 +294,15 @@ def _details(situation: Situation, room: JobFit) -> str:
         return [cause for cause, _ in room.causes[misfit].most_common(_NAMED)]
 
     details = [
-        f" The {what} nodes lack {_joined([resources.kind_in_words(name) for name in commonest(misfit)])}."
+        f" The {what} nodes lack {_joined([units.kind_in_words(name) for name in commonest(misfit)])}."
         for misfit, what in ((Misfit.FULL, "full"), (Misfit.TOO_SMALL, "small"))
         if room.misfits[misfit]
     ]
     sidecar = situation.settings.sidecar_requests
-    for name in resources.requests_of(situation.job.spec.template["spec"], sidecar) - room.largest:
+    for name in requests_of(situation.job.spec.template["spec"], sidecar) - room.largest:
         if room.misfits[Misfit.TOO_SMALL]:
-            added = f", and rtj's sidecar takes {resources.in_words(name, sidecar[name])}" if sidecar[name] else ""
-            details.append(f" No node has over {resources.in_words(name, room.largest[name])}{added}.")
+            added = f", and rtj's sidecar takes {units.in_words(name, sidecar[name])}" if sidecar[name] else ""
+            details.append(f" No node has over {units.in_words(name, room.largest[name])}{added}.")
     if taints := commonest(Misfit.TAINTED):
         details.append(f" It doesn't tolerate {_joined(taints)}.")
     return "".join(details)

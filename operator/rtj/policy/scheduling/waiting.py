@@ -6,10 +6,10 @@ Giving back pods that stand idle, so that partly placed jobs can't keep each oth
 from typing import Literal
 
 from rtj.api import names
-from rtj.api.holdups import Stage
 from rtj.api.staffing import Release
 from rtj.api.status import WAITING, Condition, JobStatus
-from rtj.api.survey import Survey
+from rtj.cluster.nodes import ClusterCapacity
+from rtj.cluster.pods import PendingStage
 from rtj.policy import snapshots
 from rtj.policy.decision import Decision
 from rtj.policy.members import Members
@@ -36,7 +36,9 @@ def update_condition(situation: Situation, decision: Decision, roster: Members) 
     if survey is None or survey.time < shortage.since:
         decision.wants_survey = True
         return
-    is_queued = all(pod.holdup and pod.holdup.stage is Stage.GATE for pod in shortage.unstarted)  # perhaps for days
+    is_queued = all(
+        pod.pending_reason and pod.pending_reason.stage is PendingStage.GATE for pod in shortage.unstarted
+    )  # perhaps for days
     decision.wants_survey = not is_queued and now >= survey.time + _REFRESH_SECONDS
     explain_at = shortage.since + settings.explain_seconds_with_autoscaler
     if reasons.autoscales(situation, survey) and not decision.has_passed(explain_at, now):
@@ -80,7 +82,7 @@ _SPREAD = 0.25
 
 
 def _release_idle_pods_if_due(
-    situation: Situation, decision: Decision, shortage: Shortage, reason: WaitingReason, survey: Survey
+    situation: Situation, decision: Decision, shortage: Shortage, reason: WaitingReason, survey: ClusterCapacity
 ) -> None:
     status, spec, now = decision.status, situation.job.spec, situation.now
     kept = status.live.size if status.live else 0
@@ -127,7 +129,7 @@ def _has_room(situation: Situation, decision: Decision, release: Release) -> boo
     return reasons.fit_of(situation, status, training, survey).places >= next_size(situation, status, release.kept)
 
 
-def _timeout(situation: Situation, decision: Decision, survey: Survey) -> float:
+def _timeout(situation: Situation, decision: Decision, survey: ClusterCapacity) -> float:
     """Nodes take minutes to come, and a job that has lost one should not lightly lose the rest."""
     status, settings = decision.status, situation.settings
     has_been_training = status.replicas > 0 and not (status.staffing.releases and status.live is None)

@@ -1,8 +1,8 @@
 """Jobs in a Kueue queue."""
 
-from rtj.api.holdups import Holdup, Stage
-from rtj.api.scheduling import KUEUE_GATE, KUEUE_QUEUE_LABEL
-from rtj.api.survey import Survey
+from rtj.api.spec import KUEUE_GATE, KUEUE_QUEUE_LABEL
+from rtj.cluster.nodes import ClusterCapacity
+from rtj.cluster.pods import PendingReason, PendingStage
 from rtj.policy.scheduling.kueue import pods_to_retire
 from tests.unit.policy.world import World
 
@@ -29,8 +29,8 @@ def test_a_job_that_is_not_admitted_names_its_queue_and_workload_and_keeps_its_p
     world = queued()
     pods = set(world.pods)
     for pod in list(world.pods.values()):
-        world.change_pod(pod, holdup=Holdup(Stage.GATE, KUEUE_GATE))
-    world.survey = Survey(world.now + 10, [])
+        world.change_pod(pod, pending_reason=PendingReason(PendingStage.GATE, KUEUE_GATE))
+    world.survey = ClusterCapacity(world.now + 10, [])
 
     world.wait(5000)
 
@@ -60,7 +60,7 @@ def test_a_pod_on_a_dead_node_is_named_as_what_holds_up_its_replacement():
     world = training()
     old = world.pod(1)
     world.power_off(old)
-    world.survey = Survey(world.now + 100, [])
+    world.survey = ClusterCapacity(world.now + 100, [])
 
     world.wait(30)
 

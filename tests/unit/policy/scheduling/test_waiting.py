@@ -4,34 +4,34 @@ from dataclasses import replace
 
 import pytest
 
-from rtj.api.holdups import Holdup, Stage
-from rtj.api.resources import amounts_in
-from rtj.api.signs import Sign, SignKind
 from rtj.api.status import Strike
-from rtj.api.survey import NodeRoom, Survey
+from rtj.api.units import amounts_in
+from rtj.cluster.nodes import ClusterCapacity, NodeCapacity
+from rtj.cluster.pods import PendingReason, PendingStage
+from rtj.cluster.signals import NodeSignal, SignalKind
 from tests.unit.policy.crowded import NO_ROOM, Crowd, template
 from tests.unit.policy.world import World
 from trainer_sidecar.protocol.pod import HeldSnapshot
 
 BIG = {"nvidia.com/gpu": 8, "cpu": 96}
-BAD_IMAGE = Holdup(Stage.IMAGE, "typo:1", "not found")
+BAD_IMAGE = PendingReason(PendingStage.IMAGE, "typo:1", "not found")
 
 
 def node(name, used=None, taint=None):
-    taints = [Sign(SignKind.TAINT, taint, text="NoSchedule")] if taint else []
+    taints = [NodeSignal(SignalKind.TAINT, taint, text="NoSchedule")] if taint else []
     has = {"nvidia.com/gpu": 8, "cpu": 128, "memory": "1Ti", "pods": 110}
-    return NodeRoom(name, amounts_in(has), amounts_in(used), {}, taints)
+    return NodeCapacity(name, amounts_in(has), amounts_in(used), {}, taints)
 
 
-def explained(nodes=(), holdup=NO_ROOM, placed=0, world=None, survey=None, **spec):
+def explained(nodes=(), pending_reason=NO_ROOM, placed=0, world=None, survey=None, **spec):
     world = world or World(**{"replicas": 4, "template": template(BIG), **spec})
     world.settle()
     for pod in list(world.pods.values()):
         if pod.node_rank < placed:
             world.warm_up(pod, node=nodes[pod.node_rank].name)
         else:
-            world.change_pod(pod, holdup=holdup)
-    world.survey = Survey(world.now + 10, nodes, **(survey or {}))
+            world.change_pod(pod, pending_reason=pending_reason)
+    world.survey = ClusterCapacity(world.now + 10, nodes, **(survey or {}))
     world.wait(11)
     return world
 
@@ -83,18 +83,26 @@ def test_the_sidecar_is_named_when_it_is_what_does_not_fit():
 
 
 @pytest.mark.parametrize(
-    ("holdup", "reason", "said"),
+    ("pending_reason", "reason", "said"),
     [
-        (Holdup(Stage.SCHEDULER, text='persistentvolumeclaim "data" not found'), "ClaimNotReady", '"data" not found'),
+        (
+            PendingReason(PendingStage.SCHEDULER, text='persistentvolumeclaim "data" not found'),
+            "ClaimNotReady",
+            '"data" not found',
+        ),
         (BAD_IMAGE, "ImagePullFailed", "4 pods can't pull the image typo:1: not found"),
-        (Holdup(Stage.CONTAINER, "trainer", 'secret "key" not found'), "ContainerNotStarted", 'secret "key"'),
-        (Holdup(Stage.GATE, "kueue.x-k8s.io/admission"), "NotAdmitted", "kubectl describe workloads"),
-        (Holdup(Stage.GATE, "example.com/hold"), "SchedulingGated", "example.com/hold"),
+        (
+            PendingReason(PendingStage.CONTAINER, "trainer", 'secret "key" not found'),
+            "ContainerNotStarted",
+            'secret "key"',
+        ),
+        (PendingReason(PendingStage.GATE, "kueue.x-k8s.io/admission"), "NotAdmitted", "kubectl describe workloads"),
+        (PendingReason(PendingStage.GATE, "example.com/hold"), "SchedulingGated", "example.com/hold"),
         (None, "NoScheduler", "had no answer from the scheduler"),
     ],
 )
-def test_each_holdup_has_its_reason_and_one_event(holdup, reason, said):
-    world = explained(holdup=holdup)
+def test_each_holdup_has_its_reason_and_one_event(pending_reason, reason, said):
+    world = explained(pending_reason=pending_reason)
     writes = world.writes
     world.wait(1000)
 
@@ -109,11 +117,11 @@ def test_a_volume_that_cannot_be_mounted_is_told_and_a_long_pull_is_not():
     world.settle()
     for pod in list(world.pods.values()):
         world.change_pod(pod, node=f"n{pod.node_rank}", placed_at=world.now)
-    world.survey = Survey(world.now + 10, [])
+    world.survey = ClusterCapacity(world.now + 10, [])
     world.wait(3000)
     assert (world.status.waiting, len(world.pods)) == (None, 3)
 
-    world.survey = Survey(world.now, [], complaints={world.pod(2).uid: "Multi-Attach error"})
+    world.survey = ClusterCapacity(world.now, [], complaints={world.pod(2).uid: "Multi-Attach error"})
     world.settle()
 
     assert "n2 says: Multi-Attach error" in world.status.waiting.message
@@ -123,9 +131,9 @@ def test_nothing_is_said_while_pods_keep_being_placed():
     world = World(replicas=6)
     world.settle()
     for pod in list(world.pods.values()):
-        world.change_pod(pod, holdup=NO_ROOM)
+        world.change_pod(pod, pending_reason=NO_ROOM)
     for node_rank in range(6):
-        world.survey = Survey(world.now + 9, [])
+        world.survey = ClusterCapacity(world.now + 9, [])
         world.wait(9)
         world.warm_up(world.pod(node_rank))
 
@@ -154,7 +162,7 @@ def test_a_refusal_by_quota_is_quoted_until_the_pods_are_made():
     world._create = lambda *_: None
     world.remove(world.pod(2))
     world.denial = 'pods "job-2-abcde" is forbidden: exceeded quota: two, requested: pods=1, limited: pods=2'
-    world.survey, world.now = Survey(world.now + 10, []), world.now + 10
+    world.survey, world.now = ClusterCapacity(world.now + 10, []), world.now + 10
     world.run_pass()
 
     assert world.status.waiting.reason == "QuotaExceeded"
@@ -272,7 +280,7 @@ def test_a_shrunken_job_gives_back_only_the_pod_that_it_cannot_use_and_survives_
 
 
 def test_suspending_ends_the_wait():
-    world = explained(holdup=BAD_IMAGE)
+    world = explained(pending_reason=BAD_IMAGE)
 
     world.spec["suspend"] = True
     world.settle()

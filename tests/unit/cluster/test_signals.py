@@ -6,12 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from rtj.api.signs import Sign, SignKind, sign_of_event, signs_of_node, signs_of_pod
-from rtj.tables.error_patterns import ErrorPatterns
-from rtj.tables.rows import TableError
-from rtj.tables.signals import Signals
+from rtj.cluster.error_patterns import ErrorPatterns
+from rtj.cluster.signals import NodeSignal, SignalKind, SignalTable, signal_of_event, signals_of_node, signals_of_pod
+from rtj.cluster.tables import TableError
 
-SIGNALS = Signals()
+SIGNALS = SignalTable()
 HEALTH = "sagemaker.amazonaws.com/node-health-status"
 BAD_IF_TRUE = """KernelDeadlock ReadonlyFilesystem CperHardwareErrorFatal GpuMemWatch GpuNvlinkWatch GpuPcieWatch
     GpuThermalWatch GpuPowerWatch GpuSmWatch GpuDriverWatch GpuInforomWatch SysLogsXIDError SysLogsSXIDError
@@ -20,7 +19,7 @@ BAD_IF_FALSE = "AcceleratedHardwareReady KernelReady NetworkingReady StorageRead
 
 
 def meanings(node, signals=SIGNALS):
-    return [finding.meaning for finding in signals.read(signs_of_node({"metadata": {}, **node}))]
+    return [finding.meaning for finding in signals.read(signals_of_node({"metadata": {}, **node}))]
 
 
 def condition(kind, status, reason="", message=""):
@@ -98,13 +97,13 @@ def test_signs_on_pods_in_events_and_from_clouds():
         return [finding.meaning for finding in SIGNALS.read(signs)]
 
     for name in ("DisruptionTarget", "TerminationTarget"):
-        assert read(*signs_of_pod(condition(name, "True")["status"])) == ["Deadline"]
-        assert read(*signs_of_pod(condition(name, "False")["status"])) == []
-    assert read(*signs_of_pod({"reason": "Terminated"}), *signs_of_pod({"reason": "OutOfcpu"})) == ["Deadline"]
+        assert read(*signals_of_pod(condition(name, "True")["status"])) == ["Deadline"]
+        assert read(*signals_of_pod(condition(name, "False")["status"])) == []
+    assert read(*signals_of_pod({"reason": "Terminated"}), *signals_of_pod({"reason": "OutOfcpu"})) == ["Deadline"]
     events = ("SpotInterrupted", "PreemptScheduled", "FreezeScheduled", "NodeReady")
-    assert read(*(sign_of_event({"reason": reason}) for reason in events)) == ["Advice"] * 2
+    assert read(*(signal_of_event({"reason": reason}) for reason in events)) == ["Advice"] * 2
     maintenance = (f"{what}_ON_HOST_MAINTENANCE" for what in ("TERMINATE", "MIGRATE"))
-    assert read(*(Sign(SignKind.CLOUD, "gcp/maintenance-event", value) for value in maintenance)) == [
+    assert read(*(NodeSignal(SignalKind.CLOUD, "gcp/maintenance-event", value) for value in maintenance)) == [
         "Deadline",
         "Pause",
     ]
@@ -112,7 +111,7 @@ def test_signs_on_pods_in_events_and_from_clouds():
 
 def test_the_charts_rows_add_change_and_switch_off():
     own = {"kind": "Label", "keys": ["acme.io/gpu"], "value": "bad|worse", "meaning": "Unhealthy"}
-    signals = Signals({"acme": own, "aws-rebalance": {"meaning": "Deadline"}, "cordon": {"meaning": "Ignore"}})
+    signals = SignalTable({"acme": own, "aws-rebalance": {"meaning": "Deadline"}, "cordon": {"meaning": "Ignore"}})
 
     assert [meanings(label("acme.io/gpu", value), signals) for value in ("worse", "not-bad")] == [["Unhealthy"], []]
     assert meanings(taint("aws-node-termination-handler/rebalance-recommendation"), signals) == ["Deadline"]
@@ -124,7 +123,7 @@ def test_the_charts_rows_add_change_and_switch_off():
 @pytest.mark.parametrize("row", [{"meening": "Ignore"}, {"meaning": "Panic"}, {"value": "("}])
 def test_a_bad_row_is_named(row):
     with pytest.raises(TableError, match=f"signals.cordon is wrong: {next(iter(row))}"):
-        Signals({"cordon": row})
+        SignalTable({"cordon": row})
 
 
 @pytest.mark.parametrize(("value", "table"), [("signals", SIGNALS), ("errorPatterns", ErrorPatterns())])

@@ -1,4 +1,7 @@
-"""What a folder of the trainer's container is on."""
+"""What a folder of the trainer's container is on.
+
+Whether what the trainer writes to a folder outlasts its pod.
+"""
 
 import json
 from dataclasses import dataclass
@@ -47,3 +50,12 @@ def checkpoint_key(spec: JobSpec) -> str | None:
     except (TypeError, AttributeError, LookupError, ValueError):  # the API server will refuse the pod, and say why
         return None
     return location.key if location else None
+
+
+def problem_with_folder(spec: JobSpec, folder: str, contents: str) -> str | None:
+    location = locate(spec, folder)
+    if location is None:
+        return f"is on no volume, so {contents} are lost with the pod"
+    if location.kind in GONE_WITH_THE_POD:
+        return f"is on an {location.kind} volume, so {contents} are lost with the pod"
+    return "is on a read-only mount, so nothing can be saved" if location.is_read_only else None

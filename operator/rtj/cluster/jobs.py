@@ -1,18 +1,51 @@
-"""The little that rtj needs of jobs and pods, read from their JSON."""
+"""What users ask of a job in its annotations, since they can't write its status.
 
+Each request names what it is about, so it needs no record of having been met, and a copy of the job ignores it.
+
+The little that rtj needs of jobs and pods, read from their JSON.
+"""
+
+import json
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
-from rtj.api import names, scheduling
+from rtj.api import names, spec
 from rtj.api.defaults import with_defaults
-from rtj.api.model import Json, parse_time
-from rtj.api.requests import RestartRequest, releases_from_annotation
+from rtj.api.model import Json, format_time, parse_time
 from rtj.api.spec import JobSpec
 from rtj.api.status import JobStatus, Phase, Strike
-from rtj.cluster.pods import Ending as Ending
 from rtj.cluster.pods import Pod as Pod
+
+_RESTART = re.compile(r"([0-9]{1,9})@(\S+)( now)?")
+
+
+@dataclass(frozen=True, slots=True)
+class RestartRequest:
+    attempt: int  # the one to end
+    at_once: bool = False  # without waiting for a save
+
+    def to_annotation(self, job_uid: str) -> str:
+        return f"{self.attempt}@{job_uid}{' now' if self.at_once else ''}"
+
+    @classmethod
+    def from_annotation(cls, text: str, job_uid: str) -> Self | None:
+        match = _RESTART.fullmatch(text)
+        return cls(int(match[1]), bool(match[3])) if match and match[2] == job_uid else None
+
+
+def releases_to_annotation(releases: Mapping[str, float]) -> str:
+    """Each node comes with the time of its newest strike that no longer counts, so that no user's clock matters."""
+    return json.dumps({node: format_time(time) for node, time in sorted(releases.items())})
+
+
+def releases_from_annotation(text: str) -> dict[str, float]:
+    try:
+        return {node: parse_time(str(time)) for node, time in json.loads(text or "{}").items()}
+    except (ValueError, AttributeError, OverflowError, RecursionError):
+        return {}  # a slip in an annotation must not make the job unreadable
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,9 +95,9 @@ class Job:
         metadata = self.spec.template.get("metadata")
         own = metadata.get("labels") if isinstance(metadata, dict) else None
         labels = {**self.labels, **(own if isinstance(own, dict) else {})}
-        if not labels.get(scheduling.KUEUE_QUEUE_LABEL) or scheduling.KUEUE_GROUP_LABEL in labels:
+        if not labels.get(spec.KUEUE_QUEUE_LABEL) or spec.KUEUE_GROUP_LABEL in labels:
             return {}
-        wanted = (scheduling.KUEUE_QUEUE_LABEL, scheduling.KUEUE_PRIORITY_LABEL)
+        wanted = (spec.KUEUE_QUEUE_LABEL, spec.KUEUE_PRIORITY_LABEL)
         return {key: str(labels[key]) for key in wanted if key in labels}
 
     @classmethod

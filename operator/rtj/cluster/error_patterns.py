@@ -5,8 +5,7 @@ from enum import StrEnum
 
 from rtj.api.model import Json
 from rtj.api.status import Cause
-from rtj.tables.patterns import Pattern
-from rtj.tables.rows import Row, load
+from rtj.cluster.tables import Pattern, Row, load
 
 _MAX_TAIL_CHARACTERS = 8192  # more than a supervisor or a kubelet sends
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from rtj.tables.error_patterns import ErrorPatterns
+from rtj.cluster.error_patterns import ErrorPatterns
 from trainer_sidecar.supervisor import log_tail
 
 ABORT = Path(__file__).with_name("logs").joinpath("illegal_access.log").read_text()

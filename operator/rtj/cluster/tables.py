@@ -1,13 +1,28 @@
-"""Reads a table that ships with rtj, and lays the chart's rows over it."""
+"""Regular expressions in the tables.
 
+Reads a table that ships with rtj, and lays the chart's rows over it.
+"""
+
+import re
 from collections.abc import Mapping
 from importlib import resources
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import yaml
-from pydantic import ConfigDict, ValidationError
+from pydantic import BeforeValidator, ConfigDict, ValidationError
 
 from rtj.api.model import Json, Model
+
+
+def _compiled(pattern: object) -> object:
+    """pydantic's own check says nothing of the mistake, and lets some of these errors through."""
+    try:
+        return re.compile(pattern) if isinstance(pattern, str) else pattern
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"it is no regular expression ({error})") from None
+
+
+Pattern = Annotated[re.Pattern[str], BeforeValidator(_compiled)]
 
 
 class Row(Model):
