@@ -11,12 +11,9 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from trainer_sidecar.checkpoint.parcels import carried
-
 _NAME = re.compile(r"epoch-([0-9]{1,255})-step-([0-9]{1,255})(?:-([0-9]{1,255}))?")
 
 
-@carried
 @dataclass(frozen=True, order=True)
 class CheckpointId:
     epoch: int

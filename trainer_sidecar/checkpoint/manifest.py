@@ -10,13 +10,11 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from trainer_sidecar.checkpoint.errors import DamagedError, RestoreError, SaveError
-from trainer_sidecar.checkpoint.parcels import carried
 
 FORMAT_VERSION = 1
 MAX_BYTES = 64 << 20  # a manifest takes about 160 bytes a rank
 
 
-@carried
 @dataclass(frozen=True)
 class FileRecord:
     name: str

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from trainer_sidecar.checkpoint import packing
-from trainer_sidecar.checkpoint.packing import Stateful
+from trainer_sidecar.checkpoint.errors import RestoreError, describe
+from trainer_sidecar.checkpoint.packing import Entry, Loader, Stateful
 
 
 @contextlib.contextmanager
@@ -81,3 +83,36 @@ def _is_plain(value: Any) -> bool:
 
 def _kind(tensor: torch.Tensor) -> object:
     return tensor.shape, tensor.dtype, tensor.device
+
+
+_TRANSIENT = (OSError, MemoryError, torch.cuda.OutOfMemoryError, torch.AcceleratorError, torch.distributed.DistError)
+# By their text too, since `Module.load_state_dict` gathers errors into a RuntimeError of its own.
+_OF_A_PEER_OR_DEVICE = re.compile(r"(?i)gloo/transport|closed by peer|reset by peer|NCCL error|CUDA (driver )?error")
+
+
+def load_holders(
+    state: Mapping[str, Stateful],
+    entries: Mapping[str, Entry],
+    loaded: Mapping[str, torch.Tensor],
+    source: str,
+    load: Loader,
+    uncast: Sequence[Any] = (),
+) -> None:
+    accelerator = packing.accelerator_of(state)
+    with keeping_types(uncast):
+        for name, holder in state.items():
+            if (entry := entries.get(name)) is None:  # one that rtj added
+                continue
+            try:
+                own = [loaded[record["key"]] for record in entry["tensors"]]
+                with keeping_addresses(holder):
+                    holder.load_state_dict(packing.unpack(entry, own, accelerator, load))
+            except Exception as error:
+                if is_transient(error):
+                    raise
+                raise RestoreError(f"{name!r} cannot load its state from {source}: {describe(error)}") from error
+
+
+def is_transient(error: BaseException) -> bool:
+    """Say whether a restart, perhaps on another node, may get past this error in loading."""
+    return isinstance(error, _TRANSIENT) or bool(_OF_A_PEER_OR_DEVICE.search(str(error)))

@@ -6,6 +6,7 @@ yet, or a list that has grown, comes back as it was saved.
 
 from __future__ import annotations
 
+import ctypes
 import io
 import pickle
 import sys
@@ -19,7 +20,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from trainer_sidecar.checkpoint.layouts import Layout, Layouts, local_part, numbers_of
-from trainer_sidecar.checkpoint.tensors import from_bytes, to_bytes
 
 PICKLE_PROTOCOL = 5
 ADDED = "rtj-"  # begins the name of an object that rtj itself has put in `state`, and that a checkpoint may lack
@@ -236,3 +236,12 @@ def _record(key: str, place: Place, tensor: torch.Tensor, layouts: Layouts) -> T
         # Fused optimizers go through a weight and its state in the order of memory.
         record["stride"] = torch.empty_like(tensor, device="meta").stride()
     return record
+
+
+def to_bytes(tensor: torch.Tensor) -> bytes:
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return bytes((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())) if dense.nbytes else b""
+
+
+def from_bytes(content: bytes, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    return torch.frombuffer(bytearray(content), dtype=dtype).clone()

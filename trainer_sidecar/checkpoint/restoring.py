@@ -4,26 +4,20 @@ from __future__ import annotations
 
 import itertools
 import pickle
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from trainer_sidecar.checkpoint import fitting, fsdp1, layouts, optimizers, packing, resizing, sharing, tensors
+from trainer_sidecar.checkpoint import fitting, fsdp1, layouts, packing, resizing, sharing, tensors
 from trainer_sidecar.checkpoint.choosing import Candidate, Choice
-from trainer_sidecar.checkpoint.errors import RestoreError, describe
+from trainer_sidecar.checkpoint.errors import RestoreError
 from trainer_sidecar.checkpoint.folder import Folder
-from trainer_sidecar.checkpoint.packing import Entry, Loader, Stateful
+from trainer_sidecar.checkpoint.optimizers import is_transient as is_transient
+from trainer_sidecar.checkpoint.optimizers import load_holders as load_holders
+from trainer_sidecar.checkpoint.packing import Entry, Stateful
 from trainer_sidecar.checkpoint.saving import rank_file
 from trainer_sidecar.distributed.control_group import ControlGroup
-
-_TRANSIENT = (OSError, MemoryError, torch.cuda.OutOfMemoryError, torch.AcceleratorError, torch.distributed.DistError)
-# By their text too, since `Module.load_state_dict` gathers errors into a RuntimeError of its own.
-_OF_A_PEER_OR_DEVICE = re.compile(r"(?i)gloo/transport|closed by peer|reset by peer|NCCL error|CUDA (driver )?error")
-
 
 # Gets the saved progress and entries before they are checked, and makes the objects as the run had made them. It may be
 # called again for an older state. It returns the optimizers whose weights have the dtypes and devices that they had.
@@ -115,31 +109,3 @@ class _Restore:
 
 def _read_rank(candidate: Candidate, rank: int) -> Any:
     return pickle.loads((candidate.path / rank_file(rank)).read_bytes())
-
-
-def load_holders(
-    state: Mapping[str, Stateful],
-    entries: Mapping[str, Entry],
-    loaded: Mapping[str, torch.Tensor],
-    source: str,
-    load: Loader,
-    uncast: Sequence[Any] = (),
-) -> None:
-    accelerator = packing.accelerator_of(state)
-    with optimizers.keeping_types(uncast):
-        for name, holder in state.items():
-            if (entry := entries.get(name)) is None:  # one that rtj added
-                continue
-            try:
-                own = [loaded[record["key"]] for record in entry["tensors"]]
-                with optimizers.keeping_addresses(holder):
-                    holder.load_state_dict(packing.unpack(entry, own, accelerator, load))
-            except Exception as error:
-                if is_transient(error):
-                    raise
-                raise RestoreError(f"{name!r} cannot load its state from {source}: {describe(error)}") from error
-
-
-def is_transient(error: BaseException) -> bool:
-    """Say whether a restart, perhaps on another node, may get past this error in loading."""
-    return isinstance(error, _TRANSIENT) or bool(_OF_A_PEER_OR_DEVICE.search(str(error)))

@@ -19,12 +19,16 @@ from trainer_sidecar.checkpoint.folder import Folder
 from trainer_sidecar.checkpoint.lineage import CheckpointId
 from trainer_sidecar.checkpoint.manifest import FileRecord, Manifest
 from trainer_sidecar.checkpoint.packing import Entry, Stateful
+from trainer_sidecar.checkpoint.parcels import carried
 from trainer_sidecar.checkpoint.tensors import TensorWriter
 from trainer_sidecar.distributed.control_group import ControlGroup, RankError
 
 _TRIED_BYTES = 1 << 20  # up to this, a pickle of the user's own objects is read back before it is written
 
 Written = tuple[list[WriteResult], list[FileRecord]]
+
+carried(CheckpointId)
+carried(FileRecord)
 
 
 def rank_file(rank: int) -> str:

@@ -7,7 +7,6 @@ and would add rounds of their own.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import dataclasses
 import io
 import os
@@ -24,17 +23,10 @@ from torch.distributed.checkpoint.storage import WriteResult
 from trainer_sidecar.checkpoint import files
 from trainer_sidecar.checkpoint.errors import SaveError
 from trainer_sidecar.checkpoint.manifest import FileRecord
+from trainer_sidecar.checkpoint.packing import from_bytes as from_bytes
+from trainer_sidecar.checkpoint.packing import to_bytes as to_bytes
 
 _BATCH_BYTES = 64 << 20
-
-
-def to_bytes(tensor: torch.Tensor) -> bytes:
-    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    return bytes((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())) if dense.nbytes else b""
-
-
-def from_bytes(content: bytes, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
-    return torch.frombuffer(bytearray(content), dtype=dtype).clone()
 
 
 class _Borrowed(io.RawIOBase):

@@ -9,12 +9,16 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from trainer_sidecar.checkpoint.parcels import carried
-from trainer_sidecar.snapshots.slots import Copy, Moment
+from trainer_sidecar.snapshots.slots import Copy, Header, Moment
 
 NEVER = 2**31  # as a pace
 MAX_RECALLS = 2  # the state itself, such as a NaN, may be what makes the ranks fail
 STORAGE = ""  # stands for a pod, as the holder of the copies on the checkpoint volume
 COSTS_KEPT = 5
+
+carried(Moment)
+carried(Header)
+carried(Copy)
 
 
 @carried

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from trainer_sidecar.checkpoint.parcels import carried
 from trainer_sidecar.snapshots import freeing
 
 _MAGIC = b"rtj-mem1"
@@ -23,7 +22,6 @@ BODY_AT = 128
 _PAGE = 1 << 16
 
 
-@carried
 class Moment(NamedTuple):
     """The pieces of one moment make a snapshot. Later moments compare as greater."""
 
@@ -33,7 +31,6 @@ class Moment(NamedTuple):
     is_sharded: int
 
 
-@carried
 class Header(NamedTuple):
     moment: Moment
     rank: int
@@ -57,7 +54,6 @@ class Header(NamedTuple):
         )
 
 
-@carried
 class Copy(NamedTuple):
     name: str
     header: Header
