@@ -111,13 +111,3 @@ def test_incidents_are_matched_to_attempts_also_across_a_suspension():
     assert (world.status.attempt, case_of(world).attempts) == (3, [1, 3])
     world.warm_up()
     assert (world.status.attempt, case_of(world).attempts) == (4, [1, 3])
-
-
-def test_the_attempts_of_an_earlier_releases_incidents_are_counted_back():
-    world = World.training()
-    crash(world)
-    crash(world)
-    for incident in world.status.incidents:
-        incident.attempt = None
-
-    assert case_of(world).attempts == [1, 2]

@@ -133,7 +133,7 @@ def _lacking(ours: Json, theirs: Json, path: str = "") -> Iterator[str]:
 
 
 def _lacks_leader(pods: Sequence[Json]) -> bool:
-    """A standby is ready too, and answers the webhooks. The pods of earlier releases have no role."""
+    """A standby is ready too, and answers the webhooks."""
     roles = {pod["metadata"].get("labels", {}).get(names.ROLE_LABEL) for pod in pods}
     return roles == {names.STANDBY}
 
