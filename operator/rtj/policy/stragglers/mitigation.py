@@ -204,28 +204,46 @@ _STAYS = "It stays: no node can replace it, and the job would be no faster witho
 
 
 def watch(situation: Situation, decision: Decision, members: Members, notices: Sequence[Notice]) -> None:
-    """Call this while the ranks train."""
+    if advance(situation, decision, members, has_notice=bool(notices)):
+        live = decision.status.live
+        assert live
+        stopping.begin(situation, decision, live, None)
+        assert live.stop
+        live.stop.incident = True  # still the newest: any other would have cancelled the move
+
+
+def advance(situation: Situation, decision: Decision, members: Members, has_notice: bool) -> bool:
+    """Update `status.stragglers` from the newest assessment, and plan, begin or verify a move.
+
+    Call this on each reconcile in which the ranks train and no stop is under way. If it returns True, a move has begun
+    and its incident is recorded: the caller must ask the ranks to save and stop.
+    """
     status, policy, assessment = decision.status, situation.job.spec.stragglers, situation.assessment
     state = status.stragglers
     if not policy.is_scoring:
         reset(status)
         status.stragglers = StragglerStatus()
-        return
-    is_busy = bool(notices) or _has_other_changes_ahead(situation, status, members)
+        return False
+    is_busy = has_notice or _has_other_changes_ahead(situation, status, members)
     if is_busy or policy.action is StragglerAction.REPORT:
         cancel_pending_move(status)
     if assessment is None or (assessment.attempt, assessment.thresholds) != (status.attempt, thresholds_of(policy)):
-        return
+        return False
     reporting.update_scores(state, assessment)
     is_new_judge = assessment.rounds_known < _ROUNDS_TO_FORGET and not assessment.slow_ranks
     if assessment.rounds < ROUNDS_TO_ACT or status.recovery or (is_new_judge and (state.suspects or state.workload)):
-        return
+        return False
     move, proven = state.move, verification.verify_move(decision, assessment)
     if move and proven and move.action is StragglerAction.REPLACE and not reporting.strikes_of(status, move):
         reporting.strike_node(situation, decision, move)
     reporting.update_slow_ranks(decision, assessment, proven)
-    if not is_busy and not (state.move and state.move.before):
-        _follow(situation, decision, members, assessment, plan_move(situation, status, members, assessment))
+    if is_busy or _has_begun(state.move):
+        return False
+    return _follow(situation, decision, members, assessment, plan_move(situation, status, members, assessment))
+
+
+def _has_begun(move: Move | None) -> bool:
+    return move is not None and move.before is not None
 
 
 def prepare_next_attempt(situation: Situation, decision: Decision) -> bool:
@@ -303,14 +321,15 @@ def _has_placed_enough(situation: Situation, status: JobStatus, move: Move) -> b
 
 def _follow(
     situation: Situation, decision: Decision, members: Members, assessment: Assessment, plan: MovePlan | None
-) -> None:
+) -> bool:
     status, state = decision.status, decision.status.stragglers
     if state.move and not (plan and plan.move and _is_same(plan.move, state.move)):
         cancel_pending_move(status)
-    message = None
+    message = move = None
     if plan and plan.move:
         if state.move is None:
             _prepare(situation, decision, plan, plan.move)
+        move = state.move
         message = _begin_if_possible(situation, decision, members, assessment, plan)
     elif plan and plan.is_suspect:
         message = f"It is only reported: {plan.obstacle}."
@@ -321,6 +340,7 @@ def _follow(
         if message != state.message:
             decision.warn("StragglersUnseen", message)
     state.message = message
+    return _has_begun(move)
 
 
 def _is_same(move: Move, other: Move) -> bool:
@@ -365,16 +385,14 @@ def _begin_if_possible(
 
 
 def _begin(situation: Situation, decision: Decision, members: Members, assessment: Assessment, plan: MovePlan) -> None:
-    status, move, live = decision.status, decision.status.stragglers.move, decision.status.live
-    assert move and live
+    status, move = decision.status, decision.status.stragglers.move
+    assert move
     move.before = verification.baseline(assessment, plan.slow)
     if move.partner is not None:
         trades = ((members[move.node_rank], move.partner), (members[move.partner], move.node_rank))
         move.swap = [PodRank(pod=pod.name, node_rank=node_rank) for pod, node_rank in trades if pod]
-    stopping.begin(situation, decision, live, None)
-    assert live.stop
-    live.stop.incident = True  # still the newest: any other would have called the move off
-    status.incidents[-1].step_seconds_before = move.before.step_seconds
+    if incident := reporting.incident_of_move(status):
+        incident.step_seconds_before = move.before.step_seconds
     # A rank whose work has grown looks the same, so a node is quarantined only once leaving it has helped.
     # A job that shrinks can't wait for that: it would grow back onto the node.
     if move.proven and (move.drop or move.action is StragglerAction.STOP):
