@@ -7,9 +7,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-TORCHRUN_MODULE = "torch.distributed.run"
-_TORCHRUN_MODULES = (TORCHRUN_MODULE, "torch.distributed.launch")
+_TORCHRUN_MODULES = ("torch.distributed.run", "torch.distributed.launch")
 _LAUNCHER_MODULES = (*_TORCHRUN_MODULES, "accelerate.commands.launch", "accelerate.commands.accelerate_cli")
+LAUNCHER_PATTERN = re.compile(r"\btorchrun\b|torch\.distributed\.(run|launch)\b|\baccelerate[ .-](commands|launch)\b")
 _PYTHON = re.compile(r"python[0-9.]*t?")
 _HARMLESS_OPTION = re.compile(r"-[uOBbqs]+|-[WX].+")
 

@@ -107,27 +107,19 @@ def test_the_jobs_own_size_and_rendezvous_win(start_pod):
 
 
 @pytest.mark.parametrize(
-    ("call", "importers"),
-    [
-        ("torchrun --nproc_per_node 1 train.py", 1),
-        ("python -m torch.distributed.run -m train", 1),
-        ("torchrun --tee=3 train.py", 2),
-        ("python wrapper/torchrun train.py", 2),
-    ],
+    "call",
+    ["python -m torch.distributed.run -m train", "torchrun --tee=3 train.py", "python wrapper/torchrun train.py"],
 )
-def test_only_an_uncommon_call_of_torchrun_imports_torch_before_the_fork_server_does(
-    start_pod, folder, call, importers
-):
+def test_torchrun_is_taken_over_with_a_module_with_log_options_and_below_a_wrapper(start_pod, folder, call):
     (folder / "wrapper").mkdir()
     (folder / "wrapper/torchrun").write_text("from torch.distributed.run import main\nprint('wrapped')\nmain()")
-    pod = start_pod("sh", "-c", f"PYTHONPROFILEIMPORTTIME=1 {call}")
+    pod = start_pod("sh", "-c", call)
     pod.order(prestart=True)
     pod.wait_until_ready()
 
     assert pod.train(1).failures == ()
 
     assert "attempt=1 sum=0 warm=True args=[]" in pod.log
-    assert len(re.findall(r"\| +torch\._C$", pod.log, re.MULTILINE)) == importers
 
 
 def test_ranks_wait_for_the_word_that_every_pod_has_reached_torchrun(start_pod):

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import os
-import sys
 from types import ModuleType
 
 from trainer_sidecar.protocol import places
 from trainer_sidecar.timing.imports import AfterImport, after_import
 
 _LAUNCHER_MODULE = "torch.distributed.launcher.api"
-_TORCHRUN_NAMES = ("torchrun", "torch.distributed.run")
 
 
 def run() -> None:
@@ -22,14 +20,6 @@ def run() -> None:
         AfterImport("torch", _watch_torch)
     if places.SUPERVISOR_SOCKET_ENV in os.environ:
         after_import("torch.utils.file_baton", _watch_build_locks)
-
-
-def hand_off_if_torchrun() -> None:
-    """Call this last: it may not return."""
-    if places.HANDOFF_ENV in os.environ and any(word.endswith(_TORCHRUN_NAMES) for word in sys.orig_argv):
-        from trainer_sidecar.supervisor.hooks.rtj_torchrun import take_over_early
-
-        take_over_early()
 
 
 def watch_joining() -> None:

@@ -8,27 +8,9 @@ import sys
 from typing import Any
 
 from trainer_sidecar.protocol import places
-from trainer_sidecar.reading import read_at_most
-from trainer_sidecar.supervisor import environment, inheritance, messages, torchrun_options
-from trainer_sidecar.supervisor.command_line import TORCHRUN_MODULE, is_torchrun, parse_python
+from trainer_sidecar.supervisor import environment, inheritance, messages
 
 _NOT_RUN = "rtj: this call of torchrun was not run: a pod runs one at a time"
-_SCRIPT_BYTES = 1 << 16
-
-
-def take_over_early() -> None:
-    """Hand over a common call before torch is imported, and end the process. Return for any other."""
-    call = parse_python(sys.orig_argv)
-    if call is None or not is_torchrun(sys.orig_argv):
-        return
-    if not (call.target == TORCHRUN_MODULE if call.is_module else _is_entry_point(call.target)):
-        return
-    if launch := torchrun_options.read_call(call.arguments, os.environ):
-        argv = (os.environ.get("PYTHON_EXEC", sys.executable), *launch.python_arguments)
-        has_run = _hand_off(argv, launch.nproc, role="default")
-        if not has_run:
-            print(_NOT_RUN, file=sys.stderr, flush=True)
-        os._exit(int(not has_run))  # Python is still starting, and would take SystemExit for a crash
 
 
 def take_over(launcher_api: Any) -> None:
@@ -69,15 +51,8 @@ def _numa_cpus(config: Any) -> tuple[tuple[int, ...], ...]:
         return ()
 
 
-def _is_entry_point(path: str) -> bool:
-    try:
-        return torchrun_options.is_entry_point(read_at_most(path, _SCRIPT_BYTES).decode(errors="replace"))
-    except OSError:
-        return False
-
-
 def _hand_off(
-    argv: tuple[str, ...], nproc: int, role: str, is_virtual: bool = False, rank_cpus: tuple[tuple[int, ...], ...] = ()
+    argv: tuple[str, ...], nproc: int, role: str, is_virtual: bool, rank_cpus: tuple[tuple[int, ...], ...]
 ) -> bool:
     """Block until training has finished, and say whether it has."""
     call = messages.Handoff(

@@ -21,7 +21,4 @@ if __name__ == "sitecustomize":
         from trainer_sidecar.supervisor.hooks import rtj_startup
 
         rtj_startup.run()
-        _run_the_hidden_one()
-        rtj_startup.hand_off_if_torchrun()
-    else:
-        _run_the_hidden_one()
+    _run_the_hidden_one()

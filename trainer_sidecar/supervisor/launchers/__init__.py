@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
@@ -12,15 +11,13 @@ from trainer_sidecar.protocol.launching import Kind
 from trainer_sidecar.protocol.pod import Call, Orders
 from trainer_sidecar.supervisor import messages
 from trainer_sidecar.supervisor.channel import Channel
-from trainer_sidecar.supervisor.command_line import is_training_script
+from trainer_sidecar.supervisor.command_line import LAUNCHER_PATTERN, is_training_script
 from trainer_sidecar.supervisor.launchers import xla
 from trainer_sidecar.supervisor.launchers.command import CommandLauncher
 from trainer_sidecar.supervisor.launchers.mentions import mentions
 from trainer_sidecar.supervisor.launchers.script import ScriptLauncher
 from trainer_sidecar.supervisor.program import Context, Program
 from trainer_sidecar.supervisor.run import Run
-
-_TORCHRUN = re.compile(r"\btorchrun\b|torch\.distributed\.(run|launch)\b|\baccelerate[ .-](commands|launch)\b")
 
 
 class Launcher(Protocol):
@@ -64,7 +61,7 @@ def choose_launcher(
     if kind is Kind.XLA:
         env = xla.with_defaults(env)
         context = replace(context, adapt=lambda values, orders: xla.adapt(values, orders, env))
-    is_rank = is_training_script(command) or (kind is not Kind.AUTO and not mentions(command, _TORCHRUN))
+    is_rank = is_training_script(command) or (kind is not Kind.AUTO and not mentions(command, LAUNCHER_PATTERN))
     if is_rank and not per_pod:
         return ScriptLauncher(context, command, env, nproc, is_certain=kind is not Kind.AUTO)
     return CommandLauncher(context, command, env, nproc)
