@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from trainer_sidecar.protocol.wire import json_key
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,8 @@ class Verdict(str, enum.Enum):
 class Health:
     verdict: Verdict = Verdict.UNKNOWN
     message: str = ""
-    may_pass: bool = False  # of UNHEALTHY: a new pod on the same node may be well, so the node is only suspected
+    # With UNHEALTHY: a new pod on the same node may be healthy, so the node is only suspected.
+    may_pass: bool = field(default=False, metadata=json_key("may_pass"))
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from trainer_sidecar.protocol.health import CloudNotice, Health, Preflight
 from trainer_sidecar.protocol.profiling import Profiling, Trace
 from trainer_sidecar.protocol.pulse import Pulse
 from trainer_sidecar.protocol.timings import Scores, Timings
-from trainer_sidecar.protocol.wire import tagged
+from trainer_sidecar.protocol.wire import json_key, tagged
 
 TERMINATED_EXIT_CODE = 143  # the supervisor's, when it was told to leave with its work unfinished
 
@@ -63,7 +63,8 @@ class Orders:
     node_rank: int
     nodes: int
     attempt: Attempt | None = None  # ranks of any other attempt are killed
-    spent_port: int = 0  # the store port of the newest attempt, which may have ended before this pod heard of it
+    # The store port of the newest attempt, which may have ended before this pod heard of it.
+    spent_port: int = field(default=0, metadata=json_key("spent_port"))
     stages_done: int = 0
     prestart: bool = False  # the command is known to reach torchrun, so it may run ahead of any attempt
     hold_seconds: float = 0.0  # how long training may go on after the pod's SIGTERM
@@ -172,10 +173,10 @@ class Run:
     failures: tuple[Failure, ...] = ()
     fatal: Remark | None = None
     progress: Progress | None = None
-    pulse: Pulse | None = None
+    pulse: Pulse | None = field(default=None, metadata=json_key("pulse"))
     timings: Timings | None = None
     traces: tuple[Trace, ...] = ()
-    false_start: FalseStart | None = None
+    false_start: FalseStart | None = field(default=None, metadata=json_key("false_start"))
 
     @property
     def last_mark(self) -> Mark | None:
@@ -196,7 +197,7 @@ class HeldSnapshot(str, enum.Enum):
 class Report:
     ready_stage: int | None = None  # the stage whose ranks could be started at once
     store_port: int = 0  # held for the store of the next attempt that this pod leads
-    hands_off: bool = False  # the command reaches torchrun
+    hands_off: bool = field(default=False, metadata=json_key("hands_off"))  # the command reaches torchrun
     done: bool = False  # the whole command has succeeded
     leaving: bool = False  # the pod got SIGTERM
     gone: bool = False  # set by the sidecar: the supervisor is no more
