@@ -16,7 +16,7 @@ from trainer_sidecar.protocol import places
 from trainer_sidecar.protocol.pod import FalseStart, Remedy
 from trainer_sidecar.supervisor import messages
 from trainer_sidecar.supervisor.command_line import PythonCall, parse_python
-from trainer_sidecar.supervisor.forkserver.ending import Ending
+from trainer_sidecar.supervisor.forkserver.ending import prepare_exit
 from trainer_sidecar.supervisor.forkserver.guard import Loaded, watch_script
 from trainer_sidecar.supervisor.forkserver.preload import script_folder
 from trainer_sidecar.supervisor.hooks import rtj_joining  # noqa: F401 (so that no rank has to import it)
@@ -30,7 +30,6 @@ def become_rank(
     fds: Sequence[int],
     first_env: Mapping[str, str],
     loaded: Loaded,
-    ending: Ending,
 ) -> None:
     """Run the script. The interpreter then ends by itself."""
     call = parse_python(request.argv)
@@ -71,11 +70,11 @@ def become_rank(
 
     probe.watch_torch()
     watch_script(loaded, servers_path, start_again_cold, probe.note_import)
-    ending.prepare()
-    _run(call, ending)
+    prepare_exit()
+    _run(call)
 
 
-def _run(call: PythonCall, ending: Ending) -> None:
+def _run(call: PythonCall) -> None:
     try:
         if call.is_module:
             runpy._run_module_as_main(call.target)  # type: ignore[attr-defined]  # what `python -m` calls
@@ -90,10 +89,8 @@ def _run(call: PythonCall, ending: Ending) -> None:
         if stop.code:
             exit_code = stop.code % 256 if isinstance(stop.code, int) else 1
             probe.note_failure(exit_code)
-            ending.hurry(exit_code)
         raise
     except Exception as error:
-        ending.hurry(1)
         frames = _without_our_frames(error.__traceback__)
         probe.note_failure(1, error.with_traceback(frames))
         sys.excepthook(type(error), error.with_traceback(frames), frames)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-import inspect
 import os
 import pkgutil
 import re
@@ -81,11 +80,11 @@ def _import_libraries(source: str) -> dict[str, set[str]]:
     try:
         for name in (*_ALWAYS, *(name for name in _IF_THE_SCRIPT_IMPORTS if _imports(source, name))):
             if importlib.util.find_spec(name):
-                with _recording_reads() as reads[name], _finding_modules_by_name():
+                with _recording_reads() as reads[name]:
                     importlib.import_module(name)
         from trainer_sidecar import callback
 
-        with _recording_reads() as callback_reads, _finding_modules_by_name():
+        with _recording_reads() as callback_reads:
             callback.preload()
     except Exception as error:
         raise UnsafeToFork(f"preloading failed with {type(error).__name__}: {error}") from error
@@ -109,7 +108,7 @@ def _extras_for(source: str) -> list[tuple[str, str]]:
 
 def _import_extra(statement: str, source: str, reads: set[str]) -> None:
     threads = threading.active_count()
-    with _asking_nvml(), _recording_reads() as new, _finding_modules_by_name():
+    with _asking_nvml(), _recording_reads() as new:
         exec(statement, {})
     new -= {_ASK_NVML, "CUDA_VISIBLE_DEVICES", *reads}  # torch reads these two again at each use
     if threading.active_count() > threads or any(re.search(rf"""['"]{re.escape(name)}['"]""", source) for name in new):
@@ -190,22 +189,6 @@ def _recording_reads() -> Iterator[set[str]]:
     finally:
         environ_type.__getitem__, environ_type.copy = get, copy
         del environ_type.items, environ_type.keys  # they are inherited
-
-
-@contextmanager
-def _finding_modules_by_name() -> Iterator[None]:
-    """torch asks where each of its operators is defined, for which `inspect` resolves the path of every module."""
-    getmodule = inspect.getmodule
-
-    def by_name(thing: object, *arguments: Any, **options: Any) -> Any:
-        module = sys.modules.get(thing.f_globals.get("__name__", "")) if inspect.isframe(thing) else None
-        return module or getmodule(thing, *arguments, **options)
-
-    setattr(inspect, "getmodule", by_name)  # noqa: B010
-    try:
-        yield
-    finally:
-        setattr(inspect, "getmodule", getmodule)  # noqa: B010
 
 
 def _canary_lives() -> bool:

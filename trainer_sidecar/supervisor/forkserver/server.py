@@ -19,7 +19,6 @@ from trainer_sidecar.supervisor.command_line import PythonCall
 from trainer_sidecar.supervisor.forkserver import store
 from trainer_sidecar.supervisor.forkserver.become import become_rank
 from trainer_sidecar.supervisor.forkserver.copies import files_of_modules
-from trainer_sidecar.supervisor.forkserver.ending import Ending
 from trainer_sidecar.supervisor.forkserver.guard import Loaded
 from trainer_sidecar.supervisor.forkserver.preload import UnsafeExtra, UnsafeToFork, preload
 
@@ -40,7 +39,6 @@ def main() -> None:
             messages.send(connection, messages.Cold(str(error)))
             os._exit(0)
         loaded = Loaded(reads, files_of_modules(), started_at)
-        ending = Ending()
         importlib.invalidate_caches()  # so a rank finds what is installed from now on
         gc.freeze()  # a child's collections, the one at exit above all, then leave these pages shared
         gc.enable()
@@ -48,7 +46,7 @@ def main() -> None:
         request, fds = _serve(connection)
     os.setsid()
     if isinstance(request, messages.ForkRank):
-        become_rank(request, fds, first_env, loaded, ending)
+        become_rank(request, fds, first_env, loaded)
     else:
         store.host(fds[0])
 
