@@ -16,7 +16,6 @@ from rtj.policy.situation import Situation
 
 _SHORTEST_LIFE_SECONDS = 5.0  # pods that are turned away, doomed or broken from birth are replaced no faster
 _REVIEW_SECONDS = 5.0
-_RESTART_FIRST_SECONDS = 3.0
 _NODES_NAMED = 5
 
 
@@ -75,8 +74,6 @@ def hire(situation: Situation, decision: Decision, vacant: list[int]) -> None:
     vacant = vacant[: kueue.free_places(situation, status)]
     if not vacant or job.spec.suspend or situation.refusal or budget.is_waiting(situation, decision):
         return
-    if len(vacant) <= job.spec.spares and _is_restarting(situation, decision):
-        return
     taken = {pod.name for pod in situation.pods}
     reasons = nodes_to_avoid(situation, status, losses.given_up(situation, status, members_of(situation, status)))
     avoided = frozenset(reasons)
@@ -118,14 +115,6 @@ def nodes_to_avoid(situation: Situation, status: JobStatus, given_up: set[str]) 
     }
     quarantined = dict.fromkeys(quarantine.quarantined(situation, status), "quarantined")
     return dict.fromkeys(_slow_nodes(status), "slow") | dead | findings.unfit_nodes(situation, status) | quarantined
-
-
-def _is_restarting(situation: Situation, decision: Decision) -> bool:
-    """A new spare lets a restart go first, for a moment: its start may take CPU and disk from the ranks."""
-    status = decision.status
-    stop = status.live.stop if status.live else None
-    since = stop.since if stop else status.incidents[-1].time if status.recovery else None
-    return since is not None and not decision.has_passed(since + _RESTART_FIRST_SECONDS, situation.now)
 
 
 def _slow_nodes(status: JobStatus) -> set[str]:

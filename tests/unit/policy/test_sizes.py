@@ -277,15 +277,14 @@ def test_an_operator_killed_in_the_middle_of_a_promotion_finishes_it():
     assert (world.status.attempt, world.nodes()[1], len(world.pods)) == (2, spare.node, 4)
 
 
-@pytest.mark.parametrize(("lost", "pods_at_once"), [(1, 3), (2, 4)])
-def test_a_new_spare_lets_a_restart_go_first_for_a_moment_and_a_needed_pod_does_not(lost, pods_at_once):
+@pytest.mark.parametrize("lost", [1, 2])
+def test_lost_pods_are_replaced_at_once_whether_or_not_a_spare_covers_them(lost):
     world = World.training(spares=1)
     for node_rank in range(lost):
         world.remove(world.pod(node_rank))
 
     world.settle()
-    assert len(world.pods) == pods_at_once
-    world.wait(3.1)
+
     assert len(world.pods) == 4
 
 
