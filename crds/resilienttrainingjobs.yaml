@@ -1079,6 +1079,9 @@ spec:
                 x-kubernetes-preserve-unknown-fields: true
                 description: The cluster's defaults as they were when the job was created or last resumed. They lie under
                   its spec.
+              sidecarImage:
+                type: string
+                description: The sidecar's image in all pods of the job. It is chosen when the job is created or resumed.
               strikes:
                 description: The recent faults of the job's nodes, oldest first.
                 items:

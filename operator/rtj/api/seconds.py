@@ -1,6 +1,9 @@
 """`status.seconds`: where a job's time has gone."""
 
 from enum import StrEnum
+from typing import Annotated
+
+from pydantic import Field
 
 from rtj.api.model import Model, Timestamp
 
@@ -45,7 +48,7 @@ class Books(Model):
     until: Timestamp
     """The time up to which status.seconds is final."""
 
-    use: Use
+    use: Annotated[Use, Field(alias="use")]
     """What the time since then is counted as, until more is known."""
 
     open_seconds: float = 0.0

@@ -1,5 +1,7 @@
 """`status.staffing`: what the operator remembers while it gathers a job's pods."""
 
+from typing import Annotated
+
 from pydantic import Field
 
 from rtj.api.model import Model, Timestamp
@@ -57,10 +59,10 @@ class Staffing(Model):
     releases: int = 0
     """How often it has done so since its last attempt began."""
 
-    told_reason: str | None = None
+    told_reason: Annotated[str | None, Field(alias="toldReason")] = None
     """The reason in the newest event about waiting."""
 
-    told_time: Timestamp | None = None
+    told_time: Annotated[Timestamp | None, Field(alias="toldTime")] = None
     """When that event was sent."""
 
     queue_group: QueueGroup | None = None

@@ -160,7 +160,7 @@ class CurrentAttempt(Model):
     notice_time: Timestamp | None = None
     """Since when a pod has been under notice of preemption."""
 
-    trouble_time: Timestamp | None = None
+    trouble_time: Annotated[Timestamp | None, Field(alias="troubleTime")] = None
     """Since when ranks have been down with no culprit in sight."""
 
     warning_signs: int = 0
@@ -238,10 +238,10 @@ class Budget(Model):
     charge_reach: int = 0
     """How far the job had then got."""
 
-    fruitless: int = 0
+    fruitless: Annotated[int, Field(alias="fruitless")] = 0
     """The free restarts since the job last made progress."""
 
-    stepless: int = 0
+    stepless: Annotated[int, Field(alias="stepless")] = 0
     """The counted restarts since the last finished step."""
 
     pod_to_replace: str | None = None
@@ -371,6 +371,9 @@ class JobStatus(Model):
     defaults: Annotated[Json, WithJsonSchema(OPEN_OBJECT)] | None = None
     """The cluster's defaults as they were when the job was created or last resumed. They lie under its spec."""
 
+    sidecar_image: str | None = None
+    """The sidecar's image in all pods of the job. It is chosen when the job is created or resumed."""
+
     strikes: list[Strike] = Field(default_factory=list)
     """The recent faults of the job's nodes, oldest first."""
 
@@ -389,13 +392,13 @@ class JobStatus(Model):
     current: CurrentAttempt | None = None
     """The operator's record of the newest attempt."""
 
-    staffing: Staffing = Field(default_factory=Staffing)
+    staffing: Annotated[Staffing, Field(alias="staffing")] = Field(default_factory=Staffing)
     """Its record of pods that are being gathered."""
 
     template_hash: str | None = None
     """The template that handsOff and stagesDone are about."""
 
-    hands_off: bool = False
+    hands_off: Annotated[bool, Field(alias="handsOff")] = False
     """Whether the command has been seen to reach torchrun."""
 
     stages_done: int = 0
@@ -407,16 +410,16 @@ class JobStatus(Model):
     recovery: Recovery | None = None
     """Set from an incident until training goes on."""
 
-    ledger: Ledger = Field(default_factory=Ledger)
+    ledger: Annotated[Ledger, Field(alias="ledger")] = Field(default_factory=Ledger)
     """What goodput is computed from."""
 
-    books: Books | None = None
+    books: Annotated[Books | None, Field(alias="books")] = None
     """How far status.seconds has been counted."""
 
     pauses: Pauses = Field(default_factory=Pauses)
     """What the timeout for hangs is learned from."""
 
-    budget: Budget = Field(default_factory=Budget)
+    budget: Annotated[Budget, Field(alias="budget")] = Field(default_factory=Budget)
     """What tells a job that makes progress from one that goes round in circles."""
 
     @property

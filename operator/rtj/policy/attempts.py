@@ -136,6 +136,11 @@ def watch(situation: Situation, decision: Decision) -> None:
     restarts.begin_if_asked(situation, decision, notices)
     if live.stop is None:
         mitigation.watch(situation, decision, members, notices)
+        move = status.stragglers.move
+        if live.stop is None and move and move.before and move.attempt == status.attempt:
+            stopping.begin(situation, decision, live, None)
+            assert status.live and status.live.stop
+            status.live.stop.incident = True
     else:
         stopping.hurry_if_needed(situation, decision, members, notices)
     if live.stop and stopping.is_over(situation, decision, members, notices):
