@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from benchmarks.stragglers import traces
 from rtj.api.status import JobStatus
 from rtj.api.stragglers import Move, StragglerAction, StragglerPolicy
+from rtj.policy.assessment import Assessment
 from rtj.policy.decision import Decision
 from rtj.policy.stragglers import mitigation, reporting, verification
-from rtj.policy.stragglers.assessment import Assessment
 from rtj.policy.stragglers.detector import WHOLE_STEP, RankInterval
 from rtj.policy.stragglers.mitigation import ROUNDS_TO_ACT
 from rtj.policy.stragglers.scorer import PodTimings, StragglerScorer

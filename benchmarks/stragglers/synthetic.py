@@ -4,7 +4,7 @@ import argparse
 from dataclasses import dataclass
 
 from benchmarks.stragglers import swapping, traces
-from rtj.policy.stragglers.assessment import SectionScorer, Thresholds
+from rtj.policy.assessment import SectionScorer, Thresholds
 from rtj.policy.stragglers.detector import StragglerDetector
 
 _MIN_PRECISION = 0.99

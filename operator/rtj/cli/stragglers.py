@@ -30,7 +30,7 @@ def stragglers(
 ) -> None:
     """Find the slow ranks in recorded compute times, and say whether the node or the workload is the cause."""
     from rtj.cli import timings, verdicts
-    from rtj.policy.stragglers.assessment import Thresholds
+    from rtj.policy.assessment import Thresholds
     from rtj.policy.stragglers.detector import replay
 
     try:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from rtj.explain.text import count
-from rtj.policy.stragglers.assessment import SlowRank, SlowReason, StragglerVerdict
+from rtj.policy.assessment import SlowRank, SlowReason, StragglerVerdict
 from rtj.policy.stragglers.detector import MIN_STEPS, RecordedStep
 
 _MAX_LISTED = 8

@@ -12,7 +12,7 @@ from rtj.api.status import JobStatus, Phase
 from rtj.cluster.jobs import Job
 from rtj.control import kube, logs
 from rtj.policy import history
-from rtj.policy.stragglers.assessment import Assessment
+from rtj.policy.assessment import Assessment
 
 log = logging.getLogger(__name__)
 

@@ -19,11 +19,10 @@ from rtj.control.pod_maker import PodMaker
 from rtj.control.pod_patches import PodPatches
 from rtj.control.speeds import Speeds
 from rtj.control.surveyor import Surveyor
-from rtj.policy import load
+from rtj.policy import kueue, load
 from rtj.policy.decide import decide
 from rtj.policy.decision import Event
 from rtj.policy.orders import orders_for_orphans
-from rtj.policy.scheduling import kueue
 from rtj.policy.situation import Settings, Situation
 
 _CRD_ADVICE = "If rtj was upgraded, apply its CRD too: Helm does not."

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from rtj.cluster.jobs import Job
 from rtj.cluster.pods import Pod
 from rtj.control import logs
-from rtj.policy.stragglers.assessment import Assessment
+from rtj.policy.assessment import Assessment
 from rtj.policy.stragglers.scorer import PodTimings, RoundCollector, StragglerScorer
 from trainer_sidecar.protocol.pod import Run
 

@@ -18,6 +18,7 @@ from rtj.policy import (
     goodput,
     hangs,
     incidents,
+    kueue,
     load,
     profiling,
     quarantine,
@@ -32,7 +33,7 @@ from rtj.policy import (
 from rtj.policy.decision import Decision
 from rtj.policy.orders import orders_for, orders_for_orphans
 from rtj.policy.phases import enter
-from rtj.policy.scheduling import kueue, waiting
+from rtj.policy.scheduling import waiting
 from rtj.policy.situation import Situation
 from rtj.policy.stragglers import mitigation
 

@@ -8,7 +8,7 @@ from functools import reduce
 from rtj.api.history import MAX_BANDS, MAX_FRAMES, MAX_INCIDENTS, MAX_POINTS, NO_SCORE, Frame, History, Point, Tally
 from rtj.api.status import Incident, JobStatus
 from rtj.api.stragglers import Score, lowest
-from rtj.policy.stragglers.assessment import Assessment
+from rtj.policy.assessment import Assessment
 from trainer_sidecar.protocol.timings import RankScore
 
 _MAX_INCIDENT_BYTES = 600_000  # of all: etcd takes 1.5 MB

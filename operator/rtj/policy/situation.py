@@ -13,7 +13,7 @@ from rtj.cluster.jobs import Job
 from rtj.cluster.nodes import ClusterCapacity
 from rtj.cluster.pods import Pod
 from rtj.cluster.signals import ClassifiedSignal, SignalClass, SignalTable
-from rtj.policy.stragglers.assessment import Assessment
+from rtj.policy.assessment import Assessment
 from trainer_sidecar.protocol.health import Verdict
 from trainer_sidecar.protocol.pod import Progress, Report, Run
 from trainer_sidecar.protocol.pulse import Pulse

@@ -7,11 +7,10 @@ from rtj.api.status import Action, Cause, JobStatus
 from rtj.api.stragglers import StragglerAction
 from rtj.cluster.pods import Pod
 from rtj.cluster.signals import SignalClass
-from rtj.policy import budget, checkpoints, findings, lineups, losses, quarantine, refunds
+from rtj.policy import budget, checkpoints, findings, kueue, lineups, losses, quarantine, refunds
 from rtj.policy.decision import Decision, NewPod
 from rtj.policy.failures import fault_of_pod, was_taken_away, was_turned_away
 from rtj.policy.members import Members, members_of
-from rtj.policy.scheduling import kueue
 from rtj.policy.situation import Situation
 
 _SHORTEST_LIFE_SECONDS = 5.0  # pods that are turned away, doomed or broken from birth are replaced no faster

@@ -11,7 +11,7 @@ from rtj.cli.errors import CliError
 from rtj.cluster.error_patterns import ErrorPatterns
 from rtj.cluster.signals import NodeSignal, SignalKind, SignalTable
 from rtj.cluster.tables import TableError
-from rtj.policy.stragglers.assessment import Thresholds
+from rtj.policy.assessment import Thresholds
 from rtj.policy.stragglers.detector import replay
 from tests.fuzzing import garbled, mutated, seeded, spliced
 

@@ -2,8 +2,8 @@ from itertools import pairwise
 
 from rtj.api.history import MAX_BANDS, MAX_FRAMES, MAX_INCIDENTS, MAX_POINTS, NO_SCORE, History, Point
 from rtj.api.status import Incident, JobStatus
+from rtj.policy.assessment import Assessment
 from rtj.policy.history import extend, news_of, scores_of
-from rtj.policy.stragglers.assessment import Assessment
 from trainer_sidecar.protocol.timings import RankScore
 
 WEEK = 7 * 24 * 3600

@@ -7,9 +7,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from rtj.cluster.nodes import ClusterCapacity
 from rtj.cluster.pods import PendingReason, PendingStage
 from rtj.cluster.signals import NodeSignal, SignalKind
+from rtj.policy.assessment import Assessment, SlowRank, SlowReason
+from rtj.policy.assessment import StragglerVerdict as Slowness
 from rtj.policy.situation import Link
-from rtj.policy.stragglers.assessment import Assessment, SlowRank, SlowReason
-from rtj.policy.stragglers.assessment import StragglerVerdict as Slowness
 from tests.unit.policy.lagging import LaggingWorld
 from tests.unit.policy.world import VICTIM
 from trainer_sidecar.protocol.health import Health, Verdict

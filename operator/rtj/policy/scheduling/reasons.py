@@ -19,9 +19,8 @@ from rtj.api.units import ONE, Amounts
 from rtj.cluster.nodes import ClusterCapacity, NodeCapacity, admits, repels, requests_of
 from rtj.cluster.pods import PendingStage, Pod, shortened
 from rtj.cluster.signals import CORDON_TAINT
-from rtj.policy import staffing
+from rtj.policy import kueue, staffing
 from rtj.policy.members import Members
-from rtj.policy.scheduling import kueue
 from rtj.policy.situation import Situation
 
 

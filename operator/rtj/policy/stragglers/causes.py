@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median_low
 
-from rtj.policy.stragglers.assessment import SlowReason
+from rtj.policy.assessment import SlowReason
 
 _MAX_STAGES = 64
 

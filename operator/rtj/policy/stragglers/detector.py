@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median, median_low
 
-from rtj.policy.stragglers.assessment import SlowRank, SlowReason, StragglerVerdict, Thresholds, is_under
+from rtj.policy.assessment import SlowRank, SlowReason, StragglerVerdict, Thresholds, is_under
 from rtj.policy.stragglers.causes import SlownessPattern
 from rtj.policy.stragglers.history import WINDOW_REPORTS, RankHistory, SectionHistory
 

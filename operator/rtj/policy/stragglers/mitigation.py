@@ -19,12 +19,12 @@ from rtj.api.staffing import PodRank
 from rtj.api.status import Action, JobStatus
 from rtj.api.stragglers import Move, ScaleDown, StragglerAction, StragglerStatus
 from rtj.policy import lineups, quarantine, staffing, stopping
+from rtj.policy.assessment import Assessment, SlowRank, SlowReason, StragglerVerdict
 from rtj.policy.decision import Decision
 from rtj.policy.members import Members
 from rtj.policy.notices import Notice
 from rtj.policy.situation import Situation
 from rtj.policy.stragglers import reporting, verification
-from rtj.policy.stragglers.assessment import Assessment, SlowRank, SlowReason, StragglerVerdict
 from rtj.policy.stragglers.scorer import thresholds_of
 
 _MAX_FUTILE_MOVES = 2

@@ -9,10 +9,10 @@ from collections.abc import Collection, Sequence
 from rtj.api.status import MAX_INCIDENTS, Action, Cause, Incident, IncidentKind, JobStatus, Strike
 from rtj.api.stragglers import MAX_LISTED_RANKS, Move, RankSection, Score, StragglerAction, StragglerStatus, Suspect
 from rtj.policy import quarantine
+from rtj.policy.assessment import Assessment, SlowRank
 from rtj.policy.decision import Decision
 from rtj.policy.fault import Blame, Fault
 from rtj.policy.situation import Situation
-from rtj.policy.stragglers.assessment import Assessment, SlowRank
 
 
 def update_scores(state: StragglerStatus, assessment: Assessment) -> None:

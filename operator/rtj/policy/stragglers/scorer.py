@@ -11,14 +11,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean, median
 
 from rtj.api.stragglers import StragglerPolicy
-from rtj.policy.stragglers.assessment import (
-    Assessment,
-    SectionScore,
-    SectionScorer,
-    SlowRank,
-    StragglerVerdict,
-    Thresholds,
-)
+from rtj.policy.assessment import Assessment, SectionScore, SectionScorer, SlowRank, StragglerVerdict, Thresholds
 from rtj.policy.stragglers.detector import RankInterval, StragglerDetector, SuspectHysteresis
 from trainer_sidecar.protocol.timings import (
     GPU_SECTION,

@@ -5,9 +5,9 @@ from statistics import median_low
 
 from rtj.api.status import Cause
 from rtj.api.stragglers import Baseline, Move, ScaleDown, StragglerAction
+from rtj.policy.assessment import Assessment, SlowRank, SlowReason
 from rtj.policy.decision import Decision
 from rtj.policy.stragglers import reporting
-from rtj.policy.stragglers.assessment import Assessment, SlowRank, SlowReason
 
 _ROUNDS_TO_REVIEW = 3
 _ROUNDS_FOR_A_TEST = 8  # in a noisy job the judge takes longer to name a rank again

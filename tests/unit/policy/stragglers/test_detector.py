@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from rtj.policy.stragglers.assessment import SlowReason, StragglerVerdict, Thresholds
+from rtj.policy.assessment import SlowReason, StragglerVerdict, Thresholds
 from rtj.policy.stragglers.detector import RankInterval, StragglerDetector
 
 SECTIONS = {"data": 0.002, "forward": 0.1, "backward": 0.2}

@@ -1,5 +1,5 @@
 from rtj.api.stragglers import StragglerPolicy
-from rtj.policy.stragglers.assessment import SlowRank, SlowReason, StragglerVerdict, Thresholds
+from rtj.policy.assessment import SlowRank, SlowReason, StragglerVerdict, Thresholds
 from rtj.policy.stragglers.detector import SuspectHysteresis
 from rtj.policy.stragglers.scorer import PodTimings, StragglerScorer
 from trainer_sidecar.protocol.timings import Kernel, RankTimings, Timings

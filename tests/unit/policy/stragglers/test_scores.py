@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rtj.policy.stragglers.assessment import SectionScore, SectionScorer, Thresholds
+from rtj.policy.assessment import SectionScore, SectionScorer, Thresholds
 from rtj.policy.stragglers.scorer import KernelScorer
 from tests.waiting import PATIENCE
 from trainer_sidecar.protocol.timings import Kernel

@@ -3,7 +3,7 @@
 from rtj.api.spec import KUEUE_GATE, KUEUE_QUEUE_LABEL
 from rtj.cluster.nodes import ClusterCapacity
 from rtj.cluster.pods import PendingReason, PendingStage
-from rtj.policy.scheduling.kueue import pods_to_retire
+from rtj.policy.kueue import pods_to_retire
 from tests.unit.policy.world import World
 
 
