@@ -12,7 +12,7 @@ from rtj.api.status import JobStatus
 from rtj.cli.connection import JOBS, Cluster
 from rtj.cli.errors import ApiError, CliError
 from rtj.cluster.jobs import Job
-from rtj.explain.text import listing
+from rtj.text import listing
 
 HISTORIES = f"/apis/{names.API_VERSION}/{history.PLURAL}"
 _NAME = re.compile(r"[a-z0-9.-]+")

@@ -16,7 +16,7 @@ from kubernetes.config.kube_config import ConfigNode, KubeConfigLoader, KubeConf
 from rtj.api import extent
 from rtj.cli import inputs
 from rtj.cli.errors import CliError
-from rtj.explain.text import clause, listing
+from rtj.text import clause, listing
 
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _MALFORMED = (yaml.YAMLError, ValueError, TypeError, AttributeError, KeyError)

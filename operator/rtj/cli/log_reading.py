@@ -16,10 +16,11 @@ from rtj.cli.errors import CliError, is_passing
 from rtj.cli.log_backlog import Backlog
 from rtj.cli.pod_logs import PodLog
 from rtj.cluster.pods import Pod
-from rtj.explain import standing
-from rtj.explain.case import Case
-from rtj.explain.logs import Entry, Sieve, Wish, notice
-from rtj.explain.text import Tone, count
+from rtj.plurals import plural
+from rtj.report import job_state
+from rtj.report.job_view import JobView
+from rtj.report.log_filter import LogEntry, LogQuery, PodLogFilter, incident_entries
+from rtj.text import Tone
 from trainer_sidecar.protocol.launching import Kind
 from trainer_sidecar.protocol.log_lines import TAG_RANKS_ENV
 
@@ -33,9 +34,9 @@ _MIXED = (
 Item = TypeVar("Item")
 
 
-def show(cluster: Cluster, name: str, wish: Wish, tail: int, follow: bool) -> None:
+def show(cluster: Cluster, name: str, wish: LogQuery, tail: int, follow: bool) -> None:
     body = jobs.fetch(cluster, name)
-    case = Case(jobs.parsed(body), jobs.created_at(body), time.time(), jobs.history_of(cluster, body))
+    case = JobView(jobs.parsed(body), jobs.created_at(body), time.time(), jobs.history_of(cluster, body))
     reader = _Reader(cluster, case, wish, follow)
     reader.show_the_past(tail)
     if follow:
@@ -43,10 +44,10 @@ def show(cluster: Cluster, name: str, wish: Wish, tail: int, follow: bool) -> No
 
 
 class _Reader:
-    def __init__(self, cluster: Cluster, case: Case, wish: Wish, follow: bool) -> None:
+    def __init__(self, cluster: Cluster, case: JobView, wish: LogQuery, follow: bool) -> None:
         self._cluster, self._case, self._wish, self._will_follow = cluster, case, wish, follow
         self._seen_ranks_per_pod = log_sources.ranks_per_pod(cluster, case.job) if wish.rank != 0 else None
-        self._sieves: dict[str, Sieve] = {}  # by pod's uid
+        self._sieves: dict[str, PodLogFilter] = {}  # by pod's uid
         self._past: list[PodLog] = []
         self._streams = 0
         self._watched: set[int | None] = set()
@@ -60,7 +61,7 @@ class _Reader:
         self._past = log_sources.with_node_rank(cluster, job, self._node_rank)
         self._past += log_sources.formerly_with_node_rank(cluster, job, self._node_rank)
         for log in self._past:
-            sieve = self._sieves[log.pod.uid] = Sieve(self._wish, log.pod, self._case, self._ranks_per_pod)
+            sieve = self._sieves[log.pod.uid] = PodLogFilter(self._wish, log.pod, self._case, self._ranks_per_pod)
             try:
                 backlog.add(entry for line in log.read() if (entry := sieve.sift(*line)))
             except CliError as error:
@@ -83,7 +84,7 @@ class _Reader:
         for log in log_sources.with_node_rank(self._cluster, self._case.job, self._node_rank):
             self._adopt(log)  # a short life may be over before the watch has told of it
         self._drain()
-        ending = f"{self._case.job.name} was deleted." if self._is_deleted else standing.headline(self._case)
+        ending = f"{self._case.job.name} was deleted." if self._is_deleted else job_state.headline(self._case)
         output.note(f"rtj: {ending}" if self._job_is_over else f"rtj: attempt {self._wish.attempt} has ended.")
 
     # What is wanted.
@@ -114,7 +115,7 @@ class _Reader:
             )
         may_come = self._will_follow and not status.is_over
         if wish.attempt and wish.attempt > status.attempt and not may_come:
-            raise CliError(f"{job.name} has had {count(status.attempt, 'attempt')}: pass a lower --attempt, or none.")
+            raise CliError(f"{job.name} has had {plural(status.attempt, 'attempt')}: pass a lower --attempt, or none.")
         pods = max(job.spec.replicas, *(each.replicas for each in self._case.history.points), status.replicas)
         mpi = job.spec.launcher.mpi if job.spec.launcher.kind is Kind.MPI else None
         ranks = (mpi and mpi.processes) or pods * self._ranks_per_pod
@@ -165,7 +166,7 @@ class _Reader:
 
     def _adopt(self, log: PodLog) -> None:
         if log.pod.uid not in self._sieves and (log.pod.started_at or log.pod.termination):
-            self._sieves[log.pod.uid] = Sieve(self._wish, log.pod, self._case, self._ranks_per_pod)
+            self._sieves[log.pod.uid] = PodLogFilter(self._wish, log.pod, self._case, self._ranks_per_pod)
             self._stream(log)
 
     def _stream(self, log: PodLog) -> None:
@@ -205,14 +206,14 @@ class _Reader:
 
     # Printing.
 
-    def _new_notices(self) -> Iterator[Entry]:
+    def _new_notices(self) -> Iterator[LogEntry]:
         for incident, attempt in zip(self._case.incidents, self._case.attempts, strict=True):
             if incident.time > self._told_until:
                 self._told_until, rank = incident.time, incident.rank
                 is_shown = rank is not None and any(each.has_shown(attempt, rank) for each in self._sieves.values())
-                yield from notice(self._wish, incident, attempt, is_shown)
+                yield from incident_entries(self._wish, incident, attempt, is_shown)
 
-    def _print(self, entries: Iterable[Entry]) -> None:
+    def _print(self, entries: Iterable[LogEntry]) -> None:
         if not self._said_mixed and not self._wish.every_culprit and any(s.is_mixed for s in self._sieves.values()):
             self._said_mixed = True
             output.note(_MIXED, Tone.FAINT)

@@ -25,9 +25,9 @@ def logs(
     Incidents appear in their place, with the culprit's last lines, also after its pod is gone.
     """
     from rtj.cli import connection, log_reading
-    from rtj.explain.logs import Wish
+    from rtj.report.log_filter import LogQuery
 
     if all_ranks and rank is not None:
         raise CliError("Pass either --rank or --all-ranks, not both.")
-    wish = Wish(None if all_ranks else rank or 0, attempt, every_culprit=rank is None, timestamps=timestamps)
+    wish = LogQuery(None if all_ranks else rank or 0, attempt, every_culprit=rank is None, timestamps=timestamps)
     log_reading.show(connection.connect(namespace, context, kubeconfig), job, wish, tail, follow)

@@ -24,7 +24,7 @@ from rtj.cli import (
     stragglers,
 )
 from rtj.cli.errors import CliError
-from rtj.explain.text import clause
+from rtj.text import clause
 
 _DEBUG_ENV = "RTJ_DEBUG"
 

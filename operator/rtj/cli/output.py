@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TextIO
 
 from rtj.cli.options import Format
-from rtj.explain.text import Line, Tone, safe
+from rtj.text import Line, Tone, safe
 
 _NARROWEST, _WIDEST = 40, 120
 _ESCAPES = {Tone.STRONG: "1", Tone.FAINT: "2", Tone.BAD: "1;31", Tone.GOOD: "1;32", Tone.WARY: "1;33"}

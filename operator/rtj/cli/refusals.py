@@ -9,7 +9,7 @@ from urllib3 import exceptions
 
 from rtj.api import names
 from rtj.cli.errors import ApiError, CliError, UnreachableError
-from rtj.explain.text import clause
+from rtj.text import clause
 
 _DENIAL = re.compile(r'User "(?P<user>[^"]*)" cannot (?P<verb>\w+) resource "(?P<resource>[^"]+)"')
 _NAMESPACE = re.compile(r"/namespaces/([^/]+)/")

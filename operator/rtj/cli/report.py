@@ -30,12 +30,12 @@ def report(
 ) -> None:
     """Write one HTML page: what happened to a job, whose fault it was, and what it cost."""
     from rtj.cli import connection, jobs
-    from rtj.explain.case import Case
-    from rtj.report.page import render
+    from rtj.report.html.page import render
+    from rtj.report.job_view import JobView
 
     cluster = connection.connect(namespace, context, kubeconfig)
     body = jobs.fetch(cluster, job)
-    case = Case(jobs.parsed(body), jobs.created_at(body), time.time(), jobs.history_of(cluster, body))
+    case = JobView(jobs.parsed(body), jobs.created_at(body), time.time(), jobs.history_of(cluster, body))
     page = render(case).encode()
     if file == _STDOUT:
         sys.stdout.buffer.write(page)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from rtj.explain.text import count
+from rtj.plurals import plural
 from rtj.policy.assessment import SlowRank, SlowReason, StragglerVerdict
 from rtj.policy.stragglers.detector import MIN_STEPS, RecordedStep
 
@@ -28,7 +28,7 @@ def as_json(verdict: StragglerVerdict) -> str:
 
 def as_text(verdict: StragglerVerdict, steps: Sequence[RecordedStep]) -> str:
     ranks = {rank for step in steps for rank in step}
-    lines = [f"Read {count(len(steps), 'step')} of {count(len(ranks), 'rank')}."]
+    lines = [f"Read {plural(len(steps), 'step')} of {plural(len(ranks), 'rank')}."]
     if len(steps) < MIN_STEPS or len(ranks) < 2:
         return f"{lines[0]} That is too little to judge: it takes {MIN_STEPS} steps of 2 ranks."
     for group in _groups(verdict.suspects, by_node=True):

@@ -15,9 +15,9 @@ from rtj.cli.connection import EVENTS, JOBS, PODS, Cluster
 from rtj.cli.errors import CliError
 from rtj.cli.options import Format
 from rtj.cluster.pods import Pod
-from rtj.explain import overview, page
-from rtj.explain.case import Case
-from rtj.explain.text import Line, table
+from rtj.report import status_text
+from rtj.report.job_view import JobView
+from rtj.text import Line, table
 
 _ONE_PAGE = "250"  # enough for a summary, in a job of any size
 _REREAD_SECONDS = 30.0
@@ -26,8 +26,8 @@ _REREAD_SECONDS = 30.0
 def show_list(cluster: Cluster, everywhere: bool, form: Format, watch: bool) -> None:
     path = JOBS if everywhere else cluster.within(JOBS)
     bodies = list(cluster.each(path))
-    rows = {body["metadata"]["uid"]: overview.row(_bare_case(body), everywhere) for body in bodies}
-    header = overview.header(everywhere)
+    rows = {body["metadata"]["uid"]: status_text.list_row(_bare_case(body), everywhere) for body in bodies}
+    header = status_text.list_header(everywhere)
     if form is not Format.TEXT:
         output.dump({"apiVersion": "v1", "kind": "List", "items": bodies}, form)
     elif bodies or watch:
@@ -39,7 +39,7 @@ def show_list(cluster: Cluster, everywhere: bool, form: Format, watch: bool) -> 
     known = {body["metadata"]["uid"]: body for body in bodies}
     for event in watching.again_and_again(lambda: cluster.watch(path)) if watch else ():
         body, is_deleted = event["object"], event["type"] == "DELETED"
-        uid, row = body["metadata"]["uid"], overview.row(_bare_case(body), everywhere, is_deleted)
+        uid, row = body["metadata"]["uid"], status_text.list_row(_bare_case(body), everywhere, is_deleted)
         if form is not Format.TEXT and body != known.get(uid):
             output.dump(body, form, is_one_of_many=True)
         elif form is Format.TEXT and row[:-2] != rows.get(uid, [])[:-2]:  # ages are no news
@@ -53,9 +53,9 @@ def show_job(cluster: Cluster, name: str, form: Format, full: bool) -> None:
     body = jobs.fetch(cluster, name)
     case = _case(cluster, body)
     if form is Format.TEXT:
-        output.show(page.of(case, full))
+        output.show(status_text.job_lines(case, full))
     else:
-        output.dump({**body, "explanation": page.as_data(case)}, form)
+        output.dump({**body, "explanation": status_text.explanation_json(case)}, form)
 
 
 def watch_job(cluster: Cluster, name: str, form: Format, full: bool) -> bool:
@@ -74,38 +74,40 @@ def watch_job(cluster: Cluster, name: str, form: Format, full: bool) -> bool:
     raise CliError(f"The job {name} was deleted before it ended: `rtj status` lists those that are left.")
 
 
-def _is_due(read: Case, case: Case) -> bool:
+def _is_due(read: JobView, case: JobView) -> bool:
     """History, events and pods are not read again for every step."""
     has_changed = (read.status.phase, read.status.attempt) != (case.status.phase, case.status.attempt)
     return has_changed or case.now > read.now + _REREAD_SECONDS
 
 
 @contextlib.contextmanager
-def _display(form: Format, full: bool) -> Iterator[Callable[[Json, Case], None]]:
+def _display(form: Format, full: bool) -> Iterator[Callable[[Json, JobView], None]]:
     if form is not Format.TEXT:
-        yield lambda body, case: output.dump({**body, "explanation": page.as_data(case)}, form, is_one_of_many=True)
+        yield lambda body, case: output.dump(
+            {**body, "explanation": status_text.explanation_json(case)}, form, is_one_of_many=True
+        )
     elif output.is_terminal(sys.stdout):
         with output.redrawing() as draw:
-            yield lambda body, case: draw(page.of(case, full))
+            yield lambda body, case: draw(status_text.job_lines(case, full))
     else:
-        last: Case | None = None
+        last: JobView | None = None
 
-        def append(body: Json, case: Case) -> None:
+        def append(body: Json, case: JobView) -> None:
             nonlocal last
             if last is None or case.status.is_over:
-                output.show([*([Line()] if last else []), *page.of(case, full)])
+                output.show([*([Line()] if last else []), *status_text.job_lines(case, full)])
             else:
-                output.show(page.news(last, case, full))
+                output.show(status_text.change_lines(last, case, full))
             last = case
 
         yield append
 
 
-def _bare_case(body: Json) -> Case:
-    return Case(jobs.parsed(body), jobs.created_at(body), time.time())
+def _bare_case(body: Json) -> JobView:
+    return JobView(jobs.parsed(body), jobs.created_at(body), time.time())
 
 
-def _case(cluster: Cluster, body: Json) -> Case:
+def _case(cluster: Cluster, body: Json) -> JobView:
     case = replace(_bare_case(body), usual_namespace=cluster.usual_namespace)
     selector = f"involvedObject.uid={case.job.uid},type=Warning"
     events = cluster.find(cluster.within(EVENTS), fieldSelector=selector) or {}

@@ -8,7 +8,7 @@ from rtj.api.model import Json
 from rtj.cli import output
 from rtj.cli.connection import JOBS, Cluster
 from rtj.cli.errors import ApiError, CliError, is_passing
-from rtj.explain.text import Tone
+from rtj.text import Tone
 
 FIRST_PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 8.0

@@ -13,15 +13,15 @@ from rtj.cli.log_backlog import Backlog
 from rtj.cli.pod_logs import PodLog
 from rtj.cluster.jobs import Job
 from rtj.cluster.pods import Pod
-from rtj.explain.case import Case
-from rtj.explain.incidents import explain
-from rtj.explain.logs import Entry, Sieve, Wish
-from rtj.explain.text import Line, safe
+from rtj.report.incidents import explain
+from rtj.report.job_view import JobView
+from rtj.report.log_filter import LogEntry, LogQuery, PodLogFilter
+from rtj.text import Line, safe
 from tests.fuzzing import garbled, mutated, seeded, spliced
 from tests.unit.cli.api_server import job, pod
 
 BODY = pod("gpt-0-a", 0)
-POD, CASE = Pod.from_json(BODY), Case(Job.from_json(job(nprocPerNode=2)), 0, 0)
+POD, CASE = Pod.from_json(BODY), JobView(Job.from_json(job(nprocPerNode=2)), 0, 0)
 STATUS = {"message": 'User "ada" cannot get resource "pods"', "details": {"name": "gpt"}}
 STAMPED = "2026-12-29T10:20:30.123456789+01:00 rtj: attempt 2: starting 2 rank(s) warm as node rank 1"
 
@@ -43,7 +43,7 @@ def test_log_lines_come_back_with_their_times(lines):
 @example(line=b"0001-01-01T00:00:00+23:00 another", rank=None)
 def test_any_log_line_can_be_shown(line, rank):
     [(time, text)] = read([line])
-    assert Sieve(Wish(rank, timestamps=True), POD, CASE, 2).sift(time, text) or rank is not None
+    assert PodLogFilter(LogQuery(rank, timestamps=True), POD, CASE, 2).sift(time, text) or rank is not None
 
 
 @seeded(20)
@@ -52,7 +52,7 @@ def test_a_tail_is_the_end_of_the_whole(logs, tail):
     whole, end = Backlog(-1), Backlog(tail)
     for backlog in (whole, end):
         for number, times in enumerate(logs):
-            backlog.add(Entry(time, Line(f"{number}.{index}")) for index, time in enumerate(times))
+            backlog.add(LogEntry(time, Line(f"{number}.{index}")) for index, time in enumerate(times))
     assert end.merged_with([]) == whole.merged_with([])[::-1][:tail][::-1]
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from rtj.cli import log_backlog
 from rtj.cli.errors import CliError
-from rtj.explain.logs import Entry
-from rtj.explain.text import Line
+from rtj.report.log_filter import LogEntry
+from rtj.text import Line
 from tests.capped import run_capped
 
 SETUP = """
@@ -66,4 +66,4 @@ def test_logs_that_are_too_long_to_order_are_refused(monkeypatch):
     monkeypatch.setattr(log_backlog, "MAX_MEBIBYTES", 1)
 
     with pytest.raises(CliError, match=r"limit of 1 MiB.*--tail"):
-        log_backlog.Backlog(tail=-1).add(Entry(n, Line("x" * 1000)) for n in range(10**9))
+        log_backlog.Backlog(tail=-1).add(LogEntry(n, Line("x" * 1000)) for n in range(10**9))

@@ -14,9 +14,9 @@ from rtj.cli import jobs
 from rtj.cli.errors import CliError
 from rtj.cluster.jobs import Job
 from rtj.cluster.pods import Pod
-from rtj.explain import page
-from rtj.explain.case import Case
-from rtj.report.page import render
+from rtj.report import status_text
+from rtj.report.html.page import render
+from rtj.report.job_view import JobView
 from tests.fuzzing import ODD_TEXTS, mutated, seeded
 from tests.unit.api import schemas
 from tests.unit.policy.world import TEMPLATE, World
@@ -67,8 +67,8 @@ def test_any_status_is_told_or_its_field_is_named(status):
     except CliError as error:
         assert "can't read" in str(error)
     else:
-        case = Case(job, STORED["time"] - 3600, STORED["time"])
-        assert page.of(case, full=True) and page.as_data(case) and render(case)
+        case = JobView(job, STORED["time"] - 3600, STORED["time"])
+        assert status_text.job_lines(case, full=True) and status_text.explanation_json(case) and render(case)
 
 
 @seeded(30)
@@ -78,7 +78,7 @@ def test_any_history_is_drawn_or_refused(history):
         whole = History.model_validate(history)
     except ValueError:
         return  # which the operator and the commands take for no history
-    assert render(Case(Job.from_json(JOB), STORED["time"] - 3600, STORED["time"], whole))
+    assert render(JobView(Job.from_json(JOB), STORED["time"] - 3600, STORED["time"], whole))
 
 
 @seeded(10)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rtj.explain.incidents import explain
+from rtj.report.incidents import explain
 from tests.unit.policy.world import World
 from trainer_sidecar.protocol.pulse import Activity
 

@@ -9,8 +9,8 @@ from rtj.api.spec import JobSpec
 from rtj.api.status import Action, Cause, Condition, Incident, IncidentKind, JobStatus, Phase
 from rtj.api.stragglers import Score
 from rtj.cluster.jobs import Job
-from rtj.explain.case import Case
-from rtj.report.page import render
+from rtj.report.html.page import render
+from rtj.report.job_view import JobView
 
 START = 1_790_000_000.0
 HOUR, WEEK = 3600, 7 * 86400
@@ -65,7 +65,7 @@ def frame(since, until, scores, ranks=None, node="node2", section="backward"):
 
 
 def page_of(job, history=None):
-    return render(Case(job, START, (job.status.update_time or START) + 60, history or History()))
+    return render(JobView(job, START, (job.status.update_time or START) + 60, history or History()))
 
 
 def small():

@@ -3,18 +3,16 @@ import itertools
 import pytest
 
 from rtj.api.history import NO_SCORE, History
-from rtj.report import axes, figures
-from rtj.report.axes import Scale
-from rtj.report.heat import heat_map_of, lowest_scores
-from rtj.report.run import Run
-from rtj.report.timeline import timeline_of
+from rtj.report.html import charts, formats
+from rtj.report.html.charts import Scale, heat_map_of, lowest_scores, timeline_of
+from rtj.report.html.record import JobRecord
 from tests.unit.report.runs import START, frame, incident, point, running
 
 TIMES = Scale(START, START + 1000)
 
 
 def run_of(job=None, **history):
-    return Run.of(job or running(1000), History(**history), START)
+    return JobRecord.of(job or running(1000), History(**history), START)
 
 
 def test_the_curve_falls_back_with_lost_steps_and_goes_on_to_the_status():
@@ -58,10 +56,10 @@ def test_each_rank_is_listed_once_with_its_lowest_score():
     assert [(each.score.rank, each.value) for each in lowest_scores(run_of(frames=frames))] == [(1, 0.4), (0, 0.5)]
 
 
-@pytest.mark.parametrize("width", axes.WIDTHS)
+@pytest.mark.parametrize("width", charts.WIDTHS)
 def test_a_run_of_any_length_has_a_few_distinct_times(width):
     for power, offset in itertools.product(range(2, 46), (0.0, 1234.5)):
-        ticks = axes.time_ticks(Scale(START + offset, START + offset + 1.5**power), width.most_ticks)
+        ticks = charts.time_ticks(Scale(START + offset, START + offset + 1.5**power), width.most_ticks)
         assert 1 <= len(ticks) <= width.most_ticks
         assert all(one.label != other.label for one, other in itertools.pairwise(ticks))
 
@@ -71,9 +69,9 @@ def test_a_run_of_any_length_has_a_few_distinct_times(width):
     [(0, 0, "0 1"), (7, 7, "7 8"), (9100, 9420, "9,100 9,200 9,300 9,400 9,500"), (3, 28 * 10**6, "0 10M 20M 30M")],
 )
 def test_steps_are_labelled_with_round_numbers(low, high, labels):
-    assert [tick.label for tick in axes.count_axis(low, high, most=5)[1]] == labels.split()
+    assert [tick.label for tick in charts.count_axis(low, high, most=5)[1]] == labels.split()
 
 
 def test_amounts_keep_the_digits_that_count():
     numbers = (0, 1e-6, 0.0042, 0.4, 0.999, 3.14, 54490.2)
-    assert list(map(figures.amount, numbers)) == ["0", "<0.0001", "0.0042", "0.40", "1.0", "3.1", "54,490"]
+    assert list(map(formats.amount, numbers)) == ["0", "<0.0001", "0.0042", "0.40", "1.0", "3.1", "54,490"]

@@ -3,15 +3,15 @@ import pytest
 from rtj.api.history import History
 from rtj.api.seconds import Books, Seconds, Use
 from rtj.api.status import AttemptState, CurrentAttempt
-from rtj.report.costs import costs_of
-from rtj.report.run import Run
+from rtj.report.html.costs import costs_of
+from rtj.report.html.record import JobRecord
 from tests.unit.report.runs import HOUR, START, point, running
 
 HALF_LOST = Seconds(kept=HOUR / 2, restarting=HOUR / 4, saving=HOUR / 4)
 
 
 def costs(points=(), seconds=HALF_LOST, **more):
-    return costs_of(Run.of(running(seconds=seconds, **more), History(points=list(points)), START))
+    return costs_of(JobRecord.of(running(seconds=seconds, **more), History(points=list(points)), START))
 
 
 def test_all_time_but_kept_steps_and_waiting_is_lost():
@@ -43,7 +43,7 @@ def test_without_a_history_the_latest_size_stands_in():
 
 def test_a_wait_is_counted_up_to_now_although_the_operator_does_not_write_it():
     job = running(10, seconds=Seconds(waiting=10), books=Books(until=START, use=Use.WAITING, open_seconds=10))
-    run = Run.of(job, History(), START + HOUR)
+    run = JobRecord.of(job, History(), START + HOUR)
     assert (costs_of(run).seconds, run.end) == (HOUR, START + HOUR)
 
 

@@ -5,8 +5,8 @@ import pytest
 
 from rtj.api.history import History, Tally
 from rtj.api.status import IncidentKind, Phase
-from rtj.report.run import Run
-from rtj.report.summary import summary_of
+from rtj.report.html.page import summary_of
+from rtj.report.html.record import JobRecord
 from tests.unit.report import runs
 from tests.unit.report.runs import START, condition, incident, page_of, running
 
@@ -17,7 +17,7 @@ def text_of(job, history=None):
 
 
 def summary(job, **history):
-    return summary_of(Run.of(job, History(**history), START))
+    return summary_of(JobRecord.of(job, History(**history), START))
 
 
 def test_the_top_says_what_happened_whose_fault_it_was_and_what_it_cost():

@@ -8,11 +8,11 @@ from rtj.api.history import History
 from rtj.api.spec import JobSpec
 from rtj.cluster.jobs import Job
 from rtj.cluster.pods import Pod
-from rtj.explain import page
-from rtj.explain.case import Case
 from rtj.policy.decide import decide
 from rtj.policy.situation import Cluster, Link, Situation
-from rtj.report.page import render
+from rtj.report import status_text
+from rtj.report.html.page import render
+from rtj.report.job_view import JobView
 from tests.unit.api import schemas
 from tests.unit.stored.releases import RELEASES, WITH_HISTORY, admitted, load
 from trainer_sidecar.protocol.pod import Report
@@ -76,9 +76,9 @@ def test_a_new_operator_restarts_nothing(release, state, have_dialled):
 def test_status_and_report_tell_its_incidents(release, state):
     stored = load(release, state)
     history = History.model_validate(load(release, "history")["history"] if release in WITH_HISTORY else {})
-    case = Case(Job.from_json(stored["job"]), stored["time"] - 3600, stored["time"], history)
+    case = JobView(Job.from_json(stored["job"]), stored["time"] - 3600, stored["time"], history)
 
-    for text in ("\n".join(line.text for line in page.of(case, full=True)), render(case)):
+    for text in ("\n".join(line.text for line in status_text.job_lines(case, full=True)), render(case)):
         assert all(words in text for words in ("the loss is nan", "Hang", "Preemption", "Lost node", "Slow rank"))
 
 

@@ -11,7 +11,7 @@ from rtj.cli import jobs, output
 from rtj.cli.connection import EVENTS, JOBS, Cluster
 from rtj.cli.errors import ApiError, CliError, is_passing
 from rtj.cluster.jobs import Job
-from rtj.explain.text import Tone, duration, one_line
+from rtj.text import Tone, duration, one_line
 from trainer_sidecar.protocol.durations import parse_duration
 
 _SHORTEST_PAUSE_SECONDS = 0.25

@@ -7,8 +7,9 @@ from rtj.cli.acting import standing
 from rtj.cli.acting.handle import Handle
 from rtj.cli.errors import CliError
 from rtj.cluster.jobs import Job, RestartRequest
-from rtj.explain.text import Tone, count, one_line
+from rtj.plurals import plural
 from rtj.policy import restarts
+from rtj.text import Tone, one_line
 
 
 def restart(handle: Handle, at_once: bool, wait: bool) -> None:
@@ -89,6 +90,6 @@ def _until_training(handle: Handle, goal: str, after_attempt: int) -> Job:
 def _tell_of_training(job: Job) -> None:
     status = job.status
     if status.live:
-        output.say(f"{job.name} is running attempt {status.attempt} on {count(status.replicas, 'pod')}.")
+        output.say(f"{job.name} is running attempt {status.attempt} on {plural(status.replicas, 'pod')}.")
     else:
         output.say(f"{job.name} has finished training.")

@@ -16,7 +16,8 @@ from rtj.cli.acting.handle import Handle
 from rtj.cli.errors import CliError
 from rtj.cluster.jobs import Job
 from rtj.cluster.volumes import problem_with_folder
-from rtj.explain.text import Tone, clause, count, one_line, table
+from rtj.plurals import plural
+from rtj.text import Tone, clause, one_line, table
 from trainer_sidecar.protocol.profiling import matches, worker_name
 
 _RANKS = re.compile(r"(?:rank-)?([0-9*?\[\]!-]{1,59})")
@@ -121,7 +122,7 @@ def _tell(job: Job, record: Profiles) -> None:
     for line in table([("WORKER", "STEPS", "POD", "FILE"), *rows]):
         output.say(line)
     if (unlisted := record.traced_workers - len(record.traces)) > 0:
-        output.say(f"There are {count(unlisted, 'more trace')} beside them, in {record.path}.")
+        output.say(f"There are {plural(unlisted, 'more trace')} beside them, in {record.path}.")
     first = record.traces[0]
     source, target = f"{job.namespace}/{first.pod}:{first.path}", f"./{PurePosixPath(first.path).name}"
     output.note(f"To fetch one: {shlex.join(['kubectl', 'cp', source, target])}")

@@ -8,7 +8,7 @@ from rtj.cli import output
 from rtj.cli.acting import standing
 from rtj.cli.acting.handle import Handle
 from rtj.cli.errors import CliError
-from rtj.explain.text import clause
+from rtj.text import clause
 
 _FAILURE = "CheckpointFailed"
 

@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass
 from enum import StrEnum
 
 from rtj.api.model import Json
-from rtj.explain.text import Line, Tone, count, one_line
+from rtj.plurals import plural
+from rtj.text import Line, Tone, one_line
 
 
 class Verdict(StrEnum):
@@ -63,7 +64,7 @@ def lines_of(sections: Sequence[Section]) -> Iterator[Line]:
                     yield Line(" " * len(head) + one_line(each.remedy))
         yield Line()
     failures, warnings = number_of(sections, Verdict.FAILED), number_of(sections, Verdict.WARNING)
-    summary = f"{count(failures, 'failure')}, {count(warnings, 'warning')}"
+    summary = f"{plural(failures, 'failure')}, {plural(warnings, 'warning')}"
     yield Line(f"{summary}, {number_of(sections, Verdict.SKIPPED)} skipped.", Tone.BAD if failures else Tone.GOOD)
 
 

@@ -9,7 +9,8 @@ from rtj.api.model import Json
 from rtj.api.units import Amounts, amounts_in, in_words
 from rtj.cli.doctor.findings import Finding, failed, ok, skipped, warning
 from rtj.cli.installation import USUAL_NAMESPACE
-from rtj.explain.text import clause, count, listing
+from rtj.plurals import plural
+from rtj.text import clause, listing
 
 OLDEST_KUBERNETES = (1, 29)
 _INSTALL = f"Install the chart: helm install rtj charts/rtj -n {USUAL_NAMESPACE} --create-namespace"
@@ -54,10 +55,10 @@ def check_definitions(served: Collection[str], openapi: Json | None) -> Iterator
         yield failed("The cluster does not know rtj's kinds.", _INSTALL)
         return
     schemas = (openapi or {}).get("components", {}).get("schemas", {})
-    for plural, define in crd.DEFINITIONS.items():
-        name, spec = f"{plural}.{names.GROUP}", define()["spec"]
+    for resource, define in crd.DEFINITIONS.items():
+        name, spec = f"{resource}.{names.GROUP}", define()["spec"]
         theirs = next((each for key, each in schemas.items() if key.endswith(f".{spec['names']['kind']}")), None)
-        if plural not in served:
+        if resource not in served:
             yield failed(f"{name} is missing.", _APPLY_CRDS)
         elif theirs is None:
             yield skipped(f"{name} is there, but its schema can't be read.")
@@ -109,12 +110,12 @@ def check_nodes(nodes: Sequence[Json] | None) -> Iterator[Finding]:
     equipped = [node for node in nodes if devices[node["metadata"]["name"]]]
     if not equipped:
         remedy = "Install the device plugin, unless you train on CPUs or an autoscaler adds the nodes."
-        yield warning(f"None of the {count(len(nodes), 'node')} has a GPU or another accelerator.", remedy)
+        yield warning(f"None of the {plural(len(nodes), 'node')} has a GPU or another accelerator.", remedy)
         return
     problems = {node["metadata"]["name"]: problem for node in equipped if (problem := _problem_of(node))}
     if usable := [each for name, each in devices.items() if each and name not in problems]:
         total = [in_words(name, amount) for name, amount in sum(usable, Amounts()).items()]
-        yield ok(f"{listing(total)} on {count(len(usable), 'ready node')}.")
+        yield ok(f"{listing(total)} on {plural(len(usable), 'ready node')}.")
     if problems:
         unfit = listing([f"{name} {problem}" for name, problem in problems.items()])
         yield warning(f"{unfit}.", "See why: kubectl describe node NAME")

@@ -17,7 +17,7 @@ from rtj.cli.errors import CliError
 from rtj.convert import documents
 from rtj.convert.dialect import Loader
 from rtj.convert.documents import Document
-from rtj.explain.text import listing
+from rtj.text import listing
 
 _STDIN = "-"
 _SUFFIXES = (".json", ".yaml", ".yml")

@@ -11,7 +11,7 @@ from rtj.api.model import Json
 from rtj.api.spec import JobSpec
 from rtj.cli.doctor.findings import Finding, failed, ok, skipped, warning
 from rtj.cluster.volumes import problem_with_folder
-from rtj.explain.text import listing
+from rtj.text import listing
 
 CLAIM, SECRET, CONFIG_MAP = "PersistentVolumeClaim", "Secret", "ConfigMap"
 _SHARE = "Use a claim with the access mode ReadWriteMany, such as one on EFS, Filestore, Azure Files or NFS."

@@ -10,8 +10,8 @@ from rtj.api.status import Phase
 from rtj.cli.doctor.findings import Finding, failed, warning
 from rtj.cli.doctor.manifests import Entry
 from rtj.cluster.jobs import Job
-from rtj.explain.text import sentence
 from rtj.manifests.review import errors_at_apply, errors_in, warnings_about
+from rtj.text import sentence
 
 
 def check_document(entry: Entry, given_namespace: str | None) -> Iterator[Finding]:

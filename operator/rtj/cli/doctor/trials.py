@@ -10,9 +10,9 @@ from rtj.cli.doctor.findings import Finding, failed, ok, skipped, warning
 from rtj.cli.errors import ApiError
 from rtj.cli.installation import Values
 from rtj.cluster.jobs import Job
-from rtj.explain.text import clause, one_line
 from rtj.manifests.pod import build_pod
 from rtj.manifests.sidecar import SHARED_VOLUME, Sidecar
+from rtj.text import clause, one_line
 
 Answer = Json | ApiError
 

@@ -14,7 +14,7 @@ from rtj.cli.installation import Values, find_operators, items_or_none
 from rtj.cli.options import Format
 from rtj.cli.quarantine.entries import Entry, State, entries_of
 from rtj.cluster.jobs import releases_to_annotation
-from rtj.explain.text import Tone, duration, listing, table
+from rtj.text import Tone, duration, listing, table
 
 _TRIES = 5  # the operator writes a running job every few seconds
 _STRUCK = (State.QUARANTINED, State.OVER_CAP, State.SUSPECT)

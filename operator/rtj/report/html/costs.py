@@ -6,12 +6,12 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from rtj.api.spec import JobSpec
-from rtj.report.run import Run
+from rtj.report.html.record import JobRecord
 
 _HOUR = 3600
 
 
-class Group(StrEnum):
+class CostGroup(StrEnum):
     KEPT = "Training"
     FAULTS = "Faults and restarts"
     ROUTINE = "Starting and saving"
@@ -20,15 +20,15 @@ class Group(StrEnum):
 
 # By the field of status.seconds.
 _USES = {
-    "kept": (Group.KEPT, "Steps that were kept"),
-    "noticing": (Group.FAULTS, "Noticing a fault"),
-    "restarting": (Group.FAULTS, "Restarting"),
-    "loading": (Group.FAULTS, "Loading state"),
-    "redone": (Group.FAULTS, "Steps that were lost"),
-    "slowed": (Group.FAULTS, "Held up by slow ranks"),
-    "starting": (Group.ROUTINE, "Starting"),
-    "saving": (Group.ROUTINE, "Saving"),
-    "waiting": (Group.WAITING, "Waiting for nodes"),
+    "kept": (CostGroup.KEPT, "Steps that were kept"),
+    "noticing": (CostGroup.FAULTS, "Noticing a fault"),
+    "restarting": (CostGroup.FAULTS, "Restarting"),
+    "loading": (CostGroup.FAULTS, "Loading state"),
+    "redone": (CostGroup.FAULTS, "Steps that were lost"),
+    "slowed": (CostGroup.FAULTS, "Held up by slow ranks"),
+    "starting": (CostGroup.ROUTINE, "Starting"),
+    "saving": (CostGroup.ROUTINE, "Saving"),
+    "waiting": (CostGroup.WAITING, "Waiting for nodes"),
 }
 # Only these are counted. Other extended resources are network cards and the like.
 _UNITS = {
@@ -42,9 +42,9 @@ _UNITS = {
 }
 
 
-class Spending(NamedTuple):
+class CostRow(NamedTuple):
     name: str
-    group: Group
+    group: CostGroup
     seconds: float
     share: float
     hours: float | None  # None while waiting, when the job may have held any part of its devices
@@ -56,8 +56,8 @@ class Costs:
     per_pod: int
     mean_pods: float
     is_size_known: bool
-    uses: list[Spending]
-    groups: list[Spending]
+    uses: list[CostRow]
+    groups: list[CostRow]
     # These three are not part of what was lost.
     waiting_hours: float
     spare_hours: float
@@ -72,15 +72,15 @@ class Costs:
         return sum(each.hours or 0.0 for each in self.uses)
 
     @property
-    def losses(self) -> list[Spending]:
-        return [each for each in self.groups if each.group in (Group.FAULTS, Group.ROUTINE)]
+    def losses(self) -> list[CostRow]:
+        return [each for each in self.groups if each.group in (CostGroup.FAULTS, CostGroup.ROUTINE)]
 
     @property
     def lost_hours(self) -> float:
         return sum(each.hours or 0.0 for each in self.losses)
 
 
-def costs_of(run: Run) -> Costs | None:
+def costs_of(run: JobRecord) -> Costs | None:
     """Return None for a job whose time has not been counted."""
     spec = run.job.spec
     seconds = {name: max(run.seconds.get(name, 0.0), 0.0) for name in _USES}
@@ -90,9 +90,9 @@ def costs_of(run: Run) -> Costs | None:
     measured = _mean_pods(run)
     pods = measured or (run.job.status.current.size if run.job.status.current else spec.replicas)
 
-    def spending(name: str, group: Group, time: float) -> Spending:
-        hours = None if group is Group.WAITING else time * pods * per_pod / _HOUR
-        return Spending(name, group, time, time / total, hours)
+    def spending(name: str, group: CostGroup, time: float) -> CostRow:
+        hours = None if group is CostGroup.WAITING else time * pods * per_pod / _HOUR
+        return CostRow(name, group, time, time / total, hours)
 
     uses = [spending(name, group, seconds[field]) for field, (group, name) in _USES.items() if seconds[field]]
     groups = [
@@ -122,7 +122,7 @@ def devices_of(spec: JobSpec) -> tuple[str, int]:
     return "pod", 1
 
 
-def _mean_pods(run: Run) -> float | None:
+def _mean_pods(run: JobRecord) -> float | None:
     """Over the time for which the job had any, so not while it was suspended."""
     pairs = itertools.pairwise(run.points)
     stretches = [(later.time - point.time, point.replicas) for point, later in pairs if point.replicas]

@@ -1,11 +1,16 @@
-"""An incident, in plain words."""
+"""An incident, in plain words.
+
+Whose fault an incident was, and what the user can do about it. It claims no more than the operator knew.
+"""
 
 import re
+import signal
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rtj.api.status import Action, Cause, Incident, IncidentKind
-from rtj.explain.blame import KILLED, blame_for
-from rtj.explain.text import count, duration, last_drawn, one_line, safe, sentence, without_brackets
+from rtj.plurals import plural
+from rtj.text import duration, last_redraw, one_line, safe, sentence, without_brackets
 
 _MAX_ERROR_CHARACTERS = 200
 _ERROR = re.compile(r"^(?:\[rank\d+\]: )?((?:[\w.]+\.)?\w*(?:Error|Exception)(?::.*)?)$", re.MULTILINE)
@@ -53,13 +58,17 @@ def explain(incident: Incident) -> Explanation:
         what = f"{first}."
     if incident.kind is IncidentKind.PREEMPTION and what.startswith("Node "):
         what += " That is a notice that the node is being taken away."
-    evidence = "\n".join(safe(last_drawn(line)) for line in tail.split("\n")).strip("\n")
-    is_straggler, blame = incident.kind is IncidentKind.STRAGGLER, blame_for(incident)
+    evidence = "\n".join(safe(last_redraw(line)) for line in tail.split("\n")).strip("\n")
+    is_straggler, blame = incident.kind is IncidentKind.STRAGGLER, _blame(incident)
     return Explanation(
         title=_title(incident),
         what=_joined(_STACK_OF.sub(r"The stack is rank \1's.", what), _last_error(incident, evidence)),
         fault=one_line(blame.fault),
-        action=_joined(save, _move(incident, more) if is_straggler else _deed(incident), _charge(incident)),
+        action=_joined(
+            save,
+            _straggler_action(incident, more) if is_straggler else _action_taken(incident),
+            _backoff_note(incident),
+        ),
         cost=_cost(incident),
         culprit=one_line(blame.culprit),
         advice=one_line(blame.advice if is_straggler else more or blame.advice),
@@ -72,20 +81,20 @@ def _title(incident: Incident) -> str:
         return TITLES[incident.kind]
     if incident.victim:
         return "Lost connection"
-    plain = "Killed rank" if incident.exit_code == KILLED else TITLES[incident.kind]
+    plain = "Killed rank" if incident.exit_code == _SIGKILL_EXIT_CODE else TITLES[incident.kind]
     return _CRASH_TITLES.get(incident.cause or Cause.UNKNOWN, plain)
 
 
 def _last_error(incident: Incident, evidence: str) -> str:
     """A rank that was killed may have survived the errors that it printed before."""
-    errors = _ERROR.findall(evidence) if incident.exit_code not in (None, KILLED) else []
+    errors = _ERROR.findall(evidence) if incident.exit_code not in (None, _SIGKILL_EXIT_CODE) else []
     if not errors:
         return ""
     error = one_line(errors[-1])
     return f'Its last error: "{error[:_MAX_ERROR_CHARACTERS]}{"..." * (len(error) > _MAX_ERROR_CHARACTERS)}".'
 
 
-def _deed(incident: Incident) -> str:
+def _action_taken(incident: Incident) -> str:
     if incident.action is Action.FAIL:
         return "rtj gave up, and failed the job."
     if incident.action is Action.STOP:
@@ -95,7 +104,7 @@ def _deed(incident: Incident) -> str:
     is_done = incident.downtime_seconds is not None
     restarted, replaced = ("restarted", "replaced") if is_done else ("is restarting", "is replacing")
     if incident.replicas is not None:
-        return f"rtj {restarted} the job with {count(incident.replicas, 'pod')}."
+        return f"rtj {restarted} the job with {plural(incident.replicas, 'pod')}."
     if incident.kind is IncidentKind.RESCALE:
         return f"rtj {restarted} the job at its new size."
     if incident.action is Action.RESTART:
@@ -103,10 +112,10 @@ def _deed(incident: Incident) -> str:
     return f"rtj {replaced} the pod, and {restarted.removeprefix('is ')} all ranks."
 
 
-def _move(incident: Incident, story: str) -> str:
+def _straggler_action(incident: Incident, story: str) -> str:
     """The story begins with what was planned, which is no news once it has been done."""
     if incident.action is Action.REPORT or incident.step_seconds_before is None:
-        return story or _deed(incident)
+        return story or _action_taken(incident)
     plan, _, outcome = story.partition(". ")
     if "swap pods" in plan:
         return _joined("rtj swapped its ranks with another pod's, to see if the slowness follows the rank.", outcome)
@@ -114,10 +123,10 @@ def _move(incident: Incident, story: str) -> str:
         return _joined(
             f"rtj {'is moving' if incident.downtime_seconds is None else 'moved'} it to another node.", outcome
         )
-    return _joined(_deed(incident), outcome)
+    return _joined(_action_taken(incident), outcome)
 
 
-def _charge(incident: Incident) -> str:
+def _backoff_note(incident: Incident) -> str:
     if incident.counted:
         return "That counts against the job's backoffLimit."
     is_restart = incident.action in (Action.RESTART, Action.REPLACE)
@@ -138,9 +147,87 @@ def _cost(incident: Incident) -> str:
         return "The time until the job is resumed." if incident.action is Action.STOP else "Not known yet."
     if lost is None:
         return sentence(f"{duration(incident.downtime_seconds)} without training") + _UNKNOWN_LOSS
-    steps = f", and {count(lost, 'step')} to do again" if lost else ", and no step lost"
+    steps = f", and {plural(lost, 'step')} to do again" if lost else ", and no step lost"
     return sentence(f"{duration(incident.downtime_seconds)} without training{steps}")
 
 
 def _joined(*sentences: str) -> str:
     return " ".join(filter(None, sentences))
+
+
+_SIGKILL_EXIT_CODE = 128 + signal.SIGKILL
+_CANNOT_RUN_EXIT_CODES = (126, 127)
+_MISSED_SAVE = "so training falls back to"
+
+
+class _Blame(NamedTuple):
+    culprit: str
+    fault: str
+    advice: str = ""
+
+
+def _blame(incident: Incident) -> _Blame:
+    node = incident.node or "its node"
+    if incident.kind is IncidentKind.RESCALE:
+        return _Blame("nobody", "Nobody's: it was planned.")
+    if incident.kind is IncidentKind.PREEMPTION:
+        return _blame_preemption(incident)
+    if incident.kind is IncidentKind.STRAGGLER:
+        return _blame_straggler(incident, node)
+    if incident.kind is IncidentKind.NODE_LOST:
+        return _Blame(node, f"The infrastructure's: {node} lost its power or its network.")
+    if incident.cause is Cause.NODE and not incident.victim:
+        advice = f"Have {node} looked at. `rtj nodes` shows if jobs are kept off it."
+        return _Blame(node, f"The infrastructure's: {node} is at fault, not the script.", advice)
+    return _blame_hang(incident, node) if incident.kind is IncidentKind.HANG else _blame_crash(incident, node)
+
+
+def _blame_preemption(incident: Incident) -> _Blame:
+    advice = ""
+    if _MISSED_SAVE in incident.message:
+        advice = "If the notice was too short for a save, raise terminationGracePeriodSeconds, or save more often."
+    if "signalled to stop" in incident.message:
+        return _Blame(
+            "a signal", "Whoever sent the signal: a person, a tool or the script itself, but not rtj.", advice
+        )
+    return _Blame("the cluster", "Not the job's: the cloud, Kubernetes or a person took the pod away.", advice)
+
+
+def _blame_straggler(incident: Incident, node: str) -> _Blame:
+    if incident.cause is Cause.NODE:
+        advice = f"Have {node} looked at: throttling, a bad link or a noisy neighbour."
+        return _Blame(node, f"The infrastructure's: {node} is slow, not the script.", advice)
+    if incident.cause is Cause.WORKLOAD:
+        advice = "Even out the ranks' data or layers. `rtj profile` shows where the time goes."
+        return _Blame("the workload", "The job's: that rank has more to do than the others.", advice)
+    is_open = incident.action is Action.REPORT or incident.step_seconds_after is not None
+    advice = "`rtj profile` shows where that rank's time goes." if is_open else ""
+    return _Blame("unknown", "Not proven: the node may be slow, or that rank may have more to do.", advice)
+
+
+def _blame_hang(incident: Incident, node: str) -> _Blame:
+    pause = "If that was only a long pause, set spec.hangs.timeout."
+    if incident.rank is None:
+        fault = "Unknown: no one rank held up the others, as in a deadlock or a stalled network."
+        return _Blame("unknown", fault, f"Check that all ranks call the same collectives in the same order. {pause}")
+    fault = f"Rank {incident.rank}'s, but rtj can't tell if the script, its data or {node} made it stop."
+    return _Blame(f"rank {incident.rank}", fault, f"See in its stack where it stood. {pause}")
+
+
+def _blame_crash(incident: Incident, node: str) -> _Blame:
+    if incident.victim:
+        fault = "Unknown: this rank was only a victim, and no other failed first. The network is the likeliest cause."
+        return _Blame("unknown", fault, "If it happens again, check the network between the nodes.")
+    if incident.cause is Cause.MEMORY:
+        return _Blame("the job's memory", "The job's: it needed more memory than it has.", "Ask for more, or use less.")
+    if incident.cause is Cause.CODE and incident.exit_code in _CANNOT_RUN_EXIT_CODES:
+        return _Blame("the command", "The job's: its command could not be run.", "Check the command against the image.")
+    if incident.cause in (Cause.CODE, Cause.WORKLOAD):
+        return _Blame("the script", "The script's, or that of a library it calls.", "Fix the error, or it may return.")
+    if incident.cause is Cause.PREEMPTION:
+        return _blame_preemption(incident)
+    if incident.exit_code == _SIGKILL_EXIT_CODE:
+        fault = "Unknown: something killed the process, such as a person or the node's OOM killer. It was not rtj."
+        return _Blame("unknown", fault, f"If nobody did, look for an OOM kill in the kernel's log on {node}.")
+    advice = f"If it happens again only on {node}, suspect the node; if elsewhere too, the script."
+    return _Blame("unknown", "Unknown: the script or the hardware could each have caused this.", advice)

@@ -3,17 +3,17 @@ from dataclasses import replace
 from rtj.api.seconds import Seconds
 from rtj.api.status import Condition
 from rtj.api.stragglers import Score, Suspect
-from rtj.explain import figures, page
-from rtj.explain.case import Case
+from rtj.report import job_facts, status_text
+from rtj.report.job_view import JobView
 from tests.unit.policy.world import World
 
 
 def case_of(world, **more):
-    return Case(world.situation().job, 1_000_000.0, world.now, **more)
+    return JobView(world.situation().job, 1_000_000.0, world.now, **more)
 
 
 def text_of(case, **options):
-    return "\n".join(" ".join(line.text.split()) for line in page.of(case, **options))
+    return "\n".join(" ".join(line.text.split()) for line in status_text.job_lines(case, **options))
 
 
 def crash(world, times=1):
@@ -37,7 +37,7 @@ def test_time_left_allows_for_saves():
     world.report_run(world.pod(0), progress=replace(world.run(world.pod(0)).progress, last_step=1000))
     world.step(10)
     world.status.step, world.status.seconds = 400, Seconds(kept=400, saving=40)
-    assert figures.progress(case_of(world)) == "Step 400 of 1,000 (40%), 1 s a step. About 11 min left."
+    assert job_facts.progress(case_of(world)) == "Step 400 of 1,000 (40%), 1 s a step. About 11 min left."
 
 
 def test_a_job_that_has_stopped_stepping_does_not_just_look_well():
@@ -88,7 +88,9 @@ def test_a_pipe_hears_of_an_incident_once_it_is_settled():
     for change in (world.crash, world.step, world.settle):
         change()
         cases.append(case_of(world))
-    during, after, quiet = ("\n".join(line.text for line in page.news(*cases[n : n + 2])) for n in range(3))
+    during, after, quiet = (
+        "\n".join(line.text for line in status_text.change_lines(*cases[n : n + 2])) for n in range(3)
+    )
     assert "Restarting." in during and "Cost:" not in during
     assert "Cost:" in after and quiet == ""
 

@@ -3,7 +3,7 @@ import unicodedata
 import pytest
 from hypothesis import given, strategies
 
-from rtj.explain.text import duration, listing, safe, without_brackets
+from rtj.text import duration, listing, safe, without_brackets
 
 
 @given(

@@ -12,7 +12,7 @@ from rtj.cluster.pods import Pod
 
 
 @dataclass(frozen=True)
-class Case:
+class JobView:
     job: Job
     created_at: float
     now: float

@@ -42,7 +42,7 @@ def one_line(text: str) -> str:
     return " ".join(safe(text).split())
 
 
-def last_drawn(line: str) -> str:
+def last_redraw(line: str) -> str:
     """Return what a terminal would be left with of a line that a progress bar has drawn over."""
     return line.rstrip("\r").rpartition("\r")[2]
 
@@ -63,7 +63,7 @@ def duration(seconds: float) -> str:
     return _in_units(round(seconds / 3600), 24, "d", "h")
 
 
-def moment(time: float, now: float) -> str:
+def local_time(time: float, now: float) -> str:
     """In the user's time zone, with the day unless it is today."""
     then, today = datetime.fromtimestamp(time), datetime.fromtimestamp(now)
     return f"{then:%H:%M:%S}" if then.date() == today.date() else f"{then:%b} {then.day} {then:%H:%M:%S}"
@@ -76,10 +76,6 @@ def sentence(text: str) -> str:
 def without_brackets(text: str) -> str:
     """The operator writes "2 pod(s)"."""
     return _PLURAL.sub(lambda match: f"{match[1]}{'' if match[2] == '1' else 's'}", text)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def listing(items: Sequence[str], joint: str = "and") -> str:

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from rtj.api.model import Json, parse_time
 from rtj.api.status import IncidentKind, JobStatus, Phase
 from rtj.api.stragglers import Score, lowest
-from rtj.explain.case import Case
-from rtj.explain.standing import Fact
-from rtj.explain.text import count, duration, listing, moment, sentence, without_brackets
+from rtj.plurals import plural
+from rtj.report.job_state import Fact
+from rtj.report.job_view import JobView
+from rtj.text import duration, listing, local_time, sentence, without_brackets
 
-_NAMED = 3
+_MAX_LISTED = 3
 _NOTABLE_SCORE = 0.9
 _NOTABLE_SHARE = 0.005
 _USES = {
@@ -24,11 +25,19 @@ _USES = {
     "slowed": "held up by slow ranks",
 }
 # The reasons of events that say what the rest of the page says.
-_TOLD = {*IncidentKind, "Waiting", "PreemptionNotice", "SaveMissed", "StragglerFound", "StragglersUnseen", "Shrunk"}
-_TOLD |= {"NodeQuarantined", "NodeSick", "BackingOff", "PodsReleased", "MoveDidNotHelp"}
+_COVERED_REASONS = {
+    *IncidentKind,
+    "Waiting",
+    "PreemptionNotice",
+    "SaveMissed",
+    "StragglerFound",
+    "StragglersUnseen",
+    "Shrunk",
+}
+_COVERED_REASONS |= {"NodeQuarantined", "NodeSick", "BackingOff", "PodsReleased", "MoveDidNotHelp"}
 
 
-def facts(case: Case) -> list[Fact]:
+def facts(case: JobView) -> list[Fact]:
     status = case.status
     found = [
         ("Progress", progress(case)),
@@ -53,7 +62,7 @@ def seconds_left(status: JobStatus) -> float | None:
     return max(0, status.total_steps - status.step) * step_seconds * (1 + saving)
 
 
-def progress(case: Case) -> str:
+def progress(case: JobView) -> str:
     status = case.status
     if status.step is None:
         has_run = status.phase is Phase.RUNNING and not status.finished
@@ -63,7 +72,7 @@ def progress(case: Case) -> str:
         )
     if status.steps_from_optimizer:
         doubt = " rtj can't tell whether the script resumed, or began again." * (status.attempt > 1)
-        return f"{count(status.step, 'step')} of the optimizer since the ranks last started.{doubt}"
+        return f"{plural(status.step, 'step')} of the optimizer since the ranks last started.{doubt}"
     text = f"Step {status.step:,}"
     if status.total_steps:
         text += f" of {status.total_steps:,} ({min(100, 100 * status.step // status.total_steps)}%)"
@@ -75,7 +84,7 @@ def progress(case: Case) -> str:
     return f"{text}."
 
 
-def _saved(case: Case) -> str:
+def _saved(case: JobView) -> str:
     status, path = case.status, case.job.spec.checkpoint.path
     if not status.has_training:
         return ""
@@ -90,18 +99,18 @@ def _saved(case: Case) -> str:
     if status.stored_snapshot_step:
         text += f" A snapshot of step {status.stored_snapshot_step:,} on the checkpoint volume."
     if status.snapshot_steps and status.live:
-        text += f" A snapshot in memory every {count(status.snapshot_steps, 'step').removeprefix('1 ')}."
+        text += f" A snapshot in memory every {plural(status.snapshot_steps, 'step').removeprefix('1 ')}."
     return text
 
 
-def _size(case: Case) -> str:
+def _size(case: JobView) -> str:
     status, spec = case.status, case.job.spec
     size = status.current.size if status.current and (status.live or status.is_over) else spec.replicas
-    text = count(size, "pod") if size >= spec.replicas else f"{size:,} of its {spec.replicas:,} pods"
+    text = plural(size, "pod") if size >= spec.replicas else f"{size:,} of its {spec.replicas:,} pods"
     if gpus := sum(number for name, number in spec.devices.items() if name.endswith("/gpu")):
-        text += f", {count(size * gpus, 'GPU')}"
+        text += f", {plural(size * gpus, 'GPU')}"
     if spec.spares and status.spares is not None and not status.is_over:
-        text += f", and {status.spares} of {count(spec.spares, 'spare')} warm"
+        text += f", and {status.spares} of {plural(spec.spares, 'spare')} warm"
     if not (status.live or status.is_over or status.finished):
         return f"It asks for {text}."
     grows = status.live and status.live.wanted and size < spec.replicas
@@ -125,7 +134,7 @@ def _time(status: JobStatus) -> str:
     return f"{', '.join(parts)}." if parts and status.attempt else ""
 
 
-def _retries(case: Case) -> str:
+def _retries(case: JobView) -> str:
     used, limit = case.status.restarts_counted, case.job.spec.run_policy.backoff_limit
     if not used or case.status.is_over:
         return ""
@@ -133,12 +142,12 @@ def _retries(case: Case) -> str:
     return f"{used} of {limit} used (backoffLimit). {outlook} it makes steady progress{' first' * (used >= limit)}."
 
 
-def _slow_ranks(case: Case) -> Iterator[Fact]:
+def _slow_ranks(case: JobView) -> Iterator[Fact]:
     state = case.status.stragglers
     if not case.status.live:
         return
     scores = sorted(state.scores, key=lowest) if _has_fresh_scores(case) else []
-    if notable := [each for each in scores if lowest(each) < _NOTABLE_SCORE][:_NAMED]:
+    if notable := [each for each in scores if lowest(each) < _NOTABLE_SCORE][:_MAX_LISTED]:
         verdict = "" if state.suspects or state.workload else " That is too little, or too new, to count as slow."
         yield "Slowest", sentence("; ".join(map(_score, notable))) + verdict
     elif scores:
@@ -156,7 +165,7 @@ def _slow_ranks(case: Case) -> Iterator[Fact]:
         )
 
 
-def _has_fresh_scores(case: Case) -> bool:
+def _has_fresh_scores(case: JobView) -> bool:
     """The last attempt's scores stay in status until the next report, and may name a node that is gone."""
     since = case.condition.last_transition_time if case.condition else 0.0
     is_settled = case.status.attempt == 1 or case.now > since + 2 * case.job.spec.stragglers.report_seconds
@@ -168,20 +177,20 @@ def _score(score: Score) -> str:
     return f"rank {score.rank} on {score.node} runs at {lowest(score):.0%} of {whose} speed in {score.section}"
 
 
-def _avoided(case: Case) -> str:
+def _avoided(case: JobView) -> str:
     ends = {each.node: end for each in case.status.strikes if (end := each.quarantined_until or 0) > case.now}
-    nodes = [f"{node} until {moment(end, case.now)}" for node, end in ends.items()]
+    nodes = [f"{node} until {local_time(end, case.now)}" for node, end in ends.items()]
     return f"{listing(nodes)}. `rtj nodes` says why." if nodes and not case.status.is_over else ""
 
 
-def _warnings(case: Case) -> Iterator[Fact]:
-    told = _TOLD | {each.reason for each in case.status.conditions}
+def _warnings(case: JobView) -> Iterator[Fact]:
+    told = _COVERED_REASONS | {each.reason for each in case.status.conditions}
     newest = {
         each.get("reason"): each for each in sorted(case.warnings, key=_time_of) if each.get("reason") not in told
     }
-    for event in sorted(newest.values(), key=_time_of)[-_NAMED:]:
+    for event in sorted(newest.values(), key=_time_of)[-_MAX_LISTED:]:
         message = without_brackets(event.get("message", "").partition("\n")[0])
-        yield "Warning", f"{message} ({moment(_time_of(event), case.now)})"
+        yield "Warning", f"{message} ({local_time(_time_of(event), case.now)})"
 
 
 def _time_of(event: Json) -> float:

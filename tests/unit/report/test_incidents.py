@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from rtj.api.status import Action, Cause, Incident, IncidentKind
-from rtj.explain.incidents import explain
+from rtj.report.incidents import explain
 from tests.unit.policy.world import VICTIM, World
 
 

@@ -6,7 +6,7 @@ from typing import Self
 from rtj.api.history import Frame, History, Point, Tally
 from rtj.api.status import Incident, IncidentKind
 from rtj.cluster.jobs import Job
-from rtj.explain.incidents import Explanation, explain
+from rtj.report.incidents import Explanation, explain
 
 # One, and several.
 KIND_NAMES = {
@@ -21,7 +21,7 @@ KIND_NAMES = {
 
 
 @dataclass(frozen=True)
-class Entry:
+class NumberedIncident:
     number: int  # from 1, counting those that are only tallied
     incident: Incident
     words: Explanation
@@ -36,13 +36,13 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Run:
+class JobRecord:
     job: Job
     start: float
     end: float
     points: list[Point]  # empty without a history
     frames: list[Frame]
-    entries: list[Entry]
+    entries: list[NumberedIncident]
     earlier: list[Tally]
     seconds: dict[str, float]  # status.seconds, up to the end
 
@@ -67,7 +67,7 @@ class Run:
         ]
         start = min(times, default=now)
         end = max(status.completion_time or max(times, default=now), start)
-        entries = [Entry(number, each, explain(each)) for number, each in enumerate(incidents, start=first)]
+        entries = [NumberedIncident(number, each, explain(each)) for number, each in enumerate(incidents, start=first)]
         return cls(job, start, end, points, frames, entries, history.earlier_incidents, seconds)
 
     @property
@@ -78,7 +78,7 @@ class Run:
     def is_resized(self) -> bool:
         return len({point.replicas for point in self.points if point.replicas}) > 1
 
-    def costliest(self, most: int) -> list[Entry]:
+    def costliest(self, most: int) -> list[NumberedIncident]:
         return sorted((each for each in self.entries if each.downtime), key=lambda each: -each.downtime)[:most]
 
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from rtj.api.seconds import Use
 from rtj.api.status import Action, JobStatus, Phase
 from rtj.cluster.pods import PendingStage
-from rtj.explain.case import Case
-from rtj.explain.incidents import explain
-from rtj.explain.text import Tone, count, duration, listing, moment, sentence, without_brackets
+from rtj.plurals import plural
+from rtj.report.incidents import explain
+from rtj.report.job_view import JobView
+from rtj.text import Tone, duration, listing, local_time, sentence, without_brackets
 
 Fact = tuple[str, str]  # a label and its text
 
@@ -33,7 +34,7 @@ _REMEDIES = {
 }
 
 
-def state(case: Case) -> str:
+def state(case: JobView) -> str:
     """In a word."""
     status = case.status
     if case.job.deleting:
@@ -43,32 +44,34 @@ def state(case: Case) -> str:
     return status.phase.value if status.phase else "New"
 
 
-def tone(case: Case) -> Tone:
+def tone(case: JobView) -> Tone:
     return _TONES.get(case.status.phase or Phase.PENDING, Tone.WARY)
 
 
-def headline(case: Case) -> str:
+def headline(case: JobView) -> str:
     status, name, condition = case.status, case.job.name, case.condition
     since = condition.last_transition_time if condition else case.created_at
     if status.is_over:
         end = status.completion_time or since
         outcome = "succeeded" if status.phase is Phase.SUCCEEDED else "failed"
-        return f"{name} {outcome} at {moment(end, case.now)}, {duration(end - case.created_at)} after it was created."
+        return (
+            f"{name} {outcome} at {local_time(end, case.now)}, {duration(end - case.created_at)} after it was created."
+        )
     if case.job.deleting:
         return f"{name} is being deleted."
     words = {"New": "new", "Pending": "starting"}.get(state(case), state(case).lower())
     if status.phase is Phase.RUNNING:
         age = duration(case.now - case.created_at)
         return f"{name} is running, in attempt {status.attempt}. It was created {age} ago."
-    return f"{name} is {words}, since {moment(since, case.now)} ({duration(case.now - since)})."
+    return f"{name} is {words}, since {local_time(since, case.now)} ({duration(case.now - since)})."
 
 
-def reasons(case: Case) -> list[Fact]:
-    facts = _of_failure(case) if case.status.phase is Phase.FAILED else _of_the_rest(case)
+def reasons(case: JobView) -> list[Fact]:
+    facts = _failure_reasons(case) if case.status.phase is Phase.FAILED else _other_reasons(case)
     return [(label, without_brackets(text)) for label, text in facts]
 
 
-def _of_failure(case: Case) -> Iterator[Fact]:
+def _failure_reasons(case: JobView) -> Iterator[Fact]:
     status, condition = case.status, case.condition
     if condition is None:
         return
@@ -76,14 +79,14 @@ def _of_failure(case: Case) -> Iterator[Fact]:
     if last and last.action is Action.FAIL:  # the message ends with the incident's, evidence and all
         why = f"{why.partition('. ')[0].rstrip('.')}. {explain(last).what}"
     yield "Why", why
-    again = f"Then run `kubectl delete rtj {address(case)}` and apply the job again"
+    again = f"Then run `kubectl delete rtj {_job_argument(case)}` and apply the job again"
     source = "snapshot" if status.stored_snapshot_step else "checkpoint"
     resumes = f": it resumes from the {source} of step {status.saved_step:,}." if status.saved_step else "."
     is_resumable = condition.reason != "RestoreFailed"
     yield "To do", f"{_REMEDIES.get(condition.reason, 'Put that right.')} {again}{resumes if is_resumable else '.'}"
 
 
-def _of_the_rest(case: Case) -> Iterator[Fact]:
+def _other_reasons(case: JobView) -> Iterator[Fact]:
     status, now, condition = case.status, case.now, case.condition
     if status.is_over or case.job.deleting:
         return
@@ -93,20 +96,20 @@ def _of_the_rest(case: Case) -> Iterator[Fact]:
     elif status.phase is Phase.SUSPENDED:
         if status.incidents and status.incidents[-1].action is Action.STOP:
             yield "Why", f"stragglers.action is Stop. {explain(status.incidents[-1]).what}"
-        yield "To do", f"It holds no pods. `rtj resume {address(case)}` makes it go on."
+        yield "To do", f"It holds no pods. `rtj resume {_job_argument(case)}` makes it go on."
     elif status.phase is Phase.RESTARTING and condition:
         is_incident = status.incidents and status.incidents[-1].kind == condition.reason
         yield "Why", explain(status.incidents[-1]).what if is_incident else condition.message.partition("\n")[0]
     if status.waiting:
         yield "Waiting", status.waiting.message
-    if doing := _doing(case):
+    if doing := _current_activity(case):
         yield "Now", doing
     if status.live and status.update_time and now > status.update_time + _STALE_SECONDS:
         age = duration(now - status.update_time)
         yield "Beware", f"This is {age} old. Check that the operator runs, with `rtj doctor`."
 
 
-def _doing(case: Case) -> str:
+def _current_activity(case: JobView) -> str:
     status, now, live = case.status, case.now, case.status.live
     if live and live.stop:
         return f"The ranks have been asked to save and stop{', for the suspension' * case.job.spec.suspend}."
@@ -119,18 +122,18 @@ def _doing(case: Case) -> str:
     if status.finished:
         return "Training has finished, and the rest of the command is running."
     if status.phase not in (Phase.PENDING, Phase.RESTARTING):
-        return _of_pause(status)
+        return _describe_stall(status)
     if live:
         return f"The ranks of attempt {status.attempt} are starting."
     if (retry := status.budget.retry_time or 0) > now:
         restarts = max(status.budget.fruitless, status.budget.stepless)
-        return f"{restarts} restarts brought no progress, so the next waits until {moment(retry, now)}."
+        return f"{restarts} restarts brought no progress, so the next waits until {local_time(retry, now)}."
     if release := status.staffing.release:
-        return f"It has given back its idle pods, and asks again by {moment(release.until, now)}."
-    return "" if status.waiting or case.pods is None else _of_pods(case)
+        return f"It has given back its idle pods, and asks again by {local_time(release.until, now)}."
+    return "" if status.waiting or case.pods is None else _describe_pods(case)
 
 
-def _of_pause(status: JobStatus) -> str:
+def _describe_stall(status: JobStatus) -> str:
     """The books are closed at each step, so what is open is the time since the last."""
     books, step_seconds = status.books, status.ledger.step_seconds
     if not (status.live and books and books.use is Use.KEPT and step_seconds):
@@ -140,7 +143,7 @@ def _of_pause(status: JobStatus) -> str:
     return f"No step has finished for {duration(books.open_seconds)}: a pause, such as an evaluation, or else a hang."
 
 
-def _of_pods(case: Case) -> str:
+def _describe_pods(case: JobView) -> str:
     pods = [pod for pod in case.pods or () if pod.job_uid == case.job.uid and not (pod.deleting or pod.termination)]
     unplaced = sum(pod.node is None for pod in pods)
     running = sum(pod.started_at is not None for pod in pods)
@@ -151,7 +154,7 @@ def _of_pods(case: Case) -> str:
         "warming up or ready": running,
     }
     parts = [
-        f"{count(number, 'pod')} {'is' if number == 1 else 'are'} {what}" for what, number in groups.items() if number
+        f"{plural(number, 'pod')} {'is' if number == 1 else 'are'} {what}" for what, number in groups.items() if number
     ]
     pending_reason = next((pod.pending_reason for pod in pods if pod.pending_reason and pod.pending_reason.text), None)
     if pending_reason is None:
@@ -160,6 +163,6 @@ def _of_pods(case: Case) -> str:
     return f"{sentence(listing(parts))} The {who} says: {pending_reason.text}."
 
 
-def address(case: Case) -> str:
+def _job_argument(case: JobView) -> str:
     """What names the job in a command."""
     return case.job.name if case.job.namespace == case.usual_namespace else f"{case.job.name} -n {case.job.namespace}"

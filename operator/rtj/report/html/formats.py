@@ -30,7 +30,7 @@ def date(time: float) -> str:
     return f"{day(time)} {clock(time, '%Y')}"
 
 
-def moment(time: float) -> str:
+def day_and_time(time: float) -> str:
     return f"{day(time)} {clock(time)}"
 
 

@@ -1,0 +1,177 @@
+"""Puts the page together. It has no script, and its policy allows nothing but its own style sheet.
+
+The top of the page: how the job stands, what happened, and whose fault it was.
+"""
+
+import base64
+import hashlib
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+from typing import NamedTuple
+
+import jinja2
+from markupsafe import Markup
+
+from rtj import plurals, text
+from rtj.api.status import MAX_INCIDENTS, JobStatus, Phase
+from rtj.plurals import plural
+from rtj.report import job_state
+from rtj.report.html import charts, formats
+from rtj.report.html.charts import timeline_of
+from rtj.report.html.costs import costs_of, devices_of
+from rtj.report.html.record import JobRecord, NumberedIncident, count_kind
+from rtj.report.job_view import JobView
+from rtj.text import listing, one_line
+
+_MOST_UNFOLDED = 10
+_COSTLIEST = 3
+
+
+def render(case: JobView) -> str:
+    job, now = case.job, case.now
+    run = JobRecord.of(job, case.history, now)
+    times = charts.Scale(run.start, max(run.end, run.start + 1))
+    style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
+    is_long = len(run.entries) > _MOST_UNFOLDED
+    costliest = run.costliest(_COSTLIEST) if is_long else []
+    template = _environment().get_template("page.html")
+    return template.render(
+        job=job,
+        status=job.status,
+        run=run,
+        now=now,
+        summary=summary_of(run),
+        reasons=[each for each in job_state.reasons(case) if each[0] != "Now"],  # that is for a terminal: soon past
+        costs=costs_of(run),
+        timeline=timeline_of(run, times),
+        heat_map=charts.heat_map_of(run, times),
+        lows=charts.lowest_scores(run),
+        time_ticks={width.name: charts.time_ticks(times, width.most_ticks) for width in charts.WIDTHS},
+        days=_by_day(run.entries),
+        costliest=costliest,
+        unfolded={each.number for each in ([*costliest, run.entries[-1]] if is_long else run.entries)},
+        style=Markup(style),
+        style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
+    )
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        finalize=_printable,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "amount": formats.amount,
+        "clock": formats.clock,
+        "count": plurals.plural,
+        "count_kind": count_kind,
+        "duration": text.duration,
+        "moment": formats.day_and_time,
+        "percent": formats.percent,
+        "period": formats.period,
+        "shade": charts.shade_of,
+    }
+    environment.globals["shades"] = charts.SHADES
+    return environment
+
+
+def _printable(value: object) -> object:
+    """Escaping leaves the characters that hide or reorder text."""
+    return text.safe(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _by_day(entries: list[NumberedIncident]) -> dict[str, list[NumberedIncident]]:
+    days: dict[str, list[NumberedIncident]] = {}
+    for entry in entries:
+        days.setdefault(formats.date(entry.incident.time), []).append(entry)
+    return days
+
+
+_MOST_APART = 2
+
+
+class CulpritRow(NamedTuple):
+    name: str
+    incidents: int
+    downtime: float
+    anchor: str  # of its costliest incident
+    remark: str = ""
+
+
+@dataclass(frozen=True)
+class PageSummary:
+    standing: str
+    size: str
+    incidents: int
+    may_be_more: bool
+    kinds: str
+    downtime: float
+    steps_lost: int
+    culprits: list[CulpritRow]
+
+
+def summary_of(run: JobRecord) -> PageSummary:
+    kinds = Counter(each.incident.kind for each in run.entries)
+    for tally in run.earlier:
+        kinds[tally.kind] += tally.count
+    *most, last = [count_kind(number, kind) for kind, number in kinds.most_common()] or [""]
+    return PageSummary(
+        standing=_state(run.job.status),
+        size=_size(run),
+        incidents=kinds.total(),
+        may_be_more=not run.points and len(run.entries) == MAX_INCIDENTS,
+        kinds=f"{', '.join(most)} and {last}" if most else last,
+        downtime=sum(each.downtime for each in run.entries) + sum(each.downtime_seconds for each in run.earlier),
+        steps_lost=sum(each.incident.steps_lost or 0 for each in run.entries),
+        culprits=_culprits(run.entries),
+    )
+
+
+def _state(status: JobStatus) -> str:
+    if status.phase is None or (status.phase is Phase.PENDING and not status.attempt):
+        return "Not started yet"
+    if status.step is None:
+        return status.phase.value
+    is_short = status.total_steps and status.total_steps > status.step
+    return f"{status.phase.value} at step {status.step:,}" + (f" of {status.total_steps:,}" if is_short else "")
+
+
+def _size(run: JobRecord) -> str:
+    spec = run.job.spec
+    unit, per_pod = devices_of(spec)
+    pods = plural(spec.replicas, "pod") if len(spec.sizes) == 1 else f"{spec.sizes[0]:,} to {spec.replicas:,} pods"
+    pods += "" if unit == "pod" else f" of {plural(per_pod, unit)}"
+    return listing([pods, plural(spec.spares, "spare")] if spec.spares else [pods])
+
+
+def _culprits(entries: Sequence[NumberedIncident]) -> list[CulpritRow]:
+    """The costliest first. Many nodes share a row, which names those that failed again and again. So do ranks."""
+    sorts: dict[str, dict[str, list[NumberedIncident]]] = {}
+    for each in entries:
+        sorts.setdefault(_culprit_kind(each), {}).setdefault(each.words.culprit, []).append(each)
+    culprits = []
+    for sort, groups in sorts.items():
+        if sort and len(groups) > _MOST_APART:
+            name, times = max(((name, len(group)) for name, group in groups.items()), key=lambda each: each[1])
+            remark = f"Of the {sort}s, {name} was at fault most often: {times} times." if times > 1 else ""
+            culprits.append(_culprit_row(plural(len(groups), sort), list(itertools.chain(*groups.values())), remark))
+        else:
+            culprits += [_culprit_row(name, group) for name, group in groups.items()]
+    return sorted(culprits, key=lambda each: (-each.downtime, -each.incidents))
+
+
+def _culprit_kind(entry: NumberedIncident) -> str:
+    sorts = {one_line(entry.incident.node or ""): "node", f"rank {entry.incident.rank}": "rank"}
+    return sorts.get(entry.words.culprit, "")
+
+
+def _culprit_row(name: str, entries: Sequence[NumberedIncident], remark: str = "") -> CulpritRow:
+    costliest = max(entries, key=lambda each: each.downtime)
+    return CulpritRow(name, len(entries), sum(each.downtime for each in entries), costliest.anchor, remark)
