@@ -3,7 +3,6 @@
 It builds the job's pod and has the API server check that in a dry run, so the verdict is the cluster's own.
 """
 
-import re
 from collections.abc import Sequence
 
 from rtj.api import names
@@ -11,22 +10,10 @@ from rtj.api.model import Json
 from rtj.cluster.jobs import Job
 from rtj.control import kube
 from rtj.control.pod_groups import PodGroups
+from rtj.control.pod_maker import explain_refusal
 from rtj.manifests.pod import build_pod
 from rtj.manifests.review import errors_at_apply, errors_in, warnings_about
 from rtj.manifests.sidecar import Sidecar
-
-_UNDECODABLE = "cannot be handled as a Pod: "
-
-
-def explain_refusal(error: kube.ApiError) -> str | None:
-    """Put the refusal of a pod in terms of the job's template. Return None if the template is not what is wrong."""
-    if error.code == 422 and error.causes:
-        return "; ".join(f"spec.template.{cause.get('field', 'spec')}: {cause['message']}" for cause in error.causes)
-    if error.code == 400 and _UNDECODABLE in error.message:
-        detail = error.message.partition(_UNDECODABLE)[2].removeprefix("strict decoding error: ")
-        renamed, count = re.subn(r'field "', 'field "spec.template.', detail)
-        return renamed if count else f"spec.template: {detail}"
-    return None
 
 
 class Admission:

@@ -1,11 +1,11 @@
 """Creates a job's pods, after what they need, and remembers the API server's refusals."""
 
+import re
 import time
 from dataclasses import dataclass
 
 from rtj.cluster.jobs import Job
 from rtj.control import kube
-from rtj.control.admission import explain_refusal
 from rtj.control.cache import Cache
 from rtj.control.events import Events
 from rtj.control.network_policies import NetworkPolicies
@@ -16,6 +16,18 @@ from rtj.manifests.sidecar import Sidecar
 from rtj.policy.decision import Event, NewPod
 
 _REFUSAL_SECONDS = 5.0
+_UNDECODABLE = "cannot be handled as a Pod: "
+
+
+def explain_refusal(error: kube.ApiError) -> str | None:
+    """Put the refusal of a pod in terms of the job's template. Return None if the template is not what is wrong."""
+    if error.code == 422 and error.causes:
+        return "; ".join(f"spec.template.{cause.get('field', 'spec')}: {cause['message']}" for cause in error.causes)
+    if error.code == 400 and _UNDECODABLE in error.message:
+        detail = error.message.partition(_UNDECODABLE)[2].removeprefix("strict decoding error: ")
+        renamed, count = re.subn(r'field "', 'field "spec.template.', detail)
+        return renamed if count else f"spec.template: {detail}"
+    return None
 
 
 @dataclass(frozen=True)
