@@ -1,1 +1,0 @@
-"""A job, in plain words. Pure."""
