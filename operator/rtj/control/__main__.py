@@ -8,7 +8,7 @@ import sys
 import uvloop
 
 from rtj.cluster.tables import TableError
-from rtj.control import housekeeping, logs
+from rtj.control import logs, process_tuning
 from rtj.control.config import BadDefaultsError, Config
 from rtj.control.replica import Replica
 
@@ -16,7 +16,7 @@ log = logging.getLogger("rtj.control")
 
 
 async def _operate(config: Config) -> None:
-    sweeping = asyncio.create_task(housekeeping.sweep_for_ever())
+    sweeping = asyncio.create_task(process_tuning.sweep_for_ever())
     await Replica(config).run()
     sweeping.cancel()
     log.warning("The lead is lost, so this replica starts afresh")
@@ -31,7 +31,7 @@ def main() -> None:
     except (TableError, BadDefaultsError) as error:
         log.critical("%s", error)
         sys.exit(1)
-    housekeeping.prepare_for_many_pods()
+    process_tuning.prepare_for_many_pods()
     uvloop.run(_operate(config))  # asyncio's own TLS fills 256 KiB for each sidecar
 
 

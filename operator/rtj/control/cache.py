@@ -1,18 +1,172 @@
-"""The cluster as the operator knows it. A change marks the jobs that it concerns."""
+"""What the operator keeps of nodes: which jobs they suit, and the few signs on them that mean something.
 
+The guests, grouped by their owner.
+
+The cluster as the operator knows it. A change marks the jobs that it concerns.
+"""
+
+import sys
+import time
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from rtj.cluster.jobs import Job
-from rtj.cluster.nodes import ClusterCapacity
+from rtj.api.guests import Guest
+from rtj.api.model import Json
+from rtj.api.spec import JobSpec
+from rtj.cluster.jobs import Job, Owner
+from rtj.cluster.nodes import ClusterCapacity, admits
 from rtj.cluster.pods import Pod
-from rtj.cluster.signals import SignalTable
+from rtj.cluster.signals import ClassifiedSignal, SignalTable, signal_of_event, signals_of_node
 from rtj.cluster.volumes import checkpoint_key
-from rtj.control.guests import Groups
-from rtj.control.nodes import Nodes
-from rtj.control.store import Store
+from rtj.kube.informer import Store
+from rtj.policy.guests import Record
 from rtj.policy.situation import Cluster
+
+_MAX_POOLS = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class _Traits:
+    devices: frozenset[str]
+    labels: dict[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class _View:
+    """Of a node, or of an event about one."""
+
+    uid: str
+    node: str
+    findings: tuple[ClassifiedSignal, ...]
+    traits: _Traits | None = None
+
+
+class NodeCache:
+    def __init__(self, signals: SignalTable, on_findings_changed: Callable[[str], None]) -> None:
+        self._signals = signals
+        self._on_findings_changed = on_findings_changed
+        self._views: defaultdict[str, dict[str, _View]] = defaultdict(dict)
+        self._pools: dict[str, frozenset[str]] = {}  # by template hash
+        self.nodes = Store(self._read_node, self._node_changed)
+        self.events = Store(self._read_event, self._view_changed)
+        self.findings: dict[str, tuple[ClassifiedSignal, ...]] = {}
+
+    def pool_of(self, spec: JobSpec) -> frozenset[str]:
+        """Return the nodes that have the job's kinds of device, and that its template admits."""
+        if spec.template_hash not in self._pools:
+            if len(self._pools) >= _MAX_POOLS:
+                self._pools.clear()
+            # A node that has come back under its name may be seen before the old one is seen to be gone.
+            newest = {
+                node: view.traits for node, views in self._views.items() for view in views.values() if view.traits
+            }
+            self._pools[spec.template_hash] = frozenset(
+                node
+                for node, traits in newest.items()
+                if traits.devices.issuperset(spec.devices) and admits(spec.template["spec"], node, traits.labels)
+            )
+        return self._pools[spec.template_hash]
+
+    def _read_node(self, body: Json) -> _View:
+        metadata, capacity = body["metadata"], body.get("status", {}).get("capacity", {})
+        devices = frozenset(name for name, count in capacity.items() if "/" in name and count != "0")
+        labels = {sys.intern(key): sys.intern(value) for key, value in metadata.get("labels", {}).items()}
+        findings = self._signals.read(signals_of_node(body))
+        return _View(metadata["uid"], metadata["name"], findings, _Traits(devices, labels))
+
+    def _read_event(self, body: Json) -> _View | None:
+        findings = self._signals.read([signal_of_event(body)])
+        return _View(body["metadata"]["uid"], body["involvedObject"]["name"], findings) if findings else None
+
+    def _node_changed(self, before: _View | None, after: _View | None) -> None:
+        self._view_changed(before, after)
+        if (before and before.traits) != (after and after.traits):
+            self._pools.clear()
+
+    def _view_changed(self, before: _View | None, after: _View | None) -> None:
+        if before:
+            del self._views[before.node][before.uid]
+        if after:
+            self._views[after.node][after.uid] = after
+        for node in {view.node for view in (before, after) if view}:
+            findings = tuple(finding for view in self._views[node].values() for finding in view.findings)
+            if not self._views[node]:
+                del self._views[node]
+            if findings != self.findings.pop(node, ()):
+                self._on_findings_changed(node)
+            if findings:
+                self.findings[node] = findings
+
+
+_LINGER_SECONDS = 600.0  # a group's next pods keep off the nodes that its last were evicted from
+_SLOW_SECONDS = 3600.0
+
+
+class SlowNodeEviction(NamedTuple):
+    """A pod that is, or was, being evicted from a slow node."""
+
+    node: str
+    seen_at: float
+
+
+@dataclass
+class InjectedGroup:
+    guests: dict[str, Guest] = field(default_factory=dict)  # by uid
+    record: Record = field(default_factory=Record)
+    owner: Owner | None = None  # the object that its events are about
+    job: Job | None = None  # what it is seen as, from its first pass on
+    ousters: dict[str, SlowNodeEviction] = field(
+        default_factory=dict
+    )  # by uid, from annotations, which every replica sees
+
+    def nodes_to_shun(self, now: float) -> list[str]:
+        return sorted({each.node for each in self.ousters.values() if now < each.seen_at + _SLOW_SECONDS})
+
+
+class InjectedGroups:
+    def __init__(self, mark: Callable[[str], None], on_pod_gone: Callable[[str], None]) -> None:
+        self._mark, self._on_pod_gone = mark, on_pod_gone
+        self.guests = Store(Guest.from_json, self._guest_changed)
+        self.by_key: dict[str, InjectedGroup] = {}
+
+    def pod(self, uid: str) -> Pod | None:
+        if (guest := self.guests.get(uid)) is None:
+            return None
+        return replace(guest.pod, node_rank=self.by_key[guest.pod.job_uid].record.node_ranks.get(uid, -1))
+
+    def job_of(self, pod: Pod) -> Job | None:
+        group = self.by_key.get(pod.job_uid)
+        return group.job if group else None
+
+    def keys_on(self, node: str) -> Iterator[str]:
+        return (key for key, group in self.by_key.items() if any(g.pod.node == node for g in group.guests.values()))
+
+    def forget_if_idle(self, key: str) -> float | None:
+        """Return in how many seconds to try again."""
+        if (group := self.by_key.get(key)) is None or group.guests:
+            return None
+        newest = max((each.seen_at for each in group.ousters.values()), default=0.0)
+        if (left := newest + _LINGER_SECONDS - time.time()) > 0:
+            return left
+        del self.by_key[key]
+        return None
+
+    def _guest_changed(self, before: Guest | None, after: Guest | None) -> None:
+        if before:
+            del self.by_key[before.pod.job_uid].guests[before.pod.uid]
+            self._mark(before.pod.job_uid)
+        if after:
+            group = self.by_key.setdefault(after.pod.job_uid, InjectedGroup())
+            group.guests[after.pod.uid] = after
+            if after.is_on_slow_node and after.pod.node:
+                group.ousters.setdefault(after.pod.uid, SlowNodeEviction(after.pod.node, time.time()))
+            else:
+                group.ousters.pop(after.pod.uid, None)
+            self._mark(after.pod.job_uid)
+        elif before:
+            self._on_pod_gone(before.pod.uid)
 
 
 class Cache:
@@ -25,9 +179,9 @@ class Cache:
         self._training_jobs = 0
         self.jobs = Store(Job.from_json, self._job_changed)
         self.pods = Store(Pod.from_json, self._pod_changed)
-        self.nodes = Nodes(signals, self._findings_changed)
+        self.nodes = NodeCache(signals, self._findings_changed)
         self.on_pod_gone: Callable[[str], None] = lambda uid: None
-        self.groups = Groups(mark_job, lambda uid: self.on_pod_gone(uid))
+        self.groups = InjectedGroups(mark_job, lambda uid: self.on_pod_gone(uid))
 
     def all_work(self) -> set[str]:
         """Return every key that a pass may have something to do for."""

@@ -12,7 +12,7 @@ from rtj.api.model import Json
 from rtj.api.units import requests_in
 from rtj.cluster.error_patterns import ErrorPatterns
 from rtj.cluster.signals import SignalTable
-from rtj.manifests.sidecar import Sidecar
+from rtj.manifests.sidecar import SidecarConfig
 from rtj.policy.situation import Settings
 from trainer_sidecar.protocol.durations import parse_duration
 
@@ -60,7 +60,7 @@ def _tls() -> ssl.SSLContext:
 
 @dataclass(frozen=True)
 class Config:
-    sidecar: Sidecar
+    sidecar: SidecarConfig
     settings: Settings
     job_defaults: Json
     webhook_token: str
@@ -76,7 +76,7 @@ class Config:
         if problems := problems_in(defaults):
             raise BadDefaultsError("; ".join(f"jobDefaults.{problem}" for problem in problems))
         return cls(
-            sidecar=Sidecar(operator_ca=(_SECRET / "ca.crt").read_text(), **json.loads(env["RTJ_SIDECAR"])),
+            sidecar=SidecarConfig(operator_ca=(_SECRET / "ca.crt").read_text(), **json.loads(env["RTJ_SIDECAR"])),
             settings=replace(settings_from(json.loads(env["RTJ_POLICY"])), secret=(_SECRET / "tls.key").read_bytes()),
             job_defaults=defaults,
             webhook_token=token,

@@ -1,4 +1,7 @@
-"""Emits events in the background: they are never worth delaying a restart for."""
+"""An event on a job, or on the owner of guests.
+
+Emits events in the background: they are never worth delaying a restart for.
+"""
 
 import asyncio
 import logging
@@ -7,12 +10,42 @@ from collections import OrderedDict
 from collections.abc import Mapping
 
 from rtj.api import names
-from rtj.api.model import Json
+from rtj.api.model import Json, format_time
 from rtj.api.status import IncidentKind
-from rtj.cluster.jobs import Job
-from rtj.control import kube, logs
-from rtj.manifests.event import build_event
+from rtj.cluster.jobs import Job, Owner
+from rtj.control import logs
+from rtj.kube import async_client
 from rtj.policy.decision import Event
+
+_MAX_MESSAGE_CHARACTERS = 1024
+
+
+def build_event(job: Job, key: str, reason: str, message: str, warning: bool, now: float) -> Json:
+    """`key` goes into the name, so that the API server refuses a repeat."""
+    if len(message) > _MAX_MESSAGE_CHARACTERS:  # a traceback's point is at its end
+        half = _MAX_MESSAGE_CHARACTERS // 2 - 3
+        message = f"{message[:half]} ... {message[-half:]}"
+    time, about = format_time(now), job.stands_for or Owner(names.API_VERSION, names.KIND, job.name, job.uid)
+    return {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"name": f"{job.name[:200].rstrip('.-')}.{key}", "namespace": job.namespace},
+        "involvedObject": {
+            "apiVersion": about.api_version,
+            "kind": about.kind,
+            "namespace": job.namespace,
+            "name": about.name,
+            "uid": about.uid,
+        },
+        "type": "Warning" if warning else "Normal",
+        "reason": reason,
+        "message": message,
+        "source": {"component": "rtj"},
+        "firstTimestamp": time,
+        "lastTimestamp": time,
+        "count": 1,
+    }
+
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +55,8 @@ _PODS_ONE_BY_ONE = 16
 _INCIDENTS = frozenset(kind.value for kind in IncidentKind)
 
 
-class Events:
-    def __init__(self, api: kube.Kube) -> None:
+class EventRecorder:
+    def __init__(self, api: async_client.AsyncClient) -> None:
         self._api = api
         self._backlog: asyncio.Queue[tuple[Json, Json]] = asyncio.Queue(_BACKLOG)
         self._emitted: OrderedDict[str, bool] = OrderedDict()  # whether it was sent
@@ -57,9 +90,11 @@ class Events:
         while True:
             body, fields = await self._backlog.get()
             try:
-                await self._api.request("POST", kube.within(body["metadata"]["namespace"], kube.EVENTS), body)
+                await self._api.request(
+                    "POST", async_client.within(body["metadata"]["namespace"], async_client.EVENTS), body
+                )
             except Exception as error:
-                if not (isinstance(error, kube.ApiError) and error.code == 409):
+                if not (isinstance(error, async_client.ApiError) and error.code == 409):
                     log.warning("Event %s was not stored: %r", body["reason"], error, extra={"fields": fields})
 
 

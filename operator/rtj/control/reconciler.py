@@ -10,15 +10,14 @@ from rtj.api.model import Json
 from rtj.api.status import JobStatus
 from rtj.cluster.jobs import Job
 from rtj.cluster.pods import Pod
-from rtj.control import kube
 from rtj.control.cache import Cache
-from rtj.control.events import Events
-from rtj.control.historian import Historian
-from rtj.control.hub import Hub
-from rtj.control.pod_maker import PodMaker
-from rtj.control.pod_patches import PodPatches
-from rtj.control.speeds import Speeds
-from rtj.control.surveyor import Surveyor
+from rtj.control.capacity_scanner import CapacityScanner
+from rtj.control.events import EventRecorder
+from rtj.control.history_writer import HistoryWriter
+from rtj.control.pod_writer import PodCreator, PodPatcher
+from rtj.control.sidecar_server import SidecarServer
+from rtj.control.straggler_analyzer import StragglerAnalyzer
+from rtj.kube import async_client
 from rtj.policy import kueue, load
 from rtj.policy.decide import decide
 from rtj.policy.decision import Event
@@ -29,17 +28,17 @@ _CRD_ADVICE = "If rtj was upgraded, apply its CRD too: Helm does not."
 _OLD_CRD_SECONDS = 1.0
 
 
-class Reconciler:
+class JobReconciler:
     def __init__(
         self,
-        api: kube.Kube,
+        api: async_client.AsyncClient,
         cache: Cache,
-        hub: Hub,
-        events: Events,
-        speeds: Speeds,
-        surveyor: Surveyor,
-        maker: PodMaker,
-        patches: PodPatches,
+        hub: SidecarServer,
+        events: EventRecorder,
+        speeds: StragglerAnalyzer,
+        surveyor: CapacityScanner,
+        maker: PodCreator,
+        patches: PodPatcher,
         settings: Settings,
         defaults: Json,
     ) -> None:
@@ -53,7 +52,7 @@ class Reconciler:
         self._patches = patches
         self._settings = settings
         self._defaults = defaults or None
-        self._historian = Historian(api)
+        self._historian = HistoryWriter(api)
         self._crd_is_current = True
 
     async def run_pass(self, job_uid: str) -> float | None:
@@ -83,11 +82,11 @@ class Reconciler:
             self._events.emit(job, event, occasion=now)
         if decision.wants_survey and self._crd_is_current:
             self._surveyor.ask(job_uid)
-        await kube.for_each(decision.relabel, self._relabel)
+        await async_client.for_each(decision.relabel, self._relabel)
         if decision.suspend_job:
             await self._suspend(job)
         await self._retire(job, situation.pods)
-        await kube.for_each(decision.delete, self._delete_pod)
+        await async_client.for_each(decision.delete, self._delete_pod)
         self._events.emit_for_pods(job, "Deleted", {pod.uid: pod.name for pod in decision.delete})
         if (refusal := self._maker.refusal_of(job)) is None or now >= refusal.retry_at:
             await self._maker.create(job, decision.create)
@@ -95,7 +94,7 @@ class Reconciler:
                 return 0.0
         await self._patches.hand_over_ca(situation.pods)
         if decision.delete_job:
-            await self._delete(kube.within(job.namespace, kube.JOBS, job.name), job.uid)
+            await self._delete(async_client.within(job.namespace, async_client.JOBS, job.name), job.uid)
         if refusal := self._maker.refusal_of(job):
             decision.has_passed(refusal.retry_at, now)
         if not self._crd_is_current:  # each pass finds something to write again, which calls for the next
@@ -129,7 +128,7 @@ class Reconciler:
 
     async def _write_status(self, job: Job, status: JobStatus) -> bool:
         """Say whether the job was still as the decision saw it."""
-        path = kube.within(job.namespace, kube.JOBS, job.name)
+        path = async_client.within(job.namespace, async_client.JOBS, job.name)
         version = str(self._cache.jobs.version(job.uid))
         metadata = {"name": job.name, "namespace": job.namespace, "uid": job.uid, "resourceVersion": version}
         body = {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": metadata, "status": status.to_json()}
@@ -141,14 +140,14 @@ class Reconciler:
                 message = f"The CRD drops parts of the status, so the job is watched only in part. {_CRD_ADVICE}"
                 self._events.emit(job, Event("OldCRD", message, warning=True))
             return True
-        except kube.ApiError as error:
+        except async_client.ApiError as error:
             if error.code == 422:
                 self._events.emit(job, Event("StatusRefused", f"{error.message} {_CRD_ADVICE}", warning=True))
             if error.code not in (404, 409):
                 raise
         try:
             fresh = await self._api.request("GET", path)
-        except kube.ApiError as error:
+        except async_client.ApiError as error:
             if error.code != 404:
                 raise
             fresh = None
@@ -163,21 +162,23 @@ class Reconciler:
 
     async def _retire(self, job: Job | None, pods: Sequence[Pod]) -> None:
         last = {spec.KUEUE_RETRIABLE_ANNOTATION: "false"}
-        await kube.for_each(kueue.pods_to_retire(job, pods), lambda pod: self._patches.patch(pod, annotations=last))
+        await async_client.for_each(
+            kueue.pods_to_retire(job, pods), lambda pod: self._patches.patch(pod, annotations=last)
+        )
 
     async def _suspend(self, job: Job) -> None:
         patch = {"metadata": {"uid": job.uid}, "spec": {"suspend": True}}
         try:
             self._cache.jobs.put(
-                await self._api.request("PATCH", kube.within(job.namespace, kube.JOBS, job.name), patch)
+                await self._api.request("PATCH", async_client.within(job.namespace, async_client.JOBS, job.name), patch)
             )
-        except kube.ApiError as error:
+        except async_client.ApiError as error:
             message = f"Training has stopped, and keeps its pods until spec.suspend is set: {error.message}"
             self._events.emit(job, Event("SuspendRefused", message, warning=True))
             raise
 
     async def _delete_pod(self, pod: Pod) -> None:
-        answer = await self._delete(kube.within(pod.namespace, kube.PODS, pod.name), pod.uid)
+        answer = await self._delete(async_client.within(pod.namespace, async_client.PODS, pod.name), pod.uid)
         if "deletionTimestamp" in answer.get("metadata", {}):
             self._cache.pods.put(answer)
         else:
@@ -186,7 +187,7 @@ class Reconciler:
     async def _delete(self, path: str, uid: str) -> Json:
         try:
             return await self._api.request("DELETE", path, {"preconditions": {"uid": uid}})
-        except kube.ApiError as error:
+        except async_client.ApiError as error:
             if error.code not in (404, 409):
                 raise
             return {}

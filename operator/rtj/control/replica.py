@@ -1,40 +1,97 @@
-"""One replica: every one keeps a cache and answers the webhooks, and the leader does the rest."""
+"""The operator's own pods. The Service that sidecars dial selects the one whose label says that it leads.
+
+One replica: every one keeps a cache and answers the webhooks, and the leader does the rest.
+"""
 
 import asyncio
 import logging
 import os
 import signal
+from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
+from rtj.api import names
 from rtj.api.guests import is_group_key
-from rtj.control import logs
-from rtj.control.admission import Admission
+from rtj.api.model import Json
+from rtj.control import logs, metrics_endpoint
 from rtj.control.cache import Cache
+from rtj.control.capacity_scanner import CapacityScanner
 from rtj.control.config import PORT, Config
-from rtj.control.door import Door, listen_on
-from rtj.control.election import Election, NotLeaderError
-from rtj.control.events import Events
-from rtj.control.host import Host
-from rtj.control.hub import Hub
-from rtj.control.kube import Kube
-from rtj.control.metrics import endpoint
-from rtj.control.metrics.meter import Meter
-from rtj.control.network_policies import NetworkPolicies
-from rtj.control.pod_groups import PodGroups
-from rtj.control.pod_maker import PodMaker
-from rtj.control.pod_patches import PodPatches
-from rtj.control.probes import Probes
-from rtj.control.queue import WorkQueue
-from rtj.control.reconciler import Reconciler
-from rtj.control.roles import Roles
-from rtj.control.speeds import Speeds
-from rtj.control.surveyor import Surveyor
-from rtj.control.watches import Watches
-from rtj.control.webhooks import Injector, webhook
+from rtj.control.events import EventRecorder
+from rtj.control.injected_reconciler import InjectedPodReconciler
+from rtj.control.kopf_watch import Watches
+from rtj.control.metrics_endpoint import Metrics
+from rtj.control.pod_writer import NetworkPolicies, PodCreator, PodGroups, PodPatcher
+from rtj.control.reconciler import JobReconciler
+from rtj.control.server import LifoAcceptor, Probes, listen_on
+from rtj.control.sidecar_server import SidecarServer
+from rtj.control.straggler_analyzer import StragglerAnalyzer
+from rtj.control.webhooks import JobValidator, SidecarInjector, webhook
+from rtj.control.work_queue import WorkQueue
+from rtj.kube import async_client
+from rtj.kube.async_client import AsyncClient
+from rtj.kube.election import LeaderElection, NotLeaderError
 from trainer_sidecar.protocol import places
 
 log = logging.getLogger(__name__)
+
+_DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"  # a rollout ends the leader last, and so only once
+_RETRY_SECONDS = 0.5
+
+
+class RoleLabels:
+    def __init__(self, api: async_client.AsyncClient, namespace: str, pod: str) -> None:
+        self._api, self._namespace, self._pod = api, namespace, pod
+
+    async def stand_by(self) -> None:
+        """Return once this pod may stand for election."""
+        await _insist(lambda: self._label(self._pod, names.STANDBY))
+        await _insist(self._outlast_those_without_a_lease)
+
+    async def step_forward(self) -> None:
+        await _insist(self._take_the_label)
+
+    async def _outlast_those_without_a_lease(self) -> None:
+        """The first release knew none, and acts until the rollout ends it."""
+        while any(_acts_without_a_lease(pod) for pod in await self._pods()):
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _take_the_label(self) -> None:
+        await self._label(self._pod, names.LEADER)
+        for pod in await self._pods():
+            if _role_of(pod) == names.LEADER and (name := pod["metadata"]["name"]) != self._pod:
+                await self._label(name, names.STANDBY)
+
+    async def _pods(self) -> list[Json]:
+        path = async_client.within(self._namespace, async_client.PODS)
+        return [pod async for pod in self._api.each(path, labelSelector=names.OPERATOR_SELECTOR)]
+
+    async def _label(self, pod: str, role: str) -> None:
+        metadata = {"labels": {names.ROLE_LABEL: role}, "annotations": {_DELETION_COST: str(int(role == names.LEADER))}}
+        await self._api.request(
+            "PATCH", async_client.within(self._namespace, async_client.PODS, pod), {"metadata": metadata}
+        )
+
+
+def _role_of(pod: Json) -> str | None:
+    role: str | None = pod["metadata"]["labels"].get(names.ROLE_LABEL)
+    return role
+
+
+def _acts_without_a_lease(pod: Json) -> bool:
+    is_running = pod["status"].get("phase") == "Running" and "deletionTimestamp" not in pod["metadata"]
+    return _role_of(pod) is None and is_running and pod["spec"]["containers"][0]["name"] == "operator"
+
+
+async def _insist(step: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        try:
+            return await step()
+        except Exception as error:
+            log.warning("The operator's pods can't be read or labelled, so it tries again: %r", error)
+            await asyncio.sleep(_RETRY_SECONDS)
+
 
 _MAX_REQUEST_BYTES = 8 * 1024 * 1024  # an admission review holds a job twice
 
@@ -44,23 +101,23 @@ class Replica:
         self._config = config
         sidecar, settings, defaults = config.sidecar, config.settings, config.job_defaults
         # The Lease has connections of its own, so that no renewal waits behind a large job's requests.
-        election = self._election = Election(Kube.in_cluster(), config.own_namespace, config.own_name)
-        reader = self._reader = Kube.in_cluster()
+        election = self._election = LeaderElection(AsyncClient.in_cluster(), config.own_namespace, config.own_name)
+        reader = self._reader = AsyncClient.in_cluster()
         api = reader.guarded_by(election.require_lead)
 
         queue = self._queue = WorkQueue()
         cache = self._cache = Cache(settings.signals, queue.mark)
-        events = self._events = Events(api)
-        speeds = Speeds(queue.mark)
-        surveyor = self._surveyor = Surveyor(api, queue.mark, config.namespaces)
-        self._door, self._watches = Door(config.tls), Watches(reader, cache, config.namespaces)
-        hub = self._hub = Hub(reader, self._door, cache, events, speeds, queue, election.require_lead)
+        events = self._events = EventRecorder(api)
+        speeds = StragglerAnalyzer(queue.mark)
+        surveyor = self._surveyor = CapacityScanner(api, queue.mark, config.namespaces)
+        self._door, self._watches = LifoAcceptor(config.tls), Watches(reader, cache, config.namespaces)
+        hub = self._hub = SidecarServer(reader, self._door, cache, events, speeds, queue, election.require_lead)
         groups, policies = PodGroups(api, settings.sidecar_requests), NetworkPolicies(api, config.extra_job_ingress)
-        patches = PodPatches(api, cache, sidecar.operator_ca)
-        maker = PodMaker(api, cache, events, groups, policies, sidecar)
-        self._reconciler = Reconciler(api, cache, hub, events, speeds, surveyor, maker, patches, settings, defaults)
-        self._host = Host(api, cache, hub, events, speeds, patches, settings, defaults)
-        self._meter = Meter(cache, queue, hub.links_of)
+        patches = PodPatcher(api, cache, sidecar.operator_ca)
+        maker = PodCreator(api, cache, events, groups, policies, sidecar)
+        self._reconciler = JobReconciler(api, cache, hub, events, speeds, surveyor, maker, patches, settings, defaults)
+        self._host = InjectedPodReconciler(api, cache, hub, events, speeds, patches, settings, defaults)
+        self._meter = Metrics(cache, queue, hub.links_of)
         self._measured_pass = self._meter.measuring(self._act)
         self._probes = Probes(self._watches.trouble)
         self._is_acting = False
@@ -92,28 +149,30 @@ class Replica:
     def _application(self) -> web.Application:
         config, api = self._config, self._reader
         groups = PodGroups(api, config.settings.sidecar_requests)
-        admission = Admission(api, groups, config.sidecar, config.job_defaults, config.namespaces)
-        injector = Injector(self._cache.groups, config.sidecar)
+        admission = JobValidator(api, groups, config.sidecar, config.job_defaults, config.namespaces)
+        injector = SidecarInjector(self._cache.groups, config.sidecar)
         app = web.Application(client_max_size=_MAX_REQUEST_BYTES)
         app.router.add_get("/healthz", self._probes.liveness)
         app.router.add_get(places.LINK_PATH, self._hub.serve)
-        app.router.add_get(endpoint.PATH, endpoint.Endpoint(api, self._meter, lambda: self._is_acting).serve)
+        app.router.add_get(
+            metrics_endpoint.PATH, metrics_endpoint.MetricsEndpoint(api, self._meter, lambda: self._is_acting).serve
+        )
         app.router.add_post("/validate/{token}", webhook(config.webhook_token, admission.respond))
         app.router.add_post("/inject/{token}", webhook(config.webhook_token, injector.respond))
         return app
 
     async def _serve_a_term(self) -> None:
         place = self._config.own_namespace, self._config.own_name
-        await Roles(self._reader, *place).stand_by()
+        await RoleLabels(self._reader, *place).stand_by()
         await self._election.win()
         log.info("Leading")
         async with asyncio.TaskGroup() as tasks:
-            roles = Roles(self._reader.guarded_by(self._election.require_lead), *place)
+            roles = RoleLabels(self._reader.guarded_by(self._election.require_lead), *place)
             taking_over = tasks.create_task(self._take_over(roles))
             await self._election.hold()
             taking_over.cancel()
 
-    async def _take_over(self, roles: Roles) -> None:
+    async def _take_over(self, roles: RoleLabels) -> None:
         self._hub.open()
         await roles.step_forward()
         await self._watches.fill()  # a watch may lag, and a pass would take the last leader's newest pods for lost

@@ -12,7 +12,7 @@ from rtj.convert import commands, references
 from rtj.convert.draft import Draft
 from rtj.convert.fields import texts_in
 from rtj.convert.roles import Role
-from rtj.manifests import review
+from rtj.manifests import validation
 
 _ORDER = ("replicas", "nprocPerNode", "elasticPolicy", "spares", "suspend", "launcher", "runPolicy", "template")
 _QUEUE_LABELS = (spec.KUEUE_QUEUE_LABEL, spec.KUEUE_PRIORITY_LABEL)
@@ -95,6 +95,6 @@ def _refusals(draft: Draft, spec: Json) -> list[str]:
         job = Job("", draft.name, "", JobSpec.model_validate(spec), labels=draft.metadata["labels"])
     except ValidationError as error:
         return problems + [f"spec.{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
-    for warning in review.warnings_about(job.spec) if role.trainer.get("command") else ():
+    for warning in validation.warnings_about(job.spec) if role.trainer.get("command") else ():
         role.warn(warning)
-    return problems + review.errors_in(job) + review.errors_at_apply(job)
+    return problems + validation.errors_in(job) + validation.errors_at_apply(job)

@@ -3,18 +3,18 @@
 from rtj.api.model import Json
 
 
-def avoid(spec: Json, nodes: list[str]) -> None:
-    required = part_of(
-        part_of(part_of(spec, "affinity"), "nodeAffinity"), "requiredDuringSchedulingIgnoredDuringExecution"
+def exclude_nodes(spec: Json, nodes: list[str]) -> None:
+    required = ensure_dict(
+        ensure_dict(ensure_dict(spec, "affinity"), "nodeAffinity"), "requiredDuringSchedulingIgnoredDuringExecution"
     )
     required["nodeSelectorTerms"] = required.get("nodeSelectorTerms") or [{}]
     for term in required["nodeSelectorTerms"]:
-        items_of(term, "matchFields").extend(_none_of(nodes))
+        ensure_list(term, "matchFields").extend(_none_of(nodes))
 
 
-def dislike(spec: Json, nodes: list[str]) -> None:
-    preferred = items_of(
-        part_of(part_of(spec, "affinity"), "nodeAffinity"), "preferredDuringSchedulingIgnoredDuringExecution"
+def prefer_other_nodes(spec: Json, nodes: list[str]) -> None:
+    preferred = ensure_list(
+        ensure_dict(ensure_dict(spec, "affinity"), "nodeAffinity"), "preferredDuringSchedulingIgnoredDuringExecution"
     )
     preferred.append({"weight": 100, "preference": {"matchFields": _none_of(nodes)}})
 
@@ -24,12 +24,12 @@ def _none_of(nodes: list[str]) -> list[Json]:
     return [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
 
 
-def part_of(parent: Json, key: str) -> Json:
+def ensure_dict(parent: Json, key: str) -> Json:
     """YAML's `key:` with nothing after it is null, which Kubernetes takes as absent."""
     parent[key] = part = parent.get(key) or {}
     return part
 
 
-def items_of(parent: Json, key: str) -> list[Json]:
+def ensure_list(parent: Json, key: str) -> list[Json]:
     parent[key] = items = parent.get(key) or []
     return items

@@ -8,14 +8,14 @@ from pathlib import PurePosixPath
 from rtj.api import names
 from rtj.api.guests import has_sidecar, policies_in
 from rtj.api.model import Json
-from rtj.manifests.editing import dislike, items_of, part_of
+from rtj.manifests.editing import ensure_dict, ensure_list, prefer_other_nodes
 from rtj.manifests.sidecar import (
     CREDENTIALS_VOLUME,
     LIBRARY_PATH,
     READY_PATH,
     SHARED_VOLUME,
     START_PATH,
-    Sidecar,
+    SidecarConfig,
     add_sidecar,
 )
 from trainer_sidecar.protocol import places
@@ -47,13 +47,13 @@ signal.signal(signal.SIGPIPE, signal.SIG_DFL)
 os.execvp(sys.argv[1], sys.argv[1:])"""
 
 
-def inject(pod: Json, sidecar: Sidecar, disliked_nodes: Collection[str] = ()) -> tuple[Json | None, list[str]]:
+def inject(pod: Json, sidecar: SidecarConfig, disliked_nodes: Collection[str] = ()) -> tuple[Json | None, list[str]]:
     """Return the new pod, or None to leave it as it is, and warnings."""
     if has_sidecar(pod["spec"]):
         return None, []
     pod = copy.deepcopy(pod)
     metadata, spec = pod["metadata"], pod["spec"]
-    annotations = part_of(metadata, "annotations")
+    annotations = ensure_dict(metadata, "annotations")
     trainer = _trainer_of(spec, annotations.get(names.TRAINER_ANNOTATION))
     if trainer is None:
         return None, [f"rtj left the pod alone: {names.TRAINER_ANNOTATION} names none of its containers"]
@@ -61,7 +61,7 @@ def inject(pod: Json, sidecar: Sidecar, disliked_nodes: Collection[str] = ()) ->
         return None, [f"rtj left the pod alone: {obstacle}"]
 
     warnings = policies_in(annotations)[1]
-    part_of(metadata, "labels")[names.JOB_NAME_LABEL] = ""  # one watch then sees all of rtj's pods
+    ensure_dict(metadata, "labels")[names.JOB_NAME_LABEL] = ""  # one watch then sees all of rtj's pods
     annotations[names.TRAINER_ANNOTATION] = trainer["name"]
     if lack := _wrap(trainer):
         _offer_library(trainer)
@@ -73,7 +73,7 @@ def inject(pod: Json, sidecar: Sidecar, disliked_nodes: Collection[str] = ()) ->
     if spec.get("resources"):  # the containers' requests may already add up to the pod's
         container["resources"] = {}
     if disliked_nodes:
-        dislike(spec, sorted(disliked_nodes))
+        prefer_other_nodes(spec, sorted(disliked_nodes))
     return pod, warnings
 
 
@@ -109,7 +109,7 @@ def _wrap(trainer: Json) -> str | None:
     program = PurePosixPath(command[0]).name
     if (wrapper := _wrapper_for(command[0])) and not trainer.get("tty"):
         trainer["command"] = [*wrapper, *command]
-        items_of(trainer, "env").append({"name": places.INJECTED_ENV, "value": "1"})
+        ensure_list(trainer, "env").append({"name": places.INJECTED_ENV, "value": "1"})
         return None
     if not program:
         why, remedy = "names no command, and rtj can't see its image's entrypoint", "Give it a command"

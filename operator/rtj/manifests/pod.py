@@ -7,9 +7,9 @@ from rtj.api import names
 from rtj.api.model import Json
 from rtj.api.spec import JobSpec
 from rtj.cluster.jobs import Job
-from rtj.manifests.editing import avoid, dislike, items_of, part_of
-from rtj.manifests.groups import join_groups
-from rtj.manifests.sidecar import READY_PATH, START_PATH, Sidecar, add_sidecar
+from rtj.manifests.editing import ensure_dict, ensure_list, exclude_nodes, prefer_other_nodes
+from rtj.manifests.pod_group import join_groups
+from rtj.manifests.sidecar import READY_PATH, START_PATH, SidecarConfig, add_sidecar
 from trainer_sidecar.protocol import places
 from trainer_sidecar.protocol.launching import MpiOptions
 from trainer_sidecar.protocol.wire import encode
@@ -26,7 +26,7 @@ _WAIT_THEN_SUPERVISE = (
 
 def build_pod(
     job: Job,
-    sidecar: Sidecar,
+    sidecar: SidecarConfig,
     name: str,
     node_rank: int,
     first_attempt: int,
@@ -34,9 +34,9 @@ def build_pod(
     disliked_nodes: Collection[str] = (),
 ) -> Json:
     pod: Json = {"apiVersion": "v1", "kind": "Pod", **copy.deepcopy(job.spec.template)}
-    metadata, spec = part_of(pod, "metadata"), pod["spec"]
+    metadata, spec = ensure_dict(pod, "metadata"), pod["spec"]
     metadata.update(name=name, namespace=job.namespace, ownerReferences=[job.owner_reference])
-    part_of(metadata, "labels").update(
+    ensure_dict(metadata, "labels").update(
         {
             names.JOB_NAME_LABEL: job.name,
             names.NODE_RANK_LABEL: str(node_rank),
@@ -44,7 +44,7 @@ def build_pod(
             names.TEMPLATE_HASH_LABEL: job.spec.template_hash,
         }
     )
-    annotations = part_of(metadata, "annotations")
+    annotations = ensure_dict(metadata, "annotations")
     annotations[names.TRAINER_ANNOTATION] = job.spec.trainer["name"]
     annotations.setdefault("kubectl.kubernetes.io/default-container", job.spec.trainer["name"])
     join_groups(job, metadata["labels"], annotations, spec)
@@ -60,9 +60,9 @@ def build_pod(
         return pod
     if avoided := sorted(avoided_nodes)[:_MAX_AVOIDED_NODES]:
         annotations[names.AVOIDED_NODES_ANNOTATION] = " ".join(avoided)
-        avoid(spec, avoided)
+        exclude_nodes(spec, avoided)
     if disliked := sorted(disliked_nodes)[:_MAX_AVOIDED_NODES]:
-        dislike(spec, disliked)
+        prefer_other_nodes(spec, disliked)
     return pod
 
 
@@ -70,11 +70,11 @@ def _supervise(job: Job, spec: Json) -> None:
     trainer = spec["containers"][job.spec.trainer_index]
     trainer["command"] = ["/bin/sh", "-c", _WAIT_THEN_SUPERVISE, "rtj", *trainer["command"]]
     trainer.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
-    env = items_of(trainer, "env")
+    env = ensure_list(trainer, "env")
     if (device := job.spec.xla_device) and not any(each.get("name") == "PJRT_DEVICE" for each in env):
         env.append({"name": "PJRT_DEVICE", "value": device})
     env += [{"name": name, "value": value} for name, value in _launch_variables(job.spec).items()]
-    mounts, volumes = items_of(trainer, "volumeMounts"), items_of(spec, "volumes")
+    mounts, volumes = ensure_list(trainer, "volumeMounts"), ensure_list(spec, "volumes")
     # Snapshots never take the room of /dev/shm, and the kubelet removes what a killed pod leaves.
     mounts.append({"name": SNAPSHOTS_VOLUME, "mountPath": places.SNAPSHOTS_MOUNT})
     volumes.append({"name": SNAPSHOTS_VOLUME, "emptyDir": {"medium": "Memory"}})

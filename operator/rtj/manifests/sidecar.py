@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from rtj.api import names
 from rtj.api.model import Json
-from rtj.manifests.editing import items_of, part_of
+from rtj.manifests.editing import ensure_dict, ensure_list
 from trainer_sidecar.protocol import places
 
 SHARED_VOLUME = "rtj"
@@ -21,7 +21,7 @@ _RUN_UNTIL_SIGTERM = "trap 'kill $!; exit 0' TERM; python -m trainer_sidecar.sid
 
 
 @dataclass(frozen=True)
-class Sidecar:
+class SidecarConfig:
     image: str
     operator_url: str
     operator_ca: str
@@ -32,12 +32,12 @@ class Sidecar:
     cloud_endpoint: str = ""
 
 
-def add_sidecar(pod: Json, trainer: Json, sidecar: Sidecar) -> Json:
+def add_sidecar(pod: Json, trainer: Json, sidecar: SidecarConfig) -> Json:
     """Return its container."""
     spec = pod["spec"]
-    part_of(pod["metadata"], "annotations")[names.OPERATOR_CA_ANNOTATION] = sidecar.operator_ca
-    items_of(trainer, "volumeMounts").append({"name": SHARED_VOLUME, "mountPath": places.SHARED_MOUNT})
-    items_of(spec, "volumes").append({"name": SHARED_VOLUME, "emptyDir": {}})
+    ensure_dict(pod["metadata"], "annotations")[names.OPERATOR_CA_ANNOTATION] = sidecar.operator_ca
+    ensure_list(trainer, "volumeMounts").append({"name": SHARED_VOLUME, "mountPath": places.SHARED_MOUNT})
+    ensure_list(spec, "volumes").append({"name": SHARED_VOLUME, "emptyDir": {}})
     security: Json = {
         "runAsNonRoot": True,
         "allowPrivilegeEscalation": False,
@@ -67,9 +67,9 @@ def add_sidecar(pod: Json, trainer: Json, sidecar: Sidecar) -> Json:
     token = {"audience": places.TOKEN_AUDIENCE, "expirationSeconds": 3600, "path": places.TOKEN_FILE}
     ca = {"path": places.CA_FILE, "fieldRef": {"fieldPath": f"metadata.annotations['{names.OPERATOR_CA_ANNOTATION}']"}}
     sources = [{"serviceAccountToken": token}, {"downwardAPI": {"items": [ca]}}]
-    items_of(spec, "initContainers").append(container)
-    items_of(spec, "volumes").append({"name": CREDENTIALS_VOLUME, "projected": {"sources": sources}})
+    ensure_list(spec, "initContainers").append(container)
+    ensure_list(spec, "volumes").append({"name": CREDENTIALS_VOLUME, "projected": {"sources": sources}})
     for secret in sidecar.image_pull_secrets:
-        if secret not in items_of(spec, "imagePullSecrets"):
+        if secret not in ensure_list(spec, "imagePullSecrets"):
             spec["imagePullSecrets"].append(dict(secret))
     return container

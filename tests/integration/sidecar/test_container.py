@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from rtj.manifests.sidecar import Sidecar, add_sidecar
+from rtj.manifests.sidecar import SidecarConfig, add_sidecar
 from tests.waiting import PATIENCE
 
 
 @pytest.fixture
 def start(tmp_path):
     """Call it with a shell line that stands in for Python."""
-    command = add_sidecar({"metadata": {}, "spec": {}}, {}, Sidecar("image", "url", "ca"))["command"]
+    command = add_sidecar({"metadata": {}, "spec": {}}, {}, SidecarConfig("image", "url", "ca"))["command"]
     containers = []
 
     def start(python):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from rtj.manifests.injection import inject
-from rtj.manifests.sidecar import Sidecar
+from rtj.manifests.sidecar import SidecarConfig
 from tests.waiting import wait_for
 from trainer_sidecar.sidecar.install import install
 
@@ -29,7 +29,7 @@ def run_injected(folder):
 
     def run(*command, path=f"{sys.prefix}/bin:/usr/bin:/bin"):
         pod = {"metadata": {}, "spec": {"containers": [{"name": "main", "command": list(command)}]}}
-        [trainer] = inject(pod, Sidecar("i", "u", "c"))[0]["spec"]["containers"]
+        [trainer] = inject(pod, SidecarConfig("i", "u", "c"))[0]["spec"]["containers"]
         words = [word.replace("/rtj/", f"{folder}/") for word in trainer["command"]]
         env = {"PATH": path, **{each["name"]: each["value"] for each in trainer["env"]}}
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)

@@ -6,7 +6,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 from kubernetes.aio import client
 
-from rtj.control.kube import Kube
+from rtj.kube.async_client import AsyncClient
 
 
 @asynccontextmanager
@@ -15,7 +15,7 @@ async def answering(handler):
         configuration = client.Configuration(host=str(server.make_url("")), api_key={"BearerToken": "Bearer ours"})
         configuration.client_session_kwargs = {"trust_env": False}
         async with client.ApiClient(configuration) as api:
-            yield Kube(api)
+            yield AsyncClient(api)
 
 
 def in_turn(*answers):

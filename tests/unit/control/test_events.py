@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from rtj.cluster.jobs import Job
-from rtj.control.events import Events
+from rtj.control.events import EventRecorder
 from rtj.policy.decision import Event
 from tests.unit.control.bodies import job
 
@@ -20,7 +20,7 @@ def test_the_pods_of_a_large_job_do_not_crowd_out_its_other_events(pods, message
             if body["reason"] == "Crash":
                 raise asyncio.CancelledError
 
-    events = Events(Server())
+    events = EventRecorder(Server())
     events.emit_for_pods(large, "Created", {f"uid{index}": f"p{index}" for index in range(pods)})
     events.emit(large, Event("Crash", "Rank 1 was killed."))
     with pytest.raises(asyncio.CancelledError):

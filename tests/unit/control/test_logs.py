@@ -10,8 +10,8 @@ import pytest
 from rtj.api.status import JobStatus
 from rtj.cluster.jobs import Job, Owner
 from rtj.control import events, logs
-from rtj.control.events import Events
-from rtj.control.queue import WorkQueue
+from rtj.control.events import EventRecorder
+from rtj.control.work_queue import WorkQueue
 from rtj.policy.decision import Event
 from tests.unit.control.bodies import job
 
@@ -73,7 +73,7 @@ def test_events_are_logged_once_and_an_incident_under_the_attempt_that_it_ended(
 
     async def run_pass():
         logs.about(in_attempt("gpt", 1))
-        sender = Events(api=None)
+        sender = EventRecorder(api=None)
         for event in (Event("Crash", text, warning=True), *[Event("AttemptStarted", "Attempt 2 starts.")] * 2):
             sender.emit(in_attempt("gpt", 2), event)
 
@@ -87,7 +87,10 @@ def test_events_are_logged_once_and_an_incident_under_the_attempt_that_it_ended(
 
 def test_an_event_that_finds_the_backlog_full_is_still_logged_and_injected_pods_have_no_attempt(lines, monkeypatch):
     monkeypatch.setattr(events, "_BACKLOG", 1)
-    sender, guests = Events(api=None), replace(in_attempt("x", 7), stands_for=Owner("batch/v1", "Job", "theirs", "u"))
+    sender, guests = (
+        EventRecorder(api=None),
+        replace(in_attempt("x", 7), stands_for=Owner("batch/v1", "Job", "theirs", "u")),
+    )
 
     for reason in ("Hang", "HangEnded", "HangEnded"):
         sender.emit(guests, Event(reason, ""))

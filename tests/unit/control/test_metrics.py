@@ -11,11 +11,11 @@ from rtj.api.model import format_time
 from rtj.api.status import MAX_INCIDENTS, Action, Incident, IncidentKind, JobStatus, Phase, Strike
 from rtj.api.stragglers import Score, Suspect
 from rtj.cluster.signals import SignalTable
+from rtj.control import job_metrics
 from rtj.control.cache import Cache
-from rtj.control.metrics import jobs
-from rtj.control.metrics.meter import Meter
-from rtj.control.metrics.tally import Measure, Tally
-from rtj.control.queue import WorkQueue
+from rtj.control.job_metrics import IncidentCounters, Measure
+from rtj.control.metrics_endpoint import Metrics
+from rtj.control.work_queue import WorkQueue
 from tests import prometheus
 from tests.unit.control.bodies import job
 from tests.unit.policy.world import World
@@ -27,7 +27,7 @@ class Operator:
     def __init__(self):
         self.queue, self.marked = WorkQueue(), set()
         self.cache = Cache(SignalTable(), self.marked.add)
-        self.meter = Meter(self.cache, self.queue, lambda pods: {})
+        self.meter = Metrics(self.cache, self.queue, lambda pods: {})
 
     def put(self, status=None, name="gpt", namespace="a", **metadata):
         body = job(name, namespace) | {"status": (status or JobStatus()).to_json()}
@@ -155,11 +155,15 @@ def test_series_go_with_their_job_and_one_made_again_under_its_name_has_the_only
 
 def test_finished_jobs_go_after_an_hour_and_a_sweep_of_successes_hides_no_failure():
     operator = Operator().put(finished(Phase.FAILED, 3700), "old").put(finished(Phase.FAILED, 3000), "failed").put()
-    for index in range(jobs.MAX_FINISHED + 5):
+    for index in range(job_metrics.MAX_FINISHED + 5):
         operator.put(finished(Phase.SUCCEEDED, index), f"sweep-{index}")
 
-    assert operator.job_names() == {"gpt", "failed", *(f"sweep-{index}" for index in range(jobs.MAX_FINISHED - 1))}
-    assert operator.values("rtj_jobs", phase="Succeeded") == [jobs.MAX_FINISHED + 5]
+    assert operator.job_names() == {
+        "gpt",
+        "failed",
+        *(f"sweep-{index}" for index in range(job_metrics.MAX_FINISHED - 1)),
+    }
+    assert operator.values("rtj_jobs", phase="Succeeded") == [job_metrics.MAX_FINISHED + 5]
 
 
 def test_a_quarantined_node_counts_once_in_its_namespace_until_it_is_released_or_its_time_is_up():
@@ -216,7 +220,7 @@ def test_a_new_operator_goes_on_from_the_same_count_or_from_zero(earlier, after_
 
 def test_a_stop_counts_once_it_is_over_since_it_may_turn_out_to_be_a_crash():
     world = World.training()
-    tally = Tally(world.status)
+    tally = IncidentCounters(world.status)
 
     world.delete(world.pod(1))
     world.wait(10)
@@ -230,7 +234,7 @@ def test_a_stop_counts_once_it_is_over_since_it_may_turn_out_to_be_a_crash():
 
 
 def test_a_straggler_that_is_reported_and_then_replaced_is_one_incident_as_in_status():
-    tally = Tally(JobStatus(incidents=[incident(1, IncidentKind.STRAGGLER, Action.REPORT)]))
+    tally = IncidentCounters(JobStatus(incidents=[incident(1, IncidentKind.STRAGGLER, Action.REPORT)]))
 
     tally.follow(JobStatus(incidents=[incident(2, IncidentKind.STRAGGLER, Action.REPLACE)]))
 

@@ -3,9 +3,9 @@ import copy
 import pytest
 
 from rtj.manifests.injection import inject
-from rtj.manifests.sidecar import Sidecar
+from rtj.manifests.sidecar import SidecarConfig
 
-SIDECAR = Sidecar("rtj:1", "https://rtj", "CA", resources={"requests": {"cpu": "50m"}})
+SIDECAR = SidecarConfig("rtj:1", "https://rtj", "CA", resources={"requests": {"cpu": "50m"}})
 
 
 def pod_of(*containers, annotations=None, **spec):

@@ -5,10 +5,10 @@ import pytest
 from rtj.api.spec import JobSpec
 from rtj.cluster.jobs import Job
 from rtj.manifests.pod import build_pod
-from rtj.manifests.review import errors_at_apply, errors_in, warnings_about
-from rtj.manifests.sidecar import Sidecar
+from rtj.manifests.sidecar import SidecarConfig
+from rtj.manifests.validation import errors_at_apply, errors_in, warnings_about
 
-SIDECAR = Sidecar("rtj:1", "https://rtj", "CA", image_pull_secrets=[{"name": "ours"}])
+SIDECAR = SidecarConfig("rtj:1", "https://rtj", "CA", image_pull_secrets=[{"name": "ours"}])
 
 
 def spec_of(container=(), metadata=None, path=None, **pod):

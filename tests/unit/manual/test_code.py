@@ -16,7 +16,7 @@ from rtj.cli.main import app
 from rtj.cluster.error_patterns import ErrorPatterns
 from rtj.cluster.jobs import Job
 from rtj.cluster.signals import SignalTable
-from rtj.manifests.review import errors_at_apply, errors_in, warnings_about
+from rtj.manifests.validation import errors_at_apply, errors_in, warnings_about
 from tests import prometheus
 from tests.manual import manifests
 from tests.manual.commands import SHELLS, calls_of, commands_in

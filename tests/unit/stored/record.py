@@ -15,14 +15,14 @@ from rtj.api.defaults import with_defaults
 from rtj.api.model import format_time
 from rtj.cluster.jobs import Job
 from rtj.manifests.pod import build_pod
-from rtj.manifests.sidecar import Sidecar
+from rtj.manifests.sidecar import SidecarConfig
 from tests.unit.policy.timed import TimedWorld
 from trainer_sidecar.protocol.profiling import State, Trace
 from trainer_sidecar.protocol.wire import encode
 
 UID = "6f1c0f52-3b0e-4d5e-9a57-0c2f8f6f1b11"
 CREATED = 1_790_000_000.0
-SIDECAR = Sidecar("registry.example.com/rtj:0.1.0", "wss://rtj.rtj-system.svc/link", "a certificate")
+SIDECAR = SidecarConfig("registry.example.com/rtj:0.1.0", "wss://rtj.rtj-system.svc/link", "a certificate")
 DEFAULTS = {
     "runPolicy": {"backoffLimit": 6},
     "template": {"spec": {"containers": [{"name": "trainer", "env": [{"name": "NCCL_DEBUG", "value": "WARN"}]}]}},

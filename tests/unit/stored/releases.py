@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 from types import SimpleNamespace
 
-from rtj.control.admission import Admission
-from rtj.control.pod_groups import PodGroups
+from rtj.control.pod_writer import PodGroups
+from rtj.control.webhooks import JobValidator
 from tests.unit.stored.record import SIDECAR
 
 RELEASES = sorted(path.parent.name for path in Path(__file__).parent.glob("*/running.json"))
@@ -24,5 +24,5 @@ def admitted(job, old=None, defaults=None):
         return {}
 
     api = SimpleNamespace(request=accept, apply=accept)
-    admission = Admission(api, PodGroups(api, None), SIDECAR, defaults or {}, namespaces=())
+    admission = JobValidator(api, PodGroups(api, None), SIDECAR, defaults or {}, namespaces=())
     return asyncio.run(admission.respond({"object": job, "oldObject": old}))

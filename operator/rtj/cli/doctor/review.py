@@ -10,7 +10,7 @@ from rtj.api.status import Phase
 from rtj.cli.doctor.findings import Finding, failed, warning
 from rtj.cli.doctor.manifests import Entry
 from rtj.cluster.jobs import Job
-from rtj.manifests.review import errors_at_apply, errors_in, warnings_about
+from rtj.manifests.validation import errors_at_apply, errors_in, warnings_about
 from rtj.text import sentence
 
 

@@ -11,7 +11,7 @@ from rtj.cli.errors import ApiError
 from rtj.cli.installation import Values
 from rtj.cluster.jobs import Job
 from rtj.manifests.pod import build_pod
-from rtj.manifests.sidecar import SHARED_VOLUME, Sidecar
+from rtj.manifests.sidecar import SHARED_VOLUME, SidecarConfig
 from rtj.text import clause, one_line
 
 Answer = Json | ApiError
@@ -100,7 +100,7 @@ def pod_of(job: Job, values: Values) -> Json:
         name: value for name, value in values.sidecar.items() if name in ("image", "resources", "image_pull_secrets")
     }
     given: Json = {"image": "rtj", "resources": CHART_SIDECAR_RESOURCES, **own}
-    pod = build_pod(job, Sidecar(operator_url="", operator_ca="", **given), "", node_rank=0, first_attempt=0)
+    pod = build_pod(job, SidecarConfig(operator_url="", operator_ca="", **given), "", node_rank=0, first_attempt=0)
     metadata = {key: value for key, value in pod["metadata"].items() if key not in ("name", "ownerReferences")}
     return {**pod, "metadata": {**metadata, **_METADATA}}
 

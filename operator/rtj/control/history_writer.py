@@ -1,0 +1,123 @@
+"""Keeps each job's TrainingHistory. It writes from a task of its own, so no pass waits for it or fails by it."""
+
+import asyncio
+import logging
+from dataclasses import dataclass, field
+
+from rtj.api import history as api_history
+from rtj.api import names
+from rtj.api.history import History
+from rtj.api.model import Json
+from rtj.api.status import JobStatus, Phase
+from rtj.cluster.jobs import Job
+from rtj.control import logs
+from rtj.kube import async_client
+from rtj.policy import history
+from rtj.policy.assessment import Assessment
+
+log = logging.getLogger(__name__)
+
+HISTORIES = f"/apis/{names.API_VERSION}/{api_history.PLURAL}"
+_STATUS_WRITES_PER_WRITE = 12
+_RETRY_SECONDS = 5.0
+
+
+@dataclass
+class _Notes:
+    """Only what has not been written is kept in memory."""
+
+    job: Job
+    written_at: float
+    unwritten: History = field(default_factory=History)
+    last_round: tuple[int, int] | None = None
+
+
+class HistoryWriter:
+    def __init__(self, api: async_client.AsyncClient) -> None:
+        self._api = api
+        self._notes: dict[str, _Notes] = {}
+        self._due: dict[str, None] = {}
+        self._writer: asyncio.Task[None] | None = None
+        self._last_problem = ""
+
+    def note(self, job: Job, before: JobStatus, assessment: Assessment | None, now: float, pace: float) -> None:
+        """Call this after each pass. `pace` is the time between writes of the job's progress."""
+        status = job.status
+        is_written = status.update_time != before.update_time
+        if status.attempt == 0 or not (is_written or status.live):
+            return
+        notes = self._notes.setdefault(job.uid, _Notes(job, now))
+        notes.job = job
+        if is_written:
+            notes.unwritten = history.extend(notes.unwritten, history.news_of(status, now))
+        if assessment and notes.last_round != (assessment.attempt, assessment.rounds):
+            notes.last_round = assessment.attempt, assessment.rounds
+            notes.unwritten = history.extend(notes.unwritten, history.scores_of(assessment, now))
+        has_stopped = status.is_over or status.phase is Phase.SUSPENDED
+        has_news = status.recovery is None and (before.recovery is not None or status.incidents != before.incidents)
+        if has_stopped or has_news or now >= notes.written_at + _STATUS_WRITES_PER_WRITE * pace:
+            notes.written_at, self._due[job.uid] = now, None
+            if self._writer is None or self._writer.done():
+                self._writer = asyncio.create_task(self._write_what_is_due())
+
+    def forget(self, job_uid: str) -> None:
+        self._notes.pop(job_uid, None)
+        self._due.pop(job_uid, None)
+
+    async def _write_what_is_due(self) -> None:
+        while self._due:
+            del self._due[uid := next(iter(self._due))]
+            notes = self._notes[uid]
+            logs.about(notes.job)
+            news, notes.unwritten = notes.unwritten, History()
+            try:
+                await self._write(notes.job, news)
+            except Exception as error:
+                self._complain(error)
+                is_refused = (
+                    isinstance(error, async_client.ApiError) and error.code < 500 and error.code not in (409, 429)
+                )
+                if not is_refused and uid in self._notes:
+                    notes.unwritten, self._due[uid] = history.extend(news, notes.unwritten), None
+                    await asyncio.sleep(_RETRY_SECONDS)
+            if notes.job.status.is_over and uid not in self._due:
+                self.forget(uid)
+
+    async def _write(self, job: Job, news: History) -> None:
+        path = async_client.within(job.namespace, HISTORIES, job.name)
+        try:
+            stored = await self._api.request("GET", path)
+        except async_client.ApiError as error:
+            if error.code != 404:
+                raise
+            await self._api.request("POST", async_client.within(job.namespace, HISTORIES), _body(job, news, {}))
+            return
+        whole = history.extend(_read(job, stored), news)
+        await self._api.request("PUT", path, _body(job, whole, stored["metadata"]))
+
+    def _complain(self, error: Exception) -> None:
+        problem = str(error.code) if isinstance(error, async_client.ApiError) else type(error).__name__
+        if problem != self._last_problem:
+            advice = " If rtj was upgraded, apply its CRDs too: Helm does not." if problem == "404" else ""
+            log.warning("A job's history can't be written, so its report may have gaps: %r.%s", error, advice)
+        self._last_problem = problem
+
+
+def _read(job: Job, stored: Json) -> History:
+    """That of an earlier job of this name is written over, as is one that somebody has spoilt."""
+    if all(owner["uid"] != job.uid for owner in stored["metadata"].get("ownerReferences", ())):
+        return History()
+    try:
+        return History.model_validate(stored.get("history", {}))
+    except ValueError:
+        return History()
+
+
+def _body(job: Job, whole: History, metadata: Json) -> Json:
+    owner = {"apiVersion": names.API_VERSION, "kind": names.KIND, "name": job.name, "uid": job.uid}
+    return {
+        "apiVersion": names.API_VERSION,
+        "kind": api_history.KIND,
+        "metadata": {**metadata, "name": job.name, "ownerReferences": [owner]},
+        "history": whole.to_json(),
+    }

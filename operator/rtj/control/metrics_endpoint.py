@@ -1,0 +1,118 @@
+"""Prometheus metrics. A series belongs to a job or an owner, never to a pod, a rank or a node, so they stay few.
+
+Takes the measurements. A pass pays only for its stopwatch and its job's tally: a scrape works out the rest.
+
+Serves the metrics. As for Kubernetes' own components, the caller needs the right to get the path.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
+
+from aiohttp import web
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from rtj.cluster.jobs import Job
+from rtj.cluster.pods import Pod
+from rtj.control import job_metrics
+from rtj.control.cache import Cache
+from rtj.control.job_metrics import IncidentCounters
+from rtj.control.server import authenticate
+from rtj.control.work_queue import Reconcile, WorkQueue
+from rtj.kube import async_client
+from rtj.policy.situation import Link
+
+_PASS_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 5, 30)
+
+
+@dataclass
+class _Families(Collector):
+    families: Iterable[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
+class Metrics:
+    def __init__(self, cache: Cache, queue: WorkQueue, links_of: Callable[[Iterable[Pod]], Mapping[str, Link]]) -> None:
+        self._cache, self._queue, self._links_of = cache, queue, links_of
+        self._tallies: dict[str, IncidentCounters] = {}  # by the job's uid, oldest first
+        self._registry = registry = CollectorRegistry()
+        self._passes = Histogram(
+            "rtj_operator_pass_duration_seconds",
+            "Passes over jobs, with their waits for the API server",
+            buckets=_PASS_BUCKETS,
+            registry=registry,
+        )
+        self._failures = Counter("rtj_operator_pass_failures", "Passes that ended in an error", registry=registry)
+        ProcessCollector(registry=registry)
+
+    def measuring(self, run_pass: Reconcile) -> Reconcile:
+        async def measured(key: str) -> float | None:
+            self._follow(key)  # every change of a job brings a pass, so the tally misses none
+            with self._passes.time(), self._failures.count_exceptions():
+                return await run_pass(key)
+
+        return measured
+
+    async def render(self) -> bytes:
+        """The text grows with the jobs, so a thread writes it, from what no pass will change."""
+        tallied = [job_metrics.JobWithTotals(job, self._tallies[uid].totals) for uid, job in self._followed_jobs()]
+        at_once = [*self._gauges(each.job for each in tallied), *job_metrics.injected_families(self._cache.groups)]
+        families = chain(self._own(), job_metrics.job_families(tallied, time.time()), at_once)
+        return await asyncio.to_thread(generate_latest, _Families(families))
+
+    def _follow(self, uid: str) -> Job | None:
+        if (job := self._cache.jobs.get(uid)) is None:
+            self._tallies.pop(uid, None)
+        elif tally := self._tallies.get(uid):
+            tally.follow(job.status)
+        else:
+            self._tallies[uid] = IncidentCounters(job.status)
+        return job
+
+    def _followed_jobs(self) -> list[tuple[str, Job]]:
+        return [(uid, job) for uid in list(self._tallies) if (job := self._follow(uid))]
+
+    def _own(self) -> Iterator[Metric]:
+        for family in self._registry.collect():
+            family.samples = [each for each in family.samples if not each.name.endswith("_created")]
+            yield family
+
+    def _gauges(self, all_jobs: Iterable[Job]) -> Iterator[Metric]:
+        pods = [pod for job in all_jobs for pod in self._cache.pods_of(job)]
+        pods += [guest.pod for group in self._cache.groups.by_key.values() for guest in group.guests.values()]
+        links = sum(link.lost_at is None for link in self._links_of(pods).values())
+        yield GaugeMetricFamily("rtj_operator_queue_depth", "Jobs that wait for a pass", self._queue.depth)
+        yield GaugeMetricFamily("rtj_operator_links", "Sidecars that the operator hears from", links)
+        running = sum(pod.started_at is not None for pod in pods)
+        yield GaugeMetricFamily("rtj_operator_running_pods", "Pods whose sidecar should have a link", running)
+
+
+PATH = "/metrics"
+_ACCESS_REVIEWS = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+
+
+class MetricsEndpoint:
+    def __init__(self, api: async_client.AsyncClient, meter: Metrics, is_leader: Callable[[], bool]) -> None:
+        self._api, self._meter, self._is_leader = api, meter, is_leader
+
+    async def serve(self, request: web.Request) -> web.Response:
+        user = await authenticate(self._api, request)
+        who = {"user": user.get("username"), **{key: user.get(key) for key in ("uid", "groups", "extra")}}
+        review = {"spec": {**who, "nonResourceAttributes": {"verb": "get", "path": PATH}}}
+        if not (await self._api.request("POST", _ACCESS_REVIEWS, review))["status"].get("allowed"):
+            raise web.HTTPForbidden(text="bind the ClusterRole rtj-metrics to this account")
+        body = await self._meter.render() if self._is_leader() else b""  # a standby's would hide that nobody leads
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})

@@ -1,0 +1,225 @@
+"""Keeps each job's PodGroup in line with its spec. None is watched, since most clusters have no such kind.
+
+Gives each job its NetworkPolicy, before its first pod. It goes with the job.
+
+Creates a job's pods, after what they need, and remembers the API server's refusals.
+
+Changes to running pods' labels and annotations.
+"""
+
+import re
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from rtj.api import names
+from rtj.api.model import Json
+from rtj.api.spec import Gang
+from rtj.api.status import Phase
+from rtj.api.units import Amounts
+from rtj.cluster.jobs import Job
+from rtj.cluster.pods import Pod
+from rtj.control.cache import Cache
+from rtj.control.events import EventRecorder
+from rtj.kube import async_client
+from rtj.manifests.network_policy import API_VERSION, build_network_policy
+from rtj.manifests.pod import build_pod
+from rtj.manifests.pod_group import build_pod_group
+from rtj.manifests.sidecar import SidecarConfig
+from rtj.manifests.validation import errors_in
+from rtj.policy.decision import Event, NewPod
+
+_PROJECTS = {Gang.VOLCANO: "Volcano", Gang.SCHEDULER_PLUGINS: "scheduler-plugins"}
+
+
+class PodGroups:
+    def __init__(self, api: async_client.AsyncClient, sidecar_requests: Amounts) -> None:
+        self._api = api
+        self._sidecar_requests = sidecar_requests
+        self._written: dict[str, Json | None] = {}  # by job uid; None once it is deleted
+
+    def forget(self, job_uid: str) -> None:
+        self._written.pop(job_uid, None)
+
+    async def follow(self, job: Job, for_new_pods: bool) -> None:
+        """An idle group would hold on to its place in a queue. New pods need theirs, whoever may have deleted it."""
+        if job.spec.gang is None and not self._written.get(job.uid):
+            return
+        is_idle = job.status.is_over or job.status.phase is Phase.SUSPENDED or job.deleting
+        wanted = None if is_idle else build_pod_group(job, self._sidecar_requests)
+        if job.uid in self._written and wanted == self._written[job.uid] and not for_new_pods:
+            return
+        written = self._written.get(job.uid)
+        old = Gang(written["apiVersion"]) if written else job.spec.gang
+        if old and (wanted is None or wanted["apiVersion"] != old.value):
+            await self._delete(job, old)
+        if wanted:
+            await self._apply(job, wanted)
+        self._written[job.uid] = wanted
+
+    async def try_out(self, job: Job) -> None:
+        if wanted := build_pod_group(job, self._sidecar_requests):
+            await self._apply(job, wanted, dryRun="All")
+
+    async def _apply(self, job: Job, body: Json, **query: str) -> None:
+        gang = Gang(body["apiVersion"])
+        try:
+            await self._api.apply(_path(job, gang), body, **query)
+        except async_client.ApiError as error:
+            missing = f"{_PROJECTS[gang]} is not installed: the cluster has no PodGroup of {gang.value}"
+            cause = missing if error.code == 404 else error.message
+            raise async_client.ApiError(error.code, {"message": f"spec.runPolicy.schedulingPolicy: {cause}"}) from error
+
+    async def _delete(self, job: Job, gang: Gang) -> None:
+        try:
+            await self._api.request("DELETE", _path(job, gang))
+        except async_client.ApiError as error:
+            if error.code != 404:
+                raise
+
+
+def _path(job: Job, gang: Gang) -> str:
+    return async_client.within(job.namespace, f"/apis/{gang.value}/podgroups", names.group_name(job.name, job.uid))
+
+
+_POLICIES = f"/apis/{API_VERSION}/networkpolicies"
+
+
+class NetworkPolicies:
+    def __init__(self, api: async_client.AsyncClient, extra_ingress: Sequence[Json] | None) -> None:
+        """With None, there are no policies."""
+        self._api, self._extra_ingress = api, extra_ingress
+        self._written: set[str] = set()
+
+    def forget(self, job_uid: str) -> None:
+        self._written.discard(job_uid)
+
+    async def follow(self, job: Job) -> None:
+        if self._extra_ingress is None or job.uid in self._written or job.status.is_over or job.deleting:
+            return
+        body = build_network_policy(job, self._extra_ingress)
+        try:
+            await self._api.apply(async_client.within(job.namespace, _POLICIES, body["metadata"]["name"]), body)
+        except async_client.ApiError as error:
+            message = f"the job's NetworkPolicy can't be written: {error.message}"
+            raise async_client.ApiError(error.code, {"message": message}) from error
+        self._written.add(job.uid)
+
+
+_REFUSAL_SECONDS = 5.0
+_UNDECODABLE = "cannot be handled as a Pod: "
+
+
+def explain_refusal(error: async_client.ApiError) -> str | None:
+    """Put the refusal of a pod in terms of the job's template. Return None if the template is not what is wrong."""
+    if error.code == 422 and error.causes:
+        return "; ".join(f"spec.template.{cause.get('field', 'spec')}: {cause['message']}" for cause in error.causes)
+    if error.code == 400 and _UNDECODABLE in error.message:
+        detail = error.message.partition(_UNDECODABLE)[2].removeprefix("strict decoding error: ")
+        renamed, count = re.subn(r'field "', 'field "spec.template.', detail)
+        return renamed if count else f"spec.template: {detail}"
+    return None
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The API server's answer to the last pod. No other is asked for until `retry_at`."""
+
+    retry_at: float
+    message: str
+    is_invalid: bool  # the job itself is what is wrong
+
+
+class PodCreator:
+    def __init__(
+        self,
+        api: async_client.AsyncClient,
+        cache: Cache,
+        events: EventRecorder,
+        groups: PodGroups,
+        policies: NetworkPolicies,
+        sidecar: SidecarConfig,
+    ) -> None:
+        self._api, self._cache, self._events = api, cache, events
+        self._groups, self._policies, self._sidecar = groups, policies, sidecar
+        self._refusals: dict[str, Refusal] = {}
+
+    def refusal_of(self, job: Job) -> Refusal | None:
+        return self._refusals.get(job.uid)
+
+    def forget(self, job_uid: str) -> None:
+        self._refusals.pop(job_uid, None)
+        self._groups.forget(job_uid)
+        self._policies.forget(job_uid)
+
+    async def create(self, job: Job, pods: list[NewPod]) -> None:
+        """Call this in each pass, also with no pods: the group and the policy follow the job."""
+        self._refusals.pop(job.uid, None)
+        made: dict[str, str] = {}
+        try:
+            if pods and (errors := errors_in(job)):  # it was applied while the webhook was away
+                self._refused(job, "; ".join(errors), invalid=True)
+                return
+            await self._policies.follow(job)
+            await self._groups.follow(job, for_new_pods=bool(pods))
+            # One first, so that a refusal is met once and not by every pod.
+            if pods and await self._create_pod(job, pods[0], made):
+                await async_client.for_each(pods[1:], lambda new: self._create_pod(job, new, made))
+        except (TypeError, AttributeError) as error:
+            self._refused(job, f"spec.template is not a pod template: {error}", invalid=True)
+        except async_client.ApiError as error:
+            if error.code >= 500 or error.code == 429:
+                raise
+            self._refused(job, error.message, invalid=False)
+        finally:
+            self._events.emit_for_pods(job, "Created", made)
+
+    async def _create_pod(self, job: Job, new: NewPod, made: dict[str, str]) -> bool:
+        body = build_pod(
+            job, self._sidecar, new.name, new.node_rank, new.first_attempt, new.avoided_nodes, new.disliked_nodes
+        )
+        try:
+            created = await self._api.request(
+                "POST", async_client.within(job.namespace, async_client.PODS), body, fieldValidation="Strict"
+            )
+        except async_client.ApiError as error:
+            if error.code >= 500 or error.code == 429:
+                raise
+            explanation = explain_refusal(error)
+            # A 409 is the pod of a request whose answer was lost: the watch will bring it.
+            return self._refused(job, explanation or error.message, invalid=explanation is not None)
+        self._cache.pods.put(created)
+        made[created["metadata"]["uid"]] = new.name
+        return True
+
+    def _refused(self, job: Job, message: str, invalid: bool) -> bool:
+        self._refusals[job.uid] = Refusal(time.time() + _REFUSAL_SECONDS, message, invalid)
+        self._events.emit(job, Event("FailedCreate", message, warning=True))
+        return False
+
+
+class PodPatcher:
+    def __init__(self, api: async_client.AsyncClient, cache: Cache, operator_ca: str) -> None:
+        self._api, self._stores, self._ca = api, (cache.pods, cache.groups.guests), operator_ca
+
+    async def patch(self, pod: Pod, **metadata: Json) -> None:
+        patch = {"metadata": {"uid": pod.uid, **metadata}}
+        try:
+            body = await self._api.request(
+                "PATCH", async_client.within(pod.namespace, async_client.PODS, pod.name), patch
+            )
+        except async_client.ApiError as error:
+            if error.code != 404:
+                raise
+            body = None
+        for store in self._stores:
+            if body:
+                store.put(body)
+            else:
+                store.remove(pod.uid)
+
+    async def hand_over_ca(self, pods: Iterable[Pod]) -> None:
+        """After a rotation, or a new install. The sidecar reads the CA from this annotation."""
+        distrustful = [pod for pod in pods if pod.operator_ca != self._ca and not pod.all_ended]
+        annotations = {names.OPERATOR_CA_ANNOTATION: self._ca}
+        await async_client.for_each(distrustful, lambda pod: self.patch(pod, annotations=annotations))

@@ -1,0 +1,158 @@
+"""The newest known state of one kind of object.
+
+Watches, lists and the answers to our own writes all feed it, in no fixed order. Resource versions keep an older state
+from replacing a newer one, so a pass always sees what the last one did.
+
+Keeps stores up with one collection of the API server.
+"""
+
+import asyncio
+import logging
+import sys
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Container
+from typing import Any, Generic, TypeVar
+
+from rtj.api.model import Json
+from rtj.kube import async_client
+
+log = logging.getLogger(__name__)
+
+View = TypeVar("View")
+
+_REMEMBERED_DELETIONS = 20_000
+
+
+class Store(Generic[View]):
+    def __init__(
+        self, read: Callable[[Json], View | None], on_change: Callable[[View | None, View | None], None]
+    ) -> None:
+        self._read = read
+        self._on_change = on_change
+        self._views: dict[str, View] = {}
+        self._versions: dict[str, int] = {}
+        self._namespaces: dict[str, str] = {}
+        self._deleted: OrderedDict[str, None] = OrderedDict()
+
+    @property
+    def count(self) -> int:
+        return len(self._views)
+
+    def get(self, uid: str) -> View | None:
+        return self._views.get(uid)
+
+    def uids(self) -> list[str]:
+        return list(self._views)
+
+    def version(self, uid: str) -> int:
+        return self._versions[uid]
+
+    def put(self, body: Json) -> None:
+        metadata = body["metadata"]
+        uid, version = metadata["uid"], int(metadata["resourceVersion"])
+        if uid in self._deleted or version <= self._versions.get(uid, 0):
+            return
+        self._versions[uid], self._namespaces[uid] = version, sys.intern(metadata.get("namespace", ""))
+        try:
+            view = self._read(body)
+        except Exception:  # whatever one tenant has written, the watch must go on
+            log.exception("Ignoring %s/%s, which can't be read", metadata.get("namespace"), metadata["name"])
+            view = None
+        self._set(uid, view)
+
+    def remove(self, uid: str) -> None:
+        self._deleted[uid] = None
+        if len(self._deleted) > _REMEMBERED_DELETIONS:
+            self._deleted.popitem(last=False)
+        self._versions.pop(uid, None)
+        self._namespaces.pop(uid, None)
+        self._set(uid, None)
+
+    def keep_only(self, listed: Container[str], version: int, namespace: str | None = None) -> None:
+        """Take in the uids of a whole list. A watch that lists again tells nothing of what vanished meanwhile."""
+        for uid in [uid for uid, seen in self._versions.items() if uid not in listed and seen <= version]:
+            if namespace in (None, self._namespaces[uid]):
+                self.remove(uid)
+
+    def _set(self, uid: str, view: View | None) -> None:
+        before = self._views.pop(uid, None)
+        if view is not None:
+            self._views[uid] = view
+        if view != before:
+            self._on_change(before, view)
+
+
+_RETRY_SECONDS = 1.0
+_STALE_SECONDS = 180.0
+_GONE = 410
+
+
+class Informer:
+    def __init__(
+        self,
+        api: async_client.AsyncClient,
+        collection: str,
+        *stores: Store[Any],
+        namespace: str | None = None,
+        clock: Callable[[], float] = time.monotonic,
+        **query: str,
+    ) -> None:
+        self._api, self._stores, self._query = api, stores, query
+        self._namespace, self._path = namespace, async_client.within(namespace, collection)
+        self._clock, self._heard_at = clock, clock()
+        self._version: int | None = None  # from which a watch misses nothing
+        self._listed_version = 0
+        self._went_back = False
+
+    def trouble(self) -> str | None:
+        """Say what is wrong, if going on is unlikely to mend it."""
+        if self._went_back:
+            return f"{self._path} has gone back in time, as after a restore of etcd"
+        quiet = self._clock() - self._heard_at
+        return f"{self._path} has not been heard of for {quiet:.0f} s" if quiet > _STALE_SECONDS else None
+
+    async def list(self) -> int:
+        listed, version, earlier = set(), 0, self._listed_version
+        async for page in self._api.pages(self._path, **self._query):
+            version = int(page["metadata"]["resourceVersion"])
+            for body in page["items"]:
+                listed.add(body["metadata"]["uid"])
+                self.take("ADDED", body)
+        for store in self._stores:
+            store.keep_only(listed, version, self._namespace)
+        self._went_back |= version < earlier  # the stores would take every change for an old one
+        self._version, self._listed_version, self._heard_at = version, version, self._clock()
+        return version
+
+    async def fill(self) -> None:
+        while True:
+            try:
+                await self.list()
+                return
+            except Exception as error:
+                await self._rest_after(error)
+
+    def take(self, change: str | None, body: Json) -> None:
+        self._heard_at = self._clock()
+        for store in self._stores:
+            if change == "DELETED":
+                store.remove(body["metadata"]["uid"])
+            elif change != "BOOKMARK":
+                store.put(body)
+
+    async def follow_for_ever(self) -> None:
+        while True:
+            try:
+                async for event in self._api.watch(self._path, self._version or await self.list(), **self._query):
+                    self.take(event["type"], event["object"])
+                    self._version = int(event["object"]["metadata"]["resourceVersion"])
+                self._heard_at = self._clock()
+            except Exception as error:
+                if isinstance(error, async_client.ApiError) and error.code == _GONE:
+                    self._version = None
+                await self._rest_after(error)
+
+    async def _rest_after(self, error: Exception) -> None:
+        log.warning("Reading %s failed, and will be taken up again: %r", self._path, error)
+        await asyncio.sleep(max(_RETRY_SECONDS, error.retry_after if isinstance(error, async_client.ApiError) else 0))

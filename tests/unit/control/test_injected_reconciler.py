@@ -1,0 +1,63 @@
+"""What every replica knows of the nodes that injected pods were evicted from."""
+
+import asyncio
+import time
+from types import SimpleNamespace
+
+from aiohttp import web
+
+from rtj.api import names
+from rtj.control.cache import InjectedGroups
+from rtj.control.injected_reconciler import InjectedPodReconciler
+from rtj.control.pod_writer import PodPatcher
+from rtj.manifests.injection import inject
+from tests.unit.control.api_server import answering, in_turn, refusal
+from tests.unit.control.bodies import metadata
+from tests.unit.stored.record import SIDECAR
+
+
+def guest(version, **annotations):
+    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": "gpt", "uid": "owner", "controller": True}
+    about = metadata("gpt-0", namespace="a") | {"ownerReferences": [owner], "resourceVersion": str(version)}
+    about |= {"creationTimestamp": "2026-01-01T00:00:00Z", "labels": {}, "annotations": annotations}
+    spec = {"nodeName": "slow", "containers": [{"name": "trainer", "command": ["python", "train.py"]}]}
+    return inject({"metadata": about, "spec": spec}, SIDECAR, ())[0] | {"status": {}}
+
+
+def test_a_node_is_shunned_from_an_evicted_pods_annotation_and_after_the_pod_is_gone():
+    groups = InjectedGroups(lambda key: None, lambda uid: None)
+    groups.guests.put(guest(1))
+    [(key, group)] = groups.by_key.items()
+    assert group.nodes_to_shun(time.time()) == []
+
+    groups.guests.put(guest(2, **{names.SLOW_NODE_ANNOTATION: "slow"}))
+    groups.guests.remove(*groups.guests.uids())
+
+    assert groups.forget_if_idle(key) > 0
+    assert [groups.by_key[key].nodes_to_shun(time.time() + later) for later in (0, 7200)] == [["slow"], []]
+
+
+def test_a_node_is_not_shunned_after_an_eviction_that_a_disruption_budget_refused():
+    groups, reasons, versions = InjectedGroups(lambda key: None, lambda uid: None), [], iter((2, 3))
+    groups.guests.put(guest(1))
+    [group] = groups.by_key.values()
+
+    async def annotate(request):
+        annotations = (await request.json())["metadata"]["annotations"]
+        return web.json_response(guest(next(versions), **{key: value for key, value in annotations.items() if value}))
+
+    async def refuse(request):
+        reasons.append(group.nodes_to_shun(time.time()))
+        return refusal(429)
+
+    async def evict():
+        async with answering(in_turn(annotate, refuse, annotate)[0]) as api:
+            cache = SimpleNamespace(pods=groups.guests, groups=groups)
+            events = SimpleNamespace(emit=lambda job, event, occasion: reasons.append(event.reason))
+            host = InjectedPodReconciler(api, cache, None, events, None, PodPatcher(api, cache, ""), None, {})
+            await host._evict(None, group, groups.pod(*groups.guests.uids()))
+
+    asyncio.run(evict())
+
+    assert reasons == [["slow"], "EvictionRefused"]
+    assert group.nodes_to_shun(time.time()) == []

@@ -1,0 +1,33 @@
+import asyncio
+
+from rtj.control.work_queue import WorkQueue
+
+
+def test_a_job_has_one_pass_at_a_time_and_a_failing_or_stuck_one_holds_up_no_other():
+    async def scenario():
+        queue, passes = WorkQueue(), []
+        retried, unstuck, again = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+        async def run_pass(key):
+            passes.append(key)
+            if key == "stuck":
+                await unstuck.wait()
+                if passes.count(key) == 2:
+                    again.set()
+            elif passes.count(key) == 1:
+                raise RuntimeError("the API server is away")
+            else:
+                retried.set()
+
+        queue.mark("stuck")
+        queue.mark("failing")
+        queue.start(run_pass)
+        await retried.wait()
+        for _ in range(5):
+            queue.mark("stuck")
+        assert passes.count("stuck") == 1
+        unstuck.set()
+        await again.wait()
+        return sorted(passes)
+
+    assert asyncio.run(scenario()) == ["failing", "failing", "stuck", "stuck"]
