@@ -4,7 +4,7 @@ import re
 from pathlib import PurePosixPath
 
 from rtj.api.units import requests_in
-from rtj.convert import torchrun
+from rtj.convert import roles
 from rtj.convert.draft import Draft
 from rtj.convert.fields import is_number, texts_in
 from rtj.convert.roles import Role
@@ -18,7 +18,7 @@ _TPU = "google.com/tpu"
 _LEFT_TO_AUTO = ("nvidia.com/gpu", "amd.com/gpu", "aws.amazon.com/neuron", "aws.amazon.com/neuroncore", _TPU)
 
 
-def settle(draft: Draft) -> None:
+def adapt_command(draft: Draft) -> None:
     role = draft.role
     if draft.launcher == Kind.MPI.value:
         _find_command(role, is_auto_unsafe=False)
@@ -46,14 +46,14 @@ def keep_one_process_per_pod(draft: Draft) -> None:
     words, call = draft.role.words, _PYTHON_TARGET.match(draft.role.command_line)
     if not (call and _PYTHON.fullmatch(PurePosixPath(words[0]).name)):
         return
-    if not (torchrun.CALL.search(call[1]) or call[1].startswith("accelerate.commands")):
+    if not (roles.TORCHRUN_CALL.search(call[1]) or call[1].startswith("accelerate.commands")):
         draft.spec["launcher"] = {"kind": Kind.PROCESS.value}
 
 
 def warn_about_ranks_per_cpu(draft: Draft) -> None:
     role, line = draft.role, draft.role.command_line
-    is_counted = "nprocPerNode" in draft.spec or role.accelerators or torchrun.flag(line, "nproc-per-node")
-    if not is_counted and (call := torchrun.CALL.search(line)):
+    is_counted = "nprocPerNode" in draft.spec or role.accelerators or roles.torchrun_option(line, "nproc-per-node")
+    if not is_counted and (call := roles.TORCHRUN_CALL.search(line)):
         role.warn(
             "with no GPUs, torchrun's `auto` started a rank for each CPU of the node, and rtj starts one per pod: "
             "set nprocPerNode for more",
@@ -64,7 +64,7 @@ def warn_about_ranks_per_cpu(draft: Draft) -> None:
 def read_torchrun_options(draft: Draft) -> None:
     """rtj overrides these, so the spec has to say what they said."""
     role, line = draft.role, draft.role.command_line
-    if draft.launcher or not torchrun.CALL.search(line):
+    if draft.launcher or not roles.TORCHRUN_CALL.search(line):
         return
     if (restarts := _value_of(role, "max-restarts")) and is_number(restarts):
         draft.allow_restarts(int(restarts), "torchrun")
@@ -84,7 +84,7 @@ def read_torchrun_options(draft: Draft) -> None:
 
 def _value_of(role: Role, option: str) -> str | None:
     """Return the value of one of torchrun's options, also by way of the template's variables."""
-    value = torchrun.flag(role.command_line, option) or f"$PET_{option.upper().replace('-', '_')}"
+    value = roles.torchrun_option(role.command_line, option) or f"$PET_{option.upper().replace('-', '_')}"
     if reference := re.fullmatch(r"\$[({]?(\w+)[)}]?", value):
         text: str | None = (role.variable(reference[1]) or {}).get("value")
         return text

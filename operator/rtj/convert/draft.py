@@ -92,7 +92,7 @@ class Draft:
         self.companions.append({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec})
 
 
-def begin(source: Fields) -> Draft:
+def new_draft(source: Fields) -> Draft:
     source.ignore("apiVersion", "kind", "status")
     fields = source.part("metadata")
     fields.ignore(*_WRITTEN_BY_THE_SERVER)

@@ -15,7 +15,7 @@ _PLACEHOLDER = re.compile(r"\$\{?\w|\{\{")
 
 
 @dataclass(frozen=True, order=True)
-class Notice:
+class ManifestWarning:
     file: str
     line: int
     message: str
@@ -29,7 +29,7 @@ class Fields:
     """One mapping of a document."""
 
     document: Document
-    notices: list[Notice]
+    notices: list[ManifestWarning]
     values: Json
     path: FieldPath = ()
     _asked: set[str] = field(default_factory=set)
@@ -94,7 +94,7 @@ class Fields:
         self.say(f"{_dotted(path)} {message}", self.document.line_of(path))
 
     def say(self, message: str, line: int) -> None:
-        self.notices.append(Notice(self.document.file, line, f"{self.document.title}: {message}."))
+        self.notices.append(ManifestWarning(self.document.file, line, f"{self.document.title}: {message}."))
 
     def refuse(self, key: str | None, problem: str) -> NoReturn:
         self._refuse((key,) if key else (), problem)

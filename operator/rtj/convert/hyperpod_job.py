@@ -1,12 +1,16 @@
-"""SageMaker HyperPod's HyperPodPyTorchJob."""
+"""SageMaker HyperPod's HyperPodPyTorchJob.
+
+hyperpodrun is torchrun with an agent for HyperPod's operator, and a few more options.
+"""
 
 import re
+from collections.abc import Sequence
 
 from rtj.api import names
-from rtj.convert import commands, hyperpodrun, torchrun
+from rtj.convert import commands
 from rtj.convert.draft import Draft
 from rtj.convert.fields import Fields, present, texts_in
-from rtj.convert.roles import read_role, unite
+from rtj.convert.roles import TORCHRUN_CALL, Role, merge_roles, read_role
 
 _VARIABLES = {"NNODES": "$(PET_NNODES)", "NPROC_PER_NODE": "$(PET_NPROC_PER_NODE)"}
 _FOREVER = -1
@@ -17,14 +21,14 @@ def translate(draft: Draft, spec: Fields) -> None:
     roles = [read_role(each.text("name") or "", each.count("replicas", 1), each) for each in replica_specs]
     if not any(role.pods for role in roles):
         spec.refuse("replicaSpecs", "needs at least one replica")
-    draft.role = role = unite(roles)
+    draft.role = role = merge_roles(roles)
     draft.set_ranks_per_pod(spec, "nprocPerNode")
     if spares := sum(each.count("spares", 0) for each in replica_specs):
         draft.allow_resizing("spares", spares)
     _read_elastic_policy(draft, spec.part("elasticPolicy"), sum(each.count("maxReplicas", 0) for each in replica_specs))
     _read_run_policy(draft, spec.part("runPolicy"))
-    hyperpodrun.replace_with_torchrun(role)
-    if role.words and not torchrun.CALL.search(role.command_line):
+    _replace_hyperpodrun(role)
+    if role.words and not TORCHRUN_CALL.search(role.command_line):
         role.warn("the command doesn't show hyperpodrun: if a script of yours calls it, make that torchrun")
     for name, value in _VARIABLES.items():
         if any(re.search(rf"\$[({{]?{name}\b", text) for text in texts_in(role.trainer)):
@@ -91,3 +95,60 @@ def _instead_of(rule: Fields) -> str:
         return "let the script exit on that error, and match its message in runPolicy.rules"
     seconds = rule.number("expectedRecurringFrequencyInSeconds")
     return f"it finds hangs by itself, or set hangs.timeout{f' to {seconds}s' if seconds else ''}"
+
+
+_NAME = r"(?:[\w./-]*/)?hyperpodrun"
+_CALL = re.compile(rf"(?<![\w./-]){_NAME}(?![\w./-])")
+_SPACE = r"(?:[ \t]|\\\n)+"
+_SHELL_WORD = re.compile(rf"""{_SPACE}((?:"[^"]*"|'[^']*'|\$\([^)]*\)|[^\s;&|"'\\])+)""")
+_WITHOUT_VALUE = ("-m", "--module", "--no-python", "--run-path", "--standalone", "--inprocess-restart")
+_ADVICE_BY_PREFIX = {
+    "--server-": None,  # the agent's own port
+    "--pre-train-": "run that script before torchrun, in `sh -c`",
+    "--post-train-": "run that script after torchrun, in `sh -c`",
+    "--inprocess-": "rtj restarts ranks as processes, so take HyperPod's in-process wrapper out of the script",
+    "--shutdown-": "set preemption.signal and terminationGracePeriodSeconds instead",
+}
+
+
+def _replace_hyperpodrun(role: Role) -> None:
+    words = role.words
+    start = next((index for index, word in enumerate(words) if re.fullmatch(_NAME, word)), None)
+    gone: set[int] = set()
+    if start is not None:
+        gone = {start + 1 + index for index in _own_options(role, words[start + 1 :])}
+    words = [_in_script(role, word) for word in words]
+    split = len(role.trainer.get("command", ()))
+    for key, indices in (("command", range(split)), ("args", range(split, len(words)))):
+        if key in role.trainer:
+            role.trainer[key] = [words[index] for index in indices if index not in gone]
+
+
+def _in_script(role: Role, script: str) -> str:
+    for call in reversed(list(_CALL.finditer(script))):
+        words, end = [], call.end()
+        while word := _SHELL_WORD.match(script, end):
+            words.append(word)
+            end = word.end()
+        gone = _own_options(role, [word[1] for word in words])
+        kept = "".join(word[0] for index, word in enumerate(words) if index not in gone)
+        script = f"{script[: call.start()]}torchrun{kept}{script[end:]}"
+    return script
+
+
+def _own_options(role: Role, arguments: Sequence[str]) -> list[int]:
+    """Return the positions of the words that torchrun would refuse, and warn about them."""
+    positions: list[int] = []
+    index = 0
+    while index < len(arguments) and arguments[index].startswith("-"):
+        given, has_value, _ = arguments[index].partition("=")
+        name = given.replace("_", "-")
+        end = index + (1 if has_value or name in _WITHOUT_VALUE else 2)
+        for prefix, advice in _ADVICE_BY_PREFIX.items():
+            if name.startswith(prefix):
+                positions += range(index, end)
+                if advice:
+                    option = " ".join(arguments[index:end])
+                    role.warn(f"hyperpodrun becomes torchrun, which has no {option}: {advice}", near=given)
+        index = end
+    return positions

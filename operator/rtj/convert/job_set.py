@@ -1,16 +1,18 @@
-"""JobSet, on its own or as the template of a TrainJob's runtime."""
+"""JobSet, on its own or as the template of a TrainJob's runtime.
+
+A JobSet's failure policy, and those of its Jobs, as rtj's restart limit and rules.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from rtj.api.model import Json
-from rtj.convert import mpi, torchrun
-from rtj.convert.draft import Draft
+from rtj.convert import mpi_job, roles
+from rtj.convert.draft import UNLIMITED_RESTARTS, Draft
 from rtj.convert.fields import Fields, present, texts_in
-from rtj.convert.job_set_failures import read_failure_policy
 from rtj.convert.kubeflow import read_manager
-from rtj.convert.roles import METADATA_SHAPE, Role, read_role, unite
+from rtj.convert.roles import METADATA_SHAPE, Role, merge_roles, read_role
 from trainer_sidecar.protocol.launching import MPIRUN, Kind
 
 _PREFIX = "jobset.sigs.k8s.io"
@@ -50,13 +52,13 @@ def translate(draft: Draft, spec: Fields) -> None:
     launcher = next((job for job in beside if job is not main and MPIRUN.search(job.role.command_line)), None)
     if launcher:
         members = [main, launcher]
-        mpi.fold(draft, launcher.role, main.role, slots=main.role.accelerators or 1)
+        mpi_job.merge_launcher(draft, launcher.role, main.role, slots=main.role.accelerators or 1)
         launcher.role.warn(
             f"nprocPerNode, the slots of each pod, is taken to be {draft.spec['nprocPerNode']}: check it"
         )
     else:
         members = [job for job in beside if job.role.trainer.get("image") == main.role.trainer.get("image")]
-        draft.role = unite([job.role for job in members])
+        draft.role = merge_roles([job.role for job in members])
         keep_ranks_of_torchrun(draft)
     read_the_rest(draft, spec, jobs, members)
     keep_completion_index(draft, even_if_unseen=not launcher)  # a script in the image may read it
@@ -98,7 +100,7 @@ def read_the_rest(draft: Draft, spec: Fields, jobs: Sequence[ReplicatedJob], mem
             advice = "run it as a Job or Deployment of its own, or add its container to the template"
             job.fields.warn(None, f"({job.name}) is left out, since all of a job's pods are alike: {advice}")
             job.fields.ignore_the_rest()
-    read_failure_policy(draft, spec.part("failurePolicy"), main.job_spec, member_names)
+    _read_failure_policy(draft, spec.part("failurePolicy"), main.job_spec, member_names)
     draft.run_policy |= present(
         activeDeadlineSeconds=main.job_spec.number("activeDeadlineSeconds"),
         ttlSecondsAfterFinished=spec.number("ttlSecondsAfterFinished"),
@@ -120,16 +122,20 @@ def keep_completion_index(draft: Draft, even_if_unseen: bool = False) -> None:
 
 
 def _likeness_to_training(job: ReplicatedJob) -> tuple[bool, bool, int]:
-    return bool(job.role.accelerators), bool(torchrun.CALL.search(job.role.command_line)), job.role.pods
+    return bool(job.role.accelerators), bool(roles.TORCHRUN_CALL.search(job.role.command_line)), job.role.pods
 
 
 def keep_ranks_of_torchrun(draft: Draft) -> None:
     """JobSet tells torchrun nothing, so its defaults held: one rank, on one node."""
     role, line = draft.role, draft.role.command_line
-    if role.accelerators > 1 and not torchrun.flag(line, "nproc-per-node") and not role.variable("PET_NPROC_PER_NODE"):
+    if (
+        role.accelerators > 1
+        and not roles.torchrun_option(line, "nproc-per-node")
+        and not role.variable("PET_NPROC_PER_NODE")
+    ):
         draft.spec["nprocPerNode"] = 1
-    is_sized = torchrun.flag(line, "nnodes") or role.variable("PET_NNODES") or "--standalone" in line
-    if role.pods > 1 and (call := torchrun.CALL.search(line)) and not is_sized:
+    is_sized = roles.torchrun_option(line, "nnodes") or role.variable("PET_NNODES") or "--standalone" in line
+    if role.pods > 1 and (call := roles.TORCHRUN_CALL.search(line)) and not is_sized:
         advice = "for separate runs, make a job of each"
         role.warn(f"torchrun had no --nnodes, and now all {role.pods} pods train together: {advice}", near=call[0])
 
@@ -215,3 +221,71 @@ def _read_addresses(
     elif job.jobs == job.role.pods:
         draft.index_keys.update(indices)
         draft.constants[_COMPLETION_INDEX] = "0"
+
+
+_ACTIONS = {
+    "FailJobSet": "Fail",
+    "RestartJobSet": "Restart",
+    "RestartJob": "Restart",
+    "RestartJobSetAndIgnoreMaxRestarts": "RestartFree",
+    "RestartJobAndIgnoreMaxRestarts": "RestartFree",
+}
+_CRASH, _POD_RULE = "BackoffLimitExceeded", "PodFailurePolicy"
+_ADVICE = "runPolicy.rules can choose by exit code and message, for all pods alike"
+
+
+@dataclass(frozen=True)
+class _Rule:
+    action: str
+    reasons: Collection[str]
+
+
+def _read_failure_policy(draft: Draft, policy: Fields, job: Fields, role_names: Collection[str]) -> None:
+    """`job` is the spec of the Job whose template all pods get."""
+    rules = [rule for fields in policy.parts("rules") if (rule := _read_rule(fields, role_names))]
+    restarts, retries = policy.number("maxRestarts"), job.number("backoffLimit")
+
+    def action_on(reason: str) -> str:
+        action = next((rule.action for rule in rules if reason in rule.reasons), "Restart")
+        return "Fail" if action == "Restart" and not restarts else action
+
+    if policy.text("restartStrategy") == "InPlaceRestart":
+        policy.warn("restartStrategy", "is what rtj always does: take JobSet's restart agent out of the template")
+        retries = None  # it had to be the greatest number
+    if action_on(_CRASH) == "RestartFree":
+        draft.run_policy["backoffLimit"] = UNLIMITED_RESTARTS
+    elif policy.values or retries is not None:
+        runs_of_the_job = 1 if action_on(_CRASH) == "Fail" else 1 + (restarts or 0)
+        draft.allow_restarts(runs_of_the_job * (1 + (retries or 0)) - 1, "maxRestarts")
+    actions = {"FailJob": action_on(_POD_RULE), "Ignore": "RestartFree", "Count": "Restart"}
+    pod_rules = (_read_pod_rule(draft, each, actions) for each in job.part("podFailurePolicy").parts("rules"))
+    if translated := [rule for rule in pod_rules if rule]:
+        draft.run_policy["rules"] = translated
+
+
+def _read_rule(fields: Fields, role_names: Collection[str]) -> _Rule | None:
+    fields.ignore("name")
+    action = _ACTIONS.get(fields.text("action") or "")
+    reasons = fields.take("onJobFailureReasons", [str]) or [_CRASH, _POD_RULE]
+    targets = fields.take("targetReplicatedJobs", [str]) or role_names
+    is_for_all = set(targets) >= set(role_names) and not fields.take("onJobFailureMessagePatterns")
+    if not (action and is_for_all):
+        fields.warn(None, f"is not carried over: {_ADVICE}")
+        fields.ignore_the_rest()
+        return None
+    if others := [reason for reason in reasons if reason not in (_CRASH, _POD_RULE)]:
+        fields.warn("onJobFailureReasons", f"is not carried over for {', '.join(others)}: {_ADVICE}")
+    return _Rule(action, reasons)
+
+
+def _read_pod_rule(draft: Draft, fields: Fields, actions: dict[str, str]) -> Json | None:
+    action, exits = actions.get(fields.text("action") or ""), fields.part("onExitCodes")
+    conditions = [each.get("type") for each in fields.take("onPodConditions", [dict]) or ()]
+    codes, container = exits.take("values", list), exits.text("containerName")
+    if action and codes and not conditions and container in (None, draft.role.trainer["name"]):
+        is_in = exits.text("operator") != "NotIn"
+        return {"action": action, "exitCodes": [code for code in range(1, 256) if (code in codes) == is_in]}
+    if not (action == "RestartFree" and conditions == ["DisruptionTarget"]):
+        fields.warn(None, f"is not carried over: a disrupted pod is always replaced for free, and {_ADVICE}")
+    fields.ignore_the_rest()
+    return None

@@ -2,17 +2,17 @@
 
 import re
 
-from rtj.convert import commands, kubeflow, torchrun
+from rtj.convert import commands, kubeflow, roles
 from rtj.convert.draft import Draft
 from rtj.convert.fields import Fields
-from rtj.convert.roles import unite
+from rtj.convert.roles import merge_roles
 
 _RENDEZVOUS = ("rdzvBackend", "rdzvPort", "rdzvId")
 
 
 def translate(draft: Draft, spec: Fields) -> None:
     roles = kubeflow.read_roles(spec, "pytorchReplicaSpecs", ("Master", "Worker"), usual_names=["pytorch"])
-    draft.role = unite(list(roles.values()))
+    draft.role = merge_roles(list(roles.values()))
     draft.hostnames = kubeflow.hostnames_of(draft)
     if len(roles) == 1:  # beside a Master, the Workers count from 0 again
         draft.index_keys.add(kubeflow.REPLICA_INDEX_LABEL)
@@ -40,7 +40,7 @@ def _read_elastic_policy(draft: Draft, policy: Fields) -> None:
 def _warn_about_world_size(draft: Draft) -> None:
     role, ranks = draft.role, draft.spec.get("nprocPerNode", 1)
     beside_nnodes = re.sub(r"--nnodes[=\s]+\S+", "", role.command_line)
-    if ranks > 1 and ("WORLD_SIZE" in beside_nnodes or not torchrun.CALL.search(role.command_line)):
+    if ranks > 1 and ("WORLD_SIZE" in beside_nnodes or not roles.TORCHRUN_CALL.search(role.command_line)):
         role.warn(
             f"the command's WORLD_SIZE will be {role.pods}, the number of pods, where Kubeflow's was "
             f"{role.pods * ranks}: if it reads that outside torchrun, multiply by PET_NPROC_PER_NODE",

@@ -1,14 +1,18 @@
-"""What a template expects of its old operator: host names, variables and pod labels."""
+"""What a template expects of its old operator: host names, variables and pod labels.
+
+What a document that passes through expects of a job's old pods: a Service's selector, a ConfigMap's script.
+"""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rtj.api import names
 from rtj.api.model import Json
-from rtj.convert import torchrun
+from rtj.convert import roles
+from rtj.convert.documents import Document
 from rtj.convert.draft import Draft
-from rtj.convert.fields import is_number, shown, texts_in
+from rtj.convert.fields import ManifestWarning, is_number, shown, texts_in
 from trainer_sidecar.protocol.launching import Kind
 
 _NAME_KEYS = ("training.kubeflow.org/job-name", "jobset.sigs.k8s.io/jobset-name")
@@ -30,7 +34,7 @@ _OVERRIDDEN_FLAG = re.compile(r"--(master[-_]addr|rdzv[-_]endpoint)[=\s]+[\"']?$
 _RANK_FROM_HOSTNAME = re.compile(r"\$\{HOSTNAME##\*-\}|\bhostname\b[^\n;]*\|\s*(awk|cut|sed|rev|grep)")
 
 
-def rewire(draft: Draft) -> None:
+def rewrite_references(draft: Draft) -> None:
     _remove_own_variables(draft)
     for container in draft.role.containers:
         for variable in container.get("env", ()):
@@ -135,7 +139,7 @@ def _warn_about_hostnames(draft: Draft, container: Json) -> None:
         before = text[: match.start()]
         if container is not role.trainer:
             advice = "rtj starts no rank before all pods are up, so a wait for it can go"
-        elif _OVERRIDDEN_FLAG.search(before) and torchrun.CALL.search(before):
+        elif _OVERRIDDEN_FLAG.search(before) and roles.TORCHRUN_CALL.search(before):
             advice = "delete that option of torchrun, which rtj overrides anyway"
         else:
             advice = "for the first pod, write $(MASTER_ADDR), and $(MASTER_PORT) for its port"
@@ -155,3 +159,28 @@ def _warn_about_unset_variables(draft: Draft, container: Json) -> None:
             f"move that there, or read the pod's index from the label {names.NODE_RANK_LABEL}",
             near=match[0],
         )
+
+
+def stale_references(document: Document, drafts: Sequence[Draft]) -> list[ManifestWarning]:
+    if not drafts or not isinstance(document.value, dict) or document.field("kind") == "CustomResourceDefinition":
+        return []
+    texts = list(texts_in({key: value for key, value in document.value.items() if key not in ("metadata", "status")}))
+    return [
+        ManifestWarning(
+            document.file,
+            document.line_with(words) or document.line_of(()),
+            f"{document.title} passes through unchanged, but {problem}.",
+        )
+        for words, problem in _problems(texts, drafts)
+    ]
+
+
+def _problems(texts: Sequence[str], drafts: Sequence[Draft]) -> Iterator[tuple[str, str]]:
+    everything = "\n".join(texts)
+    for draft in drafts:
+        # Another application's pods may well be called redis-master-0.
+        for name in (each[0] for each in hostnames_in(everything, draft) if each[0].startswith(draft.name)):
+            yield name, f"the host name {name} won't resolve: in the job's pods, the first one is $MASTER_ADDR"
+    if any(draft.name in texts for draft in drafts):
+        for key in filter(OPERATORS_KEY.fullmatch, texts):
+            yield key, f"rtj's pods don't have {key}: use {names.JOB_NAME_LABEL} and {names.NODE_RANK_LABEL}"

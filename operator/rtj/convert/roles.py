@@ -1,4 +1,7 @@
-"""Other operators have a pod template for each role, and rtj has one for all pods."""
+"""Calls of torchrun, in a command's words or in the text of a shell script.
+
+Other operators have a pod template for each role, and rtj has one for all pods.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,8 +11,25 @@ from typing import Any
 from rtj.api import names
 from rtj.api.model import Json
 from rtj.api.units import ONE, amounts_in, requests_in
-from rtj.convert import torchrun
 from rtj.convert.fields import Fields, shown, unshared
+
+TORCHRUN_CALL = re.compile(r"(?<![\w.-])(torchrun|torch\.distributed\.(run|launch))(?![\w/-])")
+_VALUE = r"(?:=|\s+)(\S+)"
+_PLACE_FLAGS = re.compile(rf"--(?:node[-_]rank|master[-_]addr|master[-_]port|rdzv[-_]endpoint){_VALUE}")
+
+
+def torchrun_option(command_line: str, name: str) -> str | None:
+    """Return the value of an option such as `nproc-per-node`, however it is spelled."""
+    call = TORCHRUN_CALL.search(command_line)
+    match = call and re.search(rf"--{name.replace('-', '[-_]')}{_VALUE}", command_line[call.end() :])
+    return match[1].strip("\"';") if match else None
+
+
+def _without_rendezvous_options(words: Sequence[str]) -> str:
+    """Return the command without the options that tell pods apart, which rtj overrides."""
+    text = " ".join(word.strip() for word in words)
+    return _PLACE_FLAGS.sub("", text) if TORCHRUN_CALL.search(text) else text
+
 
 _NAMED = [{"name": str}]
 ENV_SHAPE = [{"name": str, "value": str, "valueFrom": {"fieldRef": {"fieldPath": str}}}]
@@ -115,7 +135,7 @@ def read_role(name: str, pods: int, fields: Fields, usual_names: Sequence[str] =
     return role
 
 
-def unite(roles: Sequence[Role]) -> Role:
+def merge_roles(roles: Sequence[Role]) -> Role:
     """Return the role of the most pods, grown by the others' pods. Of equals, the last is taken."""
     main = max(reversed(roles), key=lambda role: role.pods)
     for other in roles:
@@ -179,7 +199,7 @@ def _comparable(role: Role) -> Json:
     template: Json = unshared(role.template)
     trainer = template["spec"]["containers"][role.trainer_index]
     trainer.pop("args", None)
-    trainer |= {"name": names.TRAINER_CONTAINER, "command": torchrun.without_places(role.words)}
+    trainer |= {"name": names.TRAINER_CONTAINER, "command": _without_rendezvous_options(role.words)}
     return template
 
 

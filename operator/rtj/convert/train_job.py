@@ -1,4 +1,7 @@
-"""Kubeflow Trainer's TrainJob: its runtime's JobSet, with the job's own fields laid over it."""
+"""Kubeflow Trainer's TrainJob: its runtime's JobSet, with the job's own fields laid over it.
+
+Kubernetes' strategic merge, for the fields that a TrainJob can patch.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,12 +9,11 @@ from collections.abc import Sequence
 from rtj.api.model import Json
 from rtj.api.spec import VOLCANO
 from rtj.api.units import ONE, requests_in
-from rtj.convert import commands, job_set, kubeflow, mpi
+from rtj.convert import commands, job_set, kubeflow, mpi_job
 from rtj.convert.documents import Document
 from rtj.convert.draft import Draft
-from rtj.convert.fields import Fields, present
+from rtj.convert.fields import Fields, present, unshared
 from rtj.convert.job_set import ReplicatedJob
-from rtj.convert.patches import merge
 from rtj.convert.roles import ENV_SHAPE, POD_SHAPE, RESOURCES_SHAPE, TEMPLATE_SHAPE, Role
 from trainer_sidecar.protocol.launching import MPIRUN
 
@@ -113,7 +115,7 @@ def _apply_trainer(trainer: Fields, main: Role, members: Sequence[Role]) -> None
     main.trainer.update(present(command=command, args=args))
     for role in members:
         env, resources = trainer.take("env", ENV_SHAPE), trainer.take("resourcesPerNode", RESOURCES_SHAPE)
-        merge(role.trainer, present(image=trainer.text("image"), env=env, resources=resources))
+        _strategic_merge(role.trainer, present(image=trainer.text("image"), env=env, resources=resources))
         role.overlay = trainer
 
 
@@ -125,7 +127,7 @@ def _apply_initializers(initializers: Fields, steps: dict[str | None, Replicated
         fields = initializers.part(key)
         uri = [{"name": "STORAGE_URI", "value": value}] if (value := fields.text("storageUri")) else []
         if env := uri + (fields.take("env", ENV_SHAPE) or []):
-            merge(job.role.trainer, {"env": env})
+            _strategic_merge(job.role.trainer, {"env": env})
         if secret := fields.take("secretRef", dict):
             job.role.trainer.setdefault("envFrom", []).append({"secretRef": secret})
 
@@ -136,7 +138,7 @@ def _apply_patches(draft: Draft, spec: Fields, roles: dict[str, Role]) -> None:
     def apply(fields: Fields, targets: Sequence[str | None], patch: Json) -> None:
         for name in targets:
             if name in roles:
-                merge(roles[name].template, patch)
+                _strategic_merge(roles[name].template, patch)
                 if not all(each.get("name") for each in roles[name].containers):
                     fields.refuse(None, "has a container without a name")
             else:
@@ -175,12 +177,12 @@ def _use_torch(draft: Draft, trainer: Fields, torch: Fields) -> None:
 
 
 def _use_mpi(draft: Draft, trainer: Fields, policy: Fields, launcher: Role, worker: Role | None) -> None:
-    mpi.read_implementation(policy)
+    mpi_job.read_implementation(policy)
     policy.ignore("runLauncherAsNode")  # numNodes counts the pods that train either way
     slots = policy.count("numProcPerNode", 1, least=1)
     if slots == 1:
         slots = (worker or launcher).accelerators or 1
-    mpi.fold(draft, launcher, worker, slots)
+    mpi_job.merge_launcher(draft, launcher, worker, slots)
     draft.set_ranks_per_pod(trainer, "numProcPerNode")
 
 
@@ -194,3 +196,36 @@ def _read_pod_group_policy(draft: Draft, policy: Fields) -> None:
         seconds = policy.part("coscheduling").number("scheduleTimeoutSeconds", _COSCHEDULING_SECONDS)
         draft.run_policy["schedulingPolicy"] = {"scheduleTimeoutSeconds": seconds}
         draft.role.pod.setdefault("schedulerName", "default-scheduler")  # without a name, rtj makes no PodGroup
+
+
+_MERGED_LISTS = ("containers", "initContainers")
+_LIST_KEYS = {
+    **dict.fromkeys((*_MERGED_LISTS, "env", "volumes", "imagePullSecrets", "schedulingGates"), "name"),
+    "volumeMounts": "mountPath",
+}
+
+
+def _strategic_merge(target: Json, patch: Json) -> None:
+    for key, value in unshared(patch).items():
+        old = target.get(key)
+        if isinstance(old, dict) and isinstance(value, dict):
+            _strategic_merge(old, value)
+        elif key in _LIST_KEYS and _are_mappings(old) and _are_mappings(value):
+            _merge_items(target[key], value, key)
+        else:
+            target[key] = value
+
+
+def _are_mappings(items: object) -> bool:
+    return isinstance(items, list) and all(isinstance(item, dict) for item in items)
+
+
+def _merge_items(items: list[Json], patches: list[Json], key: str) -> None:
+    for patch in patches:
+        old = next((item for item in items if item.get(_LIST_KEYS[key]) == patch.get(_LIST_KEYS[key])), None)
+        if old is None:
+            items.append(patch)
+            continue
+        if key not in _MERGED_LISTS:  # a variable or a volume has one source only
+            old.clear()
+        _strategic_merge(old, patch)

@@ -7,7 +7,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rtj.convert.dialect import dump
+from rtj.convert.documents import dump
 from tests.unit.convert.converting import converted, converted_text, load, pytorch_job, refusal_of, text_of
 
 SAMPLE = text_of("mpi_job")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from rtj.cli.doctor import manifests
 from rtj.cli.errors import CliError
-from rtj.convert import BadManifestError, Source, convert, documents, torchrun
+from rtj.convert import BadManifestError, Source, convert, documents, roles
 from tests.fuzzing import garbled, mutated, seeded, spliced
 from tests.packages import REPOSITORY
 from tests.unit.convert.converting import SAMPLES, container_of, converted, load, pytorch_job, roles_of, text_of
@@ -96,7 +96,8 @@ def test_any_command_line_is_converted(words, name):
 @given(value=st.text("09:$(N)a", min_size=1), spelling=st.sampled_from("-_"), joint=st.sampled_from("= \n"))
 def test_an_option_of_torchrun_is_found_however_it_is_spelled(value, spelling, joint):
     assert (
-        torchrun.flag(f"x --max-restarts=0; torchrun --max{spelling}restarts{joint}{value} a", "max-restarts") == value
+        roles.torchrun_option(f"x --max-restarts=0; torchrun --max{spelling}restarts{joint}{value} a", "max-restarts")
+        == value
     )
 
 

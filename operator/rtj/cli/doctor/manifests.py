@@ -15,8 +15,7 @@ from rtj.api.model import Json
 from rtj.cli import inputs
 from rtj.cli.errors import CliError
 from rtj.convert import documents
-from rtj.convert.dialect import Loader
-from rtj.convert.documents import Document
+from rtj.convert.documents import Document, Loader
 from rtj.text import listing
 
 _STDIN = "-"
