@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from trainer_sidecar.timing.sections import section
+    from trainer_sidecar.telemetry.sections import section
     from trainer_sidecar.training.loop import Training
 
 __all__ = ["Training", "section"]
@@ -16,7 +16,7 @@ def __getattr__(name: str) -> object:
 
         return Training
     if name == "section":
-        from trainer_sidecar.timing.sections import section
+        from trainer_sidecar.telemetry.sections import section
 
         return section
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

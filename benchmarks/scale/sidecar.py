@@ -11,8 +11,8 @@ import aiohttp
 
 from trainer_sidecar.protocol import places
 from trainer_sidecar.protocol.health import Health, Verdict
+from trainer_sidecar.protocol.heartbeat import Activity, Heartbeat
 from trainer_sidecar.protocol.pod import Failure, Mark, Orders, Progress, Report, Run
-from trainer_sidecar.protocol.pulse import Activity, Pulse
 from trainer_sidecar.protocol.timings import RankTimings, Timings
 from trainer_sidecar.protocol.wire import decode, encode
 from trainer_sidecar.sidecar.bulletin import Bulletin
@@ -38,7 +38,7 @@ class Sidecar:
         self._failures: tuple[Failure, ...] = ()
         self._timings: Timings | None = None
         self._progress: Progress | None = None
-        self._pulse: Pulse | None = None
+        self._pulse: Heartbeat | None = None
         self.is_ordered = False  # on its present link
         self.reports = 0
 
@@ -54,7 +54,7 @@ class Sidecar:
             resumed, step = _step_at(self._started), _step_at(now)
             first = Mark(resumed + 1, self._started + _STEP_SECONDS)
             self._progress = Progress(resumed, first, Mark(step, now), _STEP_SECONDS, resumed_at=self._started)
-            self._pulse = Pulse(Activity.STEPPING, step - resumed, now - self._started, quiet_seconds=0.1)
+            self._pulse = Heartbeat(Activity.STEPPING, step - resumed, now - self._started, quiet_seconds=0.1)
             self._time_steps(step - resumed, int(self._orders.report_seconds / _STEP_SECONDS))
             self._report()
 
@@ -99,7 +99,7 @@ class Sidecar:
             self._alive = 0
         elif orders.attempt.number > self._attempt:
             self._attempt, self._alive, self._started = orders.attempt.number, self._ranks, time.time()
-            self._failures, self._timings, self._progress, self._pulse = (), None, None, Pulse()
+            self._failures, self._timings, self._progress, self._pulse = (), None, None, Heartbeat()
             self._on_attempt(self._attempt, arrived)
         else:
             return

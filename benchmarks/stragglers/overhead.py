@@ -30,9 +30,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from trainer_sidecar import Training
 from trainer_sidecar.protocol import places
-from trainer_sidecar.timing import patching
-from trainer_sidecar.timing.timer import timer
-from trainer_sidecar.vitals.probe import probe
+from trainer_sidecar.telemetry import patches
+from trainer_sidecar.telemetry.rank import telemetry
+from trainer_sidecar.telemetry.sections import timer
 
 RANKS = 8
 LAYERS = 24
@@ -47,8 +47,8 @@ class Switch:
 
     def __init__(self) -> None:
         self._patches: list[tuple[object, str, object, object]] = []
-        vars(patching)["setattr"] = self._note_patch
-        probe.watch_torch()
+        vars(patches)["setattr"] = self._note_patch
+        telemetry.install_hooks()
 
     def _note_patch(self, owner: object, name: str, wrapper: object) -> None:
         self._patches.append((owner, name, vars(owner).get(name) or getattr(owner, name), wrapper))

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.gpu.machine import needs_gpu
-from trainer_sidecar.protocol.profiling import Profiling, State
+from trainer_sidecar.protocol.profiling import ProfileRequest, TraceState
 
 pytestmark = needs_gpu
 
@@ -36,11 +36,11 @@ def trace_with(start_pod, folder):
     def run(**fields):
         (folder / "train.py").write_text(TRAINS)
         pod = start_pod(sys.executable, "train.py", PATH=os.environ["PATH"])
-        pod.order(profiling=Profiling(("rank-0",), START, STOP, str(folder / "traces"), **fields))
+        pod.order(profiling=ProfileRequest(("rank-0",), START, STOP, str(folder / "traces"), **fields))
         pod.wait_until_ready()
         run = pod.train()
         [trace] = run.traces
-        assert (run.failures, trace.state, trace.note) == ((), State.WRITTEN, "")
+        assert (run.failures, trace.state, trace.note) == ((), TraceState.WRITTEN, "")
         return trace.path
 
     return run

@@ -18,7 +18,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from trainer_sidecar.callback.reporter import Reporter
 from trainer_sidecar.callback.traits import traits_of
 from trainer_sidecar.checkpoint import files, lease, owners
 from trainer_sidecar.checkpoint.errors import PathInUseError
@@ -28,8 +27,9 @@ from trainer_sidecar.checkpoint.owners import OWNER_FILE, Entry, Owner, Start
 from trainer_sidecar.distributed.control_group import ControlGroup, RankError, has_process_group
 from trainer_sidecar.protocol import places
 from trainer_sidecar.protocol.rank import Resumed
+from trainer_sidecar.telemetry.rank import telemetry
 from trainer_sidecar.training.settings import Settings
-from trainer_sidecar.vitals.probe import probe
+from trainer_sidecar.training.supervisor_client import SupervisorClient
 
 _LOOK_SECONDS = 0.25
 _REMEDY = "Give this run a checkpoint path of its own"
@@ -55,7 +55,7 @@ class Ownership:
     """
 
     def __init__(
-        self, settings: Settings, reporter: Reporter, objects: Collection[object] = (), data: object = None
+        self, settings: Settings, reporter: SupervisorClient, objects: Collection[object] = (), data: object = None
     ) -> None:
         self._settings, self._reporter, self._objects = settings, reporter, objects
         self._trainings = _trainings[settings.path]
@@ -84,7 +84,7 @@ class Ownership:
             self._lease.release()
             self._lease = None
         try:
-            with probe.saving():
+            with telemetry.saving():
                 while (answer := control_group.gather_broadcast(lambda: None, lambda _: self._try(path))) is None:
                     time.sleep(_LOOK_SECONDS)
         except RankError as error:

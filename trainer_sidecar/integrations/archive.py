@@ -9,19 +9,21 @@ from typing import Any
 from torch.distributed.checkpoint.api import CheckpointException
 
 from trainer_sidecar.callback.ownership import Ownership
-from trainer_sidecar.callback.reporter import Reporter
 from trainer_sidecar.checkpoint.errors import RestoreError, describe
 from trainer_sidecar.checkpoint.native import NativeCheckpoints
 from trainer_sidecar.checkpoint.restoring import Restored, is_transient
 from trainer_sidecar.distributed.control_group import ControlGroup
 from trainer_sidecar.integrations.writing import Writer
 from trainer_sidecar.training.checkpointer import Saver
+from trainer_sidecar.training.supervisor_client import SupervisorClient
 
 
 class Archive(Saver):
     """`find`, `take_over` and `save` are collective calls."""
 
-    def __init__(self, control_group: ControlGroup, reporter: Reporter, ownership: Ownership, framework: str) -> None:
+    def __init__(
+        self, control_group: ControlGroup, reporter: SupervisorClient, ownership: Ownership, framework: str
+    ) -> None:
         super().__init__(control_group, reporter)
         self.found: Restored | None = None
         self._ownership = ownership

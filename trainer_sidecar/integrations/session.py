@@ -14,11 +14,11 @@ from trainer_sidecar.checkpoint.errors import describe
 from trainer_sidecar.checkpoint.restoring import Restored
 from trainer_sidecar.integrations.archive import Archive
 from trainer_sidecar.integrations.writing import Writer
-from trainer_sidecar.protocol.rank import Left, Stepped
+from trainer_sidecar.protocol.rank import SessionEnded, Stepped
+from trainer_sidecar.telemetry.rank import telemetry
 from trainer_sidecar.training.session import Coordinator
 from trainer_sidecar.training.settings import Settings, launched_world_size
 from trainer_sidecar.training.state.finite import FiniteCheck
-from trainer_sidecar.vitals.probe import probe
 
 _SHORT_VALIDATION_SECONDS = 3.0  # a stop can wait this long, even with the shortest notice
 
@@ -77,8 +77,8 @@ class Session:
 
     def open(self, world_size: int) -> None:
         """Join the other ranks, and find the checkpoint to load. `world_size` is what the framework takes it for."""
-        probe.begin_training()
-        self._cleanup.callback(probe.end_training)
+        telemetry.begin_session()
+        self._cleanup.callback(telemetry.end_session)
         self._cleanup.callback(lambda: self._coordinator.close(self._error))
         self._coordinator.listen()
         path, launched = self._coordinator.settings.path, launched_world_size(os.environ)
@@ -96,7 +96,7 @@ class Session:
     def close(self, error: BaseException | None) -> None:
         self._coordinator.is_looping, self._error = False, error
         if error is None:
-            self.reporter.send(Left())
+            self.reporter.send(SessionEnded())
         try:
             self._cleanup.close()
         finally:
@@ -127,7 +127,7 @@ class Session:
         self._step_seconds = (now - self._step_began) / max(step - self._step, 1)  # Lightning counts each optimizer
         self._step, self._step_began = step, now
         self._is_saved, self._boundary_is_due = False, True
-        probe.finish_step(step)
+        telemetry.finish_step(step)
         self.reporter.send(Stepped(step, self._step_seconds))
         self._coordinator.ownership.enter_loop(has_steps_to_do=True)
         if self._finite.sample(step):
@@ -147,7 +147,7 @@ class Session:
             self._save(Place.BEFORE_STEP)
             self._stop_if_signalled()
         self._coordinator.ask_if_due(self._step_seconds, self.archive.save_seconds)
-        probe.begin_step(self._step + 1)
+        telemetry.begin_step(self._step + 1)
 
     @contextlib.contextmanager
     def validating(self, *, mid_step: bool = False) -> Iterator[None]:
@@ -158,7 +158,7 @@ class Session:
         self._can_leave_validation = self._is_saved and not mid_step
         began = time.monotonic()
         try:
-            with probe.saving():  # a pause that is no hang, and no part of a step
+            with telemetry.saving():  # a pause that is no hang, and no part of a step
                 yield
         finally:
             self._can_leave_validation = False
@@ -183,7 +183,7 @@ class Session:
         self._coordinator.require_saved(self.archive, self._step)
         self._coordinator.ownership.finish()
         self._coordinator.is_looping = False
-        probe.end_training()
+        telemetry.end_session()
 
     def _expects_long_validation(self) -> bool:
         worth_a_save = max(_SHORT_VALIDATION_SECONDS, 2 * (self.archive.save_seconds or 0))
@@ -200,7 +200,7 @@ class Session:
             coordinator.tell_outlook(self._is_saved, self._last_step)
             coordinator.restart_interval()
 
-        with probe.saving():
+        with telemetry.saving():
             self._finite.check(self._step)
             if coordinator.settings.path:
                 save()

@@ -16,8 +16,8 @@ import enum
 from dataclasses import dataclass, field
 
 from trainer_sidecar.protocol.health import CloudNotice, Health, Preflight
-from trainer_sidecar.protocol.profiling import Profiling, Trace
-from trainer_sidecar.protocol.pulse import Pulse
+from trainer_sidecar.protocol.heartbeat import Heartbeat
+from trainer_sidecar.protocol.profiling import ProfileRequest, Trace
 from trainer_sidecar.protocol.timings import Scores, Timings
 from trainer_sidecar.protocol.wire import json_key, tagged
 
@@ -75,7 +75,7 @@ class Orders:
     probe: tuple[str, ...] = ()  # for the sidecar: the addresses of peers that the operator no longer hears from
     report_seconds: float = 0.0  # the length of an interval of `Timings`; 0 asks for none
     scores: Scores | None = None  # for the first pod only
-    profiling: Profiling | None = None
+    profiling: ProfileRequest | None = None
     snapshots: Snapshotting | None = None
     report_every: int = 1  # for the sidecar: of the routine reports, one a second, it passes on one in so many
     hang_seconds: float = 0.0  # the job's own timeout for a hang; 0 if it has none
@@ -173,7 +173,7 @@ class Run:
     failures: tuple[Failure, ...] = ()
     fatal: Remark | None = None
     progress: Progress | None = None
-    pulse: Pulse | None = field(default=None, metadata=json_key("pulse"))
+    pulse: Heartbeat | None = field(default=None, metadata=json_key("pulse"))
     timings: Timings | None = None
     traces: tuple[Trace, ...] = ()
     false_start: FalseStart | None = field(default=None, metadata=json_key("false_start"))

@@ -1,11 +1,19 @@
-"""Which ranks are to be profiled, and what became of their traces."""
+"""Which ranks are to be profiled, and what became of their traces.
+
+The folder in the pod through which a run's ranks get their order, and tell what came of it.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import enum
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+
+from trainer_sidecar.protocol.wire import MAX_MESSAGE_BYTES, ProtocolError, decode, encode
+from trainer_sidecar.reading import read_at_most
 
 _LONG_FLAGS = {
     "b": "backtrace",
@@ -25,7 +33,7 @@ _LONG_FLAGS = {
 
 
 @dataclass(frozen=True)
-class Profiling:
+class ProfileRequest:
     workers: tuple[str, ...]  # glob patterns over rank-N
     start: int  # the first profiled step, from 1
     stop: int  # the first step after them
@@ -39,7 +47,7 @@ class Profiling:
         return f"{worker_name(rank)}_{self.start}-{self.stop}_{pid}{'_retry' if self.is_retry else ''}"
 
 
-class State(str, enum.Enum):
+class TraceState(str, enum.Enum):
     CAPTURING = "Capturing"
     WRITTEN = "Written"
     FAILED = "Failed"
@@ -53,7 +61,7 @@ class Trace:
     start: int
     stop: int
     path: str = ""
-    state: State = State.WRITTEN
+    state: TraceState = TraceState.WRITTEN
     first_step: int = 0
     last_step: int = 0  # the last that was captured to its end
     is_cut_short: bool = False  # training ended or stopped within the range
@@ -77,3 +85,54 @@ def breaks_the_rank(name: str, value: str) -> bool:
     """With these nsys would end the rank, or leave it and pass for it, or withhold its variables."""
     flag = long_flag(name)
     return flag in ("duration", "kill", "inherit-environment") or (flag == "capture-range-end" and "shutdown" in value)
+
+
+NSYS_REPORT_ENV = "RTJ_NSYS_REPORT"  # set under nsys: the report's path, with any of nsys's patterns but %p
+_ORDER = "order"
+_TRACE_SUFFIX = ".trace"
+
+
+class Mailbox:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._order_path = os.path.join(folder, _ORDER)
+
+    def post_order(self, order: ProfileRequest | None) -> None:
+        if order is None:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._order_path)
+        else:
+            _publish(self._order_path, order)
+
+    def order(self) -> ProfileRequest | None:
+        if not os.access(self._order_path, os.F_OK):  # the usual case, and cheaper than an exception
+            return None
+        try:
+            return decode(read_at_most(self._order_path, MAX_MESSAGE_BYTES), ProfileRequest)
+        except FileNotFoundError:
+            return None
+
+    def post_trace(self, trace: Trace) -> None:
+        _publish(self._path_of(trace), trace)
+
+    def withdraw(self, trace: Trace) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._path_of(trace))
+
+    def traces(self, start: int, stop: int) -> list[Trace]:
+        traces = []
+        for name in os.listdir(self._folder):
+            if name.endswith(f"_{start}-{stop}{_TRACE_SUFFIX}"):
+                with contextlib.suppress(OSError, ProtocolError):
+                    traces.append(decode(read_at_most(os.path.join(self._folder, name), MAX_MESSAGE_BYTES), Trace))
+        return sorted(traces, key=lambda trace: trace.rank)
+
+    def _path_of(self, trace: Trace) -> str:
+        return os.path.join(self._folder, f"{trace.rank}_{trace.start}-{trace.stop}{_TRACE_SUFFIX}")
+
+
+def _publish(path: str, message: object) -> None:
+    draft = f"{path}.{os.getpid()}"
+    with open(draft, "wb") as file:
+        file.write(encode(message))
+    os.replace(draft, path)

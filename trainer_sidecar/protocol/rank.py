@@ -34,7 +34,7 @@ class Resumed:
 
 
 @dataclass(frozen=True)
-class Outlook:
+class LoopInfo:
     """Sent after `Resumed`, and again whenever it changes, as after a save that failed."""
 
     saves_on_stop: bool
@@ -54,7 +54,7 @@ class Stepped:
 
 
 @dataclass(frozen=True)
-class Paced:
+class SnapshotInterval:
     snapshot_steps: int | None  # None once they have been given up
 
 
@@ -88,12 +88,12 @@ class Stopped:
 
 
 @dataclass(frozen=True)
-class Left:
+class SessionEnded:
     """The `Training` block ended without an error."""
 
 
 @dataclass(frozen=True)
-class Note:
+class RankWarning:
     """Something that the user should know. It becomes a warning event on the job, with `reason` in CamelCase."""
 
     reason: str
@@ -118,5 +118,18 @@ class SaveSettings:
     deadline: float | None = None  # the Unix time at which the ranks will be gone, saved or not
 
 
-FROM_RANK = (Hello, Resumed, Outlook, Stepped, Paced, Saved, NonFinite, Stopping, Stopped, Left, Note, Fatal)
-OfProgress = Resumed | Outlook | Paced | Stepped | Saved | NonFinite | Stopped
+FROM_RANK = (
+    Hello,
+    Resumed,
+    LoopInfo,
+    Stepped,
+    SnapshotInterval,
+    Saved,
+    NonFinite,
+    Stopping,
+    Stopped,
+    SessionEnded,
+    RankWarning,
+    Fatal,
+)
+ProgressMessage = Resumed | LoopInfo | SnapshotInterval | Stepped | Saved | NonFinite | Stopped

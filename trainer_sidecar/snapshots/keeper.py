@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trainer_sidecar import cuda
 from trainer_sidecar.checkpoint.errors import describe
 from trainer_sidecar.checkpoint.packing import Stateful, accelerator_of
 from trainer_sidecar.distributed.control_group import ControlGroup
@@ -26,6 +25,7 @@ from trainer_sidecar.snapshots.meeting import Arrangement
 from trainer_sidecar.snapshots.pieces import Packer, Piece, Spot
 from trainer_sidecar.snapshots.ring import Outlet
 from trainer_sidecar.snapshots.slots import Header, Moment, Slot
+from trainer_sidecar.telemetry import cuda
 
 _WARM_UP = 3  # the first two snapshots lay out a slot each, so they set the pace only if they cost much
 _BEARABLE_STEPS = 0.5

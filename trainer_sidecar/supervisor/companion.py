@@ -78,7 +78,7 @@ class Companion:
         if isinstance(message, rank.Hello):
             self._run.forget_ended_callbacks()
             self._run.greet(channel, message)
-        elif isinstance(message, rank.Note):
+        elif isinstance(message, rank.RankWarning):
             self._warnings.append(Remark(message.reason, message.message[:1000]))
         else:
             self._run.hear(channel, message)

@@ -17,11 +17,11 @@ from trainer_sidecar.protocol.timings import Scores
 from trainer_sidecar.supervisor import kills, process_tree, stop_targets
 from trainer_sidecar.supervisor.channel import Channel
 from trainer_sidecar.supervisor.children import send_signal
+from trainer_sidecar.supervisor.monitor.heartbeat import HeartbeatMonitor
+from trainer_sidecar.supervisor.monitor.profiling import ProfilingMonitor
+from trainer_sidecar.supervisor.monitor.progress import ProgressTracker
+from trainer_sidecar.supervisor.monitor.timings import format_scores
 from trainer_sidecar.supervisor.output import Lines, Tee, log
-from trainer_sidecar.supervisor.profiles import Profiles
-from trainer_sidecar.supervisor.progress import ProgressTracker
-from trainer_sidecar.supervisor.pulse.monitor import Monitor
-from trainer_sidecar.supervisor.score_lines import score_lines
 from trainer_sidecar.supervisor.signal_pipe import SignalPipe
 from trainer_sidecar.supervisor.store_port import listen_on
 
@@ -78,14 +78,14 @@ class Run:
         self._fatal: pod.Remark | None = None
         self._false_start: pod.FalseStart | None = None
         self._progress = ProgressTracker()
-        self._monitor: Monitor | None = None
+        self._monitor: HeartbeatMonitor | None = None
         self._earlier_oom_kills: int | None = None
         self._scores: Scores | None = None
         self.report_seconds, self._hang_seconds = orders.report_seconds, orders.hang_seconds
         self._save_request = orders.checkpointing.request
         saving = orders.checkpointing
         self._save_settings = rank.SaveSettings(saving.interval_seconds, saving.keep, has_spec=has_spec)
-        self.profiles = Profiles(runtime / "profiles" / str(self.number), orders.profiling)
+        self.profiles = ProfilingMonitor(runtime / "profiles" / str(self.number), orders.profiling)
 
     @property
     def alive(self) -> int:
@@ -155,7 +155,7 @@ class Run:
         self._ranks.add(rank_number)
         process = RankProcess(rank_number, Tee(stderr, lines), pipe)
         if self._monitor is None or not self._alive:  # a command may call mpirun more than once
-            self._monitor = Monitor(self._runtime / "pulse" / str(time.monotonic_ns()))
+            self._monitor = HeartbeatMonitor(self._runtime / "pulse" / str(time.monotonic_ns()))
         pulse = self._monitor.add(process)
         process.env = {places.SIGNAL_PIPE_ENV: str(pipe.path), places.PULSE_ENV: pulse, **self.profiles.env}
         self._alive.append(process)
@@ -200,9 +200,9 @@ class Run:
             self._note_stop(hello.rank if message.signalled else None)
         elif isinstance(message, rank.Fatal):
             self.fail_job(message.reason, message.message)
-        elif isinstance(message, rank.OfProgress):
+        elif isinstance(message, rank.ProgressMessage):
             urgent = self._progress.note(message, now, channel)
-        if isinstance(message, rank.Left | rank.Stopped):
+        if isinstance(message, rank.SessionEnded | rank.Stopped):
             self._in_training.pop(hello.pid, None)
         if isinstance(message, rank.Stopped):
             self._stopped_ranks.add(hello.rank)
@@ -281,7 +281,7 @@ class Run:
     def _publish(self, scores: Scores | None) -> None:
         if scores and scores != self._scores and scores.attempt == self.number:
             self._scores = scores
-            for line in score_lines(scores):
+            for line in format_scores(scores):
                 log(line)
             for channel in self._callbacks:
                 channel.send(scores)

@@ -7,9 +7,9 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from trainer_sidecar.protocol import rank_file as sheets
+from trainer_sidecar.protocol.rank_file import RankEvidence
 from trainer_sidecar.supervisor import process_tree
-from trainer_sidecar.vitals import sheet as sheets
-from trainer_sidecar.vitals.sheet import Standing
 
 _SHELL = re.compile(r"(a|ba|da|k|z)?sh")
 _HELPER = re.compile(r"from multiprocessing\.(resource_tracker|forkserver)")
@@ -23,7 +23,7 @@ class Candidate:
     argv: tuple[str, ...]
     is_python: bool = True
     has_handler: bool = False
-    standing: Standing = Standing.NONE
+    standing: RankEvidence = RankEvidence.NONE
 
 
 def find(root: int, known: Collection[int], sheet_prefix: str, number: int) -> list[int]:
@@ -46,7 +46,7 @@ def choose(tree: Sequence[Candidate]) -> list[int]:
     pythons = [each for each in tree if each.is_python and not _HELPER.search(" ".join(each.argv))]
     wrappers = {outer.pid for each in pythons for outer in above(each) if _names(outer, each)}
     scripts = [each for each in pythons if each.pid not in wrappers]
-    if trainers := [each for each in pythons if each.standing >= Standing.TRAINS]:
+    if trainers := [each for each in pythons if each.standing >= RankEvidence.TRAINS]:
         # A script that spawns its ranks may have the only handler, and tell them in a way of its own.
         handlers = (
             next((one for one in (each, *above(each)) if one.has_handler and (one is each or one in scripts)), each)
@@ -80,14 +80,14 @@ def _names(outer: Candidate, inner: Candidate) -> bool:
 
 def _describe(process: process_tree.Process, sheet_prefix: str, number: int) -> Candidate:
     caught = re.search(r"^SigCgt:\s*(\w+)", _read(process.pid, "status"), re.MULTILINE)
-    sheet = sheets.read(f"{sheet_prefix}-{process.pid}-{process.started}")
+    sheet = sheets.read_heartbeat(f"{sheet_prefix}-{process.pid}-{process.started}")
     return Candidate(
         process.pid,
         process.parent,
         tuple(_read(process.pid, "cmdline").rstrip("\0").split("\0")),
         process_tree.is_python(process),
         bool(caught and int(caught[1], 16) >> (number - 1) & 1),
-        max(each for each in Standing if each <= (max(sheet.standing, 0) if sheet else 0)),
+        max(each for each in RankEvidence if each <= (max(sheet.standing, 0) if sheet else 0)),
     )
 
 

@@ -103,7 +103,7 @@ class Supervisor:
         elif isinstance(message, FalseStart):
             if not (self._run and self._run.start_over(message)):
                 channel.send(messages.Release())
-        elif isinstance(message, rank.Note):
+        elif isinstance(message, rank.RankWarning):
             self._warn(message.reason, message.message)
         elif not isinstance(message, rank.Hello):
             if isinstance(message, rank.Resumed) and message.folder:

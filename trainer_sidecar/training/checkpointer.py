@@ -16,7 +16,6 @@ from typing import Any
 import torch
 
 from trainer_sidecar.callback.ownership import Ownership
-from trainer_sidecar.callback.reporter import Reporter
 from trainer_sidecar.checkpoint import restoring
 from trainer_sidecar.checkpoint.background import BackgroundSave, Outcome
 from trainer_sidecar.checkpoint.choosing import Choice
@@ -36,12 +35,13 @@ from trainer_sidecar.training.data.loader import ResumableLoader
 from trainer_sidecar.training.rng import RandomState
 from trainer_sidecar.training.state.finite import FiniteCheck
 from trainer_sidecar.training.state.tracked import TrackedState
+from trainer_sidecar.training.supervisor_client import SupervisorClient
 
 _NO_ROOM = tuple(f"[Errno {number}]" for number in (errno.ENOSPC, errno.EDQUOT))
 
 
 class Saver:
-    def __init__(self, control_group: ControlGroup, reporter: Reporter) -> None:
+    def __init__(self, control_group: ControlGroup, reporter: SupervisorClient) -> None:
         self.saved_step = 0
         self.save_seconds: float | None = None  # from a save's beginning to its commit
         self.whole_save_seconds: float | None = None  # of the last one that was committed
@@ -94,7 +94,7 @@ class Progress(Saver):
     def __init__(
         self,
         control_group: ControlGroup,
-        reporter: Reporter,
+        reporter: SupervisorClient,
         ownership: Ownership,
         path: Path | None,
         state: Mapping[str, Stateful],

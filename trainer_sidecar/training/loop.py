@@ -17,9 +17,11 @@ import torch
 
 from trainer_sidecar.checkpoint.packing import Stateful
 from trainer_sidecar.distributed.control_group import has_process_group, world_size
-from trainer_sidecar.protocol.rank import Left, Stepped
+from trainer_sidecar.protocol.rank import SessionEnded, Stepped
+from trainer_sidecar.protocol.rank_file import LoopPhase
 from trainer_sidecar.protocol.timings import Scores
-from trainer_sidecar.timing.sections import section
+from trainer_sidecar.telemetry.rank import telemetry
+from trainer_sidecar.telemetry.sections import section
 from trainer_sidecar.training import settings
 from trainer_sidecar.training.checkpointer import Progress
 from trainer_sidecar.training.data.micro_batches import MicroBatches, count_replicas
@@ -27,8 +29,6 @@ from trainer_sidecar.training.ddp import find_wrappers
 from trainer_sidecar.training.session import Coordinator
 from trainer_sidecar.training.snapshot_scheduler import SnapshotScheduler
 from trainer_sidecar.training.state.tracked import check_state
-from trainer_sidecar.vitals.probe import probe
-from trainer_sidecar.vitals.sheet import Phase
 
 
 class Training:
@@ -72,7 +72,7 @@ class Training:
         self._last_step: int | None = None
         self._has_constant_batch = self._has_warned_of_weights = False
         self._micro_batches: MicroBatches | None = None  # of the step that is under way
-        self._loop_phase = Phase.STARTING
+        self._loop_phase = LoopPhase.STARTING
         self._is_in_step = self._optimizer_stepped = False
 
     def __enter__(self) -> Training:
@@ -81,7 +81,7 @@ class Training:
         self._was_entered = self._is_open = True
         self._pid = os.getpid()
         atexit.register(self._close)  # for a script that never leaves the block
-        probe.begin_training()
+        telemetry.begin_session()
         self._coordinator = Coordinator(self._settings, [*self._state.values()], self._data)
         self._cleanup.callback(lambda: self._coordinator.close(self._error))
         try:
@@ -101,7 +101,7 @@ class Training:
                 if not (error and _is_from_signal_handler(error)):  # which may have cut an update short
                     self._finish()
                 self._has_failed, error = False, None
-                self._coordinator.reporter.send(Left())
+                self._coordinator.reporter.send(SessionEnded())
         except BaseException as later:
             error = later
             raise
@@ -209,7 +209,7 @@ class Training:
             atexit.unregister(self._close)
             self._is_open = False
             self._leave_loop()
-            probe.end_training()
+            telemetry.end_session()
             self._error = error
             try:
                 self._cleanup.close()
@@ -220,13 +220,13 @@ class Training:
         self._leave_loop()
         self._loop = loop = self._steps(progress, steps, split)
         self._coordinator.is_looping = True
-        probe.enter(self._loop_phase)
+        telemetry.enter(self._loop_phase)
         # Through this outer generator, which the script alone holds, a `break` closes the loop at once.
         try:
             yield from loop
         finally:
             if self._loop is loop:
-                probe.enter(Phase.ENDING)
+                telemetry.enter(LoopPhase.ENDING)
         if self._loop is loop:
             self._loop, self._coordinator.is_looping = None, False
 
@@ -247,7 +247,7 @@ class Training:
         self._meet()
         seconds = 0.0
         while progress.step < steps:
-            probe.begin_step(progress.step + 1)
+            telemetry.begin_step(progress.step + 1)
             began = time.monotonic()
             # An interval that the user chose is kept, even if training must wait for the save before.
             if self._coordinator.settings.interval_seconds is not None or not progress.is_saving():
@@ -287,7 +287,7 @@ class Training:
         if decision and (decision.stop or decision.waits):
             self._act(stop=decision.stop)
         elif decision:
-            with probe.saving():
+            with telemetry.saving():
                 progress.check_weights()
                 self._settle(progress)
                 progress.begin_save(self._coordinator.settings.keep, self._on_save_ended)
@@ -308,8 +308,8 @@ class Training:
         elif progress.feed:
             progress.feed.advance()
         progress.finish_step()
-        probe.finish_step(progress.step)
-        self._loop_phase = Phase.STEPPING
+        telemetry.finish_step(progress.step)
+        self._loop_phase = LoopPhase.STEPPING
         self._coordinator.reporter.send(Stepped(progress.step, seconds, self._saving_seconds))
         return seconds
 
@@ -332,7 +332,7 @@ class Training:
     def _meet(self, *, save: bool = False, at_loop_end: bool = False) -> None:
         agreed = self._coordinator.meet()
         if self._progress and not agreed.stop:
-            with probe.saving():
+            with telemetry.saving():
                 self._settle(self._progress)
         if agreed.stop or agreed.save or save or at_loop_end:
             self._act(stop=agreed.stop, even_if_saved=save, at_loop_end=at_loop_end, is_last=at_loop_end)
@@ -353,7 +353,7 @@ class Training:
 
         if stop:
             coordinator.begin_stopping()
-        with probe.saving():
+        with telemetry.saving():
             progress.check_weights()
             self._settle(progress, is_stopping=stop)
             if progress.is_unsaved or even_if_saved:

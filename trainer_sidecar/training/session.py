@@ -12,18 +12,18 @@ from collections.abc import Callable, Collection
 import torch.distributed as dist
 
 from trainer_sidecar.callback.ownership import Ownership
-from trainer_sidecar.callback.reporter import Reporter
 from trainer_sidecar.checkpoint.errors import SaveError
 from trainer_sidecar.distributed.consensus import StepConsensus, StoreVote, Vote, tally
 from trainer_sidecar.distributed.control_group import ControlGroup, has_process_group
-from trainer_sidecar.protocol.rank import STOPPED_EXIT_CODE, Outlook, SaveSettings, Stopped, Stopping
+from trainer_sidecar.protocol.rank import STOPPED_EXIT_CODE, LoopInfo, SaveSettings, Stopped, Stopping
+from trainer_sidecar.telemetry.rank import telemetry
 from trainer_sidecar.training import schedule
 from trainer_sidecar.training.checkpointer import Saver, may_pass
 from trainer_sidecar.training.data.workers import WorkerSignalBlocker
 from trainer_sidecar.training.schedule import seconds_between_saves
 from trainer_sidecar.training.settings import Settings
 from trainer_sidecar.training.stop_signal import StopSignalHandler
-from trainer_sidecar.vitals.probe import probe
+from trainer_sidecar.training.supervisor_client import SupervisorClient
 
 _SHARE_AFTER_FAILURE = 0.1  # of the time between saves
 
@@ -33,7 +33,7 @@ class Coordinator:
 
     def __init__(self, settings: Settings, objects: Collection[object] = (), data: object = None) -> None:
         self.settings = settings
-        self.reporter = Reporter(dist.get_rank() if has_process_group() else _rank_from_launcher())
+        self.reporter = SupervisorClient(dist.get_rank() if has_process_group() else _rank_from_launcher())
         self.ownership = Ownership(settings, self.reporter, objects, data)
         self.control_group: ControlGroup  # from `form_team` on
         self.is_looping = False  # after the loop, a lost store only means that rank 0 was the first to exit
@@ -99,7 +99,7 @@ class Coordinator:
         self, can_save: bool, last_step: int | None, constant_batch: bool = False, fixes_size: bool = False
     ) -> None:
         self._last_save_failed = not can_save
-        self.reporter.send(Outlook(can_save and self._signal is not None, last_step, constant_batch, fixes_size))
+        self.reporter.send(LoopInfo(can_save and self._signal is not None, last_step, constant_batch, fixes_size))
 
     def restart_interval(self) -> None:
         self._last_save = time.monotonic()
@@ -149,7 +149,7 @@ class Coordinator:
             assert saver.failure is not None
             return schedule.pause_before_retry(tries, time.monotonic() - began, _least(lefts), may_pass(saver.failure))
 
-        with probe.saving():
+        with telemetry.saving():
             while (
                 saver.failure and (pause := self.control_group.gather_broadcast(self._seconds_left, decide)) is not None
             ):

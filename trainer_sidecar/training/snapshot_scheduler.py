@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import time
 
-from trainer_sidecar.protocol.rank import Paced
+from trainer_sidecar.protocol.rank import SnapshotInterval
 from trainer_sidecar.snapshots.keeper import Keeper
 from trainer_sidecar.snapshots.plans import NEVER
+from trainer_sidecar.telemetry.rank import telemetry
 from trainer_sidecar.training.checkpointer import Progress
 from trainer_sidecar.training.session import Coordinator
-from trainer_sidecar.vitals.probe import probe
 
 _EARLY_SNAPSHOTS = 10  # the first ones cost more than the rest
 _CALM_SECONDS = 30.0  # between later requests for a quicker pace, since each is a vote
@@ -30,7 +30,7 @@ class SnapshotScheduler:
         self._steps, self._seconds = self._steps + 1, self._seconds + seconds
         if coordinator.control_group.rank == 0 and pace != self._told:
             self._told = pace
-            coordinator.reporter.send(Paced(None if pace == NEVER else pace))
+            coordinator.reporter.send(SnapshotInterval(None if pace == NEVER else pace))
         if pace == NEVER:
             self._hand_over_to_storage(progress)
             return
@@ -38,7 +38,7 @@ class SnapshotScheduler:
             self._ask_for_pace(pace)
         if progress.step % pace == 0:
             self._keeper.saves_share = coordinator.share_of_saves(progress.cost_seconds)
-            with probe.saving(is_snapshot=True):
+            with telemetry.saving(is_snapshot=True):
                 self._keeper.take(progress.epoch, progress.step, self._seconds / self._steps, progress.record)
             self._taken, self._steps, self._seconds = self._taken + 1, 0, 0.0
 

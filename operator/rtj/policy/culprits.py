@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rtj.policy.fault import with_tail
 from rtj.policy.stalls import Rank, Stall
-from trainer_sidecar.protocol.pulse import Blocker
+from trainer_sidecar.protocol.heartbeat import Blocker
 
 _IDLE_SECONDS = 5.0
 _BLOCKED = {

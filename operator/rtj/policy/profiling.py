@@ -9,7 +9,7 @@ from rtj.cluster.pods import Pod
 from rtj.policy.decision import Decision
 from rtj.policy.situation import Situation
 from trainer_sidecar.protocol.pod import Run
-from trainer_sidecar.protocol.profiling import Profiling, State, Trace, matches, worker_name
+from trainer_sidecar.protocol.profiling import ProfileRequest, Trace, TraceState, matches, worker_name
 
 _MAX_TRIES = 2  # the profiler itself may be what ends the attempts
 _MAX_PATH_CHARACTERS = 1200
@@ -17,7 +17,7 @@ _MAX_NOTE_CHARACTERS = 400
 _SETTLED = (ProfilePhase.DONE, ProfilePhase.FAILED)
 
 
-def order_for(situation: Situation, status: JobStatus) -> Profiling | None:
+def order_for(situation: Situation, status: JobStatus) -> ProfileRequest | None:
     spec, record = situation.job.spec, status.profiling
     if record is None or not record.workers:
         return None
@@ -27,7 +27,7 @@ def order_for(situation: Situation, status: JobStatus) -> Profiling | None:
     is_past = (status.checkpoint_step or 0) >= record.steps.stop - 1
     # If it is nsys that makes the ranks fail, that must not cost the job its life.
     is_last_chance = status.restarts_counted >= max(1, spec.run_policy.backoff_limit)
-    return Profiling(
+    return ProfileRequest(
         tuple(record.workers),
         record.steps.start,
         record.steps.stop,
@@ -83,10 +83,10 @@ def _advance(situation: Situation, status: JobStatus, record: Profiles, runs: Se
     if record.attempt != status.attempt:
         record.phase, record.message = ProfilePhase.CAPTURING, None
         record.attempt, record.tries = status.attempt, record.tries + 1
-    _list(record, [(pod, trace) for pod, trace in found if trace.state is State.WRITTEN])
+    _list(record, [(pod, trace) for pod, trace in found if trace.state is TraceState.WRITTEN])
     is_pending = (
         not is_all_heard  # as after a restart of the operator
-        or any(trace.state is State.CAPTURING for trace in traces)
+        or any(trace.state is TraceState.CAPTURING for trace in traces)
         or len(traces) < _matching(tuple(record.workers), sum(run.ranks for _, run in runs))
     )
     if record.phase is not ProfilePhase.CAPTURING or (is_pending and not is_ending):
@@ -133,7 +133,7 @@ def _notes(traces: Sequence[Trace]) -> str | None:
     noted = [trace for trace in traces if trace.note]
     if not noted:
         return None
-    first = min(noted, key=lambda trace: trace.state is not State.FAILED)
+    first = min(noted, key=lambda trace: trace.state is not TraceState.FAILED)
     others = f" (and {len(noted) - 1} more)" if len(noted) > 1 else ""
     return f"{worker_name(first.rank)}{others}: {first.note[:_MAX_NOTE_CHARACTERS]}."
 

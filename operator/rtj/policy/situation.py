@@ -15,8 +15,8 @@ from rtj.cluster.pods import Pod
 from rtj.cluster.signals import ClassifiedSignal, SignalClass, SignalTable
 from rtj.policy.assessment import Assessment
 from trainer_sidecar.protocol.health import Verdict
+from trainer_sidecar.protocol.heartbeat import Heartbeat
 from trainer_sidecar.protocol.pod import Progress, Report, Run
-from trainer_sidecar.protocol.pulse import Pulse
 
 _NOT_CLEARED = (Verdict.CHECKING, Verdict.UNHEALTHY)
 
@@ -150,7 +150,7 @@ class Situation:
     def progresses(self, attempt: int) -> list[Progress]:
         return list(self._progresses.get(attempt, ()))
 
-    def pulses(self, attempt: int) -> list[Pulse]:
+    def pulses(self, attempt: int) -> list[Heartbeat]:
         return [run.pulse for run in self.runs(attempt) if run.pulse]
 
     def failed_preflight(self, pod: Pod) -> bool:

@@ -8,8 +8,8 @@ from typing import Self
 from rtj.cluster.pods import Pod
 from rtj.policy.members import Members
 from rtj.policy.situation import Situation
+from trainer_sidecar.protocol.heartbeat import Activity, Heartbeat, RankState
 from trainer_sidecar.protocol.pod import Run
-from trainer_sidecar.protocol.pulse import Activity, Pulse, RankState
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Rank:
 @dataclass(frozen=True)
 class Stall:
     runs: Sequence[Run | None]  # of the members that are heard
-    live: Sequence[tuple[Pod, Pulse]]
+    live: Sequence[tuple[Pod, Heartbeat]]
     hears_all: bool
 
     @classmethod
@@ -37,7 +37,7 @@ class Stall:
         return cls([run for _, run in runs], live, len(runs) == len(members)) if live else None
 
     @cached_property
-    def pulses(self) -> list[Pulse]:
+    def pulses(self) -> list[Heartbeat]:
         return [pulse for _, pulse in self.live]
 
     @cached_property

@@ -11,9 +11,9 @@ import torch
 from tests.waiting import wait_for
 from trainer_sidecar.distributed.consensus import StepConsensus
 from trainer_sidecar.integrations import session
-from trainer_sidecar.supervisor.pulse.roster import is_looping
+from trainer_sidecar.supervisor.monitor.ranks import is_looping
+from trainer_sidecar.telemetry.rank import telemetry
 from trainer_sidecar.training import schedule
-from trainer_sidecar.vitals.probe import probe
 
 SAMPLES = 24
 
@@ -51,7 +51,7 @@ class Plot:
         self.reach(kind)
 
     def note_validation_batch(self):
-        self.note("validation batch", is_looping(probe._sheet))
+        self.note("validation batch", is_looping(telemetry.record))
 
     def reach(self, kind):
         self._counts[kind] = self._counts.get(kind, 0) + 1

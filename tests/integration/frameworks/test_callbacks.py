@@ -13,12 +13,12 @@ from trainer_sidecar.checkpoint import files, manifest
 from trainer_sidecar.integrations import newest_checkpoint
 from trainer_sidecar.protocol.rank import (
     Fatal,
-    Left,
+    LoopInfo,
     NonFinite,
-    Outlook,
     Resumed,
     Saved,
     SaveSettings,
+    SessionEnded,
     Stepped,
     Stopped,
     Stopping,
@@ -47,11 +47,11 @@ def assert_as_if_undisturbed(job, outcome, size=2, **arguments):
 def test_a_signal_to_one_rank_stops_all_after_a_whole_step_and_training_ends_as_if_undisturbed(job):
     mid_step = job.stop({"batch 3": "stop"})
     for rank in (0, 1):
-        resumed, *outlooks = [each for each in mid_step.supervisor.heard[rank] if isinstance(each, Resumed | Outlook)]
-        assert (resumed.step, resumed.folder, outlooks) == (0, str(job.checkpoints), [Outlook(True, 8)] * 2)
+        resumed, *outlooks = [each for each in mid_step.supervisor.heard[rank] if isinstance(each, Resumed | LoopInfo)]
+        assert (resumed.step, resumed.folder, outlooks) == (0, str(job.checkpoints), [LoopInfo(True, 8)] * 2)
         assert [steps(mid_step, kind, rank) for kind in (Stepped, Saved, Stopped)] == [[1, 2], [2], [2]]
         assert mid_step.supervisor.of(Stopping, rank) == [Stopping(signalled=rank == 1)]
-    assert not mid_step.supervisor.of(Left)
+    assert not mid_step.supervisor.of(SessionEnded)
 
     at_epoch_end = job.stop({"batch 2": "stop"})
     in_second_epoch = job.stop({"batch 1": "stop"})
@@ -60,7 +60,7 @@ def test_a_signal_to_one_rank_stops_all_after_a_whole_step_and_training_ends_as_
     assert not job.diary("finished")
 
     last = job.finish()
-    assert (steps(last, Resumed), steps(last, Stepped), last.supervisor.of(Left)) == ([8], [], [Left()])
+    assert (steps(last, Resumed), steps(last, Stepped), last.supervisor.of(SessionEnded)) == ([8], [], [SessionEnded()])
     assert len(job.saved()) == 3
     assert_as_if_undisturbed(job, last)
     assert job.finish(1, load=newest_checkpoint(job.checkpoints)).results[0] == last.results[0]
@@ -120,7 +120,7 @@ def test_a_request_saves_and_each_report_reaches_the_logger_once(job):
 def test_a_failed_save_is_reported_and_training_goes_on(job):
     outcome = job.finish(events={"save 1": "fill_the_disk"}, validate=True, steps=4)
     assert "No space left on device (on rank 1)" in outcome.supervisor.notes("CheckpointFailed")[0]
-    assert [outlook.saves_on_stop for outlook in outcome.supervisor.of(Outlook)] == [True, False, True]
+    assert [outlook.saves_on_stop for outlook in outcome.supervisor.of(LoopInfo)] == [True, False, True]
     assert len(job.saved()) == 1
 
 
@@ -130,7 +130,7 @@ def test_the_last_save_is_tried_again_and_without_it_training_fails(job):
     outcome = job.run(1, events={"batch 1": "fill_the_disk_for_good"}, steps=2)
 
     assert "SaveError: Training has ended at step 2, which could not be saved" in outcome.errors[0]
-    assert not outcome.supervisor.of(Left)
+    assert not outcome.supervisor.of(SessionEnded)
 
 
 def test_weights_that_are_not_finite_are_not_saved(job):

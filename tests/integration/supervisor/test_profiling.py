@@ -10,8 +10,8 @@ import pytest
 
 from tests.integration.supervisor.pod import Pod
 from tests.waiting import wait_for
-from trainer_sidecar.protocol.profiling import Profiling, State
-from trainer_sidecar.protocol.pulse import Activity
+from trainer_sidecar.protocol.heartbeat import Activity
+from trainer_sidecar.protocol.profiling import ProfileRequest, TraceState
 from trainer_sidecar.protocol.rank import STOPPED_EXIT_CODE
 
 # Each step leaves marks with its number, so that a trace shows what it holds without rtj's word for it.
@@ -19,7 +19,7 @@ PRELUDE = """
 import os, sys, time, torch
 from torch.profiler import record_function
 from trainer_sidecar import Training
-from trainer_sidecar.profiling import profiler
+from trainer_sidecar.telemetry import profiler
 
 profiler._LOOK_SECONDS = 0
 rank = int(os.environ["RANK"])
@@ -68,7 +68,9 @@ class Job:
         self.pod.wait_until_ready()
 
     def ask(self, start, stop, workers=("rank-1",), **fields):
-        self.pod.order(profiling=Profiling(workers, start, stop, **{"path": str(self.folder / "traces"), **fields}))
+        self.pod.order(
+            profiling=ProfileRequest(workers, start, stop, **{"path": str(self.folder / "traces"), **fields})
+        )
 
     def begin(self, script, prelude=PRELUDE):
         (self.folder / "train.py").write_text(f"import os\nos.environ['WORLD_SIZE'] = '1'\n{prelude}{script}")
@@ -128,7 +130,7 @@ def names_in(trace):
 
 def steps_in(trace):
     marked = sorted(int(name.split()[1]) for name in names_in(trace) if name.startswith("mark "))
-    assert (trace.state, trace.first_step, trace.last_step) == (State.WRITTEN, marked[0], marked[-1])
+    assert (trace.state, trace.first_step, trace.last_step) == (TraceState.WRITTEN, marked[0], marked[-1])
     return marked
 
 
@@ -197,7 +199,10 @@ def test_a_running_job_is_told_what_is_past_and_is_profiled_again_and_again(job)
         job.release(f"live-{held}")
     [past], [last] = seen, job.finish()
 
-    assert (past.state, past.note) == (State.FAILED, "these steps were already past, at step 4; ask for later ones")
+    assert (past.state, past.note) == (
+        TraceState.FAILED,
+        "these steps were already past, at step 4; ask for later ones",
+    )
     assert steps_in(last) == [9, 10]
     assert len(list((job.folder / "traces").glob("rank-1_6-8_*"))) == 1
 
@@ -205,7 +210,7 @@ def test_a_running_job_is_told_what_is_past_and_is_profiled_again_and_again(job)
 def test_profiled_steps_are_not_timed_and_the_export_is_a_pause(job):
     job.ask(5, 8)
     job.begin("""
-from trainer_sidecar.timing.timer import timer
+from trainer_sidecar.telemetry.sections import timer
 export = torch.profiler.profile.export_chrome_trace
 torch.profiler.profile.export_chrome_trace = lambda *arguments: (hold("export"), export(*arguments))
 timer.ledger.wants, timed = lambda step: True, []
@@ -229,14 +234,14 @@ with torch.profiler.profile() as profile:
 assert sum(event.name == "aten::linear" for event in profile.events()) == 7 - 3 * rank
 """)
 
-    assert (theirs.state, theirs.note) == (State.FAILED, "the script is running a profiler of its own")
+    assert (theirs.state, theirs.note) == (TraceState.FAILED, "the script is running a profiler of its own")
     assert (steps_in(ours)[:2], ours.note) == ([2, 3], "the script started a profiler of its own")
 
 
 def test_a_folder_that_cannot_be_made_does_not_stop_training(job):
     job.ask(2, 3, path=str(job.folder / "train.py/traces"))
     [trace] = job.run("for number in range(1, 5): step(number)")
-    assert (trace.state, trace.note.split(":")[0]) == (State.FAILED, "NotADirectoryError")
+    assert (trace.state, trace.note.split(":")[0]) == (TraceState.FAILED, "NotADirectoryError")
 
 
 def test_a_matching_rank_runs_under_nsys_hears_the_stop_and_without_cuda_still_has_a_trace(job):

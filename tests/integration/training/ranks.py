@@ -16,7 +16,7 @@ import torch.distributed as dist
 from tests.gpu.sharing import SHARED_GPU
 from tests.waiting import wait_for
 from trainer_sidecar.protocol import places, wire
-from trainer_sidecar.protocol.rank import FROM_RANK, Hello, Note
+from trainer_sidecar.protocol.rank import FROM_RANK, Hello, RankWarning
 
 PATIENCE = 90
 FORKS = multiprocessing.get_context("forkserver")
@@ -52,7 +52,7 @@ class FakeSupervisor:
         return [message for message in list(self.heard.get(rank, ())) if isinstance(message, kind)]
 
     def notes(self, reason):
-        return [note.message for rank in self.heard for note in self.of(Note, rank) if note.reason == reason]
+        return [note.message for rank in self.heard for note in self.of(RankWarning, rank) if note.reason == reason]
 
     def close(self):
         self._listener.shutdown(socket.SHUT_RDWR)

@@ -24,7 +24,7 @@ from trainer_sidecar.checkpoint import RestoreError, newest_checkpoint
 from trainer_sidecar.checkpoint.packing import tensors_in
 from trainer_sidecar.protocol import places
 from trainer_sidecar.protocol.pod import Snapshotting
-from trainer_sidecar.protocol.rank import Outlook
+from trainer_sidecar.protocol.rank import LoopInfo
 from trainer_sidecar.protocol.wire import encode
 from trainer_sidecar.snapshots import plans, slots
 
@@ -294,4 +294,4 @@ def test_a_resize_is_refused_where_ranks_have_weights_or_moments_of_their_own(tm
             assert memory == 0
         else:
             assert refusal in memory if own else memory == FAULT
-    assert any(each.fixes_size for each in first.supervisor.of(Outlook)) == bool(own)
+    assert any(each.fixes_size for each in first.supervisor.of(LoopInfo)) == bool(own)

@@ -16,7 +16,7 @@ from tests.integration.training.test_resuming import outcome
 from tests.waiting import wait_for
 from trainer_sidecar.protocol import places
 from trainer_sidecar.protocol.pod import Snapshotting
-from trainer_sidecar.protocol.rank import Paced, Resumed
+from trainer_sidecar.protocol.rank import Resumed, SnapshotInterval
 from trainer_sidecar.protocol.wire import encode
 from trainer_sidecar.snapshots import plans, slots
 
@@ -172,7 +172,7 @@ def test_what_does_not_fit_is_said_and_all_ranks_stop_trying(tmp_path, undisturb
     attempt = succeed(in_pods, root=tmp_path, limit_bytes=100_000, during_step=wait_for_the_vote)
 
     assert "may take 0.1 MiB. Give the trainer more memory" in attempt.supervisor.notes("SnapshotsOff")[0]
-    assert attempt.supervisor.of(Paced)[-1] == Paced(None)
+    assert attempt.supervisor.of(SnapshotInterval)[-1] == SnapshotInterval(None)
     assert outcome(attempt) == undisturbed["ddp"]
 
 
@@ -189,5 +189,5 @@ def one_is_slower():
 def test_all_ranks_keep_the_pace_of_the_one_that_can_afford_least(tmp_path):
     crashed = crash(tmp_path, after=24, steps=99, before=one_is_slower)
 
-    assert crashed.supervisor.of(Paced)[-1] == Paced(4)
+    assert crashed.supervisor.of(SnapshotInterval)[-1] == SnapshotInterval(4)
     assert {each.header.moment.step for each in copies_in(tmp_path)} == {20, 24}

@@ -14,7 +14,7 @@ from tests.integration.training.scripts import train
 from tests.integration.training.test_resuming import outcome
 from tests.integration.training.test_snapshots import STEPS, copies_in, crash, in_pods
 from tests.waiting import wait_for
-from trainer_sidecar.protocol.rank import Paced, Resumed, Saved
+from trainer_sidecar.protocol.rank import Resumed, Saved, SnapshotInterval
 from trainer_sidecar.snapshots import freeing, keeper
 
 
@@ -37,7 +37,7 @@ def test_after_an_oom_ranks_resume_from_memory_free_it_and_save(tmp_path, undist
         second.wait()
 
     assert second.supervisor.of(Resumed)[0].step == 4
-    assert second.supervisor.of(Paced) == [Paced(None)]
+    assert second.supervisor.of(SnapshotInterval) == [SnapshotInterval(None)]
     assert ([each.step for each in second.supervisor.of(Saved)], list(tmp_path.glob("[ac]/*/*"))) == ([6], [])
     assert outcome(succeed(in_pods, size=2, root=tmp_path, pods="ac", limit_bytes=0)) == undisturbed
 
@@ -58,7 +58,7 @@ def free_a_pod(root, training):
 def test_when_one_pod_gives_its_memory_back_all_ranks_save_and_train_on(tmp_path, undisturbed):
     attempt = succeed(in_pods, size=2, root=tmp_path, during_step=partial(free_a_pod, tmp_path))
 
-    assert attempt.supervisor.of(Paced)[-1] == Paced(None)
+    assert attempt.supervisor.of(SnapshotInterval)[-1] == SnapshotInterval(None)
     assert [each.step < STEPS for each in attempt.supervisor.of(Saved)] == [True, False]
     assert attempt.supervisor.notes("SnapshotsOff") == []
     assert outcome(attempt) == undisturbed

@@ -19,12 +19,12 @@ from trainer_sidecar.distributed import consensus
 from trainer_sidecar.protocol.rank import (
     STOPPED_EXIT_CODE,
     Hello,
-    Left,
-    Note,
-    Outlook,
+    LoopInfo,
+    RankWarning,
     Resumed,
     Saved,
     SaveSettings,
+    SessionEnded,
     Stepped,
     Stopped,
     Stopping,
@@ -84,7 +84,7 @@ def test_all_ranks_may_get_a_signal_of_the_jobs_choice(tmp_path):
 def test_a_notice_in_the_last_step_stops_and_the_restart_has_nothing_to_do(tmp_path):
     assert agreed_stop_step(run(train, path=tmp_path, steps=4, during_step=partial(signal_at, 4, 2))) == 4
     restarted = succeed(train, path=tmp_path, steps=4)
-    assert restarted.supervisor.heard[0][1:] == [Resumed(4), Outlook(True, 4), Left()]
+    assert restarted.supervisor.heard[0][1:] == [Resumed(4), LoopInfo(True, 4), SessionEnded()]
 
 
 def signal_within(method):
@@ -214,8 +214,8 @@ def test_the_supervisor_hears_every_rank(tmp_path):
     attempt = succeed(train, path=tmp_path, steps=2)
     for rank, process in enumerate(attempt.processes):
         hello, resumed, *rest, left = attempt.supervisor.heard[rank]
-        assert (hello, resumed, left) == (Hello(7, rank, process.pid), Resumed(0), Left())
-        assert rest[0] == rest[-1] == Outlook(saves_on_stop=True, last_step=2)
+        assert (hello, resumed, left) == (Hello(7, rank, process.pid), Resumed(0), SessionEnded())
+        assert rest[0] == rest[-1] == LoopInfo(saves_on_stop=True, last_step=2)
         assert [(type(each), each.step) for each in rest[1:-1]] == [(Stepped, 1), (Stepped, 2), (Saved, 2)]
 
 
@@ -228,8 +228,8 @@ def test_a_script_with_a_stop_signal_of_its_own_saves_on_the_jobs_too(tmp_path):
     options = {"path": tmp_path, "steps": 9, "stop_signal": "SIGUSR1", "during_step": partial(signal_at, 2, 0)}
     attempt = run(train_in_a_job_that_sends_sigterm, 1, **options)
     assert (attempt.exit_codes, checkpoints_in(tmp_path)) == ([75], ["epoch-000001-step-000000002"])
-    assert {outlook.saves_on_stop for outlook in attempt.supervisor.of(Outlook)} == {True}
-    assert not attempt.supervisor.of(Note)
+    assert {outlook.saves_on_stop for outlook in attempt.supervisor.of(LoopInfo)} == {True}
+    assert not attempt.supervisor.of(RankWarning)
 
 
 def test_a_request_saves_once_however_late_a_pod_hears_of_it(tmp_path):

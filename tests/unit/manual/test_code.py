@@ -21,8 +21,8 @@ from tests import prometheus
 from tests.manual import manifests
 from tests.manual.commands import SHELLS, calls_of, commands_in
 from tests.manual.pages import PAGES, REPOSITORY, blocks_in
-from trainer_sidecar.profiling import nsys
-from trainer_sidecar.protocol.profiling import Profiling
+from trainer_sidecar.protocol.profiling import ProfileRequest
+from trainer_sidecar.supervisor.monitor import profiling
 
 CHECKED_PROGRAMS = {"rtj", "make", "python", "kubectl", "helm", "nsys"}
 # Of these, only the paths are checked.
@@ -83,7 +83,7 @@ def test_python_has_its_modules():
 
 def test_nsys_is_called_as_the_manual_says():
     [call] = calls_of("nsys")
-    flags = nsys.flags_for(Profiling(workers=("*",), start=1, stop=2, path="/"), rank=0)
+    flags = profiling.nsys_flags(ProfileRequest(workers=("*",), start=1, stop=2, path="/"), rank=0)
 
     assert call.words[2:-1] == tuple(f"--{flag}={value}" for flag, value in flags.items() if flag != "output")
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.unit.policy.world import World
-from trainer_sidecar.protocol.pulse import Activity, RankState, Sequence
+from trainer_sidecar.protocol.heartbeat import Activity, CollectiveCounts, RankState
 
 BUSY = {"idle_seconds": 0}
 
@@ -263,7 +263,10 @@ def test_a_short_timeout_waits_for_evidence_only_while_it_can_name_no_rank():
 
 def test_on_a_gpu_the_rank_whose_device_never_started_the_collective_is_named():
     world = World.training()
-    states = {rank: {"waiting": True, "sequences": (Sequence("0", 9 + rank, 7 + (rank != 2), 7),)} for rank in range(3)}
+    states = {
+        rank: {"waiting": True, "sequences": (CollectiveCounts("0", 9 + rank, 7 + (rank != 2), 7),)}
+        for rank in range(3)
+    }
 
     for state in states.values():
         state["waits_on_gpu"] = True
@@ -277,9 +280,9 @@ def test_on_a_gpu_the_rank_whose_device_never_started_the_collective_is_named():
 def test_a_rank_that_waits_in_another_group_is_only_a_link_in_the_chain():
     world = World.training()
     states = {
-        0: {"waiting": True, "sequences": (Sequence("a", 5, 5, 4),)},
-        1: {"waiting": True, "sequences": (Sequence("a", 4, 4, 4), Sequence("b", 3, 3, 2))},
-        2: {"sequences": (Sequence("b", 2, 2, 2),)},
+        0: {"waiting": True, "sequences": (CollectiveCounts("a", 5, 5, 4),)},
+        1: {"waiting": True, "sequences": (CollectiveCounts("a", 4, 4, 4), CollectiveCounts("b", 3, 3, 2))},
+        2: {"sequences": (CollectiveCounts("b", 2, 2, 2),)},
     }
 
     world.stall(600, states=states)
@@ -300,8 +303,8 @@ def test_no_culprit_is_invented_when_all_wait_in_the_same_collective():
 @pytest.mark.parametrize(("replicas", "rank"), [(3, 1), (2, None)])
 def test_mismatched_collectives_name_the_odd_rank_out_if_there_is_one(replicas, rank):
     world = World.training(replicas=replicas)
-    elsewhere = {"sequences": (Sequence("0", 7, 7, 7), Sequence("1", 1, 1, 0))}
-    others = {"sequences": (Sequence("0", 8, 8, 7), Sequence("1", 0, 0, 0))}
+    elsewhere = {"sequences": (CollectiveCounts("0", 7, 7, 7), CollectiveCounts("1", 1, 1, 0))}
+    others = {"sequences": (CollectiveCounts("0", 8, 8, 7), CollectiveCounts("1", 0, 0, 0))}
 
     assert world.stall(600, culprit=-1, states={0: others, 1: elsewhere, 2: others}) == 20
 

@@ -4,7 +4,7 @@ import pytest
 
 from rtj.report.incidents import explain
 from tests.unit.policy.world import World
-from trainer_sidecar.protocol.pulse import Activity
+from trainer_sidecar.protocol.heartbeat import Activity
 
 
 def stepping(count=10, **options):

@@ -4,7 +4,7 @@ import pytest
 
 from rtj.api.profiling import MAX_LISTED_TRACES
 from tests.unit.policy.world import World
-from trainer_sidecar.protocol.profiling import Profiling, State, Trace
+from trainer_sidecar.protocol.profiling import ProfileRequest, Trace, TraceState
 
 ASKED = {"workers": ["rank-0", "rank-2*"], "steps": {"start": 20, "stop": 25}}
 
@@ -18,9 +18,9 @@ def order(world):
     return order
 
 
-def tell(world, *ranks, state=State.WRITTEN, last_step=24, **fields):
+def tell(world, *ranks, state=TraceState.WRITTEN, last_step=24, **fields):
     for rank in ranks:
-        path = f"/traces/{rank}-{world.status.attempt}" if state is State.WRITTEN else ""
+        path = f"/traces/{rank}-{world.status.attempt}" if state is TraceState.WRITTEN else ""
         world.report_run(world.pod(rank), traces=(Trace(rank, 20, 25, path, state, 20, last_step, **fields),))
     world.settle()
 
@@ -39,7 +39,7 @@ def test_a_running_job_is_profiled_without_a_restart_and_status_says_where_the_t
     world = training({})
     world.spec["profiling"] = {**ASKED, "options": {"t": "cuda"}}
     world.settle()
-    assert order(world) == Profiling(("rank-0", "rank-2*"), 20, 25, "/shared/job/profiles", {"t": "cuda"})
+    assert order(world) == ProfileRequest(("rank-0", "rank-2*"), 20, 25, "/shared/job/profiles", {"t": "cuda"})
     assert world.status.profiling.phase == "Waiting"
 
     tell(world, 0)
@@ -77,7 +77,7 @@ def test_a_finished_range_outlasts_restarts_and_is_not_ordered_again_but_a_new_o
 
 def test_an_interrupted_range_is_tried_once_more():
     world = training()
-    tell(world, 0, 2, state=State.CAPTURING)
+    tell(world, 0, 2, state=TraceState.CAPTURING)
     world.restart_operator()
     assert world.status.profiling.phase == "Capturing"
     world.crash()
@@ -95,7 +95,7 @@ def test_an_interrupted_range_is_tried_once_more():
 
 def test_a_range_that_is_past_fails_with_the_ranks_words():
     world = training()
-    tell(world, 0, 2, state=State.FAILED, note="too late")
+    tell(world, 0, 2, state=TraceState.FAILED, note="too late")
     assert events(world) == [("ProfileFailed", "There is no trace of steps 20 to 24. rank-0 (and 1 more): too late.")]
     world.crash()
     assert order(world) is None

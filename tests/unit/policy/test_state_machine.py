@@ -13,7 +13,7 @@ from rtj.policy.situation import Link
 from tests.unit.policy.lagging import LaggingWorld
 from tests.unit.policy.world import VICTIM
 from trainer_sidecar.protocol.health import Health, Verdict
-from trainer_sidecar.protocol.pulse import RankState
+from trainer_sidecar.protocol.heartbeat import RankState
 
 
 def on_running(act):

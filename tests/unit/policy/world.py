@@ -13,8 +13,8 @@ from rtj.cluster.pods import Pod, PodTermination
 from rtj.cluster.signals import NodeSignal, SignalKind
 from rtj.policy.decide import decide
 from rtj.policy.situation import Cluster, Link, Settings, Situation
+from trainer_sidecar.protocol.heartbeat import Activity, CollectiveCounts, Heartbeat, RankState
 from trainer_sidecar.protocol.pod import Failure, HeldSnapshot, Mark, Progress, Report, Run
-from trainer_sidecar.protocol.pulse import Activity, Pulse, RankState, Sequence
 
 SPOT = "aws-node-termination-handler/spot-itn"
 VICTIM = "Traceback (most recent call last):\nRuntimeError: Connection closed by peer [10.0.0.2]:4242"
@@ -255,13 +255,13 @@ class World:
         for _ in range(count):
             self.now += seconds
             for pod in self.running():
-                before = self.run(pod).pulse or Pulse()
+                before = self.run(pod).pulse or Heartbeat()
                 times = {"first_step_at": before.first_step_at or self.now, "last_step_at": self.now}
                 self.pulse(pod, **{"steps": before.steps + 1, "spans_pods": True, **times, **fields})
             self.settle()
 
     def pulse(self, pod, **fields):
-        self.report_run(pod, pulse=Pulse(**{"activity": Activity.STEPPING, "steps": 10, **fields}))
+        self.report_run(pod, pulse=Heartbeat(**{"activity": Activity.STEPPING, "steps": 10, **fields}))
 
     def stall(self, seconds, culprit=None, states=(), **fields):
         """Nothing finishes for that long, or until the attempt ends. The others wait in collective 8 for `culprit`,
@@ -277,7 +277,7 @@ class World:
                 state = {
                     "idle_seconds": quiet,
                     "waiting": waiting,
-                    "sequences": (Sequence("0", 7 + waiting, 7 + waiting, 7),),
+                    "sequences": (CollectiveCounts("0", 7 + waiting, 7 + waiting, 7),),
                     "stack": f'  File "train.py", line {pod.node_rank}, in <module>',
                     **dict(states).get(pod.node_rank, {}),
                 }

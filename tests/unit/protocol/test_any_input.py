@@ -15,18 +15,16 @@ from hypothesis import strategies as st
 from tests.fuzzing import damaged, phrases, seeded, with_any_value
 from trainer_sidecar import cgroup
 from trainer_sidecar.distributed import consensus
-from trainer_sidecar.protocol import log_lines, places
+from trainer_sidecar.protocol import log_lines, places, rank_file, stacks
 from trainer_sidecar.protocol.durations import parse_duration
 from trainer_sidecar.sidecar.cloud import replies
 from trainer_sidecar.sidecar.silence import peers_among
 from trainer_sidecar.snapshots.slots import Header, Moment
 from trainer_sidecar.supervisor import command_line, environment
 from trainer_sidecar.supervisor.launchers.mentions import mentions
+from trainer_sidecar.supervisor.monitor import usage
 from trainer_sidecar.supervisor.mpi import plan
-from trainer_sidecar.supervisor.pulse import procfs
-from trainer_sidecar.timing import ring
 from trainer_sidecar.training import settings
-from trainer_sidecar.vitals import sheet, stacks
 
 COUNTS = st.integers(0, 10**8)
 
@@ -154,11 +152,11 @@ def test_a_dump_of_stacks(text):
 @example([math.inf] * 5)
 def test_what_a_rank_has_scribbled_on_its_mapped_files(folder, numbers):
     content = struct.pack("5d", *numbers) + bytes(1 << 16)
-    for name in ("rank", "rank" + ring.RING_SUFFIX):
+    for name in ("rank", "rank" + rank_file.RING_SUFFIX):
         (folder / name).write_bytes(content)
 
-    steps = ring.Reader(str(folder / "rank")).new_steps()
-    found = sheet.read(str(folder / "rank"))
+    steps = rank_file.Reader(str(folder / "rank")).new_steps()
+    found = rank_file.read_heartbeat(str(folder / "rank"))
 
     assert all(math.isfinite(step.seconds) for step in steps or ())
     assert found is None or all(map(math.isfinite, vars(found).values()))
@@ -169,7 +167,7 @@ def test_what_a_rank_has_scribbled_on_its_mapped_files(folder, numbers):
 def test_a_process_of_any_name(folder, name):
     (folder / "stat").write_text(f"7 ({name}) S 1 2\n")
 
-    assert procfs._stat(str(folder)) == (name, ["S", "1", "2"])
+    assert usage._stat(str(folder)) == (name, ["S", "1", "2"])
 
 
 @seeded()

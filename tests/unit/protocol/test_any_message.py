@@ -14,15 +14,18 @@ from hypothesis import strategies as st
 
 from tests.fuzzing import TEXT, damaged, seeded, with_any_value
 from trainer_sidecar.protocol import launching, pod, profiling, rank
+from trainer_sidecar.protocol.rank_file import StallDetails, TimingMetadata
 from trainer_sidecar.protocol.wire import ProtocolError, decode, encode
 from trainer_sidecar.supervisor import messages
 from trainer_sidecar.supervisor.mpi import requests
 from trainer_sidecar.supervisor.preflight import findings
-from trainer_sidecar.timing.ring import Notes
-from trainer_sidecar.vitals.sheet import Details
 
 MODULES = (pod, rank, launching, profiling, messages, requests, findings)
-KINDS = [Notes, Details, *(each for one in MODULES for each in vars(one).values() if dataclasses.is_dataclass(each))]
+KINDS = [
+    TimingMetadata,
+    StallDetails,
+    *(each for one in MODULES for each in vars(one).values() if dataclasses.is_dataclass(each)),
+]
 PLAIN = {
     bool: st.booleans(),
     int: st.integers(1 - 2**53, 2**53 - 1),

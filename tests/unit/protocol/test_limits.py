@@ -29,8 +29,8 @@ def test_files(tmp_path):
         from trainer_sidecar.checkpoint.folder import Folder
         from trainer_sidecar.checkpoint.lineage import CheckpointId
         from trainer_sidecar.checkpoint.manifest import FileRecord
-        from trainer_sidecar.profiling.mailbox import Mailbox
-        from trainer_sidecar.timing import ring
+        from trainer_sidecar.protocol.profiling import Mailbox
+        from trainer_sidecar.protocol import rank_file as ring
 
         root = Path({str(tmp_path)!r})
         folder, mailbox, checkpoint = Folder(root), Mailbox(str(root)), CheckpointId(1, 1)
@@ -53,7 +53,7 @@ def test_files(tmp_path):
             assert "DamagedError" in refusal(files.verify, root, FileRecord("data", 0, 0))
             assert why in refusal(mailbox.order)
             assert (folder.list().pins, mailbox.traces(1, 2)) == ({{}}, [])
-            assert ring.Reader(str(root / "rank")).notes() == ring.Notes()
+            assert ring.Reader(str(root / "rank")).notes() == ring.TimingMetadata()
             for path in paths:
                 path.unlink()
     """
@@ -63,7 +63,7 @@ def test_files(tmp_path):
 def test_sockets():
     code = """
         import asyncio, os, queue, tempfile
-        from trainer_sidecar.callback.link import Link
+        from trainer_sidecar.training.supervisor_client import SupervisorConnection as Link
         from trainer_sidecar.protocol.rank import Hello
         from trainer_sidecar.supervisor.channel import Channel
         from trainer_sidecar.supervisor.forkserver import server

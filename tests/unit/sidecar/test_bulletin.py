@@ -1,10 +1,10 @@
 import pytest
 
+from trainer_sidecar.protocol.heartbeat import Heartbeat
 from trainer_sidecar.protocol.pod import Report, Run
-from trainer_sidecar.protocol.pulse import Pulse
 from trainer_sidecar.sidecar.bulletin import Bulletin
 
-LIVE = Report(run=Run(1, alive=1, pulse=Pulse(quiet_seconds=0.5)))
+LIVE = Report(run=Run(1, alive=1, pulse=Heartbeat(quiet_seconds=0.5)))
 
 
 def after(seconds, report):
@@ -19,7 +19,7 @@ def after(seconds, report):
 def test_a_pulse_ages_until_the_supervisor_speaks_again():
     bulletin = after(10, LIVE)
     assert bulletin.changed.is_set()
-    assert bulletin.current().run.pulse == Pulse(quiet_seconds=10.5, stale_seconds=10)
+    assert bulletin.current().run.pulse == Heartbeat(quiet_seconds=10.5, stale_seconds=10)
 
     bulletin.set_report(LIVE)
     assert bulletin.current() == LIVE
@@ -27,7 +27,7 @@ def test_a_pulse_ages_until_the_supervisor_speaks_again():
 
 @pytest.mark.parametrize(
     ("seconds", "report"),
-    [(2, LIVE), (10, Report()), (10, Report(run=Run(1, alive=1))), (10, Report(run=Run(1, pulse=Pulse())))],
+    [(2, LIVE), (10, Report()), (10, Report(run=Run(1, alive=1))), (10, Report(run=Run(1, pulse=Heartbeat())))],
     ids=["a little late", "no run", "no pulse", "no ranks"],
 )
 def test_other_silences_are_no_news(seconds, report):
@@ -46,11 +46,11 @@ def passed_on(reports, every):
 
 
 def test_routine_reports_are_thinned_as_ordered_and_news_never_is():
-    steps = [Report(run=Run(1, alive=1, pulse=Pulse(steps=step))) for step in range(20)]
-    attempts = [Report(run=Run(attempt, alive=1, pulse=Pulse())) for attempt in range(2, 22)]
+    steps = [Report(run=Run(1, alive=1, pulse=Heartbeat(steps=step))) for step in range(20)]
+    attempts = [Report(run=Run(attempt, alive=1, pulse=Heartbeat())) for attempt in range(2, 22)]
 
     assert [passed_on(steps, 1), passed_on(steps, 5), passed_on(attempts, 5)] == [20, 4, 20]
 
 
 def test_a_timeout_that_runs_out_is_news():
-    assert passed_on([Report(run=Run(1, alive=1, pulse=Pulse(overdue=True))), LIVE], every=10**9) == 2
+    assert passed_on([Report(run=Run(1, alive=1, pulse=Heartbeat(overdue=True))), LIVE], every=10**9) == 2

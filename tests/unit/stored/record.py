@@ -17,7 +17,7 @@ from rtj.cluster.jobs import Job
 from rtj.manifests.pod import build_pod
 from rtj.manifests.sidecar import SidecarConfig
 from tests.unit.policy.timed import TimedWorld
-from trainer_sidecar.protocol.profiling import State, Trace
+from trainer_sidecar.protocol.profiling import Trace, TraceState
 from trainer_sidecar.protocol.wire import encode
 
 UID = "6f1c0f52-3b0e-4d5e-9a57-0c2f8f6f1b11"
@@ -80,7 +80,9 @@ class Recorded(TimedWorld):
     def suffer(self):
         self.settle()
         self.go_on()
-        self.report_run(self.pod(0), traces=(Trace(0, 20, 25, "/shared/gpt/profiles/0.json", State.WRITTEN, 20, 24),))
+        self.report_run(
+            self.pod(0), traces=(Trace(0, 20, 25, "/shared/gpt/profiles/0.json", TraceState.WRITTEN, 20, 24),)
+        )
         self.exit(self.pod(1), 1, "Traceback (most recent call last):\nValueError: the loss is nan")
         self.go_on()
         self.deadlock(120, culprit=2)

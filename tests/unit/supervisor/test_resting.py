@@ -5,11 +5,11 @@ import time
 
 import pytest
 
-from trainer_sidecar.callback.link import Link
 from trainer_sidecar.protocol import rank
 from trainer_sidecar.protocol.pod import Attempt, Orders
 from trainer_sidecar.supervisor import run as runs
 from trainer_sidecar.supervisor.channel import Channel, listen
+from trainer_sidecar.training.supervisor_client import SupervisorConnection
 
 
 class Pod:
@@ -17,7 +17,7 @@ class Pod:
         self.run = runs.Run(Orders("gpt", 0, 1, Attempt(1, "localhost", 1)), None, folder, lambda: None)
         self.heard = []
         listen(folder / "socket", self._on_connection)
-        self.link = Link(str(folder / "socket"), rank.Hello(1, 0, 1), lambda settings: None)
+        self.link = SupervisorConnection(str(folder / "socket"), rank.Hello(1, 0, 1), lambda settings: None)
 
     def _on_connection(self, connection):
         self.run.catch_up()

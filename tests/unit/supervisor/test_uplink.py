@@ -3,14 +3,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from trainer_sidecar.protocol.heartbeat import Heartbeat, RankState
 from trainer_sidecar.protocol.pod import Failure, Remark, Report, Run
 from trainer_sidecar.protocol.profiling import Trace
-from trainer_sidecar.protocol.pulse import Pulse, RankState
 from trainer_sidecar.protocol.timings import RankTimings, Timings
 from trainer_sidecar.protocol.wire import encode
 from trainer_sidecar.supervisor import shedding
-from trainer_sidecar.supervisor.pulse import intervals
-from trainer_sidecar.supervisor.pulse.suspects import shortlist
+from trainer_sidecar.supervisor.monitor.heartbeat import shortlist
+from trainer_sidecar.supervisor.monitor.timings import fit
 from trainer_sidecar.supervisor.uplink import Uplink
 
 
@@ -29,7 +29,7 @@ def passed_on(tmp_path, monkeypatch):
 
 
 def test_only_a_report_with_a_live_pulse_is_repeated(passed_on):
-    live = Report(run=Run(1, alive=1, pulse=Pulse()))
+    live = Report(run=Run(1, alive=1, pulse=Heartbeat()))
 
     assert passed_on(Report(), Report(), live, live) == [Report(), live, live]
 
@@ -37,8 +37,8 @@ def test_only_a_report_with_a_live_pulse_is_repeated(passed_on):
 def crowded(letter):
     """The report of a pod with 1,024 ranks, each part of it as large as it may be."""
     ranks, sections = range(1024), {f"section {number}": 0.1234567 for number in range(15)}
-    timings = intervals.fit(Timings(1, 9, tuple(RankTimings(rank, 9, 0.1234567, 0.1, sections) for rank in ranks)))
-    pulse = Pulse(ranks=shortlist([RankState(rank, stack=letter * 1500) for rank in ranks]))
+    timings = fit(Timings(1, 9, tuple(RankTimings(rank, 9, 0.1234567, 0.1, sections) for rank in ranks)))
+    pulse = Heartbeat(ranks=shortlist([RankState(rank, stack=letter * 1500) for rank in ranks]))
     failures = tuple(Failure(rank, 1, 0.0, f"{letter * 2990}the error") for rank in range(8))
     run = Run(1, ranks=1024, alive=1016, failures=failures, pulse=pulse, timings=timings)
     return Report(run=run, warnings=(Remark("Reason", letter * 1000),) * 10)

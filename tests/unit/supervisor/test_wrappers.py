@@ -5,11 +5,11 @@ import time
 
 import pytest
 
+from trainer_sidecar.protocol.rank_file import RankEvidence
 from trainer_sidecar.supervisor import kills
 from trainer_sidecar.supervisor.forkserver import copies
 from trainer_sidecar.supervisor.launchers import resume_point
 from trainer_sidecar.supervisor.stop_targets import Candidate, choose
-from trainer_sidecar.vitals.sheet import Standing
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def tree(*lines):
     """Each line is a parent's pid, then marks (h: a handler, i: imported torch, t: trains), then a command line."""
     for pid, line in enumerate(lines, start=1):
         parent, marks, *argv = shlex.split(line)
-        standing = Standing.TRAINS if "t" in marks else Standing.IMPORTED if "i" in marks else Standing.NONE
+        standing = RankEvidence.TRAINS if "t" in marks else RankEvidence.IMPORTED if "i" in marks else RankEvidence.NONE
         yield Candidate(pid, int(parent), tuple(argv), argv[0] == "python", "h" in marks, standing)
 
 

@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
-from trainer_sidecar.callback.reporter import Reporter
 from trainer_sidecar.checkpoint.errors import describe
 from trainer_sidecar.checkpoint.restoring import Restored
 from trainer_sidecar.integrations.patches import Patches
@@ -24,12 +23,13 @@ from trainer_sidecar.integrations.session import Place, place_of
 from trainer_sidecar.training import rng
 from trainer_sidecar.training.data.loader import ResumableLoader
 from trainer_sidecar.training.data.sampling import DataPosition
+from trainer_sidecar.training.supervisor_client import SupervisorClient
 
 _NOT_RESUMABLE = "You're resuming from a checkpoint that ended before the epoch ended"
 
 
 class LoopPosition:
-    def __init__(self, trainer: Any, stop_signal: signal.Signals, reporter: Reporter, patches: Patches) -> None:
+    def __init__(self, trainer: Any, stop_signal: signal.Signals, reporter: SupervisorClient, patches: Patches) -> None:
         self._trainer = trainer
         self._stop_signal = stop_signal
         self._reporter = reporter

@@ -22,7 +22,7 @@ from trainer_sidecar.supervisor.forkserver.preload import script_folder
 from trainer_sidecar.supervisor.hooks import rtj_joining  # noqa: F401 (so that no rank has to import it)
 from trainer_sidecar.supervisor.hooks.rtj_startup import report_signals, watch_joining
 from trainer_sidecar.supervisor.inheritance import Inheritance
-from trainer_sidecar.vitals.probe import probe
+from trainer_sidecar.telemetry.rank import telemetry
 
 
 def become_rank(
@@ -68,8 +68,8 @@ def become_rank(
         kept = {name: value for name, value in first_env.items() if name not in request.unset}
         os.execvpe(request.argv[0], list(request.argv), {**kept, **request.env})
 
-    probe.watch_torch()
-    watch_script(loaded, servers_path, start_again_cold, probe.note_import)
+    telemetry.install_hooks()
+    watch_script(loaded, servers_path, start_again_cold, telemetry.record_torch_import)
     prepare_exit()
     _run(call)
 
@@ -88,11 +88,11 @@ def _run(call: PythonCall) -> None:
     except SystemExit as stop:
         if stop.code:
             exit_code = stop.code % 256 if isinstance(stop.code, int) else 1
-            probe.note_failure(exit_code)
+            telemetry.record_failure(exit_code)
         raise
     except Exception as error:
         frames = _without_our_frames(error.__traceback__)
-        probe.note_failure(1, error.with_traceback(frames))
+        telemetry.record_failure(1, error.with_traceback(frames))
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         sys.exit(1)
 

@@ -15,8 +15,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from trainer_sidecar import cuda
 from trainer_sidecar.supervisor.command_line import PythonCall
+from trainer_sidecar.telemetry import cuda
 
 # The first optimizer imports torch._dynamo, which takes as long as torch itself.
 _ALWAYS = ("numpy", "torch", "torch._dynamo")

@@ -13,7 +13,7 @@ import hashlib
 import os
 from typing import Any, TextIO
 
-from trainer_sidecar.supervisor.pulse.procfs import life_of
+from trainer_sidecar.supervisor.monitor.usage import liveness_of
 
 
 def watch(baton_class: Any, folder: str) -> None:
@@ -48,7 +48,7 @@ def _remove_if_abandoned(lock: str, record: TextIO) -> None:
 
 
 def _start_of(pid: int) -> str | None:
-    life = life_of(pid)
+    life = liveness_of(pid)
     return str(life.started) if life else None
 
 

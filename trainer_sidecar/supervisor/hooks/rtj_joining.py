@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from trainer_sidecar.protocol import places
-from trainer_sidecar.timing.imports import after_import
+from trainer_sidecar.telemetry.import_hooks import after_import
 
 
 def watch() -> None:

@@ -6,7 +6,7 @@ import os
 from types import ModuleType
 
 from trainer_sidecar.protocol import places
-from trainer_sidecar.timing.imports import AfterImport, after_import
+from trainer_sidecar.telemetry.import_hooks import AfterImport, after_import
 
 _LAUNCHER_MODULE = "torch.distributed.launcher.api"
 
@@ -58,8 +58,8 @@ def _watch_build_locks(file_baton: ModuleType) -> None:
 
 def _watch_torch(torch: ModuleType) -> None:
     try:
-        from trainer_sidecar.vitals.probe import probe
+        from trainer_sidecar.telemetry.rank import telemetry
     except Exception:  # as when the script's own modules hide the standard library's
         return
-    probe.watch_torch()
-    probe.note_import()
+    telemetry.install_hooks()
+    telemetry.record_torch_import()

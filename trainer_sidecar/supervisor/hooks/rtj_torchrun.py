@@ -15,7 +15,7 @@ _NOT_RUN = "rtj: this call of torchrun was not run: a pod runs one at a time"
 
 def take_over(launcher_api: Any) -> None:
     """Hand over the call once torch has parsed it."""
-    from trainer_sidecar.vitals.probe import probe
+    from trainer_sidecar.telemetry.rank import telemetry
 
     original = launcher_api.launch_agent
 
@@ -24,7 +24,7 @@ def take_over(launcher_api: Any) -> None:
             entrypoint = sys.executable
         if not isinstance(entrypoint, str):  # a function can't be run by another process
             return original(config, entrypoint, args, *more, **options)
-        probe.close()  # this process is no rank after all
+        telemetry.close()  # this process is no rank after all
         is_virtual = getattr(config, "virtual_local_rank", False)  # since torch 2.10
         if is_virtual and (gpus := environment.visible_gpus(os.environ)) and len(gpus) < config.nproc_per_node:
             sys.exit(f"rtj: --virtual-local-rank needs a GPU for each rank, and CUDA_VISIBLE_DEVICES has {len(gpus)}")

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 
-from trainer_sidecar import cuda
+from trainer_sidecar.telemetry import cuda
 
 NVML_LIBRARY = "libnvidia-ml.so.1"
 CUDA_LIBRARY = cuda.LIBRARY

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from trainer_sidecar.callback.reporter import Reporter
 from trainer_sidecar.checkpoint import inventory
 from trainer_sidecar.checkpoint.errors import NonFiniteError
 from trainer_sidecar.distributed.control_group import ControlGroup
 from trainer_sidecar.protocol.rank import NonFinite
+from trainer_sidecar.training.supervisor_client import SupervisorClient
 
 _SHARE = 0.0005  # of the training's time, for looks between steps
 _LONGEST_PAUSE_SECONDS = 30.0
@@ -72,7 +72,7 @@ class _Reading:
 class FiniteCheck:
     """Create it before the restore. `state` has modules, optimizers, and objects that hold some."""
 
-    def __init__(self, control_group: ControlGroup, reporter: Reporter, state: Mapping[str, object]) -> None:
+    def __init__(self, control_group: ControlGroup, reporter: SupervisorClient, state: Mapping[str, object]) -> None:
         self._control_group, self._reporter, self._state = control_group, reporter, state
         self._held = inventory.take(state)
         self._allowed = _Reading(self._weights()).result()  # what the script itself put there

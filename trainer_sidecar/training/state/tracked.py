@@ -11,7 +11,6 @@ from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from trainer_sidecar.callback.reporter import Reporter
 from trainer_sidecar.checkpoint import inventory, packing, resizing
 from trainer_sidecar.checkpoint.packing import Entry, Stateful
 from trainer_sidecar.checkpoint.restoring import Restored
@@ -22,6 +21,7 @@ from trainer_sidecar.training.state.reruns import RerunUndo
 from trainer_sidecar.training.state.schedules import HyperparameterTracker
 from trainer_sidecar.training.state.structure import AddedParamGroups, ModuleFlags, TensorShapes, UnownedParameters
 from trainer_sidecar.training.state.unsaved import InstanceFinder, StateError, instances_of
+from trainer_sidecar.training.supervisor_client import SupervisorClient
 
 _LOOSE = f"{packing.ADDED}weights"
 
@@ -45,7 +45,9 @@ class TrackedState(Mapping[str, Stateful]):
     Without a checkpoint path nothing is kept, so nothing is looked at or refused.
     """
 
-    def __init__(self, state: Mapping[str, Stateful], world_size: int, reporter: Reporter, is_kept: bool) -> None:
+    def __init__(
+        self, state: Mapping[str, Stateful], world_size: int, reporter: SupervisorClient, is_kept: bool
+    ) -> None:
         self._given, self._reporter = state, reporter
         self._entered = dict(state)
         self._holders = dict(state) if is_kept else {}

@@ -1,0 +1,371 @@
+"""The judgements behind a pod's pulse."""
+
+import math
+import os
+import signal
+import subprocess
+from dataclasses import replace
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+
+from tests.waiting import wait_for
+from trainer_sidecar.protocol.heartbeat import Activity, CollectiveCounts, Heartbeat, RankState
+from trainer_sidecar.protocol.rank_file import (
+    DETAILS_SUFFIX,
+    HeartbeatRecord,
+    LoopPhase,
+    MappedHeartbeatRecord,
+    RankEvidence,
+    StallDetails,
+    TimedStep,
+    Writer,
+)
+from trainer_sidecar.protocol.wire import MAX_MESSAGE_BYTES, encode
+from trainer_sidecar.supervisor.monitor import heartbeat
+from trainer_sidecar.supervisor.monitor import usage as usage_module
+from trainer_sidecar.supervisor.monitor.heartbeat import StallTracker, shortlist
+from trainer_sidecar.supervisor.monitor.observer import RankObserver
+from trainer_sidecar.supervisor.monitor.ranks import TorchProcess, activity_of, ranks_among, spans_pods, steps_of
+from trainer_sidecar.supervisor.monitor.usage import (
+    Liveness,
+    ProcessUsage,
+    ThreadUsage,
+    WaitKind,
+    did_work,
+    liveness_of,
+)
+
+
+def hear(step_times, until, other_beats=()):
+    rhythm = StallTracker()
+    for now in range(1, until + 1):
+        steps = [time for time in step_times if time <= now]
+        beat_at = max([0, *steps, *(time for time in other_beats if time <= now)])
+        rhythm.advance(now, 1.0, beat_at, len(steps), max(steps, default=0), begun=bool(steps))
+    return rhythm
+
+
+def test_quick_steps_and_a_slow_start_are_no_quiet_spells():
+    rhythm = hear([60 + number / 10 for number in range(100)], until=80)
+    assert (rhythm.pauses, rhythm.quiet) == (0, pytest.approx(10.1))
+    assert rhythm.longest_quiet <= 1
+
+
+def test_a_pause_is_learned_when_it_ends():
+    steps = [number / 10 for number in range(1, 53)] + [35.2 + number / 10 for number in range(50)]
+    assert hear(steps, until=35).pauses == 0
+    rhythm = hear(steps, until=40)
+    assert (rhythm.pauses, rhythm.longest_quiet) == (1, pytest.approx(30))
+
+
+def test_long_steps_are_no_pauses_even_if_their_collectives_come_in_bursts():
+    rhythm = hear(range(20, 201, 20), until=200, other_beats=[time for time in range(200) if time % 20 > 14])
+    assert (rhythm.pauses, rhythm.longest_quiet) == (0, 15)
+
+
+def test_idleness_is_learned_only_from_a_spell_that_ended():
+    rhythm = hear([1, 2, 3], until=20)
+    rhythm.note_idle(15)
+    assert rhythm.longest_idle == 0
+    rhythm.advance(21, 1.0, 20.5, 4, 20.5, begun=True)
+    assert rhythm.longest_idle == 15
+
+
+ASLEEP = ThreadUsage(cpu_seconds=5, queued_seconds=5, wakes=100)
+
+
+def usage(main=ASLEEP, other=ASLEEP, **counters):
+    return {1: ProcessUsage({1: main, 2: other}, **counters)}
+
+
+@pytest.mark.parametrize(
+    ("after", "worked"),
+    [
+        (usage(), False),
+        (usage(ThreadUsage(5.001, 5.05, 102), ThreadUsage(5.001, 5, 102), io_bytes=80), False),
+        (usage(ThreadUsage(5.1, 5, 101)), True),
+        (usage(ThreadUsage(5.005, 5.9, 101, "R")), True),
+        (usage(other=ThreadUsage(5.001, 5, 110)), True),
+        (usage(other=replace(ASLEEP, state="D")), False),
+        (usage(io_bytes=5000), True),
+        (usage(socket_bytes=5000), True),
+        (usage(children_cpu_seconds=0.1), True),
+        ({**usage(), 3: ProcessUsage({3: ASLEEP})}, True),
+    ],
+    ids=[
+        "asleep",
+        "ticks",
+        "computes",
+        "starved",
+        "wakes often",
+        "a dead disk",
+        "writes",
+        "sends",
+        "reaps",
+        "starts a child",
+    ],
+)
+def test_what_counts_as_work(after, worked):
+    assert did_work(usage(), after, 1.0, None) == worked
+
+
+def test_waiting_for_the_gil_is_no_work_but_computing_with_it_is():
+    assert not did_work(usage(), usage(other=ThreadUsage(5.005, 5, 300)), 1.0, gil_held_in=1)
+    assert did_work(usage(), usage(other=ThreadUsage(5.5, 5, 101)), 1.0, gil_held_in=1)
+
+
+def test_nothing_is_idle_on_a_kernel_without_counters():
+    assert did_work(usage(ThreadUsage()), usage(ThreadUsage()), 1.0, None)
+
+
+def member(pid, standing=RankEvidence.JOINED, alive=True, **sheet):
+    return TorchProcess(
+        0, pid, 0, "", HeartbeatRecord(standing=standing, **{"born_at": pid, "sampled_at": 50, **sheet}), alive
+    )
+
+
+def test_launchers_and_helpers_are_not_ranks():
+    launcher, helper = member(1, RankEvidence.IMPORTED, rank=7), member(4, rank=1)
+    assert ranks_among([launcher]) == [launcher]
+    assert [each.pid for each in ranks_among([launcher, helper, member(2), member(3, rank=1)])] == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("members", "activity"),
+    [
+        ([member(1, advances=20)], Activity.STARTING),
+        ([member(1, advances=120)], Activity.STEPPING),
+        ([member(1, advances=999, phase=LoopPhase.STARTING)], Activity.STARTING),
+        ([member(1, phase=LoopPhase.ENDING), member(2, rank=1, phase=LoopPhase.SAVING)], Activity.SAVING),
+        ([member(1, steps=3), member(2, rank=1, alive=False)], Activity.ENDING),
+        ([member(1, steps=3), member(2, alive=False)], Activity.STEPPING),
+        ([member(1, RankEvidence.IMPORTED, alive=False)], Activity.STARTING),
+        ([member(1, rank=1, steps=3, alive=False), member(60, RankEvidence.IMPORTED)], Activity.STARTING),
+    ],
+    ids=["barriers", "a loop", "restoring", "saving", "a rank exits", "a helper exits", "a preamble", "a next script"],
+)
+def test_the_pods_activity(members, activity):
+    assert activity_of(members) == activity
+
+
+def test_a_later_script_adds_to_its_ranks_steps():
+    assert steps_of([member(1, steps=3, alive=False), member(60, steps=2), member(61, rank=1, steps=4)]) == 5
+
+
+@pytest.mark.parametrize(
+    ("members", "spans"),
+    [
+        ([member(1)], False),
+        ([member(1, RankEvidence.IMPORTED), member(2, world_size=2), member(3, rank=1, world_size=2)], False),
+        ([member(1, rank=2, world_size=4, alive=False), member(2, rank=3, world_size=4, alive=False)], True),
+        ([member(1, rank=1, world_size=2, alive=False), member(60, world_size=1)], True),
+        ([member(1, world_size=1, has_other_peers=1)], True),
+    ],
+    ids=["no group", "spawned here", "they have exited", "an earlier script", "another transport"],
+)
+def test_whether_the_ranks_have_worked_with_other_pods(members, spans):
+    assert spans_pods(members) == spans
+
+
+def test_a_large_pod_fits_a_message_and_keeps_its_culprits():
+    sequences = tuple(CollectiveCounts(f"nccl:{number:048}@0", 10**9, 10**9, 10**9) for number in range(64))
+    ranks = [RankState(rank, 0, 1, False, sequences, "é" * 1500) for rank in range(1024)]
+    ranks[500] = replace(ranks[500], waiting=True)
+    ranks[900] = replace(ranks[900], idle_seconds=30)
+    ranks[1000] = replace(ranks[1000], stopped_seconds=5, stack="")
+
+    kept = shortlist(ranks)
+
+    assert len(encode(Heartbeat(ranks=kept))) < MAX_MESSAGE_BYTES / 2
+    assert {500, 900, 1000} <= {state.rank for state in kept}
+    assert [state.rank for state in kept if state.stack] == [0, 900]
+
+
+def test_if_all_wait_the_ranks_furthest_behind_keep_their_stacks():
+    ranks = [
+        RankState(rank, 0, 9, True, (CollectiveCounts("g", n, n, 0),), "stack") for rank, n in enumerate([9, 7, 9, 8])
+    ]
+    assert [state.rank for state in shortlist(ranks) if state.stack] == [1, 3]
+
+
+@pytest.fixture
+def sleeper():
+    with subprocess.Popen(["sleep", "600"]) as process:
+        yield process.pid
+        process.kill()
+
+
+def stop(pid):
+    os.kill(pid, signal.SIGSTOP)
+    os.waitpid(pid, os.WUNTRACED)
+
+
+def test_a_process_that_ran_between_two_stops_was_not_stopped_throughout(sleeper):
+    watch = RankObserver(sleeper)
+    stop(sleeper)
+    wait_for(lambda: watch.look(liveness_of(sleeper), HeartbeatRecord(), 1.0) or watch.stopped_seconds == 3)
+
+    os.kill(sleeper, signal.SIGCONT)
+    stop(sleeper)
+    watch.look(liveness_of(sleeper), HeartbeatRecord(), 1.0)
+
+    assert watch.stopped_seconds == 0
+
+
+@pytest.fixture
+def stepped(sleeper, tmp_path, monkeypatch):
+    """A monitor, its clock, and the sheet of its one rank, which has just made a step."""
+    clock = SimpleNamespace(now=100.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(heartbeat, "time", clock)
+    watcher = heartbeat.HeartbeatMonitor(tmp_path / "pulse/1")
+    prefix = watcher.add(SimpleNamespace(rank=0, pid=sleeper))
+    sheet = MappedHeartbeatRecord(f"{prefix}-{sleeper}-{liveness_of(sleeper).started}")
+    sheet.standing, sheet.steps, sheet.first_step_at, sheet.stepped_at = RankEvidence.TRAINS, 1, clock.now, clock.now
+    return watcher, clock, sheet
+
+
+def test_time_that_the_supervisor_did_not_see_is_no_evidence(sleeper, stepped):
+    watcher, clock, _ = stepped
+    stop(sleeper)
+
+    for seconds in (1, 1, 600, 1):
+        clock.now += seconds
+        pulse = watcher.pulse(is_live=True)
+
+    assert pulse.quiet_seconds == 3
+    assert 0 < pulse.ranks[0].stopped_seconds <= 2
+
+
+@pytest.mark.parametrize("is_aborted", [False, True])
+def test_the_steps_since_the_last_sample_are_in_the_last_pulse(stepped, is_aborted):
+    watcher, clock, sheet = stepped
+    clock.now += 1
+    watcher.pulse(is_live=True)
+    sheet.steps, sheet.first_step_time, sheet.last_step_time = 7, 5000.5, 5003.25
+    if not is_aborted:
+        watcher.exited(SimpleNamespace(rank=0), failed=False)
+
+    pulse = watcher.pulse(is_live=not is_aborted)
+
+    assert (pulse.steps, pulse.first_step_at, pulse.last_step_at) == (7, 5000.5, 5003.25)
+
+
+def pulses_as_the_supervisor_asks(watcher, clock, hang_seconds):
+    pulses = []
+    for _ in range(12):
+        clock.now += min(1.0, watcher.seconds_to_look)
+        pulses.append(watcher.pulse(is_live=True, hang_seconds=hang_seconds))
+    return pulses
+
+
+@pytest.mark.parametrize("timeout", [3, 8])
+@pytest.mark.parametrize("lateness", [0, 0.1, 0.5, 0.9])
+def test_a_pulse_is_overdue_at_the_moment_that_the_timeout_runs_out(stepped, timeout, lateness):
+    watcher, clock, sheet = stepped
+    sheet.stepped_at += lateness
+
+    pulses = pulses_as_the_supervisor_asks(watcher, clock, timeout)
+
+    assert next(pulse.quiet_seconds for pulse in pulses if pulse.overdue) == timeout
+    assert min(later.quiet_seconds - earlier.quiet_seconds for earlier, later in pairwise(pulses)) > 0.39
+
+
+@pytest.mark.parametrize("steps", range(8))
+def test_a_timeout_of_one_second_is_kept_to_wherever_the_last_step_falls(stepped, steps):
+    watcher, clock, sheet = stepped
+    due, pulse, ends = clock.now + 1, None, [clock.now + 1 + 0.13 * step for step in range(steps + 1)]
+
+    while not (pulse and pulse.overdue):
+        clock.now = due
+        sheet.stepped_at = max(end for end in ends if end <= clock.now)
+        pulse = watcher.pulse(is_live=True, hang_seconds=1)
+        due = clock.now + min(1.0, watcher.seconds_to_look)
+
+    assert clock.now - ends[-1] == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize(("has_said", "seconds"), [(True, 1.5), (False, 3.5)])
+def test_a_short_timeout_brings_the_ranks_states_as_soon_as_they_have_said_where_they_are(stepped, has_said, seconds):
+    watcher, clock, sheet = stepped
+    sheet.detailed_at = clock.now + 0.75 * has_said
+
+    pulses = pulses_as_the_supervisor_asks(watcher, clock, 1.5)
+
+    assert next(pulse.quiet_seconds for pulse in pulses if pulse.ranks) == seconds
+
+
+@pytest.mark.parametrize(("timeout", "phase"), [(0, LoopPhase.STEPPING), (3, LoopPhase.SAVING)])
+def test_no_pulse_is_overdue_without_a_timeout_or_outside_the_loop(stepped, timeout, phase):
+    watcher, clock, sheet = stepped
+    sheet.phase = phase
+
+    pulses = pulses_as_the_supervisor_asks(watcher, clock, timeout)
+
+    assert [(pulse.quiet_seconds, pulse.overdue) for pulse in pulses] == [(second, False) for second in range(1, 13)]
+
+
+@pytest.mark.parametrize("lateness", [0.2, 0.7])
+def test_timings_are_reported_as_their_interval_ends_and_not_at_the_next_sample(stepped, lateness):
+    watcher, clock, sheet = stepped
+    sheet.first_step_at += lateness
+    [path] = watcher._folder.iterdir()
+    Writer(str(path)).add(TimedStep(3, clock.now + 2, False, 1.0, (0.1, 0.3, 0.5, 0.1)))
+
+    while watcher.timings is None and clock.now < 110:
+        clock.now += min(1.0, watcher.seconds_to_look)
+        watcher.pulse(is_live=True, report_seconds=3)
+
+    assert clock.now - sheet.first_step_at == pytest.approx(3, abs=0.02)
+    watcher.pulse(is_live=False, report_seconds=3)
+    assert watcher.seconds_to_look == math.inf
+
+
+def test_no_look_is_asked_for_once_the_run_is_aborted(stepped):
+    watcher, clock, _ = stepped
+    clock.now += 1.5
+    watcher.pulse(is_live=True, hang_seconds=3)
+    assert watcher.seconds_to_look == 0.75
+
+    watcher.pulse(is_live=False, hang_seconds=3)
+
+    assert watcher.seconds_to_look == math.inf
+
+
+class Watched:
+    """A rank in a quiet spell that began at time 0."""
+
+    def __init__(self, folder):
+        self.member, self.watch = replace(member(1), path=str(folder / "sheet")), RankObserver(1)
+        self._file = folder / f"sheet{DETAILS_SUFFIX}"
+
+    def at(self, now, details=None):
+        if details:
+            self._file.write_bytes(encode(details))
+            self.member.sheet.detailed_at = now
+        return self.watch.state(0, self.member, now, quiet=now)
+
+
+def test_what_is_known_of_a_rank_outlasts_a_held_gil_but_not_a_beat(tmp_path):
+    rank = Watched(tmp_path)
+    rank.at(2, StallDetails(stack="in save"))
+    assert rank.at(5).stack == "in save"
+    rank.member.sheet.stepped_at = 6
+    assert rank.at(7) == RankState(0)
+
+
+def test_a_wait_in_another_place_is_a_new_one(tmp_path):
+    rank = Watched(tmp_path)
+    places = enumerate(["recv", "recv", "send"], start=2)
+    assert [rank.at(now, StallDetails(waiting=True, stack=place)).waiting_from for now, place in places] == [2, 2, 4]
+
+
+def test_a_collective_that_moves_data_is_a_new_wait(tmp_path, monkeypatch):
+    monkeypatch.setattr(usage_module, "usage_of", lambda *_: ProcessUsage({1: replace(ASLEEP, wait=WaitKind.TIMED)}))
+    rank, since = Watched(tmp_path), []
+    for now, moved in enumerate([0, 10**6, 2 * 10**6, 2 * 10**6 + 300], start=2):
+        rank.watch.look(Liveness(0, None), HeartbeatRecord(socket_bytes=moved), 1.0)
+        rank.watch.measure([1], (), 1.0)
+        since.append(rank.at(now, StallDetails(waiting=True)).waiting_from)
+    assert since == [2, 3, 4, 4]

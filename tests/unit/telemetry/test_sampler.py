@@ -1,0 +1,80 @@
+"""What a rank finds out about itself, as far as that can be tested without torch."""
+
+import math
+import socket
+from types import SimpleNamespace
+
+import pytest
+
+from trainer_sidecar.protocol.rank_file import HeartbeatRecord, RankEvidence
+from trainer_sidecar.telemetry import sampler, steps
+from trainer_sidecar.telemetry.flight_recorder import FlightRecorder, GroupBackend
+
+
+def test_a_connection_to_the_first_pod_is_a_sign_of_peers():
+    with socket.create_server(("127.0.0.77", 0)) as server:
+        assert not sampler.is_connected_to("127.0.0.77")
+        with socket.create_connection(server.getsockname(), source_address=("127.0.0.78", 0)):
+            assert sampler.is_connected_to("127.0.0.77")
+
+
+def test_a_send_on_gloo_is_a_beat_and_entering_a_collective_is_none():
+    status, issued = '{"pg_status": {}}', 0
+    recorder = FlightRecorder(
+        SimpleNamespace(_dump_fr_trace_json=lambda *_: status), lambda: [GroupBackend("0", 0, issued, None)]
+    )
+    assert not recorder.poll()
+    issued += 1
+    assert [recorder.poll(), recorder.poll()] == [True, False]
+    issued += 1
+    status = """{"pg_status": {"0":
+        {"last_enqueued_collective": 1, "last_started_collective": -1, "last_completed_collective": -1}}}"""
+    assert not recorder.poll()
+
+
+@pytest.fixture
+def sampled(tmp_path, monkeypatch):
+    """A sheet, and a way to sample it at which every poll finds a beat."""
+    monkeypatch.setattr(FlightRecorder, "poll", lambda _: True)
+    monkeypatch.setattr(sampler.HeartbeatSampler, "_listen_for_dumps", lambda _: None)
+    sheet = HeartbeatRecord(RankEvidence.TRAINS)
+    thread = sampler.HeartbeatSampler(str(tmp_path / "sheet"), sheet, steps.CompiledUpdateFlag())
+    thread.stop()
+    sheet.sampled_at = 0.0
+    return sheet, thread._sample
+
+
+def test_the_recorder_is_left_alone_until_there_is_a_process_group(sampled):
+    sheet, sample = sampled
+
+    sample(1.0)
+    assert not sheet.advances
+    sheet.standing = RankEvidence.JOINED
+    sample(1.0)
+    assert sheet.advances
+
+
+def test_the_recorder_is_left_alone_while_steps_come_and_that_delays_no_timeout(sampled):
+    sheet, sample = sampled
+    sheet.standing, sheet.stepped_at = RankEvidence.JOINED, 0.9
+
+    sample(1.0)
+    assert (sheet.advances, sheet.sampled_at) == (0, 1.0)
+    sample(1.5)
+    assert sheet.beat_at == 1.0
+    sample(2.0)
+    assert sheet.beat_at == 2.0
+
+
+@pytest.mark.parametrize(("timeout", "seconds"), [(math.inf, 1.5), (60, 1.5), (1.5, 0.75)])
+def test_a_quiet_rank_says_where_it_is_well_before_its_timeout(tmp_path, monkeypatch, timeout, seconds):
+    monkeypatch.setattr(sampler.HeartbeatSampler, "_listen_for_dumps", lambda _: None)
+    sheet = HeartbeatRecord(RankEvidence.TRAINS)
+    thread = sampler.HeartbeatSampler(str(tmp_path / "sheet"), sheet, steps.CompiledUpdateFlag(), timeout)
+    thread.stop()
+    sheet.stepped_at, sheet.sampled_at, sheet.detailed_at = 100.0, 100.0, 0.0
+
+    thread._sample(100 + seconds - 0.01)
+    assert not sheet.is_detailed
+    thread._sample(100 + seconds)
+    assert sheet.is_detailed
