@@ -66,7 +66,7 @@ def _is_settled(job: Rig, attempt: int) -> bool:
     run = job.run
     if not (run and run.attempt == attempt and run.progress and run.progress.saved_step):
         return False
-    steps = [copy.header.moment.step for copy in job.snapshots()]
+    steps = [copy.header.snapshot_id.step for copy in job.snapshots()]
     return any(step > run.progress.saved_step and steps.count(step) == RANKS for step in steps)
 
 

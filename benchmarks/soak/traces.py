@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.soak.verdicts import Commit, Resume
 from trainer_sidecar.checkpoint import newest_checkpoint
-from trainer_sidecar.checkpoint.lineage import CheckpointId
+from trainer_sidecar.checkpoint.commit import CheckpointId
 
 _PULSE_SECONDS = 1.0
 

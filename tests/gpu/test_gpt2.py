@@ -20,7 +20,7 @@ def train_until_a_snapshot_is_whole(job, attempt):
         run = job.run
         if not (run and run.attempt == attempt and run.pulse and run.pulse.steps >= (2 if ON_GPU else 5)):
             return False
-        copies = Counter(copy.header.moment.step for copy in job.snapshots())
+        copies = Counter(copy.header.snapshot_id.step for copy in job.snapshots())
         return any(step > run.progress.resumed_step and count == 2 * RANKS for step, count in copies.items())
 
     job.wait(is_whole, f"a snapshot of attempt {attempt}, on the peers too", attempt - 1, PATIENCE)

@@ -11,10 +11,10 @@ from tests.integration.training.scripts import digest
 from tests.integration.training.test_snapshots import copies_in
 from tests.waiting import wait_for
 from trainer_sidecar import Training
+from trainer_sidecar.checkpoint.memory import planning, writer
 from trainer_sidecar.protocol import places
 from trainer_sidecar.protocol.pod import Snapshotting
 from trainer_sidecar.protocol.wire import encode
-from trainer_sidecar.snapshots import device, plans
 
 FOR_EVER = 10**13  # cycles
 
@@ -25,7 +25,7 @@ class Job:
     def __init__(self, root, gigabytes=0, **options):
         order = Snapshotting(str(root / "a"), "node", limit_bytes=(4 * gigabytes + 1) << 30)
         os.environ[places.SNAPSHOTS_ENV] = encode(order).decode()
-        plans.pace = lambda *_: 1
+        planning.interval_steps = lambda *_: 1
         torch.manual_seed(0)
         self.root, self.model, self.x = root, nn.Linear(8, 8, device=DEVICE), torch.ones(8, device=DEVICE)
         ballast = nn.Module()
@@ -51,7 +51,7 @@ class Job:
         return graph.replay
 
     def sealed_steps(self):
-        return sorted(copy.header.moment.step for copy in copies_in(self.root))
+        return sorted(copy.header.snapshot_id.step for copy in copies_in(self.root))
 
     def train_until_both_slots_are_sealed(self, steps):
         """Return within a step, whose snapshot is to replace the older of the two."""
@@ -141,7 +141,7 @@ def test_both_snapshots_stay_whole_until_the_gpu_gets_to_the_next_and_a_failing_
 
 
 def train_where_pinning_is_refused(root):
-    device._PORTABLE = 1 << 20  # no such flag
+    writer._PORTABLE = 1 << 20  # no such flag
     job = Job(root)
     with job.training as training:
         job.train_until_both_slots_are_sealed(training.batches(1000))

@@ -17,7 +17,7 @@ from rtj.policy.decide import decide
 from rtj.policy.situation import Cluster, Settings, Situation
 from tests.rig.node import Node
 from tests.waiting import PATIENCE, wait_for
-from trainer_sidecar.snapshots import slots
+from trainer_sidecar.protocol import snapshot_slots
 
 _SPOT_NOTICE = NodeSignal(SignalKind.TAINT, "aws-node-termination-handler/spot-itn", text="NoSchedule")
 _NODE_COUNT = 100
@@ -74,7 +74,7 @@ class Rig:
         """The copies that the nodes hold."""
         orders = (node.supervisor.orders.snapshots for node in list(self.nodes.values()))
         files = (path for order in orders if order for path in Path(order.folder).glob("*/*"))
-        return [copy for path in files if (copy := slots.read_copy(path))]
+        return [copy for path in files if (copy := snapshot_slots.read_copy(path))]
 
     @property
     def warnings(self):

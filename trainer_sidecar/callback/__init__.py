@@ -25,5 +25,5 @@ def preload() -> None:
         except ModuleNotFoundError as error:
             if not name.startswith(error.name or ""):  # torch's private modules come and go
                 raise
-    importlib.import_module("trainer_sidecar.checkpoint.parcels").of_libraries()  # fills its cache
+    importlib.import_module("trainer_sidecar.distributed.safe_pickle").message_classes()  # fills its cache
     pickle.loads(pickle.dumps(importlib.import_module("torch").strided))  # and torch's, for a checkpoint's metadata

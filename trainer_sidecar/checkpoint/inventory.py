@@ -1,4 +1,7 @@
-"""The modules, optimizers and tensors that an object of `state` holds or refers to, however it wraps them."""
+"""The modules, optimizers and tensors that an object of `state` holds or refers to, however it wraps them.
+
+Which of the saved tensors are weights, or their optimizer state. If ranks differ in those, the size can't change.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,9 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+
+from trainer_sidecar.checkpoint.state_dicts import PackedState, Stateful, TensorRecord
+from trainer_sidecar.errors import RestoreError
 
 _DEPTH = 6
 _MOST_ITEMS = 20_000  # a longer container is data
@@ -35,7 +41,7 @@ class Inventory:
         return found + [each for each in self.tensors.values() if each.requires_grad]
 
 
-def take(state: Mapping[str, object]) -> Inventory:
+def take_inventory(state: Mapping[str, object]) -> Inventory:
     found = Inventory()
     seen: dict[int, object] = {}
     waiting: deque[tuple[str, Any, int]] = deque((name, state[name], 0) for name in sorted(state))
@@ -52,12 +58,12 @@ def take(state: Mapping[str, object]) -> Inventory:
         else:
             if hasattr(kind, "state_dict"):
                 found.others[name] = value
-        if depth < _DEPTH and not issubclass(kind, torch.Tensor) and not is_stock(value):
+        if depth < _DEPTH and not issubclass(kind, torch.Tensor) and not has_torch_state_dict(value):
             waiting += ((f"{name}.{key}", each, depth + 1) for key, each in _parts(value))
     return found
 
 
-def is_stock(holder: object) -> bool:
+def has_torch_state_dict(holder: object) -> bool:
     """Whether its `state_dict` is torch's, which saves no other object that it refers to."""
     kind: Any = type(holder)
     if issubclass(kind, Module):
@@ -70,12 +76,12 @@ def parameters_of(optimizer: Any) -> list[torch.Tensor]:
     return [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]
 
 
-def is_a(value: object, package: str, *names: str) -> bool:
+def is_instance_named(value: object, package: str, *names: str) -> bool:
     """Test for a class of a library that need not be installed."""
     return any(kind.__name__ in names and kind.__module__.startswith(package) for kind in type(value).__mro__)
 
 
-def variables_of(function: object) -> Iterator[tuple[str, Any]]:
+def captured_variables(function: object) -> Iterator[tuple[str, Any]]:
     """What a function has bound, or reads from its closure and its module."""
     if isinstance(function, functools.partial):
         yield from ((str(index), each) for index, each in enumerate(function.args))
@@ -105,7 +111,7 @@ def _parts(value: Any) -> Iterable[tuple[object, object]]:
         pairs = list(dict.items(value) if issubclass(kind, dict) else enumerate(value))
         return [(key if isinstance(key, (str, int)) else index, each) for index, (key, each) in enumerate(pairs)]
     if issubclass(kind, (types.FunctionType, types.MethodType, functools.partial)):
-        return variables_of(value)
+        return captured_variables(value)
     parts = dict(vars(value)) if kind.__dictoffset__ else {}
     for base in kind.__mro__ if hasattr(kind, "__slots__") else ():
         slots = (name for name, each in vars(base).items() if isinstance(each, types.MemberDescriptorType))
@@ -117,7 +123,57 @@ def _parts(value: Any) -> Iterable[tuple[object, object]]:
     elif issubclass(kind, Module):
         parts = {key: each for key, each in parts.items() if key not in _MODULES_OWN}
     parts |= {key: each for key, each in vars(kind).items() if issubclass(type(each), torch.Tensor)}
-    return [*parts.items(), *variables_of(getattr(kind, "state_dict", None))]
+    return [*parts.items(), *captured_variables(getattr(kind, "state_dict", None))]
 
 
 _MODULES_OWN = frozenset(vars(Module()))
+
+
+class WeightFilter:
+    """Buffers, such as BatchNorm's statistics, and whatever else a rank keeps for itself, are not among them."""
+
+    def __init__(self, state: Mapping[str, Stateful]) -> None:
+        self._state = state
+        self._shapes: dict[str, set[tuple[int, ...]]] = {}
+        self._buffers: dict[str, set[str]] = {}
+        self._optimizing: set[str] = set()
+        for name, holder in state.items():
+            held = take_inventory({name: holder})
+            parameters = (each for each in held.parameters() if not torch.nn.parameter.is_lazy(each))
+            self._shapes[name] = {tuple(each.shape) for each in parameters}
+            modules = [each for module in held.modules.values() for each in module.modules()]
+            self._buffers[name] = {key for each in modules for key, _ in each._buffers.items()} | {"_extra_state"}
+            self._buffers[name] -= {key for each in modules for key, _ in each._parameters.items()}
+            if held.optimizers:
+                self._optimizing.add(name)
+
+    def weights_in(self, entries: Mapping[str, PackedState]) -> Iterator[tuple[str, TensorRecord]]:
+        """Yield each with the name that the script knows it by."""
+        for name, entry in entries.items():
+            for record in entry["tensors"] if name in self._state else ():
+                if self._is_weight(name, record):
+                    yield ".".join(map(str, (name, *record["place"]))), record
+
+    def _is_weight(self, name: str, record: TensorRecord) -> bool:
+        if any(str(part).rpartition(".")[2] in self._buffers[name] for part in record["place"]):
+            return False
+        if isinstance(self._state[name], (torch.nn.Module, torch.optim.Optimizer)):
+            return True
+        is_encoded = name in self._optimizing and str(record["place"][:1]).startswith("('#")
+        return is_encoded or (record["shape"] in self._shapes[name] and "float" in record["dtype"])
+
+
+def sums_gradients(modules: Iterable[torch.nn.Module]) -> bool:
+    """Over gloo, torch 2.8's FSDP2 adds gradients up where it should average them, so the size scales the rate."""
+    if torch.__version__ >= "2.9":
+        return False
+    sharded = (each for outer in modules for each in outer.modules() if is_instance_named(each, "torch", "FSDPModule"))
+    return any(weight.device.type == "cpu" for each in sharded for weight in each.parameters())
+
+
+def resize_error(source: object, weight: str, saved_size: int, size: int) -> RestoreError:
+    return RestoreError(
+        f"{source} is of {saved_size} ranks that each have their own {weight}, so going on with {size} would drop some "
+        f"of them, or give a rank another's. Run it on {saved_size} ranks, without an elasticPolicy. Only weights and "
+        "optimizer state that are equal on all ranks, or are DTensors on all of them, can change size"
+    )

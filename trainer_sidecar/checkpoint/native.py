@@ -9,16 +9,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer_sidecar.checkpoint import files
-from trainer_sidecar.checkpoint.choosing import Candidate, Choice
-from trainer_sidecar.checkpoint.errors import RestoreError, SaveError
-from trainer_sidecar.checkpoint.folder import Folder
-from trainer_sidecar.checkpoint.lineage import CheckpointId
+from trainer_sidecar.checkpoint import manifest
+from trainer_sidecar.checkpoint.commit import CheckpointFolder, CheckpointId
 from trainer_sidecar.checkpoint.manifest import FileRecord, Manifest
-from trainer_sidecar.checkpoint.packing import PICKLE_PROTOCOL
-from trainer_sidecar.checkpoint.restoring import Restored
+from trainer_sidecar.checkpoint.restoring import CandidateCheckpoint, CheckpointSelector, Restored
 from trainer_sidecar.checkpoint.saving import rank_file
+from trainer_sidecar.checkpoint.state_dicts import PICKLE_PROTOCOL
 from trainer_sidecar.distributed.control_group import ControlGroup, RankError
+from trainer_sidecar.errors import RestoreError, SaveError
 
 FORMAT_VERSION = 1  # of the ranks' files; the manifest has its own
 
@@ -27,12 +25,12 @@ class NativeCheckpoints:
     """`find`, `take_over` and `save` are collective calls."""
 
     def __init__(
-        self, control_group: ControlGroup, folder: Folder, framework: str, warn: Callable[[str, str], None]
+        self, control_group: ControlGroup, folder: CheckpointFolder, framework: str, warn: Callable[[str, str], None]
     ) -> None:
         self.folder = folder
         self._control_group = control_group
         self._framework = framework
-        self._choice = Choice(control_group, folder, warn)
+        self._choice = CheckpointSelector(control_group, folder, warn)
 
     def find(self) -> Restored | None:
         """Return the newest intact checkpoint, for the framework to load. Raises as `restoring.restore` does."""
@@ -65,7 +63,7 @@ class NativeCheckpoints:
                 lambda: self._write(path, failure, progress), lambda _: self._deal(path)
             )
             self._control_group.gather_broadcast(
-                lambda: [files.adopt(path, name) for name in share], lambda sent: self._commit(begun, sent)
+                lambda: [manifest.checksum_file(path, name) for name in share], lambda sent: self._commit(begun, sent)
             )
         except RankError as error:
             if checkpoint:
@@ -93,10 +91,10 @@ class NativeCheckpoints:
     def _commit(self, checkpoint: CheckpointId, shares: list[list[FileRecord]]) -> None:
         records = sorted((record for share in shares for record in share), key=lambda record: record.name)
         for parent in {Path(record.name).parent for record in records}:
-            files.sync_folder(self.folder.path_of(checkpoint) / parent)
+            manifest.sync_folder(self.folder.path_of(checkpoint) / parent)
         self.folder.commit(checkpoint, Manifest(checkpoint.step, self._control_group.size, tuple(records)))
 
-    def _read_progress(self, candidate: Candidate) -> Any:
+    def _read_progress(self, candidate: CandidateCheckpoint) -> Any:
         saved = pickle.loads((candidate.path / rank_file(self._control_group.rank % candidate.world_size)).read_bytes())
         writer = saved.get("framework", "Training")
         if writer != self._framework:

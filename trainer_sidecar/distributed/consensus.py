@@ -17,10 +17,10 @@ from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from trainer_sidecar.checkpoint.parcels import carried
+from trainer_sidecar.distributed.safe_pickle import allow_unpickling
 
 
-@carried
+@allow_unpickling
 class Vote(NamedTuple):
     """One rank's wishes or, added up, the decision of all."""
 

@@ -22,8 +22,8 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from trainer_sidecar.checkpoint import parcels
-from trainer_sidecar.checkpoint.errors import describe
+from trainer_sidecar.distributed import safe_pickle
+from trainer_sidecar.errors import describe
 from trainer_sidecar.network import address_towards
 
 _FIRST_PAUSE_SECONDS = 0.0002
@@ -95,7 +95,7 @@ class RankError(Exception):
         self.reason = reason
 
 
-@parcels.carried
+@safe_pickle.allow_unpickling
 @dataclass(frozen=True)
 class _Failure:
     rank: int
@@ -140,7 +140,7 @@ class ControlGroup:
     def gather_scatter(self, work: Callable[[], Report], decide: Callable[[list[Report]], Sequence[Answer]]) -> Answer:
         """Every rank does `work`; rank 0 turns the reports into one answer for each rank.
 
-        Both are made of built-in types and of classes that are `parcels.carried`.
+        Both are made of built-in types and of classes that are `safe_pickle.allow_unpickling`.
         """
         cause: Exception | None = None
 
@@ -191,14 +191,14 @@ class ControlGroup:
 
     # torch's object collectives need numpy, and pad every rank's message to the longest.
     def _send(self, message: object, peer: int) -> None:
-        payload = memoryview(bytearray(parcels.wrap(message)))
+        payload = memoryview(bytearray(safe_pickle.dump_message(message)))
         self._group.send([torch.tensor([len(payload)], device="cpu")], peer, 0).wait()
         self.send_bytes(payload, peer)
 
     def _receive(self, peer: int) -> Any:
         length = torch.zeros(1, dtype=torch.int64, device="cpu")
         self._group.recv([length], peer, 0).wait()
-        return parcels.unwrap(self.receive_bytes(parcels.check_length(int(length)), peer))
+        return safe_pickle.load_message(self.receive_bytes(safe_pickle.check_message_length(int(length)), peer))
 
 
 def _portable_type(error: Exception) -> type[Exception]:

@@ -8,13 +8,14 @@ from typing import Any
 
 from torch.distributed.checkpoint.api import CheckpointException
 
-from trainer_sidecar.callback.ownership import Ownership
-from trainer_sidecar.checkpoint.errors import RestoreError, describe
+from trainer_sidecar.checkpoint.loading import is_transient
 from trainer_sidecar.checkpoint.native import NativeCheckpoints
-from trainer_sidecar.checkpoint.restoring import Restored, is_transient
+from trainer_sidecar.checkpoint.restoring import Restored
 from trainer_sidecar.distributed.control_group import ControlGroup
+from trainer_sidecar.errors import RestoreError, describe
 from trainer_sidecar.integrations.writing import Writer
 from trainer_sidecar.training.checkpointer import Saver
+from trainer_sidecar.training.path_ownership import PathOwnership
 from trainer_sidecar.training.supervisor_client import SupervisorClient
 
 
@@ -22,7 +23,7 @@ class Archive(Saver):
     """`find`, `take_over` and `save` are collective calls."""
 
     def __init__(
-        self, control_group: ControlGroup, reporter: SupervisorClient, ownership: Ownership, framework: str
+        self, control_group: ControlGroup, reporter: SupervisorClient, ownership: PathOwnership, framework: str
     ) -> None:
         super().__init__(control_group, reporter)
         self.found: Restored | None = None
@@ -70,7 +71,7 @@ class Archive(Saver):
                 "repeated or skipped around this step",
             )
         self.saved_step = step
-        self._ownership.resumed(step, is_fresh=found is None)
+        self._ownership.report_resumed(step, is_fresh=found is None)
 
     def save(self, step: int, writer: Writer, progress: Mapping[str, Any], keep: int) -> bool:
         if (checkpoints := self._checkpoints) is None:
@@ -79,7 +80,7 @@ class Archive(Saver):
 
     def close(self) -> None:
         if self._checkpoints:
-            self._checkpoints.folder.withdraw()
+            self._checkpoints.folder.release_claim()
 
     @contextlib.contextmanager
     def _failing_the_job(self) -> Iterator[None]:

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from trainer_sidecar.checkpoint.errors import describe
 from trainer_sidecar.checkpoint.restoring import Restored
+from trainer_sidecar.errors import describe
 from trainer_sidecar.integrations.archive import Archive
 from trainer_sidecar.integrations.writing import Writer
 from trainer_sidecar.protocol.rank import SessionEnded, Stepped

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint.api import CheckpointException
 
-from trainer_sidecar.checkpoint.errors import SaveError, describe
+from trainer_sidecar.checkpoint.memory.collectives import CollectiveCounter, is_collective_error
 from trainer_sidecar.distributed.control_group import ControlGroup
+from trainer_sidecar.errors import SaveError, describe
 from trainer_sidecar.integrations.patches import Patches
-from trainer_sidecar.snapshots.collectives import Collectives, is_of_a_collective
 
 
 class Writer:
@@ -32,7 +32,7 @@ class Writer:
     ) -> None:
         self._write = write
         self._local_writes = list(local_writes)
-        self._collectives = Collectives(control_group)
+        self._collectives = CollectiveCounter(control_group)
         self._saves = 0
 
     def write(self, folder: Path) -> Exception | None:
@@ -48,7 +48,7 @@ class Writer:
         except CheckpointException as error:  # which all ranks raise together, and which is no `Exception`
             errors.append(SaveError("; ".join(describe(cause) for cause, _ in error.failures.values())))
         except Exception as error:
-            if is_of_a_collective(error):
+            if is_collective_error(error):
                 raise
             errors.append(error)
             if not self._collectives.are_matched():

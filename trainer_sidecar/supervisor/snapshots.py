@@ -20,10 +20,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainer_sidecar import cgroup
+from trainer_sidecar.checkpoint.memory.flush import FlushOutcome, SnapshotFlush
+from trainer_sidecar.protocol import snapshot_memory, snapshot_slots
 from trainer_sidecar.protocol.pod import Failure, HeldSnapshot, Orders, Run, Snapshotting
-from trainer_sidecar.snapshots import freeing, room
 from trainer_sidecar.supervisor.output import log
-from trainer_sidecar.supervisor.snapshot_writer import Outcome, SnapshotWriter
 
 _SHARED_MEMORY = "/dev/shm"
 _NO_SHARED_MEMORY = re.compile(
@@ -35,7 +35,7 @@ _RETRY_SECONDS = 0.01  # for a slot that is in use
 _FALLBACK = "A fault now falls back to the newest checkpoint"
 
 
-class Snapshots:
+class SnapshotManager:
     """`warn` takes a reason and a message, and is called in the event loop.
 
     Where a volume is mounted at `own_volume`, snapshots go there, and take none of /dev/shm.
@@ -49,11 +49,11 @@ class Snapshots:
         self._must_free = threading.Event()
         self._is_closed = False
         self._checkpoint_folders: dict[Path, None] = {}  # in the order of their last use
-        self._writer: SnapshotWriter | None = None  # until the next attempt
-        self._outcome: Outcome | None = None  # of `_writer`
-        self._told: Outcome | None = None
+        self._writer: SnapshotFlush | None = None  # until the next attempt
+        self._outcome: FlushOutcome | None = None  # of `_writer`
+        self._told: FlushOutcome | None = None
 
-    def follow(self, orders: Orders) -> Orders:
+    def apply_desired_state(self, orders: Orders) -> Orders:
         """Return the orders as ranks are to have them: with the folder, for as long as it may hold a snapshot."""
         if order := orders.snapshots:
             if self._own_volume:
@@ -65,27 +65,27 @@ class Snapshots:
             return orders
         was_off, self._is_ordered_off = self._is_ordered_off, order is None or order.limit_bytes == 0
         if self._is_ordered_off and not was_off:
-            freeing.mark(self._folder, freeing.OFF)
+            snapshot_slots.set_marker(self._folder, snapshot_slots.OFF)
         elif was_off and not self._is_ordered_off:
             self._must_free.clear()
-            for name in (freeing.OFF, freeing.FREED):
+            for name in (snapshot_slots.OFF, snapshot_slots.FREED):
                 with contextlib.suppress(OSError):
                     (self._folder / name).unlink()
         return replace(orders, snapshots=None if order is None and self._must_free.is_set() else self._order)
 
-    def see(self, run: Run | None, orders: Orders | None) -> None:
+    def observe_attempt(self, run: Run | None, orders: Orders | None) -> None:
         """Call this in each pass, before any ranks start."""
         if self._order is None or run is None or self._must_free.is_set():
             return
-        is_off = freeing.is_marked(self._folder, freeing.OFF)
+        is_off = snapshot_slots.has_marker(self._folder, snapshot_slots.OFF)
         if not is_off and any(map(lacked_shared_memory, run.failures)) and self._holds_shared_memory():
             is_off = True
-            freeing.mark(self._folder, freeing.OFF)
+            snapshot_slots.set_marker(self._folder, snapshot_slots.OFF)
             self._warn("SnapshotsOff", f"Snapshots are off, since a rank ran out of shared memory. {_FALLBACK}")
-        if is_off and has_had_its_chance(run, orders):
+        if is_off and is_past_resuming(run, orders):
             self._must_free.set()
 
-    def note_training(self, folder: str) -> None:
+    def add_checkpoint_folder(self, folder: str) -> None:
         """A rank has resumed, and will take snapshots that belong to this checkpoint folder."""
         self._checkpoint_folders.pop(Path(folder), None)
         self._checkpoint_folders[Path(folder)] = None
@@ -93,12 +93,12 @@ class Snapshots:
     def begin_attempt(self) -> None:
         self._writer = self._outcome = self._told = None
 
-    def write_out(self, job_uid: str, on_end: Callable[[], object]) -> bool:
+    def flush(self, job_uid: str, on_end: Callable[[], object]) -> bool:
         """Call this while no ranks train, until it says that it is done. `on_end` is called in the event loop."""
         if self._order is None:
             return True
         if self._writer is None or self._writer.is_due_for_retry:
-            self._writer = SnapshotWriter(self._order, self._checkpoint_folders, job_uid, lambda: self._call(on_end))
+            self._writer = SnapshotFlush(self._order, self._checkpoint_folders, job_uid, lambda: self._call(on_end))
         self._outcome = outcome = self._writer.poll()
         if outcome and outcome != self._told:
             self._told = outcome
@@ -112,7 +112,7 @@ class Snapshots:
     def held(self) -> HeldSnapshot:
         if self._outcome:
             return HeldSnapshot.UNWRITABLE if self._outcome.failure else HeldSnapshot.NONE
-        return HeldSnapshot.UNWRITTEN if self._order and freeing.slots_in(self._folder) else HeldSnapshot.NONE
+        return HeldSnapshot.UNWRITTEN if self._order and snapshot_slots.slots_in(self._folder) else HeldSnapshot.NONE
 
     @property
     def written_step(self) -> int | None:
@@ -131,7 +131,10 @@ class Snapshots:
 
     def _holds_shared_memory(self) -> bool:
         try:
-            return bool(freeing.slots_in(self._folder)) and self._folder.stat().st_dev == os.stat(_SHARED_MEMORY).st_dev
+            return (
+                bool(snapshot_slots.slots_in(self._folder))
+                and self._folder.stat().st_dev == os.stat(_SHARED_MEMORY).st_dev
+            )
         except OSError:
             return False
 
@@ -140,10 +143,13 @@ class Snapshots:
         while not self._is_closed:
             if self._must_free.is_set():
                 self._free()
-                time.sleep(_RETRY_SECONDS if freeing.slots_in(self._folder) else _COUNT_SECONDS)
+                time.sleep(_RETRY_SECONDS if snapshot_slots.slots_in(self._folder) else _COUNT_SECONDS)
                 continue
             if time.monotonic() >= counted_at + _COUNT_SECONDS:
-                held, counted_at = freeing.bytes_in(freeing.slots_in(self._folder)), time.monotonic()
+                held, counted_at = (
+                    snapshot_slots.allocated_bytes(snapshot_slots.slots_in(self._folder)),
+                    time.monotonic(),
+                )
             self._must_free.wait(self._look(held) if held else _COUNT_SECONDS)
 
     def _look(self, held: int) -> float:
@@ -151,15 +157,15 @@ class Snapshots:
         order = self._order
         assert order is not None
         try:
-            now = room.measure(order, held, self._proc)
+            now = snapshot_memory.measure_headroom(order, held, self._proc)
         except OSError:
             return _COUNT_SECONDS
-        if why := room.shortage(now, order.limit_bytes):
+        if why := snapshot_memory.shortage(now, order.limit_bytes):
             self._must_free.set()
             self._free()
-            message = f"Snapshots gave back {held / room.MIB:.0f} MiB, since {why}. {_FALLBACK}"
+            message = f"Snapshots gave back {held / snapshot_memory.MIB:.0f} MiB, since {why}. {_FALLBACK}"
             self._call(lambda: self._warn("SnapshotsOff", message))
-        return room.seconds_to_next_look(now)
+        return snapshot_memory.seconds_to_next_check(now)
 
     def _call(self, function: Callable[[], object]) -> None:
         """From another thread."""
@@ -168,9 +174,12 @@ class Snapshots:
 
     def _free(self) -> None:
         """All slots at once: one thread frees pages no faster than one of the job's takes them."""
-        if not (self._is_closed or freeing.is_marked(self._folder, freeing.FREED)):
-            freeing.mark(self._folder, freeing.FREED)
-        threads = [threading.Thread(target=freeing.free, args=(path,)) for path in freeing.slots_in(self._folder)]
+        if not (self._is_closed or snapshot_slots.has_marker(self._folder, snapshot_slots.FREED)):
+            snapshot_slots.set_marker(self._folder, snapshot_slots.FREED)
+        threads = [
+            threading.Thread(target=snapshot_slots.free_slot, args=(path,))
+            for path in snapshot_slots.slots_in(self._folder)
+        ]
         for thread in threads:
             thread.start()
         for thread in threads:
@@ -181,7 +190,7 @@ def lacked_shared_memory(failure: Failure) -> bool:
     return failure.exit_code == 128 + signal.SIGBUS or bool(_NO_SHARED_MEMORY.search(failure.log_tail))
 
 
-def has_had_its_chance(run: Run, orders: Orders | None) -> bool:
+def is_past_resuming(run: Run, orders: Orders | None) -> bool:
     """Say whether no attempt is left to resume from snapshots that are off.
 
     Ranks that failed before they resumed may have lacked that very memory, so the next ones start without it.

@@ -30,7 +30,7 @@ from trainer_sidecar.supervisor.preflight.gate import Gate
 from trainer_sidecar.supervisor.preflight.verdicts import ends_by_fault
 from trainer_sidecar.supervisor.program import Context
 from trainer_sidecar.supervisor.run import Run
-from trainer_sidecar.supervisor.snapshots import Snapshots
+from trainer_sidecar.supervisor.snapshots import SnapshotManager
 from trainer_sidecar.supervisor.store_port import StorePort
 from trainer_sidecar.supervisor.uplink import Uplink
 
@@ -47,7 +47,7 @@ class Supervisor:
         self._exit_code: asyncio.Future[int] = self._loop.create_future()
         self._next_pass: asyncio.TimerHandle | None = None
         self._orders: Orders | None = None
-        self._snapshots = Snapshots(self._warn, places.SNAPSHOTS_MOUNT)
+        self._snapshots = SnapshotManager(self._warn, places.SNAPSHOTS_MOUNT)
         self._run: Run | None = None
         self._run_cleared = self._run_faulted = False
         self._earlier: Mark | None = None
@@ -77,7 +77,7 @@ class Supervisor:
     # Events.
 
     def _on_orders(self, orders: Orders) -> None:
-        self._orders = self._snapshots.follow(orders)
+        self._orders = self._snapshots.apply_desired_state(orders)
         self._loop.add_signal_handler(signal.Signals[orders.stop_signal], self._on_termination)
         self._reconcile_in()
 
@@ -107,7 +107,7 @@ class Supervisor:
             self._warn(message.reason, message.message)
         elif not isinstance(message, rank.Hello):
             if isinstance(message, rank.Resumed) and message.folder:
-                self._snapshots.note_training(message.folder)
+                self._snapshots.add_checkpoint_folder(message.folder)
             if self._run:
                 self._run.hear(channel, message)
         elif self._run and self._run.number == message.attempt and self._run.aborted_at is None:
@@ -134,7 +134,7 @@ class Supervisor:
         if self._exit_code.done():
             return
         try:
-            self._snapshots.see(self._run.report() if self._run else None, self._orders)
+            self._snapshots.observe_attempt(self._run.report() if self._run else None, self._orders)
             if self._orders and self._clear_old_run(self._orders):
                 self._follow(self._orders)
             ending = self._ending()
@@ -248,7 +248,7 @@ class Supervisor:
                 return True
             if self._run and self._run.alive:  # its ranks would change the pieces
                 self._run.abandon()
-        return self._snapshots.write_out(orders.run_id, self._reconcile_in)
+        return self._snapshots.flush(orders.run_id, self._reconcile_in)
 
     def _exit(self, code: int, message: str = "") -> None:
         if message:

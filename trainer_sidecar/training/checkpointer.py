@@ -15,23 +15,21 @@ from typing import Any
 
 import torch
 
-from trainer_sidecar.callback.ownership import Ownership
 from trainer_sidecar.checkpoint import restoring
-from trainer_sidecar.checkpoint.background import BackgroundSave, Outcome
-from trainer_sidecar.checkpoint.choosing import Choice
-from trainer_sidecar.checkpoint.errors import RestoreError, SaveError
-from trainer_sidecar.checkpoint.folder import Folder
-from trainer_sidecar.checkpoint.packing import Stateful, accelerator_of
-from trainer_sidecar.checkpoint.restoring import Restored
-from trainer_sidecar.checkpoint.saving import Save
+from trainer_sidecar.checkpoint.commit import CheckpointFolder
+from trainer_sidecar.checkpoint.memory import planning, reader
+from trainer_sidecar.checkpoint.memory.writer import SnapshotWriter
+from trainer_sidecar.checkpoint.restoring import CheckpointSelector, Restored
+from trainer_sidecar.checkpoint.saving import BackgroundSave, Save, SaveOutcome
+from trainer_sidecar.checkpoint.state_dicts import Stateful, accelerator_of
 from trainer_sidecar.distributed.control_group import ControlGroup, RankError
+from trainer_sidecar.errors import RestoreError, SaveError
 from trainer_sidecar.protocol.pod import Snapshotting
 from trainer_sidecar.protocol.rank import Saved
-from trainer_sidecar.snapshots import meeting, recalling
-from trainer_sidecar.snapshots.home import Home
-from trainer_sidecar.snapshots.keeper import Keeper
+from trainer_sidecar.protocol.snapshot_memory import ShmStore
 from trainer_sidecar.training import rng
 from trainer_sidecar.training.data.loader import ResumableLoader
+from trainer_sidecar.training.path_ownership import PathOwnership
 from trainer_sidecar.training.rng import RandomState
 from trainer_sidecar.training.state.finite import FiniteCheck
 from trainer_sidecar.training.state.tracked import TrackedState
@@ -49,7 +47,7 @@ class Saver:
         self._control_group = control_group
         self._reporter = reporter
 
-    def _save_with(self, write: Callable[[], Path], folder: Folder, step: int, keep: int) -> bool:
+    def _save_with(self, write: Callable[[], Path], folder: CheckpointFolder, step: int, keep: int) -> bool:
         began, folder.keep = time.monotonic(), keep
         try:
             path = write()
@@ -59,14 +57,14 @@ class Saver:
         self._note_commit(path, folder, step, keep, began)
         return True
 
-    def _note_failure(self, error: SaveError, folder: Folder, step: int, began: float) -> None:
+    def _note_failure(self, error: SaveError, folder: CheckpointFolder, step: int, began: float) -> None:
         self.save_seconds = self.save_seconds or time.monotonic() - began
         self.failure = error
         if any(text in str(error) for text in _NO_ROOM):
-            folder.note_full()
+            folder.handle_full_storage()
         self._reporter.warn("CheckpointFailed", f"Could not save step {step} to {folder.path}: {error}", topic="save")
 
-    def _note_commit(self, path: Path, folder: Folder, step: int, keep: int, began: float) -> None:
+    def _note_commit(self, path: Path, folder: CheckpointFolder, step: int, keep: int, began: float) -> None:
         self.saved_step, self.save_seconds = step, time.monotonic() - began
         self.whole_save_seconds, self.failure = self.save_seconds, None
         self._reporter.send(Saved(step, self.save_seconds))
@@ -95,7 +93,7 @@ class Progress(Saver):
         self,
         control_group: ControlGroup,
         reporter: SupervisorClient,
-        ownership: Ownership,
+        ownership: PathOwnership,
         path: Path | None,
         state: Mapping[str, Stateful],
         data: Iterable[Any] | None,
@@ -116,7 +114,7 @@ class Progress(Saver):
                 raise
         self._state = TrackedState(state, control_group.size, reporter, is_kept=path is not None)
         self._ownership = ownership
-        self._folder: Folder | None = None  # from `resume` on
+        self._folder: CheckpointFolder | None = None  # from `resume` on
         self._finite = FiniteCheck(control_group, reporter, state)
         self._break: tuple[int, RandomState] | None = None  # the total of the loop that was left, until the next step
         self._ended_total: int | None = None  # loops up to this total have no step left, since the script left one
@@ -126,7 +124,7 @@ class Progress(Saver):
         self._snapshots = snapshots
         self._accelerator: torch.device | None = None  # kept, since looking for it would slow each snapshot
         self.epoch = 0  # of the folder
-        self.keeper: Keeper | None = None  # from `resume` on
+        self.keeper: SnapshotWriter | None = None  # from `resume` on
         self._pending: tuple[int, BackgroundSave] | None = None
         self._pause_seconds: float | None = None  # of a periodic save
         self._writing_seconds = 0.0
@@ -173,7 +171,7 @@ class Progress(Saver):
         if is_fresh:  # a `state_dict` may have drawn numbers
             rng.restore(random_state)
         stored_step = None if self.saved_step == self.step else self.saved_step
-        self._ownership.resumed(self.step, time.monotonic() - began, stored_step, is_fresh=is_fresh)
+        self._ownership.report_resumed(self.step, time.monotonic() - began, stored_step, is_fresh=is_fresh)
 
     def end_of(self, steps: int) -> int:
         """The step at which a loop to `steps` ends."""
@@ -234,7 +232,7 @@ class Progress(Saver):
             return
         step, began, folder.keep = self.step, time.monotonic(), keep
 
-        def end(outcome: Outcome, cpu_seconds: float = 0.0) -> None:
+        def end(outcome: SaveOutcome, cpu_seconds: float = 0.0) -> None:
             self._writing_seconds = cpu_seconds
             if isinstance(outcome, Path):
                 self._note_commit(outcome, folder, step, keep, began)
@@ -258,7 +256,7 @@ class Progress(Saver):
             return None
         (step, save), self._pending = self._pending, None
         running_seconds = time.monotonic() - save.began
-        outcome = save.settle(
+        outcome = save.wait(
             bool(calls_off and step != self.step and calls_off(running_seconds, self.whole_save_seconds))
         )
         if isinstance(outcome, Path):
@@ -270,7 +268,7 @@ class Progress(Saver):
     def close(self, has_failed: bool) -> None:
         self._state.close()
         if self._pending:
-            self._pending[1].leave(0.0 if has_failed else _LEAVE_SECONDS)
+            self._pending[1].abandon(0.0 if has_failed else _LEAVE_SECONDS)
         if self.keeper:
             self.keeper.close(is_needed=self.saved_step != self.step, has_failed=has_failed)
         if self.feed:
@@ -292,7 +290,7 @@ class Progress(Saver):
             "ended_total": self._ended_total,
         }
 
-    def _prepare(self, folder: Folder, at_loop_end: bool) -> Save:
+    def _prepare(self, folder: CheckpointFolder, at_loop_end: bool) -> Save:
         self._accelerator = accelerator_of(self._state)
         self._state.before_save()
         save = Save(
@@ -301,10 +299,10 @@ class Progress(Saver):
         self._state.after_save(save)
         return save
 
-    def _restore(self, folder: Folder) -> bool:
+    def _restore(self, folder: CheckpointFolder) -> bool:
         began, control_group, warn = time.monotonic(), self._control_group, self._reporter.warn
-        home = Home(self._snapshots, folder.path) if self._snapshots else None
-        arrangement = meeting.arrange(
+        home = ShmStore(self._snapshots, folder.path) if self._snapshots else None
+        arrangement = planning.plan_placement(
             control_group, home, self._state, self._replicas.addresses(), self._replicas.are_alike
         )
         home, prepare = home if arrangement else None, self._state.prepare
@@ -312,9 +310,11 @@ class Progress(Saver):
         def replay(progress: Mapping[str, Any]) -> None:
             self._replicas.replay(progress["gradient_orders"])
 
-        def recall(choice: Choice) -> Restored | None:
+        def recall(choice: CheckpointSelector) -> Restored | None:
             recalled = (
-                recalling.recall(control_group, home, choice, self._state, replay, warn, prepare) if home else None
+                reader.restore_snapshot(control_group, home, choice, self._state, replay, warn, prepare)
+                if home
+                else None
             )
             return recalled if home and recalled and self._is_sound(recalled, home, choice) else None
 
@@ -325,8 +325,10 @@ class Progress(Saver):
             raise
         self._state.resume(restored)
         if home and arrangement:
-            self.epoch = control_group.gather_broadcast(lambda: None, lambda _: folder.epoch or 0)
-            self.keeper = Keeper(control_group, home, arrangement, self._state, self._reporter.warn_from_any_rank)
+            self.epoch = control_group.gather_broadcast(lambda: None, lambda _: folder.fencing_token or 0)
+            self.keeper = SnapshotWriter(
+                control_group, home, arrangement, self._state, self._reporter.warn_from_any_rank
+            )
         if restored is None:
             self._reporter.log(f"No checkpoint in {folder.path}: starting at step 0")
         else:
@@ -337,14 +339,14 @@ class Progress(Saver):
             self._reporter.log(f"Resumed at step {self.step} from {source} in {time.monotonic() - began:.2f} s")
         return restored is not None
 
-    def _is_sound(self, snapshot: Restored, home: Home, choice: Choice) -> bool:
+    def _is_sound(self, snapshot: Restored, home: ShmStore, choice: CheckpointSelector) -> bool:
         """Ranks may have been killed before they found their weights non-finite."""
         if (found := self._finite.find(snapshot.step)) is None:
             return True
-        if home.seat == 0:
-            home.keep_only(None)
+        if home.local_rank == 0:
+            home.invalidate_all_except(None)
         choice.folder.remove_snapshots()
-        if not self._control_group.gather_broadcast(lambda: None, lambda _: choice.survey()[1] is not None):
+        if not self._control_group.gather_broadcast(lambda: None, lambda _: choice.scan()[1] is not None):
             raise self._finite.report(*found)  # only a new start has the first weights again
         self._reporter.warn("SnapshotSkipped", f"The snapshot of step {snapshot.step} is not used: {found[1]}")
         return False

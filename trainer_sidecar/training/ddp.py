@@ -15,7 +15,7 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from trainer_sidecar.checkpoint.packing import Stateful
+from trainer_sidecar.checkpoint.state_dicts import Stateful
 
 _REDUCER_METHODS = ("_autograd_hook", "_get_zeros_like_grad_buckets", "_rebuild_buckets")
 

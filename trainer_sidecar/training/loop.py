@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from trainer_sidecar.checkpoint.packing import Stateful
+from trainer_sidecar.checkpoint.state_dicts import Stateful
 from trainer_sidecar.distributed.control_group import has_process_group, world_size
 from trainer_sidecar.protocol.rank import SessionEnded, Stepped
 from trainer_sidecar.protocol.rank_file import LoopPhase

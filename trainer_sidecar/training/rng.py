@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from trainer_sidecar.checkpoint.tensors import from_bytes, to_bytes
+from trainer_sidecar.checkpoint.state_dicts import from_bytes, to_bytes
 from trainer_sidecar.training.data.introspection import objects_in
 
 RandomState = dict[str, Any]

@@ -11,15 +11,15 @@ from collections.abc import Callable, Collection
 
 import torch.distributed as dist
 
-from trainer_sidecar.callback.ownership import Ownership
-from trainer_sidecar.checkpoint.errors import SaveError
 from trainer_sidecar.distributed.consensus import StepConsensus, StoreVote, Vote, tally
 from trainer_sidecar.distributed.control_group import ControlGroup, has_process_group
+from trainer_sidecar.errors import SaveError
 from trainer_sidecar.protocol.rank import STOPPED_EXIT_CODE, LoopInfo, SaveSettings, Stopped, Stopping
 from trainer_sidecar.telemetry.rank import telemetry
 from trainer_sidecar.training import schedule
 from trainer_sidecar.training.checkpointer import Saver, may_pass
 from trainer_sidecar.training.data.workers import WorkerSignalBlocker
+from trainer_sidecar.training.path_ownership import PathOwnership
 from trainer_sidecar.training.schedule import seconds_between_saves
 from trainer_sidecar.training.settings import Settings
 from trainer_sidecar.training.stop_signal import StopSignalHandler
@@ -34,7 +34,7 @@ class Coordinator:
     def __init__(self, settings: Settings, objects: Collection[object] = (), data: object = None) -> None:
         self.settings = settings
         self.reporter = SupervisorClient(dist.get_rank() if has_process_group() else _rank_from_launcher())
-        self.ownership = Ownership(settings, self.reporter, objects, data)
+        self.ownership = PathOwnership(settings, self.reporter, objects, data)
         self.control_group: ControlGroup  # from `form_team` on
         self.is_looping = False  # after the loop, a lost store only means that rank 0 was the first to exit
         self._cleanup = contextlib.ExitStack()
@@ -216,7 +216,7 @@ class Coordinator:
 
     def _say_stopping(self) -> None:
         if self._said_stopping.acquire(blocking=False):
-            self.ownership.say_stopping()
+            self.ownership.mark_stopping()
             self.reporter.send(Stopping(self.is_signalled))
 
     def _on_signal(self) -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import time
 
+from trainer_sidecar.checkpoint.memory.planning import NEVER
+from trainer_sidecar.checkpoint.memory.writer import SnapshotWriter
 from trainer_sidecar.protocol.rank import SnapshotInterval
-from trainer_sidecar.snapshots.keeper import Keeper
-from trainer_sidecar.snapshots.plans import NEVER
 from trainer_sidecar.telemetry.rank import telemetry
 from trainer_sidecar.training.checkpointer import Progress
 from trainer_sidecar.training.session import Coordinator
@@ -17,7 +17,7 @@ _CALM_SECONDS = 30.0  # between later requests for a quicker pace, since each is
 
 
 class SnapshotScheduler:
-    def __init__(self, coordinator: Coordinator, keeper: Keeper) -> None:
+    def __init__(self, coordinator: Coordinator, keeper: SnapshotWriter) -> None:
         self._coordinator, self._keeper = coordinator, keeper
         self._taken = self._steps = self._told = 0
         self._seconds = 0.0
@@ -46,14 +46,14 @@ class SnapshotScheduler:
         """Saves were rare because of the snapshots, so one is due now. After it, they are of no more use."""
         self._coordinator.wish_pace(NEVER, is_urgent=False)
         if self._keeper.newest_step <= progress.saved_step:
-            self._keeper.give_back()
+            self._keeper.free_memory()
         elif not self._has_asked_to_save:
             self._has_asked_to_save = True
             self._coordinator.ask_to_save_after_this_step()
 
     def _ask_for_pace(self, pace: int) -> None:
         """The slowest wish wins a vote, so any rank may ask to slow down, and it is enough for one to ask otherwise."""
-        wish, now = self._keeper.pace, time.monotonic()
+        wish, now = self._keeper.affordable_interval, time.monotonic()
         may_quicken = self._steps == 1 and (
             self._taken <= _EARLY_SNAPSHOTS or now >= self._quickened_at + _CALM_SECONDS
         )

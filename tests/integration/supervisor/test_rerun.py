@@ -240,7 +240,7 @@ def test_a_lone_pod_whose_command_dies_above_its_ranks_keeps_their_last_snapshot
     command = ["sh", "-c", "echo $$ > shell; torchrun train.py & echo $! > torchrun; wait; sleep 60"]
     checkpoint = {"path": str(folder / "checkpoints"), "interval": "1h", "snapshots": {"overhead": 1}}
     with Rig(folder, command, {}, replicas=1, nprocPerNode=2, checkpoint=checkpoint) as rig:
-        rig.wait(lambda: sum(copy.header.moment.step >= 10 for copy in rig.snapshots()) == 4, "snapshots", 0)
+        rig.wait(lambda: sum(copy.header.snapshot_id.step >= 10 for copy in rig.snapshots()) == 4, "snapshots", 0)
         first = rig.node(0).supervisor
 
         os.kill(read_pid(folder / victim), signal.SIGKILL)

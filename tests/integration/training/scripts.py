@@ -16,8 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from trainer_sidecar import Training
-from trainer_sidecar.checkpoint.packing import tensors_in
-from trainer_sidecar.checkpoint.tensors import to_bytes
+from trainer_sidecar.checkpoint.state_dicts import tensors_in, to_bytes
 
 SAMPLES = 60
 

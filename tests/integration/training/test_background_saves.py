@@ -12,7 +12,7 @@ from tests.integration.training.scripts import checkpoints_in, train
 from tests.integration.training.test_resuming import outcome
 from tests.waiting import wait_for
 from trainer_sidecar import cgroup
-from trainer_sidecar.checkpoint import files, newest_checkpoint
+from trainer_sidecar.checkpoint import manifest, newest_checkpoint
 from trainer_sidecar.checkpoint.saving import Save
 from trainer_sidecar.protocol.rank import Saved
 from trainer_sidecar.training import schedule
@@ -82,14 +82,14 @@ def test_a_stop_calls_off_an_older_save_instead_of_waiting_for_it(tmp_path):
 
 
 def fail_once_on_rank_2():
-    create = files.create
+    create = manifest.create_file
 
     def full(path, records):
-        files.create = create
+        manifest.create_file = create
         raise OSError(28, "No space left on device")
 
     if dist.get_rank() == 2:
-        files.create = full
+        manifest.create_file = full
 
 
 def test_one_ranks_failure_is_a_warning_that_leaves_nothing_behind(tmp_path):

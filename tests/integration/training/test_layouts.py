@@ -21,12 +21,12 @@ from tests.unit.checkpoint.test_state import Box
 from tests.waiting import wait_for
 from trainer_sidecar import Training
 from trainer_sidecar.checkpoint import RestoreError, newest_checkpoint
-from trainer_sidecar.checkpoint.packing import tensors_in
-from trainer_sidecar.protocol import places
+from trainer_sidecar.checkpoint.memory import planning
+from trainer_sidecar.checkpoint.state_dicts import tensors_in
+from trainer_sidecar.protocol import places, snapshot_slots
 from trainer_sidecar.protocol.pod import Snapshotting
 from trainer_sidecar.protocol.rank import LoopInfo
 from trainer_sidecar.protocol.wire import encode
-from trainer_sidecar.snapshots import plans, slots
 
 FAULT, STEPS = 3, 5
 
@@ -185,7 +185,7 @@ def start(root, case, source, fault=None, steps=STEPS):
     folder = root / f"{case.__name__}-{source}"
     if source == "memory":
         os.environ[places.SNAPSHOTS_ENV] = encode(Snapshotting(str(folder / "pod"), "node")).decode()
-        plans.pace = lambda *_: 1
+        planning.interval_steps = lambda *_: 1
     state, step = case()
     try:
         with Training(state, path=source and folder / "checkpoints", interval="1h") as training:
@@ -209,8 +209,8 @@ def start(root, case, source, fault=None, steps=STEPS):
 
 
 def pieces_in(folder, step):
-    copies = (slots.read_copy(path) for path in folder.glob("pod/*/own-*"))
-    return [each.header for each in copies if each and each.header.moment.step == step]
+    copies = (snapshot_slots.read_copy(path) for path in folder.glob("pod/*/own-*"))
+    return [each.header for each in copies if each and each.header.snapshot_id.step == step]
 
 
 SOURCES = ["storage", "memory"]

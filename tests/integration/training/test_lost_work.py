@@ -14,7 +14,7 @@ from tests.integration.training.scripts import checkpoints_in, train
 from tests.integration.training.test_snapshots import copies_in, in_pods
 from tests.waiting import wait_for
 from trainer_sidecar import Training
-from trainer_sidecar.checkpoint.lease import Lease
+from trainer_sidecar.checkpoint.ownership import PathLease
 from trainer_sidecar.checkpoint.saving import Save
 from trainer_sidecar.protocol.rank import Fatal, NonFinite, Resumed, Saved, SaveSettings, Stepped, Stopping
 from trainer_sidecar.training import schedule
@@ -38,7 +38,7 @@ def hold_saves(gate):
 
 
 def open_gate_at_the_second_look(gate):
-    look, looks = Lease.try_to_take, []
+    look, looks = PathLease.try_acquire, []
 
     def counting(lease):
         looks.append(look(lease))
@@ -46,7 +46,7 @@ def open_gate_at_the_second_look(gate):
             gate.touch()
         return looks[-1]
 
-    Lease.try_to_take = counting
+    PathLease.try_acquire = counting
 
 
 def test_a_copied_job_is_refused_and_a_recreated_one_waits_for_the_last_save(tmp_path):
@@ -107,7 +107,7 @@ def spoil_a_shard_in_step_5(root, dies, training):
     if training.step == 4 and dist.get_rank() == 1:
         training._state["model"].middle.bias.data.to_local()[0] = math.nan
     if training.step == 5 and dies and dist.get_rank() == 1:
-        wait_for(lambda: sum(each.header.moment.step == 5 for each in copies_in(root)) >= 4, "the copies")
+        wait_for(lambda: sum(each.header.snapshot_id.step == 5 for each in copies_in(root)) >= 4, "the copies")
         os.kill(os.getpid(), signal.SIGKILL)
 
 

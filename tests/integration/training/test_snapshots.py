@@ -14,11 +14,11 @@ from tests.integration.training.ranks import Attempt, succeed
 from tests.integration.training.scripts import checkpoints_in, signal_at, train
 from tests.integration.training.test_resuming import outcome
 from tests.waiting import wait_for
-from trainer_sidecar.protocol import places
+from trainer_sidecar.checkpoint.memory import planning
+from trainer_sidecar.protocol import places, snapshot_slots
 from trainer_sidecar.protocol.pod import Snapshotting
 from trainer_sidecar.protocol.rank import Resumed, SnapshotInterval
 from trainer_sidecar.protocol.wire import encode
-from trainer_sidecar.snapshots import plans, slots
 
 STEPS = 14
 
@@ -28,17 +28,17 @@ def in_pods(root, pods="abc", limit_bytes=None, **arguments):
     pod = pods[dist.get_rank()]
     order = Snapshotting(str(root / pod), f"node-{pod}", limit_bytes=limit_bytes)
     os.environ[places.SNAPSHOTS_ENV] = encode(order).decode()
-    plans.pace = lambda *_: 1
+    planning.interval_steps = lambda *_: 1
     return train(root / "checkpoints", **{"steps": STEPS, **arguments})
 
 
 def copies_in(root):
-    return [copy for path in root.glob("?/*/*") if (copy := slots.read_copy(path))]
+    return [copy for path in root.glob("?/*/*") if (copy := snapshot_slots.read_copy(path))]
 
 
 def die_once_copied(root, step, copies, training):
     if training.step == step and dist.get_rank() == 1:
-        wait_for(lambda: sum(each.header.moment.step == step for each in copies_in(root)) >= copies, "the copies")
+        wait_for(lambda: sum(each.header.snapshot_id.step == step for each in copies_in(root)) >= copies, "the copies")
         os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -108,7 +108,10 @@ def test_replicas_share_the_work_and_can_go_on_smaller_and_with_several_ranks_to
 
 def damage(root, step, rank, pods):
     for path in root.glob(f"[{pods}]/*/*"):
-        if (copy := slots.read_copy(path)) and (copy.header.moment.step, copy.header.rank) == (step, rank):
+        if (copy := snapshot_slots.read_copy(path)) and (copy.header.snapshot_id.step, copy.header.rank) == (
+            step,
+            rank,
+        ):
             with path.open("r+b") as file:
                 file.seek(200)
                 file.write(b"damaged")
@@ -179,15 +182,15 @@ def test_what_does_not_fit_is_said_and_all_ranks_stop_trying(tmp_path, undisturb
 def wait_for_the_vote(training):
     if training.step == 10:
         agreement = training._coordinator._agreement
-        wait_for(lambda: plans.NEVER in (agreement.pace, *agreement._paces.values()), "the vote")
+        wait_for(lambda: planning.NEVER in (agreement.pace, *agreement._paces.values()), "the vote")
 
 
 def one_is_slower():
-    plans.pace = lambda *_: 4 if dist.get_rank() == 2 else 1
+    planning.interval_steps = lambda *_: 4 if dist.get_rank() == 2 else 1
 
 
 def test_all_ranks_keep_the_pace_of_the_one_that_can_afford_least(tmp_path):
     crashed = crash(tmp_path, after=24, steps=99, before=one_is_slower)
 
     assert crashed.supervisor.of(SnapshotInterval)[-1] == SnapshotInterval(4)
-    assert {each.header.moment.step for each in copies_in(tmp_path)} == {20, 24}
+    assert {each.header.snapshot_id.step for each in copies_in(tmp_path)} == {20, 24}

@@ -14,8 +14,9 @@ from tests.integration.training.scripts import train
 from tests.integration.training.test_resuming import outcome
 from tests.integration.training.test_snapshots import STEPS, copies_in, crash, in_pods
 from tests.waiting import wait_for
+from trainer_sidecar.checkpoint.memory import writer
+from trainer_sidecar.protocol import snapshot_slots
 from trainer_sidecar.protocol.rank import Resumed, Saved, SnapshotInterval
-from trainer_sidecar.snapshots import freeing, keeper
 
 
 @pytest.fixture(scope="module")
@@ -44,13 +45,15 @@ def test_after_an_oom_ranks_resume_from_memory_free_it_and_save(tmp_path, undist
 
 def free_a_pod(root, training):
     """As its supervisor does. From then on, steps are slow enough for a vote."""
-    keeper._LOOK_SECONDS = 0.0
+    writer._POLL_SECONDS = 0.0
     if training.step == 3 and dist.get_rank() == 0:
-        freeing.mark(root / "a", freeing.FREED)
-        wait_for(lambda: not [freeing.free(path) for path in freeing.slots_in(root / "a")], "the slots")
+        snapshot_slots.set_marker(root / "a", snapshot_slots.FREED)
+        wait_for(
+            lambda: not [snapshot_slots.free_slot(path) for path in snapshot_slots.slots_in(root / "a")], "the slots"
+        )
     if training.step == 7:
         agreement = training._coordinator._agreement
-        wait_for(lambda: keeper.plans.NEVER in (agreement.pace, *agreement._paces.values()), "the vote")
+        wait_for(lambda: writer.plans.NEVER in (agreement.pace, *agreement._paces.values()), "the vote")
     if training.step == STEPS - 1:
         wait_for(lambda: not copies_in(root), "the other pod to free its own")
 
@@ -66,7 +69,7 @@ def test_when_one_pod_gives_its_memory_back_all_ranks_save_and_train_on(tmp_path
 
 def gather_and_fail(step, ranks, after):
     """Each snapshot makes two collective calls, and that of `step` fails on `ranks` after so many."""
-    state_dict, take, taken = scripts.Diary.state_dict, keeper.Keeper.take, []
+    state_dict, take, taken = scripts.Diary.state_dict, writer.SnapshotWriter.take, []
 
     def noting_take(self, epoch, number, *arguments):
         taken[:] = [number]
@@ -81,7 +84,7 @@ def gather_and_fail(step, ranks, after):
                 dist.all_reduce(torch.ones(1))
         return state_dict(diary)
 
-    scripts.Diary.state_dict, keeper.Keeper.take = gathering, noting_take
+    scripts.Diary.state_dict, writer.SnapshotWriter.take = gathering, noting_take
 
 
 @pytest.mark.parametrize("step", [pytest.param(1, marks=pytest.mark.slow), 4])
@@ -90,7 +93,7 @@ def test_a_state_dict_that_fails_between_its_collectives_costs_one_restart(tmp_p
     with Attempt(in_pods, 2, arguments) as first:
         first.wait()
     assert "failed between its collective calls" in first.errors[1]
-    assert [(tmp_path / pod / freeing.OFF).exists() for pod in "ab"] == [False, True]
+    assert [(tmp_path / pod / snapshot_slots.OFF).exists() for pod in "ab"] == [False, True]
 
     second = succeed(in_pods, size=2, **arguments)
 

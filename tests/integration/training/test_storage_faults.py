@@ -13,8 +13,8 @@ import torch.distributed as dist
 from tests.integration.training.ranks import Attempt, run, succeed
 from tests.integration.training.scripts import checkpoints_in, contents_of, save_every_step, train
 from tests.waiting import wait_for
-from trainer_sidecar.checkpoint import files, newest_checkpoint
-from trainer_sidecar.checkpoint.folder import Folder
+from trainer_sidecar.checkpoint import manifest, newest_checkpoint
+from trainer_sidecar.checkpoint.commit import CheckpointFolder
 from trainer_sidecar.protocol.rank import Fatal, Resumed, Saved
 from trainer_sidecar.training import schedule
 
@@ -43,7 +43,7 @@ def flip_a_bit(path):
 
 
 def die_before_committing():
-    Folder.commit = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    CheckpointFolder.commit = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
 
 def test_a_save_that_was_killed_is_skipped_and_cleared_away(saved):
@@ -160,7 +160,7 @@ def fail_reads_on_rank_1():
         raise OSError(errno.EIO, os.strerror(errno.EIO))
 
     if dist.get_rank() == 1:
-        files.verify = unreadable
+        manifest.verify_file = unreadable
 
 
 def test_a_passing_read_error_is_neither_fatal_nor_a_reason_to_go_back(saved):
@@ -174,8 +174,8 @@ def linger_after_step_2(gate, is_blind, training):
     if training.step == 2:
         wait_for(gate.exists)
         if is_blind:  # as when its view of the volume is stale, or it looked just before the new epoch began
-            Folder._refuse_if_superseded = lambda _: None
-            Folder._own_epoch = lambda _: 1
+            CheckpointFolder._refuse_if_superseded = lambda _: None
+            CheckpointFolder._own_epoch = lambda _: 1
     training.save()
 
 

@@ -16,27 +16,29 @@ from tests.integration.training.test_snapshots import (
     save_at,
     undisturbed,  # noqa: F401
 )
-from trainer_sidecar.checkpoint.folder import Folder
+from trainer_sidecar.checkpoint.commit import CheckpointFolder
+from trainer_sidecar.checkpoint.memory import flush
 from trainer_sidecar.protocol import places
 from trainer_sidecar.protocol.pod import Snapshotting
 from trainer_sidecar.protocol.rank import Resumed
-from trainer_sidecar.snapshots import stored
-from trainer_sidecar.snapshots.home import Home
+from trainer_sidecar.protocol.snapshot_memory import ShmStore
 
 
 def give_back(root, pods, lost=""):
     """Return what each pod says is whole, once it has written."""
     steps = []
     for pod in pods:
-        home = Home(Snapshotting(str(root / pod), "node"), root / "checkpoints")
-        steps.append(stored.write_out(home.path, home.copies(), Folder(root / "checkpoints"), lambda length: None))
+        home = ShmStore(Snapshotting(str(root / pod), "node"), root / "checkpoints")
+        steps.append(
+            flush.write_shards(home.path, home.copies(), CheckpointFolder(root / "checkpoints"), lambda length: None)
+        )
     for pod in pods + lost:
         shutil.rmtree(root / pod)
     return steps
 
 
 def files_in(root):
-    return sorted(Folder(root / "checkpoints").snapshots_path.glob("*"))
+    return sorted(CheckpointFolder(root / "checkpoints").snapshots_path.glob("*"))
 
 
 def crash_after_a_save(root, **arguments):

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainer_sidecar.checkpoint.lineage import CheckpointId as Id
-from trainer_sidecar.checkpoint.lineage import Listing, interrupted, is_severed, lineage, next_id, prunable
+from trainer_sidecar.checkpoint.commit import CheckpointId as Id
+from trainer_sidecar.checkpoint.commit import Listing, interrupted, is_severed, lineage, next_id, prunable
 
 ids = st.builds(Id, st.integers(1, 4), st.integers(0, 9), st.integers(0, 1))
 
@@ -53,25 +53,27 @@ def test_only_interrupted_saves_that_would_have_been_the_newest_are_reported():
 
 
 @given(st.frozensets(ids), st.integers(1, 4), st.integers(0, 9))
-def test_no_folder_is_written_twice(taken, epoch, step):
-    assert next_id(epoch, step, taken) not in taken
+def test_no_folder_is_written_twice(taken, fencing_token, step):
+    assert next_id(fencing_token, step, taken) not in taken
 
 
 @st.composite
 def listings(draw):
     committed = draw(st.frozensets(ids))
-    epoch = draw(st.integers(1, 4))
-    inherits = sorted((each for each in committed if each.epoch < epoch and draw(st.booleans())), reverse=True)
-    return listing(committed, draw(st.frozensets(ids)) - committed, {epoch: inherits})
+    fencing_token = draw(st.integers(1, 4))
+    inherits = sorted(
+        (each for each in committed if each.fencing_token < fencing_token and draw(st.booleans())), reverse=True
+    )
+    return listing(committed, draw(st.frozensets(ids)) - committed, {fencing_token: inherits})
 
 
 @given(listings(), st.integers(1, 4))
 def test_pruning_leaves_exactly_the_newest_of_the_lineage(found, keep):
     doomed = prunable(found, found.head, found.head, keep)
     assert found.committed - set(doomed) == set(lineage(found)[:keep])
-    assert all(checkpoint.epoch <= found.head for checkpoint in doomed)
+    assert all(checkpoint.fencing_token <= found.head for checkpoint in doomed)
 
 
 @given(listings(), st.integers(1, 4))
-def test_an_epoch_prunes_nothing_once_a_later_one_is_claimed(found, epoch):
-    assert prunable(found, epoch, epoch + 1, keep=1) == []
+def test_an_epoch_prunes_nothing_once_a_later_one_is_claimed(found, fencing_token):
+    assert prunable(found, fencing_token, fencing_token + 1, keep=1) == []

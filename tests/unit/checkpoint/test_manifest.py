@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainer_sidecar.checkpoint import manifest
-from trainer_sidecar.checkpoint.errors import DamagedError, RestoreError
 from trainer_sidecar.checkpoint.manifest import FileRecord, Manifest, Pin
+from trainer_sidecar.errors import DamagedError, RestoreError
 
 MANIFEST = Manifest(120, 3, (FileRecord("__0_0.distcp", 4096, 123456),))
 TEXT = manifest.encode(MANIFEST)

@@ -16,8 +16,8 @@ from torch.distributed.checkpoint import filesystem
 from torch.utils.data import DataLoader
 
 from trainer_sidecar import Training
-from trainer_sidecar.checkpoint import RestoreError, files, newest_checkpoint
-from trainer_sidecar.checkpoint.sharing import renames
+from trainer_sidecar.checkpoint import RestoreError, manifest, newest_checkpoint
+from trainer_sidecar.checkpoint.dedup import plan_key_renames
 
 VERSION_1 = Path(__file__).with_name("version_1")
 
@@ -125,7 +125,7 @@ def test_a_full_disk_is_named_and_leaves_nothing(tmp_path, monkeypatch, capsys):
     def open_on_a_full_disk(path, mode):
         return open("/dev/full" if path.suffix == ".distcp" else path, mode)
 
-    monkeypatch.setattr(files, "open", open_on_a_full_disk, raising=False)
+    monkeypatch.setattr(manifest, "open", open_on_a_full_disk, raising=False)
     save(tmp_path, box=Box({"big": torch.ones(100_000)}))
     assert os.strerror(errno.ENOSPC) in capsys.readouterr().err
     assert not list(tmp_path.glob("epoch-*"))
@@ -142,7 +142,7 @@ def test_files_follow_the_umask(tmp_path):
 
 def test_only_tensors_that_differ_are_stored_again():
     held = [{"same": b"s", "own": own} for own in (b"a", b"b", b"a", b"b")]
-    assert renames(held) == [{}, {"own": "own@rank1"}, {}, {"own": "own@rank1"}]
+    assert plan_key_renames(held) == [{}, {"own": "own@rank1"}, {}, {"own": "own@rank1"}]
 
 
 def train_the_fixtures_model(path, steps):

@@ -17,9 +17,9 @@ from trainer_sidecar import cgroup
 from trainer_sidecar.distributed import consensus
 from trainer_sidecar.protocol import log_lines, places, rank_file, stacks
 from trainer_sidecar.protocol.durations import parse_duration
+from trainer_sidecar.protocol.snapshot_slots import ShardHeader, SnapshotId
 from trainer_sidecar.sidecar.cloud import replies
 from trainer_sidecar.sidecar.silence import peers_among
-from trainer_sidecar.snapshots.slots import Header, Moment
 from trainer_sidecar.supervisor import command_line, environment
 from trainer_sidecar.supervisor.launchers.mentions import mentions
 from trainer_sidecar.supervisor.monitor import usage
@@ -67,12 +67,12 @@ def test_votes(cast, text):
 
 
 @seeded()
-@given(st.builds(Header, st.builds(Moment, *[COUNTS] * 4), *[COUNTS] * 4), st.data())
+@given(st.builds(ShardHeader, st.builds(SnapshotId, *[COUNTS] * 4), *[COUNTS] * 4), st.data())
 def test_a_slots_header(header, data):
-    is_possible = header.rank < header.moment.world_size and header.split <= header.length
+    is_possible = header.rank < header.snapshot_id.world_size and header.split <= header.length
 
-    assert Header.decode(header.encode()) == (header if is_possible else None)
-    assert Header.decode(data.draw(damaged(header.encode()))) in (header, None)
+    assert ShardHeader.decode(header.encode()) == (header if is_possible else None)
+    assert ShardHeader.decode(data.draw(damaged(header.encode()))) in (header, None)
 
 
 AZURE = {"Events": [{"EventType": "Preempt", "Resources": ["vm"]}]}

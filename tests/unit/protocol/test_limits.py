@@ -25,15 +25,15 @@ def test_files(tmp_path):
     code = f"""
         import os
         from pathlib import Path
-        from trainer_sidecar.checkpoint import files
-        from trainer_sidecar.checkpoint.folder import Folder
-        from trainer_sidecar.checkpoint.lineage import CheckpointId
+        from trainer_sidecar.checkpoint.manifest import verify_file
+        from trainer_sidecar.checkpoint.commit import CheckpointFolder
+        from trainer_sidecar.checkpoint.commit import CheckpointId
         from trainer_sidecar.checkpoint.manifest import FileRecord
         from trainer_sidecar.protocol.profiling import Mailbox
         from trainer_sidecar.protocol import rank_file as ring
 
         root = Path({str(tmp_path)!r})
-        folder, mailbox, checkpoint = Folder(root), Mailbox(str(root)), CheckpointId(1, 1)
+        folder, mailbox, checkpoint = CheckpointFolder(root), Mailbox(str(root)), CheckpointId(1, 1)
         paths = [root / str(checkpoint) / "manifest.json", root / "epochs/000001.pin", root / "rank.notes"]
         paths += [Path(mailbox._order_path), root / "0_1-2.trace", root / "data"]
 
@@ -50,7 +50,7 @@ def test_files(tmp_path):
                 path.parent.mkdir(exist_ok=True)
                 make(path)
             assert f"DamagedError: manifest.json {{why}}" in refusal(folder.read_manifest, checkpoint)
-            assert "DamagedError" in refusal(files.verify, root, FileRecord("data", 0, 0))
+            assert "DamagedError" in refusal(verify_file, root, FileRecord("data", 0, 0))
             assert why in refusal(mailbox.order)
             assert (folder.list().pins, mailbox.traces(1, 2)) == ({{}}, [])
             assert ring.Reader(str(root / "rank")).notes() == ring.TimingMetadata()
@@ -122,11 +122,12 @@ def test_what_other_ranks_send(tmp_path):
     import collections, os, pickle, struct, zlib
     from pathlib import Path
     from types import SimpleNamespace
-    from trainer_sidecar.checkpoint import parcels
+    from trainer_sidecar.distributed import safe_pickle
     from trainer_sidecar.distributed.control_group import ControlGroup
     from trainer_sidecar.protocol.pod import Snapshotting
-    from trainer_sidecar.snapshots import plain, ring, slots
-    from trainer_sidecar.snapshots.home import Home
+    from trainer_sidecar.checkpoint.memory import replication
+    from trainer_sidecar.protocol.snapshot_slots import ShardHeader, SnapshotId
+    from trainer_sidecar.protocol.snapshot_memory import ShmStore
     """
     code = f"""
         team = ControlGroup()
@@ -135,9 +136,9 @@ def test_what_other_ranks_send(tmp_path):
             team._group = SimpleNamespace(recv=lambda into, *_: (into[0].fill_(length), done)[1])
             assert "the limit is" in refusal(team._receive, 1)
 
-        parcels.MAX_BYTES, packer = 1 << 20, zlib.compressobj(1)
+        safe_pickle.MAX_MESSAGE_BYTES, packer = 1 << 20, zlib.compressobj(1)
         packed = b"".join(packer.compress(bytes(1 << 20)) for _ in range(80)) + packer.flush()
-        assert "beyond the limit" in refusal(parcels.inflate, packed)
+        assert "beyond the limit" in refusal(safe_pickle.decompress_message, packed)
 
         def call(function, argument):
             return b"".join(pickle.dumps(each, 5)[:-1] for each in (function, (argument,))) + b"R."
@@ -145,15 +146,15 @@ def test_what_other_ranks_send(tmp_path):
         huge = struct.pack("<Q", 1 << 34)
         calls = call(bytes, 1 << 34), call(collections.deque, range(1 << 34))
         for content in (*calls, pickle.BYTEARRAY8 + huge, pickle.BINBYTES8 + huge, pickle.FRAME + huge):
-            said = refusal(plain.loads, content)
-            assert said.startswith("Refused") and "MemoryError" not in said, said
+            said = refusal(safe_pickle.load_plain_data, content)
+            assert said.startswith("UnsafePickleError") and "MemoryError" not in said, said
 
         os.environ["MASTER_ADDR"] = "127.0.0.1"
-        home = Home(Snapshotting({str(tmp_path / "pod")!r}, "node", limit_bytes=1 << 20), Path("/checkpoints"))
-        inlet = ring.Inlet()
+        home = ShmStore(Snapshotting({str(tmp_path / "pod")!r}, "node", limit_bytes=1 << 20), Path("/checkpoints"))
+        inlet = replication.ReplicaReceiver()
         inlet.start(home.pair("guest"))
-        outlet = ring.Outlet(inlet.address)
-        outlet.send(slots.Header(slots.Moment(1, 1, 2, 0), 1, 0, 1 << 60, 0), memoryview(b""))
+        outlet = replication.ReplicaSender(inlet.address)
+        outlet.send(ShardHeader(SnapshotId(1, 1, 2, 0), 1, 0, 1 << 60, 0), memoryview(b""))
         assert outlet._connection.recv(1) == b"" and not any(home.path.iterdir())
     """
     run_capped(code, setup=FLOOD + setup, megabytes=64)

@@ -18,10 +18,9 @@ from torch.utils.data import DataLoader, Subset
 from tests.unit.training.test_loop import saved_steps
 from tests.waiting import wait_for
 from trainer_sidecar import Training
-from trainer_sidecar.callback import ownership
-from trainer_sidecar.checkpoint import NonFiniteError, RestoreError, SaveError, files, newest_checkpoint
-from trainer_sidecar.checkpoint.errors import PathInUseError
-from trainer_sidecar.training import schedule, session
+from trainer_sidecar.checkpoint import NonFiniteError, RestoreError, SaveError, manifest, newest_checkpoint
+from trainer_sidecar.errors import PathInUseError
+from trainer_sidecar.training import path_ownership, schedule, session
 from trainer_sidecar.training.state import finite
 
 
@@ -30,7 +29,7 @@ def start(tmp_path, monkeypatch):
     """Makes this look like a new process, of a job if one is named."""
 
     def start(job=None, uid="1", attempt=1, command="train.py", stage=None):
-        ownership._trainings.clear()
+        path_ownership._trainings.clear()
         monkeypatch.setattr(sys, "argv", command.split())
         values = {"RTJ_JOB": job, "RTJ_JOB_UID": job and f"{job}-{uid}", "RTJ_ATTEMPT": attempt, "RTJ_STAGE": stage}
         for name, value in {**values, "TORCHELASTIC_RUN_ID": stage, "RTJ_CHECKPOINT_PATH": tmp_path}.items():
@@ -80,14 +79,14 @@ def crash_after(step, steps=9, **options):
 
 
 def fail_writes(monkeypatch, while_, number=errno.EIO):
-    create = files.create
+    create = manifest.create_file
 
     def failing(path, records):
         if path.suffix == ".distcp" and while_():
             raise OSError(number, os.strerror(number))
         return create(path, records)
 
-    monkeypatch.setattr(files, "create", failing)
+    monkeypatch.setattr(manifest, "create_file", failing)
 
 
 # The last save.
@@ -158,7 +157,7 @@ def limit_volume(monkeypatch, path, checkpoints, is_quota):
     def used(folder=path):
         return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
-    room, create = checkpoints * used(newest_checkpoint(path)), files.create
+    room, create = checkpoints * used(newest_checkpoint(path)), manifest.create_file
 
     @contextlib.contextmanager
     def limited(file, records):
@@ -167,7 +166,7 @@ def limit_volume(monkeypatch, path, checkpoints, is_quota):
         if used() > room:
             raise OSError(errno.EDQUOT if is_quota else errno.ENOSPC, "Full")
 
-    monkeypatch.setattr(files, "create", limited)
+    monkeypatch.setattr(manifest, "create_file", limited)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1 << 40 if is_quota else room - used()))
 
 

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
-from trainer_sidecar.checkpoint.errors import describe
 from trainer_sidecar.checkpoint.restoring import Restored
+from trainer_sidecar.errors import describe
 from trainer_sidecar.integrations.patches import Patches
 from trainer_sidecar.integrations.session import Place, place_of
 from trainer_sidecar.training import rng

@@ -25,7 +25,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from trainer_sidecar.checkpoint.tensors import from_bytes, to_bytes
+from trainer_sidecar.checkpoint.state_dicts import from_bytes, to_bytes
 
 _MOST_OBJECTS = 500
 _MOST_MEMBERS = 64  # a longer list holds samples, not parts

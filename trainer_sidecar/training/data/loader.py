@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from trainer_sidecar.checkpoint.tensors import from_bytes
+from trainer_sidecar.checkpoint.state_dicts import from_bytes
 from trainer_sidecar.training import rng
 from trainer_sidecar.training.data import introspection
 from trainer_sidecar.training.data.introspection import AttributeTracker

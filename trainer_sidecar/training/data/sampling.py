@@ -24,7 +24,7 @@ import torch
 from torch.utils import data as torch_data
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from trainer_sidecar.checkpoint.tensors import to_bytes
+from trainer_sidecar.checkpoint.state_dicts import to_bytes
 from trainer_sidecar.training import rng
 from trainer_sidecar.training.data.introspection import makes_order, parts_of, shared_order
 from trainer_sidecar.training.data.workers import Padding

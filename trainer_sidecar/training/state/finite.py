@@ -16,8 +16,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from trainer_sidecar.checkpoint import inventory
-from trainer_sidecar.checkpoint.errors import NonFiniteError
 from trainer_sidecar.distributed.control_group import ControlGroup
+from trainer_sidecar.errors import NonFiniteError
 from trainer_sidecar.protocol.rank import NonFinite
 from trainer_sidecar.training.supervisor_client import SupervisorClient
 
@@ -74,7 +74,7 @@ class FiniteCheck:
 
     def __init__(self, control_group: ControlGroup, reporter: SupervisorClient, state: Mapping[str, object]) -> None:
         self._control_group, self._reporter, self._state = control_group, reporter, state
-        self._held = inventory.take(state)
+        self._held = inventory.take_inventory(state)
         self._allowed = _Reading(self._weights()).result()  # what the script itself put there
         self._masks: _Reading | None = None
         self._has_stepped = False
@@ -109,7 +109,7 @@ class FiniteCheck:
             return None
 
         def find_own() -> tuple[int, str] | None:
-            self._held = inventory.take(self._state)  # an object may have made a module since
+            self._held = inventory.take_inventory(self._state)  # an object may have made a module since
             reading = _Reading(self._weights())
             if not self._has_stepped:
                 self._allow_masks(reading)

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from trainer_sidecar.checkpoint.inventory import variables_of
+from trainer_sidecar.checkpoint.inventory import captured_variables
 
 Key = tuple[str, str]  # an owner's name, such as "optimizer.param_groups[0]", and a key or an attribute of it
 Values = dict[Key, Any]
@@ -273,7 +273,7 @@ def _position(name: str, values: Values) -> int:
 
 
 def _numbers_in(function: Any) -> dict[str, Any]:
-    variables = dict(variables_of(function))
+    variables = dict(captured_variables(function))
     code = getattr(getattr(function, "func", function), "__code__", None)
     numbers = {name: value for name, value in variables.items() if type(value) in (int, float)}
     if code is not None:

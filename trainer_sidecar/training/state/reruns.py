@@ -13,18 +13,17 @@ from typing import Any, NamedTuple
 import torch
 
 from trainer_sidecar import cgroup
-from trainer_sidecar.checkpoint import checksums, fitting, inventory, packing
-from trainer_sidecar.checkpoint.fsdp1 import holder_of
-from trainer_sidecar.checkpoint.layouts import local_part
-from trainer_sidecar.checkpoint.packing import Entry, Stateful
-from trainer_sidecar.checkpoint.restoring import load_holders
+from trainer_sidecar.checkpoint import dedup, inventory, loading, state_dicts
+from trainer_sidecar.checkpoint.dtensors import local_part
+from trainer_sidecar.checkpoint.loading import load_state_dicts
+from trainer_sidecar.checkpoint.state_dicts import PackedState, Stateful, unwrap_to_shards
 from trainer_sidecar.training.state.unsaved import StateError
 
 _SHARE_OF_SPARE = 0.5
 
 
 class _Copy(NamedTuple):
-    entry: Entry
+    entry: PackedState
     sums: list[int]
     tensors: dict[str, torch.Tensor] | None  # None if there was no room
 
@@ -35,9 +34,9 @@ class RerunUndo:
     def __init__(
         self, state: Mapping[str, Stateful], optimizers: Sequence[Any], complete_optimizers: Callable[[], None]
     ) -> None:
-        holders = {name: packing.unwrap(holder) for name, holder in state.items()}
+        holders = {name: state_dicts.unwrap(holder) for name, holder in state.items()}
         self._state, self._optimizers, self._complete_optimizers = state, optimizers, complete_optimizers
-        self._others = [name for name, holder in holders.items() if not inventory.is_stock(holder)]
+        self._others = [name for name, holder in holders.items() if not inventory.has_torch_state_dict(holder)]
         kinds = (torch.nn.Module, torch.optim.Optimizer)
         self._watched = [
             name for name, holder in holders.items() if isinstance(holder, kinds) and name not in self._others
@@ -91,7 +90,9 @@ class RerunUndo:
                 self._changed.add(name)
 
     def _sum(self, name: str) -> list[int]:
-        return _sums_of(tensor for _, tensor in packing.tensors_in(holder_of(self._state[name]).state_dict()))
+        return _sums_of(
+            tensor for _, tensor in state_dicts.tensors_in(unwrap_to_shards(self._state[name]).state_dict())
+        )
 
     def _copy(self, names: Iterable[str]) -> None:
         assert self._copies is not None
@@ -121,22 +122,22 @@ class RerunUndo:
                     f"Code before or between the loops has changed state[{name!r}] again after the restart, and there "
                     "is no memory for a copy to undo that with. Move that code into a step, or add memory"
                 )
-            state, entries = {name: holder_of(self._state[name])}, {name: copy.entry}
-            loaded = fitting.destinations(state, entries, packing.accelerator_of(state))
+            state, entries = {name: unwrap_to_shards(self._state[name])}, {name: copy.entry}
+            loaded = loading.allocate_destinations(state, entries, state_dicts.accelerator_of(state))
             with torch.no_grad():
                 for key, tensor in loaded.items():
                     local_part(tensor).copy_(copy.tensors[key])
-            load_holders(state, entries, loaded, "its copy", packing.load_trusted, self._optimizers)
+            load_state_dicts(state, entries, loaded, "its copy", state_dicts.load_trusted, self._optimizers)
         if is_last:
             self._copies = None
             if self._saves_left is not None:  # between loops
                 self._sums = {name: self._sum(name) for name in self._watched}
 
-    def _pack(self, name: str) -> tuple[Entry, dict[str, torch.Tensor]]:
+    def _pack(self, name: str) -> tuple[PackedState, dict[str, torch.Tensor]]:
         taken: dict[str, torch.Tensor] = {}
-        return packing.pack(name, holder_of(self._state[name]), taken), taken
+        return state_dicts.pack(name, unwrap_to_shards(self._state[name]), taken), taken
 
 
 def _sums_of(tensors: Iterable[torch.Tensor]) -> list[int]:
-    parts = (local_part(each) for each in tensors if packing.is_dense_tensor(each))
-    return [*map(int, checksums.by_device(each for each in parts if each.is_cpu or each.is_cuda))]
+    parts = (local_part(each) for each in tensors if state_dicts.is_dense_tensor(each))
+    return [*map(int, dedup.checksums_by_device(each for each in parts if each.is_cpu or each.is_cuda))]

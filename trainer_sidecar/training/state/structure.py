@@ -14,8 +14,8 @@ from torch.distributed.tensor import DTensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from trainer_sidecar.checkpoint import packing
-from trainer_sidecar.checkpoint.packing import Entry
+from trainer_sidecar.checkpoint import state_dicts
+from trainer_sidecar.checkpoint.state_dicts import PackedState
 from trainer_sidecar.training.state import hyperparameters
 from trainer_sidecar.training.state.schedules import cannot_follow
 from trainer_sidecar.training.state.unsaved import StateError
@@ -39,7 +39,7 @@ class TensorShapes:
             if not is_judge and (differing := self._names[name] ^ _parameter_names(module)):
                 raise StateError(f"state[{name!r}] has gained or lost the parameter {min(differing)!r}, {_REMEDY}")
 
-    def prepare(self, digests: Mapping[str, str], entries: Mapping[str, Entry]) -> None:
+    def prepare(self, digests: Mapping[str, str], entries: Mapping[str, PackedState]) -> None:
         self.undo()
         for name, module in self._modules.items():
             # A hook may rename or convert what is saved.
@@ -58,14 +58,14 @@ class TensorShapes:
         while self._undo:
             self._undo.pop()()
 
-    def _conform(self, owner: Module, key: str, record: packing.TensorRecord) -> None:
+    def _conform(self, owner: Module, key: str, record: state_dicts.TensorRecord) -> None:
         shape, dtype = record["shape"], getattr(torch, record["dtype"])
         if isinstance(owner, torch.jit.ScriptModule):
             return
         old = owner._parameters.get(key, owner._buffers.get(key))
         if old is None:
             if key in owner._buffers or (_saves_as_stock(owner) and not hasattr(owner, key) and key[0] != "#"):
-                device = packing.device_for(record["device"], packing.accelerator_of({"": owner}))
+                device = state_dicts.device_for(record["device"], state_dicts.accelerator_of({"": owner}))
                 had = key in owner._buffers
                 self._undo.append(lambda: owner._buffers.update({key: None}) if had else owner._buffers.pop(key))
                 owner._buffers[key] = torch.empty(shape, dtype=dtype, device=device)
@@ -164,14 +164,14 @@ class AddedParamGroups:
     def undo(self) -> None:
         if self._added:
             del self._optimizer.param_groups[len(self._sizes) :]
-            if packing.is_zero(self._optimizer):
+            if state_dicts.is_zero_optimizer(self._optimizer):
                 del self._optimizer.optim.param_groups[len(self._sizes) :]
                 self._optimizer._clear_cache()
             self._added, self._restored = [], {}
 
     def take_out(self) -> None:
         later = next((at for at, group in enumerate(self._added) if not group["is_in_loop"]), None)
-        if later is not None and not packing.is_zero(self._optimizer):
+        if later is not None and not state_dicts.is_zero_optimizer(self._optimizer):
             self._waiting = self._optimizer.param_groups[len(self._sizes) + later :]
             del self._optimizer.param_groups[len(self._sizes) + later :]
 
@@ -260,7 +260,7 @@ def _digest(module: Module) -> str:
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    return packing.is_dense_tensor(tensor) and not isinstance(tensor, DTensor)
+    return state_dicts.is_dense_tensor(tensor) and not isinstance(tensor, DTensor)
 
 
 def _saves_as_stock(module: Module) -> bool:

@@ -11,10 +11,10 @@ from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from trainer_sidecar.checkpoint import inventory, packing, resizing
-from trainer_sidecar.checkpoint.packing import Entry, Stateful
+from trainer_sidecar.checkpoint import inventory, state_dicts
 from trainer_sidecar.checkpoint.restoring import Restored
 from trainer_sidecar.checkpoint.saving import Save
+from trainer_sidecar.checkpoint.state_dicts import PackedState, Stateful
 from trainer_sidecar.training.ddp import DdpWrappers
 from trainer_sidecar.training.state import unsaved
 from trainer_sidecar.training.state.reruns import RerunUndo
@@ -23,7 +23,7 @@ from trainer_sidecar.training.state.structure import AddedParamGroups, ModuleFla
 from trainer_sidecar.training.state.unsaved import InstanceFinder, StateError, instances_of
 from trainer_sidecar.training.supervisor_client import SupervisorClient
 
-_LOOSE = f"{packing.ADDED}weights"
+_LOOSE = f"{state_dicts.RTJ_PREFIX}weights"
 
 
 def check_state(state: Mapping[str, Stateful]) -> None:
@@ -56,7 +56,7 @@ class TrackedState(Mapping[str, Stateful]):
         self._step = 0
         self._buffer_syncs: dict[str, bool] | None = None  # outside the loop
         self._is_resuming = self._was_at_loop_end = False
-        held = inventory.take(self._holders)
+        held = inventory.take_inventory(self._holders)
         self._has_weights = bool(held.modules or held.optimizers)
         self._nearby = InstanceFinder()
         nearby = self._nearby.find() if self._has_weights else []
@@ -65,14 +65,16 @@ class TrackedState(Mapping[str, Stateful]):
             unsaved.check_classes(self._holders, held, engines)
         self._optimizers = list(held.optimizers.values())
         inner = {id(each) for each in self._optimizers}
-        self._zeros = [each for each in nearby if packing.is_zero(each) and id(getattr(each, "optim", None)) in inner]
+        self._zeros = [
+            each for each in nearby if state_dicts.is_zero_optimizer(each) and id(getattr(each, "optim", None)) in inner
+        ]
         # Whether another size would not go on exactly, as far as rank 0 has seen.
-        self.fixes_size = world_size > 1 and (bool(self._zeros) or resizing.sums_gradients(held.modules.values()))
+        self.fixes_size = world_size > 1 and (bool(self._zeros) or inventory.sums_gradients(held.modules.values()))
         optimizers = _outermost(held.optimizers, self._zeros)
         if loose := _loose_weights(self._holders):
             self._holders[_LOOSE] = UnownedParameters(loose, instances_of(torch.nn.Module))
         self.ddp = DdpWrappers(self._holders, world_size)
-        modules = {name: packing.unwrap(each) for name, each in held.modules.items()}
+        modules = {name: state_dicts.unwrap(each) for name, each in held.modules.items()}
         parameters = {f"{name}/{key}": each for name, one in modules.items() for key, each in one.named_parameters()}
         self._shapes = TensorShapes({name: module for name, module in modules.items() if name in self._holders})
         self._flags = ModuleFlags(modules)
@@ -83,7 +85,7 @@ class TrackedState(Mapping[str, Stateful]):
         }
         named = [each for each in self._holders.values() if isinstance(each, Optimizer)]
         self._updates = unsaved.UnsavedOptimizerCheck(
-            self._holders, [*named, *map(packing.unwrap, named), *self._zeros_in(named)]
+            self._holders, [*named, *map(state_dicts.unwrap, named), *self._zeros_in(named)]
         )
         self._reruns = RerunUndo(self._holders, self._optimizers, self._put_groups_back)
         for groups in self._groups.values():
@@ -100,14 +102,14 @@ class TrackedState(Mapping[str, Stateful]):
     def __len__(self) -> int:
         return len(self._holders or self._entered)
 
-    def prepare(self, progress: Mapping[str, Any], entries: Mapping[str, Entry]) -> Sequence[Any]:
+    def prepare(self, progress: Mapping[str, Any], entries: Mapping[str, PackedState]) -> Sequence[Any]:
         """See `restoring.Prepare`."""
         saved = progress.get("script")
         self._shapes.prepare(saved["shapes"] if saved else {}, entries)
         for name, groups in self._groups.items():
             groups.prepare(saved["groups"].get(name, ()) if saved else ())
         if not saved:  # torch's own optimizers need state of their weights' type, whatever that was
-            return [each for each in self._optimizers if not inventory.is_stock(each)]
+            return [each for each in self._optimizers if not inventory.has_torch_state_dict(each)]
         return self._optimizers if saved["types"] == self._types() else ()
 
     def resume(self, restored: Restored | None) -> None:
@@ -213,8 +215,8 @@ class TrackedState(Mapping[str, Stateful]):
         }
 
     def after_save(self, save: Save) -> None:
-        self.ddp.unlike |= save.unlike
-        self.fixes_size |= save.own_weight is not None  # local SGD's replicas are equal only now and then
+        self.ddp.unlike |= save.diverged
+        self.fixes_size |= save.rank_specific_weight is not None  # local SGD's replicas are equal only now and then
 
     def close(self) -> None:
         self._cleanup.close()
@@ -273,8 +275,8 @@ def _outermost(optimizers: Mapping[str, Any], zeros: Sequence[Any]) -> dict[str,
 
 
 def _loose_weights(state: Mapping[str, Stateful]) -> list[torch.Tensor]:
-    held = inventory.take({name: each for name, each in state.items() if not isinstance(each, Optimizer)})
+    held = inventory.take_inventory({name: each for name, each in state.items() if not isinstance(each, Optimizer)})
     known = {id(each) for module in held.modules.values() for each in module.parameters()}
     known |= {id(each) for each in held.tensors.values()}
-    trained = {id(each): each for name in sorted(state) for each in packing.optimized_parameters(state[name])}
+    trained = {id(each): each for name in sorted(state) for each in state_dicts.optimized_parameters(state[name])}
     return [each for key, each in trained.items() if key not in known]

@@ -18,10 +18,10 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from trainer_sidecar.checkpoint import inventory, packing
-from trainer_sidecar.checkpoint.inventory import Inventory, is_a
-from trainer_sidecar.checkpoint.layouts import local_part
-from trainer_sidecar.checkpoint.packing import Stateful
+from trainer_sidecar.checkpoint import inventory, state_dicts
+from trainer_sidecar.checkpoint.dtensors import local_part
+from trainer_sidecar.checkpoint.inventory import Inventory, is_instance_named
+from trainer_sidecar.checkpoint.state_dicts import Stateful
 
 _ADAPTER = (
     "Put the engine in `state`, and beside it an object whose state_dict returns optimizer.state_dict(), and whose "
@@ -38,14 +38,14 @@ def check_classes(state: Mapping[str, Stateful], held: Inventory, engines: Itera
     """Refuse objects whose `state_dict` is known not to be their state. `engines` are the process's, of DeepSpeed."""
     for name, holder in state.items():
         what = f"state[{name!r}] is a {type(holder).__name__}"
-        if is_a(holder, "deepspeed.", "ZeROOptimizer", "DeepSpeedZeroOptimizer", "BF16_Optimizer"):
+        if is_instance_named(holder, "deepspeed.", "ZeROOptimizer", "DeepSpeedZeroOptimizer", "BF16_Optimizer"):
             raise StateError(f"{what}, which can't load what its own state_dict returns. {_ADAPTER}")
         parts = (
             [holder, *getattr(holder, "chained_optimizers", ())]
-            if is_a(holder, "megatron.", "MegatronOptimizer")
+            if is_instance_named(holder, "megatron.", "MegatronOptimizer")
             else []
         )
-        if any(is_a(each, "megatron.", "DistributedOptimizer") for each in parts):
+        if any(is_instance_named(each, "megatron.", "DistributedOptimizer") for each in parts):
             raise StateError(
                 f"{what}, whose state_dict has neither the fp32 weights nor the moments. Put it behind an object whose "
                 "state_dict has those too, or leave Training out and use Megatron's own checkpoints"
@@ -56,7 +56,7 @@ def check_classes(state: Mapping[str, Stateful], held: Inventory, engines: Itera
     for engine in engines:
         if parameters.isdisjoint(map(id, engine.parameters())):
             continue
-        if is_a(engine.optimizer, "deepspeed.", "DeepSpeedOptimizer"):
+        if is_instance_named(engine.optimizer, "deepspeed.", "DeepSpeedOptimizer"):
             if id(engine.optimizer) not in reached:
                 raise StateError(
                     "The model is in a DeepSpeed engine, whose optimizer keeps the fp32 weights and copies them over "
@@ -66,7 +66,11 @@ def check_classes(state: Mapping[str, Stateful], held: Inventory, engines: Itera
         if engine.lr_scheduler is not None and id(engine.lr_scheduler) not in reached:
             raise StateError("The DeepSpeed engine's scheduler is not in `state`: add engine.lr_scheduler")
     for name, holder in state.items():
-        if isinstance(holder, torch.nn.Module) and inventory.is_stock(holder) and _is_hollow(holder, partitioned):
+        if (
+            isinstance(holder, torch.nn.Module)
+            and inventory.has_torch_state_dict(holder)
+            and _is_hollow(holder, partitioned)
+        ):
             raise StateError(
                 f"The trainable parameters of state[{name!r}] are empty, as under ZeRO-3, so its state_dict does not "
                 "have the weights. Put it behind an object whose state_dict does"
@@ -74,7 +78,7 @@ def check_classes(state: Mapping[str, Stateful], held: Inventory, engines: Itera
 
 
 def _is_hollow(module: torch.nn.Module, saved_elsewhere: Collection[int]) -> bool:
-    if any(is_a(each, "torch.distributed.fsdp", "FullyShardedDataParallel") for each in module.modules()):
+    if any(is_instance_named(each, "torch.distributed.fsdp", "FullyShardedDataParallel") for each in module.modules()):
         return False
     trained = [each for each in module.parameters() if each.requires_grad and id(each) not in saved_elsewhere]
     return bool(trained) and all(not is_lazy(each) and not each.numel() for each in trained)
@@ -96,8 +100,10 @@ class UnsavedOptimizerCheck:
         others = (each for each in self._earlier if id(each) not in self._saved)
         self._unused = weakref.WeakSet(each for each in others if not vars(each).get("state", True))
         for name, holder in self._state.items():
-            if hasattr(holder, "step") and not (isinstance(holder, torch.nn.Module) or inventory.is_stock(holder)):
-                tensors = inventory.take({name: holder}).tensors.values()
+            if hasattr(holder, "step") and not (
+                isinstance(holder, torch.nn.Module) or inventory.has_torch_state_dict(holder)
+            ):
+                tensors = inventory.take_inventory({name: holder}).tensors.values()
                 self._copies[name] = [(each, each._version) for each in tensors if not each.is_inference()]
 
     def note(self, optimizer: object) -> None:
@@ -129,14 +135,18 @@ class UnsavedOptimizerCheck:
         wrapped = {id(each.param_groups) for each in self._saved.values()}
         kept = [tensor for each in self._saved.values() for tensor in _state_of(each)]
         left = [each for each in optimizers if not _is_among(each, kept, id(each.param_groups) in wrapped, False)]
-        holders = [each for each in map(packing.unwrap, self._state.values()) if not inventory.is_stock(each)]
+        holders = [
+            each for each in map(state_dicts.unwrap, self._state.values()) if not inventory.has_torch_state_dict(each)
+        ]
         wanted = {id(each) for each in left}
-        holders.sort(key=lambda holder: wanted.isdisjoint(map(id, inventory.take({"": holder}).optimizers.values())))
+        holders.sort(
+            key=lambda holder: wanted.isdisjoint(map(id, inventory.take_inventory({"": holder}).optimizers.values()))
+        )
         for holder in holders:
             if not left:
                 break
             with _noting_calls(left) as called, contextlib.suppress(Exception):  # a save will report that
-                given = [tensor for _, tensor in packing.tensors_in(holder.state_dict())]
+                given = [tensor for _, tensor in state_dicts.tensors_in(holder.state_dict())]
                 called |= {id(each) for each in left if _is_among(each, given, False, True)}
             wrapped = {id(each.param_groups) for each in left if id(each) in called}
             left = [
@@ -151,7 +161,9 @@ class UnsavedOptimizerCheck:
         if not changed:
             return
         weights = [
-            local_part(each) for module in inventory.take(self._state).modules.values() for each in module.parameters()
+            local_part(each)
+            for module in inventory.take_inventory(self._state).modules.values()
+            for each in module.parameters()
         ]
         addresses = {each.data_ptr() for each in weights}
         copies = [
@@ -161,7 +173,7 @@ class UnsavedOptimizerCheck:
         ]
         if copies:
             taken: dict[str, torch.Tensor] = {}
-            packing.pack(name, packing.unwrap(self._state[name]), taken, spares_the_device=True)
+            state_dicts.pack(name, state_dicts.unwrap(self._state[name]), taken, avoid_device_reads=True)
             given = [each.numel() for each in taken.values()]
             if not _has_encoded_numbers(self._state[name].state_dict()) and sum(given) < sum(
                 each.numel() for each in copies
@@ -183,7 +195,7 @@ def _has_encoded_numbers(value: object) -> bool:
 
 def _state_of(optimizer: Any) -> list[torch.Tensor]:
     states = [*getattr(optimizer, "state", {}).values()]
-    return [local_part(tensor) for _, tensor in packing.tensors_in(states) if tensor.dim() and tensor.numel()]
+    return [local_part(tensor) for _, tensor in state_dicts.tensors_in(states) if tensor.dim() and tensor.numel()]
 
 
 def _is_among(optimizer: Any, tensors: Sequence[torch.Tensor], if_empty: bool, may_be_copies: bool) -> bool:

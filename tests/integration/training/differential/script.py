@@ -16,11 +16,11 @@ from tests.integration.training.differential.ingredients import RANKS, STEPS, WI
 from tests.unit.training.data import loaders
 from tests.waiting import wait_for
 from trainer_sidecar import Training
-from trainer_sidecar.checkpoint.tensors import to_bytes
-from trainer_sidecar.protocol import places
+from trainer_sidecar.checkpoint.memory import planning, writer
+from trainer_sidecar.checkpoint.state_dicts import to_bytes
+from trainer_sidecar.protocol import places, snapshot_slots
 from trainer_sidecar.protocol.pod import Snapshotting
 from trainer_sidecar.protocol.wire import encode
-from trainer_sidecar.snapshots import keeper, plans, slots
 
 GLOBAL_BATCH = 16
 RATE = 0.02
@@ -135,7 +135,7 @@ def run_with_rtj(case, folder, fault):
     rank = dist.get_rank()
     os.environ[places.SNAPSHOTS_ENV] = encode(Snapshotting(str(folder / f"pod-{rank}"), f"node-{rank}")).decode()
     # Or it would depend on the machine which steps have a snapshot.
-    plans.pace, keeper._LEAST_PATIENCE_SECONDS = lambda *_: 1, 60.0
+    planning.interval_steps, writer._MIN_IDLE_WAIT_SECONDS = lambda *_: 1, 60.0
     script, told = Script(case), {}
 
     def strike(step, is_after_the_update):
@@ -166,5 +166,5 @@ def run_with_rtj(case, folder, fault):
 
 
 def count_copies(folder, step):
-    copies = (slots.read_copy(path) for path in folder.glob("pod-*/*/*"))
-    return sum(copy.header.moment.step == step for copy in copies if copy)
+    copies = (snapshot_slots.read_copy(path) for path in folder.glob("pod-*/*/*"))
+    return sum(copy.header.snapshot_id.step == step for copy in copies if copy)

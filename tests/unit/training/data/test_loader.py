@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from tests.unit.training.data import loaders
 from tests.unit.training.data.loaders import LOADERS, WITH_WORKERS, holders_in, plain_loop
 from tests.unit.training.data.resuming import feed_of
-from trainer_sidecar.checkpoint.tensors import to_bytes
-from trainer_sidecar.snapshots import plain
+from trainer_sidecar.checkpoint.state_dicts import to_bytes
+from trainer_sidecar.distributed import safe_pickle
 from trainer_sidecar.training import rng
 from trainer_sidecar.training.data import sampling
 from trainer_sidecar.training.data.sampling import share_of_rest
@@ -43,7 +43,7 @@ def run(make, saved, count):
     holders = holders_in(data)
     feed = feed_of(data, restored=holders, warn=lambda *said: warnings.append(said), must_resume=True)
     if saved:
-        record, random_state, states = plain.loads(saved)
+        record, random_state, states = safe_pickle.load_plain_data(saved)
         for holder, state in zip(holders, states, strict=True):
             holder.load_state_dict(state)
         feed.restore(record, 1, 1)
@@ -83,7 +83,7 @@ def test_resuming_anywhere_gives_the_same_batches(kind):
 def test_an_epoch_with_more_draws_than_can_be_noted_resumes_exactly(kind, monkeypatch):
     monkeypatch.setattr(sampling, "_MOST_NOTES", 1)
     expected, saves = run(LOADERS[kind], None, STEPS)
-    assert max(len(plain.loads(saved)[0]["draws"]) for saved in saves) == 1
+    assert max(len(safe_pickle.load_plain_data(saved)[0]["draws"]) for saved in saves) == 1
     assert expected[:4] != expected[4:8]
     for step in range(1, STEPS):
         assert run(LOADERS[kind], saves[step - 1], STEPS - step)[0] == expected[step:], step

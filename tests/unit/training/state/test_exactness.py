@@ -15,7 +15,7 @@ from torch.optim import lr_scheduler as schedulers
 
 from tests.unit.checkpoint.test_state import VERSION_1, Box
 from trainer_sidecar import Training
-from trainer_sidecar.checkpoint import checksums, tensors
+from trainer_sidecar.checkpoint import dcp_io, dedup
 from trainer_sidecar.training.state import hyperparameters
 from trainer_sidecar.training.state.unsaved import StateError
 
@@ -529,7 +529,7 @@ def test_a_save_holds_few_copies_from_a_gpu_at_once(tmp_path, monkeypatch):
 
     weights = [torch.full((100,), float(number)) for number in range(10)]
     with monkeypatch.context() as patch, Training({"box": Box(weights)}, path=tmp_path) as training:
-        patch.setattr(tensors, "_BATCH_BYTES", 800)
+        patch.setattr(dcp_io, "_BATCH_BYTES", 800)
         patch.setattr(torch.Tensor, "cpu", copy_to_host)
         training.save()
     assert len(alive) >= 10
@@ -538,7 +538,7 @@ def test_a_save_holds_few_copies_from_a_gpu_at_once(tmp_path, monkeypatch):
         torch.testing.assert_close(box.state, weights, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("checksum", [checksums.on_host, checksums.on_device])
+@pytest.mark.parametrize("checksum", [dedup.checksum_on_host, dedup.checksum_on_device])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("rows", [3, 256])
 def test_a_checksum_tells_a_changed_number_a_sign_and_rows_that_changed_places(checksum, dtype, rows):

@@ -1,0 +1,320 @@
+"""An object's state as two parts: its tensors, and a pickle of everything around them.
+
+The pickle keeps the state's exact structure, so restoring needs no template of it: an optimizer that has not stepped
+yet, or a list that has grown, comes back as it was saved.
+
+FSDP1, whose `state_dict` gathers the whole model on every rank unless it is told otherwise.
+
+A snapshot takes each rank's flat shards as they are. A save takes ShardedTensors, under the model's own names.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import io
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol, TypedDict
+
+import torch
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+
+from trainer_sidecar.checkpoint.dtensors import Layout, MeshRegistry, local_part, plain_local_tensor
+
+PICKLE_PROTOCOL = 5
+RTJ_PREFIX = "rtj-"  # begins the name of an object that rtj itself has put in `state`, and that a checkpoint may lack
+LAZY_SHAPE = (-1,)  # as the shape of a parameter that will take it from what it loads
+_DENSE = frozenset((torch.Tensor, torch.nn.Parameter, DTensor))
+
+KeyPath = tuple[Any, ...]  # the keys and indices that lead to a value in a state dict
+
+
+class PickleLoader(Protocol):
+    """Unpickles. `resolve` turns persistent ids into tensors."""
+
+    def __call__(self, content: bytes | memoryview, resolve: Callable[[Any], Any] | None = None, /) -> Any: ...
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+# What is stored is made of built-in types, so that the format does not depend on the names of classes here.
+class _Arrangement(TypedDict, total=False):
+    layout: Layout  # of a DTensor, though earlier checkpoints have only `shard_dims`
+    local_shape: tuple[int, ...]  # of a DTensor
+    stride: tuple[int, ...]  # of a DTensor, and of a tensor that has another memory format
+
+
+class TensorRecord(_Arrangement):
+    key: str  # in the torch.distributed.checkpoint files
+    place: KeyPath
+    shape: tuple[int, ...]
+    dtype: str
+    device: str
+    shard_dims: list[int | None] | None  # of a DTensor, for each dimension of its mesh
+
+
+class PackedState(TypedDict):
+    tensors: list[TensorRecord]
+    # A tensor in it is a persistent id: its index in `tensors`, a scalar's (dtype, device, bytes), or, for a DTensor
+    # whose part is encoded, (that part, layout, shape, stride).
+    pickle: bytes
+    optimizer: tuple[str, list[list[tuple[int, ...]]]] | None  # see `optimizer_outline`
+
+
+def unwrap(holder: Any) -> Any:
+    """Look through DDP and torch.compile, so that a checkpoint fits the model with or without them.
+
+    Of a ZeroRedundancyOptimizer, each rank saves its own part.
+    """
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+    while True:
+        if isinstance(holder, DistributedDataParallel):
+            holder = holder.module
+        elif dynamo and isinstance(holder, dynamo.OptimizedModule):
+            holder = holder._orig_mod
+        elif is_zero_optimizer(holder) and hasattr(holder, "optim"):
+            return holder.optim
+        else:
+            return holder
+
+
+def is_zero_optimizer(holder: object) -> bool:
+    zero = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    return zero is not None and issubclass(type(holder), zero.ZeroRedundancyOptimizer)
+
+
+def tensors_in(value: Any, place: KeyPath = ()) -> Iterator[tuple[KeyPath, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield place, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from tensors_in(item, (*place, key if type(key) in (str, int) else str(key)))
+    elif isinstance(value, (list, tuple)):
+        for index, item in enumerate(value):
+            yield from tensors_in(item, (*place, index))
+
+
+def optimizer_signature(holder: object) -> tuple[str, list[list[tuple[int, ...]]]] | None:
+    """An optimizer's class and the shapes of each group's parameters, since its state names neither."""
+    if not isinstance(holder, torch.optim.Optimizer):
+        return None
+    groups = [group["params"] for group in holder.param_groups]
+    return type(holder).__name__, [
+        [LAZY_SHAPE if is_lazy(each) else tuple(each.shape) for each in group] for group in groups
+    ]
+
+
+def owning_parameter(parameters: Sequence[torch.Tensor], place: KeyPath) -> torch.Tensor | None:
+    """The parameter to which the optimizer state at `place` belongs."""
+    if len(place) > 2 and place[0] == "state" and isinstance(place[1], int) and place[1] < len(parameters):
+        return parameters[place[1]]
+    return None
+
+
+def optimized_parameters(holder: object) -> list[torch.Tensor]:
+    if not isinstance(holder, torch.optim.Optimizer):
+        return []
+    return [parameter for group in holder.param_groups for parameter in group["params"]]
+
+
+def replicable_parameters(holder: object) -> list[torch.Tensor]:
+    """The parameters whose optimizer state is the same on all ranks if they themselves are."""
+    # Other optimizers than torch's may keep something of the rank's own, such as the error of a compression.
+    return optimized_parameters(holder) if type(holder).__module__.startswith("torch.optim.") else []
+
+
+def pack(
+    name: str,
+    holder: Stateful,
+    taken: dict[str, torch.Tensor],
+    avoid_device_reads: bool = False,
+    takes_shards: bool = False,
+) -> PackedState:
+    """Take the state of `holder`, and add its tensors to `taken`, by key. To spare the device, none of them is read.
+
+    ShardedTensors are pickled, unless it `takes_shards`.
+    """
+    state = holder.state_dict()
+    places = {id(tensor): place for place, tensor in tensors_in(state)}
+    records: list[TensorRecord] = []
+    indices: dict[int, int] = {}
+    kinds = _DENSE | {ShardedTensor} if takes_shards else _DENSE
+    is_module, layouts = isinstance(holder, torch.nn.Module), MeshRegistry()
+
+    class Packer(pickle.Pickler):
+        def persistent_id(self, value: Any) -> Any:
+            if type(value) not in kinds:  # this runs for every object of every snapshot
+                return None
+            if type(value) is not ShardedTensor and not is_dense_tensor(value):
+                if not isinstance(value, DTensor):
+                    return None
+                return value._local_tensor, layouts.of(value), tuple(value.shape), value.stride()
+            if not (is_module or isinstance(value, DTensor) or avoid_device_reads) and value.dim() == 0:
+                return _dtype_name(value), value.device.type, to_bytes(value)  # too small to be worth a key
+            if id(value) not in indices:
+                indices[id(value)] = len(records)
+                place = places.get(id(value), (f"#{len(records)}",))
+                key = ".".join(map(str, (name, *place)))
+                while key in taken:
+                    key += "+"
+                taken[key] = value
+                records.append(_record(key, place, value, layouts))
+            return indices[id(value)]
+
+    buffer = io.BytesIO()
+    Packer(buffer, PICKLE_PROTOCOL).dump(state)
+    return PackedState(tensors=records, pickle=buffer.getvalue(), optimizer=optimizer_signature(holder))
+
+
+def load_trusted(content: bytes | memoryview, resolve: Callable[[Any], Any] | None = None) -> Any:
+    """This runs whatever the pickle asks for, so it is only for what has never been on the network."""
+
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, reference: Any) -> Any:
+            return resolve(reference) if resolve else super().persistent_load(reference)
+
+    return Unpacker(io.BytesIO(content)).load()
+
+
+def unpack(
+    entry: PackedState, tensors: Sequence[torch.Tensor], accelerator: torch.device | None, load: PickleLoader
+) -> Any:
+    layouts = MeshRegistry()
+
+    def resolve(reference: Any) -> torch.Tensor:
+        if isinstance(reference, int):
+            return tensors[reference]
+        if isinstance(reference[0], torch.Tensor):
+            return layouts.assemble(*reference)
+        dtype, device, content = reference
+        return from_bytes(content, getattr(torch, dtype)).reshape(()).to(device_for(device, accelerator))
+
+    return load(entry["pickle"], resolve)
+
+
+def accelerator_of(state: Mapping[str, Stateful]) -> torch.device | None:
+    """The device on which this rank trains, unless that is the CPU."""
+    for holder in state.values():
+        for parameter in holder.parameters() if isinstance(holder, torch.nn.Module) else optimized_parameters(holder):
+            if parameter.device.type not in ("cpu", "meta"):
+                return parameter.device
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
+
+
+def device_for(saved_type: str, accelerator: torch.device | None) -> torch.device:
+    if saved_type == "cuda" and accelerator is None and torch.cuda.is_available():
+        return torch.device("cuda")
+    return torch.device("cpu") if saved_type == "cpu" or accelerator is None else accelerator
+
+
+def is_dense_tensor(value: object) -> bool:
+    """Sparse and quantized tensors, and other subclasses, are left to their own pickling."""
+    if not isinstance(value, torch.Tensor) or type(value) not in _DENSE:
+        return False
+    if isinstance(value, DTensor) and plain_local_tensor(value) is None:
+        return False
+    return value.layout == torch.strided and not (value.is_quantized or value.is_nested or value.is_meta)
+
+
+def _dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _record(key: str, place: KeyPath, tensor: torch.Tensor, layouts: MeshRegistry) -> TensorRecord:
+    shard_dims = [getattr(each, "dim", None) for each in tensor.placements] if isinstance(tensor, DTensor) else None
+    record = TensorRecord(
+        key=key,
+        place=place,
+        shape=tuple(tensor.shape),
+        dtype=_dtype_name(tensor),
+        device=tensor.device.type,
+        shard_dims=shard_dims,
+    )
+    if layout := layouts.of(tensor):
+        record["layout"], record["local_shape"] = layout, tuple(local_part(tensor).shape)
+        record["stride"] = tensor.stride()
+    elif type(tensor) is not ShardedTensor and not tensor.is_contiguous():
+        # Fused optimizers go through a weight and its state in the order of memory.
+        record["stride"] = torch.empty_like(tensor, device="meta").stride()
+    return record
+
+
+def to_bytes(tensor: torch.Tensor) -> bytes:
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return bytes((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())) if dense.nbytes else b""
+
+
+def from_bytes(content: bytes, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    return torch.frombuffer(bytearray(content), dtype=dtype).clone()
+
+
+class FlatShards:
+    def __init__(self, root: torch.nn.Module, handles: list[Any]) -> None:
+        self._root, self._handles = root, handles
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        flat = [handle.flat_param for handle in self._handles]
+        # After a forward pass with no backward one, the root's `flat_param` is still whole.
+        state = {f"flat.{index}": getattr(each, "_local_shard", each) for index, each in enumerate(flat)}
+        within = {id(each) for one in flat for each in (one, *(one._params or ()), *(one._shared_params or ()))}
+        state |= {name: each for name, each in self._root.named_parameters() if id(each) not in within}
+        for prefix, module in self._root.named_modules():
+            kept = module._buffers.keys() - module._non_persistent_buffers_set
+            state |= {
+                f"{prefix}.{key}": each for key, each in module._buffers.items() if key in kept and each is not None
+            }
+        return {name: each.detach() for name, each in state.items()}
+
+    def fits(self, entry: PackedState) -> bool:
+        live = {(name,): tuple(tensor.shape) for name, tensor in self.state_dict().items()}
+        return live == {record["place"]: record["shape"] for record in entry["tensors"]}
+
+    def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
+        for handle in self._handles:
+            if hasattr(handle.flat_param, "_local_shard") and not handle.needs_unshard():
+                handle.reshard(True)  # or the next forward pass would use what it gathered before
+        for name, tensor in self.state_dict().items():
+            tensor.copy_(state[name])
+
+
+def unwrap_to_shards(wrapped: Stateful) -> Any:
+    """What a snapshot takes of an object of `state`."""
+    holder = unwrap(wrapped)
+    handles = [each._handle for each in _units_of(holder) if each._handle]
+    if handles and all(type(each).get_extra_state is torch.nn.Module.get_extra_state for each in holder.modules()):
+        return FlatShards(holder, handles)
+    return holder
+
+
+@contextlib.contextmanager
+def sharded_state_dicts(holders: Iterable[Any], world_size: int) -> Iterator[bool]:
+    """Yield whether any was switched. Shards that have replicas are left to be compared as wholes."""
+    with contextlib.ExitStack() as stack:
+        switched = False
+        for holder in holders:
+            if (units := _units_of(holder)) and all(_can_shard(each, world_size) for each in units):
+                fsdp = sys.modules["torch.distributed.fsdp"]
+                kind = fsdp.StateDictType.SHARDED_STATE_DICT
+                stack.enter_context(fsdp.FullyShardedDataParallel.state_dict_type(holder, kind))
+                switched = True
+        yield switched
+
+
+def _can_shard(unit: Any, world_size: int) -> bool:
+    is_on_all = unit.sharding_strategy.name in ("FULL_SHARD", "SHARD_GRAD_OP") and unit.world_size == world_size
+    return is_on_all and unit._state_dict_type.name == "FULL_STATE_DICT" and unit._device_mesh is None
+
+
+def _units_of(holder: object) -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None or not isinstance(holder, torch.nn.Module):
+        return []
+    return [each for each in holder.modules() if isinstance(each, fsdp.FullyShardedDataParallel)]
