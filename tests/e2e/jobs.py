@@ -11,7 +11,7 @@ from tests.e2e.cluster import wait_for
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 IDLE = ("sh", "-c", "touch started-$RANK; until [ -e finish ]; do sleep 0.1; done")
 STORAGE_ALONE = {"enabled": False}  # as `snapshots`, for tests of what a fault does to checkpoints
-_SCRIPTS = Path(__file__).with_name("scripts")
+_SCRIPTS = Path(__file__).parents[1] / "jobs/scripts"
 
 
 def manifest(name, command=("python", "trainer.py"), pod=(), container=(), snapshots=(), **spec):

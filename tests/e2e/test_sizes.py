@@ -3,7 +3,7 @@
 import pytest
 
 from tests.e2e.cluster import wait_for
-from tests.e2e.scripts.accumulating import GLOBAL_BATCH, SAMPLES, weights_after
+from tests.jobs.scripts.accumulating import GLOBAL_BATCH, SAMPLES, weights_after
 
 
 def sizes(job):
