@@ -17,32 +17,36 @@ SELECT ?= -m 'not slow'
 # pip compiles on one core. Like pip, pass over the files that are meant for another Python.
 COMPILE := $(BIN)/python -m compileall -qq -j0 $(VENV)/lib || true
 
-.PHONY: setup demo test test-all test-e2e test-quick test-when-idle test-compat test-xla test-gpu gpu-wheels lint crd bench bench-gpu bench-goodput bench-scale bench-stragglers soak
+.PHONY: setup demo test test-all test-quick test-scenarios test-e2e test-untimed test-compat test-xla test-gpu gpu-wheels lint crd bench bench-gpu bench-goodput bench-scale bench-stragglers soak
 
 setup: $(VENV)/.base
 
 demo: $(VENV)/.base
 	@exec $(BIN)/python examples/demo.py
 
-# The end-to-end tests wait for a third of their time, and the tests that time nothing fit into that.
-test: $(VENV)/.dev $(NVRX)/.installed
+# The quickest go first. The scenarios and the end-to-end tests mostly wait, so others run beside them.
+test: test-quick
 	.ci/install-system
-	$(MAKE) --jobs=2 test-e2e test-when-idle
 	$(BIN)/pytest -q $(SELECT) --numprocesses=2 --dist=loadfile --no-loadscope-reorder tests/gpu tests/integration \
 		$(addprefix --ignore=,$(UNTIMED))
+	$(MAKE) test-scenarios
+	$(MAKE) --jobs=2 test-e2e test-untimed
 
 test-all:
 	$(MAKE) test SELECT=
+	$(MAKE) test-compat
+
+test-quick: lint $(NVRX)/.installed
+	$(BIN)/pytest -q $(SELECT) --numprocesses=2 tests/unit
+
+test-scenarios: $(VENV)/.dev
+	$(BIN)/pytest -q $(SELECT) --numprocesses=6 --dist=worksteal tests/scenarios
 
 test-e2e: $(VENV)/.dev
 	$(BIN)/pytest -v $(SELECT) --durations=10 tests/e2e
 
-test-when-idle:
-	MAKEFLAGS= .ci/when-idle $(MAKE) test-quick SELECT="$(SELECT)"
+test-untimed:
 	.ci/when-idle $(BIN)/pytest -q $(SELECT) $(UNTIMED)
-
-test-quick: lint $(NVRX)/.installed
-	$(BIN)/pytest -q $(SELECT) --numprocesses=2 tests/unit
 
 # Other Pythons, torches and Kubernetes, and rtj installed outside the checkout. ARGS are pytest's.
 test-compat: $(VENV)/.dev

@@ -17,7 +17,7 @@ TESTS = (
     "test_manifests.py::test_a_mistake_is_refused_by_name",
     "test_manifests.py::test_what_a_running_job_may_not_change_can_be_changed_while_it_is_suspended",
     "test_manifests.py::test_a_restricted_namespace_another_user_and_a_read_only_root",
-    "test_restarts.py::test_five_killed_ranks_are_five_warm_restarts_in_the_same_pods",
+    "test_restarts.py::TestOneJob::test_a_killed_container_is_replaced_and_a_killed_sidecar_goes_unnoticed",
     "test_preemption.py::TestOneJob::test_a_node_tainted_15_seconds_before_it_loses_power_loses_no_step",
     "test_nodes.py::TestOneJob::test_training_goes_on_elsewhere_long_before_a_powered_off_node_is_not_ready",
     "test_injection.py::test_the_example_saves_before_an_eviction_and_completes",

@@ -18,12 +18,6 @@ from tests.e2e.jobs import Job
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     """Tests that start a sandbox of their own go first, so that only one runs at a time. The image's users go last."""
     items.sort(key=lambda item: (_uses(item, "cluster"), _uses(item, "real_image") or item.path.stem == "test_install"))
-    # Jobs that wait for GPUs do so while the patient ones, which need none, sit out their pauses.
-    if first_patient := next((item for item in items if item.path.stem == "test_patience"), None):
-        waiting = [item for item in items if item.path.stem == "test_waiting"]
-        items[:] = [item for item in items if item not in waiting]
-        after = items.index(first_patient) + 1
-        items[after:after] = waiting
 
 
 def _uses(item: pytest.Item, fixture: str) -> bool:

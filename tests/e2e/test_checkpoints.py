@@ -1,41 +1,12 @@
-"""Checkpoints that are cut short, damaged, or can't be written or loaded."""
+"""A full volume, and the example's weights after three kinds of fault."""
 
 import re
 
 import yaml
 
 from tests.e2e.cluster import REPOSITORY, wait_for
-from tests.e2e.jobs import KILL, STORAGE_ALONE, manifest
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.glob("*/**/*") if path.is_file() and "step" in str(path)}
-
-
-def test_bad_checkpoints_are_skipped_and_unloadable_ones_fail_the_job(job):
-    checkpoints = job.apply(snapshots=STORAGE_ALONE).wait_for_steps().folder / "checkpoints"
-    good = job.save()
-    older = set(checkpoints.rglob("*.distcp"))
-    job.save()
-    newest = max(set(checkpoints.rglob("*.distcp")) - older, key=lambda path: path.stat().st_size)
-    newest.write_bytes(newest.read_bytes()[:-10])
-
-    job.tell(1, f"lineage.while_saving = {KILL!r}; training.save()")
-
-    job.wait_for_recovery()
-    assert {entry["step"] for entry in job.log("resumed", attempt=2)} == {good}
-    assert newest.name in job.wait_for_event("CheckpointSkipped")["message"]
-
-    job.patch(suspend=True)
-    job.wait_for_phase("Suspended")
-    before = contents(checkpoints)
-    job.apply(("python", "trainer.py", "--width=9"), suspend=False)
-
-    status = job.wait_for_phase("Failed")
-    assert (status["conditions"][-1]["reason"], status["attempt"]) == ("RestoreFailed", 3)
-    assert "weight" in status["conditions"][-1]["message"]
-    assert job.log("resumed", attempt=3) == []
-    assert before and contents(checkpoints) == before
+from tests.e2e.jobs import manifest
+from tests.jobs.steered import KILL, STORAGE_ALONE
 
 
 def test_a_full_volume_is_an_event_and_training_goes_on(job):

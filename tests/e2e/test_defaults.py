@@ -6,14 +6,6 @@ from rtj.sandbox import WORKSPACE_IMAGE
 from tests.e2e.cluster import wait_for
 from tests.e2e.jobs import manifest
 
-ALONE = """
-import torch
-model = torch.nn.Linear(2, 1)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-for _ in range(5):
-    model(torch.ones(2)).sum().backward()
-    optimizer.step()
-"""
 LATE_PROXY = """
 import socket, time
 time.sleep(20)
@@ -90,27 +82,6 @@ def test_a_job_whose_checkpoints_went_with_its_pod_says_so(job):
     condition = ending(job)
     assert condition["reason"] == "RestoreFailed"
     assert "had saved step" in condition["message"] and "/tmp/run" in condition["message"]
-
-
-@pytest.mark.slow
-def test_weights_that_keep_turning_non_finite_fail_the_job_and_leave_its_checkpoint(job):
-    saved = job.apply(replicas=2).wait_for_steps().save()
-
-    for attempt in (1, 2):
-        job.wait_for_steps(attempt).tell(1, "model.module.bias.data.fill_(float('nan'))")
-
-    assert ending(job)["reason"] == "NonFiniteWeights"
-    assert (job.status["attempt"], job.status["checkpointStep"]) == (2, saved)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("is_meant", [False, True])
-def test_pods_that_each_train_alone_fail_the_job_unless_it_means_it(job, is_meant):
-    job.apply(("python", "-c", ALONE), replicas=2, launcher={"independentPods": is_meant})
-
-    status = job.wait_for_phase("Succeeded" if is_meant else "Failed")
-
-    assert status["conditions"][-1]["reason"] == ("Completed" if is_meant else "PodsTrainAlone")
 
 
 @pytest.mark.slow

@@ -11,7 +11,8 @@ from rtj.sandbox.chart import VALUES
 from tests.e2e import deployment
 from tests.e2e.cluster import CommandFailed
 from tests.e2e.deployment import NAMESPACE
-from tests.e2e.jobs import IDLE, KILL
+from tests.e2e.jobs import IDLE
+from tests.jobs.steered import KILL
 
 CHART = ("rtj", "charts/rtj", NAMESPACE, "--values=-")
 CRD = "crd/resilienttrainingjobs.rtj.dev"

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from tests.e2e.cluster import REPOSITORY, wait_for
-from tests.e2e.jobs import KILL
+from tests.jobs.steered import KILL
 
 
 @pytest.mark.slow

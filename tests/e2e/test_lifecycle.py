@@ -1,7 +1,8 @@
 """How jobs pause, change and end."""
 
+from rtj.sandbox import WORKSPACE_IMAGE
 from tests.e2e.cluster import wait_for
-from tests.e2e.jobs import IDLE
+from tests.e2e.jobs import IDLE, manifest
 
 
 def test_suspending_and_scaling_lose_no_step(job):
@@ -51,3 +52,14 @@ def test_a_bad_flag_to_torchrun_fails_the_job_in_torchruns_words(job):
     job.apply(("torchrun", "--nproc-per-node=many", "trainer.py"), replicas=1, runPolicy={"backoffLimit": 0})
 
     assert "Unsupported nproc_per_node value: many" in job.wait_for_phase("Failed")["conditions"][-1]["message"]
+
+
+def test_a_job_ends_and_frees_its_gpus_while_a_proxy_runs_on(job):
+    document = manifest(job.name, ("true",), pod={"terminationGracePeriodSeconds": 1}, container={"resources": {}})
+    proxy = {"name": "proxy", "image": WORKSPACE_IMAGE, "command": ["sleep", "infinity"]}
+    document["spec"]["template"]["spec"]["containers"].append(proxy | {"resources": {"limits": {"nvidia.com/gpu": 1}}})
+    job.cluster.apply(document)
+
+    assert job.wait_for_phase("Succeeded")["attempt"] == 1
+
+    wait_for(lambda: not job.all_pods(), what="no pods")

@@ -12,8 +12,8 @@ from tests import prometheus
 from tests.e2e import deployment
 from tests.e2e.cluster import REPOSITORY, CommandFailed, stand_in, wait_for
 from tests.e2e.deployment import NAMESPACE
-from tests.e2e.jobs import KILL
 from tests.e2e.scraper import Scraper
+from tests.jobs.steered import KILL
 
 UPGRADE = ("upgrade", "rtj", "charts/rtj", NAMESPACE, "--reuse-values", "--values=-")
 KINDS = ("ServiceMonitor", "PrometheusRule")

@@ -3,7 +3,8 @@
 import pytest
 
 from tests.e2e.cluster import wait_for
-from tests.e2e.jobs import IDLE, KILL, STORAGE_ALONE
+from tests.e2e.jobs import IDLE
+from tests.jobs.steered import KILL, STORAGE_ALONE
 
 ADVISORY_TAINT = "aws-node-termination-handler/rebalance-recommendation:PreferNoSchedule"
 HEALTH_LABEL = "sagemaker.amazonaws.com/node-health-status"

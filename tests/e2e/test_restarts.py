@@ -4,56 +4,10 @@ import pytest
 
 from tests.e2e import deployment
 from tests.e2e.cluster import wait_for
-from tests.e2e.jobs import KILL, STORAGE_ALONE
+from tests.jobs.steered import KILL, STORAGE_ALONE
 
 # The kernel keeps a container's own processes from killing its PID 1, but not a fault of PID 1's own making.
 KILL_PID_1 = "import resource; resource.prlimit(1, resource.RLIMIT_CPU, (0, 0))"
-
-# The rank closes its connections first, so its peers fail well before it does. It does that after the step's first
-# collective: until then they may be between steps, where they would wait for its vote and notice nothing.
-FAIL_AFTER_THE_VICTIMS = """
-import traceback
-model(batch).sum().backward()
-try:
-    raise ValueError("bad batch")
-except ValueError:
-    traceback.print_exc()
-os.execvp("python", ["python", "-c", "import os, time; os.closerange(3, 1024); time.sleep(3); exit(42)"])
-"""
-
-
-def test_five_killed_ranks_are_five_warm_restarts_in_the_same_pods(job):
-    job.apply(
-        ("sh", "-c", "echo once >> preamble; torchrun trainer.py"), runPolicy={"backoffLimit": 5}
-    ).wait_for_steps()
-    pods = job.pod_uids()
-
-    for kills, rank in enumerate((1, 0, 2, 1, 0), start=1):
-        job.tell(rank, KILL)
-        incident = job.wait_for_recovery(kills)
-        assert (incident["kind"], incident["rank"], incident["exitCode"]) == ("Crash", rank, 137)
-
-    assert job.pod_uids() == pods
-    status = job.finish()
-    assert (status["attempt"], status["restartsCounted"]) == (6, 5)
-    stores = [{start["store"] for start in job.log("start", attempt=attempt)} for attempt in range(1, 7)]
-    assert [len(each) for each in stores] == [1] * 6
-    assert len(set.union(*stores)) == 6
-    assert {start["warm"] for start in job.log("start")} == {True}
-    assert (job.folder / "preamble").read_text() == "once\n" * 3
-
-
-def test_a_restart_waits_for_no_collective_timeout(job):
-    job.apply(("python", "trainer.py", "--timeouts", "20", "5", "60")).wait_for_steps()
-
-    job.tell(1, "note('frozen', pid=os.getpid()); os.kill(os.getpid(), signal.SIGSTOP)")
-    [frozen] = wait_for(lambda: job.log("frozen"))
-    job.cluster.kubectl("exec", job.pod_name(1), "--", "sh", "-c", f"kill -KILL {frozen['pid']}")
-
-    assert job.wait_for_recovery()["rank"] == 1
-    assert job.finish()["attempt"] == 2
-    logs = job.cluster.kubectl("logs", f"--selector=rtj.dev/job-name={job.name}", "--tail=-1")
-    assert "Timed out" not in logs
 
 
 def test_nothing_that_a_stale_rank_saves_is_restored(job):
@@ -76,24 +30,6 @@ def test_nothing_that_a_stale_rank_saves_is_restored(job):
 
 class TestOneJob:
     SPEC = {"runPolicy": {"backoffLimit": 9}}  # noqa: RUF012
-
-    def test_the_culprit_is_on_record_two_restarts_later(self, veteran):
-        job, before = veteran, veteran.status
-        with job.recovering():
-            job.tell(1, FAIL_AFTER_THE_VICTIMS)
-        assert job.status["restartsCounted"] == before["restartsCounted"] + 1
-
-        for _ in range(2):
-            with job.recovering():
-                job.tell(2, KILL)
-
-        first = job.status["incidents"][-3]
-        assert (first["kind"], first["rank"], first["node"], first["exitCode"]) == ("Crash", 1, job.node(1), 42)
-        assert "Traceback" in first["message"]
-        assert "ValueError: bad batch" in first["message"]
-        logs = job.cluster.kubectl("logs", f"--selector=rtj.dev/job-name={job.name}", "--tail=-1")
-        assert "exited with code 1\n" in logs, "it had a victim; on gloo the other may stay blocked"
-        assert "exited with code 42" in " ".join(event["message"] for event in job.events("Crash"))
 
     def test_a_killed_container_is_replaced_and_a_killed_sidecar_goes_unnoticed(self, veteran):
         job, before = veteran, veteran.pod_uids()

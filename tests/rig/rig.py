@@ -24,17 +24,31 @@ _NODE_COUNT = 100
 _TICK_SECONDS = 0.1
 
 
+def template(command):
+    return {"spec": {"containers": [{"name": "trainer", "image": "local", "command": [*map(str, command)]}]}}
+
+
+def _merge_patch(target, patch):
+    if not isinstance(patch, dict):
+        return patch
+    merged = dict(target) if isinstance(target, dict) else {}
+    merged |= {key: _merge_patch(merged.get(key), value) for key, value in patch.items()}
+    return {key: value for key, value in merged.items() if value is not None}
+
+
 class Rig:
     """`spec` is the job's, without its template. The folder's path must be short enough for Unix sockets."""
 
     def __init__(self, folder, command, env, **spec):
-        template = {"spec": {"containers": [{"name": "trainer", "image": "local", "command": [*map(str, command)]}]}}
         self.folder = folder
-        self.spec = JobSpec.model_validate({"template": template, **spec})
+        self._document = {"template": template(command), **spec}
+        self.spec = JobSpec.model_validate(self._document)
         self.status = JobStatus()
         self.events = []
         self.nodes = {}  # by pod uid, also of the pods that are gone
         self._pods = {}
+        self._save_request = ""
+        self._api_lock = threading.RLock()  # a test's change to the job or a pod comes between two passes
         self._env = {**env, **_launch_variables(self.spec)}
         self._uid, self._settings = str(uuid.uuid4()), Settings()
         self._news, self._is_closed, self._error = threading.Event(), False, None
@@ -53,10 +67,17 @@ class Rig:
 
     # What a test sees.
 
+    @property
+    def job(self):
+        return Job("rig", "job", self._uid, self.spec, self.status, save_request=self._save_request)
+
+    @property
+    def pods(self):
+        """The oldest pod of each node rank that is not being deleted."""
+        return {pod.node_rank: pod for pod in reversed(list(self._pods.values())) if not pod.deleting}
+
     def node(self, node_rank):
-        """That of the oldest pod of this node rank that is not being deleted."""
-        pods = (pod for pod in list(self._pods.values()) if pod.node_rank == node_rank and not pod.deleting)
-        return self.nodes[next(pods).uid]
+        return self.nodes[self.pods[node_rank].uid]
 
     @property
     def run(self):
@@ -87,12 +108,16 @@ class Rig:
         events = "".join(f"{when:.1f} {event.reason}: {event.message}\n" for when, event in self.events)
         return events + "".join(f"--- {node.name}\n{node.supervisor.log}" for node in self.nodes.values())
 
+    def raise_error(self):
+        """Raise what has ended the operator's thread, if anything has."""
+        if self._error:
+            raise self._error
+
     def wait(self, condition, what, incidents=None, timeout=PATIENCE):
         """Fail at once if the job ends first, or has more than so many incidents."""
 
         def look():
-            if self._error:
-                raise self._error
+            self.raise_error()
             status, value = self.status, condition()
             assert incidents is None or len(status.incidents) <= incidents, status.incidents[-1].message
             assert value or not status.is_over, f"the job ended before {what}: {status.conditions[-1].message}"
@@ -102,6 +127,25 @@ class Rig:
             return wait_for(look, what, timeout, pause=0.05)
         except AssertionError as error:
             raise AssertionError(f"{error}\n{[node.supervisor.report for node in self.nodes.values()]}") from None
+
+    # What a test does.
+
+    def patch(self, **spec):
+        with self._api_lock:
+            self._document = _merge_patch(self._document, spec)
+            self.spec = JobSpec.model_validate(self._document)
+        self._news.set()
+
+    def request_save(self, token):
+        self._save_request = token
+        self._news.set()
+
+    def delete_pod(self, pod):
+        """As the API server and the kubelet would: SIGTERM now, and SIGKILL when the grace period ends."""
+        with self._api_lock:
+            self._change(pod, kill_time=time.time() + self.spec.grace_seconds)
+            self.nodes[pod.uid].supervisor.process.send_signal(signal.SIGTERM)
+        self._news.set()
 
     def preempt(self, node_rank):
         self.node(node_rank).signals = [_SPOT_NOTICE]
@@ -119,19 +163,34 @@ class Rig:
                     next_second = time.time() + 1
                     for node in self.nodes.values():
                         node.bulletin.tick()
-                if self._follow_pods() or has_news or (wake_at and time.time() >= wake_at):
-                    wake_at = self._run_pass()
+                with self._api_lock:
+                    assessment = self._assess_timings()
+                    if self._sync_pods() or has_news or (wake_at and time.time() >= wake_at):
+                        wake_at = self._reconcile(assessment)
         except Exception as error:
             self._error = error
 
-    def _run_pass(self):
+    def _assess_timings(self):
+        """Ranks that share one GPU would look like stragglers, so only a subclass looks for any."""
+        return
+
+    def _reconcile(self, assessment):
         pods, now = list(self._pods.values()), time.time()
         links = {pod.uid: link for pod in pods if (link := self.nodes[pod.uid].link)}
         findings = {
             node.name: self._settings.signals.read(node.signals) for node in self.nodes.values() if node.signals
         }
-        job = Job("rig", "job", self._uid, self.spec, self.status)
-        decision = decide(Situation(job, pods, now, links, Cluster(findings, _NODE_COUNT), settings=self._settings))
+        decision = decide(
+            Situation(
+                self.job,
+                pods,
+                now,
+                links,
+                Cluster(findings, _NODE_COUNT),
+                settings=self._settings,
+                assessment=assessment,
+            )
+        )
         if decision.status.to_json() != self.status.to_json() or decision.relabel or decision.delete or decision.create:
             self._news.set()
         self.status = JobStatus.model_validate(decision.status.to_json())
@@ -142,10 +201,11 @@ class Rig:
         for pod in decision.relabel:
             self._change(pod, node_rank=pod.node_rank)
         for pod in decision.delete:
-            self._change(pod, kill_time=now + self.spec.grace_seconds)
-            self.nodes[pod.uid].supervisor.process.send_signal(signal.SIGTERM)
+            self.delete_pod(pod)
         for new in decision.create:
             self._create(new)
+        if decision.suspend_job:
+            self.patch(suspend=True)
         return decision.wake_at
 
     def _create(self, new):
@@ -155,8 +215,8 @@ class Rig:
         pod = Pod("rig", new.name, uid, self._uid, new.node_rank, new.first_attempt, self.spec.template_hash, now)
         self._pods[uid] = replace(pod, node=node.name, ip=f"127.0.0.{number}", placed_at=now, started_at=now)
 
-    def _follow_pods(self):
-        """Say whether any has ended."""
+    def _sync_pods(self):
+        """Do the kubelets' work on pods that are deleted or have exited. Return whether any pod changed."""
         before = dict(self._pods)
         for pod in before.values():
             node = self.nodes[pod.uid]
