@@ -1,8 +1,6 @@
 """What a command raises to fail. `main` prints the message and exits with 1."""
 
-
-class CliError(Exception):
-    """The message is one plain sentence that ends with the remedy."""
+from rtj.errors import CliError as CliError
 
 
 class UnreachableError(CliError):
