@@ -13,7 +13,7 @@ from rtj.cli import (
     arguments,
     completion,
     convert,
-    doctor,
+    doctor_command,
     logs,
     nodes,
     output,
@@ -46,19 +46,22 @@ app = typer.Typer(
     rich_markup_mode=None,  # importing rich would double the time that --help takes
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-app.command()(status.status)
-app.command()(logs.logs)
-app.command()(report.report)
-for action in (actions.checkpoint, actions.restart, actions.suspend, actions.resume, actions.profile):
-    app.command(cls=actions.Command)(action)
+app.command("status")(status.status)
+app.command("logs")(logs.logs)
+app.command("report")(report.report)
+app.command("checkpoint", cls=actions.Command)(actions.checkpoint)
+app.command("restart", cls=actions.Command)(actions.restart)
+app.command("suspend", cls=actions.Command)(actions.suspend)
+app.command("resume", cls=actions.Command)(actions.resume)
+app.command("profile", cls=actions.Command)(actions.profile)
 app.add_typer(nodes.app, name="nodes")
-app.command()(doctor.doctor)
-app.command()(convert.convert)
-app.command()(stragglers.stragglers)
+app.command("doctor")(doctor_command.doctor)
+app.command("convert")(convert.convert)
+app.command("stragglers")(stragglers.stragglers)
 app.command("completion")(completion.script)
 app.add_typer(sandbox.app, name="sandbox")
-app.command()(shipped.demo)
-app.command()(shipped.files)
+app.command("demo")(shipped.demo)
+app.command("files")(shipped.files)
 
 
 @app.command()

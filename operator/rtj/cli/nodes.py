@@ -25,7 +25,7 @@ def nodes(
         commands.show(connection.connect(namespace, context, kubeconfig), all_namespaces, form)
 
 
-@app.command()
+@app.command("release")
 def release(
     node: Annotated[str, typer.Argument(metavar="NODE", help="NAME or node/NAME.")],
     namespace: Namespace = None,
