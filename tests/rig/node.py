@@ -5,7 +5,7 @@ import shutil
 import signal
 import time
 
-from rtj.policy.situation import Link
+from rtj.policy.observed_state import PodLink
 from tests.integration.supervisor.pod import Pod as Supervisor
 from trainer_sidecar.protocol.routine import gist_of
 from trainer_sidecar.sidecar.bulletin import Bulletin
@@ -28,7 +28,7 @@ class Node:
     @property
     def link(self):
         report = self.bulletin.current()
-        return report and Link(report, self.off_since)
+        return report and PodLink(report, self.off_since)
 
     @property
     def exit_code(self):

@@ -14,7 +14,7 @@ from rtj.cluster.pods import Pod, PodTermination
 from rtj.cluster.signals import NodeSignal, SignalKind
 from rtj.manifests.pod import _launch_variables
 from rtj.policy.decide import decide
-from rtj.policy.situation import Cluster, Settings, Situation
+from rtj.policy.observed_state import ClusterState, ObservedState, PolicySettings
 from tests.rig.node import Node
 from tests.waiting import PATIENCE, wait_for
 from trainer_sidecar.protocol import snapshot_slots
@@ -50,7 +50,7 @@ class Rig:
         self._save_request = ""
         self._api_lock = threading.RLock()  # a test's change to the job or a pod comes between two passes
         self._env = {**env, **_launch_variables(self.spec)}
-        self._uid, self._settings = str(uuid.uuid4()), Settings()
+        self._uid, self._settings = str(uuid.uuid4()), PolicySettings()
         self._news, self._is_closed, self._error = threading.Event(), False, None
         self._thread = threading.Thread(target=self._operate, daemon=True)
 
@@ -154,7 +154,7 @@ class Rig:
     # The operator and the kubelets.
 
     def _operate(self):
-        wake_at, next_second = None, time.time() + 1
+        requeue_time, next_second = None, time.time() + 1
         try:
             while not self._is_closed:
                 has_news = self._news.wait(_TICK_SECONDS)
@@ -165,8 +165,8 @@ class Rig:
                         node.bulletin.tick()
                 with self._api_lock:
                     assessment = self._assess_timings()
-                    if self._sync_pods() or has_news or (wake_at and time.time() >= wake_at):
-                        wake_at = self._reconcile(assessment)
+                    if self._sync_pods() or has_news or (requeue_time and time.time() >= requeue_time):
+                        requeue_time = self._reconcile(assessment)
         except Exception as error:
             self._error = error
 
@@ -181,12 +181,12 @@ class Rig:
             node.name: self._settings.signals.read(node.signals) for node in self.nodes.values() if node.signals
         }
         decision = decide(
-            Situation(
+            ObservedState(
                 self.job,
                 pods,
                 now,
                 links,
-                Cluster(findings, _NODE_COUNT),
+                ClusterState(findings, _NODE_COUNT),
                 settings=self._settings,
                 assessment=assessment,
             )
@@ -196,7 +196,7 @@ class Rig:
         self.status = JobStatus.model_validate(decision.status.to_json())
         self.events += [(now, event) for event in decision.events]
         dead = {pod.ip for pod in pods if self.nodes[pod.uid].off_since}
-        for uid, orders in decision.orders.items():
+        for uid, orders in decision.desired_states.items():
             self.nodes[uid].order(orders, dead)
         for pod in decision.relabel:
             self._change(pod, node_rank=pod.node_rank)
@@ -206,7 +206,7 @@ class Rig:
             self._create(new)
         if decision.suspend_job:
             self.patch(suspend=True)
-        return decision.wake_at
+        return decision.requeue_time
 
     def _create(self, new):
         uid, number, now = str(uuid.uuid4()), len(self.nodes) + 1, time.time()

@@ -19,7 +19,7 @@ MAX_BANDS = 128
 NO_SCORE = -1
 
 
-class Point(Model):
+class ProgressPoint(Model):
     time: Timestamp
     """When the operator saw it."""
 
@@ -33,7 +33,7 @@ class Point(Model):
     """The number of finished steps, for scripts that use `Training`."""
 
 
-class Frame(Model):
+class ScoreFrame(Model):
     since: Timestamp
     """The time of its first round of scores."""
 
@@ -50,7 +50,7 @@ class Frame(Model):
     """The rank with the lowest of them all."""
 
 
-class Tally(Model):
+class IncidentTotal(Model):
     kind: IncidentKind
     """What happened."""
 
@@ -65,16 +65,16 @@ class History(Model):
     version: int = 1
     """The format of this record."""
 
-    points: list[Point] = Field(default_factory=list)
+    points: list[ProgressPoint] = Field(default_factory=list)
     """The job's progress, oldest first. They are thinned evenly as the job grows older."""
 
-    frames: list[Frame] = Field(default_factory=list)
+    frames: list[ScoreFrame] = Field(default_factory=list)
     """The ranks' scores, oldest first. Neighbouring frames are merged as the job grows older."""
 
     incidents: list[Incident] = Field(default_factory=list)
     """The newest incidents, oldest first. The job's status may have newer ones, or know more of the last."""
 
-    earlier_incidents: list[Tally] = Field(default_factory=list)
+    earlier_incidents: list[IncidentTotal] = Field(default_factory=list)
     """Those that no longer fit, by kind."""
 
     def with_incidents(self, newest: list[Incident]) -> list[Incident]:

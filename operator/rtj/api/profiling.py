@@ -13,7 +13,7 @@ MAX_LISTED_TRACES = 16
 _MAX_STEP = 2**53 - 1  # the most that the pods' protocol takes
 
 
-class Steps(Model):
+class StepRange(Model):
     model_config = rules({"self.stop > self.start": "stop must be greater than start"})
 
     start: int = Field(ge=1, le=_MAX_STEP)
@@ -23,13 +23,13 @@ class Steps(Model):
     """The first step that is no longer profiled."""
 
 
-class Profiling(Model):
+class ProfilingSpec(Model):
     model_config = rules({"has(self.workers) == has(self.steps)": "workers and steps must be set together"})
 
     workers: list[Annotated[str, Field(min_length=1, max_length=64)]] | None = Field(None, min_length=1, max_length=64)
     """Glob patterns over the workers' names, which are rank-0, rank-1 and so on."""
 
-    steps: Steps | None = None
+    steps: StepRange | None = None
     """The steps to capture. They can be set or changed while the job runs."""
 
     options: dict[str, Annotated[str, Field(max_length=512)]] = Field(default_factory=dict, max_length=32)
@@ -67,7 +67,7 @@ class TraceFile(Model):
     """The last whole step in it."""
 
 
-class Profiles(Model):
+class ProfilingStatus(Model):
     phase: ProfilePhase = ProfilePhase.WAITING
     """How far the newest request has got. Interrupted means that training ended or restarted within its steps."""
 
@@ -80,7 +80,7 @@ class Profiles(Model):
     workers: list[str] = Field(default_factory=list)
     """The patterns that were asked for. Empty once the request is taken out of the spec."""
 
-    steps: Steps
+    steps: StepRange
     """The steps that were asked for."""
 
     traced_workers: int = 0

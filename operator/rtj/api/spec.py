@@ -18,7 +18,7 @@ from pydantic import Field, WithJsonSchema
 
 from rtj.api import names
 from rtj.api.model import OPEN_OBJECT, Json, Model, rules
-from rtj.api.profiling import Profiling
+from rtj.api.profiling import ProfilingSpec
 from rtj.api.stragglers import StragglerPolicy
 from rtj.api.units import (
     MAX_QUANTITY_CHARACTERS,
@@ -347,7 +347,7 @@ class JobSpec(Model):
     preflight: Preflight = Preflight()
     """How a pod is checked before it trains."""
 
-    profiling: Profiling = Profiling()
+    profiling: ProfilingSpec = ProfilingSpec()
     """Which ranks to profile, and over which steps."""
 
     run_policy: RunPolicy = RunPolicy()

@@ -5,12 +5,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, WithJsonSchema
 
-from rtj.api.commands import Commands
 from rtj.api.model import OPEN_OBJECT, Json, Model, Timestamp
-from rtj.api.pauses import Pauses
-from rtj.api.profiling import Profiles
-from rtj.api.seconds import Books, Seconds
-from rtj.api.staffing import Staffing
+from rtj.api.policy_state import CommandState, Pauses, SchedulingState, TimeBreakdown, TimeCursor
+from rtj.api.profiling import ProfilingStatus
 from rtj.api.stragglers import StragglerStatus
 
 MAX_INCIDENTS = 20
@@ -54,7 +51,7 @@ class Action(StrEnum):
     REPORT = "Report"
 
 
-class AttemptState(StrEnum):
+class StoredAttemptState(StrEnum):
     LIVE = "Live"
     FINISHED = "Finished"
     ENDED = "Ended"
@@ -142,7 +139,7 @@ class Stop(Model):
 
 
 class CurrentAttempt(Model):
-    state: AttemptState
+    state: StoredAttemptState
     """Live while its ranks may run; then Finished, if they all trained to the end, or Ended."""
 
     size: int
@@ -160,7 +157,7 @@ class CurrentAttempt(Model):
     notice_time: Timestamp | None = None
     """Since when a pod has been under notice of preemption."""
 
-    trouble_time: Annotated[Timestamp | None, Field(alias="troubleTime")] = None
+    awaiting_culprit_since: Annotated[Timestamp | None, Field(alias="troubleTime")] = None
     """Since when ranks have been down with no culprit in sight."""
 
     warning_signs: int = 0
@@ -187,7 +184,7 @@ class Recovery(Model):
     """The step that it had reached."""
 
 
-class Ledger(Model):
+class GoodputInputs(Model):
     since: Timestamp | None = None
     """Since when wall time has been counting."""
 
@@ -216,7 +213,7 @@ class Ledger(Model):
     """Which `Training` of the script the steps are of; 0 between two calls of torchrun."""
 
 
-class Budget(Model):
+class RetryState(Model):
     step: int | None = None
     """The step at which the last attempt ended."""
 
@@ -238,10 +235,10 @@ class Budget(Model):
     charge_reach: int = 0
     """How far the job had then got."""
 
-    fruitless: Annotated[int, Field(alias="fruitless")] = 0
+    restarts_without_progress: Annotated[int, Field(alias="fruitless")] = 0
     """The free restarts since the job last made progress."""
 
-    stepless: Annotated[int, Field(alias="stepless")] = 0
+    restarts_without_step: Annotated[int, Field(alias="stepless")] = 0
     """The counted restarts since the last finished step."""
 
     pod_to_replace: str | None = None
@@ -347,7 +344,7 @@ class JobStatus(Model):
     goodput: float | None = None
     """From 0 to 1: the kept steps at the healthy step time, over the time since pods first ran, suspensions aside."""
 
-    seconds: Seconds | None = None
+    seconds: TimeBreakdown | None = None
     """Where the time has gone since the job was created, suspensions aside."""
 
     snapshot_steps: int | None = None
@@ -365,7 +362,7 @@ class JobStatus(Model):
     stragglers: StragglerStatus = Field(default_factory=StragglerStatus)
     """The worst scores, the slow ranks, and what is being done about them."""
 
-    profiling: Profiles | None = None
+    profiling: ProfilingStatus | None = None
     """Where the traces are."""
 
     defaults: Annotated[Json, WithJsonSchema(OPEN_OBJECT)] | None = None
@@ -392,34 +389,34 @@ class JobStatus(Model):
     current: CurrentAttempt | None = None
     """The operator's record of the newest attempt."""
 
-    staffing: Annotated[Staffing, Field(alias="staffing")] = Field(default_factory=Staffing)
+    scheduling: Annotated[SchedulingState, Field(alias="staffing")] = Field(default_factory=SchedulingState)
     """Its record of pods that are being gathered."""
 
     template_hash: str | None = None
     """The template that handsOff and stagesDone are about."""
 
-    hands_off: Annotated[bool, Field(alias="handsOff")] = False
+    reaches_torchrun: Annotated[bool, Field(alias="handsOff")] = False
     """Whether the command has been seen to reach torchrun."""
 
     stages_done: int = 0
     """How many of the command's calls of torchrun have finished on every pod."""
 
-    commands: Commands = Field(default_factory=Commands)
+    commands: CommandState = Field(default_factory=CommandState)
     """Its record of how and when the pods run their commands."""
 
     recovery: Recovery | None = None
     """Set from an incident until training goes on."""
 
-    ledger: Annotated[Ledger, Field(alias="ledger")] = Field(default_factory=Ledger)
+    goodput_inputs: Annotated[GoodputInputs, Field(alias="ledger")] = Field(default_factory=GoodputInputs)
     """What goodput is computed from."""
 
-    books: Annotated[Books | None, Field(alias="books")] = None
+    time_cursor: Annotated[TimeCursor | None, Field(alias="books")] = None
     """How far status.seconds has been counted."""
 
     pauses: Pauses = Field(default_factory=Pauses)
     """What the timeout for hangs is learned from."""
 
-    budget: Annotated[Budget, Field(alias="budget")] = Field(default_factory=Budget)
+    retries: Annotated[RetryState, Field(alias="budget")] = Field(default_factory=RetryState)
     """What tells a job that makes progress from one that goes round in circles."""
 
     @property
@@ -448,8 +445,8 @@ class JobStatus(Model):
 
     @property
     def live(self) -> CurrentAttempt | None:
-        return self.current if self.current and self.current.state is AttemptState.LIVE else None
+        return self.current if self.current and self.current.state is StoredAttemptState.LIVE else None
 
     @property
     def finished(self) -> CurrentAttempt | None:
-        return self.current if self.current and self.current.state is AttemptState.FINISHED else None
+        return self.current if self.current and self.current.state is StoredAttemptState.FINISHED else None

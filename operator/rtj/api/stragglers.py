@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from rtj.api.model import Model
-from rtj.api.staffing import PodRank
+from rtj.api.policy_state import PodRank
 from rtj.api.units import DurationField, bounded_seconds
 from trainer_sidecar.protocol.timings import RankScore
 

@@ -9,7 +9,7 @@ from rtj.api.model import Json
 from rtj.cli.connection import Cluster
 from rtj.cli.errors import ApiError
 from rtj.control.config import settings_from
-from rtj.policy.situation import Settings
+from rtj.policy.observed_state import PolicySettings
 
 USUAL_NAMESPACE = "rtj-system"
 _DEPLOYMENTS = "/apis/apps/v1/deployments"
@@ -35,7 +35,7 @@ def items_or_none(cluster: Cluster, path: str, **query: str) -> list[Json] | Non
 
 @dataclass(frozen=True)
 class Values:
-    settings: Settings = field(default_factory=Settings)
+    settings: PolicySettings = field(default_factory=PolicySettings)
     job_defaults: Json = field(default_factory=dict)
     sidecar: Json = field(default_factory=dict)
     are_known: bool = False

@@ -119,7 +119,9 @@ class _Reader:
         pods = max(job.spec.replicas, *(each.replicas for each in self._case.history.points), status.replicas)
         mpi = job.spec.launcher.mpi if job.spec.launcher.kind is Kind.MPI else None
         ranks = (mpi and mpi.processes) or pods * self._ranks_per_pod
-        is_sure = self._seen_ranks_per_pod or not may_come or (status.phase is Phase.RUNNING and not status.hands_off)
+        is_sure = (
+            self._seen_ranks_per_pod or not may_come or (status.phase is Phase.RUNNING and not status.reaches_torchrun)
+        )
         if (
             wish.rank
             and wish.rank >= ranks
@@ -186,7 +188,12 @@ class _Reader:
         self._case = replace(self._case, job=jobs.parsed(body), now=time.time())
         self._print(self._new_notices())
         status = self._case.status
-        if self._wish.rank and not self._seen_ranks_per_pod and status.hands_off and status.phase is Phase.RUNNING:
+        if (
+            self._wish.rank
+            and not self._seen_ranks_per_pod
+            and status.reaches_torchrun
+            and status.phase is Phase.RUNNING
+        ):
             self._seen_ranks_per_pod = log_sources.ranks_per_pod(self._cluster, self._case.job) or self._ranks_per_pod
             self._watch_pods()
 

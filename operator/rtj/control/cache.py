@@ -21,8 +21,8 @@ from rtj.cluster.pods import Pod
 from rtj.cluster.signals import ClassifiedSignal, SignalTable, signal_of_event, signals_of_node
 from rtj.cluster.volumes import checkpoint_key
 from rtj.kube.informer import Store
-from rtj.policy.guests import Record
-from rtj.policy.situation import Cluster
+from rtj.policy.injected import InjectedGroupState
+from rtj.policy.observed_state import ClusterState
 
 _MAX_POOLS = 1000
 
@@ -114,7 +114,7 @@ class SlowNodeEviction(NamedTuple):
 @dataclass
 class InjectedGroup:
     guests: dict[str, Guest] = field(default_factory=dict)  # by uid
-    record: Record = field(default_factory=Record)
+    record: InjectedGroupState = field(default_factory=InjectedGroupState)
     owner: Owner | None = None  # the object that its events are about
     job: Job | None = None  # what it is seen as, from its first pass on
     ousters: dict[str, SlowNodeEviction] = field(
@@ -205,7 +205,7 @@ class Cache:
         job = self.jobs.get(pod.job_uid) or self.groups.job_of(pod)
         return job if job and job.namespace == pod.namespace else None
 
-    def cluster_around(self, job: Job, listening_since: float, survey: ClusterCapacity | None = None) -> Cluster:
+    def cluster_around(self, job: Job, listening_since: float, survey: ClusterCapacity | None = None) -> ClusterState:
         pool = self.nodes.pool_of(job.spec)
         used = {pod.node for pod in self.pods_of(job)}
         findings = {node: each for node, each in self.nodes.findings.items() if node in pool or node in used}
@@ -216,7 +216,7 @@ class Cache:
             if other.namespace == job.namespace and other.uid != job.uid
         ]
         pod_count = self.pods.count + self.groups.guests.count
-        return Cluster(
+        return ClusterState(
             findings,
             len(pool),
             strikes,

@@ -13,7 +13,7 @@ from rtj.api.units import requests_in
 from rtj.cluster.error_patterns import ErrorPatterns
 from rtj.cluster.signals import SignalTable
 from rtj.manifests.sidecar import SidecarConfig
-from rtj.policy.situation import Settings
+from rtj.policy.observed_state import PolicySettings
 from trainer_sidecar.protocol.durations import parse_duration
 
 PORT = 8443
@@ -25,7 +25,7 @@ class BadDefaultsError(Exception):
     pass
 
 
-def settings_from(values: Json) -> Settings:
+def settings_from(values: Json) -> PolicySettings:
     """`helm upgrade --reuse-values` leaves out the values that an earlier chart lacked."""
     given = {name: value for name, value in values.items() if value is not None}
     if duration := given.pop("quarantine_duration", None):
@@ -36,7 +36,7 @@ def settings_from(values: Json) -> Settings:
         del given["autoscaler"]
     given["sidecar_requests"] = requests_in(given.pop("sidecar_resources", None))
     signals, error_patterns = SignalTable(given.pop("signals", None)), ErrorPatterns(given.pop("error_patterns", None))
-    return Settings(signals=signals, error_patterns=error_patterns, **given)
+    return PolicySettings(signals=signals, error_patterns=error_patterns, **given)
 
 
 def _server_context(name: str) -> ssl.SSLContext:
@@ -61,7 +61,7 @@ def _tls() -> ssl.SSLContext:
 @dataclass(frozen=True)
 class Config:
     sidecar: SidecarConfig
-    settings: Settings
+    settings: PolicySettings
     job_defaults: Json
     webhook_token: str
     tls: ssl.SSLContext

@@ -49,10 +49,10 @@ class HistoryWriter:
         notes = self._notes.setdefault(job.uid, _Notes(job, now))
         notes.job = job
         if is_written:
-            notes.unwritten = history.extend(notes.unwritten, history.news_of(status, now))
+            notes.unwritten = history.extend(notes.unwritten, history.from_status(status, now))
         if assessment and notes.last_round != (assessment.attempt, assessment.rounds):
             notes.last_round = assessment.attempt, assessment.rounds
-            notes.unwritten = history.extend(notes.unwritten, history.scores_of(assessment, now))
+            notes.unwritten = history.extend(notes.unwritten, history.from_assessment(assessment, now))
         has_stopped = status.is_over or status.phase is Phase.SUSPENDED
         has_news = status.recovery is None and (before.recovery is not None or status.incidents != before.incidents)
         if has_stopped or has_news or now >= notes.written_at + _STATUS_WRITES_PER_WRITE * pace:

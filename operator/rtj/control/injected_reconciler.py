@@ -14,8 +14,8 @@ from rtj.control.sidecar_server import SidecarServer
 from rtj.control.straggler_analyzer import StragglerAnalyzer
 from rtj.kube import async_client
 from rtj.policy.decision import Event
-from rtj.policy.guests import as_job, watch_over
-from rtj.policy.situation import Settings, Situation
+from rtj.policy.injected import as_job, decide_for_group
+from rtj.policy.observed_state import ObservedState, PolicySettings
 
 _JOBSETS = f"/apis/{JOBSET_API_VERSION}/jobsets"
 
@@ -29,7 +29,7 @@ class InjectedPodReconciler:
         events: EventRecorder,
         speeds: StragglerAnalyzer,
         patches: PodPatcher,
-        settings: Settings,
+        settings: PolicySettings,
         defaults: Json,
     ) -> None:
         self._api = api
@@ -52,21 +52,21 @@ class InjectedPodReconciler:
         pods = [guest.pod for guest in guests]
         cluster = self._cache.cluster_around(job, self._hub.listening_since)
         assessment = self._speeds.assessment_of(job)
-        situation = Situation(job, pods, now, self._hub.links_of(pods), cluster, None, self._settings, assessment)
-        outcome = watch_over(situation, guests, group.record)
+        observed = ObservedState(job, pods, now, self._hub.links_of(pods), cluster, None, self._settings, assessment)
+        outcome = decide_for_group(observed, guests, group.record)
 
         if outcome.record.status.template_hash != group.record.status.template_hash:
             self._speeds.forget(key)
         group.record, group.job = outcome.record, as_job(guests[0], owner, outcome.record, self._defaults)
-        self._hub.send(outcome.decision.orders)
-        for event in dict.fromkeys(outcome.standing):
+        self._hub.send(outcome.decision.desired_states)
+        for event in dict.fromkeys(outcome.ongoing_events):
             self._events.emit(job, event)
         for event in outcome.decision.events:
             self._events.emit(job, event, occasion=now)
         if outcome.evict:
             await self._evict(job, group, outcome.evict)
         await self._patches.hand_over_ca(pods)
-        return None if outcome.decision.wake_at is None else max(0.0, outcome.decision.wake_at - time.time())
+        return None if outcome.decision.requeue_time is None else max(0.0, outcome.decision.requeue_time - time.time())
 
     async def _topmost(self, owner: Owner, namespace: str) -> Owner:
         """A TrainJob's pods name only its JobSet."""

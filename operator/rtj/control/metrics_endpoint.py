@@ -31,7 +31,7 @@ from rtj.control.job_metrics import IncidentCounters
 from rtj.control.server import authenticate
 from rtj.control.work_queue import Reconcile, WorkQueue
 from rtj.kube import async_client
-from rtj.policy.situation import Link
+from rtj.policy.observed_state import PodLink
 
 _PASS_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 5, 30)
 
@@ -45,7 +45,9 @@ class _Families(Collector):
 
 
 class Metrics:
-    def __init__(self, cache: Cache, queue: WorkQueue, links_of: Callable[[Iterable[Pod]], Mapping[str, Link]]) -> None:
+    def __init__(
+        self, cache: Cache, queue: WorkQueue, links_of: Callable[[Iterable[Pod]], Mapping[str, PodLink]]
+    ) -> None:
         self._cache, self._queue, self._links_of = cache, queue, links_of
         self._tallies: dict[str, IncidentCounters] = {}  # by the job's uid, oldest first
         self._registry = registry = CollectorRegistry()

@@ -18,11 +18,11 @@ from rtj.control.pod_writer import PodCreator, PodPatcher
 from rtj.control.sidecar_server import SidecarServer
 from rtj.control.straggler_analyzer import StragglerAnalyzer
 from rtj.kube import async_client
-from rtj.policy import kueue, load
+from rtj.policy import kueue, observed_state
 from rtj.policy.decide import decide
 from rtj.policy.decision import Event
-from rtj.policy.orders import orders_for_orphans
-from rtj.policy.situation import Settings, Situation
+from rtj.policy.desired_state import desired_states_of_orphans
+from rtj.policy.observed_state import ObservedState, PolicySettings
 
 _CRD_ADVICE = "If rtj was upgraded, apply its CRD too: Helm does not."
 _OLD_CRD_SECONDS = 1.0
@@ -39,7 +39,7 @@ class JobReconciler:
         surveyor: CapacityScanner,
         maker: PodCreator,
         patches: PodPatcher,
-        settings: Settings,
+        settings: PolicySettings,
         defaults: Json,
     ) -> None:
         self._api = api
@@ -63,21 +63,23 @@ class JobReconciler:
             self._maker.forget(job_uid)
             self._historian.forget(job_uid)
             orphans = self._cache.orphans_of(job_uid)
-            self._hub.send(orders_for_orphans(orphans, self._hub.links_of(orphans)))
+            self._hub.send(desired_states_of_orphans(orphans, self._hub.links_of(orphans)))
             await self._retire(None, orphans)
             return None
         is_starting = job.takes_new_defaults and not (job.spec.suspend or job.deleting)
         if is_starting and job.status.defaults != self._defaults and await self._lay_defaults_under(job):
             return 0.0
         job = self._cache.jobs.get(job_uid) or job
-        situation = self._situation(job, now)
-        decision = decide(situation)
+        observed = self._situation(job, now)
+        decision = decide(observed)
 
         if decision.status.to_json() != job.status.to_json() and not await self._write_status(job, decision.status):
             return 0.0
         job = replace(job, status=(self._cache.jobs.get(job_uid) or job).status)  # as it was stored
-        self._hub.send(decision.orders)
-        self._historian.note(job, situation.job.status, situation.assessment, now, load.status_seconds(situation))
+        self._hub.send(decision.desired_states)
+        self._historian.note(
+            job, observed.job.status, observed.assessment, now, observed_state.status_seconds(observed)
+        )
         for event in decision.events:
             self._events.emit(job, event, occasion=now)
         if decision.wants_survey and self._crd_is_current:
@@ -85,21 +87,21 @@ class JobReconciler:
         await async_client.for_each(decision.relabel, self._relabel)
         if decision.suspend_job:
             await self._suspend(job)
-        await self._retire(job, situation.pods)
+        await self._retire(job, observed.pods)
         await async_client.for_each(decision.delete, self._delete_pod)
         self._events.emit_for_pods(job, "Deleted", {pod.uid: pod.name for pod in decision.delete})
         if (refusal := self._maker.refusal_of(job)) is None or now >= refusal.retry_at:
             await self._maker.create(job, decision.create)
             if self._maker.refusal_of(job):
                 return 0.0
-        await self._patches.hand_over_ca(situation.pods)
+        await self._patches.hand_over_ca(observed.pods)
         if decision.delete_job:
             await self._delete(async_client.within(job.namespace, async_client.JOBS, job.name), job.uid)
         if refusal := self._maker.refusal_of(job):
-            decision.has_passed(refusal.retry_at, now)
+            decision.due_or_requeue(refusal.retry_at, now)
         if not self._crd_is_current:  # each pass finds something to write again, which calls for the next
             await asyncio.sleep(_OLD_CRD_SECONDS)
-        return None if decision.wake_at is None else max(0.0, decision.wake_at - time.time())
+        return None if decision.requeue_time is None else max(0.0, decision.requeue_time - time.time())
 
     async def _lay_defaults_under(self, job: Job) -> bool:
         """They are stored before any pod is made. Say whether the job has changed, and needs a new pass."""
@@ -111,19 +113,19 @@ class JobReconciler:
         self._events.emit(job, Event("OldCRD", message, warning=True))
         return False
 
-    def _situation(self, job: Job, now: float) -> Situation:
+    def _situation(self, job: Job, now: float) -> ObservedState:
         pods, refusal = self._cache.pods_of(job), self._maker.refusal_of(job)
         survey = self._surveyor.survey if self._crd_is_current else None
-        return Situation(
+        return ObservedState(
             job,
             pods,
             now,
             self._hub.links_of(pods),
             self._cache.cluster_around(job, self._hub.listening_since, survey),
-            refusal=refusal.message if refusal and refusal.is_invalid and now < refusal.retry_at else None,
+            template_error=refusal.message if refusal and refusal.is_invalid and now < refusal.retry_at else None,
             settings=self._settings,
             assessment=self._speeds.assessment_of(job) if self._crd_is_current else None,
-            denial=refusal.message if refusal else None,
+            create_error=refusal.message if refusal else None,
         )
 
     async def _write_status(self, job: Job, status: JobStatus) -> bool:

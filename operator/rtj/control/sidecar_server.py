@@ -26,7 +26,7 @@ from rtj.control.straggler_analyzer import StragglerAnalyzer
 from rtj.control.work_queue import WorkQueue
 from rtj.kube import async_client
 from rtj.policy.decision import Event
-from rtj.policy.situation import Link
+from rtj.policy.observed_state import PodLink
 from trainer_sidecar.protocol import places
 from trainer_sidecar.protocol.pod import Orders, Report
 from trainer_sidecar.protocol.routine import gist_of
@@ -140,7 +140,7 @@ class SidecarServer:
         self._require_lead = require_lead
         self._opened_at: float | None = None
         self._allowances: dict[str, TokenBucket] = {}  # they outlast a link, or a new one would bring a new burst
-        self._links: dict[str, Link] = {}
+        self._links: dict[str, PodLink] = {}
         self._connections: dict[str, SidecarConnection] = {}
         self._reviews = asyncio.Semaphore(_REVIEWS_AT_ONCE)
         cache.on_pod_gone = self._forget
@@ -153,7 +153,7 @@ class SidecarServer:
     def open(self) -> None:
         self._opened_at = time.time()
 
-    def links_of(self, pods: Iterable[Pod]) -> dict[str, Link]:
+    def links_of(self, pods: Iterable[Pod]) -> dict[str, PodLink]:
         return {pod.uid: self._links[pod.uid] for pod in pods if pod.uid in self._links}
 
     def send(self, orders: Mapping[str, Orders]) -> None:
@@ -224,7 +224,7 @@ class SidecarServer:
 
     def _note_silence(self, pod: Pod) -> None:
         if link := self._links.get(pod.uid):
-            self._links[pod.uid] = Link(link.report, lost_at=link.lost_at or time.time())
+            self._links[pod.uid] = PodLink(link.report, lost_at=link.lost_at or time.time())
         self._queue.mark(pod.job_uid)
 
     async def _authenticate(self, request: web.Request) -> Pod:
@@ -240,7 +240,7 @@ class SidecarServer:
 
     def _take(self, pod: Pod, report: Report) -> None:
         before, job = self._links.get(pod.uid), self._cache.job_of(pod)
-        self._links[pod.uid] = Link(report)
+        self._links[pod.uid] = PodLink(report)
         if job and report.run and (current := self._cache.pod(pod.uid)):  # a swap changes its node rank
             self._speeds.take(job, current, report.run)
         # Passes come at their own pace for mere steps, or their cost would grow with the square of the job's size.

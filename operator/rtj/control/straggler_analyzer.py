@@ -38,7 +38,7 @@ class StragglerAnalyzer:
 
     def take(self, job: Job, pod: Pod, run: Run) -> None:
         status, live = job.status, job.status.live
-        if run.timings is None or live is None or run.attempt != status.attempt or status.staffing.relabel:
+        if run.timings is None or live is None or run.attempt != status.attempt or status.scheduling.relabel:
             return
         if pod.node_rank < 0:  # a guest that is not yet known to train
             return

@@ -39,7 +39,7 @@ def join_groups(job: Job, labels: Json, annotations: Json, pod_spec: Json) -> No
         pod_spec["schedulerName"] = pod_spec.get("schedulerName") or spec.VOLCANO
     elif job.spec.gang is Gang.SCHEDULER_PLUGINS:
         labels[_SCHEDULER_PLUGINS_LABEL] = names.group_name(job.name, job.uid)
-    if group := job.status.staffing.queue_group:
+    if group := job.status.scheduling.queue_group:
         labels.update({**group.labels, spec.KUEUE_GROUP_LABEL: group.name})
         annotations[spec.KUEUE_COUNT_ANNOTATION] = str(group.size)
         # Kueue would hash the affinity too, and take a replacement that avoids a node for another kind of pod.

@@ -69,7 +69,7 @@ def _errors_in_size(job: Job) -> list[str]:
     env = [each for container in spec.template["spec"]["containers"] for each in container.get("env") or ()]
     fixed = [each.get("name") for each in env if names.NODE_RANK_LABEL in str(each.get("valueFrom"))]
     for name in fields:
-        if job.queue_labels or job.status.staffing.queue_group:
+        if job.queue_labels or job.status.scheduling.queue_group:
             errors.append(f"spec.{name} can't work with a Kueue queue, which admits a fixed number of pods at once")
         if spec.xla_device == "TPU":
             errors.append(f"spec.{name} can't work on TPUs, whose slices have a fixed shape")

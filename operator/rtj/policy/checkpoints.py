@@ -1,11 +1,14 @@
-"""A job's checkpoints: that they are its own, that they are still there, and whether a move would keep them."""
+"""A job's checkpoints: that they are its own, that they are still there, and whether a move would keep them.
+
+The job's snapshots: no pod is given back before it has written them out, and they go off when memory is short.
+"""
 
 from rtj.api.status import JobStatus, SavedFolder
+from rtj.cluster.pods import Pod
 from rtj.cluster.volumes import locate
-from rtj.policy.decision import Decision
-from rtj.policy.fault import Defeat
-from rtj.policy.situation import Situation
-from trainer_sidecar.protocol.pod import Progress
+from rtj.policy.decision import Decision, JobFailure
+from rtj.policy.observed_state import ObservedState
+from trainer_sidecar.protocol.pod import HeldSnapshot, Progress
 
 _MAX_FOLDERS = 32
 _MAX_PATH_CHARACTERS = 1024
@@ -13,44 +16,44 @@ _LOOK_SECONDS = 1.0
 _KILL_SECONDS = 5.0  # for a kubelet to act on the end of a grace period
 
 
-def find_other_owner(situation: Situation, status: JobStatus) -> Defeat | None:
+def find_other_owner(observed: ObservedState, status: JobStatus) -> JobFailure | None:
     """A folder belongs to the job that is training in it, else to one that has, else to the oldest."""
-    job = situation.job
+    job = observed.job
     if job.spec.suspend or status.replicas:
         return None
     first = min(
-        (job, *situation.cluster.path_sharers),
+        (job, *observed.cluster.path_sharers),
         key=lambda each: (not each.status.replicas, not each.status.attempt, each.created_at, each.name),
     )
     if first is job:
         return None
-    return Defeat(
+    return JobFailure(
         "PathInUse",
         f"The checkpoint.path {job.spec.checkpoint.path} belongs to the job {first.name}, which has not ended. "
         "Give this job a path of its own, or delete that one first.",
     )
 
 
-def waits_for_predecessor(situation: Situation, decision: Decision) -> bool:
+def waits_for_predecessor(observed: ObservedState, decision: Decision) -> bool:
     """The pods of a deleted job of this name save on their way out."""
-    unmarked = (decision.status.start_time or situation.now) + situation.job.spec.grace_seconds
+    unmarked = (decision.status.start_time or observed.now) + observed.job.spec.grace_seconds
     saving = [
         pod
-        for pod in situation.cluster.predecessors
-        if pod.started_at is not None and situation.now < (pod.kill_time or unmarked) + _KILL_SECONDS
+        for pod in observed.cluster.predecessors
+        if pod.started_at is not None and observed.now < (pod.kill_time or unmarked) + _KILL_SECONDS
     ]
     if saving:
-        decision.wake(situation.now + _LOOK_SECONDS)
+        decision.requeue_at(observed.now + _LOOK_SECONDS)
     return bool(saving)
 
 
-def find_loss(situation: Situation, status: JobStatus) -> Defeat | None:
+def find_loss(observed: ObservedState, status: JobStatus) -> JobFailure | None:
     """Say so if the ranks found nothing where an earlier attempt had saved."""
-    fresh = {path[:_MAX_PATH_CHARACTERS] for path in _fresh_folders(situation, status)}
+    fresh = {path[:_MAX_PATH_CHARACTERS] for path in _fresh_folders(observed, status)}
     lost = next((each for each in status.saved_folders or () if each.path in fresh), None)
     if lost is None or lost.attempt == status.attempt:
         return None
-    return Defeat(
+    return JobFailure(
         "RestoreFailed",
         f"The job had saved step {lost.step} in {lost.path or 'its checkpoint folder'}, and its pods now find no "
         "checkpoint there. Either it was deleted, or the folder is not on a volume that every node shares. "
@@ -58,24 +61,24 @@ def find_loss(situation: Situation, status: JobStatus) -> Defeat | None:
     )
 
 
-def remember(situation: Situation, status: JobStatus) -> None:
+def remember(observed: ObservedState, status: JobStatus) -> None:
     folders = {each.path: each for each in status.saved_folders or ()}
-    for progress in _progresses(situation, status):
-        for path, step in _saved_steps(situation, status, progress).items():
+    for progress in _progresses(observed, status):
+        for path, step in _saved_steps(observed, status, progress).items():
             path = path[:_MAX_PATH_CHARACTERS]
             if step:
                 folders.setdefault(path, SavedFolder(path=path, step=step, attempt=status.attempt)).step = step
     status.saved_folders = list(folders.values())[-_MAX_FOLDERS:] or None
 
 
-def can_move(situation: Situation, status: JobStatus) -> bool:
+def can_move(observed: ObservedState, status: JobStatus) -> bool:
     """Say whether the job would lose nothing by leaving a node. Pods that save together share their folder."""
-    locations = (locate(situation.job.spec, each.path) for each in status.saved_folders or () if each.path)
+    locations = (locate(observed.job.spec, each.path) for each in status.saved_folders or () if each.path)
     return bool(status.saves_on_stop) and (status.replicas > 1 or all(each and each.is_shared for each in locations))
 
 
-def _progresses(situation: Situation, status: JobStatus) -> list[Progress]:
-    return [run.progress for run in situation.runs(status.attempt) if run.progress]
+def _progresses(observed: ObservedState, status: JobStatus) -> list[Progress]:
+    return [run.progress for run in observed.runs(status.attempt) if run.progress]
 
 
 def _names_its_folders(status: JobStatus, progress: Progress) -> bool:
@@ -83,17 +86,73 @@ def _names_its_folders(status: JobStatus, progress: Progress) -> bool:
     return bool(progress.saved_steps or progress.fresh_folders or status.stages_done)
 
 
-def _saved_steps(situation: Situation, status: JobStatus, progress: Progress) -> dict[str, int]:
+def _saved_steps(observed: ObservedState, status: JobStatus, progress: Progress) -> dict[str, int]:
     if _names_its_folders(status, progress):
         return progress.saved_steps
-    return {situation.job.spec.checkpoint.path or "": progress.saved_step or 0}
+    return {observed.job.spec.checkpoint.path or "": progress.saved_step or 0}
 
 
-def _fresh_folders(situation: Situation, status: JobStatus) -> list[str]:
+def _fresh_folders(observed: ObservedState, status: JobStatus) -> list[str]:
     folders: list[str] = []
-    for progress in _progresses(situation, status):
+    for progress in _progresses(observed, status):
         if _names_its_folders(status, progress):
             folders += progress.fresh_folders
         elif progress.resumed_step == 0:
-            folders.append(situation.job.spec.checkpoint.path or "")
+            folders.append(observed.job.spec.checkpoint.path or "")
     return folders
+
+
+_LONGEST_WRITE_SECONDS = 3600.0  # a supervisor gives up on a dead volume by itself, unless it is stuck too
+
+
+def must_write_out(observed: ObservedState, status: JobStatus) -> bool:
+    """Pods that are told to leave do it unasked."""
+    return not status.live and (observed.job.spec.suspend or status.waiting is not None)
+
+
+def record_stored_snapshot(observed: ObservedState, decision: Decision) -> None:
+    """Keep `status.storedSnapshotStep` for as long as the next start would resume from it."""
+    status = decision.status
+    stored = status.stored_snapshot_step or 0
+    progresses = observed.progresses(status.attempt)
+    if status.live and not status.is_over:
+        if any(each.saved_step or each.resumed_step < stored for each in progresses):
+            status.stored_snapshot_step = None
+        return
+    reports = (observed.report(pod) for pod in observed.pods if observed.run(pod, status.attempt))
+    step = max((report.written_step or 0 for report in reports if report), default=0)
+    if step > max(stored, status.checkpoint_step or 0):
+        status.stored_snapshot_step = step
+        decision.emit("SnapshotWritten", f"Wrote the snapshot of step {step} to the checkpoint volume.")
+
+
+def waits_for_writing(observed: ObservedState, decision: Decision) -> bool:
+    """For a job that is about to give all of its pods back."""
+    current = decision.status.current
+    if current is None or not any(_is_writing(observed, pod) for pod in observed.pods):
+        return False
+    current.write_time = current.write_time or observed.now
+    return not decision.due_or_requeue(current.write_time + _LONGEST_WRITE_SECONDS, observed.now)
+
+
+def may_hold_unsaved_steps(observed: ObservedState, status: JobStatus, pod: Pod) -> bool:
+    report = observed.report(pod)
+    is_clear = report is not None and report.snapshot is HeldSnapshot.NONE
+    return status.has_unsaved_snapshot and pod.first_attempt <= status.attempt and not is_clear
+
+
+def turn_off_snapshots(decision: Decision) -> bool:
+    """Call this when a pod has run out of memory. Say whether snapshots may have taken what was lacking."""
+    status = decision.status
+    were_on = bool(status.snapshot_steps) and not status.snapshots_off
+    if were_on:
+        decision.warn("SnapshotsOff", "A pod ran out of memory, so the job goes on without snapshots.")
+    status.snapshots_off = True
+    return were_on
+
+
+def _is_writing(observed: ObservedState, pod: Pod) -> bool:
+    report = observed.report(pod)
+    if report is None or report.gone or pod.termination or not observed.is_connected(pod):
+        return False
+    return report.snapshot is HeldSnapshot.UNWRITTEN

@@ -3,18 +3,20 @@
 Ranks that resume through rtj start as soon as they can. Any others may be told where to resume by their command, so an
 attempt takes these steps: the old ranks of all pods end, each pod runs its command in the new round, the calls of
 torchrun are compared, and `status.commands.started` lets the ranks start.
+
+Pods of one job that each train alone, as under a launcher that knows only its own machine.
 """
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from rtj.api.status import AttemptState, JobStatus
+from rtj.api.status import JobStatus, StoredAttemptState
 from rtj.cluster.pods import Pod
-from rtj.policy import endings
-from rtj.policy.decision import Decision
-from rtj.policy.members import Members, members_of
-from rtj.policy.situation import Situation
+from rtj.policy import lifecycle
+from rtj.policy.decision import Decision, JobFailure
+from rtj.policy.observed_state import Members, ObservedState, members_of
+from trainer_sidecar.protocol.launching import Kind
 from trainer_sidecar.protocol.pod import FalseStart, Orders, Remedy
 
 _RETRY_SECONDS = (1.0, 10.0, 50.0)  # NFS may show a folder as it was a minute ago
@@ -22,29 +24,29 @@ _MAX_FALSE_STARTS = 5  # in a row, and one more for each spare, since each may h
 _NUMBER = re.compile(r"([0-9]{1,18})")
 
 
-def follow(situation: Situation, decision: Decision) -> None:
+def follow(observed: ObservedState, decision: Decision) -> None:
     status = decision.status
     if status.live is None:
         return
-    if any(each.saves_on_stop or each.saved_step for each in situation.progresses(status.attempt)):
+    if any(each.saves_on_stop or each.saved_step for each in observed.progresses(status.attempt)):
         status.commands.resuming_stage = status.stages_done + 1
-    runs = situation.runs(status.attempt)
+    runs = observed.runs(status.attempt)
     if false_start := next((run.false_start for run in runs if run.false_start), None):
-        _start_over(situation, decision, false_start)
+        _start_over(observed, decision, false_start)
         return
     if any(run.last_mark for run in runs):
         status.commands.false_starts = 0
     if _needs_rounds(status) and status.commands.started != status.attempt and status.live.stop is None:
-        _compare_calls(situation, decision, members_of(situation, status))
+        _compare_calls(observed, decision, members_of(observed, status))
 
 
-def steer(situation: Situation, status: JobStatus, pod: Pod, orders: Orders, waits: bool) -> Orders:
+def steer(observed: ObservedState, status: JobStatus, pod: Pod, orders: Orders, waits: bool) -> Orders:
     """`waits` is what `may_old_ranks_write` says."""
     if pod.template_hash != status.template_hash:
         return orders
     state = status.commands
     orders = replace(
-        orders, prestart=status.hands_off, per_pod=state.per_pod, cold=state.cold, own_store=state.own_store
+        orders, prestart=status.reaches_torchrun, per_pod=state.per_pod, cold=state.cold, own_store=state.own_store
     )
     if _resumes_through_rtj(status):
         return orders
@@ -53,24 +55,24 @@ def steer(situation: Situation, status: JobStatus, pod: Pod, orders: Orders, wai
     return replace(orders, attempt=attempt, round=0 if waits or has_started else state.round)
 
 
-def may_start(situation: Situation, status: JobStatus, members: Members) -> bool:
+def may_start(observed: ObservedState, status: JobStatus, members: Members) -> bool:
     if _needs_rounds(status):
         return status.commands.started == status.attempt
-    return _have_reached_torchrun(situation, status, members)
+    return _have_reached_torchrun(observed, status, members)
 
 
-def may_old_ranks_write(situation: Situation, status: JobStatus) -> bool:
+def may_old_ranks_write(observed: ObservedState, status: JobStatus) -> bool:
     """A lost or frozen pod that was left behind is not waited for. Should it still save, the calls differ."""
     live = status.attempt if status.live else None
-    members = {pod.uid for pod in members_of(situation, status) if pod}
+    members = {pod.uid for pod in members_of(observed, status) if pod}
     return any(
         report.may_write
         and report.run
         and report.run.attempt != live
-        and (situation.is_heard(pod) or pod.uid in members)
+        and (observed.is_connected(pod) or pod.uid in members)
         and not (pod.deleting and report.run.pulse and report.run.pulse.stale_seconds)
-        for pod in situation.pods
-        if (report := situation.report(pod)) and not (report.gone or pod.termination)
+        for pod in observed.pods
+        if (report := observed.report(pod)) and not (report.gone or pod.termination)
     )
 
 
@@ -97,27 +99,27 @@ def _resumes_through_rtj(status: JobStatus) -> bool:
 
 
 def _needs_rounds(status: JobStatus) -> bool:
-    return status.hands_off and not _resumes_through_rtj(status)
+    return status.reaches_torchrun and not _resumes_through_rtj(status)
 
 
-def _have_reached_torchrun(situation: Situation, status: JobStatus, members: Members) -> bool:
+def _have_reached_torchrun(observed: ObservedState, status: JobStatus, members: Members) -> bool:
     """No rank dials the store while another pod is still busy with its preamble."""
-    reports = [situation.report(pod) for pod in members]
+    reports = [observed.report(pod) for pod in members]
     return all(report and report.hands_off and report.ready_stage == status.stages_done + 1 for report in reports)
 
 
-def _compare_calls(situation: Situation, decision: Decision, members: Members) -> None:
+def _compare_calls(observed: ObservedState, decision: Decision, members: Members) -> None:
     status, state = decision.status, decision.status.commands
-    have_heard = all(situation.run(pod, status.attempt) for pod in members)
-    if not (have_heard and _have_reached_torchrun(situation, status, members)):
+    have_heard = all(observed.run(pod, status.attempt) for pod in members)
+    if not (have_heard and _have_reached_torchrun(observed, status, members)):
         return
-    reports = [situation.report(pod) for pod in members]
+    reports = [observed.report(pod) for pod in members]
     calls = {node_rank: report.call for node_rank, report in enumerate(reports) if report and report.call}
-    if may_old_ranks_write(situation, status) or any(call.round != state.round for call in calls.values()):
+    if may_old_ranks_write(observed, status) or any(call.round != state.round for call in calls.values()):
         return
     # A file to write may have the time in its name, and one of the same name may be on one pod's disk alone.
-    points, per_pod = {node_rank: call.named for node_rank, call in calls.items()}, situation.job.spec.ranks_per_pod
-    pair = None if situation.job.spec.launcher.independent_pods else find_disagreement(points, per_pod)
+    points, per_pod = {node_rank: call.named for node_rank, call in calls.items()}, observed.job.spec.ranks_per_pod
+    pair = None if observed.job.spec.launcher.independent_pods else find_disagreement(points, per_pod)
     if pair is None or not find_disagreement({node_rank: call.found for node_rank, call in calls.items()}, per_pod):
         state.started, state.round, state.retry_time = status.attempt, state.round + 1, None
         state.disagreements = state.false_starts = 0
@@ -126,25 +128,48 @@ def _compare_calls(situation: Situation, decision: Decision, members: Members) -
     problem = f"The pods' commands disagree about where to resume: {one}, and {other}."
     if state.disagreements >= len(_RETRY_SECONDS):
         remedy = "Keep checkpoints on a volume that all pods share, or have the script itself choose one."
-        endings.fail(situation, decision, "CommandsDisagree", f"{problem} {remedy}")
+        lifecycle.fail(observed, decision, "CommandsDisagree", f"{problem} {remedy}")
         return
     if state.retry_time is None:
-        state.retry_time = situation.now + _RETRY_SECONDS[state.disagreements]
+        state.retry_time = observed.now + _RETRY_SECONDS[state.disagreements]
         decision.warn("CommandsDisagree", f"{problem} They will run again.")
-    if decision.has_passed(state.retry_time, situation.now):
+    if decision.due_or_requeue(state.retry_time, observed.now):
         state.round, state.disagreements, state.retry_time = state.round + 1, state.disagreements + 1, None
 
 
-def _start_over(situation: Situation, decision: Decision, false_start: FalseStart) -> None:
+def _start_over(observed: ObservedState, decision: Decision, false_start: FalseStart) -> None:
     """End the attempt without an incident. The next one has the remedy."""
     status, state = decision.status, decision.status.commands
     assert status.live
-    if state.false_starts >= _MAX_FALSE_STARTS + situation.job.spec.spares:
-        endings.fail(situation, decision, "CommandCannotStart", false_start.reason)
+    if state.false_starts >= _MAX_FALSE_STARTS + observed.job.spec.spares:
+        lifecycle.fail(observed, decision, "CommandCannotStart", false_start.reason)
         return
-    status.live.state = AttemptState.ENDED
+    status.live.state = StoredAttemptState.ENDED
     state.false_starts += 1
     state.per_pod |= false_start.remedy is Remedy.PER_POD
     state.cold |= false_start.remedy is Remedy.COLD
     state.own_store |= false_start.remedy is Remedy.OWN_STORE
-    decision.tell("StartingAgain", f"Attempt {status.attempt} ends, and costs no retry. {false_start.reason}")
+    decision.emit("StartingAgain", f"Attempt {status.attempt} ends, and costs no retry. {false_start.reason}")
+
+
+_SECONDS_TO_JOIN = 30.0  # a script may try out its model before it forms its group
+
+
+def find(observed: ObservedState, status: JobStatus, has_finished: bool) -> JobFailure | None:
+    launcher, live = observed.job.spec.launcher, status.live
+    if live is None or live.size == 1 or launcher.independent_pods or launcher.kind in (Kind.MPI, Kind.XLA):
+        return None
+    pulses = observed.pulses(status.attempt)
+    spans = [each.last_step_at - each.first_step_at for each in pulses if each.first_step_at and each.last_step_at]
+    if len(spans) < live.size or any(each.spans_pods for each in pulses):
+        return None
+    if not has_finished and min(spans) < _SECONDS_TO_JOIN:
+        return None
+    size = max(each.world_size for each in pulses)
+    groups = f"its process group has only its own {size} rank(s)" if size else "its ranks form no process group"
+    return JobFailure(
+        "PodsTrainAlone",
+        f"Each of the {live.size} pods trains alone: {groups}. Start the script with python or torchrun, and have it "
+        "use WORLD_SIZE, as with Lightning's num_nodes. If the pods are meant to train apart, set "
+        "spec.launcher.independentPods: true.",
+    )

@@ -2,34 +2,34 @@
 
 from rtj.api.status import Action, Cause, Incident, IncidentKind, JobStatus
 from rtj.cluster.pods import Pod
-from rtj.policy import budget, endings, snapshots
+from rtj.policy import checkpoints, failure_policy, lifecycle
 from rtj.policy.decision import Decision
-from rtj.policy.situation import Situation
+from rtj.policy.observed_state import ObservedState
 
 _MAX_WORDS_CHARACTERS = 500
 
 
-def charge_late(situation: Situation, decision: Decision) -> None:
+def charge_late(observed: ObservedState, decision: Decision) -> None:
     status = decision.status
-    for pod in situation.pods:
+    for pod in observed.pods:
         if not (pod.termination and pod.termination.reason == "Evicted" and (incident := _preemption_of(pod, status))):
             continue
         words = " ".join(pod.termination.message.split())[:_MAX_WORDS_CHARACTERS]
         # The kubelet leaves this condition off when a pod has passed a limit of its own.
         is_under_pressure = any(signal.key == "DisruptionTarget" for signal in pod.signals)
-        if is_under_pressure and not budget.is_going_in_circles(status):
+        if is_under_pressure and not failure_policy.is_going_in_circles(status):
             if words not in " ".join(incident.message.split()):
                 incident.message = f"The kubelet says: {words} {incident.message}"
             continue
         incident.kind, incident.cause = IncidentKind.CRASH, Cause.MEMORY if "memory" in words else Cause.WORKLOAD
         incident.message = f"Pod {pod.name} on {pod.node} was evicted for what it used: {words}"
         if incident.cause is Cause.MEMORY or "shm" in words:
-            snapshots.turn_off(decision)
+            checkpoints.turn_off_snapshots(decision)
         decision.warn(IncidentKind.CRASH.value, incident.message)
         is_still_stopping = status.live is not None and incident.attempt == status.attempt  # it is charged at the end
-        if not is_still_stopping and (defeat := budget.charge(situation, status, incident)):
+        if not is_still_stopping and (defeat := failure_policy.charge(observed, status, incident)):
             incident.action = Action.FAIL
-            endings.fail(situation, decision, defeat.reason, defeat.message)
+            lifecycle.fail(observed, decision, defeat.reason, defeat.message)
             return
 
 

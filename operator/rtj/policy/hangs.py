@@ -8,11 +8,10 @@ import math
 from dataclasses import replace
 
 from rtj.api.status import Action, Cause, IncidentKind, JobStatus
-from rtj.policy import budget, culprits, failures, load, losses
-from rtj.policy.decision import Decision
-from rtj.policy.fault import Fault
-from rtj.policy.members import Members, first_rank
-from rtj.policy.situation import Situation
+from rtj.policy import failure_policy, faults, observed_state, stalls
+from rtj.policy.decision import Decision, Fault
+from rtj.policy.faults import fault_of_failure
+from rtj.policy.observed_state import Members, ObservedState, first_rank
 from rtj.policy.stalls import Stall
 from trainer_sidecar.protocol.pod import Failure
 
@@ -33,8 +32,8 @@ _EVIDENCE_SECONDS = 5.0  # by then the ranks have told where they are, and a dea
 _Limit = tuple[float, float]  # how long something has been so, and how long it may
 
 
-def learn_pauses(situation: Situation, status: JobStatus) -> None:
-    if pulses := situation.pulses(status.attempt):
+def learn_pauses(observed: ObservedState, status: JobStatus) -> None:
+    if pulses := observed.pulses(status.attempt):
         pauses = status.pauses
         quiet, idle = max(p.longest_quiet_seconds for p in pulses), max(p.longest_idle_seconds for p in pulses)
         pauses.count = max(pauses.count, *(pulse.pauses for pulse in pulses))
@@ -42,54 +41,52 @@ def learn_pauses(situation: Situation, status: JobStatus) -> None:
         pauses.longest_idle_seconds = max(pauses.longest_idle_seconds, round(idle, 1))
 
 
-def find_hang(situation: Situation, decision: Decision, members: Members) -> Fault | None:
+def find_hang(observed: ObservedState, decision: Decision, members: Members) -> Fault | None:
     """Return why the attempt can't go on, if it can't. A stall that may yet end is reported in `decision`."""
-    status, timeout = decision.status, situation.job.spec.hangs.timeout_seconds
-    if timeout == math.inf or (stall := Stall.of(situation, status.attempt, members)) is None:
+    status, timeout = decision.status, observed.job.spec.hangs.timeout_seconds
+    if timeout == math.inf or (stall := Stall.of(observed, status.attempt, members)) is None:
         return None
     if stall.quiet < _REPORT_SECONDS:
         status.pauses.stall_time = None
-    if fault := _find_stopped(situation, decision, stall) or _find_failed(situation, decision, stall):
+    if fault := _find_stopped(observed, decision, stall) or _find_failed(observed, decision, stall):
         return fault
     if not stall.is_told_by_all:
         return None
     if any(pulse.stale_seconds for pulse in stall.pulses):
-        return _find_frozen(situation, decision, stall)
-    if fault := _find_blocked(situation, decision, stall):
+        return _find_frozen(observed, decision, stall)
+    if fault := _find_blocked(observed, decision, stall):
         return fault
-    if _is_due(situation, decision, *_limit(situation, status, stall)):
-        return _explain(situation, decision, members, stall)
+    if _is_due(observed, decision, *_limit(observed, status, stall)):
+        return _explain(observed, decision, members, stall)
     if timeout is None:
-        _report(situation, decision, stall)
+        _report(observed, decision, stall)
     return None
 
 
 # Proof in one rank or pod.
 
 
-def _find_stopped(situation: Situation, decision: Decision, stall: Stall) -> Fault | None:
-    limit = situation.job.spec.hangs.timeout_seconds or _STOPPED_SECONDS
+def _find_stopped(observed: ObservedState, decision: Decision, stall: Stall) -> Fault | None:
+    limit = observed.job.spec.hangs.timeout_seconds or _STOPPED_SECONDS
     rank = max(stall.ranks, key=lambda rank: rank.state.stopped_seconds, default=None)
-    if rank and _is_due(situation, decision, rank.state.stopped_seconds, limit):
-        return _hang(culprits.of_stopped(stall, rank))
+    if rank and _is_due(observed, decision, rank.state.stopped_seconds, limit):
+        return _hang(stalls.of_stopped(stall, rank))
     return None
 
 
-def _find_failed(situation: Situation, decision: Decision, stall: Stall) -> Fault | None:
+def _find_failed(observed: ObservedState, decision: Decision, stall: Stall) -> Fault | None:
     """A rank's script has raised, and a thread or an exit handler keeps its process alive."""
     failed = [rank for rank in stall.ranks if rank.state.exit_code]
     if not failed or not _is_due(
-        situation, decision, max(rank.state.failed_seconds for rank in failed), _FAILED_SECONDS
+        observed, decision, max(rank.state.failed_seconds for rank in failed), _FAILED_SECONDS
     ):
         return None
-    return _crash(situation, stall)
+    return _crash(observed, stall)
 
 
-def _crash(situation: Situation, stall: Stall) -> Fault | None:
+def _crash(observed: ObservedState, stall: Stall) -> Fault | None:
     faults = [
-        failures.fault_of_failure(
-            situation, rank.pod, Failure(state.rank, state.exit_code, situation.now, state.traceback)
-        )
+        fault_of_failure(observed, rank.pod, Failure(state.rank, state.exit_code, observed.now, state.traceback))
         for rank in sorted(stall.ranks, key=lambda rank: -rank.state.failed_seconds)
         if (state := rank.state).exit_code
     ]
@@ -99,26 +96,26 @@ def _crash(situation: Situation, stall: Stall) -> Fault | None:
     return replace(fault, message=fault.message.replace(fault.headline, fault.headline + note, 1), certain=True)
 
 
-def _find_blocked(situation: Situation, decision: Decision, stall: Stall) -> Fault | None:
-    limit = max(_DEADLOCK_SECONDS, situation.job.spec.hangs.timeout_seconds or 0)
+def _find_blocked(observed: ObservedState, decision: Decision, stall: Stall) -> Fault | None:
+    limit = max(_DEADLOCK_SECONDS, observed.job.spec.hangs.timeout_seconds or 0)
     blocked = [rank for rank in stall.ranks if rank.state.blocked_seconds >= _PROOF_SECONDS]
-    if blocked and _is_due(situation, decision, stall.quiet, limit):
+    if blocked and _is_due(observed, decision, stall.quiet, limit):
         rank = max(blocked, key=lambda rank: (rank.state.is_awaited, rank.state.blocked_seconds))
-        return _crash(situation, stall) or _hang(culprits.of_blocked(stall, rank))
+        return _crash(observed, stall) or _hang(stalls.of_blocked(stall, rank))
     return None
 
 
-def _find_frozen(situation: Situation, decision: Decision, stall: Stall) -> Fault | None:
+def _find_frozen(observed: ObservedState, decision: Decision, stall: Stall) -> Fault | None:
     """A supervisor that has stopped reporting would not restart its ranks, so its pod must go."""
-    status, timeout = decision.status, situation.job.spec.hangs.timeout_seconds
+    status, timeout = decision.status, observed.job.spec.hangs.timeout_seconds
     pod, pulse = max(stall.live, key=lambda each: each[1].stale_seconds)
     if stall.loop_seconds is not None and stall.someone_waits and not stall.awaited:
         limit = timeout or max(_DEADLOCK_SECONDS, _MARGIN_WITH_EVIDENCE * status.pauses.longest_seconds)
     else:
         limit = max(timeout or 0, _LONGEST_SECONDS, _MARGIN * status.pauses.longest_seconds)
-    if not _is_due(situation, decision, min(stall.quiet, pulse.stale_seconds), limit):
+    if not _is_due(observed, decision, min(stall.quiet, pulse.stale_seconds), limit):
         return None
-    rank = first_rank(situation, pod.node_rank, status.attempt)
+    rank = first_rank(observed, pod.node_rank, status.attempt)
     message = (
         f"Rank {rank} on {pod.node} hangs: the trainer container of pod {pod.name}"
         f" has been frozen for {pulse.stale_seconds:.0f} s."
@@ -129,12 +126,12 @@ def _find_frozen(situation: Situation, decision: Decision, stall: Stall) -> Faul
 # How long the whole job may stand still.
 
 
-def _limit(situation: Situation, status: JobStatus, stall: Stall) -> _Limit:
+def _limit(observed: ObservedState, status: JobStatus, stall: Stall) -> _Limit:
     """Return the limit that runs out first."""
-    timeout = situation.job.spec.hangs.timeout_seconds
+    timeout = observed.job.spec.hangs.timeout_seconds
     if timeout and stall.loop_seconds is not None:
         return stall.loop_seconds, timeout
-    doubt = _MARGIN ** min(_repeats(situation, status, stall), 5)
+    doubt = _MARGIN ** min(_repeats(observed, status, stall), 5)
     limits = [*_limits_without_proof(status, stall, doubt), _limit_of_jam(status, stall, doubt)]
     return min(((waited, max(limit, timeout or 0)) for waited, limit in limits), key=lambda each: each[1] - each[0])
 
@@ -165,53 +162,53 @@ def _limit_of_jam(status: JobStatus, stall: Stall, doubt: int) -> _Limit:
     return seconds, doubt * max(least, _MARGIN_WITH_EVIDENCE * status.pauses.longest_seconds)
 
 
-def _repeats(situation: Situation, status: JobStatus, stall: Stall) -> int:
+def _repeats(observed: ObservedState, status: JobStatus, stall: Stall) -> int:
     """A rank that "hangs" at the same step again may be in a pause that has never been let run to its end."""
-    repeats = budget.hangs_at_this_step(situation, status)
+    repeats = failure_policy.hangs_at_this_step(observed, status)
     awaited = {rank.state.rank for rank in stall.awaited or stall.stalled}
     is_another_rank = repeats and awaited and status.incidents[-1].rank not in (None, *awaited)
     return 0 if is_another_rank else repeats
 
 
-def _is_due(situation: Situation, decision: Decision, waited: float, limit: float) -> bool:
+def _is_due(observed: ObservedState, decision: Decision, waited: float, limit: float) -> bool:
     """A pulse causes no pass unless it becomes overdue, so this asks for the next look."""
-    look = max(_LOOK_SECONDS, load.look_seconds(situation))
-    decision.wake(situation.now + min(look, max(0.5, limit - waited)))
+    look = max(_LOOK_SECONDS, observed_state.min_requeue_seconds(observed))
+    decision.requeue_at(observed.now + min(look, max(0.5, limit - waited)))
     return waited >= limit
 
 
 # Telling of it.
 
 
-def _report(situation: Situation, decision: Decision, stall: Stall) -> None:
+def _report(observed: ObservedState, decision: Decision, stall: Stall) -> None:
     """Ranks that work may be in a long step, or preparing for the first."""
     pauses = decision.status.pauses
     if (
         pauses.stall_time is not None
         or not stall.ranks
-        or not _is_due(situation, decision, stall.quiet, _REPORT_SECONDS)
+        or not _is_due(observed, decision, stall.quiet, _REPORT_SECONDS)
     ):
         return
     is_unusual = stall.someone_waits or (
         stall.steps > 1 and stall.quiet >= _MARGIN_WITH_EVIDENCE * pauses.longest_seconds
     )
     if stall.idle_seconds >= _PROOF_SECONDS or (stall.loop_seconds is not None and is_unusual):
-        pauses.stall_time = situation.now - stall.quiet
-        decision.warn("Stalled", culprits.of_stall(stall, "has stalled").message)
+        pauses.stall_time = observed.now - stall.quiet
+        decision.warn("Stalled", stalls.of_stall(stall, "has stalled").message)
 
 
-def _explain(situation: Situation, decision: Decision, members: Members, stall: Stall) -> Fault | None:
+def _explain(observed: ObservedState, decision: Decision, members: Members, stall: Stall) -> Fault | None:
     """A short timeout runs out before a dead node's peers have confirmed its loss."""
-    if (hang := _crash(situation, stall) or _hang(culprits.of_stall(stall, "hangs"))).node:
+    if (hang := _crash(observed, stall) or _hang(stalls.of_stall(stall, "hangs"))).node:
         return hang
-    began = situation.now - stall.quiet
-    silences = [(pod, losses.silent_since(situation, pod)) for pod in members if pod and situation.report(pod)]
+    began = observed.now - stall.quiet
+    silences = [(pod, faults.silent_since(observed, pod)) for pod in members if pod and observed.report(pod)]
     if lost := [pod for pod, since in silences if since is not None and abs(since - began) <= _EVIDENCE_SECONDS]:
-        return losses.fault_of_loss(situation, decision.status, lost, proof="the job has hung since")
-    return hang if _is_due(situation, decision, stall.quiet, _EVIDENCE_SECONDS) else None
+        return faults.fault_of_loss(observed, decision.status, lost, proof="the job has hung since")
+    return hang if _is_due(observed, decision, stall.quiet, _EVIDENCE_SECONDS) else None
 
 
-def _hang(finding: culprits.Finding) -> Fault:
+def _hang(finding: stalls.Finding) -> Fault:
     """It says nothing against the node: the script and its data are likelier causes."""
     rank, node = (finding.culprit.state.rank, finding.culprit.pod.node) if finding.culprit else (None, None)
     return Fault(IncidentKind.HANG, finding.message, Action.RESTART, rank, node, cause=Cause.UNKNOWN)

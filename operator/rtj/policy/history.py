@@ -5,7 +5,17 @@ import itertools
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
-from rtj.api.history import MAX_BANDS, MAX_FRAMES, MAX_INCIDENTS, MAX_POINTS, NO_SCORE, Frame, History, Point, Tally
+from rtj.api.history import (
+    MAX_BANDS,
+    MAX_FRAMES,
+    MAX_INCIDENTS,
+    MAX_POINTS,
+    NO_SCORE,
+    History,
+    IncidentTotal,
+    ProgressPoint,
+    ScoreFrame,
+)
 from rtj.api.status import Incident, JobStatus
 from rtj.api.stragglers import Score, lowest
 from rtj.policy.assessment import Assessment
@@ -14,12 +24,12 @@ from trainer_sidecar.protocol.timings import RankScore
 _MAX_INCIDENT_BYTES = 600_000  # of all: etcd takes 1.5 MB
 
 
-def news_of(status: JobStatus, now: float) -> History:
-    point = Point(time=now, attempt=status.attempt, replicas=status.replicas, step=status.step)
+def from_status(status: JobStatus, now: float) -> History:
+    point = ProgressPoint(time=now, attempt=status.attempt, replicas=status.replicas, step=status.step)
     return History(points=[point], incidents=status.incidents)
 
 
-def scores_of(assessment: Assessment, now: float) -> History:
+def from_assessment(assessment: Assessment, now: float) -> History:
     if not assessment.scores:
         return History()
     ranks = max(itertools.chain(assessment.node_ranks, (each.rank for each in assessment.scores))) + 1
@@ -28,14 +38,14 @@ def scores_of(assessment: Assessment, now: float) -> History:
     for each in reversed(scores):  # so the worst of a band comes last
         bands[each.rank * len(bands) // ranks] = _percent(each)
     worst = Score(**dataclasses.asdict(scores[0]))
-    return History(frames=[Frame(since=now, until=now, ranks=ranks, scores=bands, worst=worst)])
+    return History(frames=[ScoreFrame(since=now, until=now, ranks=ranks, scores=bands, worst=worst)])
 
 
 def extend(history: History, later: History) -> History:
     incidents = history.with_incidents(later.incidents)
     kept = _newest_that_fit(incidents) if later.incidents else incidents
     dropped = incidents[: len(incidents) - len(kept)]
-    tallies = [Tally(kind=each.kind, count=1, downtime_seconds=each.downtime_seconds or 0) for each in dropped]
+    tallies = [IncidentTotal(kind=each.kind, count=1, downtime_seconds=each.downtime_seconds or 0) for each in dropped]
     return History(
         points=_thin_points(history.points + later.points),
         frames=_thin_frames(history.frames + later.frames),
@@ -65,10 +75,10 @@ def _newest_that_fit(incidents: Sequence[Incident]) -> list[Incident]:
     return list(newest[len(newest) - sum(total <= _MAX_INCIDENT_BYTES for total in totals) :])
 
 
-def _by_kind(tallies: Iterable[Tally]) -> list[Tally]:
-    sums: dict[str, Tally] = {}
+def _by_kind(tallies: Iterable[IncidentTotal]) -> list[IncidentTotal]:
+    sums: dict[str, IncidentTotal] = {}
     for each in tallies:
-        total = sums.setdefault(each.kind, Tally(kind=each.kind))
+        total = sums.setdefault(each.kind, IncidentTotal(kind=each.kind))
         total.count += each.count
         total.downtime_seconds = round(total.downtime_seconds + each.downtime_seconds, 3)
     return list(sums.values())
@@ -78,7 +88,7 @@ def _slice_of(time: float, first: float, last: float, slices: int) -> int:
     return max(0, min(slices - 1, int((time - first) / (last - first) * slices))) if last > first else 0
 
 
-def _thin_points(points: list[Point]) -> list[Point]:
+def _thin_points(points: list[ProgressPoint]) -> list[ProgressPoint]:
     if len(points) <= MAX_POINTS:
         return points
     first, last = points[0], points[-1]
@@ -86,16 +96,16 @@ def _thin_points(points: list[Point]) -> list[Point]:
     return [first, *by_slice.values()]
 
 
-def _thin_frames(frames: list[Frame]) -> list[Frame]:
+def _thin_frames(frames: list[ScoreFrame]) -> list[ScoreFrame]:
     if len(frames) <= MAX_FRAMES:
         return frames
-    by_slice: dict[int, list[Frame]] = {}
+    by_slice: dict[int, list[ScoreFrame]] = {}
     for each in frames:
         by_slice.setdefault(_slice_of(each.since, frames[0].since, frames[-1].since, MAX_FRAMES // 2), []).append(each)
     return [reduce(_merge, neighbours) for neighbours in by_slice.values()]
 
 
-def _merge(earlier: Frame, later: Frame) -> Frame:
+def _merge(earlier: ScoreFrame, later: ScoreFrame) -> ScoreFrame:
     """The lowest scores stay, or a straggler would fade as the job grows older. Two sizes show as the larger."""
     larger, other = (earlier, later) if earlier.ranks >= later.ranks else (later, earlier)
     scores = list(larger.scores)
@@ -103,8 +113,8 @@ def _merge(earlier: Frame, later: Frame) -> Frame:
         place = band if other.ranks == larger.ranks else _first_rank(other, band) * len(scores) // larger.ranks
         scores[place] = min((each for each in (scores[place], score) if each != NO_SCORE), default=NO_SCORE)
     worst = min(earlier.worst, later.worst, key=_percent)
-    return Frame(since=earlier.since, until=later.until, ranks=larger.ranks, scores=scores, worst=worst)
+    return ScoreFrame(since=earlier.since, until=later.until, ranks=larger.ranks, scores=scores, worst=worst)
 
 
-def _first_rank(frame: Frame, band: int) -> int:
+def _first_rank(frame: ScoreFrame, band: int) -> int:
     return -(-band * frame.ranks // len(frame.scores))

@@ -1,24 +1,23 @@
 """Recording an incident, and later what it cost."""
 
 from rtj.api.status import MAX_INCIDENTS, Incident, IncidentKind, JobStatus, Recovery
-from rtj.policy import goodput, quarantine, refunds
-from rtj.policy.decision import Decision
-from rtj.policy.fault import Fault
-from rtj.policy.situation import Situation
+from rtj.policy import failure_policy, quarantine, time_accounting
+from rtj.policy.decision import Decision, Fault
+from rtj.policy.observed_state import ObservedState
 from trainer_sidecar.protocol.pod import Mark
 
 _LOOK_SECONDS = 1.0
 _UNKNOWN_RESUME = " rtj can't tell whether the script resumed, or began again."
 
 
-def record(situation: Situation, decision: Decision, fault: Fault) -> None:
+def record(observed: ObservedState, decision: Decision, fault: Fault) -> None:
     status = decision.status
-    refunds.refund(situation, decision, fault)
+    failure_policy.refund(observed, decision, fault)
     if status.recovery:  # a fault in the middle of a restart takes over the steps that are still to be redone
-        _write_cost(status, situation.now, steps_lost=None if status.recovery.step is None else 0)
-        status.recovery.since = situation.now
+        _write_cost(status, observed.now, steps_lost=None if status.recovery.step is None else 0)
+        status.recovery.since = observed.now
     incident = Incident(
-        time=situation.now,
+        time=observed.now,
         attempt=status.attempt,
         kind=fault.kind,
         cause=fault.cause,
@@ -30,29 +29,29 @@ def record(situation: Situation, decision: Decision, fault: Fault) -> None:
         action=fault.action,
     )
     status.incidents = [*status.incidents, incident][-MAX_INCIDENTS:]
-    (decision.tell if fault.kind is IncidentKind.RESCALE else decision.warn)(fault.kind.value, fault.message)
-    quarantine.strike(situation, decision, fault)
+    (decision.emit if fault.kind is IncidentKind.RESCALE else decision.warn)(fault.kind.value, fault.message)
+    quarantine.record_strike(observed, decision, fault)
 
 
-def begin_recovery(situation: Situation, status: JobStatus) -> None:
+def begin_recovery(observed: ObservedState, status: JobStatus) -> None:
     """Note where training paused. Reports of steps lag a little, so this is refined when it goes on."""
     step = status.step if status.has_training else None
-    recovery = status.recovery or Recovery(attempt=status.attempt, since=situation.now, step=step)
-    if marks := goodput.marks_of(situation, status):
+    recovery = status.recovery or Recovery(attempt=status.attempt, since=observed.now, step=step)
+    if marks := time_accounting.marks_of(observed, status):
         last = max(marks, key=lambda mark: (mark.step, mark.time))
         recovery.since, recovery.step = last.time, last.step if status.has_training else None
     recovery.attempt = status.attempt
     status.recovery = recovery
 
 
-def notice_recovery(situation: Situation, decision: Decision) -> None:
+def notice_recovery(observed: ObservedState, decision: Decision) -> None:
     status, recovery = decision.status, decision.status.recovery
     if recovery is None or status.live is None or status.attempt == recovery.attempt:
         return
-    stepping = [(progress, progress.first) for progress in situation.progresses(status.attempt) if progress.first]
-    starts = [run.started_at for run in situation.runs(status.attempt) if run.started_at is not None]
-    firsts = [pulse.first_step_at for pulse in situation.pulses(status.attempt) if pulse.first_step_at]
-    earlier = [link.report.earlier for link in situation.links.values() if link.report.earlier]
+    stepping = [(progress, progress.first) for progress in observed.progresses(status.attempt) if progress.first]
+    starts = [run.started_at for run in observed.runs(status.attempt) if run.started_at is not None]
+    firsts = [pulse.first_step_at for pulse in observed.pulses(status.attempt) if pulse.first_step_at]
+    earlier = [link.report.earlier for link in observed.links.values() if link.report.earlier]
     doubt = ""
     if stepping:
         progress, first = min(stepping, key=lambda item: item[1].time)
@@ -60,7 +59,7 @@ def notice_recovery(situation: Situation, decision: Decision) -> None:
         lost = max(0, (recovery.step or 0) - progress.resumed_step)
         _write_cost(status, first.time, lost)
         if progress.stored_step is not None:  # a snapshot took the fault, so it is no reason to save more often
-            status.ledger.faults = max(0, status.ledger.faults - 1)
+            status.goodput_inputs.faults = max(0, status.goodput_inputs.faults - 1)
         outcome = f"Training goes on from step {progress.resumed_step}, with {lost} step(s) to redo,"
     elif status.steps_from_optimizer and firsts:
         recovery.since = max([recovery.since, *(mark.time for mark in earlier)])
@@ -71,9 +70,9 @@ def notice_recovery(situation: Situation, decision: Decision) -> None:
         outcome, doubt = "The ranks are running again", _UNKNOWN_RESUME
     else:
         if status.steps_from_optimizer:
-            decision.wake(situation.now + _LOOK_SECONDS)  # its steps cause no pass
+            decision.requeue_at(observed.now + _LOOK_SECONDS)  # its steps cause no pass
         return
-    decision.tell("Recovered", f"{outcome} after {status.incidents[-1].downtime_seconds} s.{doubt}")
+    decision.emit("Recovered", f"{outcome} after {status.incidents[-1].downtime_seconds} s.{doubt}")
     status.recovery = None
 
 

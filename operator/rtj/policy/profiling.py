@@ -3,11 +3,11 @@
 import functools
 from collections.abc import Sequence
 
-from rtj.api.profiling import MAX_LISTED_TRACES, ProfilePhase, Profiles, TraceFile
+from rtj.api.profiling import MAX_LISTED_TRACES, ProfilePhase, ProfilingStatus, TraceFile
 from rtj.api.status import JobStatus
 from rtj.cluster.pods import Pod
 from rtj.policy.decision import Decision
-from rtj.policy.situation import Situation
+from rtj.policy.observed_state import ObservedState
 from trainer_sidecar.protocol.pod import Run
 from trainer_sidecar.protocol.profiling import ProfileRequest, Trace, TraceState, matches, worker_name
 
@@ -17,8 +17,8 @@ _MAX_NOTE_CHARACTERS = 400
 _SETTLED = (ProfilePhase.DONE, ProfilePhase.FAILED)
 
 
-def order_for(situation: Situation, status: JobStatus) -> ProfileRequest | None:
-    spec, record = situation.job.spec, status.profiling
+def order_for(observed: ObservedState, status: JobStatus) -> ProfileRequest | None:
+    spec, record = observed.job.spec, status.profiling
     if record is None or not record.workers:
         return None
     earlier_tries = record.tries - (record.tries > 0 and record.attempt == status.attempt)
@@ -38,35 +38,37 @@ def order_for(situation: Situation, status: JobStatus) -> ProfileRequest | None:
     )
 
 
-def follow(situation: Situation, decision: Decision) -> None:
+def follow(observed: ObservedState, decision: Decision) -> None:
     status = decision.status
-    status.profiling = before = _for_the_spec(situation, status.profiling)
+    status.profiling = before = _for_the_spec(observed, status.profiling)
     if before is None:
         return
     record = before.model_copy(deep=True)
-    runs = [(pod, run) for pod in situation.pods if (run := situation.run(pod, status.attempt))]
-    _advance(situation, status, record, runs)
+    runs = [(pod, run) for pod in observed.pods if (run := observed.run(pod, status.attempt))]
+    _advance(observed, status, record, runs)
     if (record.phase, record.attempt) != (before.phase, before.attempt):
         _announce(record, decision)
     elif record != before and all(run.alive for _, run in runs):
         # The traces of many pods come in one by one, and go with the writes of progress.
-        due = (status.update_time or 0) + situation.settings.status_seconds
-        if not decision.has_passed(due, situation.now):
+        due = (status.update_time or 0) + observed.settings.status_seconds
+        if not decision.due_or_requeue(due, observed.now):
             return
     status.profiling = record
 
 
-def _for_the_spec(situation: Situation, record: Profiles | None) -> Profiles | None:
-    spec = situation.job.spec
+def _for_the_spec(observed: ObservedState, record: ProfilingStatus | None) -> ProfilingStatus | None:
+    spec = observed.job.spec
     asked, folder = spec.profiling, spec.profiling.folder(spec.checkpoint.path)
     if not (asked.workers and asked.steps and asked.steps.start < asked.steps.stop):
         return record.model_copy(update={"workers": []}) if record and record.tries else None
     if record and (record.workers, record.steps) == (asked.workers, asked.steps):
         return record if record.tries else record.model_copy(update={"path": folder})
-    return Profiles(path=folder, workers=asked.workers, steps=asked.steps)
+    return ProfilingStatus(path=folder, workers=asked.workers, steps=asked.steps)
 
 
-def _advance(situation: Situation, status: JobStatus, record: Profiles, runs: Sequence[tuple[Pod, Run]]) -> None:
+def _advance(
+    observed: ObservedState, status: JobStatus, record: ProfilingStatus, runs: Sequence[tuple[Pod, Run]]
+) -> None:
     steps = record.steps.start, record.steps.stop
     found = [(pod, trace) for pod, run in runs for trace in run.traces if (trace.start, trace.stop) == steps]
     found.sort(key=lambda each: each[1].rank)
@@ -78,7 +80,7 @@ def _advance(situation: Situation, status: JobStatus, record: Profiles, runs: Se
         if record.phase is ProfilePhase.CAPTURING and (is_ending or record.attempt != status.attempt):
             record.phase, record.message = ProfilePhase.INTERRUPTED, _interruption(record)
         elif record.phase is ProfilePhase.WAITING and is_all_heard:
-            record.message = _why_never(situation, record, [run for _, run in runs])
+            record.message = _why_never(observed, record, [run for _, run in runs])
         return
     if record.attempt != status.attempt:
         record.phase, record.message = ProfilePhase.CAPTURING, None
@@ -97,7 +99,7 @@ def _advance(situation: Situation, status: JobStatus, record: Profiles, runs: Se
         record.phase, record.message = ProfilePhase.DONE if record.traces else ProfilePhase.FAILED, _notes(traces)
 
 
-def _list(record: Profiles, written: Sequence[tuple[Pod, Trace]]) -> None:
+def _list(record: ProfilingStatus, written: Sequence[tuple[Pod, Trace]]) -> None:
     record.traced_workers = max(record.traced_workers, len(written))
     for pod, trace in written[:MAX_LISTED_TRACES]:
         file = TraceFile(
@@ -113,9 +115,9 @@ def _list(record: Profiles, written: Sequence[tuple[Pod, Trace]]) -> None:
     del record.traces[MAX_LISTED_TRACES:]
 
 
-def _why_never(situation: Situation, record: Profiles, runs: Sequence[Run]) -> str | None:
+def _why_never(observed: ObservedState, record: ProfilingStatus, runs: Sequence[Run]) -> str | None:
     # The ranks below a command that runs once per pod are not counted by their pod.
-    ranks = max(sum(run.ranks for run in runs), len(runs) * situation.job.spec.ranks_per_pod)
+    ranks = max(sum(run.ranks for run in runs), len(runs) * observed.job.spec.ranks_per_pod)
     if not _matching(tuple(record.workers), ranks):
         return f"No pattern matches a worker: they are {worker_name(0)} to {worker_name(ranks - 1)}."
     last_step = runs[0].progress and runs[0].progress.last_step
@@ -124,7 +126,7 @@ def _why_never(situation: Situation, record: Profiles, runs: Sequence[Run]) -> s
     return None
 
 
-def _interruption(record: Profiles) -> str:
+def _interruption(record: ProfilingStatus) -> str:
     sequel = "A restart tries once more." if record.tries < _MAX_TRIES else "They are not tried again."
     return f"Attempt {record.attempt} ended within these steps. {sequel}"
 
@@ -138,11 +140,11 @@ def _notes(traces: Sequence[Trace]) -> str | None:
     return f"{worker_name(first.rank)}{others}: {first.note[:_MAX_NOTE_CHARACTERS]}."
 
 
-def _announce(record: Profiles, decision: Decision) -> None:
+def _announce(record: ProfilingStatus, decision: Decision) -> None:
     steps = f"steps {record.steps.start} to {record.steps.stop - 1}"
     traces = f"{record.traced_workers} worker(s) wrote a trace of {steps} to {record.path}."
     if record.phase is ProfilePhase.DONE:
-        decision.tell("ProfileWritten", f"{traces} {record.message or ''}".strip())
+        decision.emit("ProfileWritten", f"{traces} {record.message or ''}".strip())
     elif record.phase is ProfilePhase.INTERRUPTED:
         decision.warn("ProfileInterrupted", f"{traces} {record.message}")
     elif record.phase is ProfilePhase.FAILED:

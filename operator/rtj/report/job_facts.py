@@ -55,7 +55,7 @@ def facts(case: JobView) -> list[Fact]:
 
 def seconds_left(status: JobStatus) -> float | None:
     """At the healthy step time, with saves taking the share that they have taken so far."""
-    step_seconds, seconds = status.ledger.step_seconds, status.seconds
+    step_seconds, seconds = status.goodput_inputs.step_seconds, status.seconds
     if status.is_over or status.step is None or not status.total_steps or not step_seconds:
         return None
     saving = min(1.0, seconds.saving / seconds.kept) if seconds and seconds.kept > 0 else 0.0
@@ -76,8 +76,8 @@ def progress(case: JobView) -> str:
     text = f"Step {status.step:,}"
     if status.total_steps:
         text += f" of {status.total_steps:,} ({min(100, 100 * status.step // status.total_steps)}%)"
-    if status.ledger.step_seconds:
-        text += f", {duration(status.ledger.step_seconds)} a step"
+    if status.goodput_inputs.step_seconds:
+        text += f", {duration(status.goodput_inputs.step_seconds)} a step"
     if left := seconds_left(status):
         left = round(left / 60) * 60 if left > 180 else left
         return f"{text}. About {duration(left)} {'left' if status.phase is Phase.RUNNING else 'of training left'}."

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rtj.api.seconds import Use
+from rtj.api.policy_state import TimeBucket
 from rtj.api.status import Action, JobStatus, Phase
 from rtj.cluster.pods import PendingStage
 from rtj.plurals import plural
@@ -113,7 +113,7 @@ def _current_activity(case: JobView) -> str:
     status, now, live = case.status, case.now, case.status.live
     if live and live.stop:
         return f"The ranks have been asked to save and stop{', for the suspension' * case.job.spec.suspend}."
-    if live and live.trouble_time:
+    if live and live.awaiting_culprit_since:
         return "Ranks have gone down, and rtj is finding out which was first."
     if live and live.notice_time:
         notice = next((each for each in reversed(case.warnings) if each.get("reason") == "PreemptionNotice"), {})
@@ -125,22 +125,22 @@ def _current_activity(case: JobView) -> str:
         return _describe_stall(status)
     if live:
         return f"The ranks of attempt {status.attempt} are starting."
-    if (retry := status.budget.retry_time or 0) > now:
-        restarts = max(status.budget.fruitless, status.budget.stepless)
+    if (retry := status.retries.retry_time or 0) > now:
+        restarts = max(status.retries.restarts_without_progress, status.retries.restarts_without_step)
         return f"{restarts} restarts brought no progress, so the next waits until {local_time(retry, now)}."
-    if release := status.staffing.release:
+    if release := status.scheduling.release:
         return f"It has given back its idle pods, and asks again by {local_time(release.until, now)}."
     return "" if status.waiting or case.pods is None else _describe_pods(case)
 
 
 def _describe_stall(status: JobStatus) -> str:
     """The books are closed at each step, so what is open is the time since the last."""
-    books, step_seconds = status.books, status.ledger.step_seconds
-    if not (status.live and books and books.use is Use.KEPT and step_seconds):
+    time_cursor, step_seconds = status.time_cursor, status.goodput_inputs.step_seconds
+    if not (status.live and time_cursor and time_cursor.bucket is TimeBucket.KEPT and step_seconds):
         return ""
-    if books.open_seconds < max(_PAUSE_SECONDS, _PAUSE_STEPS * step_seconds):
+    if time_cursor.open_seconds < max(_PAUSE_SECONDS, _PAUSE_STEPS * step_seconds):
         return ""
-    return f"No step has finished for {duration(books.open_seconds)}: a pause, such as an evaluation, or else a hang."
+    return f"No step has finished for {duration(time_cursor.open_seconds)}: a pause, such as an evaluation, or a hang."
 
 
 def _describe_pods(case: JobView) -> str:

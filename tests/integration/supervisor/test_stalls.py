@@ -11,8 +11,8 @@ import pytest
 from rtj.api.guests import Guest
 from rtj.cluster.jobs import Owner
 from rtj.cluster.pods import Pod
-from rtj.policy.guests import Record, as_job, watch_over
-from rtj.policy.situation import Cluster, Link, Situation
+from rtj.policy.injected import InjectedGroupState, as_job, decide_for_group
+from rtj.policy.observed_state import ClusterState, ObservedState, PodLink
 from tests.integration.supervisor.pod import Pod as Supervisor
 from tests.rig.rig import Rig
 from tests.waiting import wait_for
@@ -119,14 +119,14 @@ def test_an_injected_pod_tells_of_the_same(folder, case, timeout, reason, second
         case,
     ]
     supervisor = Injected(folder, "pod", command, ENV | {places.INJECTED_ENV: "1"})
-    owner, record = Owner("batch/v1", "Job", "job", "uid"), Record()
+    owner, record = Owner("batch/v1", "Job", "job", "uid"), InjectedGroupState()
     pod = Pod("ns", "pod", "pod", "ns/Job/job/uid", 0, 1, "", time.time(), node="node1")
     guest = Guest(pod, owner, {"hangs": {"timeout": timeout}})
 
     def look():
         nonlocal record
-        job, links = as_job(guest, owner, record, {}), {pod.uid: Link(supervisor.report, None)}
-        outcome = watch_over(Situation(job, [pod], time.time(), links, Cluster({}, 1)), [guest], record)
+        job, links = as_job(guest, owner, record, {}), {pod.uid: PodLink(supervisor.report, None)}
+        outcome = decide_for_group(ObservedState(job, [pod], time.time(), links, ClusterState({}, 1)), [guest], record)
         record = outcome.record
         return outcome.decision.events
 

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from rtj.api.staffing import QueueGroup
+from rtj.api.policy_state import QueueGroup
 from rtj.api.units import amounts_in
 from rtj.cluster.jobs import Job
 from rtj.cluster.pods import Pod
@@ -76,7 +76,7 @@ def test_a_queue_label_may_be_on_the_job_or_the_template_and_a_group_of_the_user
 def test_a_kueue_pod_has_its_group_and_a_role_that_avoided_nodes_do_not_change():
     job = job_with(labels=QUEUE)
     status = job.status.model_copy(deep=True)
-    status.staffing.queue_group = QueueGroup(name="g", labels=QUEUE, size=4, template_hash=job.spec.template_hash)
+    status.scheduling.queue_group = QueueGroup(name="g", labels=QUEUE, size=4, template_hash=job.spec.template_hash)
 
     pod = pod_of(replace(job, status=status))
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from rtj.api import guests, names, units
 from rtj.api.model import format_time, parse_time
-from rtj.api.profiling import Profiling
+from rtj.api.profiling import ProfilingSpec
 from rtj.api.spec import ElasticPolicy
 from rtj.cli import arguments, options
 from rtj.cli.acting import handle, profiling
@@ -95,7 +95,7 @@ def test_any_annotation_is_understood_or_ignored(text):
 @given(text=spliced("0", "12", ",", "*", "[0-3]", "rank-", "-", "/", "rtj/", ".", max_size=4))
 def test_any_option_is_usable_or_refused(text):
     try:
-        Profiling(workers=profiling.workers_in([text]))
+        ProfilingSpec(workers=profiling.workers_in([text]))
     except CliError as error:
         assert "names no rank" in str(error)
     try:

@@ -7,7 +7,7 @@ Each link is a stream: its messages keep their order, but any of them may be lat
 import itertools
 from collections import defaultdict
 
-from rtj.policy.situation import Link
+from rtj.policy.observed_state import PodLink
 from tests.unit.policy.world import World
 
 
@@ -22,7 +22,7 @@ class LaggingWorld(World):
         self._heard, self._said = {}, {}
         self._reports, self._orders = defaultdict(list), defaultdict(list)
 
-    def situation(self):
+    def observed(self):
         def seen(kind):
             return {key[1]: state for key, (_, state) in self._seen.items() if key[0] == kind and state}
 
@@ -87,7 +87,7 @@ class LaggingWorld(World):
         if link.lost_at is None:
             self._heard[uid] = link
         elif uid in self._heard:
-            self._heard[uid] = Link(self._heard[uid].report, link.lost_at)
+            self._heard[uid] = PodLink(self._heard[uid].report, link.lost_at)
 
     def _order(self, uid, orders):
         if self.is_linked(uid):

@@ -9,7 +9,7 @@ from rtj.api.status import JobStatus
 from rtj.cluster.jobs import Job
 from rtj.cluster.pods import Pod
 from rtj.cluster.signals import NodeSignal, SignalKind
-from rtj.policy.orders import orders_for_orphans
+from rtj.policy.desired_state import desired_states_of_orphans
 from tests.unit.policy.world import TEMPLATE, World
 
 PATH = {"checkpoint": {"path": "/data/run"}}
@@ -126,10 +126,12 @@ def test_the_mpi_pods_of_a_deleted_job_leave_once_all_have_saved():
         world.report(pod, leaving=True, shell_port=2222)
 
     for pod in world.running():
-        assert orders_for_orphans(list(world.pods.values()), world.links) == {}
+        assert desired_states_of_orphans(list(world.pods.values()), world.links) == {}
         world.exit(pod, 3)
 
-    assert [each.leave for each in orders_for_orphans(list(world.pods.values()), world.links).values()] == [True] * 3
+    assert [each.leave for each in desired_states_of_orphans(list(world.pods.values()), world.links).values()] == [
+        True
+    ] * 3
 
 
 def test_a_deleted_jobs_pod_that_has_run_nothing_is_told_to_leave():
@@ -140,11 +142,11 @@ def test_a_deleted_jobs_pod_that_has_run_nothing_is_told_to_leave():
     for pod in trains, missed_sigterm:
         world.delete(pod)
 
-    orders = orders_for_orphans(list(world.pods.values()), world.links)
+    orders = desired_states_of_orphans(list(world.pods.values()), world.links)
     world.silence(missed_sigterm)  # it may have begun since
 
     assert {uid: each.leave for uid, each in orders.items()} == {missed_sigterm.uid: True}
-    assert orders_for_orphans(list(world.pods.values()), world.links) == {}
+    assert desired_states_of_orphans(list(world.pods.values()), world.links) == {}
 
 
 @pytest.mark.parametrize("why", ["suspension", "sick node", "active deadline"])

@@ -1,9 +1,9 @@
 from itertools import pairwise
 
-from rtj.api.history import MAX_BANDS, MAX_FRAMES, MAX_INCIDENTS, MAX_POINTS, NO_SCORE, History, Point
+from rtj.api.history import MAX_BANDS, MAX_FRAMES, MAX_INCIDENTS, MAX_POINTS, NO_SCORE, History, ProgressPoint
 from rtj.api.status import Incident, JobStatus
 from rtj.policy.assessment import Assessment
-from rtj.policy.history import extend, news_of, scores_of
+from rtj.policy.history import extend, from_assessment, from_status
 from trainer_sidecar.protocol.timings import RankScore
 
 WEEK = 7 * 24 * 3600
@@ -11,7 +11,7 @@ WEEK = 7 * 24 * 3600
 
 def round_of(now, ranks, slow=None):
     scores = [RankScore(rank, f"n{rank}", "forward", 0.5 if rank == slow else 0.98, 1.2) for rank in range(ranks)]
-    return scores_of(Assessment(1, 1, 1, 1.0, scores=sorted(scores, key=lambda each: each.relative)), now)
+    return from_assessment(Assessment(1, 1, 1, 1.0, scores=sorted(scores, key=lambda each: each.relative)), now)
 
 
 def crash(time, **fields):
@@ -21,7 +21,7 @@ def crash(time, **fields):
 def test_a_week_of_progress_keeps_its_ends_and_has_no_large_gap():
     history = History()
     for hour in range(0, WEEK, 3600):
-        points = [Point(time=hour + s, attempt=1, replicas=4, step=hour + s) for s in range(0, 3600, 60)]
+        points = [ProgressPoint(time=hour + s, attempt=1, replicas=4, step=hour + s) for s in range(0, 3600, 60)]
         history = extend(history, History(points=points))
 
     times = [point.time for point in history.points]
@@ -39,14 +39,14 @@ def test_a_band_has_its_worst_rank_and_the_frame_names_it():
 
 def test_a_rank_is_scored_on_its_whole_step_where_that_is_known():
     scores = [RankScore(0, "n0", "data", 0.3, 0.02), RankScore(1, "n1", "backward", 0.4, 0.4)]
-    [frame] = scores_of(Assessment(1, 1, 1, 1.0, compute_seconds={0: 0.1, 1: 0.2}, scores=scores), 0).frames
+    [frame] = from_assessment(Assessment(1, 1, 1, 1.0, compute_seconds={0: 0.1, 1: 0.2}, scores=scores), 0).frames
 
     assert (frame.scores, frame.worst.rank, frame.worst.section) == ([100, 50], 1, "backward")
 
 
 def test_a_rank_without_a_score_is_marked_so():
     scores = [RankScore(1, "n1", "forward", None, 0.9)]
-    [frame] = scores_of(Assessment(1, 1, 1, 1.0, node_ranks={0: 0, 1: 1, 2: 2}, scores=scores), 0).frames
+    [frame] = from_assessment(Assessment(1, 1, 1, 1.0, node_ranks={0: 0, 1: 1, 2: 2}, scores=scores), 0).frames
 
     assert frame.scores == [NO_SCORE, 90, NO_SCORE]
 
@@ -68,7 +68,7 @@ def test_incidents_outlive_the_status_and_learn_what_they_cost():
     for number in range(MAX_INCIDENTS + 30):
         for cost in (None, 2.0):
             all_of_them[number:] = [crash(number + 0.1234567, downtime_seconds=cost)]
-            history = extend(history, news_of(JobStatus(incidents=all_of_them[-20:]), number))
+            history = extend(history, from_status(JobStatus(incidents=all_of_them[-20:]), number))
 
     assert history.incidents == all_of_them[30:]
     assert [(each.kind, each.count, each.downtime_seconds) for each in history.earlier_incidents] == [("Crash", 30, 60)]

@@ -22,7 +22,7 @@ def training():
 
 
 def retired(world):
-    return {pod.uid for pod in pods_to_retire(world.situation().job, world.pods.values())}
+    return {pod.uid for pod in pods_to_retire(world.observed().job, world.pods.values())}
 
 
 def test_a_job_that_is_not_admitted_names_its_queue_and_workload_and_keeps_its_place():
@@ -80,7 +80,7 @@ def test_scaling_saves_and_makes_a_new_group():
     world.step()
 
     assert (len(world.running()), world.status.incidents[0].steps_lost, retired(world)) == (4, 0, set(old))
-    assert {pod.queue_group for pod in world.running()} == {world.status.staffing.queue_group.name}
+    assert {pod.queue_group for pod in world.running()} == {world.status.scheduling.queue_group.name}
 
 
 def test_the_quota_is_given_back_on_suspension_failure_and_deletion():
@@ -104,4 +104,4 @@ def test_a_label_that_comes_to_a_running_job_moves_no_pod():
     world.labels = {KUEUE_QUEUE_LABEL: "team"}
     world.crash()
 
-    assert ({pod.uid for pod in world.running()}, world.status.staffing.queue_group) == (pods, None)
+    assert ({pod.uid for pod in world.running()}, world.status.scheduling.queue_group) == (pods, None)

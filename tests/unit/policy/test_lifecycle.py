@@ -197,7 +197,7 @@ def test_ttl_deletes_the_job_when_it_is_due():
 def test_an_invalid_template_fails_a_new_job_but_not_one_that_has_trained():
     new, old = World(), World.training()
     for world in (new, old):
-        world.refusal = 'unknown field "spec.template.spec.volume"'
+        world.template_error = 'unknown field "spec.template.spec.volume"'
         world.settle()
 
     assert (new.status.conditions[-1].reason, old.status.phase) == ("InvalidTemplate", "Running")
@@ -243,7 +243,7 @@ def test_what_was_known_of_the_command_is_forgotten_when_the_template_changes():
     world.spec.update(suspend=False, template={**TEMPLATE, "metadata": {"labels": {"new": "yes"}}})
     world.settle()
 
-    assert (world.status.hands_off, world.status.stages_done, world.status.phase) == (False, 0, "Pending")
+    assert (world.status.reaches_torchrun, world.status.stages_done, world.status.phase) == (False, 0, "Pending")
 
 
 def test_an_evicted_pod_may_finish_its_upload():

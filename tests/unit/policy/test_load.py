@@ -2,15 +2,15 @@ from dataclasses import replace
 
 import pytest
 
-from rtj.policy import load
+from rtj.policy import observed_state
 from rtj.policy.decide import decide
 from tests.unit.policy.world import World
 from trainer_sidecar.protocol.pod import Failure
 
 
 def among(world, pods, jobs=1):
-    situation = world.situation()
-    return replace(situation, cluster=replace(situation.cluster, pod_count=pods, training_jobs=jobs))
+    observed = world.observed()
+    return replace(observed, cluster=replace(observed.cluster, pod_count=pods, training_jobs=jobs))
 
 
 @pytest.mark.parametrize(
@@ -19,12 +19,12 @@ def among(world, pods, jobs=1):
 def test_pods_report_less_often_in_a_large_cluster_but_twice_in_each_interval_of_timings(pods, interval, every):
     world = World.training(stragglers={"reportInterval": interval})
 
-    assert {orders.report_every for orders in decide(among(world, pods)).orders.values()} == {every}
+    assert {orders.report_every for orders in decide(among(world, pods)).desired_states.values()} == {every}
 
 
 @pytest.mark.parametrize(("pods", "jobs", "seconds"), [(500, 50, 5), (4000, 500, 50), (5000, 1, 12.5)])
 def test_progress_is_written_less_often_in_a_large_cluster(pods, jobs, seconds):
-    assert load.status_seconds(among(World.training(), pods, jobs)) == seconds
+    assert observed_state.status_seconds(among(World.training(), pods, jobs)) == seconds
 
 
 def test_a_crash_is_acted_on_at_once_however_large_the_cluster():

@@ -3,7 +3,7 @@
 import pytest
 
 from rtj.cluster.signals import NodeSignal, SignalKind
-from rtj.policy.situation import Link
+from rtj.policy.observed_state import PodLink
 from tests.unit.policy.world import VICTIM, World
 
 NOT_READY = [NodeSignal(SignalKind.CONDITION, "Ready", "Unknown")]
@@ -41,7 +41,7 @@ def test_nothing_waits_for_the_old_pod_and_it_is_told_to_leave_if_it_returns():
     world.warm_up()
     assert world.status.attempt == 2
 
-    world.links[lost.uid] = Link(world.links[lost.uid].report)
+    world.links[lost.uid] = PodLink(world.links[lost.uid].report)
     world.step()
 
     assert (world.orders[lost.uid].attempt, world.orders[lost.uid].leave) == (None, True)

@@ -1,6 +1,6 @@
 import pytest
 
-from rtj.policy.situation import Link
+from rtj.policy.observed_state import PodLink
 from tests.unit.policy.world import TEMPLATE, VICTIM, World
 from trainer_sidecar.protocol.pod import Failure, Report
 
@@ -234,7 +234,7 @@ def test_a_replacement_is_not_warm_until_its_command_has_reached_torchrun():
     world.settle()
     [replacement] = world.pending()
     world.change_pod(replacement, node="new", ip="10.0.1.1")
-    world.links[replacement.uid] = Link(Report(ready_stage=1))
+    world.links[replacement.uid] = PodLink(Report(ready_stage=1))
     world.settle()
     assert world.told_to_stop() == [False] * 3
 

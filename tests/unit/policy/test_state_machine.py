@@ -9,7 +9,7 @@ from rtj.cluster.pods import PendingReason, PendingStage
 from rtj.cluster.signals import NodeSignal, SignalKind
 from rtj.policy.assessment import Assessment, SlowRank, SlowReason
 from rtj.policy.assessment import StragglerVerdict as Slowness
-from rtj.policy.situation import Link
+from rtj.policy.observed_state import PodLink
 from tests.unit.policy.lagging import LaggingWorld
 from tests.unit.policy.world import VICTIM
 from trainer_sidecar.protocol.health import Health, Verdict
@@ -30,7 +30,7 @@ def signal(*fields):
 
 def reconnect(world, pod):
     if pod.uid in world.links:
-        world.links[pod.uid] = Link(world.links[pod.uid].report)
+        world.links[pod.uid] = PodLink(world.links[pod.uid].report)
         world.cut_off.discard(pod.ip)
 
 
@@ -96,7 +96,7 @@ class CheckedWorld(LaggingWorld):
             assert self.attempts.setdefault(after.attempt, group) == group
 
         if after.live and after.attempt > before.attempt:
-            assert after.live.size in self.situation().job.spec.sizes or before.finished
+            assert after.live.size in self.observed().job.spec.sizes or before.finished
 
         assert after.restarts_counted <= before.restarts_counted + 1
         if after.restarts_counted > before.restarts_counted:

@@ -43,7 +43,7 @@ class TimedWorld(World):
                     self._advance(pod, saves_on_stop=self.saves_on_stop, last_step=self.last_step)
                 rank = RankTimings(pod.node_rank, 5, step_seconds, sum(own.values()), own)
                 entries.append(PodTimings(pod.node, pod.node_rank, Timings(0, 0, (rank,), **timings)))
-            self.assessment = self.panel.assess(self.status.attempt, entries, self.situation().job.spec.stragglers)
+            self.assessment = self.panel.assess(self.status.attempt, entries, self.observed().job.spec.stragglers)
             self.settle()
             self.obey_stop()
             if until() or not self.running():

@@ -12,7 +12,7 @@ from rtj.cluster.jobs import Job
 from rtj.cluster.pods import Pod, PodTermination
 from rtj.cluster.signals import NodeSignal, SignalKind
 from rtj.policy.decide import decide
-from rtj.policy.situation import Cluster, Link, Settings, Situation
+from rtj.policy.observed_state import ClusterState, ObservedState, PodLink, PolicySettings
 from trainer_sidecar.protocol.heartbeat import Activity, CollectiveCounts, Heartbeat, RankState
 from trainer_sidecar.protocol.pod import Failure, HeldSnapshot, Mark, Progress, Report, Run
 
@@ -31,7 +31,7 @@ class World:
         self.links = {}
         self.orders = {}
         self.signals = {}  # by node
-        self.settings = Settings()
+        self.settings = PolicySettings()
         self.node_count = 8
         self.other_strikes = []
         self.listening_since = 0.0
@@ -39,13 +39,13 @@ class World:
         self.cut_off = set()  # the addresses that no peer can reach
         self.disliked_nodes = frozenset()  # of the newest pod
         self.events = []
-        self.refusal = self.denial = None
+        self.template_error = self.create_error = None
         self.uid, self.labels = "job-uid", {}
         self.survey, self.wants_survey = None, False
         self.assessment = None
         self.writes = 0
         self.job_deleted = False
-        self.wake_at = None
+        self.requeue_time = None
         self.saved_step = 0
         self._uses_training, self._hands_off = uses_training, hands_off
         self._numbers = itertools.count(1)
@@ -61,7 +61,7 @@ class World:
 
     # The operator.
 
-    def situation(self):
+    def observed(self):
         return self._situation(self.pods, self.links, self.signals)
 
     def _situation(self, pods, links, signals):
@@ -69,30 +69,30 @@ class World:
         job = replace(job, created_at=1_000_000.0)
         links = {uid: link for uid, link in links.items() if uid in pods}
         findings = {node: self.settings.signals.read(each) for node, each in signals.items()}
-        cluster = Cluster(findings, self.node_count, self.other_strikes, self.listening_since, self.survey)
+        cluster = ClusterState(findings, self.node_count, self.other_strikes, self.listening_since, self.survey)
         cluster = replace(cluster, path_sharers=self.path_sharers, predecessors=self.predecessors)
-        return Situation(
+        return ObservedState(
             job,
             list(pods.values()),
             self.now,
             links,
             cluster,
-            self.refusal,
+            self.template_error,
             self.settings,
             self.assessment,
-            self.denial,
+            self.create_error,
         )
 
     def run_pass(self, killed_after_status=False):
-        situation = self.situation()
-        decision = decide(situation)
+        observed = self.observed()
+        decision = decide(observed)
         changed = decision.status.to_json() != self.status.to_json()
         self.writes += changed
         self.status = JobStatus.model_validate(decision.status.to_json())
         if killed_after_status:
             return True
         self.events += decision.events
-        self.wake_at, self.job_deleted = decision.wake_at, decision.delete_job
+        self.requeue_time, self.job_deleted = decision.requeue_time, decision.delete_job
         self.wants_survey = decision.wants_survey
         for pod in decision.relabel:
             self._relabel(pod)
@@ -100,9 +100,9 @@ class World:
         for pod in decision.delete:
             self._dismiss(pod)
         for new in decision.create:
-            self._create(new, situation.job.spec.template_hash)
+            self._create(new, observed.job.spec.template_hash)
         return (
-            self._send(decision.orders)
+            self._send(decision.desired_states)
             or changed
             or bool(decision.delete or decision.create or decision.relabel or decision.suspend_job)
         )
@@ -116,7 +116,7 @@ class World:
     def _create(self, new, spec_hash):
         uid = f"uid{next(self._numbers)}"
         pod = Pod("ns", new.name, uid, self.uid, new.node_rank, new.first_attempt, spec_hash, self.now)
-        group = self.status.staffing.queue_group
+        group = self.status.scheduling.queue_group
         self.pods[uid] = replace(pod, avoided_nodes=new.avoided_nodes, queue_group=group and group.name)
         self.disliked_nodes = new.disliked_nodes
         return self.pods[uid]
@@ -141,8 +141,8 @@ class World:
         """Let time pass. The policy runs only when it asked to be woken."""
         end = self.now + seconds
         self.settle()
-        while self.wake_at is not None and self.wake_at <= end:
-            self.now = self.wake_at
+        while self.requeue_time is not None and self.requeue_time <= end:
+            self.now = self.requeue_time
             self.settle()
         self.now = end
 
@@ -171,7 +171,7 @@ class World:
             self.change_pod(
                 pod, node=node or f"node{number}", ip=f"10.0.0.{number}", started_at=self.now, pending_reason=None
             )
-            self.links[pod.uid] = Link(Report(self.status.stages_done + 1, number, self._hands_off, **report))
+            self.links[pod.uid] = PodLink(Report(self.status.stages_done + 1, number, self._hands_off, **report))
         self.settle()
 
     def delete(self, pod, grace=120):
@@ -190,7 +190,7 @@ class World:
         self.signals[pod.node] = [NodeSignal(SignalKind.TAINT, key, text="NoSchedule")]
 
     def silence(self, pod):
-        self.links[pod.uid] = Link(self.links[pod.uid].report, lost_at=self.now)
+        self.links[pod.uid] = PodLink(self.links[pod.uid].report, lost_at=self.now)
 
     def power_off(self, pod):
         """The operator notices the silence at once, and the probes that it orders fail at once."""
@@ -269,7 +269,7 @@ class World:
         """
         attempt, start = self.status.attempt, self.now
         while self.now < start + seconds and self.status.attempt == attempt and self.status.live:
-            due = self.wake_at
+            due = self.requeue_time
             self.now += 1
             quiet = self.now - start
             for pod in [pod for pod in self.running() if self.is_linked(pod.uid)]:

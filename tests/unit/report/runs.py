@@ -3,8 +3,17 @@
 import math
 import random
 
-from rtj.api.history import MAX_BANDS, MAX_FRAMES, MAX_INCIDENTS, MAX_POINTS, Frame, History, Point, Tally
-from rtj.api.seconds import Seconds
+from rtj.api.history import (
+    MAX_BANDS,
+    MAX_FRAMES,
+    MAX_INCIDENTS,
+    MAX_POINTS,
+    History,
+    IncidentTotal,
+    ProgressPoint,
+    ScoreFrame,
+)
+from rtj.api.policy_state import TimeBreakdown
 from rtj.api.spec import JobSpec
 from rtj.api.status import Action, Cause, Condition, Incident, IncidentKind, JobStatus, Phase
 from rtj.api.stragglers import Score
@@ -55,13 +64,13 @@ def incident(after, kind=IncidentKind.CRASH, rank=1, node="node2", **more):
 
 
 def point(after, replicas=4, step=None):
-    return Point(time=START + after, attempt=1, replicas=replicas, step=step)
+    return ProgressPoint(time=START + after, attempt=1, replicas=replicas, step=step)
 
 
 def frame(since, until, scores, ranks=None, node="node2", section="backward"):
     ranks, lowest = ranks or len(scores), min(each for each in scores if each >= 0)
     worst = Score(rank=scores.index(lowest) * ranks // len(scores), node=node, section=section, relative=lowest / 100)
-    return Frame(since=START + since, until=START + until, ranks=ranks, scores=scores, worst=worst)
+    return ScoreFrame(since=START + since, until=START + until, ranks=ranks, scores=scores, worst=worst)
 
 
 def page_of(job, history=None):
@@ -74,7 +83,9 @@ def small():
         incident(1500, IncidentKind.PREEMPTION, 2, "node3", steps_lost=0, downtime_seconds=12.0),
         incident(2700, IncidentKind.STRAGGLER, 3, "node4", section="backward", downtime_seconds=9.0),
     ]
-    seconds = Seconds(kept=3240, starting=60, saving=40, noticing=2, restarting=45, loading=4, redone=9, slowed=200)
+    seconds = TimeBreakdown(
+        kept=3240, starting=60, saving=40, noticing=2, restarting=45, loading=4, redone=9, slowed=200
+    )
     job = running(replicas=4, step=900, total_steps=2000, goodput=0.89, seconds=seconds, incidents=incidents)
     job.status.replicas = 4
     points = [point(after, step=after // 4) for after in range(0, HOUR, 60)]
@@ -112,8 +123,8 @@ def large(noise=4):
             scores[band] = score if first <= index < last else scores[band]
         since = index * WEEK / MAX_FRAMES
         frames.append(frame(since, since + WEEK / MAX_FRAMES - 10, scores, ranks, chance.choice(nodes)))
-    earlier = [Tally(kind=kind, count=12 + len(kind), downtime_seconds=900) for kind in list(FAULTS)[:3]]
-    seconds = Seconds(
+    earlier = [IncidentTotal(kind=kind, count=12 + len(kind), downtime_seconds=900) for kind in list(FAULTS)[:3]]
+    seconds = TimeBreakdown(
         kept=530_000, starting=900, saving=6000, noticing=5000, restarting=14_000, loading=3000, redone=9000,
         slowed=11_000, waiting=7700,
     )  # fmt: skip
@@ -133,18 +144,20 @@ def hostile():
         for number, kind in enumerate(IncidentKind, start=1)
     ]
     conditions = [condition("Failed", HOSTILE)]
-    job = running(phase=Phase.FAILED, incidents=incidents, conditions=conditions, seconds=Seconds(kept=1))
+    job = running(phase=Phase.FAILED, incidents=incidents, conditions=conditions, seconds=TimeBreakdown(kept=1))
     frames = [frame(10, 20, [50, 100], node=HOSTILE, section=f"{HOSTILE}\u202e")]
     return job, History(points=[point(0, step=0), point(60, step=5)], frames=frames)
 
 
 def waiting():
     conditions = [condition("Waiting", "The job asks for 4 pods of 8 GPUs; 3 of 12 nodes fit: 9 are full.")]
-    return running(phase=Phase.PENDING, attempt=0, conditions=conditions, seconds=Seconds(waiting=HOUR)), History()
+    return running(
+        phase=Phase.PENDING, attempt=0, conditions=conditions, seconds=TimeBreakdown(waiting=HOUR)
+    ), History()
 
 
 def without_steps():
-    job = running(devices={}, seconds=Seconds(kept=3500, starting=100), incidents=[incident(900)])
+    job = running(devices={}, seconds=TimeBreakdown(kept=3500, starting=100), incidents=[incident(900)])
     return job, History(points=[point(0), point(HOUR)])
 
 

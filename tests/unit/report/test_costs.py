@@ -1,13 +1,13 @@
 import pytest
 
 from rtj.api.history import History
-from rtj.api.seconds import Books, Seconds, Use
-from rtj.api.status import AttemptState, CurrentAttempt
+from rtj.api.policy_state import TimeBreakdown, TimeBucket, TimeCursor
+from rtj.api.status import CurrentAttempt, StoredAttemptState
 from rtj.report.html.costs import costs_of
 from rtj.report.html.record import JobRecord
 from tests.unit.report.runs import HOUR, START, point, running
 
-HALF_LOST = Seconds(kept=HOUR / 2, restarting=HOUR / 4, saving=HOUR / 4)
+HALF_LOST = TimeBreakdown(kept=HOUR / 2, restarting=HOUR / 4, saving=HOUR / 4)
 
 
 def costs(points=(), seconds=HALF_LOST, **more):
@@ -15,7 +15,7 @@ def costs(points=(), seconds=HALF_LOST, **more):
 
 
 def test_all_time_but_kept_steps_and_waiting_is_lost():
-    seconds = Seconds(**dict.fromkeys(Seconds.model_fields, HOUR))
+    seconds = TimeBreakdown(**dict.fromkeys(TimeBreakdown.model_fields, HOUR))
     spent = costs(seconds=seconds)
     assert (spent.seconds, spent.hours, spent.lost_hours) == (9 * HOUR, 8 * 32, 7 * 32)
     assert [each.hours for each in spent.losses] == [5 * 32, 2 * 32]
@@ -37,12 +37,16 @@ def test_a_suspension_does_not_lower_the_size():
 
 
 def test_without_a_history_the_latest_size_stands_in():
-    spent = costs(current=CurrentAttempt(state=AttemptState.LIVE, size=3, master_addr="", master_port=1))
+    spent = costs(current=CurrentAttempt(state=StoredAttemptState.LIVE, size=3, master_addr="", master_port=1))
     assert (spent.mean_pods, spent.is_size_known) == (3, False)
 
 
 def test_a_wait_is_counted_up_to_now_although_the_operator_does_not_write_it():
-    job = running(10, seconds=Seconds(waiting=10), books=Books(until=START, use=Use.WAITING, open_seconds=10))
+    job = running(
+        10,
+        seconds=TimeBreakdown(waiting=10),
+        time_cursor=TimeCursor(until=START, bucket=TimeBucket.WAITING, open_seconds=10),
+    )
     run = JobRecord.of(job, History(), START + HOUR)
     assert (costs_of(run).seconds, run.end) == (HOUR, START + HOUR)
 
@@ -66,6 +70,6 @@ def test_only_accelerators_are_counted_or_else_pods(devices, unit, lost):
     assert (spent.unit, spent.lost_hours) == (unit, lost)
 
 
-@pytest.mark.parametrize("seconds", [None, Seconds()])
+@pytest.mark.parametrize("seconds", [None, TimeBreakdown()])
 def test_no_counted_time_has_no_cost(seconds):
     assert costs(seconds=seconds) is None

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from rtj.api.history import History, Tally
+from rtj.api.history import History, IncidentTotal
 from rtj.api.status import IncidentKind, Phase
 from rtj.report.html.page import summary_of
 from rtj.report.html.record import JobRecord
@@ -30,7 +30,7 @@ def test_the_top_says_what_happened_whose_fault_it_was_and_what_it_cost():
 
 def test_incidents_are_counted_once_from_status_history_and_tally():
     incidents = [incident(10), incident(20, IncidentKind.HANG), incident(30)]
-    earlier = [Tally(kind=IncidentKind.HANG, count=5, downtime_seconds=100)]
+    earlier = [IncidentTotal(kind=IncidentKind.HANG, count=5, downtime_seconds=100)]
     told = summary(running(incidents=incidents[1:]), incidents=incidents[:2], earlier_incidents=earlier)
     assert (told.incidents, " ".join(told.kinds.split()), told.downtime) == (8, "6 hangs and 2 crashes", 190)
 

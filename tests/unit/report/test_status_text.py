@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from rtj.api.seconds import Seconds
+from rtj.api.policy_state import TimeBreakdown
 from rtj.api.status import Condition
 from rtj.api.stragglers import Score, Suspect
 from rtj.report import job_facts, status_text
@@ -9,7 +9,7 @@ from tests.unit.policy.world import World
 
 
 def case_of(world, **more):
-    return JobView(world.situation().job, 1_000_000.0, world.now, **more)
+    return JobView(world.observed().job, 1_000_000.0, world.now, **more)
 
 
 def text_of(case, **options):
@@ -36,7 +36,7 @@ def test_time_left_allows_for_saves():
     world = World.training()
     world.report_run(world.pod(0), progress=replace(world.run(world.pod(0)).progress, last_step=1000))
     world.step(10)
-    world.status.step, world.status.seconds = 400, Seconds(kept=400, saving=40)
+    world.status.step, world.status.seconds = 400, TimeBreakdown(kept=400, saving=40)
     assert job_facts.progress(case_of(world)) == "Step 400 of 1,000 (40%), 1 s a step. About 11 min left."
 
 

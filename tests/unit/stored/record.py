@@ -128,9 +128,9 @@ class Recorded(TimedWorld):
         whole, last = History(), (None, None)
         for status, assessment, now in self.passes:
             if status.attempt and status.update_time != last[0]:
-                whole = history.extend(whole, history.news_of(status, now))
+                whole = history.extend(whole, history.from_status(status, now))
             if assessment and assessment is not last[1]:
-                whole = history.extend(whole, history.scores_of(assessment, now))
+                whole = history.extend(whole, history.from_assessment(assessment, now))
             last = status.update_time, assessment
         owner = {"apiVersion": names.API_VERSION, "kind": names.KIND, "name": "job", "uid": UID}
         metadata = _metadata("job", "history-uid", CREATED) | {"ownerReferences": [owner]}

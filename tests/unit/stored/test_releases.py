@@ -9,7 +9,7 @@ from rtj.api.spec import JobSpec
 from rtj.cluster.jobs import Job
 from rtj.cluster.pods import Pod
 from rtj.policy.decide import decide
-from rtj.policy.situation import Cluster, Link, Situation
+from rtj.policy.observed_state import ClusterState, ObservedState, PodLink
 from rtj.report import status_text
 from rtj.report.html.page import render
 from rtj.report.job_view import JobView
@@ -59,15 +59,15 @@ def test_a_history_opens_whole(release):
 def test_a_new_operator_restarts_nothing(release, state, have_dialled):
     stored = load(release, state)
     job, pods, now = Job.from_json(stored["job"]), [Pod.from_json(each) for each in stored["pods"]], stored["time"] + 1
-    links = {uid: Link(decode(json.dumps(each), Report)) for uid, each in stored["reports"].items() if have_dialled}
+    links = {uid: PodLink(decode(json.dumps(each), Report)) for uid, each in stored["reports"].items() if have_dialled}
 
-    decision = decide(Situation(job, pods, now, links, Cluster(node_count=8, listening_since=now)))
+    decision = decide(ObservedState(job, pods, now, links, ClusterState(node_count=8, listening_since=now)))
 
     assert {pod.template_hash for pod in pods} == {job.spec.template_hash}
     assert (decision.delete, decision.create, decision.relabel) == ([], [], [])
     for field in ("phase", "attempt", "current", "incidents", "restarts_counted", "strikes"):
         assert getattr(decision.status, field) == getattr(job.status, field)
-    attempts = [(each.attempt.number, each.attempt.stop) for each in decision.orders.values() if each.attempt]
+    attempts = [(each.attempt.number, each.attempt.stop) for each in decision.desired_states.values() if each.attempt]
     assert attempts == [(job.status.attempt, False)] * (3 if state == "running" else 0)
 
 

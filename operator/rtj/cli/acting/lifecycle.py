@@ -8,7 +8,7 @@ from rtj.cli.acting.handle import Handle
 from rtj.cli.errors import CliError
 from rtj.cluster.jobs import Job, RestartRequest
 from rtj.plurals import plural
-from rtj.policy import restarts
+from rtj.policy import stopping
 from rtj.text import Tone, one_line
 
 
@@ -27,7 +27,9 @@ def restart(handle: Handle, at_once: bool, wait: bool) -> None:
     job = _until_training(handle, "train again", after_attempt=attempt)
     why = standing.condition_of(job.status, Phase.RESTARTING)
     if why and before.status.phase is Phase.RUNNING and job.status.attempt > attempt:
-        outcome = why.message.removeprefix(restarts.HEADLINE) if why.reason == restarts.REASON else why.message
+        outcome = (
+            why.message.removeprefix(stopping.RESTART_MESSAGE) if why.reason == stopping.RESTART_REASON else why.message
+        )
         if outcome:
             output.say(one_line(outcome))
     _tell_of_training(job)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from rtj.api.profiling import ProfilePhase, Profiles, Steps
+from rtj.api.profiling import ProfilePhase, ProfilingStatus, StepRange
 from rtj.api.status import JobStatus
 from rtj.cli import output
 from rtj.cli.acting import standing
@@ -76,11 +76,11 @@ def _await_pace(handle: Handle) -> None:
     for job in handle.follow("take a step"):
         standing.require_started(job, "be profiled without --start")
         status = job.status
-        if standing.is_training(status) and (not status.has_training or status.ledger.step_seconds is not None):
+        if standing.is_training(status) and (not status.has_training or status.goodput_inputs.step_seconds is not None):
             return
 
 
-def _steps_for(job: Job, wish: Wish, now: float) -> Steps:
+def _steps_for(job: Job, wish: Wish, now: float) -> StepRange:
     name, status = job.name, job.status
     start = wish.start or _soon(job, status, now)
     reached = status.step if status.live else status.saved_step
@@ -94,7 +94,7 @@ def _steps_for(job: Job, wish: Wish, now: float) -> Steps:
     ranks = max(job.spec.replicas, status.replicas) * job.spec.ranks_per_pod
     if not any(matches(wish.workers, rank) for rank in range(ranks)):  # a flag to torchrun may make more
         output.note(f"By its spec, {name} has only {worker_name(0)} to {worker_name(ranks - 1)}.", Tone.WARY)
-    return Steps(start=start, stop=min(start + wish.steps, (status.total_steps or _LAST_STEP - 1) + 1))
+    return StepRange(start=start, stop=min(start + wish.steps, (status.total_steps or _LAST_STEP - 1) + 1))
 
 
 def _soon(job: Job, status: JobStatus, now: float) -> int:
@@ -104,18 +104,18 @@ def _soon(job: Job, status: JobStatus, now: float) -> int:
             "pass --start, counting the optimizer's steps since its ranks last started."
         )
     age = min(max(now - (status.update_time or now), 0.0), _STALEST_SECONDS)
-    step_seconds = status.ledger.step_seconds or _LEAD_SECONDS
+    step_seconds = status.goodput_inputs.step_seconds or _LEAD_SECONDS
     return (status.step or 0) + 1 + math.ceil((age + _LEAD_SECONDS) / step_seconds)
 
 
-def _is_settled(record: Profiles) -> bool:
+def _is_settled(record: ProfilingStatus) -> bool:
     """The message of a request that still waits says why it will never be met."""
     return record.phase is not ProfilePhase.CAPTURING and (
         record.phase is not ProfilePhase.WAITING or bool(record.message)
     )
 
 
-def _tell(job: Job, record: Profiles) -> None:
+def _tell(job: Job, record: ProfilingStatus) -> None:
     if not record.traces:
         raise CliError(f"{job.name} wrote no trace ({clause(record.message or '')}): ask for other ranks or steps.")
     rows = [(each.worker, f"{each.first_step}-{each.last_step}", each.pod, each.path) for each in record.traces]

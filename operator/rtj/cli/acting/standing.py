@@ -1,6 +1,6 @@
 """Whether a job is in a state to do what is asked of it. Pure."""
 
-from rtj.api.seconds import Use
+from rtj.api.policy_state import TimeBucket
 from rtj.api.status import Condition, JobStatus, Phase
 from rtj.cli.errors import CliError
 from rtj.cluster.jobs import Job
@@ -16,7 +16,9 @@ def is_running(status: JobStatus) -> bool:
 
 def is_training(status: JobStatus) -> bool:
     """Its ranks are past their start. By then a script that uses `Training` has a step."""
-    return is_running(status) and (status.books.use is Use.KEPT if status.books else status.step is not None)
+    return is_running(status) and (
+        status.time_cursor.bucket is TimeBucket.KEPT if status.time_cursor else status.step is not None
+    )
 
 
 def require_unfinished(job: Job, deed: str) -> None:

@@ -9,9 +9,9 @@ from rtj.api.units import ONE, Amounts, amounts_in
 from rtj.cli.doctor.findings import Finding, failed, ok, skipped, warning
 from rtj.cluster.jobs import Job
 from rtj.cluster.nodes import NodeCapacity, requests_of
+from rtj.policy.observed_state import ObservedState, PolicySettings
 from rtj.policy.scheduling import reasons
 from rtj.policy.scheduling.reasons import measure_fit
-from rtj.policy.situation import Settings, Situation
 
 _QUOTA_REMEDY = "Raise the quota, free some of it, or ask for less."
 
@@ -21,7 +21,7 @@ def check_room(
     pod_spec: Json,
     nodes: Sequence[Json] | None,
     used: Mapping[str, Amounts] | None,
-    settings: Settings,
+    settings: PolicySettings,
     autoscales: bool,
 ) -> Finding:
     """`used` has what other pods take of each node, if the user may know that."""
@@ -30,13 +30,13 @@ def check_room(
     rooms = [replace(room, used=(used or {}).get(room.name, Amounts())) for room in map(NodeCapacity.from_json, nodes)]
     troubled = [room.name for room in rooms if settings.signals.read(room.taints)]
     room = measure_fit(rooms, pod_spec, requests_of(pod_spec), own={}, avoided={}, troubled=troubled)
-    situation, spec = Situation(job, (), 0.0, settings=settings), job.spec
+    observed, spec = ObservedState(job, (), 0.0, settings=settings), job.spec
     if room.places < spec.sizes[0]:
-        reason, remedy = reasons.explain_poor_fit(situation, room, spec.sizes[0])
+        reason, remedy = reasons.explain_poor_fit(observed, room, spec.sizes[0])
         if autoscales:
             return warning(f"{reason.message} An autoscaler may yet add nodes.", remedy)
         return (failed if reason.name == reasons.NEVER_FITS else warning)(reason.message, remedy)
-    counts = reasons.describe_fit(situation, room)
+    counts = reasons.describe_fit(observed, room)
     if room.places < spec.replicas + spec.spares:
         message = f"{counts} It would start with {min(room.places, spec.replicas)} pod(s), and lack the rest."
         return warning(message, "Add nodes, or lower replicas or spares.")

@@ -9,8 +9,8 @@ from rtj.api.status import Strike
 from rtj.cluster.jobs import Job
 from rtj.cluster.signals import SignalClass, SignalKind
 from rtj.control.cache import Cache
-from rtj.policy import findings, quarantine
-from rtj.policy.situation import Settings, Situation
+from rtj.policy import preemption, quarantine
+from rtj.policy.observed_state import ObservedState, PolicySettings
 
 
 class State(StrEnum):
@@ -36,7 +36,11 @@ class Entry(Model):
 
 
 def entries_of(
-    job_bodies: Sequence[Json], nodes: Sequence[Json] | None, events: Sequence[Json], settings: Settings, now: float
+    job_bodies: Sequence[Json],
+    nodes: Sequence[Json] | None,
+    events: Sequence[Json],
+    settings: PolicySettings,
+    now: float,
 ) -> list[Entry]:
     """Without `nodes` the cap is unknown, and is taken to exclude none."""
     cache = Cache(settings.signals, lambda uid: None)
@@ -55,7 +59,7 @@ def entries_of(
     return sorted(entries, key=lambda each: (list(State).index(each.state), each.namespace or "", each.node))
 
 
-def _excluded(cache: Cache, jobs: Sequence[Job], settings: Settings, now: float) -> set[str]:
+def _excluded(cache: Cache, jobs: Sequence[Job], settings: PolicySettings, now: float) -> set[str]:
     """The cap goes by the nodes that a job could use. A job that is over stands for the next one of its kind."""
     if not any(job.strikes for job in jobs):
         return set()
@@ -64,19 +68,19 @@ def _excluded(cache: Cache, jobs: Sequence[Job], settings: Settings, now: float)
     for is_over in (False, True):
         pools: set[str] = set()
         for job in (job for job in jobs if job.status.is_over == is_over and (job.strikes or not is_over)):
-            situation = Situation(job, (), now, cluster=cache.cluster_around(job, 0.0), settings=settings)
+            observed = ObservedState(job, (), now, cluster=cache.cluster_around(job, 0.0), settings=settings)
             status = job.status.model_copy(update={"strikes": job.strikes})
-            excluded |= quarantine.quarantined(situation, status) - covered
+            excluded |= quarantine.quarantined_nodes(observed, status) - covered
             pools |= cache.nodes.pool_of(job.spec)
         covered = pools
     return excluded
 
 
-def _struck(jobs: Sequence[Job], excluded: set[str] | None, settings: Settings, now: float) -> Iterator[Entry]:
+def _struck(jobs: Sequence[Job], excluded: set[str] | None, settings: PolicySettings, now: float) -> Iterator[Entry]:
     by_node: dict[str, list[tuple[Job, Strike]]] = defaultdict(list)
     for job in jobs:
         for strike in job.strikes:
-            if now < quarantine.end_of(strike, settings):
+            if now < quarantine.expiry_of(strike, settings):
                 by_node[strike.node].append((job, strike))
     for node, struck in by_node.items():
         _, last = max(struck, key=lambda each: (each[1].quarantined_until or 0, each[1].time))
@@ -88,7 +92,7 @@ def _struck(jobs: Sequence[Job], excluded: set[str] | None, settings: Settings, 
             namespace=jobs[0].namespace,
             jobs=names,
             strikes=quarantine.count_faults([each.time for job, each in struck if job.name == name] for name in names),
-            until=quarantine.end_of(last, settings),
+            until=quarantine.expiry_of(last, settings),
             reason=last.reason,
         )
 
@@ -118,6 +122,8 @@ def _marked(cache: Cache) -> Iterator[Entry]:
         ]
         for meaning, state in _STATES.items():
             if signals := [each.signal for each in telling if each.meaning is meaning]:
-                shown = ", ".join(dict.fromkeys(f"{each.kind.lower()} {findings.name_of(each)}" for each in signals))
+                shown = ", ".join(
+                    dict.fromkeys(f"{each.kind.lower()} {preemption.signal_name(each)}" for each in signals)
+                )
                 yield Entry(node=node, state=state, jobs=[], reason=f"It shows the {shown}.")
                 break

@@ -19,9 +19,9 @@ from rtj.api.units import ONE, Amounts
 from rtj.cluster.nodes import ClusterCapacity, NodeCapacity, admits, repels, requests_of
 from rtj.cluster.pods import PendingStage, Pod, shortened
 from rtj.cluster.signals import CORDON_TAINT
-from rtj.policy import kueue, staffing
-from rtj.policy.members import Members
-from rtj.policy.situation import Situation
+from rtj.policy import kueue
+from rtj.policy.observed_state import Members, ObservedState
+from rtj.policy.pods import nodes_to_avoid
 
 
 @dataclass(frozen=True)
@@ -32,23 +32,23 @@ class Shortage:
     since: float
 
 
-def shortage_of(situation: Situation, status: JobStatus, roster: Members) -> Shortage | None:
+def shortage_of(observed: ObservedState, status: JobStatus, roster: Members) -> Shortage | None:
     """A missing spare is none, and neither is a pod that runs a long preamble."""
-    spec, pods = situation.job.spec, [pod for pod in roster if pod]
-    unstarted = [pod for pod in pods if pod.started_at is None and not situation.report(pod)]
+    spec, pods = observed.job.spec, [pod for pod in roster if pod]
+    unstarted = [pod for pod in pods if pod.started_at is None and not observed.report(pod)]
     started = len(pods) - len(unstarted)
-    needed = len(roster) if status.finished else next_size(situation, status, started)
+    needed = len(roster) if status.finished else next_size(observed, status, started)
     if started >= needed:
         return None
     moments = [each.last_transition_time for each in status.conditions if each.type == status.phase]
     for pod in pods:
         if pod.node_rank < spec.replicas:
             moments += filter(None, (pod.created_at, pod.placed_at, pod.started_at))
-    return Shortage(needed, pods, unstarted, max(moments, default=situation.now))
+    return Shortage(needed, pods, unstarted, max(moments, default=observed.now))
 
 
-def next_size(situation: Situation, status: JobStatus, started: int) -> int:
-    sizes = situation.job.spec.sizes
+def next_size(observed: ObservedState, status: JobStatus, started: int) -> int:
+    sizes = observed.job.spec.sizes
     if status.live is None:
         return sizes[0]
     return next((size for size in sizes if size > started and size >= status.live.size), sizes[-1])
@@ -146,7 +146,7 @@ class WaitingReason:
 
 
 def find_reason(
-    situation: Situation, status: JobStatus, shortage: Shortage, survey: ClusterCapacity
+    observed: ObservedState, status: JobStatus, shortage: Shortage, survey: ClusterCapacity
 ) -> WaitingReason | None:
     """Return None while enough pods are merely slow, as in a long pull."""
     stuck = [pod for pod in shortage.unstarted if _is_stuck(pod, survey)]
@@ -159,48 +159,48 @@ def find_reason(
     # What a user has to mend comes before what may pass.
     if reason := _of_placed_pods(at[PendingStage.IMAGE], at[PendingStage.CONTAINER], stuck, survey):
         return reason
-    if len(shortage.pods) < shortage.needed and (reason := _of_missing_pods(situation, status, shortage)):
+    if len(shortage.pods) < shortage.needed and (reason := _of_missing_pods(observed, status, shortage)):
         return reason
     if at[PendingStage.GATE]:
-        return _of_gates(situation, status, at[PendingStage.GATE])
+        return _of_gates(observed, status, at[PendingStage.GATE])
     if at[PendingStage.SCHEDULER]:
-        return _of_scheduler(situation, status, shortage, at[PendingStage.SCHEDULER], survey)
+        return _of_scheduler(observed, status, shortage, at[PendingStage.SCHEDULER], survey)
     if not stuck:
         return None
-    scheduler = situation.job.spec.template["spec"].get("schedulerName") or "the scheduler"
-    queue = ", and that the job's PodGroup is admitted: kubectl describe podgroups" if situation.job.spec.gang else ""
+    scheduler = observed.job.spec.template["spec"].get("schedulerName") or "the scheduler"
+    queue = ", and that the job's PodGroup is admitted: kubectl describe podgroups" if observed.job.spec.gang else ""
     return WaitingReason("NoScheduler", f"{_pods(stuck)} had no answer from {scheduler}. Check that it runs{queue}.")
 
 
-def fit_of(situation: Situation, status: JobStatus, pods: Sequence[Pod], survey: ClusterCapacity) -> JobFit:
-    pod_spec = situation.job.spec.template["spec"]
+def fit_of(observed: ObservedState, status: JobStatus, pods: Sequence[Pod], survey: ClusterCapacity) -> JobFit:
+    pod_spec = observed.job.spec.template["spec"]
     return measure_fit(
         survey.nodes or (),
         pod_spec,
-        requests_of(pod_spec, situation.settings.sidecar_requests),
+        requests_of(pod_spec, observed.settings.sidecar_requests),
         own=Counter(pod.node for pod in pods if pod.node),
-        avoided=staffing.nodes_to_avoid(situation, status, set()),
-        troubled=situation.cluster.findings,
+        avoided=nodes_to_avoid(observed, status, set()),
+        troubled=observed.cluster.findings,
     )
 
 
-def explain_poor_fit(situation: Situation, room: JobFit, needed: int) -> tuple[WaitingReason, str]:
+def explain_poor_fit(observed: ObservedState, room: JobFit, needed: int) -> tuple[WaitingReason, str]:
     """Return why fewer pods fit than are needed, and the remedy."""
-    counts, details = describe_fit(situation, room), _details(situation, room)
+    counts, details = describe_fit(observed, room), _details(observed, room)
     if room.places_ever < needed:
         outlook = f"It can never fit these nodes, which could hold {room.places_ever} of its pods."
         return WaitingReason(NEVER_FITS, f"{counts} {outlook}{details}"), _remedy(room)
     outlook = f"The cluster is busy now: {needed - room.places} more pod(s) must fit."
-    smaller = "" if situation.job.spec.elastic_policy else ", or allow fewer pods with elasticPolicy"
+    smaller = "" if observed.job.spec.elastic_policy else ", or allow fewer pods with elasticPolicy"
     return WaitingReason(CLUSTER_BUSY, f"{counts} {outlook}{details}"), f"Wait, or free nodes{smaller}."
 
 
-def describe_fit(situation: Situation, room: JobFit) -> str:
-    return f"{_asks(situation)}; {_count_nodes(room)}."
+def describe_fit(observed: ObservedState, room: JobFit) -> str:
+    return f"{_asks(observed)}; {_count_nodes(room)}."
 
 
-def autoscales(situation: Situation, survey: ClusterCapacity) -> bool:
-    return survey.autoscales if situation.settings.autoscaler is None else situation.settings.autoscaler
+def autoscales(observed: ObservedState, survey: ClusterCapacity) -> bool:
+    return survey.autoscales if observed.settings.autoscaler is None else observed.settings.autoscaler
 
 
 def _is_stuck(pod: Pod, survey: ClusterCapacity) -> bool:
@@ -229,50 +229,50 @@ def _of_placed_pods(
     return None
 
 
-def _of_missing_pods(situation: Situation, status: JobStatus, shortage: Shortage) -> WaitingReason | None:
+def _of_missing_pods(observed: ObservedState, status: JobStatus, shortage: Shortage) -> WaitingReason | None:
     has = f"The job has {len(shortage.pods)} of the {shortage.needed} pods that it needs"
-    if situation.denial:
-        answer = shortened(_REFUSED_POD.sub("", situation.denial))
+    if observed.create_error:
+        answer = shortened(_REFUSED_POD.sub("", observed.create_error))
         if "quota" in answer:
             advice = "Raise the namespace's ResourceQuota, free some of it, or ask for less."
             return WaitingReason("QuotaExceeded", f"{has}, and the API server refuses more: {answer}. {advice}")
         return WaitingReason("PodsRefused", f"{has}, and more are refused: {answer}. Mend that, or {_FIX_TEMPLATE}.")
-    if kueue.free_places(situation, status) == 0:
-        old = [pod for pod in situation.pods if pod not in shortage.pods and not pod.all_ended]
-        if silent := [pod for pod in old if pod.node and not situation.is_heard(pod)]:
+    if kueue.free_places(observed, status) == 0:
+        old = [pod for pod in observed.pods if pod not in shortage.pods and not pod.all_ended]
+        if silent := [pod for pod in old if pod.node and not observed.is_connected(pod)]:
             message = f"{has}. Kueue takes no replacement while pod {silent[0].name} may still run on {silent[0].node}."
             return WaitingReason("QueueHoldsPod", f"{message} If that node is gone for good, delete it.")
     return None
 
 
-def _of_gates(situation: Situation, status: JobStatus, gated: Sequence[Pod]) -> WaitingReason:
-    gates, group = gated[0].pending_reason.subject if gated[0].pending_reason else "", status.staffing.queue_group
+def _of_gates(observed: ObservedState, status: JobStatus, gated: Sequence[Pod]) -> WaitingReason:
+    gates, group = gated[0].pending_reason.subject if gated[0].pending_reason else "", status.scheduling.queue_group
     if KUEUE_GATE not in gates:
         return WaitingReason("SchedulingGated", f"{_pods(gated)} can't be placed until the gate {gates} is removed.")
     queue = f"The queue {group.labels[KUEUE_QUEUE_LABEL]}" if group else "Kueue"
     workload = f"workload {group.name}" if group else "workloads"
-    message = f"{_asks(situation)}. {queue} has not admitted them. See why with: kubectl describe {workload}"
+    message = f"{_asks(observed)}. {queue} has not admitted them. See why with: kubectl describe {workload}"
     return WaitingReason("NotAdmitted", message)
 
 
 def _of_scheduler(
-    situation: Situation, status: JobStatus, shortage: Shortage, refused: Sequence[Pod], survey: ClusterCapacity
+    observed: ObservedState, status: JobStatus, shortage: Shortage, refused: Sequence[Pod], survey: ClusterCapacity
 ) -> WaitingReason:
     verdict = refused[0].pending_reason.text if refused[0].pending_reason else ""
     if _CLAIM.search(verdict):
         message = f"{_pods(refused)} can't be placed for a claim: {verdict}."
         return WaitingReason("ClaimNotReady", f"{message} Create it, see that it is bound, or {_FIX_TEMPLATE}.")
-    room = fit_of(situation, status, shortage.pods, survey)
-    hope = " An autoscaler may yet add nodes." if autoscales(situation, survey) else ""
+    room = fit_of(observed, status, shortage.pods, survey)
+    hope = " An autoscaler may yet add nodes." if autoscales(observed, survey) else ""
     if survey.nodes is None or room.places >= shortage.needed:
-        message = f"{_asks(situation)}, and {len(refused)} can't be placed. The scheduler says: {verdict}."
+        message = f"{_asks(observed)}, and {len(refused)} can't be placed. The scheduler says: {verdict}."
         return WaitingReason("Unschedulable", f"{message}{hope} Check their affinities, ports, volumes and queue.")
-    reason, remedy = explain_poor_fit(situation, room, shortage.needed)
+    reason, remedy = explain_poor_fit(observed, room, shortage.needed)
     return WaitingReason(reason.name, f"{reason.message}{hope} {remedy}")
 
 
-def _asks(situation: Situation) -> str:
-    spec = situation.job.spec
+def _asks(observed: ObservedState) -> str:
+    spec = observed.job.spec
     requests = requests_of(spec.template["spec"])
     devices_first = sorted(requests, key=lambda name: ("/" not in name, name != "cpu", name))
     each = _joined([units.in_words(name, requests[name]) for name in devices_first])
@@ -288,7 +288,7 @@ def _count_nodes(room: JobFit) -> str:
     return f"{fit}: {', '.join(misfits)}" if misfits else fit
 
 
-def _details(situation: Situation, room: JobFit) -> str:
+def _details(observed: ObservedState, room: JobFit) -> str:
     def commonest(misfit: Misfit) -> list[str]:
         return [cause for cause, _ in room.causes[misfit].most_common(_NAMED)]
 
@@ -297,8 +297,8 @@ def _details(situation: Situation, room: JobFit) -> str:
         for misfit, what in ((Misfit.FULL, "full"), (Misfit.TOO_SMALL, "small"))
         if room.misfits[misfit]
     ]
-    sidecar = situation.settings.sidecar_requests
-    for name in requests_of(situation.job.spec.template["spec"], sidecar) - room.largest:
+    sidecar = observed.settings.sidecar_requests
+    for name in requests_of(observed.job.spec.template["spec"], sidecar) - room.largest:
         if room.misfits[Misfit.TOO_SMALL]:
             added = f", and rtj's sidecar takes {units.in_words(name, sidecar[name])}" if sidecar[name] else ""
             details.append(f" No node has over {units.in_words(name, room.largest[name])}{added}.")

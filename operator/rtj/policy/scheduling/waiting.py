@@ -6,33 +6,32 @@ Giving back pods that stand idle, so that partly placed jobs can't keep each oth
 from typing import Literal
 
 from rtj.api import names
-from rtj.api.staffing import Release
+from rtj.api.policy_state import PodRelease
 from rtj.api.status import WAITING, Condition, JobStatus
 from rtj.cluster.nodes import ClusterCapacity
 from rtj.cluster.pods import PendingStage
-from rtj.policy import snapshots
+from rtj.policy import checkpoints
 from rtj.policy.decision import Decision
-from rtj.policy.members import Members
+from rtj.policy.observed_state import Members, ObservedState
 from rtj.policy.scheduling import reasons
 from rtj.policy.scheduling.reasons import Shortage, WaitingReason, next_size, shortage_of
-from rtj.policy.situation import Situation
 
 _REFRESH_SECONDS = 10.0
 _NEW_REASON_SECONDS = 30.0
 _REMINDER_SECONDS = 1800.0  # an event is kept for an hour
 
 
-def update_condition(situation: Situation, decision: Decision, roster: Members) -> None:
-    status, settings, now = decision.status, situation.settings, situation.now
-    if status.staffing.release or (decision.create and not situation.denial):
+def update_condition(observed: ObservedState, decision: Decision, roster: Members) -> None:
+    status, settings, now = decision.status, observed.settings, observed.now
+    if status.scheduling.release or (decision.create and not observed.create_error):
         return  # without the pods that would show it, the last reason stands
-    if (shortage := shortage_of(situation, status, roster)) is None:
+    if (shortage := shortage_of(observed, status, roster)) is None:
         clear_condition(status, now)
         return
-    if not decision.has_passed(shortage.since + settings.explain_seconds, now):
+    if not decision.due_or_requeue(shortage.since + settings.explain_seconds, now):
         return
-    decision.wake(now + _REFRESH_SECONDS)
-    survey = situation.cluster.survey
+    decision.requeue_at(now + _REFRESH_SECONDS)
+    survey = observed.cluster.survey
     if survey is None or survey.time < shortage.since:
         decision.wants_survey = True
         return
@@ -41,21 +40,21 @@ def update_condition(situation: Situation, decision: Decision, roster: Members) 
     )  # perhaps for days
     decision.wants_survey = not is_queued and now >= survey.time + _REFRESH_SECONDS
     explain_at = shortage.since + settings.explain_seconds_with_autoscaler
-    if reasons.autoscales(situation, survey) and not decision.has_passed(explain_at, now):
+    if reasons.autoscales(observed, survey) and not decision.due_or_requeue(explain_at, now):
         return
-    if (reason := reasons.find_reason(situation, status, shortage, survey)) is None:
+    if (reason := reasons.find_reason(observed, status, shortage, survey)) is None:
         clear_condition(status, now)
         return
     prefix = f"Training goes on with {status.live.size} pod(s). " if status.live else ""
     _set(status, "True", WaitingReason(reason.name, prefix + reason.message), now)
     _tell(decision, now)
-    _release_idle_pods_if_due(situation, decision, shortage, reason, survey)
+    _release_idle_pods_if_due(observed, decision, shortage, reason, survey)
 
 
 def clear_condition(status: JobStatus, now: float) -> None:
     if status.waiting:
         _set(status, "False", WaitingReason("NotWaiting", "Nothing holds up the job's pods."), now)
-        status.staffing.told_reason = None
+        status.scheduling.event_reason = None
 
 
 def _set(status: JobStatus, value: Literal["True", "False"], reason: WaitingReason, now: float) -> None:
@@ -67,11 +66,11 @@ def _set(status: JobStatus, value: Literal["True", "False"], reason: WaitingReas
 
 
 def _tell(decision: Decision, now: float) -> None:
-    staffing, waiting = decision.status.staffing, decision.status.waiting
+    scheduling, waiting = decision.status.scheduling, decision.status.waiting
     assert waiting
-    pause = _REMINDER_SECONDS if waiting.reason == staffing.told_reason else _NEW_REASON_SECONDS
-    if now >= (staffing.told_time or 0) + pause:
-        staffing.told_reason, staffing.told_time = waiting.reason, now
+    pause = _REMINDER_SECONDS if waiting.reason == scheduling.event_reason else _NEW_REASON_SECONDS
+    if now >= (scheduling.event_time or 0) + pause:
+        scheduling.event_reason, scheduling.event_time = waiting.reason, now
         decision.warn(WAITING, waiting.message)
 
 
@@ -82,63 +81,63 @@ _SPREAD = 0.25
 
 
 def _release_idle_pods_if_due(
-    situation: Situation, decision: Decision, shortage: Shortage, reason: WaitingReason, survey: ClusterCapacity
+    observed: ObservedState, decision: Decision, shortage: Shortage, reason: WaitingReason, survey: ClusterCapacity
 ) -> None:
-    status, spec, now = decision.status, situation.job.spec, situation.now
+    status, spec, now = decision.status, observed.job.spec, observed.now
     kept = status.live.size if status.live else 0
     idle = [pod for pod in shortage.pods if pod.node and pod.node_rank >= kept]
     is_moving = status.live is not None and shortage.needed <= kept  # its idle pods are about to be needed
     if status.finished or is_moving or len(idle) <= (spec.spares if status.live else 0):
         return
-    if not status.live and any(snapshots.may_hold_unsaved_steps(situation, status, pod) for pod in idle):
+    if not status.live and any(checkpoints.may_hold_unsaved_steps(observed, status, pod) for pod in idle):
         return
-    timeout = _timeout(situation, decision, survey)
-    if not decision.has_passed(shortage.since + timeout * _spread(situation, decision), now):
+    timeout = _timeout(observed, decision, survey)
+    if not decision.due_or_requeue(shortage.since + timeout * _spread(observed, decision), now):
         return
-    pause = _FIRST_PAUSE_SECONDS * 2 ** min(status.staffing.releases, _MAX_DOUBLINGS) * _spread(situation, decision)
+    pause = _FIRST_PAUSE_SECONDS * 2 ** min(status.scheduling.releases, _MAX_DOUBLINGS) * _spread(observed, decision)
     for_room = reason.name in (reasons.CLUSTER_BUSY, reasons.NEVER_FITS)
-    status.staffing.release = Release(time=now, until=now + pause, kept=kept, for_room=for_room)
-    status.staffing.releases += 1
+    status.scheduling.release = PodRelease(time=now, until=now + pause, kept=kept, for_room=for_room)
+    status.scheduling.releases += 1
     decision.create = []
-    if status.staffing.releases == 1:
+    if status.scheduling.releases == 1:
         message = f"{len(idle)} pod(s) have stood idle for {timeout:g} s, and are given back. The job keeps trying."
         decision.warn("PodsReleased", message)
 
 
-def end_release_if_due(situation: Situation, decision: Decision) -> None:
+def end_release_if_due(observed: ObservedState, decision: Decision) -> None:
     """Only a pending pod calls an autoscaler or preempts another, so the job asks again even if there is no room."""
-    status, release, now = decision.status, decision.status.staffing.release, situation.now
+    status, release, now = decision.status, decision.status.scheduling.release, observed.now
     if release is None:
         return
     training = status.live.size if status.live else 0
-    is_outdated = training != release.kept or training >= situation.job.spec.replicas
-    if is_outdated or decision.has_passed(release.until, now) or _has_room(situation, decision, release):
-        status.staffing.release = None
+    is_outdated = training != release.kept or training >= observed.job.spec.replicas
+    if is_outdated or decision.due_or_requeue(release.until, now) or _has_room(observed, decision, release):
+        status.scheduling.release = None
 
 
-def _has_room(situation: Situation, decision: Decision, release: Release) -> bool:
-    status, survey = decision.status, situation.cluster.survey
-    earliest = release.time + _SHORTEST_PAUSE_SECONDS * _spread(situation, decision)
-    if not (release.for_room and decision.has_passed(earliest, situation.now)):
+def _has_room(observed: ObservedState, decision: Decision, release: PodRelease) -> bool:
+    status, survey = decision.status, observed.cluster.survey
+    earliest = release.time + _SHORTEST_PAUSE_SECONDS * _spread(observed, decision)
+    if not (release.for_room and decision.due_or_requeue(earliest, observed.now)):
         return False
     decision.wants_survey = True
-    decision.wake(situation.now + _SHORTEST_PAUSE_SECONDS)
+    decision.requeue_at(observed.now + _SHORTEST_PAUSE_SECONDS)
     if survey is None or survey.time < earliest:
         return False
-    training = [pod for pod in situation.pods if not pod.deleting]
-    return reasons.fit_of(situation, status, training, survey).places >= next_size(situation, status, release.kept)
+    training = [pod for pod in observed.pods if not pod.deleting]
+    return reasons.fit_of(observed, status, training, survey).places >= next_size(observed, status, release.kept)
 
 
-def _timeout(situation: Situation, decision: Decision, survey: ClusterCapacity) -> float:
+def _timeout(observed: ObservedState, decision: Decision, survey: ClusterCapacity) -> float:
     """Nodes take minutes to come, and a job that has lost one should not lightly lose the rest."""
-    status, settings = decision.status, situation.settings
-    has_been_training = status.replicas > 0 and not (status.staffing.releases and status.live is None)
-    is_patient = has_been_training or reasons.autoscales(situation, survey)
+    status, settings = decision.status, observed.settings
+    has_been_training = status.replicas > 0 and not (status.scheduling.releases and status.live is None)
+    is_patient = has_been_training or reasons.autoscales(observed, survey)
     default = settings.patient_release_seconds if is_patient else settings.release_seconds
-    return situation.job.spec.run_policy.placement_seconds or default
+    return observed.job.spec.run_policy.placement_seconds or default
 
 
-def _spread(situation: Situation, decision: Decision) -> float:
+def _spread(observed: ObservedState, decision: Decision) -> float:
     """Return a factor a little over 1 that differs from job to job, so that rivals don't act in step."""
-    draw = names.digest(situation.job.uid, decision.status.staffing.releases, length=4)
+    draw = names.digest(observed.job.uid, decision.status.scheduling.releases, length=4)
     return 1 + _SPREAD * int(draw, 16) / 16**4

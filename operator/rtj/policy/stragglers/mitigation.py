@@ -14,16 +14,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rtj.api import names
+from rtj.api.policy_state import PodRank
 from rtj.api.spec import JobSpec
-from rtj.api.staffing import PodRank
 from rtj.api.status import Action, JobStatus
 from rtj.api.stragglers import Move, ScaleDown, StragglerAction, StragglerStatus
-from rtj.policy import lineups, quarantine, staffing, stopping
+from rtj.policy import pods, quarantine, stopping
 from rtj.policy.assessment import Assessment, SlowRank, SlowReason, StragglerVerdict
 from rtj.policy.decision import Decision
-from rtj.policy.members import Members
-from rtj.policy.notices import Notice
-from rtj.policy.situation import Situation
+from rtj.policy.observed_state import Members, ObservedState
+from rtj.policy.preemption import Notice
 from rtj.policy.stragglers import reporting, verification
 from rtj.policy.stragglers.scorer import thresholds_of
 
@@ -41,17 +40,17 @@ class MovePlan:
     obstacle: str = ""  # why there is no move; it has no figures, so it changes only with the reason
 
 
-def plan_move(situation: Situation, status: JobStatus, members: Members, assessment: Assessment) -> MovePlan | None:
-    state, spec = status.stragglers, situation.job.spec
+def plan_move(observed: ObservedState, status: JobStatus, members: Members, assessment: Assessment) -> MovePlan | None:
+    state, spec = status.stragglers, observed.job.spec
     if (slow := next_candidate(state, assessment)) is None:
         return None
     is_suspect = any(each.node == slow.node for each in state.suspects)
     proven = any(each.node == slow.node and each.proven for each in state.suspects)
-    if obstacle := _obstacle(situation, status, assessment, slow, proven):
+    if obstacle := _obstacle(observed, status, assessment, slow, proven):
         return MovePlan(slow, is_suspect, proven, obstacle=obstacle)
 
     action, node_rank, partner = spec.stragglers.action, assessment.node_ranks[slow.rank], None
-    if not proven and can_swap(spec, status.hands_off):
+    if not proven and can_swap(spec, status.reaches_torchrun):
         nodes = {pod.node_rank: pod.node for pod in members if pod and pod.node}
         partner = swap_partner(node_rank, nodes, assessment.verdict)
     if partner is not None:
@@ -60,7 +59,7 @@ def plan_move(situation: Situation, status: JobStatus, members: Members, assessm
         return MovePlan(slow, is_suspect, proven, obstacle="no swap of ranks can test its node")
     elif action is StragglerAction.REPLACE and spec.is_pinned:
         return MovePlan(slow, is_suspect, proven, obstacle="nodeName pins its pods to their node")
-    elif action is StragglerAction.REPLACE and status.staffing.queue_group:
+    elif action is StragglerAction.REPLACE and status.scheduling.queue_group:
         return MovePlan(slow, is_suspect, proven, obstacle="its Kueue pod group has no room to warm a replacement")
     move = Move(
         rank=slow.rank,
@@ -94,16 +93,16 @@ def next_candidate(state: StragglerStatus, assessment: Assessment) -> SlowRank |
     )
 
 
-def _obstacle(situation: Situation, status: JobStatus, assessment: Assessment, slow: SlowRank, proven: bool) -> str:
-    state, progresses = status.stragglers, situation.progresses(status.attempt)
-    if situation.job.spec.stragglers.action is StragglerAction.REPORT:
+def _obstacle(observed: ObservedState, status: JobStatus, assessment: Assessment, slow: SlowRank, proven: bool) -> str:
+    state, progresses = status.stragglers, observed.progresses(status.attempt)
+    if observed.job.spec.stragglers.action is StragglerAction.REPORT:
         return "stragglers.action is Report"
     if not progresses or not all(each.saves_on_stop for each in progresses):
         return "the job can't save on request"
     if reason := reason_to_give_up(state, proven):
         return reason
-    gain = seconds_saved_per_step(assessment, slow.node) * _steps_ahead(situation, status, assessment.step_seconds)
-    if gain <= (1 if proven else 2) * _move_cost_seconds(situation, status):
+    gain = seconds_saved_per_step(assessment, slow.node) * _steps_ahead(observed, status, assessment.step_seconds)
+    if gain <= (1 if proven else 2) * _move_cost_seconds(observed, status):
         return "a move would cost more time than it can gain"
     return ""
 
@@ -126,15 +125,15 @@ def seconds_saved_per_step(assessment: Assessment, node: str) -> float:
     return max(0.0, max(compute[rank] for rank in own) - healthy)
 
 
-def _steps_ahead(situation: Situation, status: JobStatus, step_seconds: float) -> float:
-    ends = [each.last_step for each in situation.progresses(status.attempt) if each.last_step is not None]
+def _steps_ahead(observed: ObservedState, status: JobStatus, step_seconds: float) -> float:
+    ends = [each.last_step for each in observed.progresses(status.attempt) if each.last_step is not None]
     in_horizon = _HORIZON_SECONDS / step_seconds if step_seconds > 0 else 0.0
     return max(0.0, min([in_horizon, *(end - (status.step or 0) for end in ends)]))
 
 
-def _move_cost_seconds(situation: Situation, status: JobStatus) -> float:
+def _move_cost_seconds(observed: ObservedState, status: JobStatus) -> float:
     """A save, and what this attempt took to get to the end of its first step."""
-    runs = [(run.started_at, run.progress) for run in situation.runs(status.attempt) if run.progress and run.started_at]
+    runs = [(run.started_at, run.progress) for run in observed.runs(status.attempt) if run.progress and run.started_at]
     start = max((progress.first.time - started for started, progress in runs if progress.first), default=0.0)
     return start + max((progress.save_seconds or 0.0 for _, progress in runs), default=0.0)
 
@@ -167,13 +166,13 @@ def swap_partner(node_rank: int, nodes: Mapping[int, str], verdict: StragglerVer
 _FASTER = 0.95
 
 
-def _can_scale_down(situation: Situation, move: Move, size: int) -> bool:
+def _can_scale_down(observed: ObservedState, move: Move, size: int) -> bool:
     """Only a quarantine keeps the job from growing back onto the node."""
-    return size > 0 and move.proven and move.action is StragglerAction.REPLACE and quarantine.is_possible(situation)
+    return size > 0 and move.proven and move.action is StragglerAction.REPLACE and quarantine.is_possible(observed)
 
 
 def _scale_down_if_faster(
-    situation: Situation, status: JobStatus, assessment: Assessment, move: Move, size: int
+    observed: ObservedState, status: JobStatus, assessment: Assessment, move: Move, size: int
 ) -> ScaleDown | None:
     """Speed is samples a second, and is taken to follow the number of healthy pods."""
     assert status.live
@@ -181,21 +180,21 @@ def _scale_down_if_faster(
     then = (now - seconds_saved_per_step(assessment, move.node)) / share  # for the samples of today's step
     if then >= _FASTER * now:
         return None
-    steps = _steps_ahead(situation, status, now)
+    steps = _steps_ahead(observed, status, now)
     if status.waiting is None:
-        steps = min(steps, _seconds_until_replaced(situation, status) / now)
-    if (now - then) * steps <= _move_cost_seconds(situation, status):
+        steps = min(steps, _seconds_until_replaced(observed, status) / now)
+    if (now - then) * steps <= _move_cost_seconds(observed, status):
         return None
-    keeps_its_batch = any(progress.constant_batch for progress in situation.progresses(status.attempt))
+    keeps_its_batch = any(progress.constant_batch for progress in observed.progresses(status.attempt))
     even = round(now if keeps_its_batch else now * share, 6)
     return ScaleDown(size=size, from_size=status.live.size, even_step_seconds=even)
 
 
-def _seconds_until_replaced(situation: Situation, status: JobStatus) -> float:
+def _seconds_until_replaced(observed: ObservedState, status: JobStatus) -> float:
     """A pod that is overdue is taken to need as long again."""
     incident = reporting.incident_of_move(status)
-    waited = situation.now - incident.time if incident else 0.0
-    return abs((status.staffing.warm_up_seconds or 0.0) - waited)
+    waited = observed.now - incident.time if incident else 0.0
+    return abs((status.scheduling.warm_up_seconds or 0.0) - waited)
 
 
 ROUNDS_TO_ACT = 2  # an attempt's first round may still carry the last attempt's verdict
@@ -203,28 +202,28 @@ _ROUNDS_TO_FORGET = 5  # a judge that has just begun knows of no slow rank
 _STAYS = "It stays: no node can replace it, and the job would be no faster without it."
 
 
-def watch(situation: Situation, decision: Decision, members: Members, notices: Sequence[Notice]) -> None:
-    if advance(situation, decision, members, has_notice=bool(notices)):
+def watch(observed: ObservedState, decision: Decision, members: Members, notices: Sequence[Notice]) -> None:
+    if advance(observed, decision, members, has_notice=bool(notices)):
         live = decision.status.live
         assert live
-        stopping.begin(situation, decision, live, None)
+        stopping.begin(observed, decision, live, None)
         assert live.stop
         live.stop.incident = True  # still the newest: any other would have cancelled the move
 
 
-def advance(situation: Situation, decision: Decision, members: Members, has_notice: bool) -> bool:
+def advance(observed: ObservedState, decision: Decision, members: Members, has_notice: bool) -> bool:
     """Update `status.stragglers` from the newest assessment, and plan, begin or verify a move.
 
     Call this on each reconcile in which the ranks train and no stop is under way. If it returns True, a move has begun
     and its incident is recorded: the caller must ask the ranks to save and stop.
     """
-    status, policy, assessment = decision.status, situation.job.spec.stragglers, situation.assessment
+    status, policy, assessment = decision.status, observed.job.spec.stragglers, observed.assessment
     state = status.stragglers
     if not policy.is_scoring:
         reset(status)
         status.stragglers = StragglerStatus()
         return False
-    is_busy = has_notice or _has_other_changes_ahead(situation, status, members)
+    is_busy = has_notice or _has_other_changes_ahead(observed, status, members)
     if is_busy or policy.action is StragglerAction.REPORT:
         cancel_pending_move(status)
     if assessment is None or (assessment.attempt, assessment.thresholds) != (status.attempt, thresholds_of(policy)):
@@ -235,27 +234,27 @@ def advance(situation: Situation, decision: Decision, members: Members, has_noti
         return False
     move, proven = state.move, verification.verify_move(decision, assessment)
     if move and proven and move.action is StragglerAction.REPLACE and not reporting.strikes_of(status, move):
-        reporting.strike_node(situation, decision, move)
+        reporting.strike_node(observed, decision, move)
     reporting.update_slow_ranks(decision, assessment, proven)
     if is_busy or _has_begun(state.move):
         return False
-    return _follow(situation, decision, members, assessment, plan_move(situation, status, members, assessment))
+    return _follow(observed, decision, members, assessment, plan_move(observed, status, members, assessment))
 
 
 def _has_begun(move: Move | None) -> bool:
     return move is not None and move.before is not None
 
 
-def prepare_next_attempt(situation: Situation, decision: Decision) -> bool:
+def prepare_next_attempt(observed: ObservedState, decision: Decision) -> bool:
     """Say whether the next attempt must wait for another pass."""
     status, state = decision.status, decision.status.stragglers
     cancel_pending_move(status)
     move = state.move
     if move and move.swap:
-        status.staffing.relabel, move.swap = [*status.staffing.relabel, *move.swap], []
+        status.scheduling.relabel, move.swap = [*status.scheduling.relabel, *move.swap], []
         return True
     is_replacing = move and move.action is StragglerAction.REPLACE and move.attempt == status.attempt
-    if move and is_replacing and not _has_placed_enough(situation, status, move):
+    if move and is_replacing and not _has_placed_enough(observed, status, move):
         reporting.remove_strikes(status, move)  # or the job would wait for a node while a slow one stands idle
         reporting.amend_incident(
             status, Action.RESTART, "A pod was lost meanwhile, so the slow node may be used again."
@@ -264,9 +263,9 @@ def prepare_next_attempt(situation: Situation, decision: Decision) -> bool:
     return decision.suspend_job
 
 
-def request_suspension(situation: Situation, decision: Decision) -> None:
+def request_suspension(observed: ObservedState, decision: Decision) -> None:
     """Stop sets `spec.suspend`, so that users resume the job as they would any other."""
-    state, spec = decision.status.stragglers, situation.job.spec
+    state, spec = decision.status.stragglers, observed.job.spec
     if state.move and state.move.before and state.move.action is StragglerAction.STOP:
         decision.suspend_job = not spec.suspend and spec.stragglers.action is StragglerAction.STOP
         if not decision.suspend_job:
@@ -308,19 +307,19 @@ def reset(status: JobStatus) -> None:
     state.move, state.futile_moves, state.cleared_node_ranks = None, 0, []
 
 
-def _has_other_changes_ahead(situation: Situation, status: JobStatus, members: Members) -> bool:
-    leaving = quarantine.to_leave(situation, status)
-    return len(members) not in situation.job.spec.sizes or any(pod.node in leaving for pod in members if pod)
+def _has_other_changes_ahead(observed: ObservedState, status: JobStatus, members: Members) -> bool:
+    leaving = quarantine.nodes_to_leave(observed, status)
+    return len(members) not in observed.job.spec.sizes or any(pod.node in leaving for pod in members if pod)
 
 
-def _has_placed_enough(situation: Situation, status: JobStatus, move: Move) -> bool:
+def _has_placed_enough(observed: ObservedState, status: JobStatus, move: Move) -> bool:
     assert status.current
-    spec, placed = situation.job.spec, sum(bool(pod and pod.node) for pod in staffing.roster_of(situation, status))
+    spec, placed = observed.job.spec, sum(bool(pod and pod.node) for pod in pods.usable_pods(observed, status))
     return spec.size_for(placed) >= max(1, spec.size_for(move.drop.size if move.drop else status.current.size))
 
 
 def _follow(
-    situation: Situation, decision: Decision, members: Members, assessment: Assessment, plan: MovePlan | None
+    observed: ObservedState, decision: Decision, members: Members, assessment: Assessment, plan: MovePlan | None
 ) -> bool:
     status, state = decision.status, decision.status.stragglers
     if state.move and not (plan and plan.move and _is_same(plan.move, state.move)):
@@ -328,13 +327,13 @@ def _follow(
     message = move = None
     if plan and plan.move:
         if state.move is None:
-            _prepare(situation, decision, plan, plan.move)
+            _prepare(observed, decision, plan, plan.move)
         move = state.move
-        message = _begin_if_possible(situation, decision, members, assessment, plan)
+        message = _begin_if_possible(observed, decision, members, assessment, plan)
     elif plan and plan.is_suspect:
         message = f"It is only reported: {plan.obstacle}."
         if message != state.message or not reporting.is_reported(status, plan.slow):
-            reporting.record_incident(situation, decision, plan.slow, plan.proven, Action.REPORT, message)
+            reporting.record_incident(observed, decision, plan.slow, plan.proven, Action.REPORT, message)
     elif assessment.blind:
         message = f"No slow rank can be named: {assessment.blind}."
         if message != state.message:
@@ -347,11 +346,11 @@ def _is_same(move: Move, other: Move) -> bool:
     return (move.node, move.action, move.proven) == (other.node, other.action, other.proven)
 
 
-def _prepare(situation: Situation, decision: Decision, plan: MovePlan, move: Move) -> None:
+def _prepare(observed: ObservedState, decision: Decision, plan: MovePlan, move: Move) -> None:
     status = decision.status
     assert status.live
     status.stragglers.move = move
-    if not _save_is_measured(situation, status):
+    if not _save_is_measured(observed, status):
         status.live.advised_saves += 1
     if move.partner is not None:
         intent = f"Node ranks {move.node_rank} and {move.partner} swap pods, to see if the slowness follows the rank."
@@ -360,31 +359,33 @@ def _prepare(situation: Situation, decision: Decision, plan: MovePlan, move: Mov
         intent = f"It moves to another node once a pod is warm there{test}."
     else:
         intent = f"The job saves and {'is suspended' if move.action is StragglerAction.STOP else 'restarts'}."
-    reporting.record_incident(situation, decision, plan.slow, plan.proven, Action(move.action.value), intent)
+    reporting.record_incident(observed, decision, plan.slow, plan.proven, Action(move.action.value), intent)
 
 
 def _begin_if_possible(
-    situation: Situation, decision: Decision, members: Members, assessment: Assessment, plan: MovePlan
+    observed: ObservedState, decision: Decision, members: Members, assessment: Assessment, plan: MovePlan
 ) -> str | None:
     """Return why the job stays on a node that nothing can replace, if it does."""
     status, move = decision.status, decision.status.stragglers.move
     assert move
-    if not _save_is_measured(situation, status):
+    if not _save_is_measured(observed, status):
         return None
-    warm = lineups.of_warm_pods(situation, status, staffing.roster_of(situation, status))
+    warm = pods.next_members(observed, status, pods.usable_pods(observed, status))
     if len(warm) < len(members):
-        if not _can_scale_down(situation, move, len(warm)):
+        if not _can_scale_down(observed, move, len(warm)):
             return None
-        move.drop = _scale_down_if_faster(situation, status, assessment, move, len(warm))
+        move.drop = _scale_down_if_faster(observed, status, assessment, move, len(warm))
         if move.drop is None:
             return _STAYS if status.waiting else None
         reason = "There is none, and" if status.waiting else "Until then,"
         reporting.amend_incident(status, Action.REPLACE, f"{reason} {len(warm)} pod(s) are faster without it.")
-    _begin(situation, decision, members, assessment, plan)
+    _begin(observed, decision, members, assessment, plan)
     return None
 
 
-def _begin(situation: Situation, decision: Decision, members: Members, assessment: Assessment, plan: MovePlan) -> None:
+def _begin(
+    observed: ObservedState, decision: Decision, members: Members, assessment: Assessment, plan: MovePlan
+) -> None:
     status, move = decision.status, decision.status.stragglers.move
     assert move
     move.before = verification.baseline(assessment, plan.slow)
@@ -396,9 +397,9 @@ def _begin(situation: Situation, decision: Decision, members: Members, assessmen
     # A rank whose work has grown looks the same, so a node is quarantined only once leaving it has helped.
     # A job that shrinks can't wait for that: it would grow back onto the node.
     if move.proven and (move.drop or move.action is StragglerAction.STOP):
-        reporting.strike_node(situation, decision, move)
-    request_suspension(situation, decision)
+        reporting.strike_node(observed, decision, move)
+    request_suspension(observed, decision)
 
 
-def _save_is_measured(situation: Situation, status: JobStatus) -> bool:
-    return any(each.save_seconds is not None for each in situation.progresses(status.attempt))
+def _save_is_measured(observed: ObservedState, status: JobStatus) -> bool:
+    return any(each.save_seconds is not None for each in observed.progresses(status.attempt))

@@ -10,9 +10,8 @@ from rtj.api.status import MAX_INCIDENTS, Action, Cause, Incident, IncidentKind,
 from rtj.api.stragglers import MAX_LISTED_RANKS, Move, RankSection, Score, StragglerAction, StragglerStatus, Suspect
 from rtj.policy import quarantine
 from rtj.policy.assessment import Assessment, SlowRank
-from rtj.policy.decision import Decision
-from rtj.policy.fault import Blame, Fault
-from rtj.policy.situation import Situation
+from rtj.policy.decision import Blame, Decision, Fault
+from rtj.policy.observed_state import ObservedState
 
 
 def update_scores(state: StragglerStatus, assessment: Assessment) -> None:
@@ -61,22 +60,22 @@ def _tell_news(
         if slow.node not in {each.node for each in state.suspects}:
             decision.warn("StragglerFound", describe(slow))
     if new := [slow for slow in workload if slow.rank not in {each.rank for each in state.workload}]:
-        decision.tell("UnevenWorkload", f"{describe(new[0])} That fits its work, so no node is blamed.")
+        decision.emit("UnevenWorkload", f"{describe(new[0])} That fits its work, so no node is blamed.")
     for each in state.suspects:
         if each.node not in slow_nodes and not (state.move and state.move.before):
-            decision.tell("StragglerRecovered", f"Rank {each.rank} is no longer slow.")
+            decision.emit("StragglerRecovered", f"Rank {each.rank} is no longer slow.")
 
 
 _CHARGE = "It was persistently slow."
 
 
 def record_incident(
-    situation: Situation, decision: Decision, slow: SlowRank, proven: bool, action: Action, intent: str
+    observed: ObservedState, decision: Decision, slow: SlowRank, proven: bool, action: Action, intent: str
 ) -> None:
     """Ranks that were only reported have one incident each, and crowd out no other."""
     status = decision.status
     incident = Incident(
-        time=situation.now,
+        time=observed.now,
         attempt=status.attempt,
         kind=IncidentKind.STRAGGLER,
         cause=Cause.NODE if proven else Cause.UNKNOWN,
@@ -107,12 +106,12 @@ def amend_incident(status: JobStatus, action: Action, remark: str) -> None:
         incident.action, incident.message = action, f"{incident.message} {remark}"
 
 
-def strike_node(situation: Situation, decision: Decision, move: Move) -> None:
+def strike_node(observed: ObservedState, decision: Decision, move: Move) -> None:
     """A job that was stopped must be able to resume where there is no other node, so that never quarantines."""
     remove_strikes(decision.status, move)
     blame = Blame.PROVEN if move.action is StragglerAction.REPLACE else Blame.SUSPECTED
     fault = Fault(IncidentKind.STRAGGLER, _CHARGE, Action(move.action.value), node=move.node, blame=blame)
-    quarantine.strike(situation, decision, fault)
+    quarantine.record_strike(observed, decision, fault)
 
 
 def remove_strikes(status: JobStatus, move: Move) -> bool:

@@ -109,4 +109,4 @@ def _close(decision: Decision, assessment: Assessment, cause: Cause, reason: str
         incident.step_seconds_after = round(assessment.step_seconds, 6)
         incident.cause, incident.node = cause, move.node if cause is Cause.NODE else None
         incident.message += f" {outcome}"
-    (decision.warn if reason == "MoveDidNotHelp" else decision.tell)(reason, outcome)
+    (decision.warn if reason == "MoveDidNotHelp" else decision.emit)(reason, outcome)

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rtj.api.history import NO_SCORE, Frame
+from rtj.api.history import NO_SCORE, ScoreFrame
 from rtj.api.status import IncidentKind
 from rtj.api.stragglers import Score, lowest
 from rtj.report.html import formats
@@ -265,12 +265,12 @@ def _extents(run: JobRecord, times: Scale) -> Iterator[tuple[int, int]]:
         previous = frame.until
 
 
-def _usual_gap(frames: Sequence[Frame]) -> float:
+def _usual_gap(frames: Sequence[ScoreFrame]) -> float:
     gaps = [later.since - earlier.until for earlier, later in itertools.pairwise(frames)]
     return statistics.median_low(gaps) if len(gaps) > 2 else 0.0
 
 
-def _stripes(frame: Frame) -> Iterator[tuple[int, int, int]]:
+def _stripes(frame: ScoreFrame) -> Iterator[tuple[int, int, int]]:
     """Yield a shade, and the ranks from and up to which it reaches."""
     bands, band = len(frame.scores), 0
     for shade, alike in itertools.groupby(None if each == NO_SCORE else shade_of(each) for each in frame.scores):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from rtj.api.history import Frame, History, Point, Tally
+from rtj.api.history import History, IncidentTotal, ProgressPoint, ScoreFrame
 from rtj.api.status import Incident, IncidentKind
 from rtj.cluster.jobs import Job
 from rtj.report.incidents import Explanation, explain
@@ -40,10 +40,10 @@ class JobRecord:
     job: Job
     start: float
     end: float
-    points: list[Point]  # empty without a history
-    frames: list[Frame]
+    points: list[ProgressPoint]  # empty without a history
+    frames: list[ScoreFrame]
     entries: list[NumberedIncident]
-    earlier: list[Tally]
+    earlier: list[IncidentTotal]
     seconds: dict[str, float]  # status.seconds, up to the end
 
     @classmethod
@@ -51,11 +51,15 @@ class JobRecord:
         status = job.status
         points = sorted(history.points, key=lambda point: point.time)
         seconds, latest = dict(status.seconds or ()), status.update_time
-        if latest and status.books and not status.live and now > latest:  # time alone is not written for an idle job
-            seconds[status.books.use] = seconds.get(status.books.use, 0.0) + now - latest
+        if (
+            latest and status.time_cursor and not status.live and now > latest
+        ):  # time alone is not written for an idle job
+            seconds[status.time_cursor.bucket] = seconds.get(status.time_cursor.bucket, 0.0) + now - latest
             latest = now
         if points and latest and latest > points[-1].time:  # a history is written less often
-            points.append(Point(time=latest, attempt=status.attempt, replicas=status.replicas, step=status.step))
+            points.append(
+                ProgressPoint(time=latest, attempt=status.attempt, replicas=status.replicas, step=status.step)
+            )
         frames = sorted((each for each in history.frames if each.scores and each.ranks > 0), key=lambda f: f.since)
         incidents = history.with_incidents(status.incidents)
         first = 1 + sum(each.count for each in history.earlier_incidents)

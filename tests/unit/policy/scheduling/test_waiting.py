@@ -161,7 +161,7 @@ def test_a_refusal_by_quota_is_quoted_until_the_pods_are_made():
     world.settle()
     world._create = lambda *_: None
     world.remove(world.pod(2))
-    world.denial = 'pods "job-2-abcde" is forbidden: exceeded quota: two, requested: pods=1, limited: pods=2'
+    world.create_error = 'pods "job-2-abcde" is forbidden: exceeded quota: two, requested: pods=1, limited: pods=2'
     world.survey, world.now = ClusterCapacity(world.now + 10, []), world.now + 10
     world.run_pass()
 
@@ -169,7 +169,7 @@ def test_a_refusal_by_quota_is_quoted_until_the_pods_are_made():
     assert "2 of the 3 pods that it needs, and the API server refuses more: exceeded" in world.status.waiting.message
 
     del world._create
-    world.denial = None
+    world.create_error = None
     world.settle()
     world.warm_up()
     assert (world.status.phase, world.status.conditions[0].status) == ("Running", "False")
@@ -214,7 +214,7 @@ def test_idle_gpus_are_given_back_and_the_reason_stays(nodes, broken, reason):
 def test_a_job_that_has_given_its_pods_back_asks_again_as_soon_as_there_is_room():
     crowd = Crowd(3)
     world = crowd.submit(replicas=4)
-    assert crowd.run(2000, until=lambda: world.status.staffing.releases == 5) < 2000
+    assert crowd.run(2000, until=lambda: world.status.scheduling.releases == 5) < 2000
     crowd.run(10)
 
     crowd.nodes.append("node4")

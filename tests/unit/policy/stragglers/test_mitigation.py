@@ -111,7 +111,7 @@ def test_a_swap_survives_an_operator_that_dies_between_the_two_labels():
     assert (world.orders[first.uid].node_rank, world.orders[second.uid].node_rank, len(world.pods)) == (2, 1, 3)
     del world._relabel, world.settle
     world.restart_operator()
-    assert (world.pod(2).uid, world.pod(1).uid, world.status.staffing.relabel) == (first.uid, second.uid, [])
+    assert (world.pod(2).uid, world.pod(1).uid, world.status.scheduling.relabel) == (first.uid, second.uid, [])
 
 
 def command(*words, **container):

@@ -1,17 +1,20 @@
-"""What each pod is to be doing, given the status. Orders are derived, never remembered."""
+"""What each pod is to be doing, given the status. Orders are derived, never remembered.
 
+What a pod is told of the attempt's other members, for the launchers that need to know.
+"""
+
+import hmac
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from rtj.api.status import JobStatus
 from rtj.cluster.pods import Pod
-from rtj.policy import commands, goodput, load, losses, profiling, snapshots, stopping
-from rtj.policy.members import members_of
-from rtj.policy.notices import notices_of, patience, with_deadline
-from rtj.policy.peers import Peers
-from rtj.policy.situation import Link, Situation
+from rtj.policy import checkpoints, commands, faults, observed_state, profiling, stopping, time_accounting
+from rtj.policy.observed_state import Members, ObservedState, PodLink, members_of
+from rtj.policy.preemption import notices_of, patience, with_deadline
 from trainer_sidecar.protocol.health import Preflight
+from trainer_sidecar.protocol.launching import Kind
 from trainer_sidecar.protocol.pod import Attempt, Checkpointing, Orders, Snapshotting
 from trainer_sidecar.protocol.timings import Scores
 
@@ -19,34 +22,34 @@ _SNAPSHOTS = "/dev/shm/rtj-snapshots-"
 _HOLD_SLACK_SECONDS = 1.0  # the operator's own order to stop should come first
 
 
-def orders_for(situation: Situation, status: JobStatus) -> dict[str, Orders]:
-    job, live, checkpoint = situation.job, status.live, situation.job.spec.checkpoint
-    members = members_of(situation, status)
+def desired_states(observed: ObservedState, status: JobStatus) -> dict[str, Orders]:
+    job, live, checkpoint = observed.job, status.live, observed.job.spec.checkpoint
+    members = members_of(observed, status)
     member_uids = {pod.uid for pod in members if pod}
-    notices = with_deadline(notices_of(situation, status, members))
-    hold_seconds = round(patience(situation, status, notices)) + _HOLD_SLACK_SECONDS if notices else 0.0
+    notices = with_deadline(notices_of(observed, status, members))
+    hold_seconds = round(patience(observed, status, notices)) + _HOLD_SLACK_SECONDS if notices else 0.0
     request = f"{job.save_request}+{live.advised_saves}" if live and live.advised_saves else job.save_request
-    fault_seconds = goodput.seconds_between_faults(status, situation.now)
-    deadline = stopping.deadline_of(situation, status, notices)
+    fault_seconds = time_accounting.seconds_between_faults(status, observed.now)
+    deadline = stopping.deadline_of(observed, status, notices)
     checkpointing = Checkpointing(
         checkpoint.path, checkpoint.interval_seconds, checkpoint.keep, request, fault_seconds, deadline
     )
     memory_request = job.spec.memory_request_bytes
-    in_memory, write_snapshot = checkpoint.snapshots, snapshots.must_write_out(situation, status)
+    in_memory, write_snapshot = checkpoint.snapshots, checkpoints.must_write_out(observed, status)
     limit = 0 if status.snapshots_off else in_memory.limit_bytes  # with 0, ranks still resume from what is held
     checks = job.spec.preflight
     preflight = Preflight(checks.enabled, tuple(checks.command), checks.timeout_seconds)
-    probe, witnesses = losses.addresses_to_probe(situation, members), {pod.uid for pod in losses.witnesses(situation)}
-    may_start = commands.may_start(situation, status, members)
-    waits = commands.may_old_ranks_write(situation, status)
-    profile, peers = profiling.order_for(situation, status), Peers(situation, status, members)
-    report_seconds, report_every = job.spec.stragglers.report_seconds, load.report_every(situation)
+    probe, witnesses = faults.addresses_to_probe(observed, members), {pod.uid for pod in faults.witnesses(observed)}
+    may_start = commands.may_start(observed, status, members)
+    waits = commands.may_old_ranks_write(observed, status)
+    profile, peers = profiling.order_for(observed, status), Peers(observed, status, members)
+    report_seconds, report_every = job.spec.stragglers.report_seconds, observed_state.report_every(observed)
     timeout = job.spec.hangs.timeout_seconds
     hang_seconds = timeout if timeout and math.isfinite(timeout) else 0.0
 
     shared = live and Attempt(status.attempt, live.master_addr, live.master_port, may_start, live.stop is not None)
     orders = {}
-    for pod in situation.pods:
+    for pod in observed.pods:
         attempt = None
         if shared and pod.uid in member_uids:
             attempt = peers.introduce(replace(shared, may_start=False) if pod.deleting else shared, pod.node_rank)
@@ -70,17 +73,17 @@ def orders_for(situation: Situation, status: JobStatus) -> dict[str, Orders]:
             report_seconds=report_seconds,
             report_every=report_every,
             hang_seconds=hang_seconds,
-            scores=scores_for(situation, status) if attempt and pod.node_rank == 0 else None,
+            scores=scores_for(observed, status) if attempt and pod.node_rank == 0 else None,
             profiling=profile,
             snapshots=snapshotting if in_memory.enabled else None,
             write_snapshot=write_snapshot,
         )
-        orders[pod.uid] = commands.steer(situation, status, pod, plain, waits)
+        orders[pod.uid] = commands.steer(observed, status, pod, plain, waits)
     return orders
 
 
-def scores_for(situation: Situation, status: JobStatus) -> Scores | None:
-    assessment, policy, state = situation.assessment, situation.job.spec.stragglers, status.stragglers
+def scores_for(observed: ObservedState, status: JobStatus) -> Scores | None:
+    assessment, policy, state = observed.assessment, observed.job.spec.stragglers, status.stragglers
     if assessment is None or assessment.attempt != status.attempt or not policy.is_scoring:
         return None
     worst, rest = assessment.scores[: policy.scores_to_log], assessment.scores[policy.scores_to_log :]
@@ -94,7 +97,7 @@ def scores_for(situation: Situation, status: JobStatus) -> Scores | None:
     )
 
 
-def orders_for_orphans(pods: Sequence[Pod], links: Mapping[str, Link]) -> dict[str, Orders]:
+def desired_states_of_orphans(pods: Sequence[Pod], links: Mapping[str, PodLink]) -> dict[str, Orders]:
     """The pods of a deleted job save and end by themselves, but two kinds must be told to leave.
 
     One that was deleted as it started may have missed its SIGTERM. Under MPI, each stays until all have saved.
@@ -108,3 +111,27 @@ def orders_for_orphans(pods: Sequence[Pod], links: Mapping[str, Link]) -> dict[s
         if (report := reports.get(pod.uid))
         and ((pod.deleting and report.run is None) or (all_saved and report.leaving and report.shell_port))
     }
+
+
+class Peers:
+    def __init__(self, observed: ObservedState, status: JobStatus, members: Members) -> None:
+        job = observed.job
+        self._kind = job.spec.launcher.kind
+        self._hosts: tuple[str, ...] = ()
+        self._ports: tuple[int, ...] = ()
+        self._key = ""
+        if self._kind in (Kind.MPI, Kind.XLA):
+            known = [(pod.ip, report) for pod in members if pod and pod.ip and (report := observed.report(pod))]
+            if len(known) == len(members):  # not so just after the operator's own start
+                self._hosts = tuple(address for address, _ in known)
+                self._ports = tuple(report.shell_port for _, report in known)
+            self._key = hmac.new(observed.settings.secret, f"{job.uid}/{status.attempt}".encode(), "sha256").hexdigest()
+
+    def introduce(self, attempt: Attempt, node_rank: int) -> Attempt:
+        if self._kind is Kind.XLA:
+            return replace(attempt, hosts=self._hosts)
+        if self._kind is not Kind.MPI:
+            return attempt
+        if node_rank == 0:
+            attempt = replace(attempt, hosts=self._hosts, shell_ports=self._ports)
+        return replace(attempt, shell_key=self._key)

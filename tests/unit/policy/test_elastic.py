@@ -50,7 +50,7 @@ def test_a_lost_node_shrinks_the_job_at_once_and_survivors_keep_their_ranks_wher
     assert world.nodes() == {rank: before[3 if rank == node_rank else rank] for rank in range(3)}
     assert [(each.kind, each.replicas) for each in world.status.incidents] == [("Preemption", 3)]
     assert [pod.node_rank for pod in world.pending()] == [3]
-    assert (world.status.replicas, world.status.staffing.relabel) == (3, [])
+    assert (world.status.replicas, world.status.scheduling.relabel) == (3, [])
 
 
 def test_sizes_two_and_four_never_run_at_three_and_lose_no_step():

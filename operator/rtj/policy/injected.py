@@ -13,15 +13,15 @@ from rtj.api.defaults import with_defaults
 from rtj.api.guests import Guest
 from rtj.api.model import Json
 from rtj.api.spec import JobSpec
-from rtj.api.status import AttemptState, CurrentAttempt, JobStatus
+from rtj.api.status import CurrentAttempt, JobStatus, StoredAttemptState
 from rtj.api.stragglers import StragglerStatus
 from rtj.cluster.jobs import Job, Owner
 from rtj.cluster.pods import Pod
 from rtj.cluster.signals import SignalClass
-from rtj.policy import findings, hangs
+from rtj.policy import hangs, preemption
 from rtj.policy.decision import Decision, Event
-from rtj.policy.orders import scores_for
-from rtj.policy.situation import Situation
+from rtj.policy.desired_state import scores_for
+from rtj.policy.observed_state import ObservedState
 from rtj.policy.stragglers import reporting
 from trainer_sidecar.protocol.pod import Checkpointing, Orders
 
@@ -33,7 +33,7 @@ _UNHEARD_SECONDS = 90.0
 
 
 @dataclass
-class Record:
+class InjectedGroupState:
     """All that is remembered of a group."""
 
     status: JobStatus = field(default_factory=lambda: JobStatus(attempt=_ATTEMPT))
@@ -46,144 +46,150 @@ class Record:
 
 
 @dataclass
-class Outcome:
-    record: Record
+class InjectedGroupDecision:
+    record: InjectedGroupState
     decision: Decision
-    standing: list[Event] = field(default_factory=list)  # true for as long as they are repeated, and told once
+    ongoing_events: list[Event] = field(default_factory=list)  # true for as long as they are repeated, and told once
     evict: Pod | None = None
 
 
-def as_job(guest: Guest, owner: Owner, record: Record, defaults: Json) -> Job:
+def as_job(guest: Guest, owner: Owner, record: InjectedGroupState, defaults: Json) -> Job:
     template = {"spec": {"containers": [{"name": names.TRAINER_CONTAINER}]}}
     policies: Json = {name: defaults[name] for name in ("stragglers", "hangs") if name in defaults}
     spec = JobSpec.model_validate(with_defaults({"replicas": 1, "template": template, **guest.policies}, policies))
     return Job(guest.pod.namespace, owner.name, guest.pod.job_uid, spec, record.status, stands_for=owner)
 
 
-def watch_over(situation: Situation, guests: Sequence[Guest], before: Record) -> Outcome:
+def decide_for_group(
+    observed: ObservedState, guests: Sequence[Guest], before: InjectedGroupState
+) -> InjectedGroupDecision:
     record = copy.deepcopy(before)
-    outcome = Outcome(record, Decision(record.status))
-    members = _find_members(situation, record)
+    outcome = InjectedGroupDecision(record, Decision(record.status))
+    members = _find_members(observed, record)
     is_settled = record.status.template_hash == before.status.template_hash
-    situation = replace(situation, assessment=situation.assessment if is_settled else None)
-    if _share_ranks(situation, members):
+    observed = replace(observed, assessment=observed.assessment if is_settled else None)
+    if _share_ranks(observed, members):
         message = "Several pods have the same rank, so they don't train together, and their speeds are not compared."
-        outcome.standing.append(Event("SeparateRuns", message))
-        situation = replace(situation, assessment=None)
-    _tell_of_pods(situation, outcome, guests)
-    _follow_steps(situation, record.status)
-    _report_hang(situation, outcome, members)
-    _ask_for_save(situation, outcome, members)
-    _report_stragglers(situation, outcome, guests)
+        outcome.ongoing_events.append(Event("SeparateRuns", message))
+        observed = replace(observed, assessment=None)
+    _tell_of_pods(observed, outcome, guests)
+    _follow_steps(observed, record.status)
+    _report_hang(observed, outcome, members)
+    _ask_for_save(observed, outcome, members)
+    _report_stragglers(observed, outcome, guests)
     record.counts.update(event.reason for event in outcome.decision.events)
-    outcome.decision.orders = {pod.uid: _orders(situation, record, pod) for pod in situation.pods}
+    outcome.decision.desired_states = {pod.uid: _orders(observed, record, pod) for pod in observed.pods}
     if members:
-        outcome.decision.wake(situation.now + _REVIEW_SECONDS)
+        outcome.decision.requeue_at(observed.now + _REVIEW_SECONDS)
     return outcome
 
 
-def _find_members(situation: Situation, record: Record) -> list[Pod]:
+def _find_members(observed: ObservedState, record: InjectedGroupState) -> list[Pod]:
     """They are the pods in which torch runs. With any other set of processes, timings start again."""
-    runs = [(pod, situation.run(pod, _ATTEMPT)) for pod in sorted(situation.pods, key=lambda pod: pod.name)]
+    runs = [(pod, observed.run(pod, _ATTEMPT)) for pod in sorted(observed.pods, key=lambda pod: pod.name)]
     training = [(pod, run) for pod, run in runs if run and run.alive and run.pulse and not pod.all_ended]
     status, identity = record.status, names.digest([(pod.uid, run.started_at) for pod, run in training])
     if identity != status.template_hash:
         status.template_hash, status.replicas = identity, len(training)
-        status.current = CurrentAttempt(state=AttemptState.LIVE, size=len(training), master_addr="", master_port=0)
+        status.current = CurrentAttempt(
+            state=StoredAttemptState.LIVE, size=len(training), master_addr="", master_port=0
+        )
         status.stragglers = StragglerStatus()
         record.node_ranks = {pod.uid: index for index, (pod, _) in enumerate(training)}
         record.is_hung = False
     return [replace(pod, node_rank=record.node_ranks[pod.uid]) for pod, _ in training]
 
 
-def _ranks_of(situation: Situation, pod: Pod) -> list[int]:
-    run = situation.run(pod, _ATTEMPT)
+def _ranks_of(observed: ObservedState, pod: Pod) -> list[int]:
+    run = observed.run(pod, _ATTEMPT)
     return [each.rank for each in run.timings.ranks] if run and run.timings else []
 
 
-def _share_ranks(situation: Situation, members: Sequence[Pod]) -> bool:
-    ranks = [rank for pod in members for rank in _ranks_of(situation, pod)]
+def _share_ranks(observed: ObservedState, members: Sequence[Pod]) -> bool:
+    ranks = [rank for pod in members for rank in _ranks_of(observed, pod)]
     return len(ranks) > len(set(ranks))
 
 
-def _tell_of_pods(situation: Situation, outcome: Outcome, guests: Sequence[Guest]) -> None:
+def _tell_of_pods(observed: ObservedState, outcome: InjectedGroupDecision, guests: Sequence[Guest]) -> None:
     for guest in guests:
         pod = guest.pod
         if guest.lack:
-            outcome.standing.append(Event("NotWatched", guest.lack, warning=True))
-        elif pod.started_at and situation.report(pod) is None:
-            since = max(pod.started_at, situation.cluster.listening_since)
-            if outcome.decision.has_passed(since + _UNHEARD_SECONDS, situation.now):
+            outcome.ongoing_events.append(Event("NotWatched", guest.lack, warning=True))
+        elif pod.started_at and observed.report(pod) is None:
+            since = max(pod.started_at, observed.cluster.listening_since)
+            if outcome.decision.due_or_requeue(since + _UNHEARD_SECONDS, observed.now):
                 message = "A pod runs unwatched: its image has no Python 3.10 or newer, or it can't reach the operator."
-                outcome.standing.append(Event("NotWatched", message, warning=True))
-    for progress in situation.progresses(_ATTEMPT):
+                outcome.ongoing_events.append(Event("NotWatched", message, warning=True))
+    for progress in observed.progresses(_ATTEMPT):
         if (step := progress.stopped_step) is not None and step == progress.saved_step:
-            outcome.standing.append(Event("SavedAndStopped", f"All ranks saved at step {step}, and stopped."))
+            outcome.ongoing_events.append(Event("SavedAndStopped", f"All ranks saved at step {step}, and stopped."))
         elif step is not None:
-            outcome.standing.append(Event("SaveMissed", f"The ranks stopped at step {step}, unsaved.", warning=True))
+            outcome.ongoing_events.append(
+                Event("SaveMissed", f"The ranks stopped at step {step}, unsaved.", warning=True)
+            )
 
 
-def _follow_steps(situation: Situation, status: JobStatus) -> None:
-    told = [each.latest.step for each in situation.progresses(_ATTEMPT) if each.latest]
-    status.step = max(told or [pulse.steps for pulse in situation.pulses(_ATTEMPT)], default=status.step)
-    saved = [each.saved_step for each in situation.progresses(_ATTEMPT) if each.saved_step is not None]
+def _follow_steps(observed: ObservedState, status: JobStatus) -> None:
+    told = [each.latest.step for each in observed.progresses(_ATTEMPT) if each.latest]
+    status.step = max(told or [pulse.steps for pulse in observed.pulses(_ATTEMPT)], default=status.step)
+    saved = [each.saved_step for each in observed.progresses(_ATTEMPT) if each.saved_step is not None]
     status.checkpoint_step = max(saved, default=status.checkpoint_step)
 
 
-def _report_hang(situation: Situation, outcome: Outcome, members: Sequence[Pod]) -> None:
+def _report_hang(observed: ObservedState, outcome: InjectedGroupDecision, members: Sequence[Pod]) -> None:
     record, looking = outcome.record, Decision(outcome.record.status)
-    hangs.learn_pauses(situation, record.status)
-    hang = hangs.find_hang(situation, looking, [*members])
+    hangs.learn_pauses(observed, record.status)
+    hang = hangs.find_hang(observed, looking, [*members])
     outcome.decision.events += looking.events
     if hang and not record.is_hung:
         outcome.decision.warn("Hang" if hang.exit_code is None else "Crash", hang.message)
     elif record.is_hung and not hang:
-        outcome.decision.tell("HangEnded", "Training no longer looks hung.")
-    if looking.wake_at and not hang:
-        outcome.decision.wake(looking.wake_at)
+        outcome.decision.emit("HangEnded", "Training no longer looks hung.")
+    if looking.requeue_time and not hang:
+        outcome.decision.requeue_at(looking.requeue_time)
     record.is_hung = hang is not None
 
 
-def _ask_for_save(situation: Situation, outcome: Outcome, members: Sequence[Pod]) -> None:
+def _ask_for_save(observed: ObservedState, outcome: InjectedGroupDecision, members: Sequence[Pod]) -> None:
     """Only a save: a signal ahead of the eviction could end a script that its controller would take for finished."""
-    record, meanings = outcome.record, (SignalClass.ADVICE, *findings.UNFIT)
+    record, meanings = outcome.record, (SignalClass.ADVICE, *preemption.UNFIT)
     signals = {
-        (pod.uid, finding.signal.key): findings.describe(pod, finding)
+        (pod.uid, finding.signal.key): preemption.describe(pod, finding)
         for pod in members
         if not pod.deleting
-        for finding in findings.about(situation, pod, *meanings)
+        for finding in preemption.about(observed, pod, *meanings)
     }
     if new := sorted(signals.keys() - record.signals):
-        record.save_request = names.digest(situation.now)
-        can_save = any(each.saves_on_stop for each in situation.progresses(_ATTEMPT))
+        record.save_request = names.digest(observed.now)
+        can_save = any(each.saves_on_stop for each in observed.progresses(_ATTEMPT))
         remedy = "Asking for a save." if can_save else "The script can't be asked to save, since it has no Training."
         outcome.decision.warn("NodeNotice", f"{signals[new[0]]}. {remedy}")
     record.signals = frozenset(signals)
 
 
-def _report_stragglers(situation: Situation, outcome: Outcome, guests: Sequence[Guest]) -> None:
-    record, state, now = outcome.record, outcome.record.status.stragglers, situation.now
+def _report_stragglers(observed: ObservedState, outcome: InjectedGroupDecision, guests: Sequence[Guest]) -> None:
+    record, state, now = outcome.record, outcome.record.status.stragglers, observed.now
     record.evictions = {node: time for node, time in record.evictions.items() if now < time + _HOUR}
-    if situation.assessment is None:
+    if observed.assessment is None:
         return
-    reporting.update_scores(state, situation.assessment)
-    reporting.update_slow_ranks(outcome.decision, situation.assessment)
+    reporting.update_scores(state, observed.assessment)
+    reporting.update_slow_ranks(outcome.decision, observed.assessment)
     if len(record.evictions) >= _EVICTIONS_AN_HOUR or any(guest.pod.deleting for guest in guests):
         return
     for suspect in (each for each in state.suspects if each.proven and each.node not in record.evictions):
         for guest in guests:
             is_member = guest.pod.uid in record.node_ranks
-            if guest.evicts_stragglers and is_member and suspect.rank in _ranks_of(situation, guest.pod):
+            if guest.evicts_stragglers and is_member and suspect.rank in _ranks_of(observed, guest.pod):
                 outcome.evict = guest.pod
                 return
 
 
-def _orders(situation: Situation, record: Record, pod: Pod) -> Orders:
+def _orders(observed: ObservedState, record: InjectedGroupState, pod: Pod) -> Orders:
     return Orders(
-        run_id=situation.job.uid,
+        run_id=observed.job.uid,
         node_rank=record.node_ranks.get(pod.uid, 0),
         nodes=len(record.node_ranks),
         checkpointing=Checkpointing(request=record.save_request),
-        report_seconds=situation.job.spec.stragglers.report_seconds,
-        scores=scores_for(situation, record.status) if 0 in _ranks_of(situation, pod) else None,
+        report_seconds=observed.job.spec.stragglers.report_seconds,
+        scores=scores_for(observed, record.status) if 0 in _ranks_of(observed, pod) else None,
     )

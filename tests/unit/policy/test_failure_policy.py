@@ -231,4 +231,4 @@ def test_faults_from_outside_back_off_a_little_and_are_never_counted_and_progres
     world.remove(world.pod(1))
     world.settle()
 
-    assert world.status.budget.retry_time is None
+    assert world.status.retries.retry_time is None

@@ -13,7 +13,7 @@ def used(world):
     world.wait(61)  # for a write
     assert sum(value for _, value in world.status.seconds) == pytest.approx(world.status.update_time - BEGINNING)
     seconds = dict(world.status.seconds)
-    seconds["kept"] -= world.status.books.open_seconds if world.status.books else 0
+    seconds["kept"] -= world.status.time_cursor.open_seconds if world.status.time_cursor else 0
     return {name: pytest.approx(value, abs=0.01) for name, value in seconds.items() if abs(value) > 0.001}
 
 
@@ -88,7 +88,7 @@ def test_saves_are_what_the_ranks_say_and_a_suspension_is_left_out():
     world.wait(1000)
 
     assert (seconds.kept, seconds.saving, seconds.restarting, seconds.redone) == (20, 2.5, 0.25, 0)
-    assert (world.status.seconds, world.status.books) == (seconds, None)
+    assert (world.status.seconds, world.status.time_cursor) == (seconds, None)
 
 
 def test_a_stragglers_lag_counts_from_before_it_was_named():

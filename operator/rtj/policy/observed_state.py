@@ -1,5 +1,15 @@
-"""All that a decision may depend on."""
+"""All that a decision may depend on.
 
+Who belongs to the live attempt.
+
+The list is not stored, since status must stay small. It follows from a rule: an attempt starts only when each node
+rank has exactly one pod that is not being deleted, and a pod made later is labelled with a later attempt. Node
+ranks change only between attempts.
+
+Routine traffic is thinned as a cluster grows, so that the operator's load stays level. News is never held back.
+"""
+
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,7 +32,7 @@ _NOT_CLEARED = (Verdict.CHECKING, Verdict.UNHEALTHY)
 
 
 @dataclass(frozen=True)
-class Settings:
+class PolicySettings:
     handover_seconds: float = 8.0  # the longest that a pod under notice trains on while its replacement warms up
     status_seconds: float = 5.0  # the shortest time between writes that carry only progress
     quarantine_strikes: int = 3
@@ -40,7 +50,7 @@ class Settings:
 
 
 @dataclass(frozen=True, slots=True)
-class Link:
+class PodLink:
     """What the operator has heard from a pod. A new leader has none until the sidecar dials it."""
 
     report: Report
@@ -48,7 +58,7 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Cluster:
+class ClusterState:
     """The job's surroundings."""
 
     findings: Mapping[str, Sequence[ClassifiedSignal]] = field(
@@ -71,16 +81,16 @@ class Cluster:
 
 
 @dataclass(frozen=True)
-class Situation:
+class ObservedState:
     job: Job
     pods: Sequence[Pod]
     now: float
-    links: Mapping[str, Link] = field(default_factory=dict)  # by pod uid
-    cluster: Cluster = field(default_factory=Cluster)
-    refusal: str | None = None  # why the API server will not accept the job's pods
-    settings: Settings = field(default_factory=Settings)
+    links: Mapping[str, PodLink] = field(default_factory=dict)  # by pod uid
+    cluster: ClusterState = field(default_factory=ClusterState)
+    template_error: str | None = None  # why the API server will not accept the job's pods
+    settings: PolicySettings = field(default_factory=PolicySettings)
     assessment: Assessment | None = None  # of the newest round of timings
-    denial: str | None = None  # why the API server last refused a pod, whatever the reason, until it takes one
+    create_error: str | None = None  # why the API server last refused a pod, whatever the reason, until it takes one
 
     @cached_property
     def marked(self) -> dict[str, Pod]:
@@ -121,7 +131,7 @@ class Situation:
         """A restarted script passes through its finished `Training`s again, which is no step back."""
         progresses = [run.progress for run in runs if run.progress]
         newest = max((each.training for each in progresses), default=0)
-        reached = self.job.status.ledger.training
+        reached = self.job.status.goodput_inputs.training
         return [each for each in progresses if each.training == newest and (newest >= reached or each.latest)]
 
     @cached_property
@@ -133,7 +143,7 @@ class Situation:
             if link.lost_at is None and link.report.health.verdict not in _NOT_CLEARED
         }
 
-    def is_heard(self, pod: Pod) -> bool:
+    def is_connected(self, pod: Pod) -> bool:
         link = self.links.get(pod.uid)
         return link is not None and link.lost_at is None
 
@@ -161,4 +171,61 @@ class Situation:
         """Say whether the pod would start its ranks the moment that it was told to."""
         stage, hands_off = self._readiness.get(pod.uid if pod and pod.ip else "", (None, False))
         # A new pod calls itself ready until it is told that its command can run ahead and warm up.
-        return stage == status.stages_done + 1 and (hands_off or not status.hands_off)
+        return stage == status.stages_done + 1 and (hands_off or not status.reaches_torchrun)
+
+
+Members = list[Pod | None]  # by node rank; None where the pod is no more
+
+
+def members_of(observed: ObservedState, status: JobStatus) -> Members:
+    if status.live is None:
+        return []
+    key = status.attempt, status.live.size
+    if key not in observed.memberships:
+        observed.memberships[key] = _find(observed, *key)
+    return observed.memberships[key]
+
+
+def _find(observed: ObservedState, attempt: int, size: int) -> Members:
+    members: Members = [None] * size
+    best: dict[int, tuple[bool, bool, bool, int]] = {}
+    for pod in observed.pods:
+        if pod.node_rank >= size or pod.first_attempt > attempt:
+            continue
+        took_part = observed.run(pod, attempt) is not None
+        # A deleted pod that has not been heard from may be a member that is saving.
+        if pod.deleting and not took_part and (observed.report(pod) or pod.termination):
+            continue
+        # A pod whose creation was seen late may turn up beside the spare that took its place.
+        claim = (not pod.deleting, took_part, pod.started_at is not None, pod.first_attempt)
+        if claim > best.get(pod.node_rank, (False, False, False, -1)):
+            members[pod.node_rank], best[pod.node_rank] = pod, claim
+    return members
+
+
+def first_rank(observed: ObservedState, node_rank: int, attempt: int) -> int:
+    """A flag to torchrun may have overridden the spec's ranks per pod, so what the pods report comes first."""
+    reported = max((run.ranks for run in observed.runs(attempt)), default=0)
+    return node_rank * (reported or observed.job.spec.ranks_per_pod)
+
+
+_REPORTS_A_SECOND = 1000
+_WRITES_A_SECOND = 10
+_PODS_LOOKED_AT_A_SECOND = 400
+
+
+def report_every(observed: ObservedState) -> int:
+    """Each interval of timings must be reported before the next one replaces it."""
+    wanted = math.ceil(observed.cluster.pod_count / _REPORTS_A_SECOND)
+    interval = observed.job.spec.stragglers.report_seconds
+    return max(1, min(wanted, int(interval / 2) if interval else wanted))
+
+
+def status_seconds(observed: ObservedState) -> float:
+    writing = observed.cluster.training_jobs / _WRITES_A_SECOND
+    return max(observed.settings.status_seconds, writing, min_requeue_seconds(observed))
+
+
+def min_requeue_seconds(observed: ObservedState) -> float:
+    """The shortest time between passes that nothing has called for."""
+    return observed.cluster.pod_count / _PODS_LOOKED_AT_A_SECOND

@@ -6,7 +6,7 @@ import pytest
 
 from rtj.api.guests import Guest, owner_of
 from rtj.cluster.jobs import Owner
-from rtj.policy.guests import Record, as_job, watch_over
+from rtj.policy.injected import InjectedGroupState, as_job, decide_for_group
 from tests.unit.policy.timed import TimedWorld
 from trainer_sidecar.protocol.timings import RankTimings, Timings
 
@@ -21,7 +21,7 @@ class GuestWorld(TimedWorld):
     @classmethod
     def watched(cls, **guest):
         world = cls.training()
-        world.guest, world.record, world.events, world.evicted = guest, Record(), [], []
+        world.guest, world.record, world.events, world.evicted = guest, InjectedGroupState(), [], []
         for pod in world.running():
             world.pulse(pod)
             world.report_run(pod, timings=Timings(0, 0, (RankTimings(pod.node_rank, 5, 1.0, 1.0, {}),)))
@@ -32,10 +32,14 @@ class GuestWorld(TimedWorld):
         if self.record is None:
             return super().run_pass()
         guests = [Guest(pod, OWNER, {}, **self.guest) for pod in self.pods.values()]
-        situation = replace(self.situation(), job=as_job(guests[0], OWNER, self.record, {}))
-        outcome = watch_over(situation, guests, self.record)
-        self.record, self.orders, self.wake_at = outcome.record, outcome.decision.orders, outcome.decision.wake_at
-        self.events += outcome.decision.events + [each for each in outcome.standing if each not in self.events]
+        observed = replace(self.observed(), job=as_job(guests[0], OWNER, self.record, {}))
+        outcome = decide_for_group(observed, guests, self.record)
+        self.record, self.orders, self.requeue_time = (
+            outcome.record,
+            outcome.decision.desired_states,
+            outcome.decision.requeue_time,
+        )
+        self.events += outcome.decision.events + [each for each in outcome.ongoing_events if each not in self.events]
         if outcome.evict:
             self.evicted.append(outcome.evict.name)
             self.record.evictions[outcome.evict.node] = self.now

@@ -1,0 +1,291 @@
+"""What a fault costs the job: a retry, a wait, its life, or nothing. `spec.runPolicy` has the rules.
+
+How long a restart waits, when the restarts before it have brought nothing.
+
+Taking a charge back, when the infrastructure turns out to have been behind the fault.
+
+Weights that are no longer finite. Hardware may be to blame, so the job goes back once.
+"""
+
+import re
+
+from rtj.api import names
+from rtj.api.spec import Rule
+from rtj.api.status import Action, Cause, Incident, IncidentKind, JobStatus
+from rtj.cluster.pods import Pod
+from rtj.cluster.signals import SHORTEST_NOTICE_SECONDS, SignalClass
+from rtj.policy import preemption
+from rtj.policy.decision import Decision, Fault, JobFailure
+from rtj.policy.observed_state import ObservedState
+
+_PLANNED = (IncidentKind.RESCALE, IncidentKind.STRAGGLER)
+_MAX_FRUITLESS = 10  # after which the job pays for the free restarts that it may be causing
+_FRUITFUL_SECONDS = 60.0
+_SAME_REACH = 1.2  # a leak or a bad batch strikes at about the same place each time
+_VICTIM_EXIT_CODES = (1, 134)  # an exception, and the abort of NCCL's watchdog
+_EXCEPTION_LINE = re.compile(r"^(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception)\b.*)", re.MULTILINE)
+_NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
+
+
+def apply(observed: ObservedState, decision: Decision, fault: Fault) -> JobFailure | None:
+    """Charge the newest incident, once. Return why the job can't go on, if it can't."""
+    status, policy = decision.status, observed.job.spec.run_policy
+    retries = status.retries
+    reset_backoff(observed, decision, at_fault=True)
+    _remember(observed, status, fault)
+    if fault.defeat:
+        return fault.defeat
+
+    rule = next((rule for rule in policy.rules if _matches(rule, fault)), None)
+    if rule and rule.action == "Fail":
+        return JobFailure("FailedByRule", f"runPolicy.rules[{policy.rules.index(rule)}] fails the job. {fault.message}")
+    is_repeat = fault.kind is IncidentKind.CRASH and not fault.victim and retries.repeats > 1
+    if policy.fail_on_repeated_error and is_repeat and rule is None:
+        return JobFailure(
+            "RepeatedError", f"The job crashed in the same way at step {retries.step} twice. {fault.message}"
+        )
+
+    is_the_jobs = fault.kind in (IncidentKind.CRASH, IncidentKind.HANG) and fault.cause is not Cause.NODE
+    counted = rule.action == "Restart" if rule else is_the_jobs and not fault.excused
+    if not counted and fault.kind not in _PLANNED:
+        retries.restarts_without_progress += 1
+        after_free_restart(observed, decision, fault)
+        counted = is_going_in_circles(status) and not fault.external
+    if not counted:
+        return None
+    if defeat := charge(observed, status, status.incidents[-1]):
+        return defeat
+    retries.restarts_without_step += 1
+    after_counted_restart(observed, decision, fault)
+    return None
+
+
+def charge(observed: ObservedState, status: JobStatus, incident: Incident) -> JobFailure | None:
+    limit = observed.job.spec.run_policy.backoff_limit
+    if status.restarts_counted >= limit:
+        what = {IncidentKind.CRASH: "crashed", IncidentKind.HANG: "hung"}.get(incident.kind, "made no progress")
+        return JobFailure(
+            "BackoffLimitExceeded", f"The job {what} with its {limit} restart(s) used up. {incident.message}"
+        )
+    status.restarts_counted += 1
+    incident.counted = True
+    status.retries.charge_time, status.retries.charge_reach = observed.now, status.retries.reach
+    return None
+
+
+def is_going_in_circles(status: JobStatus) -> bool:
+    return status.retries.restarts_without_progress > _MAX_FRUITLESS
+
+
+def reset_backoff(observed: ObservedState, decision: Decision, at_fault: bool = False) -> None:
+    """Real progress is a checkpoint past the last crash. Where rtj can't see checkpoints, it is long, steady training.
+
+    A script that starts afresh each time, and crashes at about the same place, makes none.
+    """
+    status, retries = decision.status, decision.status.retries
+    if not status.restarts_counted:
+        return
+    seconds = observed.job.spec.run_policy.backoff_reset_seconds
+    if _saves_are_seen(observed, status):
+        is_past = (status.checkpoint_step or 0) > retries.charge_reach
+        earned = is_past and observed.now >= (retries.charge_time or status.start_time or 0) + seconds
+    else:
+        reach = _reach(observed, status)
+        # An attempt that ends sooner may have resumed by the script's own logic. One that uses `Training` has not.
+        may_be_shorter = at_fault and not status.has_training
+        is_past = not _is_near(reach, retries.charge_reach) and (reach > retries.charge_reach or may_be_shorter)
+        earned = is_past and _training_seconds(observed, status) >= seconds
+    if earned:
+        decision.emit(
+            "RestartsEarned", f"The job has made progress, and gets {status.restarts_counted} restart(s) back."
+        )
+        status.restarts_counted = 0
+
+
+def is_waiting(observed: ObservedState, decision: Decision) -> bool:
+    return not decision.due_or_requeue(decision.status.retries.retry_time or 0, observed.now)
+
+
+def step_of(observed: ObservedState, status: JobStatus) -> int:
+    """Without `Training`, steps count from the attempt's start."""
+    if observed.progresses(status.attempt):
+        return status.step or 0
+    return max((pulse.steps for pulse in observed.pulses(status.attempt)), default=0)
+
+
+def hangs_at_this_step(observed: ObservedState, status: JobStatus) -> int:
+    retries = status.retries
+    return retries.repeats if (retries.error, retries.step) == (IncidentKind.HANG, step_of(observed, status)) else 0
+
+
+def _remember(observed: ObservedState, status: JobStatus, fault: Fault) -> None:
+    retries, step, error = status.retries, step_of(observed, status), _digest(fault)
+    reach, is_long = _reach(observed, status), _training_seconds(observed, status) >= _FRUITFUL_SECONDS
+    is_elsewhere = is_long and not _is_near(reach, retries.reach)
+    # Snapshots carry a job forward between its checkpoints.
+    kept = max([status.checkpoint_step or 0, *(each.resumed_step for each in observed.progresses(status.attempt))])
+    if _saves_are_seen(observed, status):
+        progressed = kept > (retries.checkpoint_step or 0)
+    else:
+        progressed = is_elsewhere or (is_long and fault.external)
+    if progressed:
+        retries.restarts_without_progress = 0
+    if is_long or any(run.last_mark and run.last_mark.step for run in observed.runs(status.attempt)):
+        retries.restarts_without_step = 0
+    is_repeat = (error, step) == (retries.error, retries.step) and (step > 0 or not is_elsewhere)
+    retries.repeats = retries.repeats + 1 if is_repeat else 1
+    retries.step, retries.reach, retries.error, retries.checkpoint_step = step, reach, error, kept or None
+
+
+def _reach(observed: ObservedState, status: JobStatus) -> int:
+    if status.has_training:
+        return status.step or 0
+    return step_of(observed, status) or round(_training_seconds(observed, status))
+
+
+def _is_near(reach: int, other: int) -> bool:
+    return max(reach, other) <= _SAME_REACH * min(reach, other)
+
+
+def _matches(rule: Rule, fault: Fault) -> bool:
+    if fault.external or fault.kind in (IncidentKind.PREEMPTION, *_PLANNED):
+        return False
+    if fault.victim and rule.message is None and fault.exit_code in _VICTIM_EXIT_CODES:
+        return False
+    text_matches = rule.message is None or rule.message in fault.message or rule.message in fault.log_tail
+    return text_matches and (rule.exit_codes is None or fault.exit_code in rule.exit_codes)
+
+
+def _digest(fault: Fault) -> str:
+    """Addresses, sizes and ranks differ from one time to the next."""
+    if fault.kind is not IncidentKind.CRASH:
+        return fault.kind.value
+    exceptions = _EXCEPTION_LINE.findall(fault.log_tail)
+    return names.digest(fault.exit_code, _NUMBER.sub("", exceptions[-1]) if exceptions else "")
+
+
+def _saves_are_seen(observed: ObservedState, status: JobStatus) -> bool:
+    return status.checkpoint_step is not None or bool(observed.job.spec.checkpoint.path and status.has_training)
+
+
+def _training_seconds(observed: ObservedState, status: JobStatus) -> float:
+    """Of a program whose steps can't be seen, only its running time is known."""
+    runs = observed.runs(status.attempt)
+    if pulses := [run.pulse for run in runs if run.pulse]:
+        return max(pulse.training_seconds for pulse in pulses)
+    starts = [run.started_at for run in runs if run.started_at is not None]
+    return observed.now - max(starts) if starts else 0.0
+
+
+_PROMPT_RESTARTS = 2
+_FIRST_DELAY_SECONDS = 5.0
+_LONGEST_DELAY_SECONDS = 300.0
+_LONGEST_EXTERNAL_DELAY_SECONDS = 60.0
+# Of the first, second and later counted restarts with no step between. Three outlast an outage of a minute.
+_STEPLESS_DELAY_SECONDS = (0.0, 10.0, 60.0, 120.0, 240.0, _LONGEST_DELAY_SECONDS)
+
+
+def after_free_restart(observed: ObservedState, decision: Decision, fault: Fault) -> None:
+    retries = decision.status.retries
+    doublings = retries.restarts_without_progress - _PROMPT_RESTARTS - 1
+    if doublings >= 0:
+        longest = _LONGEST_EXTERNAL_DELAY_SECONDS if fault.external else _LONGEST_DELAY_SECONDS
+        delay = min(longest, _FIRST_DELAY_SECONDS * 2 ** min(doublings, 10))
+        retries.retry_time = observed.now + delay
+        decision.warn(
+            "BackingOff",
+            f"{retries.restarts_without_progress} restarts have brought no progress. The next waits {delay:g} s.",
+        )
+
+
+def after_counted_restart(observed: ObservedState, decision: Decision, fault: Fault) -> None:
+    """What fails again before a step may be an outage, which takes time, or a dead mount, which takes a new pod."""
+    status, retries = decision.status, decision.status.retries
+    delay = _STEPLESS_DELAY_SECONDS[min(retries.restarts_without_step, len(_STEPLESS_DELAY_SECONDS)) - 1]
+    if not delay:
+        return
+    retries.retry_time = max(retries.retry_time or 0, observed.now + delay)
+    message = (
+        f"{retries.restarts_without_step} faults have come with no step between them. The next start waits {delay:g} s"
+    )
+    if pod := _pod_to_replace(observed, status, fault):
+        retries.pod_to_replace, status.incidents[-1].action = pod.name, Action.REPLACE
+        message += f", and {pod.name} is replaced"
+    decision.warn("BackingOff", f"{message}.")
+
+
+def _pod_to_replace(observed: ObservedState, status: JobStatus, fault: Fault) -> Pod | None:
+    """The culprit's, unless it is new. A job's only pod has the only snapshot, so it stays until the last retry."""
+    has_retries = status.restarts_counted < observed.job.spec.run_policy.backoff_limit
+    if status.replicas == 1 and status.has_unsaved_snapshot and has_retries:
+        return None
+    for pod in observed.pods:
+        is_culprit = pod.name == fault.pod if fault.pod else pod.node == fault.node
+        is_used = pod.first_attempt < status.attempt and observed.run(pod, status.attempt)
+        if is_culprit and is_used and not (pod.deleting or pod.termination):
+            return pod
+    return None
+
+
+_REFUND_SECONDS = 60.0
+
+
+def refund(observed: ObservedState, decision: Decision, fault: Fault) -> None:
+    """Take back the last charge if `fault`, which is not yet on record, explains it."""
+    status, last = decision.status, _last_fault(decision.status)
+    if not (last and status.restarts_counted and fault.cause in (Cause.NODE, Cause.PREEMPTION)):
+        return
+    # A node that is being taken away is gone soon after it has killed a rank. If the job trained on, it was not that.
+    has_trained_on = fault.cause is Cause.PREEMPTION and status.recovery is None
+    is_recent = observed.now < last.time + (SHORTEST_NOTICE_SECONDS if has_trained_on else _REFUND_SECONDS)
+    had_no_culprit = last.victim and fault.external and is_recent
+    same_node = last.node == fault.node and last.kind is not IncidentKind.NODE_UNHEALTHY
+    explains = fault.cause is Cause.NODE or (fault.external and last.cause is Cause.UNKNOWN)
+    if last.counted and (had_no_culprit or (same_node and explains and (is_recent or status.recovery))):
+        last.counted = False
+        status.restarts_counted -= 1
+        decision.emit("RestartRefunded", f"The last restart was not the job's fault after all. {fault.headline}")
+
+
+def refund_for_late_signs(observed: ObservedState, decision: Decision) -> None:
+    """A kubelet or a health agent may speak only after the ranks have failed."""
+    last = _last_fault(decision.status)
+    if last is None or not last.counted or observed.now >= last.time + _REFUND_SECONDS:
+        return
+    signals = [
+        (last.node, each) for each in preemption.on_node(observed, last.node) if each.meaning in preemption.UNFIT
+    ]
+    signals += [
+        (pod.node, each) for pod in observed.pods for each in preemption.about(observed, pod, *preemption.UNFIT)
+    ]
+    for node, finding in signals:
+        cause = Cause.NODE if finding.meaning is SignalClass.UNHEALTHY else Cause.PREEMPTION
+        message = f"Node {node} shows {preemption.signal_name(finding.signal)}."
+        fault = Fault(IncidentKind.NODE_UNHEALTHY, message, Action.REPLACE, node=node, cause=cause, external=True)
+        refund(observed, decision, fault)
+
+
+def _last_fault(status: JobStatus) -> Incident | None:
+    return next((each for each in reversed(status.incidents) if each.kind is not IncidentKind.STRAGGLER), None)
+
+
+def judge(observed: ObservedState, status: JobStatus) -> Fault | None:
+    """Return the fault if the ranks report one, and remember the first."""
+    steps = [run.progress.non_finite_step for run in observed.runs(status.attempt) if run.progress]
+    if (step := min((each for each in steps if each is not None), default=None)) is None:
+        return None
+    retries, message = status.retries, f"The weights were no longer finite by step {step}."
+    if retries.non_finite_step is None or _is_long_past(observed, status):
+        retries.non_finite_step, retries.non_finite_time = step, observed.now
+        message += " Hardware may be to blame, so training goes back once, to finite ones."
+        return Fault(IncidentKind.CRASH, message, Action.RESTART, cause=Cause.UNKNOWN, excused=True)
+    kept = f"The checkpoint of step {status.checkpoint_step} is kept." if status.checkpoint_step else "None were saved."
+    again = f"Training had already gone back once, from step {retries.non_finite_step}."
+    defeat = JobFailure("NonFiniteWeights", f"{message} {again} {kept}")
+    return Fault(IncidentKind.CRASH, message, Action.FAIL, cause=Cause.CODE, defeat=defeat)
+
+
+def _is_long_past(observed: ObservedState, status: JobStatus) -> bool:
+    retries, seconds = status.retries, observed.job.spec.run_policy.backoff_reset_seconds
+    has_saved_since = (status.checkpoint_step or 0) > (retries.non_finite_step or 0)
+    return has_saved_since and observed.now >= (retries.non_finite_time or 0) + seconds

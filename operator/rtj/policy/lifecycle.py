@@ -1,0 +1,74 @@
+"""How a job ends, and what is then left of it: `spec.runPolicy`."""
+
+from rtj.api.status import Phase, StoredAttemptState
+from rtj.policy import checkpoints, incidents, stopping, time_accounting
+from rtj.policy.decision import Decision, set_phase
+from rtj.policy.observed_state import ObservedState
+
+_EXIT_SECONDS = 15.0  # for an ended job's pods to exit by themselves, and so keep their logs
+_UNLINKED_EXIT_SECONDS = 60.0  # the sidecar ends last, and a busy kubelet is slow to tell that its pod has
+_LAST_SAVE_SECONDS = 3600.0
+
+
+def succeed(observed: ObservedState, decision: Decision) -> None:
+    message = "Every rank finished training, and every pod's command exited 0."
+    _end(observed, decision, Phase.SUCCEEDED, "Completed", message)
+    decision.emit("Succeeded", message)
+
+
+def fail(observed: ObservedState, decision: Decision, reason: str, message: str, save_first: bool = False) -> None:
+    if live := decision.status.live:
+        if save_first:
+            stopping.begin(observed, decision, live, None)
+            assert live.stop
+            longest = max(_LAST_SAVE_SECONDS, observed.job.spec.grace_seconds)  # nothing looks for hangs any more
+            live.stop.deadline = min(live.stop.deadline, observed.now + longest)
+        else:
+            live.state = StoredAttemptState.ENDED
+    _end(observed, decision, Phase.FAILED, reason, message)
+    decision.warn(reason, message)
+
+
+def enforce_limits(observed: ObservedState, decision: Decision) -> bool:
+    """Fail a job that can't start or has run out of time, and say whether it did."""
+    status, limit = decision.status, observed.job.spec.run_policy.active_deadline_seconds
+    if observed.template_error and status.attempt == 0:
+        fail(observed, decision, "InvalidTemplate", observed.template_error)
+    elif limit and status.start_time and decision.due_or_requeue(status.start_time + limit, observed.now):
+        message = f"The job was active for longer than its activeDeadlineSeconds of {limit}."
+        fail(observed, decision, "DeadlineExceeded", message, save_first=True)
+    return status.is_over
+
+
+def clean_up(observed: ObservedState, decision: Decision) -> None:
+    policy, now = observed.job.spec.run_policy, observed.now
+    ended_at = decision.status.completion_time or now
+    if (live := decision.status.live) and live.stop and decision.due_or_requeue(live.stop.deadline, now):
+        live.state = StoredAttemptState.ENDED
+    status = decision.status
+    if status.live and status.saves_on_stop and any(run.alive for run in observed.runs(status.attempt)):
+        return  # the last save is under way
+    if checkpoints.waits_for_writing(observed, decision):
+        return
+    # While no operator led, a pod may have missed its order to exit. It has yet to link to a new one.
+    since = max(ended_at, observed.cluster.listening_since)
+    for pod in observed.pods:
+        if pod.deleting or policy.clean_pod_policy == "None":
+            continue
+        may_link = since > ended_at and pod.started_at is not None
+        will_exit = may_link or pod.termination is not None or observed.report(pod) is not None
+        is_linked = (link := observed.links.get(pod.uid)) is not None and link.lost_at is None
+        deadline = since + (_EXIT_SECONDS if is_linked else _UNLINKED_EXIT_SECONDS)
+        overstays = not pod.all_ended and (not will_exit or decision.due_or_requeue(deadline, now))
+        if overstays or policy.clean_pod_policy == "All":
+            decision.delete.append(pod)
+    if policy.ttl_seconds_after_finished is not None:
+        decision.delete_job = decision.due_or_requeue(ended_at + policy.ttl_seconds_after_finished, now)
+
+
+def _end(observed: ObservedState, decision: Decision, phase: Phase, reason: str, message: str) -> None:
+    status = decision.status
+    incidents.abandon_recovery(status, observed.now)
+    time_accounting.stop_clock(status, observed.now)
+    status.completion_time = observed.now
+    set_phase(status, phase, reason, message, observed.now)

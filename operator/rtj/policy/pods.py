@@ -1,0 +1,250 @@
+"""Which pods a job has: those to keep, to delete and to create. Spares have the node ranks after the last replica's.
+
+Which of a job's pods would train in its next attempt, in the order of their node ranks there.
+
+Giving pods other node ranks. Several labels can't change at one stroke, so status changes first, and they follow.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+
+from rtj.api import names
+from rtj.api.policy_state import PodRank
+from rtj.api.status import Action, Cause, JobStatus
+from rtj.api.stragglers import StragglerAction
+from rtj.cluster.pods import Pod
+from rtj.cluster.signals import SignalClass
+from rtj.policy import checkpoints, failure_policy, faults, kueue, preemption, quarantine
+from rtj.policy.decision import Decision, NewPod
+from rtj.policy.faults import fault_of_pod, was_taken_away, was_turned_away
+from rtj.policy.observed_state import Members, ObservedState, members_of
+
+_SHORTEST_LIFE_SECONDS = 5.0  # pods that are turned away, doomed or broken from birth are replaced no faster
+_REVIEW_SECONDS = 5.0
+_NODES_NAMED = 5
+
+
+def usable_pods(observed: ObservedState, status: JobStatus) -> Members:
+    """Return the pod to keep for each node rank, the oldest that is fit to train."""
+    finished, spec, release = status.finished, observed.job.spec, status.scheduling.release
+    places = finished.size if finished else release.kept if release else spec.replicas + spec.spares
+    roster: Members = [None] * places
+    given_up = faults.given_up(observed, status, members_of(observed, status))
+    avoided = nodes_to_avoid(observed, status, given_up)
+    # A node that is only suspected is trained on until there is something better.
+    leaving = (quarantine.nodes_to_leave(observed, status) if status.live else set()) | _slow_nodes(status)
+    # A job that a move would set back stays on nodes that are only sick.
+    stays = status.live is not None and not checkpoints.can_move(observed, status)
+    staying = {pod.uid for pod in members_of(observed, status) if pod} if stays else set()
+    for pod in sorted(observed.pods, key=lambda pod: (pod.first_attempt, pod.created_at), reverse=True):
+        # The rest of the command, such as an upload, is not cut short for a taint.
+        doomed = not finished and (_is_doomed(observed, pod) or pod.node in leaving or _is_condemned(pod, status))
+        if doomed and pod.uid in staying:
+            doomed = bool(preemption.about(observed, pod, SignalClass.DEADLINE))
+        needlessly_picky = pod.node is None and not pod.avoided_nodes <= avoided.keys()
+        lost = pod.uid in given_up
+        fit = (
+            _is_sound(observed, pod)
+            and kueue.is_in_current_group(pod, status)
+            and not (doomed or needlessly_picky or lost)
+        )
+        if pod.node_rank < len(roster) and (fit or (finished and _is_finishing(observed, status, pod, lost))):
+            roster[pod.node_rank] = pod
+    return roster
+
+
+def plan_deletions(observed: ObservedState, decision: Decision) -> tuple[Members, list[int]]:
+    """Delete the pods that are of no use. Return the roster, and the node ranks that need a new pod."""
+    status = decision.status
+    roster, members = usable_pods(observed, status), members_of(observed, status)
+    wanted = {pod.uid for pod in (*roster, *members) if pod}
+    given_up, held_ranks = faults.given_up(observed, status, members), set()
+    for pod in observed.pods:
+        if pod.deleting:
+            continue
+        if pod.uid in wanted:
+            # Nothing tells this job when a quarantine expires, or when a silence has lasted too long.
+            if (pod.node is None and pod.avoided_nodes) or (pod.node and not observed.is_connected(pod)):
+                decision.requeue_at(observed.now + _REVIEW_SECONDS)
+        elif _must_wait(observed, decision, pod, given_up):
+            held_ranks.add(pod.node_rank)
+        else:
+            _dismiss(observed, decision, pod)
+    vacant = [node_rank for node_rank, kept in enumerate(roster) if kept is None and node_rank not in held_ranks]
+    return [None if node_rank in held_ranks else pod for node_rank, pod in enumerate(roster)], vacant
+
+
+def plan_creations(observed: ObservedState, decision: Decision, vacant: list[int]) -> None:
+    status, job = decision.status, observed.job
+    vacant = vacant[: kueue.free_places(observed, status)]
+    if not vacant or job.spec.suspend or observed.template_error or failure_policy.is_waiting(observed, decision):
+        return
+    taken = {pod.name for pod in observed.pods}
+    reasons = nodes_to_avoid(observed, status, faults.given_up(observed, status, members_of(observed, status)))
+    avoided = frozenset(reasons)
+    if avoided and not observed.create_error:
+        decision.emit("AvoidingNodes", f"New pods keep off {_listed(reasons)}.")
+    disliked = quarantine.suspect_nodes(observed, status) - avoided
+    for node_rank in vacant:
+        tries = (names.pod_name(job.name, job.uid, node_rank, status.attempt + 1, n) for n in itertools.count())
+        name = next(name for name in tries if name not in taken)
+        decision.create.append(NewPod(name, node_rank, status.attempt + 1, avoided, disliked))
+
+
+def chargeable(observed: ObservedState, status: JobStatus) -> list[Pod]:
+    """Return the pods that are needed, and failed outside an attempt in a way that the job may cause, unrecorded."""
+    failed = [
+        pod
+        for pod in observed.pods
+        if (pod.termination or observed.failed_preflight(pod))
+        and not (was_taken_away(observed, pod) or was_turned_away(observed, pod))
+        and _answers_for_itself(pod, status)
+        and pod.template_hash == status.template_hash
+    ]
+    roster = usable_pods(observed, status) if failed else []
+    if next_members(observed, status, roster):
+        return []
+    needed = len(roster) if status.finished else min(len(roster), observed.job.spec.replicas)
+    return [pod for pod in failed if pod.node_rank < needed and roster[pod.node_rank] is None]
+
+
+def nodes_to_avoid(observed: ObservedState, status: JobStatus, given_up: set[str]) -> dict[str, str]:
+    """Return them with the reason."""
+    # The scheduler trusts a dead node for most of a minute. It is back when its kubelet has removed the old pod.
+    dead = {
+        pod.node: "silent"
+        for pod in observed.pods
+        if pod.node
+        and faults.silent_since(observed, pod) is not None
+        and (pod.deleting or pod.uid in given_up or _is_condemned(pod, status))
+    }
+    quarantined = dict.fromkeys(quarantine.quarantined_nodes(observed, status), "quarantined")
+    return dict.fromkeys(_slow_nodes(status), "slow") | dead | preemption.unfit_nodes(observed, status) | quarantined
+
+
+def _slow_nodes(status: JobStatus) -> set[str]:
+    """Return the node that a straggler is to leave, until the next attempt has started without it."""
+    move = status.stragglers.move
+    return {move.node} if move and move.action is StragglerAction.REPLACE and move.attempt == status.attempt else set()
+
+
+def _listed(reasons: dict[str, str]) -> str:
+    named = ", ".join(f"{node} ({reasons[node]})" for node in sorted(reasons)[:_NODES_NAMED])
+    return f"{named} and {len(reasons) - _NODES_NAMED} more" if len(reasons) > _NODES_NAMED else named
+
+
+def _dismiss(observed: ObservedState, decision: Decision, pod: Pod) -> None:
+    """What no incident has told of is told here."""
+    status = decision.status
+    decision.delete.append(pod)
+    is_unfit = observed.failed_preflight(pod) or was_turned_away(observed, pod)
+    stood_by = status.current is not None and pod.node_rank >= status.current.size
+    is_untold = pod.termination and (stood_by or _answers_for_itself(pod, status))
+    if (is_unfit or is_untold) and not _is_condemned(pod, status):
+        fault = fault_of_pod(observed, status, pod)
+        decision.warn("PodFailed", fault.message)
+        failure_policy.refund(observed, decision, fault)
+        quarantine.record_strike(observed, decision, fault)
+
+
+def _is_condemned(pod: Pod, status: JobStatus) -> bool:
+    """Say whether the incident that the job is recovering from was laid at this pod or its node."""
+    if status.live or status.recovery is None or pod.first_attempt > status.attempt:
+        return False
+    if pod.name == status.retries.pod_to_replace:
+        return True
+    incident = status.incidents[-1]
+    is_of_node = incident.cause is Cause.NODE and incident.action is Action.REPLACE
+    return is_of_node and pod.node is not None and incident.node == pod.node
+
+
+def _is_doomed(observed: ObservedState, pod: Pod) -> bool:
+    return bool(preemption.about(observed, pod, *preemption.UNFIT))
+
+
+def _answers_for_itself(pod: Pod, status: JobStatus) -> bool:
+    return pod.first_attempt > status.attempt or status.finished is not None
+
+
+def _is_finishing(observed: ObservedState, status: JobStatus, pod: Pod, lost: bool) -> bool:
+    """A pod that is told to end uses its grace period for the rest of its command."""
+    report = observed.report(pod)
+    if report is None or observed.run(pod, status.attempt) is None or report.ready_stage == status.stages_done + 1:
+        return False
+    overdue = pod.kill_time is not None and observed.now >= pod.kill_time
+    return report.done or not (report.gone or pod.termination or overdue or lost)
+
+
+def _is_sound(observed: ObservedState, pod: Pod) -> bool:
+    report = observed.report(pod)
+    leaving = pod.deleting or pod.termination or (report and (report.leaving or report.gone))
+    return not (leaving or observed.failed_preflight(pod)) and pod.template_hash == observed.job.spec.template_hash
+
+
+def _must_wait(observed: ObservedState, decision: Decision, pod: Pod, given_up: set[str]) -> bool:
+    """Say whether it is too early to replace a pod that is of no use."""
+    status = decision.status
+    if pod.name == status.retries.pod_to_replace:  # it holds its node until a new one may be made
+        return failure_policy.is_waiting(observed, decision)
+    if not _answers_for_itself(pod, status):
+        return False
+    report = observed.report(pod)
+    if pod.termination is None and report and report.gone and not report.leaving:
+        # The kubelet has yet to say how it ended, if it ever will.
+        return pod.uid not in given_up
+    if observed.failed_preflight(pod) or was_turned_away(observed, pod):
+        life = _SHORTEST_LIFE_SECONDS * max(1, len(status.strikes) - 1)  # slower and slower, if it is so everywhere
+    elif (
+        pod.termination
+        or _is_doomed(observed, pod)
+        or pod.node in quarantine.nodes_to_leave(observed, status) | _slow_nodes(status)
+    ):
+        life = _SHORTEST_LIFE_SECONDS
+    else:
+        return False
+    return not decision.due_or_requeue(pod.created_at + life, observed.now)
+
+
+def next_members(observed: ObservedState, status: JobStatus, roster: Members) -> list[Pod]:
+    return next_members_including(observed, status, roster, lambda pod: False)
+
+
+def next_members_including(
+    observed: ObservedState, status: JobStatus, roster: Members, is_due: Callable[[Pod], bool]
+) -> list[Pod]:
+    """Return the largest allowed lineup of the pods that are warm or due, or none.
+
+    Pods keep their node ranks where they can, and those beyond the lineup's end fill its gaps.
+    """
+    warm = {pod.node_rank: pod for pod in roster if pod and observed.is_ready(pod, status)}
+    usable = warm | {pod.node_rank: pod for pod in roster if pod and pod.node_rank not in warm and is_due(pod)}
+    if status.finished:  # pods in the middle of a command can't be done without
+        return [pod for pod in roster if pod] if len(usable) == len(roster) else []
+    size = observed.job.spec.size_for(len(usable))
+    stand_ins = (pod for node_rank, pod in usable.items() if node_rank >= size)
+    return [usable.get(node_rank) or next(stand_ins) for node_rank in range(size)]
+
+
+def assign_node_ranks(observed: ObservedState, status: JobStatus, lineup: Sequence[Pod]) -> None:
+    """A pod trades places with the one that it stands in for, so a replacement on its way becomes the new spare."""
+    trades = {pod.node_rank: node_rank for node_rank, pod in enumerate(lineup) if pod.node_rank != node_rank}
+    trades |= {new: old for old, new in trades.items()}
+    status.scheduling.relabel += [
+        PodRank(pod=pod.name, node_rank=trades[pod.node_rank])
+        for pod in observed.pods
+        if pod.node_rank in trades and not pod.deleting
+    ]
+
+
+def plan_relabeling(observed: ObservedState, decision: Decision) -> ObservedState:
+    """Return the situation as it is once the pods have their new labels."""
+    scheduling = decision.status.scheduling
+    if not scheduling.relabel:
+        return observed
+    wanted = {each.pod: each.node_rank for each in scheduling.relabel}
+    pods = [dataclasses.replace(pod, node_rank=wanted.get(pod.name, pod.node_rank)) for pod in observed.pods]
+    decision.relabel = [new for new, old in zip(pods, observed.pods, strict=True) if new.node_rank != old.node_rank]
+    if not decision.relabel:
+        scheduling.relabel = []
+    return dataclasses.replace(observed, pods=pods)

@@ -1,0 +1,202 @@
+"""What the signs on nodes and pods mean for one job.
+
+Members that have to move, and how long training may go on meanwhile.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from rtj.api.model import Json
+from rtj.api.status import MAX_DOOMED_NODES, Action, Cause, DoomedNode, IncidentKind, JobStatus
+from rtj.cluster.nodes import repels
+from rtj.cluster.pods import Pod
+from rtj.cluster.signals import SHORTEST_NOTICE_SECONDS, ClassifiedSignal, NodeSignal, SignalClass, SignalKind
+from rtj.policy import checkpoints
+from rtj.policy.decision import Blame, Decision, Fault
+from rtj.policy.observed_state import Members, ObservedState, first_rank
+
+UNFIT = (SignalClass.DEADLINE, SignalClass.UNHEALTHY)
+
+_SMALLEST_WAVE = 3
+_SECONDS_TO_GO_DOWN = 60.0  # until Kubernetes itself sees that a node is gone
+_SENTENCES = {
+    SignalKind.TAINT: "Node {node} of pod {pod} was tainted {key}",
+    SignalKind.LABEL: "Node {node} of pod {pod} was labelled {key}={value}",
+    SignalKind.CONDITION: "Node {node} of pod {pod} has the condition {key}={value} ({text})",
+    SignalKind.ALLOCATABLE: "Node {node} of pod {pod} has {value} {key} allocatable",
+    SignalKind.EVENT: "Node {node} of pod {pod} had the event {text}",
+    SignalKind.CLOUD: "Node {node} of pod {pod} got the cloud's notice {key}: {value}",
+    SignalKind.POD_CONDITION: "Pod {pod} is a {key} ({value})",
+    SignalKind.POD_REASON: "Pod {pod} was ended ({key})",
+}
+
+
+def describe(pod: Pod, finding: ClassifiedSignal) -> str:
+    signal = finding.signal
+    sentence = _SENTENCES[signal.kind].format(
+        node=pod.node, pod=pod.name, key=signal.key, value=signal.value, text=signal.text
+    )
+    return sentence.removesuffix(" ()")
+
+
+def signal_name(signal: NodeSignal) -> str:
+    return f"{signal.key}={signal.value}" if signal.value else signal.key
+
+
+def on_node(observed: ObservedState, node: str | None) -> list[ClassifiedSignal]:
+    """A fault that most nodes are said to have is more likely their monitor's, and leaves nowhere to move to."""
+    cluster, findings = observed.cluster, []
+    for finding in cluster.findings.get(node or "", ()):
+        signal = finding.signal
+        if signal.kind is SignalKind.ALLOCATABLE and signal.key not in observed.job.spec.devices:
+            continue
+        is_wave = cluster.unhealthy_counts[signal.key] >= max(_SMALLEST_WAVE, cluster.node_count // 2 + 1)
+        doubted = (is_wave or observed.job.spec.is_pinned) and finding.meaning is SignalClass.UNHEALTHY
+        findings.append(replace(finding, meaning=SignalClass.ADVICE) if doubted else finding)
+    return findings
+
+
+def from_cloud(observed: ObservedState, pod: Pod) -> Sequence[ClassifiedSignal]:
+    """These are the pod's own word, so they count for its job alone."""
+    report = observed.report(pod)
+    if not (report and report.cloud_notices):
+        return ()
+    signals = (NodeSignal(SignalKind.CLOUD, each.key, each.value[:100]) for each in report.cloud_notices)
+    return observed.settings.signals.read(signals)
+
+
+def on_pod(observed: ObservedState, pod: Pod) -> Sequence[ClassifiedSignal]:
+    return observed.settings.signals.read(pod.signals)
+
+
+def about(observed: ObservedState, pod: Pod, *meanings: SignalClass) -> list[ClassifiedSignal]:
+    if pod.uid not in observed.marked:
+        return []
+    findings = (*on_node(observed, pod.node), *from_cloud(observed, pod), *on_pod(observed, pod))
+    return [finding for finding in findings if finding.meaning in meanings]
+
+
+def remember_doomed_nodes(observed: ObservedState, status: JobStatus) -> None:
+    """A cloud's notice leaves no mark on the node, and goes with the pod that fetched it."""
+    doomed = {each.node: each for each in status.doomed_nodes if observed.now < each.until}
+    for pod in observed.marked.values():
+        for finding in from_cloud(observed, pod):
+            if pod.node and finding.meaning in UNFIT and len(doomed) < MAX_DOOMED_NODES:
+                until = observed.now + finding.seconds + _SECONDS_TO_GO_DOWN
+                doomed.setdefault(pod.node, DoomedNode(node=pod.node, until=until))
+    status.doomed_nodes = list(doomed.values())
+
+
+def unfit_nodes(observed: ObservedState, status: JobStatus) -> dict[str, str]:
+    """Return the nodes that are doomed or sick, and that the scheduler would still give to this job, with the sign."""
+    nodes = {each.node: "the cloud's notice" for each in status.doomed_nodes}
+    pod_spec = observed.job.spec.template["spec"]
+    for node in observed.cluster.findings:
+        findings = on_node(observed, node)
+        unfit = [finding.signal for finding in findings if finding.meaning in (*UNFIT, SignalClass.DOWN)]
+        if unfit and not any(_repels(finding.signal, pod_spec) for finding in findings):
+            nodes[node] = signal_name(unfit[0])
+    return nodes
+
+
+def _repels(signal: NodeSignal, pod_spec: Json) -> bool:
+    return signal.value.startswith("0 ") if signal.kind is SignalKind.ALLOCATABLE else repels(signal, pod_spec)
+
+
+_MARGIN_SECONDS = 2.0
+_SHARE_FOR_AN_UNMEASURED_SAVE = 0.75
+_MOVING = "Asking for a save, and moving once a replacement is warm."
+_STAYING = "The job stays while a move might lose steps, as it would without a save. `rtj restart` moves it."
+
+
+@dataclass(frozen=True)
+class Notice:
+    pod: Pod
+    what: str
+    seconds: float  # infinite on a node that is only sick
+    sick: bool = False
+
+
+def notice_for(observed: ObservedState, pod: Pod, since: float) -> Notice | None:
+    """Return the pod's notice, with the seconds that it left at the time `since`."""
+    found = []
+    for finding in about(observed, pod, *UNFIT):
+        sick = finding.meaning is SignalClass.UNHEALTHY
+        # Once the pod is being deleted, its grace period says how long it has.
+        unhurried = sick or (pod.deleting and finding.signal.kind is SignalKind.POD_CONDITION)
+        found.append(Notice(pod, describe(pod, finding), math.inf if unhurried else finding.seconds, sick))
+    report = observed.report(pod)
+    if pod.kill_time is not None:
+        found.append(Notice(pod, f"Pod {pod.name} was deleted", pod.kill_time - since))
+    elif report and report.leaving:
+        found.append(Notice(pod, f"Pod {pod.name} was signalled to end", SHORTEST_NOTICE_SECONDS))
+    if not found:
+        return None
+    first = max(found, key=lambda notice: notice.sick)
+    return Notice(pod, first.what, min(notice.seconds for notice in found), first.sick)
+
+
+def notices_of(observed: ObservedState, status: JobStatus, members: Members) -> list[Notice]:
+    """The most urgent comes first."""
+    since = (status.current.notice_time if status.current else None) or observed.now
+    pods = (pod for pod in members if pod and pod.uid in observed.may_have_notice)
+    notices = [notice for pod in pods if (notice := notice_for(observed, pod, since))]
+    return sorted(notices, key=lambda notice: notice.seconds)
+
+
+def with_deadline(notices: Sequence[Notice]) -> list[Notice]:
+    return [notice for notice in notices if notice.seconds < math.inf]
+
+
+def fault_of_notice(observed: ObservedState, status: JobStatus, notice: Notice) -> Fault:
+    kind, cause = (
+        (IncidentKind.NODE_UNHEALTHY, Cause.NODE) if notice.sick else (IncidentKind.PREEMPTION, Cause.PREEMPTION)
+    )
+    rank = first_rank(observed, notice.pod.node_rank, status.attempt)
+    blame = Blame.SUSPECTED if notice.sick else Blame.NONE
+    return Fault(
+        kind, f"{notice.what}.", Action.REPLACE, rank, notice.pod.node, cause=cause, blame=blame, external=True
+    )
+
+
+def warning_signs(observed: ObservedState, members: Members) -> list[tuple[Pod, ClassifiedSignal]]:
+    meanings = (SignalClass.ADVICE, SignalClass.UNHEALTHY)
+    return [(pod, each) for pod in members if pod for each in about(observed, pod, *meanings)]
+
+
+def save_on_advice(observed: ObservedState, decision: Decision, members: Members, notices: Sequence[Notice]) -> None:
+    """Ask for one save when a new sign says that a node may not last. A stop that is coming saves anyway."""
+    live = decision.status.live
+    assert live
+    signals = warning_signs(observed, members)
+    if len(signals) > live.warning_signs and not with_deadline(notices):
+        live.advised_saves += 1
+        pod, finding = max(signals, key=lambda item: item[1].meaning is SignalClass.UNHEALTHY)
+        what = describe(pod, finding)
+        if finding.meaning is SignalClass.UNHEALTHY:
+            plan = _MOVING if checkpoints.can_move(observed, decision.status) else _STAYING
+            decision.warn("NodeSick", f"{what}. {plan}")
+        else:
+            decision.emit("SaveAdvised", f"{what}. Asking for a save, and training on.")
+    live.warning_signs = len(signals)
+
+
+def seconds_to_stop(observed: ObservedState, status: JobStatus) -> float | None:
+    """Return twice what a step and a save take, if both have been measured."""
+    costs = [
+        progress.step_seconds + progress.save_seconds
+        for progress in observed.progresses(status.attempt)
+        if progress.step_seconds is not None and progress.save_seconds is not None
+    ]
+    return 2 * max(costs) if costs else None
+
+
+def patience(observed: ObservedState, status: JobStatus, notices: Sequence[Notice]) -> float:
+    """Return how long to train on under notices with a deadline, while replacements warm up.
+
+    It is capped well below any notice: a taint does not say how much of its notice has already gone.
+    """
+    seconds = min(notice.seconds for notice in notices)
+    needed = seconds_to_stop(observed, status) or seconds * _SHARE_FOR_AN_UNMEASURED_SAVE
+    return max(0.0, min(observed.settings.handover_seconds, seconds - needed - _MARGIN_SECONDS))
