@@ -108,8 +108,8 @@ def profile(
 
 
 def _open(job: str, timeout: str, namespace: str | None, context: str | None, kubeconfig: str | None) -> "Handle":
-    from rtj.cli import connection
     from rtj.cli.acting.handle import Handle, seconds_in
+    from rtj.kube import sync_client
 
     seconds = seconds_in(timeout)
-    return Handle(connection.connect(namespace, context, kubeconfig), job, seconds)
+    return Handle(sync_client.connect(namespace, context, kubeconfig), job, seconds)

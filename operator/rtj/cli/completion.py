@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rtj.cli.errors import CliError
+from rtj.errors import RtjError
 
 if TYPE_CHECKING:
-    from rtj.cli.connection import Cluster
+    from rtj.kube.sync_client import SyncClient
 
 _TIMEOUT_SECONDS = 3.0
 _REQUEST_ENV = "_RTJ_COMPLETE"
@@ -51,34 +51,34 @@ def for_kubectl(app: typer.Typer, words: list[str]) -> list[str]:
 
 
 def jobs(ctx: typer.Context, incomplete: str) -> list[str]:
-    from rtj.cli.connection import JOBS
+    from rtj.kube.protocol import JOBS
 
     kind, slash, start = incomplete.rpartition("/")
     try:
         cluster = _connect(ctx)
         return [kind + slash + name for name in cluster.names(cluster.within(JOBS)) if name.startswith(start)]
-    except CliError:
+    except RtjError:
         return []
 
 
 def namespaces(ctx: typer.Context, incomplete: str) -> list[str]:
     try:
         return [name for name in _connect(ctx).names("/api/v1/namespaces") if name.startswith(incomplete)]
-    except CliError:
+    except RtjError:
         return []
 
 
 def contexts(ctx: typer.Context, incomplete: str) -> list[str]:
-    from rtj.cli import kubeconfig
+    from rtj.kube import kubeconfig
 
     try:
         return [name for name in kubeconfig.context_names(ctx.params.get("kubeconfig")) if name.startswith(incomplete)]
-    except CliError:
+    except RtjError:
         return []
 
 
-def _connect(ctx: typer.Context) -> "Cluster":
-    from rtj.cli.connection import connect
+def _connect(ctx: typer.Context) -> "SyncClient":
+    from rtj.kube.sync_client import connect
 
     given = ctx.params.get
     return connect(given("namespace"), given("context"), given("kubeconfig"), _TIMEOUT_SECONDS)

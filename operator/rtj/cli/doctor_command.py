@@ -18,11 +18,12 @@ def doctor(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Check the installation, and a manifest against the cluster. It changes nothing."""
-    from rtj.cli import connection, output
+    from rtj.cli import output
     from rtj.cli.doctor import examination, findings, manifests
+    from rtj.kube import sync_client
 
     manifest = manifests.read(files) if files else None
-    sections = examination.examine(connection.connect(namespace, context, kubeconfig), manifest, namespace)
+    sections = examination.examine(sync_client.connect(namespace, context, kubeconfig), manifest, namespace)
     if form is Format.TEXT:
         output.show(findings.lines_of(sections))
     else:

@@ -6,9 +6,9 @@ from typing import Self
 
 from rtj.api import names
 from rtj.api.model import Json
-from rtj.cli.connection import Cluster
-from rtj.cli.errors import ApiError
 from rtj.control.config import settings_from
+from rtj.kube.errors import ApiError
+from rtj.kube.sync_client import SyncClient
 from rtj.policy.observed_state import PolicySettings
 
 USUAL_NAMESPACE = "rtj-system"
@@ -16,14 +16,14 @@ _DEPLOYMENTS = "/apis/apps/v1/deployments"
 _QUERY = {"labelSelector": names.OPERATOR_SELECTOR, "fieldSelector": "metadata.name=rtj"}
 
 
-def find_operators(cluster: Cluster) -> list[Json] | None:
+def find_operators(cluster: SyncClient) -> list[Json] | None:
     """Return None if the user may not look where it could be."""
     if (everywhere := items_or_none(cluster, _DEPLOYMENTS, **_QUERY)) is not None:
         return everywhere
     return items_or_none(cluster, cluster.within(_DEPLOYMENTS, namespace=USUAL_NAMESPACE), **_QUERY) or None
 
 
-def items_or_none(cluster: Cluster, path: str, **query: str) -> list[Json] | None:
+def items_or_none(cluster: SyncClient, path: str, **query: str) -> list[Json] | None:
     """Return None if the user may not list them."""
     try:
         return list(cluster.each(path, **query))

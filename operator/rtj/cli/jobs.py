@@ -9,21 +9,23 @@ from rtj.api import history, names
 from rtj.api.history import History
 from rtj.api.model import Json, parse_time
 from rtj.api.status import JobStatus
-from rtj.cli.connection import JOBS, Cluster
-from rtj.cli.errors import ApiError, CliError
 from rtj.cluster.jobs import Job
+from rtj.errors import RtjError
+from rtj.kube.errors import ApiError
+from rtj.kube.protocol import JOBS
+from rtj.kube.sync_client import SyncClient
 from rtj.text import listing
 
 HISTORIES = f"/apis/{names.API_VERSION}/{history.PLURAL}"
 _NAME = re.compile(r"[a-z0-9.-]+")
 
 
-def fetch(cluster: Cluster, name: str) -> Json:
+def fetch(cluster: SyncClient, name: str) -> Json:
     try:
         return cluster.get(cluster.within(JOBS, name))
     except ApiError as error:
         if error.code == 404 and error.about_object:
-            raise CliError(
+            raise RtjError(
                 f"There is no job {name} in the namespace {cluster.namespace}: {_hint(cluster, name)}"
             ) from None
         raise
@@ -35,7 +37,7 @@ def status_of(job: Json) -> JobStatus:
     except ValidationError as error:
         field = ".".join(map(str, error.errors()[0]["loc"]))
         name = job["metadata"]["name"]
-        raise CliError(f"This rtj can't read status.{field} of {name}: upgrade it to the operator's version.") from None
+        raise RtjError(f"This rtj can't read status.{field} of {name}: upgrade it to the operator's version.") from None
 
 
 def parsed(job: Json) -> Job:
@@ -43,24 +45,24 @@ def parsed(job: Json) -> Job:
         return Job.from_json(job)
     except ValidationError as error:
         field, name = ".".join(map(str, error.errors()[0]["loc"])), job["metadata"]["name"]
-        raise CliError(f"This rtj can't read {field} of {name}: upgrade it to the operator's version.") from None
+        raise RtjError(f"This rtj can't read {field} of {name}: upgrade it to the operator's version.") from None
 
 
 def created_at(job: Json) -> float:
     return parse_time(job["metadata"]["creationTimestamp"])
 
 
-def namespace_of(cluster: Cluster, name: str) -> str:
+def namespace_of(cluster: SyncClient, name: str) -> str:
     """For -A with a job's name."""
     found = [each["metadata"]["namespace"] for each in cluster.each(JOBS, fieldSelector=f"metadata.name={name}")]
     if not found:
-        raise CliError(f"There is no job {name} in any namespace: `rtj status -A` lists them.")
+        raise RtjError(f"There is no job {name} in any namespace: `rtj status -A` lists them.")
     if len(found) > 1:
-        raise CliError(f"Several namespaces have a job {name}: pass -n with {listing(found, 'or')}.")
+        raise RtjError(f"Several namespaces have a job {name}: pass -n with {listing(found, 'or')}.")
     return str(found[0])
 
 
-def history_of(cluster: Cluster, job: Json) -> History:
+def history_of(cluster: SyncClient, job: Json) -> History:
     """Return an empty one if there is none to be had. `with_incidents` adds those of the status."""
     metadata = job["metadata"]
     body = cluster.find(cluster.within(HISTORIES, metadata["name"], namespace=metadata["namespace"]))
@@ -72,7 +74,7 @@ def history_of(cluster: Cluster, job: Json) -> History:
         return History()
 
 
-def _hint(cluster: Cluster, name: str) -> str:
+def _hint(cluster: SyncClient, name: str) -> str:
     everywhere = cluster.find(JOBS, fieldSelector=f"metadata.name={name}") if _NAME.fullmatch(name) else None
     if elsewhere := [f"-n {each['metadata']['namespace']}" for each in (everywhere or {}).get("items", ())]:
         return f"pass {listing(elsewhere, 'or')}, where there is one."

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 
-from rtj.cli.errors import CliError
+from rtj.errors import RtjError
 from rtj.report.log_filter import LogEntry
 
 MAX_MEBIBYTES = 1024
@@ -29,7 +29,7 @@ class Backlog:
             if 0 <= self._tail < len(log):
                 self._bytes -= _size(log.popleft())
             if self._bytes > MAX_MEBIBYTES << 20:
-                raise CliError(
+                raise RtjError(
                     f"These logs take more than the limit of {MAX_MEBIBYTES:,} MiB to put in order: "
                     "ask for less with --tail, --rank or --attempt."
                 )

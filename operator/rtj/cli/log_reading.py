@@ -11,11 +11,13 @@ from typing import TypeVar
 from rtj.api.model import Json
 from rtj.api.status import Phase
 from rtj.cli import jobs, log_sources, output, watching
-from rtj.cli.connection import PODS, Cluster
-from rtj.cli.errors import CliError, is_passing
 from rtj.cli.log_backlog import Backlog
 from rtj.cli.pod_logs import PodLog
 from rtj.cluster.pods import Pod
+from rtj.errors import RtjError
+from rtj.kube.errors import is_transient
+from rtj.kube.protocol import PODS
+from rtj.kube.sync_client import SyncClient
 from rtj.plurals import plural
 from rtj.report import job_state
 from rtj.report.job_view import JobView
@@ -34,7 +36,7 @@ _MIXED = (
 Item = TypeVar("Item")
 
 
-def show(cluster: Cluster, name: str, wish: LogQuery, tail: int, follow: bool) -> None:
+def show(cluster: SyncClient, name: str, wish: LogQuery, tail: int, follow: bool) -> None:
     body = jobs.fetch(cluster, name)
     case = JobView(jobs.parsed(body), jobs.created_at(body), time.time(), jobs.history_of(cluster, body))
     reader = _Reader(cluster, case, wish, follow)
@@ -44,7 +46,7 @@ def show(cluster: Cluster, name: str, wish: LogQuery, tail: int, follow: bool) -
 
 
 class _Reader:
-    def __init__(self, cluster: Cluster, case: JobView, wish: LogQuery, follow: bool) -> None:
+    def __init__(self, cluster: SyncClient, case: JobView, wish: LogQuery, follow: bool) -> None:
         self._cluster, self._case, self._wish, self._will_follow = cluster, case, wish, follow
         self._seen_ranks_per_pod = log_sources.ranks_per_pod(cluster, case.job) if wish.rank != 0 else None
         self._sieves: dict[str, PodLogFilter] = {}  # by pod's uid
@@ -64,8 +66,8 @@ class _Reader:
             sieve = self._sieves[log.pod.uid] = PodLogFilter(self._wish, log.pod, self._case, self._ranks_per_pod)
             try:
                 backlog.add(entry for line in log.read() if (entry := sieve.sift(*line)))
-            except CliError as error:
-                if not is_passing(error):
+            except RtjError as error:
+                if not is_transient(error):
                     raise
                 output.note(f"rtj: the log of pod {log.pod.name} can't be had: {log.pod.node} does not answer.")
         if backlog.is_empty:
@@ -110,12 +112,12 @@ class _Reader:
     def _check_wish(self) -> None:
         job, wish, status = self._case.job, self._wish, self._case.status
         if self._node_rank is None and job.spec.replicas > log_sources.MAX_PODS:
-            raise CliError(
+            raise RtjError(
                 f"{job.name} has {job.spec.replicas:,} pods, too many for --all-ranks: pick one with --rank."
             )
         may_come = self._will_follow and not status.is_over
         if wish.attempt and wish.attempt > status.attempt and not may_come:
-            raise CliError(f"{job.name} has had {plural(status.attempt, 'attempt')}: pass a lower --attempt, or none.")
+            raise RtjError(f"{job.name} has had {plural(status.attempt, 'attempt')}: pass a lower --attempt, or none.")
         pods = max(job.spec.replicas, *(each.replicas for each in self._case.history.points), status.replicas)
         mpi = job.spec.launcher.mpi if job.spec.launcher.kind is Kind.MPI else None
         ranks = (mpi and mpi.processes) or pods * self._ranks_per_pod
@@ -128,7 +130,7 @@ class _Reader:
             and is_sure
             and all(wish.rank != each.rank for each in self._case.incidents)
         ):
-            raise CliError(f"{job.name} has no rank {wish.rank}: pass a --rank from 0 to {ranks - 1}.")
+            raise RtjError(f"{job.name} has no rank {wish.rank}: pass a --rank from 0 to {ranks - 1}.")
 
     def _why_empty(self) -> str:
         status, wish = self._case.status, self._wish

@@ -3,11 +3,13 @@
 import contextlib
 
 from rtj.api import names
-from rtj.cli.connection import PODS, Cluster
-from rtj.cli.errors import CliError, is_passing
 from rtj.cli.pod_logs import PodLog
 from rtj.cluster.jobs import Job
 from rtj.cluster.pods import Pod
+from rtj.errors import RtjError
+from rtj.kube.errors import is_transient
+from rtj.kube.protocol import PODS
+from rtj.kube.sync_client import SyncClient
 from trainer_sidecar.protocol import log_lines
 from trainer_sidecar.protocol.launching import Kind
 
@@ -27,12 +29,12 @@ def node_rank_of(job: Job, rank: int | None, ranks_per_pod: int) -> int | None:
     return None if rank is None else rank // ranks_per_pod
 
 
-def with_node_rank(cluster: Cluster, job: Job, node_rank: int | None) -> list[PodLog]:
+def with_node_rank(cluster: SyncClient, job: Job, node_rank: int | None) -> list[PodLog]:
     bodies = cluster.each(cluster.within(PODS), labelSelector=selector(job, node_rank))
     return [PodLog(cluster, pod, each) for each in bodies if (pod := Pod.from_json(each)) and pod.job_uid == job.uid]
 
 
-def formerly_with_node_rank(cluster: Cluster, job: Job, node_rank: int | None) -> list[PodLog]:
+def formerly_with_node_rank(cluster: SyncClient, job: Job, node_rank: int | None) -> list[PodLog]:
     """Pods trade node ranks in a swap or a resize. A pod's name has the one that it was made with."""
     if node_rank is None or job.status.attempt < 2:
         return []
@@ -46,7 +48,7 @@ def formerly_with_node_rank(cluster: Cluster, job: Job, node_rank: int | None) -
     return [PodLog(cluster, pod, body) for pod, body in pods if pod and pod.job_uid == job.uid]
 
 
-def ranks_per_pod(cluster: Cluster, job: Job) -> int | None:
+def ranks_per_pod(cluster: SyncClient, job: Job) -> int | None:
     """A flag to torchrun overrides the spec, so only a log can tell."""
     for log in with_node_rank(cluster, job, 0):
         try:
@@ -54,7 +56,7 @@ def ranks_per_pod(cluster: Cluster, job: Job) -> int | None:
                 for _, text in lines:
                     if (start := log_lines.start_in(text)) and start.ranks:
                         return start.ranks
-        except CliError as error:
-            if not is_passing(error):
+        except RtjError as error:
+            if not is_transient(error):
                 raise
     return None

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from rtj.cli.errors import CliError
 from rtj.cli.options import Context, JobName, Kubeconfig, Namespace
+from rtj.errors import RtjError
 
 
 def logs(
@@ -24,10 +24,11 @@ def logs(
 
     Incidents appear in their place, with the culprit's last lines, also after its pod is gone.
     """
-    from rtj.cli import connection, log_reading
+    from rtj.cli import log_reading
+    from rtj.kube import sync_client
     from rtj.report.log_filter import LogQuery
 
     if all_ranks and rank is not None:
-        raise CliError("Pass either --rank or --all-ranks, not both.")
+        raise RtjError("Pass either --rank or --all-ranks, not both.")
     wish = LogQuery(None if all_ranks else rank or 0, attempt, every_culprit=rank is None, timestamps=timestamps)
-    log_reading.show(connection.connect(namespace, context, kubeconfig), job, wish, tail, follow)
+    log_reading.show(sync_client.connect(namespace, context, kubeconfig), job, wish, tail, follow)

@@ -23,7 +23,7 @@ from rtj.cli import (
     status,
     stragglers,
 )
-from rtj.cli.errors import CliError
+from rtj.errors import RtjError
 from rtj.text import clause
 
 _DEBUG_ENV = "RTJ_DEBUG"
@@ -81,7 +81,7 @@ def run(words: list[str], name: str = "rtj") -> int:
         return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
     except KeyboardInterrupt:
         return 130
-    except CliError as error:
+    except RtjError as error:
         output.note(str(error))
     except Exception as error:
         if os.environ.get(_DEBUG_ENV):

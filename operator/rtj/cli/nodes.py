@@ -19,10 +19,10 @@ def nodes(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     if ctx.invoked_subcommand is None:
-        from rtj.cli import connection
         from rtj.cli.quarantine import commands
+        from rtj.kube import sync_client
 
-        commands.show(connection.connect(namespace, context, kubeconfig), all_namespaces, form)
+        commands.show(sync_client.connect(namespace, context, kubeconfig), all_namespaces, form)
 
 
 @app.command("release")
@@ -33,8 +33,8 @@ def release(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """End a node's quarantine for the namespace."""
-    from rtj.cli import connection
     from rtj.cli.quarantine import commands
+    from rtj.kube import sync_client
 
-    cluster = connection.connect(namespace, context, kubeconfig)
+    cluster = sync_client.connect(namespace, context, kubeconfig)
     commands.release(cluster, node.removeprefix("node/").removeprefix("nodes/"))

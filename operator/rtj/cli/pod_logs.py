@@ -8,9 +8,11 @@ from collections.abc import Generator, Iterator
 from rtj.api import names
 from rtj.api.model import Json, parse_time
 from rtj.cli import watching
-from rtj.cli.connection import PODS, Cluster
-from rtj.cli.errors import ApiError, CliError, is_passing
 from rtj.cluster.pods import Pod
+from rtj.errors import RtjError
+from rtj.kube.errors import ApiError, is_transient
+from rtj.kube.protocol import PODS
+from rtj.kube.sync_client import SyncClient
 
 _STAMP = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(\.\d+)?(Z|[+-]\d\d:\d\d) ")
 _PATIENCE_SECONDS = 10.0  # the API server waits far longer for a node that is gone
@@ -18,7 +20,7 @@ _NO_LOG = (400, 404)  # its container has not started, or it is gone
 
 
 class PodLog:
-    def __init__(self, cluster: Cluster, pod: Pod, body: Json) -> None:
+    def __init__(self, cluster: SyncClient, pod: Pod, body: Json) -> None:
         self.pod = pod
         self._cluster = cluster
         self._container = body["metadata"].get("annotations", {}).get(names.TRAINER_ANNOTATION, names.TRAINER_CONTAINER)
@@ -60,8 +62,8 @@ class PodLog:
                     yield line
                 if pod.termination:
                     return
-            except CliError as error:
-                if not is_passing(error):
+            except RtjError as error:
+                if not is_transient(error):
                     raise
                 was_quiet = time.monotonic() - began >= watching.RENEW_SECONDS
                 pause = watching.FIRST_PAUSE_SECONDS if was_quiet else min(2 * pause, watching.LONGEST_PAUSE_SECONDS)

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from rtj.cli import output
-from rtj.cli.errors import CliError
 from rtj.cli.options import Context, JobName, Kubeconfig, Namespace
+from rtj.errors import RtjError
 
 _STDOUT = "-"
 
@@ -29,11 +29,12 @@ def report(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Write one HTML page: what happened to a job, whose fault it was, and what it cost."""
-    from rtj.cli import connection, jobs
+    from rtj.cli import jobs
+    from rtj.kube import sync_client
     from rtj.report.html.page import render
     from rtj.report.job_view import JobView
 
-    cluster = connection.connect(namespace, context, kubeconfig)
+    cluster = sync_client.connect(namespace, context, kubeconfig)
     body = jobs.fetch(cluster, job)
     case = JobView(jobs.parsed(body), jobs.created_at(body), time.time(), jobs.history_of(cluster, body))
     page = render(case).encode()
@@ -51,5 +52,5 @@ def _save(page: bytes, file: str | None, default_name: str) -> Path:
             path /= default_name
         path.write_bytes(page)
     except OSError as error:
-        raise CliError(f"{path} can't be written ({error.strerror}): name another place with --file.") from None
+        raise RtjError(f"{path} can't be written ({error.strerror}): name another place with --file.") from None
     return path.absolute()

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from rtj import shipped
-from rtj.cli.errors import CliError
+from rtj.errors import RtjError
 
 _DEMO_NEEDS = ("torch", "numpy")
 
@@ -21,7 +21,7 @@ def files(
     _require(shipped.CHART)
     found = Path(os.path.normpath(shipped.ROOT / path))
     if not found.is_relative_to(shipped.ROOT) or not os.path.exists(found):
-        raise CliError(f"rtj comes with no {path!r}: name charts/rtj, crds, examples, or something in them.")
+        raise RtjError(f"rtj comes with no {path!r}: name charts/rtj, crds, examples, or something in them.")
     # A shell reads this, so nothing in it may be escaped.
     sys.stdout.buffer.write(os.fsencode(found) + b"\n")
     sys.stdout.flush()
@@ -31,11 +31,11 @@ def demo() -> None:
     """Train a small GPT through three faults, on a sandbox of its own."""
     script = _require(shipped.EXAMPLES / "demo.py")
     if missing := [name for name in _DEMO_NEEDS if importlib.util.find_spec(name) is None]:
-        raise CliError(f"The demo trains in this Python environment, so it needs: pip install {' '.join(missing)}")
+        raise RtjError(f"The demo trains in this Python environment, so it needs: pip install {' '.join(missing)}")
     os.execv(sys.executable, [sys.executable, "-P", str(script)])
 
 
 def _require(path: Path) -> Path:
     if not path.exists():
-        raise CliError("This copy of rtj has no chart or examples: install it from a wheel, an sdist or the checkout.")
+        raise RtjError("This copy of rtj has no chart or examples: install it from a wheel, an sdist or the checkout.")
     return path

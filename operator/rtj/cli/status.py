@@ -21,9 +21,10 @@ def status(
 
     For each incident: what happened, whose fault it was, what rtj did, and what it cost.
     """
-    from rtj.cli import connection, jobs, views
+    from rtj.cli import jobs, views
+    from rtj.kube import sync_client
 
-    cluster = connection.connect(namespace, context, kubeconfig)
+    cluster = sync_client.connect(namespace, context, kubeconfig)
     if job is None:
         views.show_list(cluster, all_namespaces, form, watch)
         return

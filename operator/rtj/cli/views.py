@@ -11,10 +11,11 @@ from rtj.api import names
 from rtj.api.model import Json
 from rtj.api.status import Phase
 from rtj.cli import jobs, output, watching
-from rtj.cli.connection import EVENTS, JOBS, PODS, Cluster
-from rtj.cli.errors import CliError
 from rtj.cli.options import Format
 from rtj.cluster.pods import Pod
+from rtj.errors import RtjError
+from rtj.kube.protocol import EVENTS, JOBS, PODS
+from rtj.kube.sync_client import SyncClient
 from rtj.report import status_text
 from rtj.report.job_view import JobView
 from rtj.text import Line, table
@@ -23,7 +24,7 @@ _ONE_PAGE = "250"  # enough for a summary, in a job of any size
 _REREAD_SECONDS = 30.0
 
 
-def show_list(cluster: Cluster, everywhere: bool, form: Format, watch: bool) -> None:
+def show_list(cluster: SyncClient, everywhere: bool, form: Format, watch: bool) -> None:
     path = JOBS if everywhere else cluster.within(JOBS)
     bodies = list(cluster.each(path))
     rows = {body["metadata"]["uid"]: status_text.list_row(_bare_case(body), everywhere) for body in bodies}
@@ -49,7 +50,7 @@ def show_list(cluster: Cluster, everywhere: bool, form: Format, watch: bool) -> 
             del known[uid], rows[uid]
 
 
-def show_job(cluster: Cluster, name: str, form: Format, full: bool) -> None:
+def show_job(cluster: SyncClient, name: str, form: Format, full: bool) -> None:
     body = jobs.fetch(cluster, name)
     case = _case(cluster, body)
     if form is Format.TEXT:
@@ -58,7 +59,7 @@ def show_job(cluster: Cluster, name: str, form: Format, full: bool) -> None:
         output.dump({**body, "explanation": status_text.explanation_json(case)}, form)
 
 
-def watch_job(cluster: Cluster, name: str, form: Format, full: bool) -> bool:
+def watch_job(cluster: SyncClient, name: str, form: Format, full: bool) -> bool:
     """Say whether the job succeeded."""
     first = jobs.fetch(cluster, name)
     read = _case(cluster, first)
@@ -66,12 +67,12 @@ def watch_job(cluster: Cluster, name: str, form: Format, full: bool) -> bool:
         for body in itertools.chain([first], watching.versions_of(cluster, first)):
             case = replace(read, job=jobs.parsed(body), now=time.time())
             if _is_due(read, case):
-                with contextlib.suppress(CliError):  # the watch says if it is more than a hiccup
+                with contextlib.suppress(RtjError):  # the watch says if it is more than a hiccup
                     case = read = _case(cluster, body)
             display(body, case)
             if case.status.is_over:
                 return case.status.phase is Phase.SUCCEEDED
-    raise CliError(f"The job {name} was deleted before it ended: `rtj status` lists those that are left.")
+    raise RtjError(f"The job {name} was deleted before it ended: `rtj status` lists those that are left.")
 
 
 def _is_due(read: JobView, case: JobView) -> bool:
@@ -107,7 +108,7 @@ def _bare_case(body: Json) -> JobView:
     return JobView(jobs.parsed(body), jobs.created_at(body), time.time())
 
 
-def _case(cluster: Cluster, body: Json) -> JobView:
+def _case(cluster: SyncClient, body: Json) -> JobView:
     case = replace(_bare_case(body), usual_namespace=cluster.usual_namespace)
     selector = f"involvedObject.uid={case.job.uid},type=Warning"
     events = cluster.find(cluster.within(EVENTS), fieldSelector=selector) or {}

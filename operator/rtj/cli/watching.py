@@ -6,8 +6,10 @@ from typing import TypeVar
 
 from rtj.api.model import Json
 from rtj.cli import output
-from rtj.cli.connection import JOBS, Cluster
-from rtj.cli.errors import ApiError, CliError, is_passing
+from rtj.errors import RtjError
+from rtj.kube.errors import ApiError, is_transient
+from rtj.kube.protocol import JOBS
+from rtj.kube.sync_client import SyncClient
 from rtj.text import Tone
 
 FIRST_PAUSE_SECONDS = 0.25
@@ -24,8 +26,8 @@ def again_and_again(once: Callable[[], Iterator[Item]], is_quiet: bool = False) 
             for item in once():
                 pause = FIRST_PAUSE_SECONDS
                 yield item
-        except CliError as error:
-            if not is_passing(error):
+        except RtjError as error:
+            if not is_transient(error):
                 raise
             if pause == 4 * FIRST_PAUSE_SECONDS and not is_quiet:  # once, and not for a hiccup
                 output.note("rtj: lost touch with the cluster, and keeps trying.", Tone.WARY)
@@ -33,7 +35,7 @@ def again_and_again(once: Callable[[], Iterator[Item]], is_quiet: bool = False) 
         time.sleep(pause)
 
 
-def versions_of(cluster: Cluster, job: Json) -> Iterator[Json]:
+def versions_of(cluster: SyncClient, job: Json) -> Iterator[Json]:
     """Yield the job whenever it changes, until it is deleted."""
     name, uid = job["metadata"]["name"], job["metadata"]["uid"]
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from rtj.api.units import ONE
 from rtj.cluster.nodes import AUTOSCALERS, SCHEDULED_PODS_SELECTOR, ClusterCapacity, NodeCapacity, requests_of
 from rtj.cluster.pods import shortened
-from rtj.kube import async_client
+from rtj.kube import async_client, protocol
 
 log = logging.getLogger(__name__)
 
@@ -57,9 +57,9 @@ class CapacityScanner:
         if self._namespaces:  # others' pods take room too, and may not be read
             return None
         rooms = {
-            body["metadata"]["name"]: NodeCapacity.from_json(body) async for body in self._api.each(async_client.NODES)
+            body["metadata"]["name"]: NodeCapacity.from_json(body) async for body in self._api.each(protocol.NODES)
         }
-        async for pod in self._api.each(async_client.PODS, fieldSelector=SCHEDULED_PODS_SELECTOR):
+        async for pod in self._api.each(protocol.PODS, fieldSelector=SCHEDULED_PODS_SELECTOR):
             if room := rooms.get(pod["spec"]["nodeName"]):
                 room.used.update(requests_of(pod["spec"]), pods=ONE)
         return list(rooms.values())
@@ -67,9 +67,7 @@ class CapacityScanner:
     async def _complaints(self) -> dict[str, str]:
         return {
             event["involvedObject"].get("uid", ""): shortened(event.get("message", ""))
-            for path in [
-                async_client.within(scope, async_client.EVENTS) for scope in async_client.scopes(self._namespaces)
-            ]
+            for path in [protocol.within(scope, protocol.EVENTS) for scope in protocol.scopes(self._namespaces)]
             for reason in _COMPLAINTS
             async for event in self._api.each(path, fieldSelector=f"involvedObject.kind=Pod,reason={reason}")
         }

@@ -14,7 +14,7 @@ from rtj.api.model import Json, format_time
 from rtj.api.status import IncidentKind
 from rtj.cluster.jobs import Job, Owner
 from rtj.control import logs
-from rtj.kube import async_client
+from rtj.kube import async_client, protocol
 from rtj.policy.decision import Event
 
 _MAX_MESSAGE_CHARACTERS = 1024
@@ -90,9 +90,7 @@ class EventRecorder:
         while True:
             body, fields = await self._backlog.get()
             try:
-                await self._api.request(
-                    "POST", async_client.within(body["metadata"]["namespace"], async_client.EVENTS), body
-                )
+                await self._api.request("POST", protocol.within(body["metadata"]["namespace"], protocol.EVENTS), body)
             except Exception as error:
                 if not (isinstance(error, async_client.ApiError) and error.code == 409):
                     log.warning("Event %s was not stored: %r", body["reason"], error, extra={"fields": fields})

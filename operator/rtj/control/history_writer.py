@@ -11,7 +11,7 @@ from rtj.api.model import Json
 from rtj.api.status import JobStatus, Phase
 from rtj.cluster.jobs import Job
 from rtj.control import logs
-from rtj.kube import async_client
+from rtj.kube import async_client, protocol
 from rtj.policy import history
 from rtj.policy.assessment import Assessment
 
@@ -84,13 +84,13 @@ class HistoryWriter:
                 self.forget(uid)
 
     async def _write(self, job: Job, news: History) -> None:
-        path = async_client.within(job.namespace, HISTORIES, job.name)
+        path = protocol.within(job.namespace, HISTORIES, job.name)
         try:
             stored = await self._api.request("GET", path)
         except async_client.ApiError as error:
             if error.code != 404:
                 raise
-            await self._api.request("POST", async_client.within(job.namespace, HISTORIES), _body(job, news, {}))
+            await self._api.request("POST", protocol.within(job.namespace, HISTORIES), _body(job, news, {}))
             return
         whole = history.extend(_read(job, stored), news)
         await self._api.request("PUT", path, _body(job, whole, stored["metadata"]))

@@ -12,7 +12,7 @@ from rtj.control.events import EventRecorder
 from rtj.control.pod_writer import PodPatcher
 from rtj.control.sidecar_server import SidecarServer
 from rtj.control.straggler_analyzer import StragglerAnalyzer
-from rtj.kube import async_client
+from rtj.kube import async_client, protocol
 from rtj.policy.decision import Event
 from rtj.policy.injected import as_job, decide_for_group
 from rtj.policy.observed_state import ObservedState, PolicySettings
@@ -73,9 +73,7 @@ class InjectedPodReconciler:
         if owner.api_version != JOBSET_API_VERSION:
             return owner
         try:
-            metadata = (await self._api.request("GET", async_client.within(namespace, _JOBSETS, owner.name)))[
-                "metadata"
-            ]
+            metadata = (await self._api.request("GET", protocol.within(namespace, _JOBSETS, owner.name)))["metadata"]
         except async_client.ApiError as error:
             if error.code not in (403, 404):
                 raise
@@ -93,9 +91,7 @@ class InjectedPodReconciler:
         # First: its replacement may be admitted before the answer, and by another replica.
         await self._patches.patch(pod, annotations={names.SLOW_NODE_ANNOTATION: pod.node})
         try:
-            await self._api.request(
-                "POST", async_client.within(pod.namespace, async_client.PODS, pod.name, "eviction"), body
-            )
+            await self._api.request("POST", protocol.within(pod.namespace, protocol.PODS, pod.name, "eviction"), body)
         except async_client.ApiError as error:
             await self._patches.patch(pod, annotations={names.SLOW_NODE_ANNOTATION: None})
             event = Event("EvictionRefused", f"Pod {pod.name} stays on {pod.node}: {error.message}", warning=True)

@@ -14,7 +14,7 @@ import kopf
 
 from rtj.api import names
 from rtj.control.cache import Cache
-from rtj.kube import async_client
+from rtj.kube import async_client, protocol
 from rtj.kube.informer import Informer
 
 _RESYNC_SECONDS = 60.0
@@ -25,23 +25,23 @@ _KOPF_RETRY_SECONDS = 1.0
 class Watches:
     def __init__(self, api: async_client.AsyncClient, cache: Cache, namespaces: Sequence[str]) -> None:
         self._namespaces = namespaces
-        scopes = async_client.scopes(namespaces)
+        scopes = protocol.scopes(namespaces)
         pod_stores = cache.pods, cache.groups.guests
         self._followed = [
-            Informer(api, async_client.NODES, cache.nodes.nodes),
+            Informer(api, protocol.NODES, cache.nodes.nodes),
             Informer(
                 api,
-                async_client.EVENTS,
+                protocol.EVENTS,
                 cache.nodes.events,
                 namespace="default",
                 fieldSelector="involvedObject.kind=Node",
             ),
             *(
-                Informer(api, async_client.PODS, *pod_stores, namespace=each, labelSelector=names.JOB_NAME_LABEL)
+                Informer(api, protocol.PODS, *pod_stores, namespace=each, labelSelector=names.JOB_NAME_LABEL)
                 for each in scopes
             ),
         ]
-        self._jobs = {each: Informer(api, async_client.JOBS, cache.jobs, namespace=each) for each in scopes}
+        self._jobs = {each: Informer(api, protocol.JOBS, cache.jobs, namespace=each) for each in scopes}
         self._feeds = [*self._followed, *self._jobs.values()]
         self._relisted = asyncio.Event()
 

@@ -21,7 +21,7 @@ from rtj.cluster.jobs import Job
 from rtj.cluster.pods import Pod
 from rtj.control.cache import Cache
 from rtj.control.events import EventRecorder
-from rtj.kube import async_client
+from rtj.kube import async_client, protocol
 from rtj.manifests.network_policy import API_VERSION, build_network_policy
 from rtj.manifests.pod import build_pod
 from rtj.manifests.pod_group import build_pod_group
@@ -79,7 +79,7 @@ class PodGroups:
 
 
 def _path(job: Job, gang: Gang) -> str:
-    return async_client.within(job.namespace, f"/apis/{gang.value}/podgroups", names.group_name(job.name, job.uid))
+    return protocol.within(job.namespace, f"/apis/{gang.value}/podgroups", names.group_name(job.name, job.uid))
 
 
 _POLICIES = f"/apis/{API_VERSION}/networkpolicies"
@@ -99,7 +99,7 @@ class NetworkPolicies:
             return
         body = build_network_policy(job, self._extra_ingress)
         try:
-            await self._api.apply(async_client.within(job.namespace, _POLICIES, body["metadata"]["name"]), body)
+            await self._api.apply(protocol.within(job.namespace, _POLICIES, body["metadata"]["name"]), body)
         except async_client.ApiError as error:
             message = f"the job's NetworkPolicy can't be written: {error.message}"
             raise async_client.ApiError(error.code, {"message": message}) from error
@@ -180,7 +180,7 @@ class PodCreator:
         )
         try:
             created = await self._api.request(
-                "POST", async_client.within(job.namespace, async_client.PODS), body, fieldValidation="Strict"
+                "POST", protocol.within(job.namespace, protocol.PODS), body, fieldValidation="Strict"
             )
         except async_client.ApiError as error:
             if error.code >= 500 or error.code == 429:
@@ -205,9 +205,7 @@ class PodPatcher:
     async def patch(self, pod: Pod, **metadata: Json) -> None:
         patch = {"metadata": {"uid": pod.uid, **metadata}}
         try:
-            body = await self._api.request(
-                "PATCH", async_client.within(pod.namespace, async_client.PODS, pod.name), patch
-            )
+            body = await self._api.request("PATCH", protocol.within(pod.namespace, protocol.PODS, pod.name), patch)
         except async_client.ApiError as error:
             if error.code != 404:
                 raise

@@ -17,7 +17,7 @@ from rtj.control.history_writer import HistoryWriter
 from rtj.control.pod_writer import PodCreator, PodPatcher
 from rtj.control.sidecar_server import SidecarServer
 from rtj.control.straggler_analyzer import StragglerAnalyzer
-from rtj.kube import async_client
+from rtj.kube import async_client, protocol
 from rtj.policy import kueue, observed_state
 from rtj.policy.decide import decide
 from rtj.policy.decision import Event
@@ -96,7 +96,7 @@ class JobReconciler:
                 return 0.0
         await self._patches.hand_over_ca(observed.pods)
         if decision.delete_job:
-            await self._delete(async_client.within(job.namespace, async_client.JOBS, job.name), job.uid)
+            await self._delete(protocol.within(job.namespace, protocol.JOBS, job.name), job.uid)
         if refusal := self._maker.refusal_of(job):
             decision.due_or_requeue(refusal.retry_at, now)
         if not self._crd_is_current:  # each pass finds something to write again, which calls for the next
@@ -130,7 +130,7 @@ class JobReconciler:
 
     async def _write_status(self, job: Job, status: JobStatus) -> bool:
         """Say whether the job was still as the decision saw it."""
-        path = async_client.within(job.namespace, async_client.JOBS, job.name)
+        path = protocol.within(job.namespace, protocol.JOBS, job.name)
         version = str(self._cache.jobs.version(job.uid))
         metadata = {"name": job.name, "namespace": job.namespace, "uid": job.uid, "resourceVersion": version}
         body = {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": metadata, "status": status.to_json()}
@@ -172,7 +172,7 @@ class JobReconciler:
         patch = {"metadata": {"uid": job.uid}, "spec": {"suspend": True}}
         try:
             self._cache.jobs.put(
-                await self._api.request("PATCH", async_client.within(job.namespace, async_client.JOBS, job.name), patch)
+                await self._api.request("PATCH", protocol.within(job.namespace, protocol.JOBS, job.name), patch)
             )
         except async_client.ApiError as error:
             message = f"Training has stopped, and keeps its pods until spec.suspend is set: {error.message}"
@@ -180,7 +180,7 @@ class JobReconciler:
             raise
 
     async def _delete_pod(self, pod: Pod) -> None:
-        answer = await self._delete(async_client.within(pod.namespace, async_client.PODS, pod.name), pod.uid)
+        answer = await self._delete(protocol.within(pod.namespace, protocol.PODS, pod.name), pod.uid)
         if "deletionTimestamp" in answer.get("metadata", {}):
             self._cache.pods.put(answer)
         else:

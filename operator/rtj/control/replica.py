@@ -29,7 +29,7 @@ from rtj.control.sidecar_server import SidecarServer
 from rtj.control.straggler_analyzer import StragglerAnalyzer
 from rtj.control.webhooks import JobValidator, SidecarInjector, webhook
 from rtj.control.work_queue import WorkQueue
-from rtj.kube import async_client
+from rtj.kube import async_client, protocol
 from rtj.kube.async_client import AsyncClient
 from rtj.kube.election import LeaderElection, NotLeaderError
 from trainer_sidecar.protocol import places
@@ -64,14 +64,12 @@ class RoleLabels:
                 await self._label(name, names.STANDBY)
 
     async def _pods(self) -> list[Json]:
-        path = async_client.within(self._namespace, async_client.PODS)
+        path = protocol.within(self._namespace, protocol.PODS)
         return [pod async for pod in self._api.each(path, labelSelector=names.OPERATOR_SELECTOR)]
 
     async def _label(self, pod: str, role: str) -> None:
         metadata = {"labels": {names.ROLE_LABEL: role}, "annotations": {_DELETION_COST: str(int(role == names.LEADER))}}
-        await self._api.request(
-            "PATCH", async_client.within(self._namespace, async_client.PODS, pod), {"metadata": metadata}
-        )
+        await self._api.request("PATCH", protocol.within(self._namespace, protocol.PODS, pod), {"metadata": metadata})
 
 
 def _role_of(pod: Json) -> str | None:

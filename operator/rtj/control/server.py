@@ -19,7 +19,7 @@ from collections.abc import Callable
 from aiohttp import web
 
 from rtj.api.model import Json
-from rtj.kube import async_client
+from rtj.kube import async_client, protocol
 
 _BACKLOG = 4096
 _PER_TURN = 32  # of the event loop
@@ -84,7 +84,7 @@ async def authenticate(api: async_client.AsyncClient, request: web.Request, audi
         raise web.HTTPUnauthorized(text="a bearer token is needed")
     review = {"spec": {"token": token, "audiences": [audience] if audience else None}}
     try:
-        verdict = (await api.request("POST", async_client.TOKEN_REVIEWS, review))["status"]
+        verdict = (await api.request("POST", protocol.TOKEN_REVIEWS, review))["status"]
     except async_client.UNREACHABLE:
         raise web.HTTPServiceUnavailable(text="the API server can't be asked about the token") from None
     if not verdict.get("authenticated") or (audience and audience not in verdict.get("audiences", [])):

@@ -20,7 +20,7 @@ from rtj.api.model import Json
 from rtj.cluster.jobs import Job
 from rtj.control.cache import InjectedGroups
 from rtj.control.pod_writer import PodGroups, explain_refusal
-from rtj.kube import async_client
+from rtj.kube import async_client, protocol
 from rtj.manifests.injection import inject
 from rtj.manifests.pod import build_pod
 from rtj.manifests.sidecar import SidecarConfig
@@ -71,7 +71,7 @@ class JobValidator:
         except (TypeError, AttributeError, LookupError):  # a value of the wrong type: the API server will name it
             pod, warnings = {"apiVersion": "v1", "kind": "Pod", **job.spec.template}, []
         try:
-            path = async_client.within(job.namespace, async_client.PODS)
+            path = protocol.within(job.namespace, protocol.PODS)
             await self._api.request("POST", path, pod, dryRun="All", fieldValidation="Strict")
         except async_client.ApiError as error:
             if explanation := explain_refusal(error):

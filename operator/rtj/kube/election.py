@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from rtj.api.model import Json
-from rtj.kube import async_client
+from rtj.kube import async_client, protocol
 
 LEASE_SECONDS = 10
 RENEW_SECONDS = 2.0
@@ -69,7 +69,7 @@ class LeaderElection:
         self, api: async_client.AsyncClient, namespace: str, pod: str, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._api, self._namespace, self._pod, self._clock = api, namespace, pod, clock
-        self._path = async_client.within(namespace, _LEASES, _NAME)
+        self._path = protocol.within(namespace, _LEASES, _NAME)
         self._sighting: ObservedLease | None = None
         self._term = RenewDeadline()
         self._writing = asyncio.Lock()
@@ -163,7 +163,7 @@ class LeaderElection:
         if "resourceVersion" in lease["metadata"]:
             await self._api.request("PUT", self._path, body)
         else:
-            await self._api.request("POST", async_client.within(self._namespace, _LEASES), body)
+            await self._api.request("POST", protocol.within(self._namespace, _LEASES), body)
 
 
 def _timestamp() -> str:

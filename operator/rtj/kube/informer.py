@@ -15,7 +15,7 @@ from collections.abc import Callable, Container
 from typing import Any, Generic, TypeVar
 
 from rtj.api.model import Json
-from rtj.kube import async_client
+from rtj.kube import async_client, protocol
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ class Informer:
         **query: str,
     ) -> None:
         self._api, self._stores, self._query = api, stores, query
-        self._namespace, self._path = namespace, async_client.within(namespace, collection)
+        self._namespace, self._path = namespace, protocol.within(namespace, collection)
         self._clock, self._heard_at = clock, clock()
         self._version: int | None = None  # from which a watch misses nothing
         self._listed_version = 0

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 import pytest
 
-from rtj.cli import connection, main, refusals
+from rtj.cli import main
+from rtj.kube import errors, sync_client
 
 
-class Pretend(connection.Cluster):
+class Pretend(sync_client.SyncClient):
     """`answer(method, path, body, query)` returns an object, a list of items, or `(code, message)`."""
 
     def __init__(self, answer, namespace):
@@ -23,7 +24,7 @@ class Pretend(connection.Cluster):
         answer = self._answer(method, path, body, query)
         if isinstance(answer, tuple):
             code, message = answer
-            raise refusals.of_status(code, {"message": message, "details": {"name": "x"}}, path, "pretend")
+            raise errors.explain_status(code, {"message": message, "details": {"name": "x"}}, path, "pretend")
         yield io.BytesIO(json.dumps({"items": answer} if isinstance(answer, list) else answer).encode())
 
 
@@ -46,7 +47,7 @@ class Result:
 def run(answer, *arguments):
     out, err = io.StringIO(), io.StringIO()
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        patch.setattr(connection, "connect", lambda namespace, *_: Pretend(answer, namespace))
+        patch.setattr(sync_client, "connect", lambda namespace, *_: Pretend(answer, namespace))
         patch.setattr(sys, "argv", ["rtj", *map(str, arguments)])
         with pytest.raises(SystemExit) as exit:
             main.main()

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from rtj.control.server import Probes, authenticate
 from rtj.control.work_queue import WorkQueue
-from rtj.kube import async_client, informer
+from rtj.kube import async_client, informer, protocol
 from rtj.kube.election import NotLeaderError
 from rtj.kube.informer import Informer, Store
 from tests.unit.control.api_server import answering, in_turn, refusal
@@ -165,7 +165,7 @@ def test_one_namespaces_list_drops_nothing_of_another():
     store.put(pod("a", 1))
     store.put(pod("b", 2, namespace="other"))
 
-    ask(handler, lambda api: Informer(api, async_client.PODS, store, namespace="a").list())
+    ask(handler, lambda api: Informer(api, protocol.PODS, store, namespace="a").list())
 
     assert (store.uids(), requests[0].path) == (["b", "c"], "/api/v1/namespaces/a/pods")
 
@@ -206,7 +206,7 @@ def test_while_the_api_server_is_away_a_dial_gets_503_and_a_pass_logs_no_traceba
             async def run_pass(key):
                 passes.append(key)
                 if len(passes) == 1:
-                    await api.request("GET", async_client.PODS)
+                    await api.request("GET", protocol.PODS)
                 retried.set()
 
             queue.start(run_pass)

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from rtj.api.model import format_time
 from rtj.api.status import Action, Incident, IncidentKind
-from rtj.cli import refusals
 from rtj.cli.log_backlog import Backlog
 from rtj.cli.pod_logs import PodLog
 from rtj.cluster.jobs import Job
 from rtj.cluster.pods import Pod
+from rtj.kube import errors
 from rtj.report.incidents import explain
 from rtj.report.job_view import JobView
 from rtj.report.log_filter import LogEntry, LogQuery, PodLogFilter
@@ -61,7 +61,7 @@ def test_a_tail_is_the_end_of_the_whole(logs, tail):
 @example(code=500, data=b"[" * 100_000)
 @example(code=404, data=b'{"details": "none"}')
 def test_any_refusal_becomes_one_line(code, data):
-    assert "\n" not in str(refusals.of_answer(code, data, "/api/v1/namespaces/n/pods", "server"))
+    assert "\n" not in str(errors.explain_response(code, data, "/api/v1/namespaces/n/pods", "server"))
 
 
 @seeded(30)

@@ -6,11 +6,12 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from rtj.cli import connection, kubeconfig, timings, verdicts
-from rtj.cli.errors import CliError
+from rtj.cli import timings, verdicts
 from rtj.cluster.error_patterns import ErrorPatterns
 from rtj.cluster.signals import NodeSignal, SignalKind, SignalTable
 from rtj.cluster.tables import TableError
+from rtj.errors import RtjError
+from rtj.kube import kubeconfig, protocol, sync_client
 from rtj.policy.assessment import Thresholds
 from rtj.policy.stragglers.detector import replay
 from tests.fuzzing import garbled, mutated, seeded, spliced
@@ -41,9 +42,9 @@ def file(tmp_path_factory):
 def test_any_kubeconfig_gives_a_connection_or_a_sentence_without_its_token(file, text):
     file.write_text(text)
     try:
-        cluster = connection.connect(None, None, str(file))  # which sends nothing
-        assert cluster.within(connection.PODS) and kubeconfig.context_names(str(file))
-    except CliError as error:
+        cluster = sync_client.connect(None, None, str(file))  # which sends nothing
+        assert cluster.within(protocol.PODS) and kubeconfig.context_names(str(file))
+    except RtjError as error:
         assert "hidden" not in str(error)
 
 

@@ -8,8 +8,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from rtj.cli.doctor import manifests
-from rtj.cli.errors import CliError
 from rtj.convert import BadManifestError, Source, convert, documents, roles
+from rtj.errors import RtjError
 from tests.fuzzing import garbled, mutated, seeded, spliced
 from tests.packages import REPOSITORY
 from tests.unit.convert.converting import SAMPLES, container_of, converted, load, pytorch_job, roles_of, text_of
@@ -106,5 +106,5 @@ def test_an_option_of_torchrun_is_found_however_it_is_spelled(value, spelling, j
 def test_doctor_makes_json_of_any_text_or_refuses_it(text):
     try:
         json.dumps([each.body for each in manifests.parse([Source("in.yaml", text)]).jobs], allow_nan=False)
-    except CliError as error:
+    except RtjError as error:
         assert "in.yaml" in str(error)

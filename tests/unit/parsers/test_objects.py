@@ -11,9 +11,9 @@ from rtj.api.guests import Guest
 from rtj.api.history import History
 from rtj.api.status import JobStatus
 from rtj.cli import jobs
-from rtj.cli.errors import CliError
 from rtj.cluster.jobs import Job
 from rtj.cluster.pods import Pod
+from rtj.errors import RtjError
 from rtj.report import status_text
 from rtj.report.html.page import render
 from rtj.report.job_view import JobView
@@ -64,7 +64,7 @@ def test_a_status_and_a_history_come_back(status, history):
 def test_any_status_is_told_or_its_field_is_named(status):
     try:
         job = jobs.parsed(JOB | {"status": status})
-    except CliError as error:
+    except RtjError as error:
         assert "can't read" in str(error)
     else:
         case = JobView(job, STORED["time"] - 3600, STORED["time"])

@@ -12,9 +12,9 @@ from rtj.api.profiling import ProfilingSpec
 from rtj.api.spec import ElasticPolicy
 from rtj.cli import arguments, options
 from rtj.cli.acting import handle, profiling
-from rtj.cli.errors import CliError
 from rtj.cluster import jobs
 from rtj.cluster.jobs import RestartRequest
+from rtj.errors import RtjError
 from tests.fuzzing import seeded, spliced
 
 DURATIONS = spliced("1", "30", ".", "ms", "s", "m", "h", "1h", "\n", max_size=4)
@@ -38,7 +38,7 @@ def test_any_text_is_a_usable_duration_or_is_named(text):
         assert "is not a duration" in str(error)
     try:
         assert handle.seconds_in(text) > 0
-    except CliError as error:
+    except RtjError as error:
         assert "is no duration" in str(error)
     policies, problems = guests.policies_in({names.REPORT_INTERVAL_ANNOTATION: text})
     assert (bool(policies), bool(problems)) == (units.is_duration(text), not units.is_duration(text))
@@ -96,7 +96,7 @@ def test_any_annotation_is_understood_or_ignored(text):
 def test_any_option_is_usable_or_refused(text):
     try:
         ProfilingSpec(workers=profiling.workers_in([text]))
-    except CliError as error:
+    except RtjError as error:
         assert "names no rank" in str(error)
     try:
         assert "/" not in options.job_name(text)

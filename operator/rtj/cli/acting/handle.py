@@ -8,9 +8,11 @@ from pydantic import ValidationError
 
 from rtj.api.model import Json
 from rtj.cli import jobs, output
-from rtj.cli.connection import EVENTS, JOBS, Cluster
-from rtj.cli.errors import ApiError, CliError, is_passing
 from rtj.cluster.jobs import Job
+from rtj.errors import RtjError
+from rtj.kube.errors import ApiError, is_transient
+from rtj.kube.protocol import EVENTS, JOBS
+from rtj.kube.sync_client import SyncClient
 from rtj.text import Tone, duration, one_line
 from trainer_sidecar.protocol.durations import parse_duration
 
@@ -23,7 +25,7 @@ def seconds_in(timeout: str) -> float:
     try:
         return (0.0 if timeout == "0" else parse_duration(timeout)) or math.inf
     except ValueError:
-        raise CliError(f"--timeout {timeout} is no duration: write it as 90s, 10m or 1h, or 0 for ever.") from None
+        raise RtjError(f"--timeout {timeout} is no duration: write it as 90s, 10m or 1h, or 0 for ever.") from None
 
 
 def read_job(body: Json) -> Job:
@@ -32,11 +34,11 @@ def read_job(body: Json) -> Job:
         return Job.from_json(body)
     except ValidationError:
         name = body["metadata"]["name"]
-        raise CliError(f"This rtj can't read the spec of {name}: upgrade it to the operator's version.") from None
+        raise RtjError(f"This rtj can't read the spec of {name}: upgrade it to the operator's version.") from None
 
 
 class Handle:
-    def __init__(self, cluster: Cluster, name: str, timeout_seconds: float) -> None:
+    def __init__(self, cluster: SyncClient, name: str, timeout_seconds: float) -> None:
         self._cluster, self._timeout_seconds = cluster, timeout_seconds
         self._path = cluster.within(JOBS, name)
         self._began, self._has_asked = time.monotonic(), False
@@ -53,7 +55,7 @@ class Handle:
         selector = f"involvedObject.uid={self.job.uid},reason={reason}"
         try:
             events = self._cluster.get(self._cluster.within(EVENTS), fieldSelector=selector)["items"]
-        except CliError:
+        except RtjError:
             return {}
         return {each["metadata"]["name"]: each.get("message", "") for each in events}
 
@@ -69,7 +71,7 @@ class Handle:
             waited = time.monotonic() - self._began
             if waited >= self._timeout_seconds:
                 request = "the request stands" if self._has_asked else "nothing was changed"
-                raise CliError(
+                raise RtjError(
                     f"After {duration(self._timeout_seconds)}, {self.job.name} has yet to {goal}, and {request}: "
                     f"look with `rtj status {self.job.name}`, or with `rtj doctor` if nothing moves."
                 )
@@ -83,12 +85,12 @@ class Handle:
     def _refresh(self) -> None:
         try:
             job = read_job(self._cluster.get(self._path))
-        except CliError as error:
-            if is_passing(error) and time.monotonic() < self._began + self._timeout_seconds:
+        except RtjError as error:
+            if is_transient(error) and time.monotonic() < self._began + self._timeout_seconds:
                 return
             if not (isinstance(error, ApiError) and error.code == 404):
                 raise
             job = None
         if job is None or job.uid != self.job.uid:
-            raise CliError(f"{self.job.name} was deleted meanwhile: `rtj status` lists the jobs that there are.")
+            raise RtjError(f"{self.job.name} was deleted meanwhile: `rtj status` lists the jobs that there are.")
         self.job = job

@@ -5,8 +5,8 @@ from rtj.api.status import Phase
 from rtj.cli import output
 from rtj.cli.acting import standing
 from rtj.cli.acting.handle import Handle
-from rtj.cli.errors import CliError
 from rtj.cluster.jobs import Job, RestartRequest
+from rtj.errors import RtjError
 from rtj.plurals import plural
 from rtj.policy import stopping
 from rtj.text import Tone, one_line
@@ -17,7 +17,7 @@ def restart(handle: Handle, at_once: bool, wait: bool) -> None:
     name, attempt = before.name, before.status.attempt
     standing.require_started(before, "restart")
     if before.status.live is None:
-        raise CliError(f"{name} is restarting already: follow it with `rtj status {name} --watch`.")
+        raise RtjError(f"{name} is restarting already: follow it with `rtj status {name} --watch`.")
     handle.annotate(names.RESTART_REQUEST_ANNOTATION, RestartRequest(attempt, at_once).to_annotation(before.uid))
     (output.note if wait else output.say)(f"Asked {name} to {'restart at once' if at_once else 'save and restart'}.")
     if not at_once:
@@ -48,7 +48,7 @@ def suspend(handle: Handle, wait: bool) -> None:
     for job in handle.follow("be suspended"):
         standing.require_unfinished(job, "be suspended")
         if not job.spec.suspend:
-            raise CliError(f"{name} was resumed meanwhile: see who manages spec.suspend, and try again.")
+            raise RtjError(f"{name} was resumed meanwhile: see who manages spec.suspend, and try again.")
         if job.status.phase is Phase.SUSPENDED:
             break
     step, saved = job.status.step, job.status.saved_step

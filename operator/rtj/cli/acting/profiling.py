@@ -13,9 +13,9 @@ from rtj.api.status import JobStatus
 from rtj.cli import output
 from rtj.cli.acting import standing
 from rtj.cli.acting.handle import Handle
-from rtj.cli.errors import CliError
 from rtj.cluster.jobs import Job
 from rtj.cluster.volumes import problem_with_folder
+from rtj.errors import RtjError
 from rtj.plurals import plural
 from rtj.text import Tone, clause, one_line, table
 from trainer_sidecar.protocol.profiling import matches, worker_name
@@ -35,14 +35,14 @@ class Wish:
 
     def __post_init__(self) -> None:
         if self.path is not None and not self.path.startswith("/"):
-            raise CliError(f"--path {self.path} is a folder in the pods: begin it with /, on one of their volumes.")
+            raise RtjError(f"--path {self.path} is a folder in the pods: begin it with /, on one of their volumes.")
 
 
 def workers_in(options: Sequence[str]) -> list[str]:
     workers = []
     for word in (word.strip() for option in options for word in option.split(",")):
         if not (match := _RANKS.fullmatch(word)) or re.search(r"^[^\[]*-", match[1]):
-            raise CliError(f"--rank {word!r} names no rank: give numbers or glob patterns, such as 0,8 or '[0-3]'.")
+            raise RtjError(f"--rank {word!r} names no rank: give numbers or glob patterns, such as 0,8 or '[0-3]'.")
         workers.append(f"rank-{match[1]}")
     return list(dict.fromkeys(workers))
 
@@ -64,7 +64,7 @@ def profile(handle: Handle, wish: Wish, wait: bool) -> None:
         return
     for job in handle.follow(f"trace steps {steps.start} to {steps.stop - 1}"):
         if (job.spec.profiling.workers, job.spec.profiling.steps) != (wish.workers, steps):
-            raise CliError(f"Another profile of {job.name} was asked for meanwhile: ask again when that is done.")
+            raise RtjError(f"Another profile of {job.name} was asked for meanwhile: ask again when that is done.")
         record = job.status.profiling
         if record and (record.workers, record.steps) == (wish.workers, steps) and _is_settled(record):
             _tell(job, record)
@@ -85,12 +85,12 @@ def _steps_for(job: Job, wish: Wish, now: float) -> StepRange:
     start = wish.start or _soon(job, status, now)
     reached = status.step if status.live else status.saved_step
     if start <= (reached or 0):
-        raise CliError(f"{name} is past step {start}, at {reached}: give a later --start, or none.")
+        raise RtjError(f"{name} is past step {start}, at {reached}: give a later --start, or none.")
     if start > (status.total_steps or math.inf):
         remedy = "give an earlier --start" if wish.start else "ask sooner in its next run"
-        raise CliError(f"{name} ends at step {status.total_steps}, before step {start}: {remedy}.")
+        raise RtjError(f"{name} ends at step {status.total_steps}, before step {start}: {remedy}.")
     if start >= _LAST_STEP:
-        raise CliError(f"No job gets to step {start}: give an earlier --start.")
+        raise RtjError(f"No job gets to step {start}: give an earlier --start.")
     ranks = max(job.spec.replicas, status.replicas) * job.spec.ranks_per_pod
     if not any(matches(wish.workers, rank) for rank in range(ranks)):  # a flag to torchrun may make more
         output.note(f"By its spec, {name} has only {worker_name(0)} to {worker_name(ranks - 1)}.", Tone.WARY)
@@ -99,7 +99,7 @@ def _steps_for(job: Job, wish: Wish, now: float) -> StepRange:
 
 def _soon(job: Job, status: JobStatus, now: float) -> int:
     if not status.has_training:
-        raise CliError(
+        raise RtjError(
             f"The script of {job.name} has no `Training`, so its step is not known: "
             "pass --start, counting the optimizer's steps since its ranks last started."
         )
@@ -117,7 +117,7 @@ def _is_settled(record: ProfilingStatus) -> bool:
 
 def _tell(job: Job, record: ProfilingStatus) -> None:
     if not record.traces:
-        raise CliError(f"{job.name} wrote no trace ({clause(record.message or '')}): ask for other ranks or steps.")
+        raise RtjError(f"{job.name} wrote no trace ({clause(record.message or '')}): ask for other ranks or steps.")
     rows = [(each.worker, f"{each.first_step}-{each.last_step}", each.pod, each.path) for each in record.traces]
     for line in table([("WORKER", "STEPS", "POD", "FILE"), *rows]):
         output.say(line)
@@ -127,6 +127,6 @@ def _tell(job: Job, record: ProfilingStatus) -> None:
     source, target = f"{job.namespace}/{first.pod}:{first.path}", f"./{PurePosixPath(first.path).name}"
     output.note(f"To fetch one: {shlex.join(['kubectl', 'cp', source, target])}")
     if record.phase is ProfilePhase.INTERRUPTED:
-        raise CliError(f"The traces are cut short ({clause(record.message or '')}): ask again for whole ones.")
+        raise RtjError(f"The traces are cut short ({clause(record.message or '')}): ask again for whole ones.")
     if record.message:
         output.note(one_line(record.message), Tone.WARY)

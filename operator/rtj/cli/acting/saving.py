@@ -7,7 +7,7 @@ from rtj.api.status import JobStatus
 from rtj.cli import output
 from rtj.cli.acting import standing
 from rtj.cli.acting.handle import Handle
-from rtj.cli.errors import CliError
+from rtj.errors import RtjError
 from rtj.text import clause
 
 _FAILURE = "CheckpointFailed"
@@ -24,7 +24,7 @@ def checkpoint(handle: Handle, wait: bool) -> None:
             return
         standing.require_started(job, "save")
         if before and (new := [text for name, text in handle.messages(_FAILURE).items() if name not in failures]):
-            raise CliError(f"{job.name} trains on unsaved ({clause(new[0])}): mend its storage, and ask again.")
+            raise RtjError(f"{job.name} trains on unsaved ({clause(new[0])}): mend its storage, and ask again.")
         # A request goes with the attempt that it was made of.
         if standing.is_training(status) and (before is None or before.attempt != status.attempt):
             standing.require_able_to_save(job)
@@ -33,7 +33,7 @@ def checkpoint(handle: Handle, wait: bool) -> None:
             (output.note if wait else output.say)(f"Asked {job.name} to save.")
         if not wait:
             if before is None:
-                raise CliError(f"The ranks of {job.name} are starting or stopping: ask again, or let rtj wait.")
+                raise RtjError(f"The ranks of {job.name} are starting or stopping: ask again, or let rtj wait.")
             return
 
 

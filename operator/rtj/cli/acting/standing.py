@@ -2,8 +2,8 @@
 
 from rtj.api.policy_state import TimeBucket
 from rtj.api.status import Condition, JobStatus, Phase
-from rtj.cli.errors import CliError
 from rtj.cluster.jobs import Job
+from rtj.errors import RtjError
 
 
 def condition_of(status: JobStatus, phase: Phase) -> Condition | None:
@@ -25,17 +25,17 @@ def require_unfinished(job: Job, deed: str) -> None:
     """`deed` completes "so it can't"."""
     name, status = job.name, job.status
     if job.deleting:
-        raise CliError(f"{name} is being deleted, so it can't {deed}: apply it again once it is gone.")
+        raise RtjError(f"{name} is being deleted, so it can't {deed}: apply it again once it is gone.")
     if status.is_over:
         ending = "succeeded" if status.phase is Phase.SUCCEEDED else f"failed (`rtj status {name}` says why)"
         sequel = f"go on from step {status.saved_step}" if status.saved_step else "run it again"
-        raise CliError(f"{name} has {ending}, so it can't {deed}: to {sequel}, delete it and apply it again.")
+        raise RtjError(f"{name} has {ending}, so it can't {deed}: to {sequel}, delete it and apply it again.")
 
 
 def require_active(job: Job, deed: str) -> None:
     require_unfinished(job, deed)
     if job.spec.suspend:
-        raise CliError(f"{job.name} is suspended, so it can't {deed}: go on with `rtj resume {job.name}`.")
+        raise RtjError(f"{job.name} is suspended, so it can't {deed}: go on with `rtj resume {job.name}`.")
 
 
 def require_started(job: Job, deed: str) -> None:
@@ -45,26 +45,26 @@ def require_started(job: Job, deed: str) -> None:
     if status.live:
         return
     if status.finished:
-        raise CliError(f"{name} has finished training, so it can't {deed}: wait for the rest of its command.")
+        raise RtjError(f"{name} has finished training, so it can't {deed}: wait for the rest of its command.")
     if status.waiting:
         why = status.waiting.reason
-        raise CliError(f"{name} is waiting for pods ({why}), so it can't {deed}: `rtj status {name}` says what to do.")
+        raise RtjError(f"{name} is waiting for pods ({why}), so it can't {deed}: `rtj status {name}` says what to do.")
     if status.phase is None:
-        raise CliError(f"The operator has yet to take {name} up, so it can't {deed}: if that lasts, run `rtj doctor`.")
+        raise RtjError(f"The operator has yet to take {name} up, so it can't {deed}: if that lasts, run `rtj doctor`.")
     if status.phase is not Phase.RESTARTING:
-        raise CliError(f"{name} is still starting, so it can't {deed}: try again once it trains.")
+        raise RtjError(f"{name} is still starting, so it can't {deed}: try again once it trains.")
 
 
 def require_able_to_save(job: Job) -> None:
     name, status = job.name, job.status
     if not status.has_training:
-        raise CliError(
+        raise RtjError(
             f"The script of {name} has entered no `Training`, so it saves only by its own logic: "
             "use that or one of rtj's callbacks in it, or ask again once it has got there."
         )
     # The script may name a path itself.
     if not (job.spec.checkpoint.path or status.checkpoint_step or status.saves_on_stop is not False):
-        raise CliError(f"{name} has nowhere to save to: suspend it, and set spec.checkpoint.path.")
+        raise RtjError(f"{name} has nowhere to save to: suspend it, and set spec.checkpoint.path.")
 
 
 def doubt_about_stop(job: Job) -> str | None:

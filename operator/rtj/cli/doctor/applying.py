@@ -8,15 +8,16 @@ from urllib.parse import quote
 from rtj.api import names
 from rtj.api.model import Json
 from rtj.api.units import ONE, Amounts
-from rtj.cli.connection import JOBS, PODS, Cluster
 from rtj.cli.doctor import capacity, references, review, trials
 from rtj.cli.doctor.findings import Finding, Section, Verdict, failed, skipped
 from rtj.cli.doctor.manifests import Entry, Manifest
 from rtj.cli.doctor.references import Absence, Reference
-from rtj.cli.errors import ApiError, is_passing
 from rtj.cli.installation import Values, items_or_none
 from rtj.cluster.jobs import Job
 from rtj.cluster.nodes import AUTOSCALERS, SCHEDULED_PODS_SELECTOR, requests_of
+from rtj.kube.errors import ApiError, is_transient
+from rtj.kube.protocol import JOBS, PODS
+from rtj.kube.sync_client import SyncClient
 
 _QUOTAS = "/api/v1/resourcequotas"
 _STORAGE_CLASSES = "/apis/storage.k8s.io/v1/storageclasses"
@@ -32,18 +33,18 @@ _IN_THE_CLUSTER = {
 }
 
 
-def try_out(cluster: Cluster, method: str, path: str, body: Json) -> trials.Answer:
+def try_out(cluster: SyncClient, method: str, path: str, body: Json) -> trials.Answer:
     try:
         return cluster.request(method, path, body, dryRun="All", fieldValidation="Strict")
     except ApiError as error:
-        if error.code == 401 or is_passing(error):
+        if error.code == 401 or is_transient(error):
             raise
         return error
 
 
 class Applying:
     def __init__(
-        self, cluster: Cluster, manifest: Manifest, namespace: str | None, values: Values, nodes: list[Json] | None
+        self, cluster: SyncClient, manifest: Manifest, namespace: str | None, values: Values, nodes: list[Json] | None
     ) -> None:
         self._cluster, self._manifest, self._given_namespace = cluster, manifest, namespace
         self._values, self._nodes = values, nodes

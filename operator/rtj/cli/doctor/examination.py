@@ -3,18 +3,19 @@
 from importlib import metadata
 
 from rtj.api import names
-from rtj.cli.connection import JOBS, NODES, PODS, Cluster
 from rtj.cli.doctor import installation, trials
 from rtj.cli.doctor.applying import Applying, try_out
 from rtj.cli.doctor.findings import Finding, Section, skipped
 from rtj.cli.doctor.installation import RIGHTS, Right
 from rtj.cli.doctor.manifests import Manifest
 from rtj.cli.installation import Values, find_operators, items_or_none
+from rtj.kube.protocol import JOBS, NODES, PODS
+from rtj.kube.sync_client import SyncClient
 
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
-def examine(cluster: Cluster, manifest: Manifest | None, given_namespace: str | None) -> list[Section]:
+def examine(cluster: SyncClient, manifest: Manifest | None, given_namespace: str | None) -> list[Section]:
     namespace = (
         given_namespace or (manifest and manifest.jobs[0].body["metadata"].get("namespace")) or cluster.namespace
     )
@@ -44,14 +45,14 @@ def examine(cluster: Cluster, manifest: Manifest | None, given_namespace: str | 
     return sections
 
 
-def _try_webhooks(cluster: Cluster, namespace: str) -> list[Finding]:
+def _try_webhooks(cluster: SyncClient, namespace: str) -> list[Finding]:
     """They fail open, so only what they do to a request shows that they answer."""
     job_answer = try_out(cluster, "POST", cluster.within(JOBS, namespace=namespace), trials.BAD_JOB)
     pod_answer = try_out(cluster, "POST", cluster.within(PODS, namespace=namespace), trials.GUEST)
     return trials.check_webhooks(job_answer, pod_answer, namespace)
 
 
-def _may(cluster: Cluster, right: Right, namespace: str) -> bool:
+def _may(cluster: SyncClient, right: Right, namespace: str) -> bool:
     resource, _, subresource = right.resource.partition("/")
     asked = {"namespace": namespace, "verb": right.verb, "group": right.group, "resource": resource}
     review = {"spec": {"resourceAttributes": {**asked, "subresource": subresource}}}

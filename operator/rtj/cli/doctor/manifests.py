@@ -13,9 +13,9 @@ from rtj.api import names
 from rtj.api.extent import MAX_MEBIBYTES
 from rtj.api.model import Json
 from rtj.cli import inputs
-from rtj.cli.errors import CliError
 from rtj.convert import documents
 from rtj.convert.documents import Document, Loader
+from rtj.errors import RtjError
 from rtj.text import listing
 
 _STDIN = "-"
@@ -62,14 +62,14 @@ def parse(sources: Sequence[documents.Source]) -> Manifest:
     try:
         found = [item for source in sources for document in documents.read(source) for item in document.items()]
     except documents.BadManifestError as error:
-        raise CliError(str(error).replace("rtj convert -", "rtj doctor -f -")) from None
+        raise RtjError(str(error).replace("rtj convert -", "rtj doctor -f -")) from None
     entries = [_entry(each) for each in found if each.value is not None]
     jobs = [each for each in entries if _is_job(each.document)]
     if not jobs:
         kinds = list(dict.fromkeys(each.body["kind"] for each in entries))
         remedy = "`rtj convert` makes one of another operator's job" if "Job" in "".join(kinds) else "check the path"
         held = f"has only {listing(kinds)}" if kinds else "is empty"
-        raise CliError(f"There is no {names.KIND} in {listing([s.name for s in sources])}, which {held}: {remedy}.")
+        raise RtjError(f"There is no {names.KIND} in {listing([s.name for s in sources])}, which {held}: {remedy}.")
     return Manifest(jobs, [each for each in entries if not _is_job(each.document)])
 
 
@@ -81,19 +81,19 @@ def _sources(file: str) -> Iterator[tuple[str, Path | None]]:
     elif inside := sorted(each for each in Path(file).glob("*") if each.suffix in _SUFFIXES and each.is_file()):
         yield from ((str(each), each) for each in inside)
     else:
-        raise CliError(f"The folder {file} has no {listing(_SUFFIXES, 'or')} file: check the path.")
+        raise RtjError(f"The folder {file} has no {listing(_SUFFIXES, 'or')} file: check the path.")
 
 
 def _text_of(name: str, path: Path | None) -> str:
     try:
         return inputs.read_text(path, MAX_MEBIBYTES)
     except inputs.TooLongError as error:
-        raise CliError(f"{name} is {error}: check that it is a manifest, or split it.") from None
+        raise RtjError(f"{name} is {error}: check that it is a manifest, or split it.") from None
     except OSError as error:
-        raise CliError(f"Can't read {name} ({error.strerror}): check the path.") from None
+        raise RtjError(f"Can't read {name} ({error.strerror}): check the path.") from None
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise CliError(f"{name}:{line}: this is not UTF-8: save the file in that encoding.") from None
+        raise RtjError(f"{name}:{line}: this is not UTF-8: save the file in that encoding.") from None
 
 
 def _is_job(document: Document) -> bool:
@@ -105,16 +105,16 @@ def _is_job(document: Document) -> bool:
 def _entry(document: Document) -> Entry:
     place = f"{document.file}:{document.line_of(())}"
     if not document.field("kind"):
-        raise CliError(f"{place}: this document has no kind: check its indentation, or remove it.")
+        raise RtjError(f"{place}: this document has no kind: check its indentation, or remove it.")
     try:
         body = json.loads(json.dumps(yaml.load(document.text, _Literal), allow_nan=False))
     except (TypeError, ValueError, yaml.YAMLError):
-        raise CliError(f"{place}: this document holds a value that JSON can't: put that in quotes.") from None
+        raise RtjError(f"{place}: this document holds a value that JSON can't: put that in quotes.") from None
     metadata = body.get("metadata", {})
     if not isinstance(metadata, dict) or not all(
         isinstance(metadata.get(key, ""), str) for key in ("name", "namespace")
     ):
-        raise CliError(f"{place}: metadata's name and namespace must be text: check its indentation, or use quotes.")
+        raise RtjError(f"{place}: metadata's name and namespace must be text: check its indentation, or use quotes.")
     body["metadata"] = {key: value for key, value in metadata.items() if key not in _SET_BY_THE_CLUSTER}
     body.pop("status", None)
     return Entry(document, body)

@@ -7,9 +7,9 @@ from rtj.api import names
 from rtj.api.guests import has_sidecar
 from rtj.api.model import Json
 from rtj.cli.doctor.findings import Finding, failed, ok, skipped, warning
-from rtj.cli.errors import ApiError
 from rtj.cli.installation import Values
 from rtj.cluster.jobs import Job
+from rtj.kube.errors import ApiError
 from rtj.manifests.pod import build_pod
 from rtj.manifests.sidecar import SHARED_VOLUME, SidecarConfig
 from rtj.text import clause, one_line
@@ -57,11 +57,11 @@ GUEST: Json = {
 
 
 def lacks_right(answer: Answer) -> bool:
-    return isinstance(answer, ApiError) and answer.code == 403 and bool(_NO_RIGHT.search(answer.said))
+    return isinstance(answer, ApiError) and answer.code == 403 and bool(_NO_RIGHT.search(answer.message))
 
 
 def check_webhooks(job_answer: Answer, pod_answer: Answer, namespace: str) -> list[Finding]:
-    if isinstance(job_answer, ApiError) and names.UNSERVED in job_answer.said:
+    if isinstance(job_answer, ApiError) and names.UNSERVED in job_answer.message:
         return [failed(f"{names.UNSERVED} {namespace}.", "Pass another with -n, or add it to the chart's namespaces.")]
     return [check_validation(job_answer), check_injection(pod_answer)]
 
@@ -71,7 +71,7 @@ def check_validation(answer: Answer) -> Finding:
         return failed("The one that checks jobs does not answer, so a bad job is let in and fails later.", _REACH)
     if answer.code == 404 and answer.about_object:
         return warning(f"They can't be tried: {_gist(answer)}.", "Create the namespace, or pass another with -n.")
-    return ok("The one that checks jobs answers.") if _OWN_DENIAL in answer.said else _untried("job", answer)
+    return ok("The one that checks jobs answers.") if _OWN_DENIAL in answer.message else _untried("job", answer)
 
 
 def check_injection(answer: Answer) -> Finding:
@@ -120,9 +120,9 @@ def check_pod(answer: Answer, absent: Collection[str]) -> Finding:
 
 
 def _remedy(error: ApiError) -> str | None:
-    if "cannot unmarshal" in error.said and "of type string" in error.said:
+    if "cannot unmarshal" in error.message and "of type string" in error.message:
         return "Put that value in quotes."
-    if "only while the job is suspended" in error.said:
+    if "only while the job is suspended" in error.message:
         return "Suspend the job first, with `rtj suspend`, or give this one another name."
     return None
 
@@ -133,5 +133,5 @@ def _untried(kind: str, error: ApiError) -> Finding:
 
 
 def _gist(error: ApiError) -> str:
-    gist = _NOISE.sub("", _PREAMBLE.sub("", one_line(error.said)))
+    gist = _NOISE.sub("", _PREAMBLE.sub("", one_line(error.message)))
     return (gist[1:].removesuffix("]") if gist.startswith("[") else gist).rstrip(".")

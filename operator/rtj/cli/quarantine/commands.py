@@ -8,19 +8,21 @@ from rtj.api import names
 from rtj.api.model import Json
 from rtj.cli import output
 from rtj.cli.acting.handle import read_job
-from rtj.cli.connection import EVENTS, JOBS, NODES, Cluster
-from rtj.cli.errors import ApiError, CliError
 from rtj.cli.installation import Values, find_operators, items_or_none
 from rtj.cli.options import Format
 from rtj.cli.quarantine.entries import Entry, State, entries_of
 from rtj.cluster.jobs import releases_to_annotation
+from rtj.errors import RtjError
+from rtj.kube.errors import ApiError
+from rtj.kube.protocol import EVENTS, JOBS, NODES
+from rtj.kube.sync_client import SyncClient
 from rtj.text import Tone, duration, listing, table
 
 _TRIES = 5  # the operator writes a running job every few seconds
 _STRUCK = (State.QUARANTINED, State.OVER_CAP, State.SUSPECT)
 
 
-def show(cluster: Cluster, everywhere: bool, form: Format) -> None:
+def show(cluster: SyncClient, everywhere: bool, form: Format) -> None:
     now = time.time()
     entries, doubts = _survey(cluster, list(cluster.each(JOBS if everywhere else cluster.within(JOBS))), now)
     if form is not Format.TEXT:
@@ -36,7 +38,7 @@ def show(cluster: Cluster, everywhere: bool, form: Format) -> None:
         output.note(doubt, Tone.FAINT)
 
 
-def release(cluster: Cluster, node: str) -> None:
+def release(cluster: SyncClient, node: str) -> None:
     bodies = list(cluster.each(cluster.within(JOBS)))
     entries, _ = _survey(cluster, bodies, time.time())
     struck = {each.node: each for each in entries if each.state in _STRUCK}
@@ -48,7 +50,7 @@ def release(cluster: Cluster, node: str) -> None:
             remedy = f"did you mean {listing(near, 'or')}?"
         else:
             remedy = "`rtj nodes -A` lists the nodes that have some."
-        raise CliError(f"Node {node} has no strikes in the namespace {cluster.namespace}: {remedy}")
+        raise RtjError(f"Node {node} has no strikes in the namespace {cluster.namespace}: {remedy}")
     for body in bodies:
         if body["metadata"]["name"] in struck[node].jobs:
             _release_from(cluster, body, node)
@@ -57,7 +59,7 @@ def release(cluster: Cluster, node: str) -> None:
         output.note(f"It is still {mark.state}, so they may go on avoiding it. {mark.reason}", Tone.WARY)
 
 
-def _survey(cluster: Cluster, jobs: Sequence[Json], now: float) -> tuple[list[Entry], list[str]]:
+def _survey(cluster: SyncClient, jobs: Sequence[Json], now: float) -> tuple[list[Entry], list[str]]:
     """Return the entries, and what they may lack."""
     nodes, values = items_or_none(cluster, NODES), Values.of(find_operators(cluster))
     about_nodes = cluster.within(EVENTS, namespace="default")
@@ -78,7 +80,7 @@ def _row(entry: Entry, now: float) -> tuple[str, ...]:
     return entry.namespace or "*", entry.node, entry.state, str(entry.strikes or "-"), left, jobs, entry.reason
 
 
-def _release_from(cluster: Cluster, body: Json, node: str) -> None:
+def _release_from(cluster: SyncClient, body: Json, node: str) -> None:
     path = cluster.within(JOBS, body["metadata"]["name"])
     for tries_left in reversed(range(_TRIES)):
         job = read_job(body)

@@ -15,7 +15,7 @@ from kubernetes.config.kube_config import ConfigNode, KubeConfigLoader, KubeConf
 
 from rtj.api import extent
 from rtj.cli import inputs
-from rtj.cli.errors import CliError
+from rtj.errors import RtjError
 from rtj.text import clause, listing
 
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
@@ -44,9 +44,9 @@ class _Merger(KubeConfigMerger):  # type: ignore[misc]
             text = inputs.read_text(Path(path), extent.MAX_MEBIBYTES)
             extent.Gauge().add(text)
         except inputs.TooLongError as error:
-            raise CliError(f"The kubeconfig {path} is {error}: check the path.") from None
+            raise RtjError(f"The kubeconfig {path} is {error}: check the path.") from None
         except extent.TooLargeError as error:
-            raise CliError(f"{path}:{error.line + 1}: {error}: repair the kubeconfig.") from None
+            raise RtjError(f"{path}:{error.line + 1}: {error}: repair the kubeconfig.") from None
         self.config_files[path] = config = yaml.load(text, extent.SafeLoader)
         if len(self.config_files) == 1:
             self.config_merged = ConfigNode(path, {**config, **{kind: [] for kind in _LISTS}}, path)
@@ -74,11 +74,11 @@ def load(file: str | None, context: str | None) -> Access:
         chosen = loader.current_context["context"]
         namespace, impersonation = chosen.get("namespace") or "default", _impersonation(merger, chosen)
     except (ConfigException, OSError, *_MALFORMED) as error:
-        raise CliError(f"The context {context} can't be used ({clause(str(error))}): repair the kubeconfig.") from None
+        raise RtjError(f"The context {context} can't be used ({clause(str(error))}): repair the kubeconfig.") from None
     if not hasattr(loader, "host"):  # the library would fall back on localhost
-        raise CliError(f"The context {context} names no server: repair the kubeconfig.")
+        raise RtjError(f"The context {context} names no server: repair the kubeconfig.")
     if not isinstance(namespace, str):
-        raise CliError(f"The namespace of the context {context} is not text: put it in quotes in the kubeconfig.")
+        raise RtjError(f"The namespace of the context {context} is not text: put it in quotes in the kubeconfig.")
     return Access(configuration, namespace, context, impersonation)
 
 
@@ -88,7 +88,7 @@ def context_names(file: str | None) -> list[str]:
 
 def _paths(file: str | None) -> list[Path]:
     if file and not Path(file).expanduser().exists():
-        raise CliError(f"There is no kubeconfig at {file}: check --kubeconfig.")
+        raise RtjError(f"There is no kubeconfig at {file}: check --kubeconfig.")
     names = [file] if file else _default_location().split(os.pathsep)
     return [path for name in names if name and (path := Path(name).expanduser()).exists() and not _is_empty(path)]
 
@@ -103,7 +103,7 @@ def _default_location() -> str:
 
 def _merged(paths: list[Path]) -> Any:
     if not paths:
-        raise CliError(
+        raise RtjError(
             f"Found no kubeconfig at {_default_location()}: set KUBECONFIG or pass --kubeconfig"
             ' (for the sandbox, run eval "$(rtj sandbox env)").'
         )
@@ -111,9 +111,9 @@ def _merged(paths: list[Path]) -> Any:
     try:
         return _Merger(os.pathsep.join(map(str, paths)))
     except OSError as error:
-        raise CliError(f"Can't read the kubeconfig {error.filename} ({error.strerror}): check the file.") from None
+        raise RtjError(f"Can't read the kubeconfig {error.filename} ({error.strerror}): check the file.") from None
     except (ConfigException, *_MALFORMED):  # a parser's message may quote a token
-        raise CliError(f"{where} is not a valid kubeconfig: `kubectl config view` says what is wrong.") from None
+        raise RtjError(f"{where} is not a valid kubeconfig: `kubectl config view` says what is wrong.") from None
 
 
 def _names(merger: Any) -> list[str]:
@@ -126,9 +126,9 @@ def _chosen(merger: Any, context: str | None) -> str:
     context, known = context or next(filter(None, current), None), _names(merger)
     remedy = f"pass --context with {listing(known, 'or')}" if known else "add one with `kubectl config set-context`"
     if context is None:
-        raise CliError(f"The kubeconfig has no current context: {remedy}.")
+        raise RtjError(f"The kubeconfig has no current context: {remedy}.")
     if context not in known:
-        raise CliError(f"The kubeconfig has no context named {context}: {remedy}.")
+        raise RtjError(f"The kubeconfig has no context named {context}: {remedy}.")
     return context
 
 
@@ -147,11 +147,11 @@ def _in_pod() -> Access:
         load_incluster_config(configuration)
         return Access(configuration, _POD_NAMESPACE.read_text().strip(), None)
     except (ConfigException, OSError):
-        raise CliError("Found no kubeconfig, and no service account token in this pod: pass --kubeconfig.") from None
+        raise RtjError("Found no kubeconfig, and no service account token in this pod: pass --kubeconfig.") from None
 
 
 def _refuse_gcp() -> None:
-    raise CliError("The kubeconfig uses the retired gcp auth provider: switch it to gke-gcloud-auth-plugin.")
+    raise RtjError("The kubeconfig uses the retired gcp auth provider: switch it to gke-gcloud-auth-plugin.")
 
 
 @contextlib.contextmanager
@@ -171,4 +171,4 @@ def _login_failures() -> Iterator[None]:
     if complaints:
         # It trips over the output that a plugin has already written to the terminal.
         why = "see its message above" if "'NoneType'" in complaints[0] else clause(complaints[0])
-        raise CliError(f"The kubeconfig's credential plugin failed ({why}): install it, or log in again.")
+        raise RtjError(f"The kubeconfig's credential plugin failed ({why}): install it, or log in again.")

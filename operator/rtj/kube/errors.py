@@ -1,4 +1,7 @@
-"""A request that failed, as a sentence with the remedy."""
+"""What a command raises to fail. `main` prints the message and exits with 1.
+
+A request that failed, as a sentence with the remedy.
+"""
 
 import json
 import re
@@ -8,38 +11,61 @@ from typing import Any
 from urllib3 import exceptions
 
 from rtj.api import names
-from rtj.cli.errors import ApiError, CliError, UnreachableError
+from rtj.errors import RtjError
+from rtj.errors import RtjError as CliError
 from rtj.text import clause
+
+
+class UnreachableError(CliError):
+    """The API server did not answer, or broke off. It may do better in a moment."""
+
+
+class ApiError(CliError):
+    """The API server said no."""
+
+    def __init__(self, sentence: str, code: int, said: str, about_object: bool = False) -> None:
+        super().__init__(sentence)
+        self.code = code
+        self.message = said  # the server's own words
+        self.about_object = about_object  # tells a missing object from a missing kind of object
+
+
+def is_transient(error: CliError) -> bool:
+    """Say whether a command that runs for days should try again."""
+    return isinstance(error, UnreachableError) or (
+        isinstance(error, ApiError) and (error.code >= 500 or error.code in (410, 429))
+    )
+
 
 _DENIAL = re.compile(r'User "(?P<user>[^"]*)" cannot (?P<verb>\w+) resource "(?P<resource>[^"]+)"')
 _NAMESPACE = re.compile(r"/namespaces/([^/]+)/")
 
 
-def of_answer(code: int, data: bytes, path: str, server: str) -> ApiError:
+def explain_response(code: int, data: bytes, path: str, server: str) -> ApiError:
     try:
         status = json.loads(data)
     except (ValueError, RecursionError):
         status = None
-    return of_status(code, status if isinstance(status, dict) else {}, path, server)
+    return explain_status(code, status if isinstance(status, dict) else {}, path, server)
 
 
-def of_status(code: int, status: dict[str, Any], path: str, server: str) -> ApiError:
+def explain_status(code: int, status: dict[str, Any], path: str, server: str) -> ApiError:
     said = str(status.get("message", ""))
     about_object = isinstance(details := status.get("details"), dict) and bool(details.get("name"))
     return ApiError(_sentence(code, said, about_object, path, server), code, said, about_object)
 
 
-def of_network(error: Exception, server: str) -> CliError:
+def of_network(error: Exception, server: str) -> RtjError:
     if any(isinstance(each, ssl.SSLCertVerificationError) for each in (error, *error.args)):
-        return CliError(f"The kubeconfig does not vouch for the certificate of {server}: fetch a fresh kubeconfig.")
+        return RtjError(f"The kubeconfig does not vouch for the certificate of {server}: fetch a fresh kubeconfig.")
     if isinstance(error, exceptions.LocationValueError):
-        return CliError(f"The kubeconfig's server, {server}, is not a URL: repair the kubeconfig.")
+        return RtjError(f"The kubeconfig's server, {server}, is not a URL: repair the kubeconfig.")
     remedy = "check the network, and that the context is the one you mean"
     return UnreachableError(f"Can't reach the cluster at {server} ({_trouble(error)}): {remedy}.")
 
 
-def of_stranger(server: str) -> CliError:
-    return CliError(f"{server} does not answer like a Kubernetes API server: check the kubeconfig, and any proxy.")
+def of_stranger(server: str) -> RtjError:
+    return RtjError(f"{server} does not answer like a Kubernetes API server: check the kubeconfig, and any proxy.")
 
 
 def _sentence(code: int, said: str, about_object: bool, path: str, server: str) -> str:

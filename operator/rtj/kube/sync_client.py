@@ -10,8 +10,10 @@ from kubernetes.client.rest import RESTClientObject
 
 from rtj.api import names
 from rtj.api.model import Json
-from rtj.cli import inputs, kubeconfig, refusals
-from rtj.cli.errors import ApiError, CliError
+from rtj.cli import inputs
+from rtj.errors import RtjError
+from rtj.kube import errors, kubeconfig
+from rtj.kube.errors import ApiError
 
 JOBS = f"/apis/{names.API_VERSION}/{names.PLURAL}"
 PODS = "/api/v1/pods"
@@ -28,8 +30,8 @@ _LONGEST_HELD_BYTES = 8192
 _ONLY_METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
 
 
-class Cluster:
-    """Every failure is a `CliError`. Threads may share one."""
+class SyncClient:
+    """Every failure is a `RtjError`. Threads may share one."""
 
     def __init__(self, access: kubeconfig.Access, namespace: str | None, timeout_seconds: float) -> None:
         self.namespace = namespace or access.namespace
@@ -44,7 +46,7 @@ class Cluster:
         try:
             self._pool: urllib3.PoolManager = RESTClientObject(access.configuration).pool_manager
         except (ImportError, ValueError):
-            raise CliError("The proxy can't be used: give an http:// one, or install PySocks for SOCKS.") from None
+            raise RtjError("The proxy can't be used: give an http:// one, or install PySocks for SOCKS.") from None
 
     def within(self, collection: str, *rest: str, namespace: str | None = None) -> str:
         """Return the path of a collection, such as `PODS`, or of something in it, in the chosen namespace."""
@@ -85,7 +87,7 @@ class Cluster:
         for line in self.lines(path, seconds + min(seconds, self._timeout_seconds), **query):
             event = self._parse(line)
             if event["type"] == "ERROR":
-                raise refusals.of_status(event["object"].get("code", 500), event["object"], path, self.server)
+                raise errors.explain_status(event["object"].get("code", 500), event["object"], path, self.server)
             yield event
 
     def lines(self, path: str, silence_seconds: float | None, **query: str) -> Iterator[bytes]:
@@ -144,24 +146,24 @@ class Cluster:
             )
             with response:
                 if response.status >= 300:
-                    raise refusals.of_answer(response.status, self._read(response), path, self.server)
+                    raise errors.explain_response(response.status, self._read(response), path, self.server)
                 yield response
         except (urllib3.exceptions.HTTPError, OSError) as error:
-            raise refusals.of_network(error, self.server) from None
+            raise errors.of_network(error, self.server) from None
 
     def _read(self, response: urllib3.BaseHTTPResponse) -> bytes:
         try:
             return inputs.read_stream(response, MAX_ANSWER_MEBIBYTES)
         except inputs.TooLongError as error:
-            raise CliError(f"An answer of {self.server} is {error}: check the kubeconfig, and any proxy.") from None
+            raise RtjError(f"An answer of {self.server} is {error}: check the kubeconfig, and any proxy.") from None
 
     def _parse(self, data: bytes) -> Json:
         with contextlib.suppress(ValueError, RecursionError):
             if isinstance(answer := json.loads(data), dict):
                 return answer
-        raise refusals.of_stranger(self.server)
+        raise errors.of_stranger(self.server)
 
 
-def connect(namespace: str | None, context: str | None, file: str | None, timeout_seconds: float = 30.0) -> Cluster:
+def connect(namespace: str | None, context: str | None, file: str | None, timeout_seconds: float = 30.0) -> SyncClient:
     """Take the values of -n, --context and --kubeconfig. Nothing is sent yet."""
-    return Cluster(kubeconfig.load(file, context), namespace, timeout_seconds)
+    return SyncClient(kubeconfig.load(file, context), namespace, timeout_seconds)
