@@ -1,1 +1,0 @@
-"""Turns the ranks' own signs of life, and what /proc shows of them, into the pod's `Pulse`. Start at `monitor.py`."""
