@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import enum
 import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from trainer_sidecar.protocol import places
 from trainer_sidecar.protocol.profiling import Mailbox
+from trainer_sidecar.protocol.rank import Stepped
 from trainer_sidecar.protocol.rank_file import (
     HeartbeatRecord,
     LoopPhase,
@@ -35,8 +37,19 @@ from trainer_sidecar.telemetry.timeline import print_warning
 _LONGEST_TIMEOUT_SECONDS = 1e9
 
 
+class Pause(enum.Enum):
+    """Why training is paused. A pause is not a stall, and is not part of any step's time."""
+
+    SAVE = enum.auto()
+    SNAPSHOT = enum.auto()
+    VALIDATION = enum.auto()
+    PROFILER = enum.auto()
+
+
 class RankTelemetry:
     def __init__(self) -> None:
+        self.paused_seconds = self.saving_seconds = 0.0
+        self._pause_depth = 0
         self._compiled = steps.CompiledUpdateFlag()
         self._is_timed = False
         self._toolbox: BackendSelector | None = None
@@ -134,6 +147,20 @@ class RankTelemetry:
                 timer.end_aside()
             self.record.saved_at = time.monotonic()
             self.record.phase = before
+
+    @contextlib.contextmanager
+    def paused(self, pause: Pause) -> Iterator[None]:
+        began = time.monotonic()
+        self._pause_depth += 1
+        try:
+            with self.saving(is_snapshot=pause is Pause.SNAPSHOT):
+                yield
+        finally:
+            self._pause_depth -= 1
+            if not self._pause_depth:
+                seconds = time.monotonic() - began
+                self.paused_seconds += seconds
+                self.saving_seconds += seconds if pause in (Pause.SAVE, Pause.SNAPSHOT) else 0.0
 
     # Inside.
 
@@ -288,3 +315,38 @@ def _is_loader_worker() -> bool:
 
 
 telemetry = RankTelemetry()
+
+
+class StepTimer:
+    """Counts and times the steps of one training session, and reports them to the supervisor."""
+
+    def __init__(self, send: Callable[[object], None]) -> None:
+        self._send = send
+        self._phase = LoopPhase.STARTING
+        self._finished: int | None = None
+        self._began = self._clock()
+        self._earlier_saving_seconds = telemetry.saving_seconds
+
+    def enter_loop(self) -> None:
+        telemetry.enter(self._phase)
+
+    def leave_loop(self) -> None:
+        telemetry.enter(LoopPhase.ENDING)
+
+    def begin(self, number: int) -> None:
+        """Start step `number`. Steps count from 1, and go on from the checkpoint's."""
+        telemetry.begin_step(number)
+        self._finished, self._began = number - 1, self._clock()
+
+    def finish(self, number: int) -> float:
+        """Record that `number` steps are finished, and return the seconds that the last one took, without pauses."""
+        now, count = self._clock(), 1 if self._finished is None else max(number - self._finished, 1)
+        seconds = max(now - self._began, 0.0) / count
+        self._finished, self._began, self._phase = number, now, LoopPhase.STEPPING
+        telemetry.finish_step(number)
+        self._send(Stepped(number, seconds, telemetry.saving_seconds - self._earlier_saving_seconds))
+        return seconds
+
+    @staticmethod
+    def _clock() -> float:
+        return time.monotonic() - telemetry.paused_seconds
