@@ -127,7 +127,9 @@ class Sidecar:
                 timings=self._timings,
             )
         port = 29500 + self._attempt
-        self._bulletin.set_report(Report(ready_stage=1, store_port=port, hands_off=True, run=run, health=_HEALTHY))
+        self._bulletin.set_report(
+            Report(ready_stage=1, store_port=port, reaches_torchrun=True, run=run, health=_HEALTHY)
+        )
 
 
 def _step_at(moment: float) -> int:

@@ -197,7 +197,7 @@ class HeldSnapshot(str, enum.Enum):
 class Report:
     ready_stage: int | None = None  # the stage whose ranks could be started at once
     store_port: int = 0  # held for the store of the next attempt that this pod leads
-    hands_off: bool = field(default=False, metadata=json_key("hands_off"))  # the command reaches torchrun
+    reaches_torchrun: bool = field(default=False, metadata=json_key("hands_off"))  # the command reaches torchrun
     done: bool = False  # the whole command has succeeded
     leaving: bool = False  # the pod got SIGTERM
     gone: bool = False  # set by the sidecar: the supervisor is no more

@@ -214,7 +214,7 @@ class Supervisor:
         return Report(
             ready_stage=self._launcher.ready_stage,
             store_port=self._store_port.number,
-            hands_off=self._launcher.hands_off,
+            reaches_torchrun=self._launcher.reaches_torchrun,
             done=self._launcher.done,
             leaving=self._terminated_at is not None,
             run=self._run.report() if self._run else None,

@@ -41,7 +41,7 @@ def learn_command(observed: ObservedState, status: JobStatus) -> None:
         if status.current:
             status.current.state = StoredAttemptState.ENDED
     reports = (observed.report(pod) for pod in observed.pods if pod.template_hash == status.template_hash)
-    status.reaches_torchrun |= any(report and report.hands_off for report in reports)
+    status.reaches_torchrun |= any(report and report.reaches_torchrun for report in reports)
 
 
 def start_if_ready(observed: ObservedState, decision: Decision, roster: Members) -> bool:

@@ -105,7 +105,9 @@ def _needs_rounds(status: JobStatus) -> bool:
 def _have_reached_torchrun(observed: ObservedState, status: JobStatus, members: Members) -> bool:
     """No rank dials the store while another pod is still busy with its preamble."""
     reports = [observed.report(pod) for pod in members]
-    return all(report and report.hands_off and report.ready_stage == status.stages_done + 1 for report in reports)
+    return all(
+        report and report.reaches_torchrun and report.ready_stage == status.stages_done + 1 for report in reports
+    )
 
 
 def _compare_calls(observed: ObservedState, decision: Decision, members: Members) -> None:

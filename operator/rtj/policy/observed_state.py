@@ -138,7 +138,7 @@ class ObservedState:
     def _readiness(self) -> dict[str, tuple[int | None, bool]]:
         """Of the pods that are heard and cleared: the stage that each is ready for, and whether it hands off."""
         return {
-            uid: (link.report.ready_stage, link.report.hands_off)
+            uid: (link.report.ready_stage, link.report.reaches_torchrun)
             for uid, link in self.links.items()
             if link.lost_at is None and link.report.health.verdict not in _NOT_CLEARED
         }
@@ -169,9 +169,9 @@ class ObservedState:
 
     def is_ready(self, pod: Pod | None, status: JobStatus) -> bool:
         """Say whether the pod would start its ranks the moment that it was told to."""
-        stage, hands_off = self._readiness.get(pod.uid if pod and pod.ip else "", (None, False))
+        stage, reaches_torchrun = self._readiness.get(pod.uid if pod and pod.ip else "", (None, False))
         # A new pod calls itself ready until it is told that its command can run ahead and warm up.
-        return stage == status.stages_done + 1 and (hands_off or not status.reaches_torchrun)
+        return stage == status.stages_done + 1 and (reaches_torchrun or not status.reaches_torchrun)
 
 
 Members = list[Pod | None]  # by node rank; None where the pod is no more

@@ -42,7 +42,7 @@ def test_under_process_the_real_torchrun_runs_and_a_stop_reaches_its_ranks(start
     pod.amend(stop=True)
 
     assert pod.wait_until_ranks_end().stopping
-    assert not pod.report.hands_off
+    assert not pod.report.reaches_torchrun
     assert "torchrun" in (folder / "saved").read_text()
 
 

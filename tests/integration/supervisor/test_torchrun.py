@@ -83,7 +83,7 @@ def test_commands_as_people_write_them_form_one_group_and_again_after_a_crash(st
     pods = [start_pod(*command) for command in commands]
     for node_rank, pod in enumerate(pods):
         pod.order(node_rank=node_rank, nodes=len(pods), prestart=True)
-    assert [pod.wait_until_ready().hands_off for pod in pods] == [True] * 4 + [False] + [True] * 2
+    assert [pod.wait_until_ready().reaches_torchrun for pod in pods] == [True] * 4 + [False] + [True] * 2
 
     assert [len(run.failures) for run in train_together(pods, 1)] == [1] * 7
     assert [run.failures for run in train_together(pods, 2)] == [()] * 7
@@ -127,7 +127,7 @@ def test_ranks_wait_for_the_word_that_every_pod_has_reached_torchrun(start_pod):
     pod.order()
     pod.begin(1, may_start=False)
 
-    assert pod.wait(lambda report: report.hands_off, "the call").run.started_at is None
+    assert pod.wait(lambda report: report.reaches_torchrun, "the call").run.started_at is None
 
     pod.amend(may_start=True)
     assert pod.wait_until_ranks_end().failures == ()
@@ -175,7 +175,7 @@ def test_a_promoted_spare_runs_its_command_again_only_if_that_uses_its_rank(star
     command = f"echo before >> story; torchrun --node_rank $RANK --nnodes=$WORLD_SIZE train.py; {ending} >> story"
     pod = start_pod("sh", "-c", command, RTJ_WARM_START="false")
     pod.order(prestart=True, node_rank=3, nodes=3)
-    pod.wait(lambda report: report.hands_off and report.ready_stage, "the call of torchrun")
+    pod.wait(lambda report: report.reaches_torchrun and report.ready_stage, "the call of torchrun")
 
     pod.orders = dataclasses.replace(pod.orders, node_rank=0, nodes=1)
     assert pod.train().failures == ()

@@ -26,7 +26,7 @@ def may_start(world):
 
 def restarting(**options):
     """A plain script's second attempt has begun, and the commands still wait in their first calls."""
-    world = World.training(uses_training=False, hands_off=True, **options)
+    world = World.training(uses_training=False, reaches_torchrun=True, **options)
     for pod in world.running():
         world.report(pod, call=Call(1))
     world.crash(1)
@@ -46,8 +46,8 @@ def test_ranks_wait_until_every_command_has_run_again():
 
 
 @pytest.mark.parametrize("hands_off", [False, True])
-def test_nothing_runs_while_a_pod_that_is_leaving_may_still_save(hands_off):
-    world = World.training(uses_training=False, hands_off=hands_off, spares=1)
+def test_nothing_runs_while_a_pod_that_is_leaving_may_still_save(reaches_torchrun):
+    world = World.training(uses_training=False, reaches_torchrun=reaches_torchrun, spares=1)
     leaving = world.pod(0)
     world.report(leaving, may_write=True)
     world.delete(leaving)
@@ -66,7 +66,7 @@ def test_nothing_runs_while_a_pod_that_is_leaving_may_still_save(hands_off):
 
 
 def test_ranks_that_resume_through_rtj_wait_for_nothing_but_only_in_their_own_stage():
-    world = World.training(hands_off=True)
+    world = World.training(reaches_torchrun=True)
     world.can_save()
     for pod in world.running():
         world.report(pod, call=Call(1), may_write=True)

@@ -22,11 +22,11 @@ def test_ranks_wait_for_a_slow_preamble():
     world.settle()
     world.warm_up()
     for node_rank in (1, 2):
-        world.report(world.pod(node_rank), hands_off=True)
+        world.report(world.pod(node_rank), reaches_torchrun=True)
     world.settle()
     assert not any(orders.attempt.may_start for orders in world.orders.values())
 
-    world.report(world.pod(0), hands_off=True)
+    world.report(world.pod(0), reaches_torchrun=True)
     world.settle()
     assert all(orders.attempt.may_start for orders in world.orders.values())
 

@@ -338,7 +338,7 @@ def test_a_spare_that_fails_before_the_start_is_not_charged_and_a_replica_is():
 
 
 def test_a_spare_never_runs_what_follows_training():
-    world = World.training(hands_off=True, spares=1)
+    world = World.training(reaches_torchrun=True, spares=1)
     spare = world.pod(3)
 
     world.finish()

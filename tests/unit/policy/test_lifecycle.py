@@ -29,7 +29,7 @@ def test_the_last_rank_can_still_crash_the_job():
 
 
 def test_success_waits_for_the_rest_of_the_command_even_on_a_tainted_node():
-    world = World.training(hands_off=True)
+    world = World.training(reaches_torchrun=True)
     pods = set(world.pods)
     world.finish()
     assert {orders.stages_done for orders in world.orders.values()} == {1}
@@ -46,7 +46,7 @@ def test_success_waits_for_the_rest_of_the_command_even_on_a_tainted_node():
 
 
 def test_a_failed_upload_is_a_crash():
-    world = World.training(hands_off=True, runPolicy={"backoffLimit": 0})
+    world = World.training(reaches_torchrun=True, runPolicy={"backoffLimit": 0})
     world.finish()
 
     world.end(world.pod(0), 9, message="no bucket")
@@ -56,7 +56,7 @@ def test_a_failed_upload_is_a_crash():
 
 
 def test_a_second_torchrun_is_a_new_attempt_and_no_incident():
-    world = World.training(hands_off=True)
+    world = World.training(reaches_torchrun=True)
     world.finish()
 
     for pod in list(world.pods.values()):
@@ -67,7 +67,7 @@ def test_a_second_torchrun_is_a_new_attempt_and_no_incident():
 
 
 def test_a_torchrun_that_only_some_pods_call_fails_the_job_instead_of_hanging():
-    world = World.training(hands_off=True)
+    world = World.training(reaches_torchrun=True)
     world.finish()
 
     world.report(world.pod(0), ready_stage=2)
@@ -235,7 +235,7 @@ def test_steps_are_written_at_a_fixed_pace():
 
 
 def test_what_was_known_of_the_command_is_forgotten_when_the_template_changes():
-    world = World.training(hands_off=True)
+    world = World.training(reaches_torchrun=True)
     world.finish()
     world.spec["suspend"] = True
     world.settle()
@@ -247,7 +247,7 @@ def test_what_was_known_of_the_command_is_forgotten_when_the_template_changes():
 
 
 def test_an_evicted_pod_may_finish_its_upload():
-    world = World.training(hands_off=True)
+    world = World.training(reaches_torchrun=True)
     world.finish()
     pods = list(world.pods.values())
     world.delete(pods[0])
@@ -262,7 +262,7 @@ def test_an_evicted_pod_may_finish_its_upload():
 
 
 def test_an_extra_pod_that_fails_is_tried_again_and_never_charged():
-    world = World.training(hands_off=True, runPolicy={"backoffLimit": 0})
+    world = World.training(reaches_torchrun=True, runPolicy={"backoffLimit": 0})
     world.spec["replicas"] = 4
     world.settle()
     first = world.pod(3)

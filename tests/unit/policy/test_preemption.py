@@ -229,7 +229,7 @@ def test_a_template_that_tolerates_everything_is_kept_off_the_node_while_it_is_t
 
 
 def test_a_replacement_is_not_warm_until_its_command_has_reached_torchrun():
-    world = World.training(hands_off=True)
+    world = World.training(reaches_torchrun=True)
     world.taint(world.pod(1))
     world.settle()
     [replacement] = world.pending()
@@ -238,7 +238,7 @@ def test_a_replacement_is_not_warm_until_its_command_has_reached_torchrun():
     world.settle()
     assert world.told_to_stop() == [False] * 3
 
-    world.report(replacement, hands_off=True)
+    world.report(replacement, reaches_torchrun=True)
     world.settle()
 
     assert world.told_to_stop() == [True] * 3

@@ -23,7 +23,7 @@ TEMPLATE = {"spec": {"containers": [{"name": "trainer", "image": "i", "command":
 
 
 class World:
-    def __init__(self, uses_training=True, hands_off=False, **spec):
+    def __init__(self, uses_training=True, reaches_torchrun=False, **spec):
         self.now = 1_000_000.0
         self.spec = {"replicas": 3, "template": TEMPLATE, **spec}
         self.status = JobStatus()
@@ -47,7 +47,7 @@ class World:
         self.job_deleted = False
         self.requeue_time = None
         self.saved_step = 0
-        self._uses_training, self._hands_off = uses_training, hands_off
+        self._uses_training, self._reaches_torchrun = uses_training, reaches_torchrun
         self._numbers = itertools.count(1)
 
     @classmethod
@@ -171,7 +171,7 @@ class World:
             self.change_pod(
                 pod, node=node or f"node{number}", ip=f"10.0.0.{number}", started_at=self.now, pending_reason=None
             )
-            self.links[pod.uid] = PodLink(Report(self.status.stages_done + 1, number, self._hands_off, **report))
+            self.links[pod.uid] = PodLink(Report(self.status.stages_done + 1, number, self._reaches_torchrun, **report))
         self.settle()
 
     def delete(self, pod, grace=120):

@@ -22,7 +22,7 @@ from trainer_sidecar.supervisor.run import Run
 
 class Launcher(Protocol):
     program: Program | None
-    hands_off: bool
+    reaches_torchrun: bool
     done: bool
     failure: tuple[int, str] | None  # exit code and last lines of a command that failed outside training
     shell_port: int

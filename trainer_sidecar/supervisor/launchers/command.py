@@ -57,13 +57,13 @@ class CommandLauncher:
         self._calls = self._stages_done = 0
         self._caller: Channel | None = None
         self.program: Program | None = None
-        self.hands_off = takes_over and is_torchrun(command)
+        self.reaches_torchrun = takes_over and is_torchrun(command)
         self.done = False
         self.failure: tuple[int, str] | None = None
 
     @property
     def ready_stage(self) -> int | None:
-        if self.hands_off:
+        if self.reaches_torchrun:
             return self._calls if self.program and self.program.ready else None
         return None if self.done else 1
 
@@ -86,20 +86,22 @@ class CommandLauncher:
                 self._round = orders.round or 0
             self._release()
         if self._as_rank is None:
-            self.hands_off |= orders.prestart
+            self.reaches_torchrun |= orders.prestart
         if self._is_called_off:
             self._is_called_off = not self._kill_command()
         if self._last_words:
             if self._rerun_for and self._rerun_for.aborted_at is not None:
                 self.failure = self._last_words
-        elif self.hands_off and not (self._running or self._is_called_off or self.done or self.failure or orders.leave):
+        elif self.reaches_torchrun and not (
+            self._running or self._is_called_off or self.done or self.failure or orders.leave
+        ):
             self._spawn(environment.of_command(orders, self._nproc), Tee(2), orders)
-        elif not self.hands_off and orders.stages_done:
+        elif not self.reaches_torchrun and orders.stages_done:
             self.done = True
 
     def start(self, run: Run, orders: Orders) -> None:
         assert orders.attempt
-        if self.hands_off:
+        if self.reaches_torchrun:
             if self._caller and (names := self._outdated(orders)):
                 # What follows torchrun may be for rank 0 alone, and a shell can't be told that it now has that rank.
                 message = f"The command uses {names[0]}, which has changed, so it runs again from its start."
@@ -129,7 +131,7 @@ class CommandLauncher:
             run, process = self._as_rank
             run.disown(process)
             self._as_rank = None
-        self.hands_off = True
+        self.reaches_torchrun = True
         self._calls += 1
         self._caller = channel
         if self._calls <= self._stages_done:

@@ -43,7 +43,7 @@ class ScriptLauncher:
         call = messages.Handoff(tuple(command), dict(env), os.getcwd(), nproc, role="default", python=python)
         self._run: Run | None = None
         self.program: Program | None = Program(context, call)
-        self.hands_off = self.done = False
+        self.reaches_torchrun = self.done = False
         self.failure: tuple[int, str] | None = None
 
     @property

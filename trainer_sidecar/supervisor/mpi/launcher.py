@@ -34,7 +34,7 @@ _NO_MPIRUN = "The launcher MPI needs Open MPI in the image, and there is no mpir
 class MpiLauncher:
     """A command that calls mpirun runs on the first pod alone. Any other is the program of an mpirun that rtj makes."""
 
-    hands_off = False
+    reaches_torchrun = False
     call = None
     failure: tuple[int, str] | None = None
 

@@ -144,11 +144,11 @@ _ONLY_TORCHRUN = re.compile(
 )
 
 
-def can_swap(spec: JobSpec, hands_off: bool) -> bool:
+def can_swap(spec: JobSpec, reaches_torchrun: bool) -> bool:
     """A command that waits in torchrun keeps the rank that it began with, and may have fetched that rank's data."""
     if names.NODE_RANK_LABEL in json.dumps(spec.template):
         return False
-    if not hands_off:
+    if not reaches_torchrun:
         return True
     words = [*spec.trainer["command"], *(spec.trainer.get("args") or [])]
     line = _NODE_RANK_FLAG.sub("", " ".join(words).replace("\\\n", " ")).strip()

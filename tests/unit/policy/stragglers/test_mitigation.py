@@ -133,13 +133,16 @@ def command(*words, **container):
 )
 def test_pods_swap_only_if_their_command_cannot_have_kept_its_rank(template, is_safe):
     spec = JobSpec.model_validate({"replicas": 2, "template": template})
-    assert (mitigation.can_swap(spec, hands_off=True), mitigation.can_swap(spec, hands_off=False)) == (is_safe, True)
+    assert (mitigation.can_swap(spec, reaches_torchrun=True), mitigation.can_swap(spec, reaches_torchrun=False)) == (
+        is_safe,
+        True,
+    )
 
 
 @pytest.mark.parametrize("is_the_node", [True, False])
 def test_where_pods_cannot_swap_a_move_to_another_node_is_the_test(is_the_node):
     world = slow_from_the_start(
-        lambda world: world.pod(1).node if is_the_node else 1, template=command("./run.sh"), hands_off=True
+        lambda world: world.pod(1).node if is_the_node else 1, template=command("./run.sh"), reaches_torchrun=True
     )
     node = world.pod(1).node
     world.rounds(3)
@@ -345,7 +348,7 @@ def test_noise_does_not_pass_for_the_result_of_a_move(is_the_node):
         world = slow_from_the_start(
             lambda world: world.pod(1).node if is_the_node else 1,
             template=command("./run.sh"),
-            hands_off=True,
+            reaches_torchrun=True,
             replicas=4,
             seed=seed,
         )
@@ -395,7 +398,7 @@ def test_a_move_that_cannot_be_checked_leaves_no_quarantine(change):
 
 
 def test_a_move_is_not_checked_against_the_commands_next_program():
-    world = slow_from_the_start(lambda _: 1, template=command("./run.sh"), hands_off=True)
+    world = slow_from_the_start(lambda _: 1, template=command("./run.sh"), reaches_torchrun=True)
     world.rounds(3)
     world.warm_up()
     world.obey_stop()
