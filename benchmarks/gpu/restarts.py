@@ -8,7 +8,7 @@ from benchmarks.gpu.jobs import ENV, PATIENCE, new_journal, under_rtj
 from tests.gpu.journal import Journal, under_torchrun
 from tests.rig.rig import Rig
 from tests.waiting import wait_for
-from trainer_sidecar.protocol.health import Verdict
+from trainer_sidecar.protocol.pod import HealthVerdict
 
 RANKS = 2
 _SAVE_AT = 2
@@ -81,7 +81,7 @@ def _parts(journal: Journal, attempt: int) -> Seconds:
 
 def _with_preflight(parts: Seconds, job: Rig, attempt: int) -> Seconds:
     reports = [(at, report) for at, report in job.node(0).reports if report.run and report.run.attempt == attempt + 1]
-    checking = [at for at, report in reports if report.health.verdict is Verdict.CHECKING]
+    checking = [at for at, report in reports if report.health.verdict is HealthVerdict.CHECKING]
     began = next(report.run.started_at for _, report in reports if report.run.started_at)
     preflight = round(began - checking[0], 2) if checking else 0.0
     return {**parts, "launch": round(parts["launch"] - preflight, 2), "preflight": preflight}

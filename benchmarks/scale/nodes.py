@@ -12,7 +12,7 @@ import aiohttp
 
 from rtj.api import names
 from rtj.api.model import Json, format_time
-from trainer_sidecar.protocol import places
+from trainer_sidecar.protocol import constants
 
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _API = "https://kubernetes.default.svc/api/v1"
@@ -56,7 +56,7 @@ class Nodes:
         status = {"phase": "Running", "podIP": address, "containerStatuses": [trainer]}
         binding = {"metadata": {"name": name}, "target": {"name": f"simulated-{number}"}}
         bound = {"apiVersion": "v1", "kind": "Pod", "name": name, "uid": uid}
-        request = {"spec": {"audiences": [places.TOKEN_AUDIENCE], "boundObjectRef": bound}}
+        request = {"spec": {"audiences": [constants.TOKEN_AUDIENCE], "boundObjectRef": bound}}
         async with self._at_once:
             await self._ask("POST", f"{_PODS}/{name}/binding", binding)
             await self._ask("PATCH", f"{_PODS}/{name}/status", {"status": status})

@@ -9,19 +9,27 @@ from collections.abc import Callable
 
 import aiohttp
 
-from trainer_sidecar.protocol import places
-from trainer_sidecar.protocol.health import Health, Verdict
+from trainer_sidecar.protocol import constants
 from trainer_sidecar.protocol.heartbeat import Activity, Heartbeat
-from trainer_sidecar.protocol.pod import Failure, Mark, Orders, Progress, Report, Run
+from trainer_sidecar.protocol.pod import (
+    AttemptReport,
+    DesiredPodState,
+    Health,
+    HealthVerdict,
+    PodReport,
+    RankFailure,
+    StepMark,
+    TrainingProgress,
+)
 from trainer_sidecar.protocol.timings import RankTimings, Timings
 from trainer_sidecar.protocol.wire import decode, encode
-from trainer_sidecar.sidecar.bulletin import Bulletin
+from trainer_sidecar.sidecar.latest_report import LatestReport
 
 _STEP_SECONDS = 1.0
 # About what real ranks take to start. Without it, one simulated pod's work would delay the next one's orders.
 _REACTION_SECONDS = 0.8
 _SECTIONS = {"forward": 0.3, "backward": 0.5, "optimizer": 0.1}
-_HEALTHY = Health(Verdict.HEALTHY)
+_HEALTHY = Health(HealthVerdict.HEALTHY)
 _DIALS = asyncio.Semaphore(250)  # one process could not shake thousands of hands in time
 _BIRTH = time.time()
 
@@ -31,20 +39,20 @@ class Sidecar:
 
     def __init__(self, ranks: int, on_attempt: Callable[[int, float], None]) -> None:
         self._ranks, self._on_attempt = ranks, on_attempt
-        self._bulletin = Bulletin()
-        self._orders: Orders | None = None
+        self._bulletin = LatestReport()
+        self._orders: DesiredPodState | None = None
         self._attempt = self._alive = 0
         self._started = 0.0
-        self._failures: tuple[Failure, ...] = ()
+        self._failures: tuple[RankFailure, ...] = ()
         self._timings: Timings | None = None
-        self._progress: Progress | None = None
+        self._progress: TrainingProgress | None = None
         self._pulse: Heartbeat | None = None
         self.is_ordered = False  # on its present link
         self.reports = 0
 
     def kill_a_rank(self) -> None:
         assert self._orders
-        self._failures = (Failure(self._orders.node_rank * self._ranks, 137, time.time()),)
+        self._failures = (RankFailure(self._orders.node_rank * self._ranks, 137, time.time()),)
         self._alive -= 1
         self._report()
 
@@ -52,8 +60,10 @@ class Sidecar:
         if self._alive and self._orders:
             now = time.time()
             resumed, step = _step_at(self._started), _step_at(now)
-            first = Mark(resumed + 1, self._started + _STEP_SECONDS)
-            self._progress = Progress(resumed, first, Mark(step, now), _STEP_SECONDS, resumed_at=self._started)
+            first = StepMark(resumed + 1, self._started + _STEP_SECONDS)
+            self._progress = TrainingProgress(
+                resumed, first, StepMark(step, now), _STEP_SECONDS, resumed_at=self._started
+            )
             self._pulse = Heartbeat(Activity.STEPPING, step - resumed, now - self._started, quiet_seconds=0.1)
             self._time_steps(step - resumed, int(self._orders.report_seconds / _STEP_SECONDS))
             self._report()
@@ -64,7 +74,7 @@ class Sidecar:
         while True:
             try:
                 async with _DIALS, asyncio.timeout(5):
-                    link = await session.ws_connect(url + places.LINK_PATH, ssl=tls, headers=headers, heartbeat=10)
+                    link = await session.ws_connect(url + constants.LINK_PATH, ssl=tls, headers=headers, heartbeat=10)
                 async with link:
                     await self._talk(link)
                 delay = 0.1
@@ -93,7 +103,7 @@ class Sidecar:
                 await self._bulletin.changed.wait()
 
     def _follow(self, message: bytes, arrived: float) -> None:
-        orders = decode(message, Orders)
+        orders = decode(message, DesiredPodState)
         self._orders, self._bulletin.report_every, self.is_ordered = orders, orders.report_every, True
         if orders.attempt is None:
             self._alive = 0
@@ -116,7 +126,7 @@ class Sidecar:
     def _report(self) -> None:
         run = None
         if self._attempt:
-            run = Run(
+            run = AttemptReport(
                 self._attempt,
                 self._started,
                 self._ranks,
@@ -128,7 +138,7 @@ class Sidecar:
             )
         port = 29500 + self._attempt
         self._bulletin.set_report(
-            Report(ready_stage=1, store_port=port, reaches_torchrun=True, run=run, health=_HEALTHY)
+            PodReport(ready_stage=1, store_port=port, reaches_torchrun=True, run=run, health=_HEALTHY)
         )
 
 

@@ -22,7 +22,7 @@ import uvloop
 from benchmarks.scale.nodes import Nodes
 from benchmarks.scale.sidecar import Sidecar
 from rtj.api import names
-from trainer_sidecar.protocol import places
+from trainer_sidecar.protocol import constants
 
 _PATIENCE_SECONDS = 600
 _SLICES = 20  # of a second, over which the pods' reports are spread
@@ -73,7 +73,7 @@ class Simulator:
         async for pod in self._nodes.new_pods():
             metadata, job = pod["metadata"], pod["metadata"]["labels"][names.JOB_NAME_LABEL]
             env = {each["name"]: each["value"] for each in pod["spec"]["initContainers"][-1]["env"]}
-            operator = env[places.OPERATOR_URL_ENV], _trusting(metadata["annotations"][names.OPERATOR_CA_ANNOTATION])
+            operator = env[constants.OPERATOR_URL_ENV], _trusting(metadata["annotations"][names.OPERATOR_CA_ANNOTATION])
             sidecar = Sidecar(self._ranks, partial(self._note_attempt, job))
             start = partial(self._nodes.start, metadata["name"], metadata["uid"], len(self._sidecars))
             self._sidecars.append(sidecar)

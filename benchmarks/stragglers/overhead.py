@@ -29,7 +29,7 @@ from torch.optim import optimizer as optimizers
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from trainer_sidecar import Training
-from trainer_sidecar.protocol import places
+from trainer_sidecar.protocol import constants
 from trainer_sidecar.telemetry import patches
 from trainer_sidecar.telemetry.rank import telemetry
 from trainer_sidecar.telemetry.sections import timer
@@ -116,7 +116,7 @@ def seconds_of(step: Callable[[], None]) -> float:
 
 def take_turns(folder: str, parallelism: str, script: str, seconds: float) -> list[tuple[float, float]]:
     """Return a step's seconds with rtj and without, for each turn."""
-    os.environ[places.PULSE_ENV] = f"{folder}/0"
+    os.environ[constants.PULSE_ENV] = f"{folder}/0"
     torch.set_num_threads(1)
     switch, later = Switch(), Later()
     with contextlib.ExitStack() as stack:
@@ -184,7 +184,7 @@ def listen_as_the_supervisor(path: str) -> None:
             threading.Thread(target=drain, args=(listener.accept()[0],), daemon=True).start()
 
     threading.Thread(target=accept, daemon=True).start()
-    os.environ.update({places.SUPERVISOR_SOCKET_ENV: path, places.ATTEMPT_ENV: "1"})
+    os.environ.update({constants.SUPERVISOR_SOCKET_ENV: path, constants.ATTEMPT_ENV: "1"})
 
 
 def main() -> None:

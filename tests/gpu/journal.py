@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 from tests.integration.supervisor.pod import base_environment
-from trainer_sidecar.supervisor import process_tree
-from trainer_sidecar.supervisor.children import send_signal
+from trainer_sidecar.supervisor import processes
+from trainer_sidecar.supervisor.processes import send_signal
 
 SCRIPT = Path(__file__).with_name("gpt2.py")
 
@@ -39,7 +39,7 @@ def under_torchrun(folder, ranks, arguments, env, restarts=0):
         try:
             yield torchrun
         finally:
-            ranks = list(process_tree.below(process_tree.scan(), torchrun.pid)) if torchrun.poll() is None else []
+            ranks = list(processes.descendants(processes.scan(), torchrun.pid)) if torchrun.poll() is None else []
             torchrun.kill()
             for process in ranks:
                 send_signal(process.pid, signal.SIGKILL)

@@ -3,19 +3,21 @@
 import pytest
 
 from tests.gpu.machine import needs_gpu
-from trainer_sidecar.protocol.health import Verdict
+from trainer_sidecar.protocol.pod import HealthVerdict
 
 pytestmark = needs_gpu
 
 
 @pytest.mark.parametrize(
-    ("env", "verdict"), [({}, Verdict.HEALTHY), ({"CUDA_VISIBLE_DEVICES": ""}, Verdict.UNKNOWN)], ids=["all", "hidden"]
+    ("env", "verdict"),
+    [({}, HealthVerdict.HEALTHY), ({"CUDA_VISIBLE_DEVICES": ""}, HealthVerdict.UNKNOWN)],
+    ids=["all", "hidden"],
 )
 def test_working_gpus_pass_before_the_first_attempt_and_after_a_crash(start_pod, env, verdict):
     pod = start_pod("false", **env)
     for attempt in (1, 2):
         pod.begin(attempt)
-        health = pod.wait(lambda report: report.health.verdict is not Verdict.CHECKING, "a verdict").health
+        health = pod.wait(lambda report: report.health.verdict is not HealthVerdict.CHECKING, "a verdict").health
         assert health.verdict is verdict, health.message
         assert pod.wait_until_ranks_end().failures
 

@@ -12,8 +12,8 @@ from tests.integration.training.test_snapshots import copies_in
 from tests.waiting import wait_for
 from trainer_sidecar import Training
 from trainer_sidecar.checkpoint.memory import planning, writer
-from trainer_sidecar.protocol import places
-from trainer_sidecar.protocol.pod import Snapshotting
+from trainer_sidecar.protocol import constants
+from trainer_sidecar.protocol.pod import SnapshotConfig
 from trainer_sidecar.protocol.wire import encode
 
 FOR_EVER = 10**13  # cycles
@@ -23,8 +23,8 @@ class Job:
     """One rank with a snapshot at every step, and `gigabytes` of state beside its model's."""
 
     def __init__(self, root, gigabytes=0, **options):
-        order = Snapshotting(str(root / "a"), "node", limit_bytes=(4 * gigabytes + 1) << 30)
-        os.environ[places.SNAPSHOTS_ENV] = encode(order).decode()
+        order = SnapshotConfig(str(root / "a"), "node", limit_bytes=(4 * gigabytes + 1) << 30)
+        os.environ[constants.SNAPSHOTS_ENV] = encode(order).decode()
         planning.interval_steps = lambda *_: 1
         torch.manual_seed(0)
         self.root, self.model, self.x = root, nn.Linear(8, 8, device=DEVICE), torch.ones(8, device=DEVICE)

@@ -7,10 +7,10 @@ import time
 
 from rtj.policy.observed_state import PodLink
 from tests.integration.supervisor.pod import Pod as Supervisor
-from trainer_sidecar.protocol.routine import gist_of
-from trainer_sidecar.sidecar.bulletin import Bulletin
-from trainer_sidecar.supervisor import process_tree
-from trainer_sidecar.supervisor.children import send_signal
+from trainer_sidecar.protocol.pod import urgent_fields
+from trainer_sidecar.sidecar.latest_report import LatestReport
+from trainer_sidecar.supervisor import processes
+from trainer_sidecar.supervisor.processes import send_signal
 
 
 class Node:
@@ -21,7 +21,7 @@ class Node:
         self.signals = []
         self.off_since = None
         self.reports = []  # each with the time at which it came
-        self.bulletin = Bulletin()
+        self.bulletin = LatestReport()
         self._on_news = on_news
         self.supervisor = Supervisor(folder, name, command, env, self._hear)
 
@@ -50,7 +50,7 @@ class Node:
         root, stopped = self.supervisor.process, set()
         if root.poll() is not None:
             return stopped
-        while new := {root.pid, *(each.pid for each in process_tree.below(process_tree.scan(), root.pid))} - stopped:
+        while new := {root.pid, *(each.pid for each in processes.descendants(processes.scan(), root.pid))} - stopped:
             for pid in new:
                 send_signal(pid, signal.SIGSTOP)
             stopped |= new
@@ -78,5 +78,5 @@ class Node:
             self.bulletin.set_report(report)
         else:
             self.bulletin.set_gone()
-        if not (before and report) or gist_of(before) != gist_of(self.bulletin.current()):
+        if not (before and report) or urgent_fields(before) != urgent_fields(self.bulletin.current()):
             self._on_news()

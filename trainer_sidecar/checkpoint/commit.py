@@ -18,10 +18,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainer_sidecar.bounded_read import FileRejected, read_at_most
 from trainer_sidecar.checkpoint import manifest, ownership
 from trainer_sidecar.checkpoint.manifest import Manifest, Pin
 from trainer_sidecar.errors import DamagedError, RestoreError, SaveError
-from trainer_sidecar.reading import UnfitFile, read_at_most
 
 _NAME = re.compile(r"epoch-([0-9]{1,255})-step-([0-9]{1,255})(?:-([0-9]{1,255}))?")
 
@@ -156,7 +156,7 @@ class CheckpointFolder:
         """A start that the user made goes back to before a `break`, so that the script can decide on it again."""
         try:
             name, _, uid = read_at_most(self.path / EPOCHS / _BREAK, 1 << 12).decode(errors="replace").partition(" ")
-        except (FileNotFoundError, UnfitFile):
+        except (FileNotFoundError, FileRejected):
             return None
         checkpoint = CheckpointId.parse(name)
         return checkpoint if checkpoint in self.own() and not (uid and uid == self.job_uid) else None
@@ -241,7 +241,7 @@ class CheckpointFolder:
             return manifest.decode_manifest(read_at_most(path, manifest.MAX_BYTES))
         except FileNotFoundError:
             raise DamagedError(f"{MANIFEST} is missing") from None
-        except (DamagedError, UnfitFile) as error:
+        except (DamagedError, FileRejected) as error:
             raise DamagedError(f"{MANIFEST} {error}") from None
         except RestoreError as error:
             raise RestoreError(f"{path} {error}") from None
@@ -344,7 +344,7 @@ class CheckpointFolder:
             path = self._epoch_file(fencing_token, "pin")
             try:
                 names = manifest.decode_pin(read_at_most(path, manifest.MAX_BYTES)).inherits
-            except (DamagedError, UnfitFile, FileNotFoundError):
+            except (DamagedError, FileRejected, FileNotFoundError):
                 continue
             except RestoreError as error:
                 raise RestoreError(f"{path} {error}") from None
@@ -376,7 +376,7 @@ def newest_checkpoint(path: str | os.PathLike[str]) -> Path:
 def read_owner(path: Path) -> ownership.PathOwner:
     try:
         return ownership.decode_owner(read_at_most(path / ownership.OWNER_FILE, ownership._MAX_OWNER_BYTES))
-    except (FileNotFoundError, UnfitFile):
+    except (FileNotFoundError, FileRejected):
         return ownership.PathOwner()
 
 

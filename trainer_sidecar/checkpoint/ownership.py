@@ -17,7 +17,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trainer_sidecar.reading import read_at_most
+from trainer_sidecar.bounded_read import read_at_most
 
 OWNER_FILE = "owner.json"
 _MAX_OWNER_BYTES = 16 << 20

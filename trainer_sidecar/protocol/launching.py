@@ -12,7 +12,7 @@ NO_PYTHON = "rtj: the image has no Python 3.10 or newer"  # how start.sh's last 
 MPIRUN = re.compile(r"(?<![\w.-])(mpirun|mpiexec|orterun|prterun)(\.openmpi)?(?![\w./-])")
 
 
-class Kind(str, enum.Enum):
+class LauncherKind(str, enum.Enum):
     AUTO = "Auto"
     TORCH = "Torch"
     PROCESS = "Process"

@@ -18,34 +18,34 @@ _TAG = re.compile(r"\[rank(\d{1,9})\]: ?|\[\d+,(\d{1,9})\]<std(?:out|err)>:")  #
 
 
 @dataclass(frozen=True)
-class Start:
+class AttemptMarker:
     attempt: int
     ranks: int | None  # unknown where the command starts them itself
     node_rank: int | None  # unknown in pods of earlier releases
     is_tagged: bool
 
 
-def start_of_ranks(attempt: int, ranks: int, node_rank: int, is_warm: bool, is_tagged: bool) -> str:
+def ranks_marker(attempt: int, ranks: int, node_rank: int, is_warm: bool, is_tagged: bool) -> str:
     text = f"attempt {attempt}: starting {ranks} rank(s) {'warm' if is_warm else 'cold'} as node rank {node_rank}"
     return f"{text}; untagged lines are rank {node_rank * ranks}'s" if is_tagged else text
 
 
-def start_of_command(attempt: int, node_rank: int) -> str:
+def command_marker(attempt: int, node_rank: int) -> str:
     return f"attempt {attempt}: running the command as node rank {node_rank}"
 
 
-def start_in(line: str) -> Start | None:
+def parse_marker(line: str) -> AttemptMarker | None:
     """It may follow the unfinished last line of a rank that was killed."""
     if not (match := _START.search(line)):
         return None
     ranks, node_rank = (None if match[name] is None else int(match[name]) for name in ("ranks", "node_rank"))
-    return Start(int(match["attempt"]), ranks, node_rank, bool(match["tagged"]))
+    return AttemptMarker(int(match["attempt"]), ranks, node_rank, bool(match["tagged"]))
 
 
-def tag(rank: int) -> str:
+def rank_tag(rank: int) -> str:
     return f"[rank{rank}]: "
 
 
-def split_tag(line: str) -> tuple[int | None, str]:
+def split_rank_tag(line: str) -> tuple[int | None, str]:
     match = _TAG.match(line)
     return (int(match[1] or match[2]), line[match.end() :]) if match else (None, line)

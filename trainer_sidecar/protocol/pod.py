@@ -1,4 +1,6 @@
-"""Between a pod's supervisor and the operator, by way of the sidecar.
+"""What a pod finds out about its own node.
+
+Between a pod's supervisor and the operator, by way of the sidecar.
 
 Each side sends its whole state, never a change, so the newest message is all that a reconnected or restarted peer
 needs. Times are Unix times on the pod's clock.
@@ -8,6 +10,8 @@ A command that does not call torchrun has one stage.
 
 A command may look for a checkpoint before it calls torchrun, and what it found is out of date once ranks have run. A
 *round* is a time in which none do. Ranks that don't resume through rtj start only from calls of the present round.
+
+Which reports are routine: those that differ from the last only in steps, timings, and a pulse in good time.
 """
 
 from __future__ import annotations
@@ -15,17 +19,57 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass, field
 
-from trainer_sidecar.protocol.health import CloudNotice, Health, Preflight
 from trainer_sidecar.protocol.heartbeat import Heartbeat
 from trainer_sidecar.protocol.profiling import ProfileRequest, Trace
 from trainer_sidecar.protocol.timings import Scores, Timings
 from trainer_sidecar.protocol.wire import json_key, tagged
 
+
+@dataclass(frozen=True)
+class PreflightConfig:
+    """The checks before a pod's first attempt, and before the next one after a fault."""
+
+    enabled: bool = True
+    command: tuple[str, ...] = ()
+    timeout_seconds: float = 120.0
+
+
+class HealthVerdict(str, enum.Enum):
+    CHECKING = "Checking"
+    HEALTHY = "Healthy"
+    UNKNOWN = "Unknown"  # nothing failed, but the GPUs could not be asked
+    UNHEALTHY = "Unhealthy"  # final for the pod
+    MISCONFIGURED = "Misconfigured"  # the user's command can't be run, so any attempt gets a `Run.fatal`
+
+
+@dataclass(frozen=True)
+class Health:
+    verdict: HealthVerdict = HealthVerdict.UNKNOWN
+    message: str = ""
+    # With UNHEALTHY: a new pod on the same node may be healthy, so the node is only suspected.
+    may_be_transient: bool = field(default=False, metadata=json_key("may_pass"))
+
+
+@dataclass(frozen=True)
+class CloudNotice:
+    """An answer of the cloud's metadata service. The operator's table of signals says what it means.
+
+    aws/spot                its action: terminate, stop or hibernate
+    aws/rebalance           its noticeTime
+    gcp/preempted           TRUE
+    gcp/maintenance-event   such as TERMINATE_ON_HOST_MAINTENANCE
+    azure/scheduled-event   its EventType, such as Preempt or Freeze
+    """
+
+    key: str
+    value: str
+
+
 TERMINATED_EXIT_CODE = 143  # the supervisor's, when it was told to leave with its work unfinished
 
 
 @dataclass(frozen=True)
-class Attempt:
+class DesiredAttempt:
     number: int
     master_addr: str
     master_port: int
@@ -38,7 +82,7 @@ class Attempt:
 
 
 @dataclass(frozen=True)
-class Checkpointing:
+class CheckpointConfig:
     path: str | None = None
     interval_seconds: float | None = None
     keep: int = 3
@@ -48,7 +92,7 @@ class Checkpointing:
 
 
 @dataclass(frozen=True)
-class Snapshotting:
+class SnapshotConfig:
     folder: str  # in memory, and this pod's alone
     node: str
     overhead: float = 0.01  # the share of training's time that snapshots may take
@@ -58,25 +102,25 @@ class Snapshotting:
 
 @tagged("Orders")
 @dataclass(frozen=True)
-class Orders:
+class DesiredPodState:
     run_id: str
     node_rank: int
     nodes: int
-    attempt: Attempt | None = None  # ranks of any other attempt are killed
+    attempt: DesiredAttempt | None = None  # ranks of any other attempt are killed
     # The store port of the newest attempt, which may have ended before this pod heard of it.
-    spent_port: int = field(default=0, metadata=json_key("spent_port"))
+    last_store_port: int = field(default=0, metadata=json_key("spent_port"))
     stages_done: int = 0
     prestart: bool = False  # the command is known to reach torchrun, so it may run ahead of any attempt
     hold_seconds: float = 0.0  # how long training may go on after the pod's SIGTERM
     leave: bool = False  # exit once no rank is left
     stop_signal: str = "SIGTERM"
-    checkpointing: Checkpointing = Checkpointing()
-    preflight: Preflight = field(default_factory=Preflight)
+    checkpointing: CheckpointConfig = CheckpointConfig()
+    preflight: PreflightConfig = field(default_factory=PreflightConfig)
     probe: tuple[str, ...] = ()  # for the sidecar: the addresses of peers that the operator no longer hears from
     report_seconds: float = 0.0  # the length of an interval of `Timings`; 0 asks for none
     scores: Scores | None = None  # for the first pod only
     profiling: ProfileRequest | None = None
-    snapshots: Snapshotting | None = None
+    snapshots: SnapshotConfig | None = None
     report_every: int = 1  # for the sidecar: of the routine reports, one a second, it passes on one in so many
     hang_seconds: float = 0.0  # the job's own timeout for a hang; 0 if it has none
     job: str = ""  # its namespace and name, which a re-created job shares while its `run_id` is new
@@ -88,7 +132,7 @@ class Orders:
 
 
 @dataclass(frozen=True)
-class Failure:
+class RankFailure:
     rank: int
     exit_code: int  # 128 + N for signal N
     time: float
@@ -97,13 +141,13 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Remark:
+class Diagnostic:
     reason: str
     message: str
 
 
 @dataclass(frozen=True)
-class Mark:
+class StepMark:
     """`step` steps were finished at `time`."""
 
     step: int
@@ -112,12 +156,12 @@ class Mark:
 
 
 @dataclass(frozen=True)
-class Progress:
+class TrainingProgress:
     """What `Training` or a framework's callback has told; any other script has none."""
 
     resumed_step: int
-    first: Mark | None = None
-    latest: Mark | None = None
+    first: StepMark | None = None
+    latest: StepMark | None = None
     step_seconds: float | None = None  # the median of the recent steps
     saved_step: int | None = None
     save_seconds: float | None = None
@@ -136,7 +180,7 @@ class Progress:
     fixes_size: bool = False  # ranks have weights of their own, so another size is refused; told by rank 0 alone
 
 
-class Remedy(str, enum.Enum):
+class RelaunchMode(str, enum.Enum):
     PER_POD = "PerPod"
     COLD = "Cold"
     OWN_STORE = "OwnStore"
@@ -144,15 +188,15 @@ class Remedy(str, enum.Enum):
 
 
 @dataclass(frozen=True)
-class FalseStart:
+class RelaunchRequest:
     """The attempt was started in a way that the command can't work with. No step was made, so it is no fault."""
 
-    remedy: Remedy
+    remedy: RelaunchMode
     reason: str
 
 
 @dataclass(frozen=True)
-class Call:
+class TorchrunCall:
     """The call of torchrun in which a command waits."""
 
     round: int  # in which the command ran; 0 if in none
@@ -161,7 +205,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Run:
+class AttemptReport:
     """One pod's part in one attempt."""
 
     attempt: int
@@ -170,20 +214,20 @@ class Run:
     alive: int = 0
     stopping: bool = False  # a rank was asked to stop, by anyone
     signalled_rank: int | None = None
-    failures: tuple[Failure, ...] = ()
-    fatal: Remark | None = None
-    progress: Progress | None = None
+    failures: tuple[RankFailure, ...] = ()
+    fatal: Diagnostic | None = None
+    progress: TrainingProgress | None = None
     pulse: Heartbeat | None = field(default=None, metadata=json_key("pulse"))
     timings: Timings | None = None
     traces: tuple[Trace, ...] = ()
-    false_start: FalseStart | None = field(default=None, metadata=json_key("false_start"))
+    relaunch: RelaunchRequest | None = field(default=None, metadata=json_key("false_start"))
 
     @property
-    def last_mark(self) -> Mark | None:
+    def last_mark(self) -> StepMark | None:
         """Without `Training`, steps are the optimizers', and count from the attempt's start."""
         if self.progress:
             return self.progress.latest
-        return Mark(self.pulse.steps, self.pulse.last_step_at) if self.pulse and self.pulse.last_step_at else None
+        return StepMark(self.pulse.steps, self.pulse.last_step_at) if self.pulse and self.pulse.last_step_at else None
 
 
 class HeldSnapshot(str, enum.Enum):
@@ -194,21 +238,33 @@ class HeldSnapshot(str, enum.Enum):
 
 @tagged("Report")
 @dataclass(frozen=True)
-class Report:
+class PodReport:
     ready_stage: int | None = None  # the stage whose ranks could be started at once
     store_port: int = 0  # held for the store of the next attempt that this pod leads
     reaches_torchrun: bool = field(default=False, metadata=json_key("hands_off"))  # the command reaches torchrun
     done: bool = False  # the whole command has succeeded
     leaving: bool = False  # the pod got SIGTERM
     gone: bool = False  # set by the sidecar: the supervisor is no more
-    run: Run | None = None
-    earlier: Mark | None = None  # the last step of the runs before `run`
-    warnings: tuple[Remark, ...] = ()
+    run: AttemptReport | None = None
+    earlier: StepMark | None = None  # the last step of the runs before `run`
+    warnings: tuple[Diagnostic, ...] = ()
     health: Health = field(default_factory=Health)
     shell_port: int = 0  # where mpirun's daemons are started
     unreachable: tuple[str, ...] = ()  # set by the sidecar: those of `Orders.probe` that have not answered for a while
     cloud_notices: tuple[CloudNotice, ...] = ()  # set by the sidecar
-    call: Call | None = None  # None too where the command is only a launcher, which has nothing to find
+    call: TorchrunCall | None = None  # None too where the command is only a launcher, which has nothing to find
     may_write: bool = False  # processes of `run` are left, and may be writing a checkpoint
     snapshot: HeldSnapshot = HeldSnapshot.NONE
     written_step: int | None = None  # of the snapshot that was whole on the volume when this pod had written its part
+
+
+_ROUTINE_PROGRESS = dict.fromkeys(("latest", "step_seconds", "saved_step", "save_seconds"))
+
+
+def urgent_fields(report: PodReport) -> object:
+    """Return what is equal for two reports, unless the second must be acted on at once."""
+    if (run := report.run) is None:
+        return report
+    progress = run.progress and vars(run.progress) | _ROUTINE_PROGRESS
+    overdue = run.pulse and run.pulse.overdue
+    return vars(report) | {"run": vars(run) | {"progress": progress, "pulse": overdue, "timings": None}}

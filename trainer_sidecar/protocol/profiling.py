@@ -12,8 +12,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
+from trainer_sidecar.bounded_read import read_at_most
 from trainer_sidecar.protocol.wire import MAX_MESSAGE_BYTES, ProtocolError, decode, encode
-from trainer_sidecar.reading import read_at_most
 
 _LONG_FLAGS = {
     "b": "backtrace",

@@ -1,4 +1,4 @@
-"""Between a rank's callback and its supervisor, on the Unix socket named by `places.SUPERVISOR_SOCKET_ENV`.
+"""Between a rank's callback and its supervisor, on the Unix socket named by `constants.SUPERVISOR_SOCKET_ENV`.
 
 The rank says `Hello` first. The supervisor sends `SaveSettings` then, and again whenever they change, and in the
 first pod `timings.Scores` too. A request to stop is not a message: it is the job's signal, sent to the process that

@@ -21,10 +21,10 @@ import struct
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
+from trainer_sidecar.bounded_read import read_at_most
 from trainer_sidecar.protocol.heartbeat import CollectiveCounts
 from trainer_sidecar.protocol.timings import MAX_SECTIONS, Kernel
 from trainer_sidecar.protocol.wire import MAX_MESSAGE_BYTES, ProtocolError, decode, encode
-from trainer_sidecar.reading import read_at_most
 
 DETAILS_SUFFIX = ".details"
 CRASH_SUFFIX = ".crash"  # a traceback

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from trainer_sidecar import cgroup
 from trainer_sidecar.protocol import snapshot_slots
-from trainer_sidecar.protocol.pod import Snapshotting
+from trainer_sidecar.protocol.pod import SnapshotConfig
 from trainer_sidecar.protocol.snapshot_slots import ShardCopy, SlotPair, SnapshotId, is_private
 
 MIB = 1 << 20
@@ -46,7 +46,7 @@ class Headroom:
         return min(bounds if self.limit is None else [*bounds, (self.limit, "under the container's memory limit")])
 
 
-def measure_headroom(order: Snapshotting, held: int, proc: Path = cgroup.SELF) -> Headroom:
+def measure_headroom(order: SnapshotConfig, held: int, proc: Path = cgroup.SELF) -> Headroom:
     volume, node, container = os.statvfs(order.folder), cgroup.node_memory(proc), cgroup.container_memory(proc)
     used = container.used if container else held
     limit = container.limit - used if container and container.limit is not None else None
@@ -104,7 +104,7 @@ class SnapshotTooLargeError(Exception):
 class ShmStore:
     """`neighbours` is the number of ranks in the pod, and `seat` this rank's place among them."""
 
-    def __init__(self, order: Snapshotting, checkpoints: Path) -> None:
+    def __init__(self, order: SnapshotConfig, checkpoints: Path) -> None:
         self.order = order
         self.path = Path(order.folder, hashlib.sha256(os.fsencode(checkpoints)).hexdigest()[:16])
         self.local_rank, self.local_world_size = 0, 1

@@ -5,16 +5,16 @@ from __future__ import annotations
 import shutil
 from pathlib import Path
 
-from trainer_sidecar.protocol import places
+from trainer_sidecar.protocol import constants
 
 
 def install(volume: Path) -> None:
     """A restarted sidecar leaves alone the code that the trainer is running."""
-    ready = volume / places.READY_FILE
+    ready = volume / constants.READY_FILE
     if ready.exists():
         return
     package = Path(__file__).parents[1]
-    library = volume / places.LIBRARY
+    library = volume / constants.LIBRARY
     shutil.copytree(package, library / package.name, dirs_exist_ok=True, ignore=shutil.ignore_patterns("sidecar"))
     for path in [library, *library.rglob("*")]:  # the trainer may be any user
         path.chmod(0o755 if path.is_dir() or path.parent.name == "bin" else 0o644)

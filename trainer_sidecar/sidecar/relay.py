@@ -12,11 +12,11 @@ from pathlib import Path
 
 import aiohttp
 
-from trainer_sidecar.protocol import places
-from trainer_sidecar.protocol.pod import Orders, Report
+from trainer_sidecar.protocol import constants
+from trainer_sidecar.protocol.pod import DesiredPodState, PodReport
 from trainer_sidecar.protocol.wire import MAX_MESSAGE_BYTES, ProtocolError, decode, encode
-from trainer_sidecar.sidecar.bulletin import Bulletin
-from trainer_sidecar.sidecar.prober import Prober
+from trainer_sidecar.sidecar.latest_report import LatestReport
+from trainer_sidecar.sidecar.peer_probe import PeerProber
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +27,8 @@ _LONGEST_RETRY_SECONDS = 3.0
 
 
 class Relay:
-    def __init__(self, operator_url: str, credentials: Path, bulletin: Bulletin, prober: Prober) -> None:
-        self._url = operator_url + places.LINK_PATH
+    def __init__(self, operator_url: str, credentials: Path, bulletin: LatestReport, prober: PeerProber) -> None:
+        self._url = operator_url + constants.LINK_PATH
         self._credentials = credentials
         self._bulletin = bulletin
         self._prober = prober
@@ -54,7 +54,7 @@ class Relay:
 
     def _pass_up(self, line: bytes) -> None:
         try:
-            self._bulletin.set_report(decode(line, Report))
+            self._bulletin.set_report(decode(line, PodReport))
         except ProtocolError as error:
             log.warning("Ignored a report: %s", error)
 
@@ -62,7 +62,7 @@ class Relay:
         self._orders = orders
         self._pass_down()
         try:
-            decoded = decode(orders, Orders)
+            decoded = decode(orders, DesiredPodState)
             self._bulletin.report_every = decoded.report_every
             self._prober.follow(decoded.probe)
         except ProtocolError as error:
@@ -91,8 +91,8 @@ class Relay:
 
     async def _link(self, session: aiohttp.ClientSession) -> None:
         # The kubelet renews both files.
-        token = (self._credentials / places.TOKEN_FILE).read_text().strip()
-        tls = ssl.create_default_context(cafile=self._credentials / places.CA_FILE)
+        token = (self._credentials / constants.TOKEN_FILE).read_text().strip()
+        tls = ssl.create_default_context(cafile=self._credentials / constants.CA_FILE)
         connecting = session.ws_connect(
             self._url,
             ssl=tls,

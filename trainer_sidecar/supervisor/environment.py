@@ -1,56 +1,92 @@
-"""The environment variables of commands and ranks. Pure."""
+"""Where things are on the volume that the supervisor shares with the sidecar.
+
+The environment variables of commands and ranks. Pure.
+"""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 
-from trainer_sidecar.protocol import places
-from trainer_sidecar.protocol.pod import Attempt, Orders
+from trainer_sidecar.protocol import constants
+from trainer_sidecar.protocol.pod import DesiredAttempt, DesiredPodState
 from trainer_sidecar.protocol.wire import encode
-from trainer_sidecar.supervisor.layout import Layout
+
+
+@dataclass(frozen=True)
+class VolumeLayout:
+    library: Path  # holds the trainer_sidecar package
+
+    @property
+    def bootstrap(self) -> Path:
+        return self.library / "trainer_sidecar/supervisor/bootstrap"
+
+    @property
+    def sidecar_socket(self) -> Path:
+        return self.library.parent / constants.SIDECAR_SOCKET
+
+    @property
+    def runtime(self) -> Path:
+        return self.library.parent / "run"
+
+    @property
+    def supervisor_socket(self) -> Path:
+        return self.runtime / "supervisor.sock"
+
+    @property
+    def mpi_directory(self) -> Path:
+        return self.runtime / "mpi/directory.json"
+
 
 # For a command that runs ahead of its attempt. They are odd, so that `reopen` can tell them from the user's own.
-_NO_ATTEMPT = Attempt(number=0, master_addr="127.0.0.86", master_port=29586)
+_NO_ATTEMPT = DesiredAttempt(number=0, master_addr="127.0.0.86", master_port=29586)
 _PLACE = ("RANK", "PET_NODE_RANK", "WORLD_SIZE", "PET_NNODES")
 # The job overrides these, whatever a launcher was given.
 _OWN_FLAGS = re.compile(r"--(node[-_]rank|nnodes|machine[-_]rank|num[-_]machines)[= ]+\S+")
 
 
-def with_library(env: Mapping[str, str], layout: Layout) -> dict[str, str]:
-    ours = [str(layout.hooks), str(layout.library)]
+def with_library(env: Mapping[str, str], layout: VolumeLayout) -> dict[str, str]:
+    ours = [str(layout.bootstrap / "pythonpath"), str(layout.library)]
     theirs = [entry for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry and entry not in ours]
     return {
         **env,
         "PYTHONPATH": os.pathsep.join(ours + theirs),
-        places.SUPERVISOR_SOCKET_ENV: str(layout.supervisor_socket),
+        constants.SUPERVISOR_SOCKET_ENV: str(layout.supervisor_socket),
     }
 
 
-def with_shims(env: Mapping[str, str], layout: Layout) -> dict[str, str]:
+def with_shims(env: Mapping[str, str], layout: VolumeLayout) -> dict[str, str]:
     """For a command that may call torchrun after it has replaced PYTHONPATH."""
-    path = os.pathsep.join([str(layout.hooks / "bin"), env.get("PATH", os.defpath)])
+    path = os.pathsep.join([str(layout.bootstrap / "bin"), env.get("PATH", os.defpath)])
     return {**with_library(env, layout), "PATH": path}
 
 
-def common_to_ranks(env: Mapping[str, str], layout: Layout, nproc: int) -> dict[str, str]:
+def common_to_ranks(env: Mapping[str, str], layout: VolumeLayout, nproc: int) -> dict[str, str]:
     """Return what is the same for every rank and attempt, and so the fork server's environment."""
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "PYTHONUNBUFFERED": "1"}
     if nproc > 1:
         defaults["OMP_NUM_THREADS"] = "1"
     common = {**defaults, **with_library(env, layout)}
-    for name in (places.HANDOFF_ENV, places.PULSE_ENV, places.PULSE_TAKEN_ENV):  # the caller of torchrun had these
+    for name in (
+        constants.HANDOFF_ENV,
+        constants.PULSE_ENV,
+        constants.PULSE_TAKEN_ENV,
+    ):  # the caller of torchrun had these
         common.pop(name, None)
     return common
 
 
-def of_rank(orders: Orders, local_rank: int, nproc: int, role: str, layout: Layout) -> dict[str, str]:
+def rank_variables(
+    orders: DesiredPodState, local_rank: int, nproc: int, role: str, layout: VolumeLayout
+) -> dict[str, str]:
     """Return what torchrun would add for one rank, and what the callback needs."""
     attempt = orders.attempt or _NO_ATTEMPT
     rank, world_size = orders.node_rank * nproc + local_rank, orders.nodes * nproc
     values = {
-        **of_attempt(orders),
+        **attempt_variables(orders),
         "RANK": rank,
         "LOCAL_RANK": local_rank,
         "GROUP_RANK": orders.node_rank,
@@ -64,7 +100,7 @@ def of_rank(orders: Orders, local_rank: int, nproc: int, role: str, layout: Layo
         "TORCHELASTIC_MAX_RESTARTS": attempt.number,  # there may always be one more
         "TORCHELASTIC_RUN_ID": orders.run_id,
         "TORCHELASTIC_USE_AGENT_STORE": not orders.own_store,
-        places.STORE_PORT_ENV: "none" if orders.own_store else attempt.master_port,
+        constants.STORE_PORT_ENV: "none" if orders.own_store else attempt.master_port,
         "TORCHELASTIC_ERROR_FILE": layout.runtime / f"error-{local_rank}.json",
     }
     return {name: str(value) for name, value in values.items()}
@@ -75,16 +111,16 @@ def visible_gpus(env: Mapping[str, str]) -> list[str] | None:
     return None if chosen is None else [each.strip() for each in chosen.split(",")]
 
 
-def of_virtual_local_rank(env: Mapping[str, str], local_rank: int) -> dict[str, str]:
+def virtual_local_rank_variables(env: Mapping[str, str], local_rank: int) -> dict[str, str]:
     gpus = visible_gpus(env)
     return {"LOCAL_RANK": "0", "CUDA_VISIBLE_DEVICES": gpus[local_rank] if gpus else str(local_rank)}
 
 
-def of_command(orders: Orders, nproc: int) -> dict[str, str]:
+def command_variables(orders: DesiredPodState, nproc: int) -> dict[str, str]:
     """Return what a command that runs once per pod is given. As in Kubeflow, its RANK is the pod's."""
     attempt = orders.attempt or _NO_ATTEMPT
     values = {
-        **of_attempt(orders),
+        **attempt_variables(orders),
         "RANK": orders.node_rank,
         "LOCAL_RANK": 0,
         "WORLD_SIZE": orders.nodes,
@@ -97,32 +133,32 @@ def of_command(orders: Orders, nproc: int) -> dict[str, str]:
     return {name: str(value) for name, value in values.items()}
 
 
-def of_attempt(orders: Orders) -> dict[str, str]:
+def attempt_variables(orders: DesiredPodState) -> dict[str, str]:
     attempt, checkpointing = orders.attempt or _NO_ATTEMPT, orders.checkpointing
     values: dict[str, object] = {
         "MASTER_ADDR": attempt.master_addr,
         "MASTER_PORT": attempt.master_port,
-        places.ATTEMPT_ENV: attempt.number,
-        places.JOB_ENV: orders.job,
-        places.JOB_UID_ENV: orders.run_id,
-        places.STAGE_ENV: orders.stages_done + 1,
-        places.STOP_SIGNAL_ENV: orders.stop_signal,
+        constants.ATTEMPT_ENV: attempt.number,
+        constants.JOB_ENV: orders.job,
+        constants.JOB_UID_ENV: orders.run_id,
+        constants.STAGE_ENV: orders.stages_done + 1,
+        constants.STOP_SIGNAL_ENV: orders.stop_signal,
     }
     if checkpointing.path:
         seconds = checkpointing.interval_seconds
-        values[places.CHECKPOINT_PATH_ENV] = checkpointing.path
-        values[places.CHECKPOINT_INTERVAL_ENV] = "auto" if seconds is None else f"{seconds:f}s"
-        values[places.CHECKPOINT_KEEP_ENV] = checkpointing.keep
+        values[constants.CHECKPOINT_PATH_ENV] = checkpointing.path
+        values[constants.CHECKPOINT_INTERVAL_ENV] = "auto" if seconds is None else f"{seconds:f}s"
+        values[constants.CHECKPOINT_KEEP_ENV] = checkpointing.keep
     if orders.hang_seconds:
-        values[places.HANG_SECONDS_ENV] = orders.hang_seconds
+        values[constants.HANG_SECONDS_ENV] = orders.hang_seconds
     if orders.report_seconds:
-        values[places.REPORT_SECONDS_ENV] = orders.report_seconds
+        values[constants.REPORT_SECONDS_ENV] = orders.report_seconds
     if orders.snapshots:  # also for a script that names a folder of its own
-        values[places.SNAPSHOTS_ENV] = encode(orders.snapshots).decode().rstrip()
+        values[constants.SNAPSHOTS_ENV] = encode(orders.snapshots).decode().rstrip()
     return {name: str(value) for name, value in values.items()}
 
 
-def is_ours(name: str) -> bool:
+def is_set_by_rtj(name: str) -> bool:
     """Say whether `of_command` may have set a variable."""
     return name.startswith(("RTJ_", "PET_", "MASTER_")) or name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 
@@ -132,19 +168,19 @@ def expand(text: str, values: Mapping[str, str]) -> str:
     return re.sub(r"\$\((\w+)\)", lambda match: values.get(match[1], match[0]), text)
 
 
-def additions(env: Mapping[str, str], values: Mapping[str, str]) -> dict[str, str]:
+def with_references(env: Mapping[str, str], values: Mapping[str, str]) -> dict[str, str]:
     """Return `values`, and those variables of `env` that refer to them, filled in."""
     return {**{name: filled for name, text in env.items() if (filled := expand(text, values)) != text}, **values}
 
 
-def outdated(texts: Iterable[str], used: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+def outdated_references(texts: Iterable[str], used: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     """Return the pod's index and count where they have changed, if a command's words or variables refer to them."""
     changed = [name for name in _PLACE if used[name] != now[name]]
     text = _OWN_FLAGS.sub("", " ".join(texts)) if changed else ""
     return [name for name in changed if re.search(rf"\$[({{]?{name}\b", text)]
 
 
-def reopen(text: str, label: str, values: Mapping[str, str]) -> str:
+def restore_store_references(text: str, label: str, values: Mapping[str, str]) -> str:
     """Turn the store's address in `values`, as a command baked it into an argument or a variable, back into references.
 
     The command outlives that store. `label` is the variable's name, or the argument before this one.

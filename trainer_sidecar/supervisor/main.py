@@ -9,17 +9,17 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from trainer_sidecar.protocol import places
-from trainer_sidecar.supervisor.layout import Layout
+from trainer_sidecar.protocol import constants
+from trainer_sidecar.supervisor.environment import VolumeLayout
 from trainer_sidecar.supervisor.output import log
 
 
 def main() -> None:
-    command, layout = sys.argv[1:], Layout(library=Path(__file__).parents[2])
-    sys.exit(asyncio.run((_accompany if places.INJECTED_ENV in os.environ else _supervise)(command, layout)))
+    command, layout = sys.argv[1:], VolumeLayout(library=Path(__file__).parents[2])
+    sys.exit(asyncio.run((_accompany if constants.INJECTED_ENV in os.environ else _supervise)(command, layout)))
 
 
-async def _supervise(command: list[str], layout: Layout) -> int:
+async def _supervise(command: list[str], layout: VolumeLayout) -> int:
     from trainer_sidecar.supervisor.supervisor import Supervisor
 
     layout.runtime.mkdir(exist_ok=True)
@@ -30,12 +30,12 @@ async def _supervise(command: list[str], layout: Layout) -> int:
     return await Supervisor(command, env, layout).run_to_end()
 
 
-async def _accompany(command: list[str], layout: Layout) -> int:
+async def _accompany(command: list[str], layout: VolumeLayout) -> int:
     try:
-        from trainer_sidecar.supervisor.companion import Companion
+        from trainer_sidecar.supervisor.injected import InjectedSupervisor
 
         layout.runtime.mkdir(exist_ok=True)
-        companion = Companion(layout)
+        companion = InjectedSupervisor(layout)
     except Exception as error:  # the pod is not ours to break
         log(f"the command runs unwatched: {error!r}")
         _become(command)

@@ -1,14 +1,63 @@
-"""Between the supervisor and its own helpers in the trainer container: the fork server and the hooks."""
+"""What ranks inherit from torchrun besides its environment: the work of `ulimit`, `umask`, `taskset` and `nice`.
+
+Between the supervisor and its own helpers in the trainer container: the fork server and the hooks.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import os
+import resource
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from trainer_sidecar.protocol.wire import encode
-from trainer_sidecar.supervisor.inheritance import Inheritance
+
+_LIMITS = [name for name in dir(resource) if name.startswith("RLIMIT_")]
+_UNLIMITED_FROM = 2**53  # a message holds no larger number
+
+
+@dataclass(frozen=True)
+class ProcessAttributes:
+    """What is left at its default stays as it is."""
+
+    limits: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    umask: int | None = None
+    cpus: tuple[int, ...] = ()
+    niceness: int | None = None
+
+    def beyond(self, base: ProcessAttributes) -> ProcessAttributes:
+        return ProcessAttributes(
+            {name: limit for name, limit in self.limits.items() if limit != base.limits.get(name)},
+            None if self.umask == base.umask else self.umask,
+            () if self.cpus == base.cpus else self.cpus,
+            None if self.niceness == base.niceness else self.niceness,
+        )
+
+    def apply(self) -> None:
+        """Call this in the new process. What only a more privileged one could do is left undone."""
+        for name, (soft, hard) in self.limits.items():
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                resource.setrlimit(getattr(resource, name), (soft, hard))
+        if self.umask is not None:
+            os.umask(self.umask)
+        with contextlib.suppress(OSError):
+            if self.cpus:
+                os.sched_setaffinity(0, self.cpus)
+        with contextlib.suppress(OSError):
+            if self.niceness is not None:
+                os.setpriority(os.PRIO_PROCESS, 0, self.niceness)
+
+
+def own_attributes() -> ProcessAttributes:
+    limits = {
+        name: tuple(each if abs(each) < _UNLIMITED_FROM else -1 for each in resource.getrlimit(getattr(resource, name)))
+        for name in _LIMITS
+    }
+    os.umask(umask := os.umask(0o077))
+    return ProcessAttributes(limits, umask, tuple(sorted(os.sched_getaffinity(0))), os.getpriority(os.PRIO_PROCESS, 0))
+
 
 MAX_LINE_BYTES = 4 * 1024 * 1024  # a hand-off carries a whole environment
 
@@ -26,7 +75,7 @@ class Handoff:
     cpus: tuple[int, ...] = ()  # to which MPI has bound the rank
     virtual_local_rank: bool = False  # torchrun's option: each rank sees its own GPU alone
     rank_cpus: tuple[tuple[int, ...], ...] = ()  # by local rank, from torchrun's `--numa-binding`
-    inheritance: Inheritance = field(default_factory=Inheritance)
+    inheritance: ProcessAttributes = field(default_factory=ProcessAttributes)
 
 
 @dataclass(frozen=True)

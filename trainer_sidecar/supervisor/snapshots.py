@@ -22,7 +22,7 @@ from pathlib import Path
 from trainer_sidecar import cgroup
 from trainer_sidecar.checkpoint.memory.flush import FlushOutcome, SnapshotFlush
 from trainer_sidecar.protocol import snapshot_memory, snapshot_slots
-from trainer_sidecar.protocol.pod import Failure, HeldSnapshot, Orders, Run, Snapshotting
+from trainer_sidecar.protocol.pod import AttemptReport, DesiredPodState, HeldSnapshot, RankFailure, SnapshotConfig
 from trainer_sidecar.supervisor.output import log
 
 _SHARED_MEMORY = "/dev/shm"
@@ -44,7 +44,7 @@ class SnapshotManager:
     def __init__(self, warn: Callable[[str, str], None], own_volume: str, proc: Path = cgroup.SELF) -> None:
         self._loop, self._warn, self._proc = asyncio.get_running_loop(), warn, proc
         self._own_volume = own_volume if os.path.ismount(own_volume) else None
-        self._order: Snapshotting | None = None  # the last one
+        self._order: SnapshotConfig | None = None  # the last one
         self._is_ordered_off = False
         self._must_free = threading.Event()
         self._is_closed = False
@@ -53,7 +53,7 @@ class SnapshotManager:
         self._outcome: FlushOutcome | None = None  # of `_writer`
         self._told: FlushOutcome | None = None
 
-    def apply_desired_state(self, orders: Orders) -> Orders:
+    def apply_desired_state(self, orders: DesiredPodState) -> DesiredPodState:
         """Return the orders as ranks are to have them: with the folder, for as long as it may hold a snapshot."""
         if order := orders.snapshots:
             if self._own_volume:
@@ -73,7 +73,7 @@ class SnapshotManager:
                     (self._folder / name).unlink()
         return replace(orders, snapshots=None if order is None and self._must_free.is_set() else self._order)
 
-    def observe_attempt(self, run: Run | None, orders: Orders | None) -> None:
+    def observe_attempt(self, run: AttemptReport | None, orders: DesiredPodState | None) -> None:
         """Call this in each pass, before any ranks start."""
         if self._order is None or run is None or self._must_free.is_set():
             return
@@ -186,11 +186,11 @@ class SnapshotManager:
             thread.join()
 
 
-def lacked_shared_memory(failure: Failure) -> bool:
+def lacked_shared_memory(failure: RankFailure) -> bool:
     return failure.exit_code == 128 + signal.SIGBUS or bool(_NO_SHARED_MEMORY.search(failure.log_tail))
 
 
-def is_past_resuming(run: Run, orders: Orders | None) -> bool:
+def is_past_resuming(run: AttemptReport, orders: DesiredPodState | None) -> bool:
     """Say whether no attempt is left to resume from snapshots that are off.
 
     Ranks that failed before they resumed may have lacked that very memory, so the next ones start without it.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from trainer_sidecar.protocol import rank_file as sheets
 from trainer_sidecar.protocol.rank_file import RankEvidence
-from trainer_sidecar.supervisor import process_tree
+from trainer_sidecar.supervisor.processes import Process, descendants, is_python, scan
 
 _SHELL = re.compile(r"(a|ba|da|k|z)?sh")
 _HELPER = re.compile(r"from multiprocessing\.(resource_tracker|forkserver)")
@@ -28,8 +28,8 @@ class Candidate:
 
 def find(root: int, known: Collection[int], sheet_prefix: str, number: int) -> list[int]:
     """`known` are the processes that are in `Training`, which needs the signal in each."""
-    processes = process_tree.scan()
-    tree = [each for each in processes if each.pid == root] + list(process_tree.below(processes, root))
+    processes = scan()
+    tree = [each for each in processes if each.pid == root] + list(descendants(processes, root))
     if training := [each.pid for each in tree if each.pid in known]:
         return training
     return choose([_describe(each, sheet_prefix, number) for each in tree]) or [root]
@@ -78,14 +78,14 @@ def _names(outer: Candidate, inner: Candidate) -> bool:
     return 0 < len(arguments) < len(own) and own[-len(arguments) :] == arguments
 
 
-def _describe(process: process_tree.Process, sheet_prefix: str, number: int) -> Candidate:
+def _describe(process: Process, sheet_prefix: str, number: int) -> Candidate:
     caught = re.search(r"^SigCgt:\s*(\w+)", _read(process.pid, "status"), re.MULTILINE)
     sheet = sheets.read_heartbeat(f"{sheet_prefix}-{process.pid}-{process.started}")
     return Candidate(
         process.pid,
         process.parent,
         tuple(_read(process.pid, "cmdline").rstrip("\0").split("\0")),
-        process_tree.is_python(process),
+        is_python(process),
         bool(caught and int(caught[1], 16) >> (number - 1) & 1),
         max(each for each in RankEvidence if each <= (max(sheet.standing, 0) if sheet else 0)),
     )

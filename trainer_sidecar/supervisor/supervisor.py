@@ -16,23 +16,29 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from trainer_sidecar.protocol import places, rank
-from trainer_sidecar.protocol.health import Verdict
-from trainer_sidecar.protocol.pod import TERMINATED_EXIT_CODE, FalseStart, Mark, Orders, Remark, Report
-from trainer_sidecar.supervisor import messages, process_tree
+from trainer_sidecar.protocol import constants, rank
+from trainer_sidecar.protocol.pod import (
+    TERMINATED_EXIT_CODE,
+    DesiredPodState,
+    Diagnostic,
+    HealthVerdict,
+    PodReport,
+    RelaunchRequest,
+    StepMark,
+)
+from trainer_sidecar.supervisor import messages, processes
+from trainer_sidecar.supervisor.attempt import StorePort
+from trainer_sidecar.supervisor.base import SidecarClient
 from trainer_sidecar.supervisor.channel import Channel, listen
-from trainer_sidecar.supervisor.children import Children, send_signal
-from trainer_sidecar.supervisor.launchers import choose_launcher
-from trainer_sidecar.supervisor.layout import Layout
+from trainer_sidecar.supervisor.environment import VolumeLayout
+from trainer_sidecar.supervisor.launchers.launcher import choose_launcher
 from trainer_sidecar.supervisor.output import Tee, log
-from trainer_sidecar.supervisor.preflight.checks import Checks
-from trainer_sidecar.supervisor.preflight.gate import Gate
+from trainer_sidecar.supervisor.preflight.gate import PreflightChecks, PreflightGate
 from trainer_sidecar.supervisor.preflight.verdicts import ends_by_fault
-from trainer_sidecar.supervisor.program import Context
-from trainer_sidecar.supervisor.run import Run
+from trainer_sidecar.supervisor.processes import Children, send_signal
 from trainer_sidecar.supervisor.snapshots import SnapshotManager
-from trainer_sidecar.supervisor.store_port import StorePort
-from trainer_sidecar.supervisor.uplink import Uplink
+from trainer_sidecar.supervisor.spawner import SupervisorContext
+from trainer_sidecar.supervisor.worker_group import WorkerGroup
 
 _REPORT_SECONDS = 1.0
 _OPERATOR_ANSWER_SECONDS = 0.5  # after SIGTERM, how long the operator has to ask that training go on
@@ -41,27 +47,27 @@ _TERMINATION_LOG = "/dev/termination-log"
 
 
 class Supervisor:
-    def __init__(self, command: Sequence[str], env: Mapping[str, str], layout: Layout) -> None:
+    def __init__(self, command: Sequence[str], env: Mapping[str, str], layout: VolumeLayout) -> None:
         self._loop = asyncio.get_running_loop()
         self._layout = layout
         self._exit_code: asyncio.Future[int] = self._loop.create_future()
         self._next_pass: asyncio.TimerHandle | None = None
-        self._orders: Orders | None = None
-        self._snapshots = SnapshotManager(self._warn, places.SNAPSHOTS_MOUNT)
-        self._run: Run | None = None
+        self._orders: DesiredPodState | None = None
+        self._snapshots = SnapshotManager(self._warn, constants.SNAPSHOTS_MOUNT)
+        self._run: WorkerGroup | None = None
         self._run_cleared = self._run_faulted = False
-        self._earlier: Mark | None = None
+        self._earlier: StepMark | None = None
         self._terminated_at: float | None = None
-        self._warnings: deque[Remark] = deque(maxlen=10)
+        self._warnings: deque[Diagnostic] = deque(maxlen=10)
         self._store_port = StorePort()
         self._loop.add_signal_handler(signal.SIGTERM, self._on_termination)
         listen(layout.supervisor_socket, self._on_connection)
-        warm_start = env.get(places.WARM_START_ENV) != "false"
-        context = Context(layout, Children(), warm_start, self._reconcile_in, self._warn)
+        warm_start = env.get(constants.WARM_START_ENV) != "false"
+        context = SupervisorContext(layout, Children(), warm_start, self._reconcile_in, self._warn)
         self._choose_launcher = partial(choose_launcher, context, command, env)
         self._launcher, self._is_per_pod = self._choose_launcher(), False
-        self._gate = Gate(Checks(context.children, env, layout), self._reconcile_in)
-        self._uplink = Uplink(layout.sidecar_socket, self._on_orders)
+        self._gate = PreflightGate(PreflightChecks(context.children, env, layout), self._reconcile_in)
+        self._uplink = SidecarClient(layout.sidecar_socket, self._on_orders)
 
     async def run_to_end(self) -> int:
         self._reconcile_in()
@@ -69,14 +75,14 @@ class Supervisor:
             return await self._exit_code
         finally:
             self._loop.remove_signal_handler(signal.SIGCHLD)  # or a fork server would be replaced
-            for process in list(process_tree.below(process_tree.scan(), os.getpid())):
+            for process in list(processes.descendants(processes.scan(), os.getpid())):
                 send_signal(process.pid, signal.SIGKILL)
             self._snapshots.close()
             Tee.flush_all()
 
     # Events.
 
-    def _on_orders(self, orders: Orders) -> None:
+    def _on_orders(self, orders: DesiredPodState) -> None:
         self._orders = self._snapshots.apply_desired_state(orders)
         self._loop.add_signal_handler(signal.Signals[orders.stop_signal], self._on_termination)
         self._reconcile_in()
@@ -90,7 +96,7 @@ class Supervisor:
     def _on_connection(self, connection: socket.socket) -> None:
         if self._run:
             self._run.catch_up()
-        expected = (*rank.FROM_RANK, messages.Handoff, messages.Cold, FalseStart)
+        expected = (*rank.FROM_RANK, messages.Handoff, messages.Cold, RelaunchRequest)
         Channel(connection, expected, self._on_message, lambda channel: self._reconcile_in()).drain()
 
     def _on_message(self, channel: Channel, message: Any) -> None:
@@ -100,7 +106,7 @@ class Supervisor:
         elif isinstance(message, messages.Cold):
             if self._launcher.program:
                 self._launcher.program.go_cold(message.reason)
-        elif isinstance(message, FalseStart):
+        elif isinstance(message, RelaunchRequest):
             if not (self._run and self._run.start_over(message)):
                 channel.send(messages.Release())
         elif isinstance(message, rank.RankWarning):
@@ -117,7 +123,7 @@ class Supervisor:
 
     def _warn(self, reason: str, message: str) -> None:
         log(message)
-        self._warnings.append(Remark(reason, message[:1000]))
+        self._warnings.append(Diagnostic(reason, message[:1000]))
         self._reconcile_in()
 
     # The pass.
@@ -146,7 +152,7 @@ class Supervisor:
             self._exit_code.set_exception(error)
         self._reconcile_in(min(_REPORT_SECONDS, self._run.seconds_to_report) if self._run else _REPORT_SECONDS)
 
-    def _clear_old_run(self, orders: Orders) -> bool:
+    def _clear_old_run(self, orders: DesiredPodState) -> bool:
         """Say whether nothing of an earlier attempt is left."""
         run = self._run
         if run is None or self._run_cleared:
@@ -168,7 +174,7 @@ class Supervisor:
             self._gate.doubt()
         return True
 
-    def _follow(self, orders: Orders) -> None:
+    def _follow(self, orders: DesiredPodState) -> None:
         if orders.per_pod and not self._is_per_pod:
             if self._launcher.program:
                 self._launcher.program.close()
@@ -177,7 +183,7 @@ class Supervisor:
         if not orders.leave and self._terminated_at is None:
             self._gate.follow(orders.preflight, alone=self._launcher.ready_stage is not None)
         if (attempt := orders.attempt) is None:
-            if unused := self._store_port.take(orders.spent_port):
+            if unused := self._store_port.take(orders.last_store_port):
                 unused.close()
             return
         if self._run is None or self._run.number < attempt.number:
@@ -185,14 +191,17 @@ class Supervisor:
                 self._earlier = self._run.report().last_mark or self._earlier
             self._snapshots.begin_attempt()
             listener = self._store_port.take(attempt.master_port) if orders.node_rank == 0 else None
-            self._run, self._run_cleared = Run(orders, listener, self._layout.runtime, self._reconcile_in), False
+            self._run, self._run_cleared = (
+                WorkerGroup(orders, listener, self._layout.runtime, self._reconcile_in),
+                False,
+            )
         run = self._run
         if run.aborted_at is not None:
             return
         run.follow(orders)
         if attempt.stop or self._hold_is_over(orders):
             run.stop()
-        elif self._gate.health.verdict is Verdict.MISCONFIGURED:
+        elif self._gate.health.verdict is HealthVerdict.MISCONFIGURED:
             run.fail_job("InvalidPreflightCommand", self._gate.health.message)
         elif (
             run.started_at is None
@@ -202,7 +211,7 @@ class Supervisor:
         ):
             self._launcher.start(run, orders)
 
-    def _hold_is_over(self, orders: Orders) -> bool:
+    def _hold_is_over(self, orders: DesiredPodState) -> bool:
         if self._terminated_at is None:
             return False
         left = self._terminated_at + max(orders.hold_seconds, _OPERATOR_ANSWER_SECONDS) - time.monotonic()
@@ -210,8 +219,8 @@ class Supervisor:
             self._reconcile_in(left)
         return left <= 0
 
-    def _report(self) -> Report:
-        return Report(
+    def _report(self) -> PodReport:
+        return PodReport(
             ready_stage=self._launcher.ready_stage,
             store_port=self._store_port.number,
             reaches_torchrun=self._launcher.reaches_torchrun,

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from trainer_sidecar.protocol import places
+from trainer_sidecar.protocol import constants
 from trainer_sidecar.protocol.profiling import Mailbox
 from trainer_sidecar.protocol.rank import Stepped
 from trainer_sidecar.protocol.rank_file import (
@@ -93,7 +93,7 @@ class RankTelemetry:
             self._watch_profilers()
 
     def record_torch_import(self) -> None:
-        if places.PULSE_ENV in os.environ and places.PULSE_TAKEN_ENV not in os.environ:
+        if constants.PULSE_ENV in os.environ and constants.PULSE_TAKEN_ENV not in os.environ:
             self._enlist(RankEvidence.IMPORTED)
 
     def record_failure(self, exit_code: int, error: BaseException | None = None) -> None:
@@ -189,7 +189,7 @@ class RankTelemetry:
         self._between_steps()
 
     def _watch_profilers(self) -> None:
-        if folder := os.environ.get(places.PROFILE_ENV):
+        if folder := os.environ.get(constants.PROFILE_ENV):
             self._open_toolbox()
             if (order := Mailbox(folder).order()) and order.start == 1:  # no update comes before that step
                 timer.await_forward(self._before_first_forward)
@@ -291,21 +291,21 @@ class RankTelemetry:
         self.record.standing = max(self.record.standing, standing)
 
     def _open(self) -> None:
-        if places.PULSE_ENV not in os.environ or _is_loader_worker():
+        if constants.PULSE_ENV not in os.environ or _is_loader_worker():
             return
-        path = path_of_this_process(os.environ[places.PULSE_ENV])
+        path = path_of_this_process(os.environ[constants.PULSE_ENV])
         self.record = sheet = MappedHeartbeatRecord(path)
-        os.environ[places.PULSE_TAKEN_ENV] = "1"
+        os.environ[constants.PULSE_TAKEN_ENV] = "1"
         rank = os.environ.get("RANK", "")
         sheet.rank = int(rank) if rank.isdecimal() else 0
         sheet.born_at = time.monotonic()
         sheet.main_thread = threading.main_thread().ident or 0
         if self._is_timed:
-            timer.attach(path, float(os.environ.get(places.REPORT_SECONDS_ENV, "0")))
+            timer.attach(path, float(os.environ.get(constants.REPORT_SECONDS_ENV, "0")))
         self._sampler = HeartbeatSampler(
-            path, sheet, self._compiled, float(os.environ.get(places.HANG_SECONDS_ENV, "inf"))
+            path, sheet, self._compiled, float(os.environ.get(constants.HANG_SECONDS_ENV, "inf"))
         )
-        if folder := os.environ.get(places.PROFILE_ENV):
+        if folder := os.environ.get(constants.PROFILE_ENV):
             self._profiler = StepProfiler(Mailbox(folder), self._open_toolbox(), timer, self._pausing)
 
 

@@ -26,7 +26,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from trainer_sidecar.protocol import places
+from trainer_sidecar.protocol import constants
 from trainer_sidecar.telemetry import sections
 from trainer_sidecar.telemetry.cuda import gpu_in_use
 from trainer_sidecar.telemetry.import_hooks import after_import
@@ -40,9 +40,9 @@ _MODES = ("on", "sections", "off")
 
 def install(torch: Any, timer: SectionTimer) -> bool:
     """Say whether timing is on."""
-    mode = os.environ.get(places.TIMING_ENV, "").strip().lower() or "on"
+    mode = os.environ.get(constants.TIMING_ENV, "").strip().lower() or "on"
     if mode not in _MODES:
-        print_warning(f"{places.TIMING_ENV} must be one of {', '.join(_MODES)}, not {mode!r}; taking it as on")
+        print_warning(f"{constants.TIMING_ENV} must be one of {', '.join(_MODES)}, not {mode!r}; taking it as on")
     if mode != "off":
         Hooks(torch, timer).install()
         NvrxReportForwarder(timer).install()

@@ -24,7 +24,7 @@ from trainer_sidecar.checkpoint.saving import BackgroundSave, Save, SaveOutcome
 from trainer_sidecar.checkpoint.state_dicts import Stateful, accelerator_of
 from trainer_sidecar.distributed.control_group import ControlGroup, RankError
 from trainer_sidecar.errors import RestoreError, SaveError
-from trainer_sidecar.protocol.pod import Snapshotting
+from trainer_sidecar.protocol.pod import SnapshotConfig
 from trainer_sidecar.protocol.rank import Saved
 from trainer_sidecar.protocol.snapshot_memory import ShmStore
 from trainer_sidecar.training import rng
@@ -98,7 +98,7 @@ class Progress(Saver):
         state: Mapping[str, Stateful],
         data: Iterable[Any] | None,
         stop_signal: signal.Signals,
-        snapshots: Snapshotting | None = None,
+        snapshots: SnapshotConfig | None = None,
     ) -> None:
         super().__init__(control_group, reporter)
         self.step = 0

@@ -36,7 +36,7 @@ from trainer_sidecar.checkpoint.ownership import (
 )
 from trainer_sidecar.distributed.control_group import ControlGroup, RankError, has_process_group
 from trainer_sidecar.errors import PathInUseError
-from trainer_sidecar.protocol import places
+from trainer_sidecar.protocol import constants
 from trainer_sidecar.protocol.rank import Resumed
 from trainer_sidecar.telemetry.rank import telemetry
 from trainer_sidecar.training.settings import Settings
@@ -70,7 +70,7 @@ class PathOwnership:
     ) -> None:
         self._settings, self._reporter, self._objects = settings, reporter, objects
         self._trainings = _trainings[settings.path]
-        job = os.environ.get(places.JOB_ENV, "")
+        job = os.environ.get(constants.JOB_ENV, "")
         # Outside a job, a script that names one path twice is taken to mean the same checkpoints.
         self._is_one_of_many = bool(job) or not settings.path_is_fixed
         self._start = _this_start(os.environ, self._take_ordinal())
@@ -174,7 +174,7 @@ class PathOwnership:
             return refusal
         start = self._start
         if is_first_look := self._lease is None:
-            is_injected = not start.job and places.SUPERVISOR_SOCKET_ENV in os.environ
+            is_injected = not start.job and constants.SUPERVISOR_SOCKET_ENV in os.environ
             self._lease = PathLease(
                 path, ownership.holder_for_this_process(start.job, start.uid, is_injected, self._spawned_by)
             )
@@ -234,10 +234,10 @@ def _this_start(environment: Mapping[str, str], ordinal: int) -> TrainingStart:
         arguments=hashlib.sha256(os.fsencode("\0".join(map(str, words)))).hexdigest()[:12],
         ordinal=ordinal,
     )
-    if not (job := environment.get(places.JOB_ENV)):
+    if not (job := environment.get(constants.JOB_ENV)):
         return start
-    uid, attempt = environment.get(places.JOB_UID_ENV, ""), environment.get(places.ATTEMPT_ENV, "")
-    stage = environment.get(places.STAGE_ENV, "") if "TORCHELASTIC_RUN_ID" in environment else ""
+    uid, attempt = environment.get(constants.JOB_UID_ENV, ""), environment.get(constants.ATTEMPT_ENV, "")
+    stage = environment.get(constants.STAGE_ENV, "") if "TORCHELASTIC_RUN_ID" in environment else ""
     return replace(start, job=job, uid=uid, attempt=attempt, stage=stage)
 
 

@@ -11,9 +11,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trainer_sidecar.protocol import places
+from trainer_sidecar.protocol import constants
 from trainer_sidecar.protocol.durations import parse_duration
-from trainer_sidecar.protocol.pod import Snapshotting
+from trainer_sidecar.protocol.pod import SnapshotConfig
 from trainer_sidecar.protocol.rank import SaveSettings
 from trainer_sidecar.protocol.wire import decode
 
@@ -31,7 +31,7 @@ class Settings:
     interval_is_fixed: bool
     keep_is_fixed: bool
     job_signal: signal.Signals | None = None  # the one that the supervisor sends
-    snapshots: Snapshotting | None = None  # only under a supervisor, which frees their memory
+    snapshots: SnapshotConfig | None = None  # only under a supervisor, which frees their memory
     path_is_fixed: bool = False
 
     @property
@@ -62,16 +62,16 @@ def resolve(
         except (TypeError, ValueError, OverflowError, RuntimeError) as error:  # the last is for an unknown ~user
             raise ValueError(f"{source}: {error}") from None
 
-    is_told = environment.get(places.STOP_SIGNAL_ENV) or environment.get(places.SUPERVISOR_SOCKET_ENV)
+    is_told = environment.get(constants.STOP_SIGNAL_ENV) or environment.get(constants.SUPERVISOR_SOCKET_ENV)
     return Settings(
-        path=choose(_path, "path", path, places.CHECKPOINT_PATH_ENV, None),
-        interval_seconds=choose(_interval, "interval", interval, places.CHECKPOINT_INTERVAL_ENV, "auto"),
-        keep=choose(_keep, "keep", keep, places.CHECKPOINT_KEEP_ENV, SaveSettings.keep),
-        stop_signal=choose(_signal, "stop_signal", stop_signal, places.STOP_SIGNAL_ENV, "SIGTERM"),
+        path=choose(_path, "path", path, constants.CHECKPOINT_PATH_ENV, None),
+        interval_seconds=choose(_interval, "interval", interval, constants.CHECKPOINT_INTERVAL_ENV, "auto"),
+        keep=choose(_keep, "keep", keep, constants.CHECKPOINT_KEEP_ENV, SaveSettings.keep),
+        stop_signal=choose(_signal, "stop_signal", stop_signal, constants.STOP_SIGNAL_ENV, "SIGTERM"),
         interval_is_fixed=interval is not None,
         keep_is_fixed=keep is not None,
-        job_signal=choose(_signal, "", None, places.STOP_SIGNAL_ENV, "SIGTERM") if is_told else None,
-        snapshots=decode(text, Snapshotting) if (text := environment.get(places.SNAPSHOTS_ENV)) else None,
+        job_signal=choose(_signal, "", None, constants.STOP_SIGNAL_ENV, "SIGTERM") if is_told else None,
+        snapshots=decode(text, SnapshotConfig) if (text := environment.get(constants.SNAPSHOTS_ENV)) else None,
         path_is_fixed=path is not None and not _is_the_jobs(path, environment),
     )
 
@@ -83,7 +83,7 @@ def launched_world_size(environment: Mapping[str, str]) -> int:
 
 
 def _is_the_jobs(path: str | os.PathLike[str], environment: Mapping[str, str]) -> bool:
-    return places.JOB_ENV in environment and os.fspath(path) == environment.get(places.CHECKPOINT_PATH_ENV)
+    return constants.JOB_ENV in environment and os.fspath(path) == environment.get(constants.CHECKPOINT_PATH_ENV)
 
 
 def _path(value: Any) -> Path | None:

@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from trainer_sidecar.protocol import places, wire
+from trainer_sidecar.protocol import constants, wire
 from trainer_sidecar.protocol.rank import Fatal, Hello, RankWarning, SaveSettings, Stepped, Stopping
 from trainer_sidecar.protocol.timings import Scores
 
@@ -29,10 +29,10 @@ class SupervisorClient:
         self._last_said: dict[str, float] = {}
 
     def connect(self, on_settings: Callable[[SaveSettings], None]) -> None:
-        path = os.environ.get(places.SUPERVISOR_SOCKET_ENV)
+        path = os.environ.get(constants.SUPERVISOR_SOCKET_ENV)
         if not path:
             return
-        attempt = os.environ.get(places.ATTEMPT_ENV, "")
+        attempt = os.environ.get(constants.ATTEMPT_ENV, "")
         try:
             self._link = SupervisorConnection(
                 path, Hello(int(attempt) if attempt.isdecimal() else 0, self.rank, os.getpid()), on_settings

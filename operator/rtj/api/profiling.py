@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from rtj.api.model import Model, rules
-from trainer_sidecar.protocol import places
+from trainer_sidecar.protocol import constants
 
 MAX_LISTED_TRACES = 16
 _MAX_STEP = 2**53 - 1  # the most that the pods' protocol takes
@@ -39,7 +39,7 @@ class ProfilingSpec(Model):
     """The folder for traces, on a volume. The default is profiles under checkpoint.path, else a folder in the pod."""
 
     def folder(self, checkpoint_path: str | None) -> str:
-        return self.path or str(PurePosixPath(checkpoint_path or places.SHARED_MOUNT, "profiles"))
+        return self.path or str(PurePosixPath(checkpoint_path or constants.SHARED_MOUNT, "profiles"))
 
 
 class ProfilePhase(StrEnum):

@@ -31,7 +31,7 @@ from rtj.api.units import (
     requests_in,
     seconds_in,
 )
-from trainer_sidecar.protocol.launching import Kind
+from trainer_sidecar.protocol.launching import LauncherKind
 
 
 class Mpi(Model):
@@ -45,7 +45,7 @@ class Mpi(Model):
 class Launcher(Model):
     model_config = rules({"!has(self.mpi) || (has(self.kind) && self.kind == 'MPI')": "mpi needs kind: MPI"})
 
-    kind: Kind = Kind.AUTO
+    kind: LauncherKind = LauncherKind.AUTO
     """Torch and XLA run the command once per rank, Process once per pod, and MPI through mpirun. Auto is Torch for
     `python script.py`, and otherwise runs the command once per pod and takes over its call of torchrun."""
 
@@ -413,7 +413,7 @@ class JobSpec(Model):
     @property
     def xla_device(self) -> str | None:
         """The value of PJRT_DEVICE that the trainer's resources call for."""
-        if self.launcher.kind is not Kind.XLA:
+        if self.launcher.kind is not LauncherKind.XLA:
             return None
         return next((device for name, device in _XLA_DEVICES.items() if name in self.devices), None)
 

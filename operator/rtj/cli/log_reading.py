@@ -23,7 +23,7 @@ from rtj.report import job_state
 from rtj.report.job_view import JobView
 from rtj.report.log_filter import LogEntry, LogQuery, PodLogFilter, incident_entries
 from rtj.text import Tone
-from trainer_sidecar.protocol.launching import Kind
+from trainer_sidecar.protocol.launching import LauncherKind
 from trainer_sidecar.protocol.log_lines import TAG_RANKS_ENV
 
 _BACKLOG = 1000  # a slow reader holds up the streams, and fills no memory
@@ -119,7 +119,7 @@ class _Reader:
         if wish.attempt and wish.attempt > status.attempt and not may_come:
             raise RtjError(f"{job.name} has had {plural(status.attempt, 'attempt')}: pass a lower --attempt, or none.")
         pods = max(job.spec.replicas, *(each.replicas for each in self._case.history.points), status.replicas)
-        mpi = job.spec.launcher.mpi if job.spec.launcher.kind is Kind.MPI else None
+        mpi = job.spec.launcher.mpi if job.spec.launcher.kind is LauncherKind.MPI else None
         ranks = (mpi and mpi.processes) or pods * self._ranks_per_pod
         is_sure = (
             self._seen_ranks_per_pod or not may_come or (status.phase is Phase.RUNNING and not status.reaches_torchrun)

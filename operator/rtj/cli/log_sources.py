@@ -11,7 +11,7 @@ from rtj.kube.errors import is_transient
 from rtj.kube.protocol import PODS
 from rtj.kube.sync_client import SyncClient
 from trainer_sidecar.protocol import log_lines
-from trainer_sidecar.protocol.launching import Kind
+from trainer_sidecar.protocol.launching import LauncherKind
 
 MAX_PODS = 32
 _PEEK_BYTES = str(1 << 18)
@@ -24,7 +24,7 @@ def selector(job: Job, node_rank: int | None) -> str:
 
 def node_rank_of(job: Job, rank: int | None, ranks_per_pod: int) -> int | None:
     """None is all of them."""
-    if job.spec.launcher.kind is Kind.MPI:
+    if job.spec.launcher.kind is LauncherKind.MPI:
         return 0  # mpirun gathers the output of all
     return None if rank is None else rank // ranks_per_pod
 
@@ -54,7 +54,7 @@ def ranks_per_pod(cluster: SyncClient, job: Job) -> int | None:
         try:
             with contextlib.closing(log.read(limitBytes=_PEEK_BYTES)) as lines:
                 for _, text in lines:
-                    if (start := log_lines.start_in(text)) and start.ranks:
+                    if (start := log_lines.parse_marker(text)) and start.ranks:
                         return start.ranks
         except RtjError as error:
             if not is_transient(error):

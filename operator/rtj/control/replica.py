@@ -32,7 +32,7 @@ from rtj.control.work_queue import WorkQueue
 from rtj.kube import async_client, protocol
 from rtj.kube.async_client import AsyncClient
 from rtj.kube.election import LeaderElection, NotLeaderError
-from trainer_sidecar.protocol import places
+from trainer_sidecar.protocol import constants
 
 log = logging.getLogger(__name__)
 
@@ -151,7 +151,7 @@ class Replica:
         injector = SidecarInjector(self._cache.groups, config.sidecar)
         app = web.Application(client_max_size=_MAX_REQUEST_BYTES)
         app.router.add_get("/healthz", self._probes.liveness)
-        app.router.add_get(places.LINK_PATH, self._hub.serve)
+        app.router.add_get(constants.LINK_PATH, self._hub.serve)
         app.router.add_get(
             metrics_endpoint.PATH, metrics_endpoint.MetricsEndpoint(api, self._meter, lambda: self._is_acting).serve
         )

@@ -27,9 +27,8 @@ from rtj.control.work_queue import WorkQueue
 from rtj.kube import async_client
 from rtj.policy.decision import Event
 from rtj.policy.observed_state import PodLink
-from trainer_sidecar.protocol import places
-from trainer_sidecar.protocol.pod import Orders, Report
-from trainer_sidecar.protocol.routine import gist_of
+from trainer_sidecar.protocol import constants
+from trainer_sidecar.protocol.pod import DesiredPodState, PodReport, urgent_fields
 from trainer_sidecar.protocol.wire import MAX_MESSAGE_BYTES, ProtocolError, decode, encode
 
 MESSAGES_PER_SECOND = 50
@@ -63,7 +62,7 @@ class SidecarConnection:
 
     def __init__(self, request: web.Request, socket: web.WebSocketResponse) -> None:
         self._request, self._socket = request, socket
-        self._orders: Orders | None = None
+        self._orders: DesiredPodState | None = None
         self._changed = asyncio.Event()
         self._unsent = self._ping_wanted = self._hanging_up = False
         self.quiet_ticks = 0
@@ -71,7 +70,7 @@ class SidecarConnection:
         self.has_reported = False
         self.sender = asyncio.create_task(self._send())
 
-    def order(self, orders: Orders) -> None:
+    def order(self, orders: DesiredPodState) -> None:
         if orders != self._orders:
             self._orders, self._unsent = orders, True
             self._changed.set()
@@ -156,7 +155,7 @@ class SidecarServer:
     def links_of(self, pods: Iterable[Pod]) -> dict[str, PodLink]:
         return {pod.uid: self._links[pod.uid] for pod in pods if pod.uid in self._links}
 
-    def send(self, orders: Mapping[str, Orders]) -> None:
+    def send(self, orders: Mapping[str, DesiredPodState]) -> None:
         self._require_lead()
         for uid, pod_orders in orders.items():
             if connection := self._connections.get(uid):
@@ -204,7 +203,7 @@ class SidecarServer:
                 if self._connections.get(pod.uid) is not connection:
                     continue
                 if message.type is WSMsgType.BINARY:
-                    self._take(pod, decode(message.data, Report))
+                    self._take(pod, decode(message.data, PodReport))
                     connection.has_reported = True
                 elif connection.has_reported and (link := self._links[pod.uid]).lost_at is not None:
                     self._take(pod, link.report)
@@ -231,20 +230,20 @@ class SidecarServer:
         async with self._reviews:  # all sidecars dial a new operator at once, and some give up meanwhile
             if request.transport is None:
                 raise web.HTTPRequestTimeout
-            user = await authenticate(self._api, request, places.TOKEN_AUDIENCE)
+            user = await authenticate(self._api, request, constants.TOKEN_AUDIENCE)
         [uid] = user.get("extra", {}).get(_POD_UID_CLAIM, [""])
         pod = self._cache.pod(uid)
         if pod is None or not (self._cache.job_of(pod) or (pod.deleting and self._cache.is_orphan(pod))):
             raise web.HTTPForbidden(text="the token is not bound to a pod that rtj made or injected")
         return pod
 
-    def _take(self, pod: Pod, report: Report) -> None:
+    def _take(self, pod: Pod, report: PodReport) -> None:
         before, job = self._links.get(pod.uid), self._cache.job_of(pod)
         self._links[pod.uid] = PodLink(report)
         if job and report.run and (current := self._cache.pod(pod.uid)):  # a swap changes its node rank
             self._speeds.take(job, current, report.run)
         # Passes come at their own pace for mere steps, or their cost would grow with the square of the job's size.
-        if before is None or before.lost_at is not None or gist_of(before.report) != gist_of(report):
+        if before is None or before.lost_at is not None or urgent_fields(before.report) != urgent_fields(report):
             self._queue.mark(pod.job_uid)
             if job:
                 if report.run and report.run.failures and job.status.live and report.run.attempt == job.status.attempt:

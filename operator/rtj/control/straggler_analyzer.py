@@ -10,7 +10,7 @@ from rtj.cluster.pods import Pod
 from rtj.control import logs
 from rtj.policy.assessment import Assessment
 from rtj.policy.stragglers.scorer import PodTimings, RoundCollector, StragglerScorer
-from trainer_sidecar.protocol.pod import Run
+from trainer_sidecar.protocol.pod import AttemptReport
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class StragglerAnalyzer:
     def forget(self, job_uid: str) -> None:
         self._cases.pop(job_uid, None)
 
-    def take(self, job: Job, pod: Pod, run: Run) -> None:
+    def take(self, job: Job, pod: Pod, run: AttemptReport) -> None:
         status, live = job.status, job.status.live
         if run.timings is None or live is None or run.attempt != status.attempt or status.scheduling.relabel:
             return

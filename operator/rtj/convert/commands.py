@@ -8,7 +8,7 @@ from rtj.convert import roles
 from rtj.convert.draft import Draft
 from rtj.convert.fields import is_number, texts_in
 from rtj.convert.roles import Role
-from trainer_sidecar.protocol.launching import Kind
+from trainer_sidecar.protocol.launching import LauncherKind
 
 _PYTHON = re.compile(r"python[0-9.]*t?")
 _PROGRAM = re.compile(rf"{_PYTHON.pattern}|torchrun|mpirun|mpiexec|horovodrun|accelerate|deepspeed|(ba)?sh")
@@ -20,7 +20,7 @@ _LEFT_TO_AUTO = ("nvidia.com/gpu", "amd.com/gpu", "aws.amazon.com/neuron", "aws.
 
 def adapt_command(draft: Draft) -> None:
     role = draft.role
-    if draft.launcher == Kind.MPI.value:
+    if draft.launcher == LauncherKind.MPI.value:
         _find_command(role, is_auto_unsafe=False)
         return
     asked = +requests_in(role.trainer.get("resources"))
@@ -47,7 +47,7 @@ def keep_one_process_per_pod(draft: Draft) -> None:
     if not (call and _PYTHON.fullmatch(PurePosixPath(words[0]).name)):
         return
     if not (roles.TORCHRUN_CALL.search(call[1]) or call[1].startswith("accelerate.commands")):
-        draft.spec["launcher"] = {"kind": Kind.PROCESS.value}
+        draft.spec["launcher"] = {"kind": LauncherKind.PROCESS.value}
 
 
 def warn_about_ranks_per_cpu(draft: Draft) -> None:

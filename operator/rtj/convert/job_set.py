@@ -13,7 +13,7 @@ from rtj.convert.draft import UNLIMITED_RESTARTS, Draft
 from rtj.convert.fields import Fields, present, texts_in
 from rtj.convert.kubeflow import read_manager
 from rtj.convert.roles import METADATA_SHAPE, Role, merge_roles, read_role
-from trainer_sidecar.protocol.launching import MPIRUN, Kind
+from trainer_sidecar.protocol.launching import MPIRUN, LauncherKind
 
 _PREFIX = "jobset.sigs.k8s.io"
 _COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
@@ -187,7 +187,7 @@ def _read_order(draft: Draft, spec: Fields, members: Sequence[ReplicatedJob]) ->
     startup, success, names = spec.part("startupPolicy"), spec.part("successPolicy"), {job.name for job in members}
     is_in_order = startup.text("startupPolicyOrder") == "InOrder"
     targets, needs_all = success.take("targetReplicatedJobs", [str]) or names, success.text("operator") != "Any"
-    if draft.launcher == Kind.MPI.value:  # mpirun waits for the pods, and its end is the job's
+    if draft.launcher == LauncherKind.MPI.value:  # mpirun waits for the pods, and its end is the job's
         return
     advice = "all pods start together, so let the command wait for what it needs"
     if is_in_order and len(members) > 1:

@@ -11,8 +11,8 @@ from rtj.convert import kubeflow
 from rtj.convert.draft import Draft
 from rtj.convert.fields import Fields, shown, texts_in, unshared
 from rtj.convert.roles import Role, described, differences
-from trainer_sidecar.protocol import places
-from trainer_sidecar.protocol.launching import MPIRUN, Kind
+from trainer_sidecar.protocol import constants
+from trainer_sidecar.protocol.launching import MPIRUN, LauncherKind
 
 
 def translate(draft: Draft, spec: Fields) -> None:
@@ -57,7 +57,7 @@ def read_implementation(fields: Fields) -> None:
 
 def merge_launcher(draft: Draft, launcher: Role, worker: Role | None, slots: int) -> None:
     """Make the job of the workers' pods, with the launcher's command and what that needs."""
-    draft.spec |= {"nprocPerNode": slots, "launcher": {"kind": Kind.MPI.value}}
+    draft.spec |= {"nprocPerNode": slots, "launcher": {"kind": LauncherKind.MPI.value}}
     draft.role = worker or launcher
     _check_command(launcher)
     if worker:
@@ -68,12 +68,12 @@ def merge_launcher(draft: Draft, launcher: Role, worker: Role | None, slots: int
 def _check_command(launcher: Role) -> None:
     trainer = launcher.trainer
     for key in trainer.keys() & {"command", "args"}:
-        trainer[key] = [word.replace(_KUBEFLOW_HOSTFILE, f"$({places.HOSTFILE_ENV})") for word in trainer[key]]
+        trainer[key] = [word.replace(_KUBEFLOW_HOSTFILE, f"$({constants.HOSTFILE_ENV})") for word in trainer[key]]
     line = launcher.command_line
     for found in dict.fromkeys(
         match[0] for match in _NAMES_HOSTS.finditer(" ".join([line, *texts_in(trainer.get("env"))]))
     ):
-        advice = f"remove it, since mpirun finds the pods by itself; a hostfile is at $({places.HOSTFILE_ENV})"
+        advice = f"remove it, since mpirun finds the pods by itself; a hostfile is at $({constants.HOSTFILE_ENV})"
         launcher.warn(f"{found} won't work under rtj: {advice}", near=found)
     if MPIRUN.search(line) or not line:
         return

@@ -13,7 +13,7 @@ from rtj.convert import roles
 from rtj.convert.documents import Document
 from rtj.convert.draft import Draft
 from rtj.convert.fields import ManifestWarning, is_number, shown, texts_in
-from trainer_sidecar.protocol.launching import Kind
+from trainer_sidecar.protocol.launching import LauncherKind
 
 _NAME_KEYS = ("training.kubeflow.org/job-name", "jobset.sigs.k8s.io/jobset-name")
 OPERATORS_KEY = re.compile(r"(training\.kubeflow\.org|(alpha\.)?jobset\.sigs\.k8s\.io)/[\w.-]+")
@@ -98,7 +98,7 @@ def _rewire_variable(draft: Draft, container: Json, variable: Json) -> None:
         in_paths = f"$({variable.get('name')})" in str(container.get("volumeMounts"))
         del variable["valueFrom"]
         # Only rtj's own variable follows a change of node rank, but the kubelet knows only the label.
-        follows = container is draft.role.trainer and draft.launcher != Kind.MPI.value and not in_paths
+        follows = container is draft.role.trainer and draft.launcher != LauncherKind.MPI.value and not in_paths
         variable |= {"value": "$(PET_NODE_RANK)"} if follows else {"valueFrom": _NODE_RANK_SOURCE}
         if key not in draft.index_keys:
             draft.role.warn(

@@ -18,7 +18,7 @@ from rtj.manifests.sidecar import (
     SidecarConfig,
     add_sidecar,
 )
-from trainer_sidecar.protocol import places
+from trainer_sidecar.protocol import constants
 
 _USUAL_TRAINERS = (names.TRAINER_CONTAINER, "pytorch", "node")
 _SHELLS = ("sh", "bash", "dash", "ash")
@@ -98,8 +98,8 @@ def _obstacle(pod: Json, trainer: Json) -> str | None:
         if item.get("name") in (SHARED_VOLUME, CREDENTIALS_VOLUME, names.SIDECAR_CONTAINER):
             return f"it uses the name {item['name']}, which rtj needs"
     for mount in trainer.get("volumeMounts") or ():
-        if PurePosixPath(mount.get("mountPath", "")).is_relative_to(places.SHARED_MOUNT):
-            return f"it mounts a volume at {places.SHARED_MOUNT}, which rtj needs"
+        if PurePosixPath(mount.get("mountPath", "")).is_relative_to(constants.SHARED_MOUNT):
+            return f"it mounts a volume at {constants.SHARED_MOUNT}, which rtj needs"
     return None
 
 
@@ -109,7 +109,7 @@ def _wrap(trainer: Json) -> str | None:
     program = PurePosixPath(command[0]).name
     if (wrapper := _wrapper_for(command[0])) and not trainer.get("tty"):
         trainer["command"] = [*wrapper, *command]
-        ensure_list(trainer, "env").append({"name": places.INJECTED_ENV, "value": "1"})
+        ensure_list(trainer, "env").append({"name": constants.INJECTED_ENV, "value": "1"})
         return None
     if not program:
         why, remedy = "names no command, and rtj can't see its image's entrypoint", "Give it a command"

@@ -10,7 +10,7 @@ from rtj.cluster.jobs import Job
 from rtj.manifests.editing import ensure_dict, ensure_list, exclude_nodes, prefer_other_nodes
 from rtj.manifests.pod_group import join_groups
 from rtj.manifests.sidecar import READY_PATH, START_PATH, SidecarConfig, add_sidecar
-from trainer_sidecar.protocol import places
+from trainer_sidecar.protocol import constants
 from trainer_sidecar.protocol.launching import MpiOptions
 from trainer_sidecar.protocol.wire import encode
 
@@ -76,7 +76,7 @@ def _supervise(job: Job, spec: Json) -> None:
     env += [{"name": name, "value": value} for name, value in _launch_variables(job.spec).items()]
     mounts, volumes = ensure_list(trainer, "volumeMounts"), ensure_list(spec, "volumes")
     # Snapshots never take the room of /dev/shm, and the kubelet removes what a killed pod leaves.
-    mounts.append({"name": SNAPSHOTS_VOLUME, "mountPath": places.SNAPSHOTS_MOUNT})
+    mounts.append({"name": SNAPSHOTS_VOLUME, "mountPath": constants.SNAPSHOTS_MOUNT})
     volumes.append({"name": SNAPSHOTS_VOLUME, "emptyDir": {"medium": "Memory"}})
     # A container's own /dev/shm is 64 MiB, too little for data loaders and NCCL.
     if not spec.get("hostIPC") and not any(str(mount.get("mountPath")).rstrip("/") == _SHM_PATH for mount in mounts):
@@ -87,11 +87,11 @@ def _supervise(job: Job, spec: Json) -> None:
 def _launch_variables(spec: JobSpec) -> dict[str, str]:
     launcher = spec.launcher
     variables = {
-        places.NPROC_ENV: str(spec.ranks_per_pod),
-        places.WARM_START_ENV: str(launcher.warm_start).lower(),
-        places.LAUNCHER_ENV: launcher.kind.value,
+        constants.NPROC_ENV: str(spec.ranks_per_pod),
+        constants.WARM_START_ENV: str(launcher.warm_start).lower(),
+        constants.LAUNCHER_ENV: launcher.kind.value,
     }
     if launcher.mpi:
         options = MpiOptions(launcher.mpi.processes, tuple(launcher.mpi.flags))
-        variables[places.MPI_ENV] = encode(options).decode().rstrip()
+        variables[constants.MPI_ENV] = encode(options).decode().rstrip()
     return variables

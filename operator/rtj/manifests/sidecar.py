@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from rtj.api import names
 from rtj.api.model import Json
 from rtj.manifests.editing import ensure_dict, ensure_list
-from trainer_sidecar.protocol import places
+from trainer_sidecar.protocol import constants
 
 SHARED_VOLUME = "rtj"
 CREDENTIALS_VOLUME = "rtj-credentials"
 # What the sidecar puts on the shared volume, as the trainer sees it.
-LIBRARY_PATH = f"{places.SHARED_MOUNT}/{places.LIBRARY}"
+LIBRARY_PATH = f"{constants.SHARED_MOUNT}/{constants.LIBRARY}"
 START_PATH = f"{LIBRARY_PATH}/trainer_sidecar/supervisor/start.sh"
-READY_PATH = f"{places.SHARED_MOUNT}/{places.READY_FILE}"
+READY_PATH = f"{constants.SHARED_MOUNT}/{constants.READY_FILE}"
 _IMAGE_USER = 65532
 # PID 1 misses a signal that comes before its handler, and a pod that is deleted as it starts gets one just then.
 # Python would be too late, and the pod would keep its GPUs for the whole grace period.
@@ -36,7 +36,7 @@ def add_sidecar(pod: Json, trainer: Json, sidecar: SidecarConfig) -> Json:
     """Return its container."""
     spec = pod["spec"]
     ensure_dict(pod["metadata"], "annotations")[names.OPERATOR_CA_ANNOTATION] = sidecar.operator_ca
-    ensure_list(trainer, "volumeMounts").append({"name": SHARED_VOLUME, "mountPath": places.SHARED_MOUNT})
+    ensure_list(trainer, "volumeMounts").append({"name": SHARED_VOLUME, "mountPath": constants.SHARED_MOUNT})
     ensure_list(spec, "volumes").append({"name": SHARED_VOLUME, "emptyDir": {}})
     security: Json = {
         "runAsNonRoot": True,
@@ -53,19 +53,25 @@ def add_sidecar(pod: Json, trainer: Json, sidecar: SidecarConfig) -> Json:
         "imagePullPolicy": sidecar.image_pull_policy,
         "restartPolicy": "Always",
         "command": ["/bin/sh", "-c", _RUN_UNTIL_SIGTERM],
-        "env": [{"name": places.OPERATOR_URL_ENV, "value": sidecar.operator_url}],
+        "env": [{"name": constants.OPERATOR_URL_ENV, "value": sidecar.operator_url}],
         "resources": copy.deepcopy(sidecar.resources),
         "securityContext": security,
         "volumeMounts": [
-            {"name": SHARED_VOLUME, "mountPath": places.SHARED_MOUNT},
-            {"name": CREDENTIALS_VOLUME, "mountPath": places.CREDENTIALS_MOUNT, "readOnly": True},
+            {"name": SHARED_VOLUME, "mountPath": constants.SHARED_MOUNT},
+            {"name": CREDENTIALS_VOLUME, "mountPath": constants.CREDENTIALS_MOUNT, "readOnly": True},
         ],
     }
     if sidecar.cloud_provider:
-        cloud = {places.CLOUD_PROVIDER_ENV: sidecar.cloud_provider, places.CLOUD_ENDPOINT_ENV: sidecar.cloud_endpoint}
+        cloud = {
+            constants.CLOUD_PROVIDER_ENV: sidecar.cloud_provider,
+            constants.CLOUD_ENDPOINT_ENV: sidecar.cloud_endpoint,
+        }
         container["env"] += [{"name": name, "value": value} for name, value in cloud.items()]
-    token = {"audience": places.TOKEN_AUDIENCE, "expirationSeconds": 3600, "path": places.TOKEN_FILE}
-    ca = {"path": places.CA_FILE, "fieldRef": {"fieldPath": f"metadata.annotations['{names.OPERATOR_CA_ANNOTATION}']"}}
+    token = {"audience": constants.TOKEN_AUDIENCE, "expirationSeconds": 3600, "path": constants.TOKEN_FILE}
+    ca = {
+        "path": constants.CA_FILE,
+        "fieldRef": {"fieldPath": f"metadata.annotations['{names.OPERATOR_CA_ANNOTATION}']"},
+    }
     sources = [{"serviceAccountToken": token}, {"downwardAPI": {"items": [ca]}}]
     ensure_list(spec, "initContainers").append(container)
     ensure_list(spec, "volumes").append({"name": CREDENTIALS_VOLUME, "projected": {"sources": sources}})

@@ -15,8 +15,8 @@ from rtj.cluster.jobs import Job
 from rtj.cluster.volumes import locate, problem_with_folder
 from rtj.manifests.pod import SHM_VOLUME, SNAPSHOTS_VOLUME
 from rtj.manifests.sidecar import CREDENTIALS_VOLUME, SHARED_VOLUME
-from trainer_sidecar.protocol import places
-from trainer_sidecar.protocol.launching import MPIRUN, Kind
+from trainer_sidecar.protocol import constants
+from trainer_sidecar.protocol.launching import MPIRUN, LauncherKind
 from trainer_sidecar.protocol.profiling import breaks_the_rank, long_flag, worker_name
 
 _FLAG = re.compile(r"-{0,2}[a-z][a-z0-9-]{0,63}")
@@ -142,9 +142,9 @@ def _errors_in_template(spec: JobSpec) -> list[str]:
             if item.get("name") in taken:
                 errors.append(f"spec.template.spec.{key}[{index}].name: rtj needs the name {item['name']} for itself")
     for index, mount in enumerate(spec.trainer.get("volumeMounts") or []):
-        if PurePosixPath(mount.get("mountPath", "")).is_relative_to(places.SHARED_MOUNT):
+        if PurePosixPath(mount.get("mountPath", "")).is_relative_to(constants.SHARED_MOUNT):
             field = f"spec.template.spec.containers[{spec.trainer_index}].volumeMounts[{index}].mountPath"
-            errors.append(f"{field}: rtj needs {places.SHARED_MOUNT} for itself")
+            errors.append(f"{field}: rtj needs {constants.SHARED_MOUNT} for itself")
     return errors
 
 
@@ -152,7 +152,7 @@ def warnings_about(spec: JobSpec) -> list[str]:
     pod = spec.template["spec"]
     warnings = warnings_about_profiling(spec)
     words = " ".join([*spec.trainer["command"], *(spec.trainer.get("args") or ())])
-    if spec.launcher.kind is Kind.AUTO and spec.replicas > 1 and MPIRUN.search(words):
+    if spec.launcher.kind is LauncherKind.AUTO and spec.replicas > 1 and MPIRUN.search(words):
         warnings.append("each pod will run an mpirun of its own; for one across the pods, set spec.launcher.kind: MPI")
     if pod.get("restartPolicy") not in (None, "Never"):
         warnings.append("spec.template.spec.restartPolicy is ignored: rtj does the restarting")

@@ -23,8 +23,7 @@ from rtj.policy.observed_state import Members, ObservedState, members_of
 from rtj.policy.pods import chargeable
 from rtj.policy.preemption import Notice, fault_of_notice, notices_of, save_on_advice, warning_signs
 from rtj.policy.stragglers import mitigation
-from trainer_sidecar.protocol.health import Verdict
-from trainer_sidecar.protocol.pod import Report, Run
+from trainer_sidecar.protocol.pod import AttemptReport, HealthVerdict, PodReport
 
 _CULPRIT_WAIT_SECONDS = 5.0
 _LAST_CULPRIT_WAIT_SECONDS = 30.0  # a charge can be refunded, but a failed job stays failed
@@ -175,9 +174,9 @@ def watch_commands(observed: ObservedState, decision: Decision) -> None:
     _end_by_fault(observed, decision, status.current, fault)
 
 
-def _doubts(reports: Sequence[Report | None]) -> str:
+def _doubts(reports: Sequence[PodReport | None]) -> str:
     healths = [report.health for report in reports if report]
-    doubts = [health.message for health in healths if health.verdict is Verdict.UNKNOWN and health.message]
+    doubts = [health.message for health in healths if health.verdict is HealthVerdict.UNKNOWN and health.message]
     return f" The health of the GPUs is unknown on {len(doubts)}: {doubts[0][:200].rstrip('.')}." if doubts else ""
 
 
@@ -199,7 +198,7 @@ def _has_waited_for_a_culprit(observed: ObservedState, decision: Decision, live:
     return decision.due_or_requeue(live.awaiting_culprit_since + seconds, observed.now)
 
 
-def _has_finished(run: Run) -> bool:
+def _has_finished(run: AttemptReport) -> bool:
     return run.started_at is not None and not (run.alive or run.failures or run.stopping)
 
 

@@ -8,7 +8,7 @@ from rtj.cluster.pods import Pod
 from rtj.cluster.volumes import locate
 from rtj.policy.decision import Decision, JobFailure
 from rtj.policy.observed_state import ObservedState
-from trainer_sidecar.protocol.pod import HeldSnapshot, Progress
+from trainer_sidecar.protocol.pod import HeldSnapshot, TrainingProgress
 
 _MAX_FOLDERS = 32
 _MAX_PATH_CHARACTERS = 1024
@@ -77,16 +77,16 @@ def can_move(observed: ObservedState, status: JobStatus) -> bool:
     return bool(status.saves_on_stop) and (status.replicas > 1 or all(each and each.is_shared for each in locations))
 
 
-def _progresses(observed: ObservedState, status: JobStatus) -> list[Progress]:
+def _progresses(observed: ObservedState, status: JobStatus) -> list[TrainingProgress]:
     return [run.progress for run in observed.runs(status.attempt) if run.progress]
 
 
-def _names_its_folders(status: JobStatus, progress: Progress) -> bool:
+def _names_its_folders(status: JobStatus, progress: TrainingProgress) -> bool:
     """Ranks that name no folder use the spec's, at least in the first stage."""
     return bool(progress.saved_steps or progress.fresh_folders or status.stages_done)
 
 
-def _saved_steps(observed: ObservedState, status: JobStatus, progress: Progress) -> dict[str, int]:
+def _saved_steps(observed: ObservedState, status: JobStatus, progress: TrainingProgress) -> dict[str, int]:
     if _names_its_folders(status, progress):
         return progress.saved_steps
     return {observed.job.spec.checkpoint.path or "": progress.saved_step or 0}

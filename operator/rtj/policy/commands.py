@@ -16,8 +16,8 @@ from rtj.cluster.pods import Pod
 from rtj.policy import lifecycle
 from rtj.policy.decision import Decision, JobFailure
 from rtj.policy.observed_state import Members, ObservedState, members_of
-from trainer_sidecar.protocol.launching import Kind
-from trainer_sidecar.protocol.pod import FalseStart, Orders, Remedy
+from trainer_sidecar.protocol.launching import LauncherKind
+from trainer_sidecar.protocol.pod import DesiredPodState, RelaunchMode, RelaunchRequest
 
 _RETRY_SECONDS = (1.0, 10.0, 50.0)  # NFS may show a folder as it was a minute ago
 _MAX_FALSE_STARTS = 5  # in a row, and one more for each spare, since each may have run its command too early
@@ -31,8 +31,8 @@ def follow(observed: ObservedState, decision: Decision) -> None:
     if any(each.saves_on_stop or each.saved_step for each in observed.progresses(status.attempt)):
         status.commands.resuming_stage = status.stages_done + 1
     runs = observed.runs(status.attempt)
-    if false_start := next((run.false_start for run in runs if run.false_start), None):
-        _start_over(observed, decision, false_start)
+    if relaunch := next((run.relaunch for run in runs if run.relaunch), None):
+        _start_over(observed, decision, relaunch)
         return
     if any(run.last_mark for run in runs):
         status.commands.false_starts = 0
@@ -40,7 +40,9 @@ def follow(observed: ObservedState, decision: Decision) -> None:
         _compare_calls(observed, decision, members_of(observed, status))
 
 
-def steer(observed: ObservedState, status: JobStatus, pod: Pod, orders: Orders, waits: bool) -> Orders:
+def steer(
+    observed: ObservedState, status: JobStatus, pod: Pod, orders: DesiredPodState, waits: bool
+) -> DesiredPodState:
     """`waits` is what `may_old_ranks_write` says."""
     if pod.template_hash != status.template_hash:
         return orders
@@ -139,19 +141,19 @@ def _compare_calls(observed: ObservedState, decision: Decision, members: Members
         state.round, state.disagreements, state.retry_time = state.round + 1, state.disagreements + 1, None
 
 
-def _start_over(observed: ObservedState, decision: Decision, false_start: FalseStart) -> None:
+def _start_over(observed: ObservedState, decision: Decision, relaunch: RelaunchRequest) -> None:
     """End the attempt without an incident. The next one has the remedy."""
     status, state = decision.status, decision.status.commands
     assert status.live
     if state.false_starts >= _MAX_FALSE_STARTS + observed.job.spec.spares:
-        lifecycle.fail(observed, decision, "CommandCannotStart", false_start.reason)
+        lifecycle.fail(observed, decision, "CommandCannotStart", relaunch.reason)
         return
     status.live.state = StoredAttemptState.ENDED
     state.false_starts += 1
-    state.per_pod |= false_start.remedy is Remedy.PER_POD
-    state.cold |= false_start.remedy is Remedy.COLD
-    state.own_store |= false_start.remedy is Remedy.OWN_STORE
-    decision.emit("StartingAgain", f"Attempt {status.attempt} ends, and costs no retry. {false_start.reason}")
+    state.per_pod |= relaunch.remedy is RelaunchMode.PER_POD
+    state.cold |= relaunch.remedy is RelaunchMode.COLD
+    state.own_store |= relaunch.remedy is RelaunchMode.OWN_STORE
+    decision.emit("StartingAgain", f"Attempt {status.attempt} ends, and costs no retry. {relaunch.reason}")
 
 
 _SECONDS_TO_JOIN = 30.0  # a script may try out its model before it forms its group
@@ -159,7 +161,12 @@ _SECONDS_TO_JOIN = 30.0  # a script may try out its model before it forms its gr
 
 def find(observed: ObservedState, status: JobStatus, has_finished: bool) -> JobFailure | None:
     launcher, live = observed.job.spec.launcher, status.live
-    if live is None or live.size == 1 or launcher.independent_pods or launcher.kind in (Kind.MPI, Kind.XLA):
+    if (
+        live is None
+        or live.size == 1
+        or launcher.independent_pods
+        or launcher.kind in (LauncherKind.MPI, LauncherKind.XLA)
+    ):
         return None
     pulses = observed.pulses(status.attempt)
     spans = [each.last_step_at - each.first_step_at for each in pulses if each.first_step_at and each.last_step_at]

@@ -14,7 +14,7 @@ from enum import Enum, auto
 
 from rtj.api.status import WAITING, Action, Cause, Condition, IncidentKind, JobStatus, Phase
 from rtj.cluster.pods import Pod
-from trainer_sidecar.protocol.pod import Orders
+from trainer_sidecar.protocol.pod import DesiredPodState
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class NewPod:
 @dataclass
 class Decision:
     status: JobStatus
-    desired_states: dict[str, Orders] = field(default_factory=dict)  # by pod uid
+    desired_states: dict[str, DesiredPodState] = field(default_factory=dict)  # by pod uid
     delete: list[Pod] = field(default_factory=list)
     create: list[NewPod] = field(default_factory=list)
     relabel: list[Pod] = field(default_factory=list)  # each with the node rank that its label is to show

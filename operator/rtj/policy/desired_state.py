@@ -13,16 +13,21 @@ from rtj.cluster.pods import Pod
 from rtj.policy import checkpoints, commands, faults, observed_state, profiling, stopping, time_accounting
 from rtj.policy.observed_state import Members, ObservedState, PodLink, members_of
 from rtj.policy.preemption import notices_of, patience, with_deadline
-from trainer_sidecar.protocol.health import Preflight
-from trainer_sidecar.protocol.launching import Kind
-from trainer_sidecar.protocol.pod import Attempt, Checkpointing, Orders, Snapshotting
+from trainer_sidecar.protocol.launching import LauncherKind
+from trainer_sidecar.protocol.pod import (
+    CheckpointConfig,
+    DesiredAttempt,
+    DesiredPodState,
+    PreflightConfig,
+    SnapshotConfig,
+)
 from trainer_sidecar.protocol.timings import Scores
 
 _SNAPSHOTS = "/dev/shm/rtj-snapshots-"
 _HOLD_SLACK_SECONDS = 1.0  # the operator's own order to stop should come first
 
 
-def desired_states(observed: ObservedState, status: JobStatus) -> dict[str, Orders]:
+def desired_states(observed: ObservedState, status: JobStatus) -> dict[str, DesiredPodState]:
     job, live, checkpoint = observed.job, status.live, observed.job.spec.checkpoint
     members = members_of(observed, status)
     member_uids = {pod.uid for pod in members if pod}
@@ -31,14 +36,14 @@ def desired_states(observed: ObservedState, status: JobStatus) -> dict[str, Orde
     request = f"{job.save_request}+{live.advised_saves}" if live and live.advised_saves else job.save_request
     fault_seconds = time_accounting.seconds_between_faults(status, observed.now)
     deadline = stopping.deadline_of(observed, status, notices)
-    checkpointing = Checkpointing(
+    checkpointing = CheckpointConfig(
         checkpoint.path, checkpoint.interval_seconds, checkpoint.keep, request, fault_seconds, deadline
     )
     memory_request = job.spec.memory_request_bytes
     in_memory, write_snapshot = checkpoint.snapshots, checkpoints.must_write_out(observed, status)
     limit = 0 if status.snapshots_off else in_memory.limit_bytes  # with 0, ranks still resume from what is held
     checks = job.spec.preflight
-    preflight = Preflight(checks.enabled, tuple(checks.command), checks.timeout_seconds)
+    preflight = PreflightConfig(checks.enabled, tuple(checks.command), checks.timeout_seconds)
     probe, witnesses = faults.addresses_to_probe(observed, members), {pod.uid for pod in faults.witnesses(observed)}
     may_start = commands.may_start(observed, status, members)
     waits = commands.may_old_ranks_write(observed, status)
@@ -47,7 +52,9 @@ def desired_states(observed: ObservedState, status: JobStatus) -> dict[str, Orde
     timeout = job.spec.hangs.timeout_seconds
     hang_seconds = timeout if timeout and math.isfinite(timeout) else 0.0
 
-    shared = live and Attempt(status.attempt, live.master_addr, live.master_port, may_start, live.stop is not None)
+    shared = live and DesiredAttempt(
+        status.attempt, live.master_addr, live.master_port, may_start, live.stop is not None
+    )
     orders = {}
     for pod in observed.pods:
         attempt = None
@@ -55,14 +62,14 @@ def desired_states(observed: ObservedState, status: JobStatus) -> dict[str, Orde
             attempt = peers.introduce(replace(shared, may_start=False) if pod.deleting else shared, pod.node_rank)
         # The rest of the command, such as an upload, is not for a pod that only stood by.
         stood_by = status.finished is not None and pod.node_rank >= status.finished.size
-        snapshotting = Snapshotting(_SNAPSHOTS + pod.uid, pod.node or "", in_memory.overhead, limit, memory_request)
-        plain = Orders(
+        snapshotting = SnapshotConfig(_SNAPSHOTS + pod.uid, pod.node or "", in_memory.overhead, limit, memory_request)
+        plain = DesiredPodState(
             run_id=job.uid,
             job=f"{job.namespace}/{job.name}",
             node_rank=pod.node_rank,
             nodes=live.size if live and attempt else job.spec.replicas,
             attempt=attempt,
-            spent_port=status.current.master_port if status.current else 0,
+            last_store_port=status.current.master_port if status.current else 0,
             stages_done=status.stages_done - stood_by if pod.template_hash == status.template_hash else 0,
             hold_seconds=hold_seconds,
             leave=status.is_over or stood_by or (pod.deleting and attempt is None and not status.finished),
@@ -97,7 +104,7 @@ def scores_for(observed: ObservedState, status: JobStatus) -> Scores | None:
     )
 
 
-def desired_states_of_orphans(pods: Sequence[Pod], links: Mapping[str, PodLink]) -> dict[str, Orders]:
+def desired_states_of_orphans(pods: Sequence[Pod], links: Mapping[str, PodLink]) -> dict[str, DesiredPodState]:
     """The pods of a deleted job save and end by themselves, but two kinds must be told to leave.
 
     One that was deleted as it started may have missed its SIGTERM. Under MPI, each stays until all have saved.
@@ -106,7 +113,7 @@ def desired_states_of_orphans(pods: Sequence[Pod], links: Mapping[str, PodLink])
     running = [reports.get(pod.uid) for pod in pods if pod.started_at is not None]
     all_saved = all(report and not (report.run and report.run.alive) for report in running)
     return {
-        pod.uid: Orders(pod.job_uid, pod.node_rank, len(pods), leave=True)
+        pod.uid: DesiredPodState(pod.job_uid, pod.node_rank, len(pods), leave=True)
         for pod in pods
         if (report := reports.get(pod.uid))
         and ((pod.deleting and report.run is None) or (all_saved and report.leaving and report.shell_port))
@@ -120,17 +127,17 @@ class Peers:
         self._hosts: tuple[str, ...] = ()
         self._ports: tuple[int, ...] = ()
         self._key = ""
-        if self._kind in (Kind.MPI, Kind.XLA):
+        if self._kind in (LauncherKind.MPI, LauncherKind.XLA):
             known = [(pod.ip, report) for pod in members if pod and pod.ip and (report := observed.report(pod))]
             if len(known) == len(members):  # not so just after the operator's own start
                 self._hosts = tuple(address for address, _ in known)
                 self._ports = tuple(report.shell_port for _, report in known)
             self._key = hmac.new(observed.settings.secret, f"{job.uid}/{status.attempt}".encode(), "sha256").hexdigest()
 
-    def introduce(self, attempt: Attempt, node_rank: int) -> Attempt:
-        if self._kind is Kind.XLA:
+    def introduce(self, attempt: DesiredAttempt, node_rank: int) -> DesiredAttempt:
+        if self._kind is LauncherKind.XLA:
             return replace(attempt, hosts=self._hosts)
-        if self._kind is not Kind.MPI:
+        if self._kind is not LauncherKind.MPI:
             return attempt
         if node_rank == 0:
             attempt = replace(attempt, hosts=self._hosts, shell_ports=self._ports)

@@ -14,7 +14,7 @@ from rtj.cluster.pods import Pod
 from rtj.policy import pods
 from rtj.policy.decision import Decision
 from rtj.policy.observed_state import Members, ObservedState
-from trainer_sidecar.protocol.health import Verdict
+from trainer_sidecar.protocol.pod import HealthVerdict
 
 _GATHER_SECONDS = 30.0  # the longest that warm pods wait for others that are on their way
 _FIRST_PROBATION_SECONDS = 5.0
@@ -117,7 +117,7 @@ def _is_about_to_be_back(observed: ObservedState, status: JobStatus, pod: Pod) -
     report, since = observed.report(pod), observed.cluster.listening_since
     if report is None:
         return pod.started_at is not None and pod.started_at <= since and observed.now < since + _GATHER_SECONDS
-    is_checking = observed.is_connected(pod) and report.health.verdict is Verdict.CHECKING
+    is_checking = observed.is_connected(pod) and report.health.verdict is HealthVerdict.CHECKING
     return is_checking and observed.run(pod, status.attempt) is not None
 
 

@@ -18,7 +18,7 @@ from rtj.policy.decision import Blame, Decision, Fault, with_tail
 from rtj.policy.observed_state import Members, ObservedState, first_rank
 from rtj.policy.preemption import Notice, fault_of_notice, with_deadline
 from trainer_sidecar.protocol.launching import NO_PYTHON
-from trainer_sidecar.protocol.pod import TERMINATED_EXIT_CODE, Failure, Run
+from trainer_sidecar.protocol.pod import TERMINATED_EXIT_CODE, AttemptReport, RankFailure
 
 _OOM_REASON = "OOMKilled"
 _FRESH_SILENCE_SECONDS = 10.0  # the probes have had their say by then
@@ -56,7 +56,7 @@ def fault_of_pod(observed: ObservedState, status: JobStatus, pod: Pod) -> Fault:
     fault = Fault(IncidentKind.CRASH, "", Action.REPLACE, rank, pod.node)
     if report and observed.failed_preflight(pod):
         message = with_tail(f"Pod {pod.name} failed its preflight checks on {pod.node}.", report.health.message)
-        blame = Blame.SUSPECTED if report.health.may_pass else Blame.PROVEN
+        blame = Blame.SUSPECTED if report.health.may_be_transient else Blame.PROVEN
         return replace(fault, kind=IncidentKind.NODE_UNHEALTHY, message=message, cause=Cause.NODE, blame=blame)
     if termination is None and not observed.is_connected(pod):
         return replace(fault_of_loss(observed, status, [pod], "its trainer has ended"), certain=False)
@@ -80,7 +80,7 @@ def fault_of_pod(observed: ObservedState, status: JobStatus, pod: Pod) -> Fault:
     return _explained(observed, fault, headline, pattern)
 
 
-def fault_of_failure(observed: ObservedState, pod: Pod, failure: Failure) -> Fault:
+def fault_of_failure(observed: ObservedState, pod: Pod, failure: RankFailure) -> Fault:
     pattern = _classify(observed, failure.exit_code, failure.log_tail, failure.out_of_memory)
     return _fault_of_rank(observed, pod, failure, pattern)
 
@@ -138,7 +138,7 @@ def _fault_of_ranks(
     return replace(fault, certain=fault.certain and not just_silent)
 
 
-def _fault_of_rank(observed: ObservedState, pod: Pod, failure: Failure, pattern: ErrorPattern) -> Fault:
+def _fault_of_rank(observed: ObservedState, pod: Pod, failure: RankFailure, pattern: ErrorPattern) -> Fault:
     headline = f"Rank {failure.rank} on {pod.node} {_how_it_ended(failure.exit_code)}"
     headline += " after losing touch with a peer." if pattern.role is Role.VICTIM else "."
     fault = Fault(
@@ -276,7 +276,7 @@ def _is_down(observed: ObservedState, pod: Pod) -> bool:
     )
 
 
-def _quiet_seconds(observed: ObservedState, run: Run) -> float:
+def _quiet_seconds(observed: ObservedState, run: AttemptReport) -> float:
     if run.pulse:
         return run.pulse.quiet_seconds
     return observed.now - run.progress.latest.time if run.progress and run.progress.latest else math.inf

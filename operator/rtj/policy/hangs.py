@@ -13,7 +13,7 @@ from rtj.policy.decision import Decision, Fault
 from rtj.policy.faults import fault_of_failure
 from rtj.policy.observed_state import Members, ObservedState, first_rank
 from rtj.policy.stalls import Stall
-from trainer_sidecar.protocol.pod import Failure
+from trainer_sidecar.protocol.pod import RankFailure
 
 _STOPPED_SECONDS = 10.0
 _FAILED_SECONDS = 15.0  # a process that has failed may take that long to exit
@@ -86,7 +86,7 @@ def _find_failed(observed: ObservedState, decision: Decision, stall: Stall) -> F
 
 def _crash(observed: ObservedState, stall: Stall) -> Fault | None:
     faults = [
-        fault_of_failure(observed, rank.pod, Failure(state.rank, state.exit_code, observed.now, state.traceback))
+        fault_of_failure(observed, rank.pod, RankFailure(state.rank, state.exit_code, observed.now, state.traceback))
         for rank in sorted(stall.ranks, key=lambda rank: -rank.state.failed_seconds)
         if (state := rank.state).exit_code
     ]

@@ -4,7 +4,7 @@ from rtj.api.status import MAX_INCIDENTS, Incident, IncidentKind, JobStatus, Rec
 from rtj.policy import failure_policy, quarantine, time_accounting
 from rtj.policy.decision import Decision, Fault
 from rtj.policy.observed_state import ObservedState
-from trainer_sidecar.protocol.pod import Mark
+from trainer_sidecar.protocol.pod import StepMark
 
 _LOOK_SECONDS = 1.0
 _UNKNOWN_RESUME = " rtj can't tell whether the script resumed, or began again."
@@ -84,7 +84,7 @@ def abandon_recovery(status: JobStatus, now: float) -> None:
         status.recovery = None
 
 
-def _refine(recovery: Recovery, marks: list[Mark]) -> None:
+def _refine(recovery: Recovery, marks: list[StepMark]) -> None:
     for mark in marks:
         if mark.time > recovery.since and mark.step > (recovery.step or 0):
             recovery.since, recovery.step = mark.time, mark.step

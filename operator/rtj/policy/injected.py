@@ -23,7 +23,7 @@ from rtj.policy.decision import Decision, Event
 from rtj.policy.desired_state import scores_for
 from rtj.policy.observed_state import ObservedState
 from rtj.policy.stragglers import reporting
-from trainer_sidecar.protocol.pod import Checkpointing, Orders
+from trainer_sidecar.protocol.pod import CheckpointConfig, DesiredPodState
 
 _ATTEMPT = 1
 _EVICTIONS_AN_HOUR = 2
@@ -184,12 +184,12 @@ def _report_stragglers(observed: ObservedState, outcome: InjectedGroupDecision, 
                 return
 
 
-def _orders(observed: ObservedState, record: InjectedGroupState, pod: Pod) -> Orders:
-    return Orders(
+def _orders(observed: ObservedState, record: InjectedGroupState, pod: Pod) -> DesiredPodState:
+    return DesiredPodState(
         run_id=observed.job.uid,
         node_rank=record.node_ranks.get(pod.uid, 0),
         nodes=len(record.node_ranks),
-        checkpointing=Checkpointing(request=record.save_request),
+        checkpointing=CheckpointConfig(request=record.save_request),
         report_seconds=observed.job.spec.stragglers.report_seconds,
         scores=scores_for(observed, record.status) if 0 in _ranks_of(observed, pod) else None,
     )

@@ -24,11 +24,10 @@ from rtj.cluster.nodes import ClusterCapacity
 from rtj.cluster.pods import Pod
 from rtj.cluster.signals import ClassifiedSignal, SignalClass, SignalTable
 from rtj.policy.assessment import Assessment
-from trainer_sidecar.protocol.health import Verdict
 from trainer_sidecar.protocol.heartbeat import Heartbeat
-from trainer_sidecar.protocol.pod import Progress, Report, Run
+from trainer_sidecar.protocol.pod import AttemptReport, HealthVerdict, PodReport, TrainingProgress
 
-_NOT_CLEARED = (Verdict.CHECKING, Verdict.UNHEALTHY)
+_NOT_CLEARED = (HealthVerdict.CHECKING, HealthVerdict.UNHEALTHY)
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class PolicySettings:
 class PodLink:
     """What the operator has heard from a pod. A new leader has none until the sidecar dials it."""
 
-    report: Report
+    report: PodReport
     lost_at: float | None = None
 
 
@@ -116,18 +115,18 @@ class ObservedState:
         return {}
 
     @cached_property
-    def _runs(self) -> dict[int, dict[str, Run]]:
-        runs: dict[int, dict[str, Run]] = defaultdict(dict)
+    def _runs(self) -> dict[int, dict[str, AttemptReport]]:
+        runs: dict[int, dict[str, AttemptReport]] = defaultdict(dict)
         for pod in self.pods:
             if (link := self.links.get(pod.uid)) and (run := link.report.run):
                 runs[run.attempt][pod.uid] = run
         return runs
 
     @cached_property
-    def _progresses(self) -> dict[int, list[Progress]]:
+    def _progresses(self) -> dict[int, list[TrainingProgress]]:
         return {attempt: self._of_newest_training(runs.values()) for attempt, runs in self._runs.items()}
 
-    def _of_newest_training(self, runs: Iterable[Run]) -> list[Progress]:
+    def _of_newest_training(self, runs: Iterable[AttemptReport]) -> list[TrainingProgress]:
         """A restarted script passes through its finished `Training`s again, which is no step back."""
         progresses = [run.progress for run in runs if run.progress]
         newest = max((each.training for each in progresses), default=0)
@@ -147,17 +146,17 @@ class ObservedState:
         link = self.links.get(pod.uid)
         return link is not None and link.lost_at is None
 
-    def report(self, pod: Pod | None) -> Report | None:
+    def report(self, pod: Pod | None) -> PodReport | None:
         link = self.links.get(pod.uid) if pod else None
         return link.report if link else None
 
-    def run(self, pod: Pod | None, attempt: int) -> Run | None:
+    def run(self, pod: Pod | None, attempt: int) -> AttemptReport | None:
         return self._runs[attempt].get(pod.uid) if pod else None
 
-    def runs(self, attempt: int) -> list[Run]:
+    def runs(self, attempt: int) -> list[AttemptReport]:
         return list(self._runs[attempt].values())
 
-    def progresses(self, attempt: int) -> list[Progress]:
+    def progresses(self, attempt: int) -> list[TrainingProgress]:
         return list(self._progresses.get(attempt, ()))
 
     def pulses(self, attempt: int) -> list[Heartbeat]:
@@ -165,7 +164,7 @@ class ObservedState:
 
     def failed_preflight(self, pod: Pod) -> bool:
         report = self.report(pod)
-        return report is not None and report.health.verdict is Verdict.UNHEALTHY
+        return report is not None and report.health.verdict is HealthVerdict.UNHEALTHY
 
     def is_ready(self, pod: Pod | None, status: JobStatus) -> bool:
         """Say whether the pod would start its ranks the moment that it was told to."""

@@ -8,7 +8,7 @@ from rtj.api.status import JobStatus
 from rtj.cluster.pods import Pod
 from rtj.policy.decision import Decision
 from rtj.policy.observed_state import ObservedState
-from trainer_sidecar.protocol.pod import Run
+from trainer_sidecar.protocol.pod import AttemptReport
 from trainer_sidecar.protocol.profiling import ProfileRequest, Trace, TraceState, matches, worker_name
 
 _MAX_TRIES = 2  # the profiler itself may be what ends the attempts
@@ -67,7 +67,7 @@ def _for_the_spec(observed: ObservedState, record: ProfilingStatus | None) -> Pr
 
 
 def _advance(
-    observed: ObservedState, status: JobStatus, record: ProfilingStatus, runs: Sequence[tuple[Pod, Run]]
+    observed: ObservedState, status: JobStatus, record: ProfilingStatus, runs: Sequence[tuple[Pod, AttemptReport]]
 ) -> None:
     steps = record.steps.start, record.steps.stop
     found = [(pod, trace) for pod, run in runs for trace in run.traces if (trace.start, trace.stop) == steps]
@@ -115,7 +115,7 @@ def _list(record: ProfilingStatus, written: Sequence[tuple[Pod, Trace]]) -> None
     del record.traces[MAX_LISTED_TRACES:]
 
 
-def _why_never(observed: ObservedState, record: ProfilingStatus, runs: Sequence[Run]) -> str | None:
+def _why_never(observed: ObservedState, record: ProfilingStatus, runs: Sequence[AttemptReport]) -> str | None:
     # The ranks below a command that runs once per pod are not counted by their pod.
     ranks = max(sum(run.ranks for run in runs), len(runs) * observed.job.spec.ranks_per_pod)
     if not _matching(tuple(record.workers), ranks):

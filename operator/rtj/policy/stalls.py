@@ -13,7 +13,7 @@ from rtj.cluster.pods import Pod
 from rtj.policy.decision import with_tail
 from rtj.policy.observed_state import Members, ObservedState
 from trainer_sidecar.protocol.heartbeat import Activity, Blocker, Heartbeat, RankState
-from trainer_sidecar.protocol.pod import Run
+from trainer_sidecar.protocol.pod import AttemptReport
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Rank:
 
 @dataclass(frozen=True)
 class Stall:
-    runs: Sequence[Run | None]  # of the members that are heard
+    runs: Sequence[AttemptReport | None]  # of the members that are heard
     live: Sequence[tuple[Pod, Heartbeat]]
     hears_all: bool
 

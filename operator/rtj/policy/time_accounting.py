@@ -12,7 +12,7 @@ import math
 from rtj.api.policy_state import TimeBreakdown, TimeBucket, TimeCursor
 from rtj.api.status import GoodputInputs, IncidentKind, JobStatus, Phase
 from rtj.policy.observed_state import ObservedState
-from trainer_sidecar.protocol.pod import Mark, Progress
+from trainer_sidecar.protocol.pod import StepMark, TrainingProgress
 
 _FULL_SAMPLE_STEPS = 200
 _HOUR = 3600.0
@@ -46,7 +46,7 @@ def update_progress(observed: ObservedState, status: JobStatus) -> None:
         status.goodput = round(min(1.0, _kept_seconds(status) / wall_seconds), 3) if wall_seconds > 0 else None
 
 
-def marks_of(observed: ObservedState, status: JobStatus) -> list[Mark]:
+def marks_of(observed: ObservedState, status: JobStatus) -> list[StepMark]:
     """Return each pod's last step in the newest attempt."""
     if status.has_training:
         return [each.latest for each in observed.progresses(status.attempt) if each.latest]
@@ -79,7 +79,7 @@ def forget_step_time(status: JobStatus) -> None:
     status.goodput_inputs.step_seconds, status.goodput_inputs.step_samples = None, 0
 
 
-def _begin_training(status: JobStatus, progress: Progress) -> None:
+def _begin_training(status: JobStatus, progress: TrainingProgress) -> None:
     """The script's next `Training` counts steps of its own, and those of the last stay done."""
     forget_step_time(status)
     status.goodput_inputs.training, status.goodput_inputs.base_step = progress.training, progress.resumed_step
@@ -107,15 +107,15 @@ def _bank_steps(status: JobStatus) -> None:
     goodput_inputs.base_step = status.step if status.has_training else None
 
 
-def _step(progress: Progress) -> int:
+def _step(progress: TrainingProgress) -> int:
     return progress.latest.step if progress.latest else progress.resumed_step
 
 
-def _stored_step(progress: Progress) -> int:
+def _stored_step(progress: TrainingProgress) -> int:
     return progress.saved_step or (progress.resumed_step if progress.stored_step is None else progress.stored_step)
 
 
-def _learn_step_time(goodput_inputs: GoodputInputs, progress: Progress) -> None:
+def _learn_step_time(goodput_inputs: GoodputInputs, progress: TrainingProgress) -> None:
     if progress.step_seconds is None or progress.first is None:
         return
     samples = min(_step(progress) - progress.first.step, _FULL_SAMPLE_STEPS)
@@ -245,7 +245,7 @@ class _Account:
         if resumed_step is not None and time_cursor.step is not None and time_cursor.step > resumed_step:
             self._move(TimeBucket.KEPT, "redone", (time_cursor.step - resumed_step) * (time_cursor.step_seconds or 0.0))
 
-    def _begin_attempt(self, status: JobStatus, progress: Progress) -> None:
+    def _begin_attempt(self, status: JobStatus, progress: TrainingProgress) -> None:
         time_cursor = self.time_cursor
         if time_cursor.bucket is TimeBucket.KEPT and not status.recovery and not time_cursor.attempt:
             resumed_at = time_cursor.until  # the job is older than its books, or its start was taken for training
@@ -266,7 +266,7 @@ class _Account:
         )
         time_cursor.saving_seconds = time_cursor.lag_seconds = 0.0
 
-    def _count_steps(self, status: JobStatus, mark: Mark) -> None:
+    def _count_steps(self, status: JobStatus, mark: StepMark) -> None:
         time_cursor, steps = self.time_cursor, mark.step - (self.time_cursor.step or 0)
         length = self.close(TimeBucket.KEPT, mark.time)
         length -= self._move(TimeBucket.KEPT, "saving", min(length, mark.saving_seconds - time_cursor.saving_seconds))

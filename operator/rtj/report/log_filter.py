@@ -11,7 +11,7 @@ from rtj.report.incidents import explain
 from rtj.report.job_view import JobView
 from rtj.text import Line, Tone, last_redraw
 from trainer_sidecar.protocol import log_lines
-from trainer_sidecar.protocol.launching import Kind
+from trainer_sidecar.protocol.launching import LauncherKind
 
 _RTJ_PREFIX = "rtj: "
 
@@ -34,9 +34,9 @@ class PodLogFilter:
 
     def __init__(self, wish: LogQuery, pod: Pod, case: JobView, ranks_per_pod: int) -> None:
         self._wish, self._pod, self._case = wish, pod, case
-        self._start: log_lines.Start | None = None
+        self._start: log_lines.AttemptMarker | None = None
         self._ranks_per_pod = ranks_per_pod
-        self._is_mpi = case.job.spec.launcher.kind is Kind.MPI  # whose first pod has the output of all
+        self._is_mpi = case.job.spec.launcher.kind is LauncherKind.MPI  # whose first pod has the output of all
         self._spans: dict[int, range] = {}  # by attempt: the ranks that the pod had
         self.is_mixed = False  # it has let through lines that may be other ranks'
 
@@ -45,7 +45,7 @@ class PodLogFilter:
         return is_wanted and attempt in self._spans and (self._is_mpi or rank in self._spans[attempt])
 
     def sift(self, time: float, text: str) -> LogEntry | None:
-        self._start = start = log_lines.start_in(text) or self._start
+        self._start = start = log_lines.parse_marker(text) or self._start
         # Before the first mark comes the pod's own start, or whatever the kubelet has left of a long log.
         attempt = start.attempt if start else max(self._pod.first_attempt, self._case.attempt_at(time))
         node_rank = start.node_rank if start and start.node_rank is not None else self._pod.node_rank
@@ -54,14 +54,16 @@ class PodLogFilter:
         if self._wish.attempt not in (None, attempt) or not (wanted is None or self._is_mpi or wanted in ranks):
             return None
         self._spans[attempt] = ranks
-        rank, text = log_lines.split_tag(text)
+        rank, text = log_lines.split_rank_tag(text)
         text = last_redraw(text)
-        is_apart = size == 1 or (start.is_tagged if start else self._case.job.spec.launcher.kind is not Kind.PROCESS)
+        is_apart = size == 1 or (
+            start.is_tagged if start else self._case.job.spec.launcher.kind is not LauncherKind.PROCESS
+        )
         if rank is None and is_apart and not self._is_mpi and _RTJ_PREFIX not in text:
             rank = ranks[0]
         if wanted is None:
-            whose = f"[pod{node_rank}]: " if rank is None else log_lines.tag(rank)
-            text = log_lines.tag(ranks[0]) + text if size == 1 and not self._is_mpi else whose + text
+            whose = f"[pod{node_rank}]: " if rank is None else log_lines.rank_tag(rank)
+            text = log_lines.rank_tag(ranks[0]) + text if size == 1 and not self._is_mpi else whose + text
         elif rank not in (None, wanted):
             return None
         self.is_mixed |= wanted is not None and rank is None and _RTJ_PREFIX not in text

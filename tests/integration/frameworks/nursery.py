@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.integration.training import ranks
-from trainer_sidecar.protocol import places
+from trainer_sidecar.protocol import constants
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _SCRIPTS = {name: f"tests.integration.frameworks.{name}_script" for name in ("lightning", "huggingface")}
@@ -41,7 +41,7 @@ class Nursery:
         with tempfile.TemporaryDirectory(prefix="rtj-") as scratch:  # short, for the socket
             folder, store = Path(scratch), ranks.host_store()
             outcome = Outcome(ranks.FakeSupervisor(folder / "socket"))
-            environment = {places.SUPERVISOR_SOCKET_ENV: outcome.supervisor.path}
+            environment = {constants.SUPERVISOR_SOCKET_ENV: outcome.supervisor.path}
             if size > 1:
                 environment |= {
                     "WORLD_SIZE": str(size),

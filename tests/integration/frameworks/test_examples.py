@@ -9,7 +9,7 @@ import pytest
 from tests.integration.frameworks.nursery import OFFLINE
 from tests.integration.supervisor.conftest import folder, start_pod  # noqa: F401
 from tests.waiting import wait_for
-from trainer_sidecar.protocol.pod import Checkpointing
+from trainer_sidecar.protocol.pod import CheckpointConfig
 from trainer_sidecar.protocol.timings import Scores
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -20,7 +20,9 @@ def test_an_example_is_timed_logs_scores_and_saves_when_its_second_pod_is_ended(
     command = ("python", EXAMPLES / example / "train.py", "--steps=100000", "--log-every=1", "--pace=0.01")
     pods = first, second = [start_pod(*command, OMP_NUM_THREADS="1", **OFFLINE) for _ in range(2)]
     for node_rank, pod in enumerate(pods):
-        pod.order(node_rank=node_rank, nodes=2, checkpointing=Checkpointing(str(folder / "saved")), report_seconds=0.2)
+        pod.order(
+            node_rank=node_rank, nodes=2, checkpointing=CheckpointConfig(str(folder / "saved")), report_seconds=0.2
+        )
     first.begin(1)
     second.order(attempt=first.orders.attempt)
     second.wait(lambda report: report.run and report.run.timings, "timings")

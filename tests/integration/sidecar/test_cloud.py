@@ -10,8 +10,8 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from tests.integration.sidecar.eventually import in_a_loop, until
-from trainer_sidecar.protocol import places
-from trainer_sidecar.sidecar.cloud.watch import watch_cloud
+from trainer_sidecar.protocol import constants
+from trainer_sidecar.sidecar.cloud import watch_cloud
 
 SPOT = "/latest/meta-data/spot/instance-action"
 REBALANCE = "/latest/meta-data/events/recommendations/rebalance"
@@ -70,7 +70,7 @@ class Cloud:
 async def watched(provider, items):
     cloud = Cloud(provider, items)
     async with RawTestServer(cloud.serve) as server:
-        env = {places.CLOUD_PROVIDER_ENV: provider, places.CLOUD_ENDPOINT_ENV: f"http://127.0.0.1:{server.port}/"}
+        env = {constants.CLOUD_PROVIDER_ENV: provider, constants.CLOUD_ENDPOINT_ENV: f"http://127.0.0.1:{server.port}/"}
         watch = asyncio.create_task(watch_cloud(env, cloud.on_change, poll_seconds=0.005))
         try:
             yield cloud
@@ -175,9 +175,9 @@ async def test_a_proxy_in_the_environment_is_not_used(monkeypatch):
     ("provider", "url", "complaint"),
     [
         ("", "", None),
-        ("aws", "", places.CLOUD_ENDPOINT_ENV),
-        ("aws", "127.0.0.1:{port}", places.CLOUD_ENDPOINT_ENV),
-        ("", "http://127.0.0.1:{port}", places.CLOUD_PROVIDER_ENV),
+        ("aws", "", constants.CLOUD_ENDPOINT_ENV),
+        ("aws", "127.0.0.1:{port}", constants.CLOUD_ENDPOINT_ENV),
+        ("", "http://127.0.0.1:{port}", constants.CLOUD_PROVIDER_ENV),
         ("amazon", "http://127.0.0.1:{port}", "not one of aws, gcp, azure"),
     ],
 )
@@ -185,7 +185,7 @@ async def test_a_proxy_in_the_environment_is_not_used(monkeypatch):
 async def test_nothing_is_asked_without_a_provider_and_an_endpoint(provider, url, complaint, caplog):
     cloud = Cloud("aws", {})
     async with RawTestServer(cloud.serve) as server:
-        env = {places.CLOUD_PROVIDER_ENV: provider, places.CLOUD_ENDPOINT_ENV: url.format(port=server.port)}
+        env = {constants.CLOUD_PROVIDER_ENV: provider, constants.CLOUD_ENDPOINT_ENV: url.format(port=server.port)}
         await watch_cloud(env, cloud.on_change)
     errors = [record.getMessage() for record in caplog.records if record.levelno == logging.ERROR]
     assert [complaint in error for error in errors] == ([True] if complaint else [])

@@ -16,14 +16,12 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 from tests.integration.sidecar.eventually import in_a_loop, until
-from trainer_sidecar.protocol import places
-from trainer_sidecar.protocol.health import CloudNotice
-from trainer_sidecar.protocol.pod import Orders, Remark, Report
+from trainer_sidecar.protocol import constants
+from trainer_sidecar.protocol.pod import CloudNotice, DesiredPodState, Diagnostic, PodReport
 from trainer_sidecar.protocol.wire import decode, encode
-from trainer_sidecar.sidecar.bulletin import Bulletin
-from trainer_sidecar.sidecar.prober import Prober, connect_to
+from trainer_sidecar.sidecar.latest_report import LatestReport
+from trainer_sidecar.sidecar.peer_probe import SILENT_ROUNDS, PeerProber, connect_to
 from trainer_sidecar.sidecar.relay import Relay
-from trainer_sidecar.sidecar.silence import SILENT_ROUNDS
 
 ALIVE, DEAD = "127.0.0.2", "127.0.0.3"
 
@@ -31,9 +29,9 @@ ALIVE, DEAD = "127.0.0.2", "127.0.0.3"
 @pytest.fixture(scope="module")
 def credentials(tmp_path_factory):
     folder = tmp_path_factory.mktemp("credentials")
-    (folder / places.TOKEN_FILE).write_text("token")
+    (folder / constants.TOKEN_FILE).write_text("token")
     command = (
-        f"openssl req -x509 -newkey ed25519 -nodes -keyout key -out {places.CA_FILE}"
+        f"openssl req -x509 -newkey ed25519 -nodes -keyout key -out {constants.CA_FILE}"
         " -subj /CN=operator -addext subjectAltName=IP:127.0.0.1"
     )
     subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
@@ -42,7 +40,7 @@ def credentials(tmp_path_factory):
 
 class Surroundings:
     def __init__(self):
-        self.bulletin = Bulletin()
+        self.bulletin = LatestReport()
         self.links, self.reports = [], []
         self.silent = {DEAD}
         self.connects = Counter()
@@ -54,7 +52,7 @@ class Surroundings:
         self.links.append(link)
         self.reports = reports
         async for message in link:
-            reports.append(decode(message.data, Report))
+            reports.append(decode(message.data, PodReport))
         return link
 
     async def connect(self, address):
@@ -68,7 +66,7 @@ class Surroundings:
             self.open_connects -= 1
 
     async def order(self, *probe):
-        await self.links[-1].send_bytes(encode(Orders("job", 0, 3, probe=probe)))
+        await self.links[-1].send_bytes(encode(DesiredPodState("job", 0, 3, probe=probe)))
 
     async def hear(self, condition):
         await until(lambda: self.reports and condition(self.reports[-1]))
@@ -78,9 +76,9 @@ class Surroundings:
 @contextlib.asynccontextmanager
 async def serving(credentials, handler):
     app = web.Application()
-    app.router.add_get(places.LINK_PATH, handler)
+    app.router.add_get(constants.LINK_PATH, handler)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(credentials / places.CA_FILE, credentials / "key")
+    tls.load_cert_chain(credentials / constants.CA_FILE, credentials / "key")
     server = Server(app)
     await server.start_server(ssl=tls)
     try:
@@ -98,14 +96,14 @@ async def sidecar(credentials):
 
 @contextlib.asynccontextmanager
 async def relaying(credentials, world, port):
-    prober = Prober(world.bulletin.set_unreachable, world.connect, round_seconds=0.02)
+    prober = PeerProber(world.bulletin.set_unreachable, world.connect, round_seconds=0.02)
     relay = Relay(f"https://127.0.0.1:{port}", credentials, world.bulletin, prober)
     with tempfile.TemporaryDirectory(prefix="rtj-") as volume:
-        path = Path(volume, places.SIDECAR_SOCKET)
+        path = Path(volume, constants.SIDECAR_SOCKET)
         running = asyncio.create_task(relay.run(path))
         await until(lambda: world.links)
         world.orders, world.supervisor = await asyncio.open_unix_connection(path)
-        world.supervisor.write(encode(Report(store_port=1)))
+        world.supervisor.write(encode(PodReport(store_port=1)))
         await world.hear(lambda report: report.store_port == 1)
         try:
             yield
@@ -141,20 +139,20 @@ async def test_probes_and_their_verdicts_end_with_the_link(credentials):
         await world.links[0].close()
 
         await until(lambda: len(world.links) == 2 and world.reports)
-        assert world.reports == [Report(store_port=1)]
+        assert world.reports == [PodReport(store_port=1)]
         assert world.open_connects == 0
 
 
 @in_a_loop
 async def test_every_report_has_the_sidecars_findings_and_not_the_trainers_claims(credentials):
     notices = (CloudNotice("gcp/preempted", "TRUE"),)
-    ours, theirs = Remark("Ours", "of the sidecar"), Remark("Theirs", "of the supervisor")
+    ours, theirs = Diagnostic("Ours", "of the sidecar"), Diagnostic("Theirs", "of the supervisor")
     async with sidecar(credentials) as world:
         world.bulletin.set_cloud(notices, (ours,))
         world.supervisor.write(b"not a report\n")
-        world.supervisor.write(encode(Report(store_port=2, gone=True, unreachable=(ALIVE,), warnings=(theirs,))))
+        world.supervisor.write(encode(PodReport(store_port=2, gone=True, unreachable=(ALIVE,), warnings=(theirs,))))
         report = await world.hear(lambda report: report.store_port == 2)
-        assert report == Report(store_port=2, cloud_notices=notices, warnings=(theirs, ours))
+        assert report == PodReport(store_port=2, cloud_notices=notices, warnings=(theirs, ours))
 
         world.supervisor.close()
         assert (await world.hear(lambda report: report.gone)).cloud_notices == notices
@@ -163,7 +161,7 @@ async def test_every_report_has_the_sidecars_findings_and_not_the_trainers_claim
 @in_a_loop
 async def test_orders_reach_the_supervisor_as_they_came(credentials):
     async with sidecar(credentials) as world:
-        for orders in (b'{"version":99}\n', encode(Orders("job", 0, 1)).replace(b"{", b'{"newer":1,', 1)):
+        for orders in (b'{"version":99}\n', encode(DesiredPodState("job", 0, 1)).replace(b"{", b'{"newer":1,', 1)):
             await world.links[-1].send_bytes(orders)
             assert await world.orders.readline() == orders
 
@@ -197,7 +195,7 @@ async def test_dials_that_a_standby_turns_away_leave_no_connection_behind(creden
     monkeypatch.setattr(ssl, "create_default_context", create_and_note)
     monkeypatch.setattr("trainer_sidecar.sidecar.relay._LONGEST_RETRY_SECONDS", 0)
     async with serving(credentials, turn_away) as port:
-        relay = Relay(f"https://127.0.0.1:{port}", credentials, Bulletin(), Prober(print))
+        relay = Relay(f"https://127.0.0.1:{port}", credentials, LatestReport(), PeerProber(print))
         gc.disable()  # as good as it is in an idle sidecar
         dialling = asyncio.create_task(relay._stay_linked())
         try:

@@ -11,8 +11,8 @@ import threading
 from pathlib import Path
 
 from tests.waiting import wait_for
-from trainer_sidecar.protocol import places
-from trainer_sidecar.protocol.pod import Attempt, Orders, Report
+from trainer_sidecar.protocol import constants
+from trainer_sidecar.protocol.pod import DesiredAttempt, DesiredPodState, PodReport
 from trainer_sidecar.protocol.wire import decode, encode
 from trainer_sidecar.sidecar.install import install
 
@@ -37,15 +37,15 @@ class Pod:
         volume.mkdir()
         install(volume)
         self._log = folder / f"{name}.log"
-        self.report = Report()
+        self.report = PodReport()
         self.reports = []
-        self.orders = Orders(run_id="job", node_rank=0, nodes=1)
+        self.orders = DesiredPodState(run_id="job", node_rank=0, nodes=1)
         with socket.socket(socket.AF_UNIX) as listener, self._log.open("a") as log:
-            listener.bind(str(volume / places.SIDECAR_SOCKET))
+            listener.bind(str(volume / constants.SIDECAR_SOCKET))
             listener.listen()
             listener.settimeout(60)
             self.process = subprocess.Popen(
-                ["sh", volume / places.LIBRARY / "trainer_sidecar/supervisor/start.sh", *command],
+                ["sh", volume / constants.LIBRARY / "trainer_sidecar/supervisor/start.sh", *command],
                 env={**base_environment(), **env},
                 cwd=folder,
                 stdout=log,
@@ -58,7 +58,7 @@ class Pod:
     def _listen(self):
         try:
             for line in self._connection.makefile("rb"):
-                self.reports.append(decode(line, Report))
+                self.reports.append(decode(line, PodReport))
                 self.report = self.reports[-1]
                 self._on_report(self.report)
         except ConnectionResetError:
@@ -85,7 +85,7 @@ class Pod:
 
     def begin(self, number, leader=None, **attempt):
         port = (leader or self).report.store_port
-        self.order(attempt=Attempt(number, "127.0.0.1", port, **attempt))
+        self.order(attempt=DesiredAttempt(number, "127.0.0.1", port, **attempt))
         self.wait(lambda report: report.run and report.run.attempt == number, f"attempt {number}")
 
     def amend(self, **changes):

@@ -1,6 +1,6 @@
 """Several ranks share a pod's log."""
 
-from trainer_sidecar.protocol.log_lines import Start, start_in
+from trainer_sidecar.protocol.log_lines import AttemptMarker, parse_marker
 
 SCRIPT = """
 import os, sys
@@ -22,7 +22,7 @@ def test_lines_stay_whole_and_all_but_the_first_ranks_are_tagged(start_pod, fold
     pod.exit_code()
 
     lines = pod.log.splitlines()
-    assert Start(attempt=4, ranks=2, node_rank=1, is_tagged=True) in map(start_in, lines)
+    assert AttemptMarker(attempt=4, ranks=2, node_rank=1, is_tagged=True) in map(parse_marker, lines)
     for rank, tag in ((2, ""), (3, "[rank3]: ")):
         expected = [*(f"{tag}line {number} of {rank}" for number in range(300)), f"{tag}unfinished {rank}"]
         assert [line for line in lines if line.endswith(f" {rank}")] == expected

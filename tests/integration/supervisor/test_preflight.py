@@ -10,13 +10,17 @@ import pytest
 
 from tests.integration.supervisor.pod import is_alive, read_pid
 from tests.waiting import wait_for
-from trainer_sidecar.protocol.health import Health, Preflight, Verdict
-from trainer_sidecar.protocol.pod import TERMINATED_EXIT_CODE
-from trainer_sidecar.supervisor.preflight import driver
+from trainer_sidecar.protocol.pod import TERMINATED_EXIT_CODE, Health, HealthVerdict, PreflightConfig
+from trainer_sidecar.supervisor.preflight import verdicts
 
-pytestmark = pytest.mark.skipif(driver.may_be_present({}), reason="a real driver would be checked too")
+pytestmark = pytest.mark.skipif(verdicts.may_have_driver({}), reason="a real driver would be checked too")
 
-CHECKING, HEALTHY, UNKNOWN, UNHEALTHY = Verdict.CHECKING, Verdict.HEALTHY, Verdict.UNKNOWN, Verdict.UNHEALTHY
+CHECKING, HEALTHY, UNKNOWN, UNHEALTHY = (
+    HealthVerdict.CHECKING,
+    HealthVerdict.HEALTHY,
+    HealthVerdict.UNKNOWN,
+    HealthVerdict.UNHEALTHY,
+)
 
 FAKE_NVRX = """
 import logging, os, types
@@ -45,8 +49,8 @@ def fake_driver(tmp_path_factory):
     if not shutil.which("gcc"):
         pytest.skip("needs gcc")
     folder, source = tmp_path_factory.mktemp("driver"), Path(__file__).with_name("fake_driver.c")
-    subprocess.run(["gcc", "-shared", "-fPIC", "-o", folder / driver.CUDA_LIBRARY, source], check=True)
-    shutil.copy(folder / driver.CUDA_LIBRARY, folder / driver.NVML_LIBRARY)
+    subprocess.run(["gcc", "-shared", "-fPIC", "-o", folder / verdicts.CUDA_LIBRARY, source], check=True)
+    shutil.copy(folder / verdicts.CUDA_LIBRARY, folder / verdicts.NVML_LIBRARY)
     return folder
 
 
@@ -69,7 +73,7 @@ def verdicts_so_far(pod):
 
 
 def shell(script, **settings):
-    return Preflight(command=("sh", "-c", script), **settings)
+    return PreflightConfig(command=("sh", "-c", script), **settings)
 
 
 def test_without_a_driver_the_verdict_is_immediate_also_after_a_fault(start_pod):
@@ -110,15 +114,15 @@ def test_a_failed_command_is_final_and_no_rank_starts(start_pod):
     assert health.message.endswith("2000\nlink is down")
     assert len(health.message) <= 1000
 
-    pod.order(preflight=Preflight(enabled=False))
+    pod.order(preflight=PreflightConfig(enabled=False))
     pod.begin(1)
     assert (pod.report.health, pod.report.run.started_at) == (health, None)
 
 
 def test_a_command_that_cannot_be_run_fails_the_job_and_not_the_node(start_pod):
     pod = start_pod("true")
-    pod.order(preflight=Preflight(command=("./no-such-check",)))
-    assert verdict_of(pod).verdict is Verdict.MISCONFIGURED
+    pod.order(preflight=PreflightConfig(command=("./no-such-check",)))
+    assert verdict_of(pod).verdict is HealthVerdict.MISCONFIGURED
 
     pod.begin(1)
 
@@ -178,7 +182,7 @@ def test_only_a_fault_brings_a_recheck_and_only_once_the_old_ranks_are_gone(star
         ({"idle_thread": 1}, UNHEALTHY, "GPU 1 (0000:01:00.0): what was read"),
         ({"compiler": 221}, HEALTHY, ""),
         ({"init": 100}, UNHEALTHY, "CUDA finds 0 of the pod's 2 GPU(s)"),
-        ({"crash": 1}, UNHEALTHY, "The CUDA probe exited with code 137"),
+        ({"crash": 1}, UNHEALTHY, "The CUDA check exited with code 137"),
         ({"init": 34, "nvml_init": 9}, UNKNOWN, "no NVML"),
         ({"mig": 1, "count": 1}, HEALTHY, ""),
         ({"mode": 3, "context": 46}, UNKNOWN, "GPU 1 is in exclusive-process mode, and in use"),
@@ -189,7 +193,7 @@ def test_the_cuda_probe(start_gpu_pod, faults, verdict, text):
     pod.order()
     assert verdict_of(pod).verdict is verdict
     assert text in pod.report.health.message
-    assert driver.CUDA_LIBRARY not in Path(f"/proc/{pod.process.pid}/maps").read_text()
+    assert verdicts.CUDA_LIBRARY not in Path(f"/proc/{pod.process.pid}/maps").read_text()
 
 
 def test_an_exclusive_gpu_is_left_to_a_command_that_is_still_getting_ready(start_gpu_pod):
@@ -200,8 +204,8 @@ def test_an_exclusive_gpu_is_left_to_a_command_that_is_still_getting_ready(start
 
 def test_a_wedged_driver_times_out(start_gpu_pod):
     pod = start_gpu_pod("true", faults={"hang": 1})
-    pod.order(preflight=Preflight(timeout_seconds=0.3))
-    assert verdict_of(pod) == Health(UNHEALTHY, "The CUDA probe timed out")
+    pod.order(preflight=PreflightConfig(timeout_seconds=0.3))
+    assert verdict_of(pod) == Health(UNHEALTHY, "The CUDA check timed out")
     children = Path(f"/proc/{pod.process.pid}/task/{pod.process.pid}/children")
     wait_for(lambda: not children.exists() or not children.read_text(), "the end of the probe")
 
@@ -218,9 +222,9 @@ def test_a_fabric_that_is_coming_up_is_waited_for(start_gpu_pod, folder):
 @pytest.mark.slow
 def test_a_fabric_that_stays_down_costs_the_pod_and_only_suspects_the_node(start_gpu_pod):
     pod = start_gpu_pod("true", faults={"init": 802})
-    pod.order(preflight=Preflight(timeout_seconds=3))
+    pod.order(preflight=PreflightConfig(timeout_seconds=3))
     health = verdict_of(pod)
-    assert (health.verdict, health.may_pass) == (UNHEALTHY, True)
+    assert (health.verdict, health.may_be_transient) == (UNHEALTHY, True)
     assert "(802)" in health.message
 
 
@@ -230,7 +234,7 @@ def test_a_gpu_that_vanished_in_a_crash_keeps_the_next_ranks_from_starting(start
     pod.begin(2)
     assert "CUDA finds 1 of the pod's 2 GPU(s)" in verdict_of(pod).message
     assert verdicts_so_far(pod) == [CHECKING, HEALTHY, CHECKING, UNHEALTHY]
-    assert pod.report.health.may_pass
+    assert pod.report.health.may_be_transient
     assert pod.report.run.started_at is None
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.integration.supervisor.pod import is_alive, read_pid
 from tests.waiting import wait_for
-from trainer_sidecar.protocol.pod import Checkpointing
+from trainer_sidecar.protocol.pod import CheckpointConfig
 
 COLD = {"RTJ_WARM_START": "false"}
 
@@ -28,7 +28,7 @@ time.sleep(600)
 def test_ranks_get_torchruns_environment(start_pod, folder):
     (folder / "train.py").write_text("import os, sys\nopen('env' + sys.argv[1], 'w').write(repr(dict(os.environ)))")
     pod = start_pod("python", "train.py", "$(RANK)", RTJ_NPROC_PER_NODE="2", NCCL_DEBUG="INFO", OUT="r$(RANK)", **COLD)
-    pod.order(node_rank=1, nodes=3, checkpointing=Checkpointing("/ckpt", 90.0, 5))
+    pod.order(node_rank=1, nodes=3, checkpointing=CheckpointConfig("/ckpt", 90.0, 5))
 
     assert pod.train(4).failures == ()
 
@@ -197,7 +197,7 @@ def test_the_port_of_an_attempt_that_the_pod_never_saw_is_not_offered_again(star
     pod = start_pod("true")
     port = pod.report.store_port
 
-    pod.order(spent_port=port)
+    pod.order(last_store_port=port)
 
     assert pod.wait(lambda report: report.store_port != port, "another port").run is None
 

@@ -11,7 +11,7 @@ import pytest
 from tests.integration.supervisor.pod import is_alive, read_pid
 from tests.rig.rig import Rig
 from tests.waiting import wait_for
-from trainer_sidecar.protocol.pod import Remedy
+from trainer_sidecar.protocol.pod import RelaunchMode
 
 COLD = {"RTJ_WARM_START": "false"}
 
@@ -151,7 +151,7 @@ def test_a_skipped_call_does_not_make_a_command_that_ran_beside_the_ranks_up_to_
     port = pod.report.store_port
     pod.order(prestart=True, stages_done=1, round=0)
     wait_for((folder / "looked").exists, "the command")
-    pod.order(round=5, spent_port=port)
+    pod.order(round=5, last_store_port=port)
     pod.wait(lambda report: report.store_port != port, "the orders to arrive")
 
     (folder / "go").touch()
@@ -166,8 +166,8 @@ def test_a_command_that_does_not_reach_torchrun_a_second_time_asks_for_a_new_pod
 
     pod.order(round=2)
 
-    report = pod.wait(lambda report: report.run.false_start, "the request")
-    assert (report.run.false_start.remedy, report.done, report.ready_stage) == (Remedy.NEW_POD, False, None)
+    report = pod.wait(lambda report: report.run.relaunch, "the request")
+    assert (report.run.relaunch.remedy, report.done, report.ready_stage) == (RelaunchMode.NEW_POD, False, None)
     pod.order(attempt=None)
     assert pod.exit_code() == (code or 1)
 

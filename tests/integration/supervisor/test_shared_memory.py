@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.integration.supervisor.pod import Pod
-from trainer_sidecar.protocol.pod import Checkpointing, Snapshotting
+from trainer_sidecar.protocol.pod import CheckpointConfig, SnapshotConfig
 
 # Snapshots take 96 of 512 MiB, and the batches of an evaluation then need 448.
 SCRIPT = """
@@ -33,8 +33,8 @@ def train(folder, *command):
     folder = Path(folder)
     pod = Pod(folder, "pod", command, {"OUT": str(folder)})
     try:
-        saving = Checkpointing(str(folder / "checkpoints"))
-        pod.order(checkpointing=saving, snapshots=Snapshotting("/dev/shm/rtj-snapshots-a", "node"))
+        saving = CheckpointConfig(str(folder / "checkpoints"))
+        pod.order(checkpointing=saving, snapshots=SnapshotConfig("/dev/shm/rtj-snapshots-a", "node"))
         run = pod.train()
         failures, warnings = [each.log_tail for each in run.failures], [each.message for each in pod.report.warnings]
     finally:

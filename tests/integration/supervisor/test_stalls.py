@@ -16,9 +16,9 @@ from rtj.policy.observed_state import ClusterState, ObservedState, PodLink
 from tests.integration.supervisor.pod import Pod as Supervisor
 from tests.rig.rig import Rig
 from tests.waiting import wait_for
-from trainer_sidecar.protocol import places
-from trainer_sidecar.supervisor import process_tree
-from trainer_sidecar.supervisor.children import send_signal
+from trainer_sidecar.protocol import constants
+from trainer_sidecar.supervisor import processes
+from trainer_sidecar.supervisor.processes import send_signal
 
 pytestmark = pytest.mark.slow
 SCRIPT = Path(__file__).with_name("stalling.py")
@@ -33,7 +33,7 @@ class Injected(Supervisor):
     def close(self):
         for pid in [
             self.process.pid,
-            *(each.pid for each in process_tree.below(process_tree.scan(), self.process.pid)),
+            *(each.pid for each in processes.descendants(processes.scan(), self.process.pid)),
         ]:
             send_signal(pid, signal.SIGKILL)
         self.process.wait()
@@ -118,7 +118,7 @@ def test_an_injected_pod_tells_of_the_same(folder, case, timeout, reason, second
         SCRIPT,
         case,
     ]
-    supervisor = Injected(folder, "pod", command, ENV | {places.INJECTED_ENV: "1"})
+    supervisor = Injected(folder, "pod", command, ENV | {constants.INJECTED_ENV: "1"})
     owner, record = Owner("batch/v1", "Job", "job", "uid"), InjectedGroupState()
     pod = Pod("ns", "pod", "pod", "ns/Job/job/uid", 0, 1, "", time.time(), node="node1")
     guest = Guest(pod, owner, {"hangs": {"timeout": timeout}})

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from tests.gpu.sharing import SHARED_GPU
 from tests.waiting import wait_for
-from trainer_sidecar.protocol import places, wire
+from trainer_sidecar.protocol import constants, wire
 from trainer_sidecar.protocol.rank import FROM_RANK, Hello, RankWarning
 
 PATIENCE = 90
@@ -98,8 +98,8 @@ class Attempt:
             "MASTER_PORT": str(self.store.port),
             "GLOO_SOCKET_IFNAME": "lo",
             "TORCHELASTIC_USE_AGENT_STORE": "True",
-            places.SUPERVISOR_SOCKET_ENV: self.supervisor.path,
-            places.ATTEMPT_ENV: "7",
+            constants.SUPERVISOR_SOCKET_ENV: self.supervisor.path,
+            constants.ATTEMPT_ENV: "7",
         }
         self.processes = [
             FORKS.Process(

@@ -23,8 +23,8 @@ from trainer_sidecar import Training
 from trainer_sidecar.checkpoint import RestoreError, newest_checkpoint
 from trainer_sidecar.checkpoint.memory import planning
 from trainer_sidecar.checkpoint.state_dicts import tensors_in
-from trainer_sidecar.protocol import places, snapshot_slots
-from trainer_sidecar.protocol.pod import Snapshotting
+from trainer_sidecar.protocol import constants, snapshot_slots
+from trainer_sidecar.protocol.pod import SnapshotConfig
 from trainer_sidecar.protocol.rank import LoopInfo
 from trainer_sidecar.protocol.wire import encode
 
@@ -181,10 +181,10 @@ def described(value):
 
 def start(root, case, source, fault=None, steps=STEPS):
     """Return the first step, and what this rank ends with."""
-    os.environ.pop(places.SNAPSHOTS_ENV, None)
+    os.environ.pop(constants.SNAPSHOTS_ENV, None)
     folder = root / f"{case.__name__}-{source}"
     if source == "memory":
-        os.environ[places.SNAPSHOTS_ENV] = encode(Snapshotting(str(folder / "pod"), "node")).decode()
+        os.environ[constants.SNAPSHOTS_ENV] = encode(SnapshotConfig(str(folder / "pod"), "node")).decode()
         planning.interval_steps = lambda *_: 1
     state, step = case()
     try:

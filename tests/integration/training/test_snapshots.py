@@ -15,8 +15,8 @@ from tests.integration.training.scripts import checkpoints_in, signal_at, train
 from tests.integration.training.test_resuming import outcome
 from tests.waiting import wait_for
 from trainer_sidecar.checkpoint.memory import planning
-from trainer_sidecar.protocol import places, snapshot_slots
-from trainer_sidecar.protocol.pod import Snapshotting
+from trainer_sidecar.protocol import constants, snapshot_slots
+from trainer_sidecar.protocol.pod import SnapshotConfig
 from trainer_sidecar.protocol.rank import Resumed, SnapshotInterval
 from trainer_sidecar.protocol.wire import encode
 
@@ -26,8 +26,8 @@ STEPS = 14
 def in_pods(root, pods="abc", limit_bytes=None, **arguments):
     """The pace is fixed, since that of steps this short would depend on the machine."""
     pod = pods[dist.get_rank()]
-    order = Snapshotting(str(root / pod), f"node-{pod}", limit_bytes=limit_bytes)
-    os.environ[places.SNAPSHOTS_ENV] = encode(order).decode()
+    order = SnapshotConfig(str(root / pod), f"node-{pod}", limit_bytes=limit_bytes)
+    os.environ[constants.SNAPSHOTS_ENV] = encode(order).decode()
     planning.interval_steps = lambda *_: 1
     return train(root / "checkpoints", **{"steps": STEPS, **arguments})
 

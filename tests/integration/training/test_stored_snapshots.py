@@ -18,8 +18,8 @@ from tests.integration.training.test_snapshots import (
 )
 from trainer_sidecar.checkpoint.commit import CheckpointFolder
 from trainer_sidecar.checkpoint.memory import flush
-from trainer_sidecar.protocol import places
-from trainer_sidecar.protocol.pod import Snapshotting
+from trainer_sidecar.protocol import constants
+from trainer_sidecar.protocol.pod import SnapshotConfig
 from trainer_sidecar.protocol.rank import Resumed
 from trainer_sidecar.protocol.snapshot_memory import ShmStore
 
@@ -28,7 +28,7 @@ def give_back(root, pods, lost=""):
     """Return what each pod says is whole, once it has written."""
     steps = []
     for pod in pods:
-        home = ShmStore(Snapshotting(str(root / pod), "node"), root / "checkpoints")
+        home = ShmStore(SnapshotConfig(str(root / pod), "node"), root / "checkpoints")
         steps.append(
             flush.write_shards(home.path, home.copies(), CheckpointFolder(root / "checkpoints"), lambda length: None)
         )
@@ -107,7 +107,7 @@ def fail(training):
 
 
 def as_job(uid):
-    os.environ.update({places.JOB_ENV: "team/job", places.JOB_UID_ENV: uid})
+    os.environ.update({constants.JOB_ENV: "team/job", constants.JOB_UID_ENV: uid})
 
 
 def test_a_job_resumes_from_it_twice_at_most_and_so_does_one_that_is_applied_again(tmp_path):

@@ -8,13 +8,13 @@ from tests.unit.cli.api_server import job, pod
 from tests.unit.cli.conftest import Result
 from tests.unit.policy.world import World
 from tests.waiting import wait_for
-from trainer_sidecar.protocol.log_lines import start_of_command, start_of_ranks
+from trainer_sidecar.protocol.log_lines import command_marker, ranks_marker
 
 JOBS = "resilienttrainingjobs"
 
 
 def start(attempt, node_rank, ranks=1):
-    return f"rtj: {start_of_ranks(attempt, ranks, node_rank, is_warm=True, is_tagged=ranks > 1)}"
+    return f"rtj: {ranks_marker(attempt, ranks, node_rank, is_warm=True, is_tagged=ranks > 1)}"
 
 
 def said(result):
@@ -96,7 +96,7 @@ def test_ranks_in_one_pod_are_told_apart_by_the_logs_own_count(server, rtj):
     assert said(rtj("logs", "gpt", "--rank", 3)) == ["second of gpt-1-a"]
 
 
-@pytest.mark.parametrize("mark", ["attempt 1: starting 2 rank(s) warm", start_of_command(1, 0)])
+@pytest.mark.parametrize("mark", ["attempt 1: starting 2 rank(s) warm as node rank 0", command_marker(1, 0)])
 def test_untagged_ranks_are_shown_together_with_a_note(server, rtj, mark):
     server.put(JOBS, job(status={"attempt": 1}, nprocPerNode=2))
     server.put("pods", pod("gpt-0-a", 0))

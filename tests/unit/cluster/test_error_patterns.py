@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from rtj.cluster.error_patterns import ErrorPatterns
-from trainer_sidecar.supervisor import log_tail
+from trainer_sidecar.supervisor import output
 
 ABORT = Path(__file__).with_name("logs").joinpath("illegal_access.log").read_text()
 ILLEGAL_ACCESS = "CUDA error: an illegal memory access was encountered"
@@ -39,7 +39,7 @@ REMOTE = "ncclRemoteError: A call failed possibly due to a network error.\nLast 
     ],
 )
 def test_an_error_is_known_behind_the_dumps_that_follow_it(text, role, cause, afterwards):
-    tail = log_tail.cut((ABORT.replace(ILLEGAL_ACCESS, text) + afterwards).encode())
+    tail = output.error_tail((ABORT.replace(ILLEGAL_ACCESS, text) + afterwards).encode())
 
     row = ErrorPatterns().classify(134, tail)
 
@@ -54,7 +54,7 @@ def test_a_server_that_is_busy_is_not_taken_for_a_gpu():
 def test_the_thread_that_crashed_keeps_its_innermost_frames():
     dump = f"Fatal Python error: Segmentation fault\n\n{THREADS}Current thread 0x7f (most recent call first):\n{FRAMES}"
 
-    tail = log_tail.cut(dump.encode())
+    tail = output.error_tail(dump.encode())
 
     assert tail.startswith("Fatal Python error: Segmentation fault\n\nCurrent thread")
     assert tail.endswith("line 7 in run\n")

@@ -19,7 +19,7 @@ from rtj.control.work_queue import WorkQueue
 from rtj.kube.election import NotLeaderError
 from tests.capped import run_capped
 from tests.unit.control.bodies import job, metadata
-from trainer_sidecar.protocol.pod import Orders, Remark, Report
+from trainer_sidecar.protocol.pod import DesiredPodState, Diagnostic, PodReport
 from trainer_sidecar.protocol.wire import MAX_MESSAGE_BYTES, decode, encode
 
 PODS = {"ours": ("gpt", "a"), "theirs": ("bert", "b"), "impostor": ("gpt", "b")}  # with their job and namespace
@@ -91,12 +91,15 @@ def test_a_pod_speaks_and_hears_for_itself_alone():
     async def scenario():
         async with serving() as (operator, dial):
             ours, theirs = await dial("ours"), await dial("theirs")
-            await say(theirs, Report(warnings=(Remark("Theirs", ""),)))
+            await say(theirs, PodReport(warnings=(Diagnostic("Theirs", ""),)))
             assert (operator.heard(), operator.events) == ({"theirs"}, [("bert", "Theirs")])
 
-            operator.hub.send({"ours": Orders("gpt", 0, 1)})
-            operator.hub.send({"theirs": Orders("bert", 0, 1)})
-            assert [decode(await link.receive_bytes(), Orders).run_id for link in (ours, theirs)] == ["gpt", "bert"]
+            operator.hub.send({"ours": DesiredPodState("gpt", 0, 1)})
+            operator.hub.send({"theirs": DesiredPodState("bert", 0, 1)})
+            assert [decode(await link.receive_bytes(), DesiredPodState).run_id for link in (ours, theirs)] == [
+                "gpt",
+                "bert",
+            ]
 
             assert [await refusal_of(dial(uid)) for uid in ("impostor", "unknown")] == [403, 403]
 
@@ -113,10 +116,10 @@ def test_a_pod_whose_job_is_gone_may_link_while_it_is_being_deleted():
                 operator.cache.pods.put(body)
 
             link = await dial("going")
-            await say(link, Report())
-            operator.hub.send({"going": Orders("gone", 0, 1, leave=True)})
+            await say(link, PodReport())
+            operator.hub.send({"going": DesiredPodState("gone", 0, 1, leave=True)})
 
-            assert decode(await link.receive_bytes(), Orders).leave
+            assert decode(await link.receive_bytes(), DesiredPodState).leave
             assert [await refusal_of(dial(uid)) for uid in ("left", "impostor")] == [403, 403]
 
     asyncio.run(scenario())
@@ -129,10 +132,10 @@ def test_a_pod_is_pinged_and_then_silent_by_the_time_that_its_jobs_timeout_runs_
     async def scenario():
         async with serving() as (operator, dial):
             link = await dial("ours")
-            await say(link, Report())
-            operator.hub.send({"ours": Orders("gpt", 0, 1, hang_seconds=timeout, report_every=every)})
+            await say(link, PodReport())
+            operator.hub.send({"ours": DesiredPodState("gpt", 0, 1, hang_seconds=timeout, report_every=every)})
             await link.receive_bytes()
-            await say(link, Report())
+            await say(link, PodReport())
 
             def is_silent_after_a_tick():
                 operator.hub.tick()
@@ -152,8 +155,8 @@ def test_a_standby_takes_no_link_and_a_deposed_leader_gives_no_order():
             operator.hub.open()
             link, operator.is_leading = await dial("ours"), False
             with pytest.raises(NotLeaderError):
-                operator.hub.send({"ours": Orders("gpt", 0, 1)})
-            await say(link, Report())  # an order would have come before the answer
+                operator.hub.send({"ours": DesiredPodState("gpt", 0, 1)})
+            await say(link, PodReport())  # an order would have come before the answer
 
     asyncio.run(scenario())
 
@@ -161,7 +164,7 @@ def test_a_standby_takes_no_link_and_a_deposed_leader_gives_no_order():
 def test_a_report_makes_at_most_32_events():
     async def scenario():
         async with serving() as (operator, dial):
-            await say(await dial("ours"), Report(warnings=tuple(Remark(f"R{n}", "") for n in range(500))))
+            await say(await dial("ours"), PodReport(warnings=tuple(Diagnostic(f"R{n}", "") for n in range(500))))
             return operator.events
 
     assert len(asyncio.run(scenario())) == 32
@@ -175,7 +178,7 @@ async def flood(message):
         while not closing.done():
             await link.send_bytes(message)
             await asyncio.sleep(0)
-        await say(await dial("theirs"), Report())
+        await say(await dial("theirs"), PodReport())
         print(closing.result().data, closing.result().extra, "theirs" in operator.heard())
 
 

@@ -22,7 +22,7 @@ from tests.unit.api import schemas
 from tests.unit.policy.world import TEMPLATE, World
 from tests.unit.stored.record import SPEC
 from tests.unit.stored.releases import admitted, load
-from trainer_sidecar.protocol.pod import Orders
+from trainer_sidecar.protocol.pod import DesiredPodState
 from trainer_sidecar.protocol.wire import decode, encode
 
 STORED, HISTORY = load("with_histories", "running"), load("with_histories", "history")["history"]
@@ -50,7 +50,7 @@ def assert_runs(spec):
     world = World.training(**spec)
     world.spec["suspend"] = True
     world.settle()
-    assert world.orders and all(decode(encode(each), Orders) == each for each in world.orders.values())
+    assert world.orders and all(decode(encode(each), DesiredPodState) == each for each in world.orders.values())
 
 
 @seeded(10)

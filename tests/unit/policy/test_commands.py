@@ -4,14 +4,14 @@ import pytest
 
 from rtj.policy.commands import find_disagreement
 from tests.unit.policy.world import World
-from trainer_sidecar.protocol.pod import Call, FalseStart, Remedy
+from trainer_sidecar.protocol.pod import RelaunchMode, RelaunchRequest, TorchrunCall
 
 
 def call(world, *checkpoints, found=None):
     """Each pod's command reaches torchrun in the round that it was told."""
     for node_rank, name in enumerate(checkpoints):
         pod, named = world.pod(node_rank), (name,) * bool(name)
-        world.report(pod, call=Call(world.orders[pod.uid].round, named, named if found is None else found))
+        world.report(pod, call=TorchrunCall(world.orders[pod.uid].round, named, named if found is None else found))
     world.settle()
 
 
@@ -28,7 +28,7 @@ def restarting(**options):
     """A plain script's second attempt has begun, and the commands still wait in their first calls."""
     world = World.training(uses_training=False, reaches_torchrun=True, **options)
     for pod in world.running():
-        world.report(pod, call=Call(1))
+        world.report(pod, call=TorchrunCall(1))
     world.crash(1)
     assert world.status.attempt == 2
     return world
@@ -69,7 +69,7 @@ def test_ranks_that_resume_through_rtj_wait_for_nothing_but_only_in_their_own_st
     world = World.training(reaches_torchrun=True)
     world.can_save()
     for pod in world.running():
-        world.report(pod, call=Call(1), may_write=True)
+        world.report(pod, call=TorchrunCall(1), may_write=True)
     world.crash(1)
 
     assert {(each.round, each.attempt.waits_for_old_ranks) for each in orders(world)} == {(None, False)}
@@ -132,13 +132,15 @@ def test_a_pods_own_rank_in_a_name_is_no_disagreement(names, pair):
     assert find_disagreement({rank: [name] for rank, name in enumerate(names)}, ranks_per_pod=8) == pair
 
 
-@pytest.mark.parametrize(("remedy", "flags"), [(Remedy.PER_POD, (True, False)), (Remedy.COLD, (False, True))])
+@pytest.mark.parametrize(
+    ("remedy", "flags"), [(RelaunchMode.PER_POD, (True, False)), (RelaunchMode.COLD, (False, True))]
+)
 def test_a_false_start_is_no_incident_and_its_remedy_goes_to_every_pod(remedy, flags):
     world = World()
     world.settle()
     world.warm_up()
 
-    world.report_run(world.pod(1), false_start=FalseStart(remedy, "Why."))
+    world.report_run(world.pod(1), relaunch=RelaunchRequest(remedy, "Why."))
     world.settle()
 
     assert (world.status.attempt, world.status.incidents, world.status.restarts_counted) == (2, [], 0)
@@ -150,7 +152,7 @@ def test_false_starts_without_end_fail_the_job():
 
     for _ in range(6):
         assert not world.status.is_over
-        world.report_run(world.pod(1), false_start=FalseStart(Remedy.NEW_POD, "Why."))
+        world.report_run(world.pod(1), relaunch=RelaunchRequest(RelaunchMode.NEW_POD, "Why."))
         world.settle()
 
     assert (world.status.phase, world.events[-1].reason) == ("Failed", "CommandCannotStart")

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.unit.policy.world import VICTIM, World
-from trainer_sidecar.protocol.pod import Remark
+from trainer_sidecar.protocol.pod import Diagnostic
 
 
 def test_no_rank_starts_before_every_pod_is_ready_and_waiting_is_free():
@@ -158,7 +158,7 @@ def test_an_incident_gets_its_cost_when_training_goes_on():
 
 def test_a_failed_restore_ends_the_job_without_a_retry():
     world = World.training()
-    world.report_run(world.pod(0), fatal=Remark("RestoreFailed", "model.weight has another shape"))
+    world.report_run(world.pod(0), fatal=Diagnostic("RestoreFailed", "model.weight has another shape"))
 
     world.settle()
 

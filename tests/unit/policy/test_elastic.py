@@ -8,7 +8,7 @@ from rtj.cluster.pods import PendingReason, PendingStage
 from tests.unit.policy.crowded import NO_ROOM, Crowd
 from tests.unit.policy.timed import TimedWorld, quarantined
 from tests.unit.policy.world import TEMPLATE, World
-from trainer_sidecar.protocol.health import Health, Verdict
+from trainer_sidecar.protocol.pod import Health, HealthVerdict
 
 ELASTIC = {"replicas": 4, "elasticPolicy": {"minReplicas": 2}}
 
@@ -122,7 +122,7 @@ def test_a_survivor_that_checks_its_gpus_is_waited_for_and_keeps_its_place():
     world = World.training(**ELASTIC, spares=1)
     before = world.nodes()
     for node_rank in (0, 1):
-        world.report(world.pod(node_rank), health=Health(Verdict.CHECKING))
+        world.report(world.pod(node_rank), health=Health(HealthVerdict.CHECKING))
 
     world.crash()
     world.wait(10)
@@ -307,7 +307,7 @@ DEATHS = {
     "vanished": lambda world, pod: world.remove(pod),
     "tainted": lambda world, pod: world.taint(pod),
     "powered off": lambda world, pod: world.power_off(pod),
-    "unhealthy": lambda world, pod: world.report(pod, health=Health(Verdict.UNHEALTHY)),
+    "unhealthy": lambda world, pod: world.report(pod, health=Health(HealthVerdict.UNHEALTHY)),
 }
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.unit.policy.world import VICTIM, World
-from trainer_sidecar.protocol.pod import Failure
+from trainer_sidecar.protocol.pod import RankFailure
 
 SAVING = {"checkpoint": {"path": "/shared"}}
 
@@ -44,7 +44,7 @@ def test_an_oom_kill_is_named_as_memory(whole_container):
     if whole_container:
         world.end(world.pod(1), 137, "OOMKilled")
     else:
-        world.report_run(world.pod(1), failures=(Failure(1, 137, world.now, out_of_memory=True),))
+        world.report_run(world.pod(1), failures=(RankFailure(1, 137, world.now, out_of_memory=True),))
 
     world.settle()
 

@@ -5,7 +5,7 @@ import pytest
 from rtj.policy import observed_state
 from rtj.policy.decide import decide
 from tests.unit.policy.world import World
-from trainer_sidecar.protocol.pod import Failure
+from trainer_sidecar.protocol.pod import RankFailure
 
 
 def among(world, pods, jobs=1):
@@ -29,6 +29,6 @@ def test_progress_is_written_less_often_in_a_large_cluster(pods, jobs, seconds):
 
 def test_a_crash_is_acted_on_at_once_however_large_the_cluster():
     world = World.training()
-    world.report_run(world.pod(1), alive=0, failures=(Failure(1, 137, world.now),))
+    world.report_run(world.pod(1), alive=0, failures=(RankFailure(1, 137, world.now),))
 
     assert decide(among(world, 50_000, 5000)).status.attempt == 2

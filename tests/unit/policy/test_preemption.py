@@ -2,7 +2,7 @@ import pytest
 
 from rtj.policy.observed_state import PodLink
 from tests.unit.policy.world import TEMPLATE, VICTIM, World
-from trainer_sidecar.protocol.pod import Failure, Report
+from trainer_sidecar.protocol.pod import PodReport, RankFailure
 
 NOTICE_TAINTS = [
     "aws-node-termination-handler/spot-itn",
@@ -234,7 +234,7 @@ def test_a_replacement_is_not_warm_until_its_command_has_reached_torchrun():
     world.settle()
     [replacement] = world.pending()
     world.change_pod(replacement, node="new", ip="10.0.1.1")
-    world.links[replacement.uid] = PodLink(Report(ready_stage=1))
+    world.links[replacement.uid] = PodLink(PodReport(ready_stage=1))
     world.settle()
     assert world.told_to_stop() == [False] * 3
 
@@ -276,7 +276,7 @@ def test_a_rank_that_dies_during_the_stop_ends_the_wait_though_its_pod_has_other
     world.delete(world.pod(1))
     world.wait(8)
 
-    world.report_run(world.pod(0), failures=(Failure(0, 137, world.now),))
+    world.report_run(world.pod(0), failures=(RankFailure(0, 137, world.now),))
     world.wait(6)
 
     assert world.running() == []

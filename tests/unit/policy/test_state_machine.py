@@ -12,8 +12,8 @@ from rtj.policy.assessment import StragglerVerdict as Slowness
 from rtj.policy.observed_state import PodLink
 from tests.unit.policy.lagging import LaggingWorld
 from tests.unit.policy.world import VICTIM
-from trainer_sidecar.protocol.health import Health, Verdict
 from trainer_sidecar.protocol.heartbeat import RankState
+from trainer_sidecar.protocol.pod import Health, HealthVerdict
 
 
 def on_running(act):
@@ -48,7 +48,7 @@ OWN_FAULTS = {
 OTHER_HAPPENINGS = {
     "signal": on_running(lambda world, pod: world.report_run(pod, stopping=True, signalled_rank=pod.node_rank)),
     "ECC error": on_running(lambda world, pod: world.exit(pod, 1, "CUDA error: uncorrectable ECC error")),
-    "preflight fails": on_linked(lambda world, pod: world.report(pod, health=Health(Verdict.UNHEALTHY))),
+    "preflight fails": on_linked(lambda world, pod: world.report(pod, health=Health(HealthVerdict.UNHEALTHY))),
     "evicted": lambda world, pod: pod.deleting or world.delete(pod, 30),
     "vanished": lambda world, pod: world.remove(pod),
     "rejected": lambda world, pod: pod.node is None and world.end(pod, None, "OutOfcpu"),

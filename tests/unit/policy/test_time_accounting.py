@@ -4,7 +4,7 @@ import pytest
 
 from tests.unit.policy.timed import TimedWorld
 from tests.unit.policy.world import World
-from trainer_sidecar.protocol.pod import Mark
+from trainer_sidecar.protocol.pod import StepMark
 
 BEGINNING = World().now
 
@@ -78,7 +78,7 @@ def test_saves_are_what_the_ranks_say_and_a_suspension_is_left_out():
     world = started()
     world.now += 12
     for pod in world.running():
-        world._advance(pod, latest=Mark(20, world.now, saving_seconds=2))
+        world._advance(pod, latest=StepMark(20, world.now, saving_seconds=2))
     world.spec["suspend"] = True
     world.settle()
     world.now += 0.75
@@ -114,7 +114,7 @@ def test_a_pods_wrong_clock_cannot_make_or_lose_time(skew):
     world = started()
     world.now += 10
     for pod in world.running():
-        world._advance(pod, latest=Mark(20, world.now + skew))
+        world._advance(pod, latest=StepMark(20, world.now + skew))
     world.settle()
     world.step(10)
 

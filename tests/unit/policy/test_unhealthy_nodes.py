@@ -7,12 +7,12 @@ import pytest
 from rtj.api.status import Strike
 from rtj.cluster.signals import NodeSignal, SignalKind
 from tests.unit.policy.world import ECC, TEMPLATE, World
-from trainer_sidecar.protocol.health import CloudNotice, Health, Verdict
+from trainer_sidecar.protocol.pod import CloudNotice, Health, HealthVerdict
 
 SICK = NodeSignal(SignalKind.CONDITION, "AcceleratedHardwareReady", "False", "NvidiaXID79Error")
 CORDON = NodeSignal(SignalKind.TAINT, "node.kubernetes.io/unschedulable", text="NoSchedule")
 ADVICE = "aws-node-termination-handler/rebalance-recommendation"
-BROKEN = Health(Verdict.UNHEALTHY, "GPU 3 does not answer")
+BROKEN = Health(HealthVerdict.UNHEALTHY, "GPU 3 does not answer")
 
 
 def save_request(world):
@@ -204,14 +204,14 @@ def test_a_node_that_rejects_pods_is_disliked_at_once_and_then_avoided_for_free(
 def test_no_rank_starts_until_the_checks_have_passed_and_unknown_health_is_said():
     world = World(preflight={"command": ["check", "-v"], "timeout": "30s"})
     world.settle()
-    world.warm_up(health=Health(Verdict.CHECKING))
+    world.warm_up(health=Health(HealthVerdict.CHECKING))
     assert world.status.attempt == 0
     assert {(each.preflight.command, each.preflight.timeout_seconds) for each in world.orders.values()} == {
         (("check", "-v"), 30)
     }
 
     for pod in world.pods.values():
-        world.report(pod, health=Health(Verdict.UNKNOWN, "no NVML"))
+        world.report(pod, health=Health(HealthVerdict.UNKNOWN, "no NVML"))
     world.settle()
 
     assert world.events[-1].message.endswith("The health of the GPUs is unknown on 3: no NVML.")
@@ -222,7 +222,7 @@ def test_a_new_pod_that_fails_its_checks_is_replaced_on_another_node(killed_afte
     world = World()
     world.settle()
     bad = world.pod(1)
-    world.warm_up(health=Health(Verdict.CHECKING))
+    world.warm_up(health=Health(HealthVerdict.CHECKING))
     world.report(bad, health=BROKEN)
     world.run_pass(killed_after_status)
 
@@ -379,7 +379,7 @@ def test_gpus_that_a_container_has_lost_cost_the_pod_and_one_strike():
     world = World.training()
     pod = world.pod(1)
 
-    world.report(pod, health=Health(Verdict.UNHEALTHY, "the GPUs are gone", may_pass=True))
+    world.report(pod, health=Health(HealthVerdict.UNHEALTHY, "the GPUs are gone", may_be_transient=True))
     world.settle()
 
     assert world.pods[pod.uid].deleting

@@ -14,7 +14,7 @@ from rtj.cluster.signals import NodeSignal, SignalKind
 from rtj.policy.decide import decide
 from rtj.policy.observed_state import ClusterState, ObservedState, PodLink, PolicySettings
 from trainer_sidecar.protocol.heartbeat import Activity, CollectiveCounts, Heartbeat, RankState
-from trainer_sidecar.protocol.pod import Failure, HeldSnapshot, Mark, Progress, Report, Run
+from trainer_sidecar.protocol.pod import AttemptReport, HeldSnapshot, PodReport, RankFailure, StepMark, TrainingProgress
 
 SPOT = "aws-node-termination-handler/spot-itn"
 VICTIM = "Traceback (most recent call last):\nRuntimeError: Connection closed by peer [10.0.0.2]:4242"
@@ -171,7 +171,9 @@ class World:
             self.change_pod(
                 pod, node=node or f"node{number}", ip=f"10.0.0.{number}", started_at=self.now, pending_reason=None
             )
-            self.links[pod.uid] = PodLink(Report(self.status.stages_done + 1, number, self._reaches_torchrun, **report))
+            self.links[pod.uid] = PodLink(
+                PodReport(self.status.stages_done + 1, number, self._reaches_torchrun, **report)
+            )
         self.settle()
 
     def delete(self, pod, grace=120):
@@ -226,17 +228,21 @@ class World:
         run, attempt = self.run(pod), orders.attempt
         if run and run.alive and (attempt is None or attempt.number != run.attempt):
             self.report_run(pod, alive=0)
-        if attempt is None and self.links[pod.uid].report.store_port == orders.spent_port:
+        if attempt is None and self.links[pod.uid].report.store_port == orders.last_store_port:
             self.report(pod, store_port=next(self._numbers))
         if attempt and (run is None or run.attempt < attempt.number):
             report = self.links[pod.uid].report
             earlier = (run and run.last_mark) or report.earlier
             port = next(self._numbers) if report.store_port == attempt.master_port else report.store_port
-            started = Run(attempt.number) if attempt.stop else Run(attempt.number, self.now, ranks=1, alive=1)
+            started = (
+                AttemptReport(attempt.number)
+                if attempt.stop
+                else AttemptReport(attempt.number, self.now, ranks=1, alive=1)
+            )
             self.report(pod, run=started, earlier=earlier, store_port=port)
 
     def _advance(self, pod, **changes):
-        progress = self.run(pod).progress or Progress(resumed_step=self.saved_step, saves_on_stop=True)
+        progress = self.run(pod).progress or TrainingProgress(resumed_step=self.saved_step, saves_on_stop=True)
         self.report_run(pod, progress=replace(progress, **changes))
 
     def step(self, count=1, seconds=1.0, settle=True):
@@ -245,7 +251,7 @@ class World:
             for pod in self.running() if self._uses_training else ():
                 self._advance(pod)
                 progress = self.run(pod).progress
-                mark = Mark((progress.latest.step if progress.latest else progress.resumed_step) + 1, self.now)
+                mark = StepMark((progress.latest.step if progress.latest else progress.resumed_step) + 1, self.now)
                 self._advance(pod, first=progress.first or mark, latest=mark, step_seconds=seconds)
             if settle:
                 self.settle()
@@ -311,7 +317,7 @@ class World:
             self.report_run(pod, alive=0, stopping=True)
 
     def exit(self, pod, code=0, log_tail=""):
-        failures = (Failure(pod.node_rank, code, self.now, log_tail),) if code else ()
+        failures = (RankFailure(pod.node_rank, code, self.now, log_tail),) if code else ()
         self.report_run(pod, alive=0, failures=failures)
         self.now += 0.01
 

@@ -15,15 +15,15 @@ from hypothesis import strategies as st
 from tests.fuzzing import damaged, phrases, seeded, with_any_value
 from trainer_sidecar import cgroup
 from trainer_sidecar.distributed import consensus
-from trainer_sidecar.protocol import log_lines, places, rank_file, stacks
+from trainer_sidecar.protocol import constants, log_lines, rank_file, stacks
 from trainer_sidecar.protocol.durations import parse_duration
 from trainer_sidecar.protocol.snapshot_slots import ShardHeader, SnapshotId
-from trainer_sidecar.sidecar.cloud import replies
-from trainer_sidecar.sidecar.silence import peers_among
+from trainer_sidecar.sidecar import cloud
+from trainer_sidecar.sidecar.peer_probe import probeable_addresses
 from trainer_sidecar.supervisor import command_line, environment
-from trainer_sidecar.supervisor.launchers.mentions import mentions
+from trainer_sidecar.supervisor.command_line import calls_program
+from trainer_sidecar.supervisor.launchers import mpi
 from trainer_sidecar.supervisor.monitor import usage
-from trainer_sidecar.supervisor.mpi import plan
 from trainer_sidecar.training import settings
 
 COUNTS = st.integers(0, 10**8)
@@ -47,12 +47,12 @@ def test_durations(minutes, seconds, text):
 @seeded()
 @given(COUNTS, st.integers(1, 64), st.integers(0, 9999), st.booleans(), phrases("rtj: attempt ", "[rank", "1", "]:"))
 def test_marks_in_logs(attempt, ranks, node_rank, is_tagged, text):
-    line = "rtj: " + log_lines.start_of_ranks(attempt, ranks, node_rank, True, is_tagged)
+    line = "rtj: " + log_lines.ranks_marker(attempt, ranks, node_rank, True, is_tagged)
 
-    assert log_lines.start_in(text + line) == log_lines.Start(attempt, ranks, node_rank, is_tagged)
-    assert log_lines.split_tag(log_lines.tag(attempt) + text) == (attempt, text)
-    assert text.endswith(log_lines.split_tag(text)[1])
-    assert log_lines.start_in(text) is None
+    assert log_lines.parse_marker(text + line) == log_lines.AttemptMarker(attempt, ranks, node_rank, is_tagged)
+    assert log_lines.split_rank_tag(log_lines.rank_tag(attempt) + text) == (attempt, text)
+    assert text.endswith(log_lines.split_rank_tag(text)[1])
+    assert log_lines.parse_marker(text) is None
 
 
 VOTES = st.builds(consensus.Vote, COUNTS, st.booleans(), st.booleans(), COUNTS, st.booleans(), COUNTS)
@@ -83,16 +83,16 @@ BODIES = (with_any_value(AZURE) | with_any_value({"action": "stop"})).map(json.d
 @given(BODIES)
 @example('{"Events": [{"Resources": [' + "[" * 900 + "]" * 900 + "]}]}")
 def test_a_clouds_replies(body):
-    readers = (replies.gcp_preempted, replies.gcp_maintenance, lambda body: replies.azure_events(body, "vm"))
-    for read in (*readers, lambda body: replies.aws_notice("aws/spot", "action", body)):
-        with contextlib.suppress(replies.BadReply):
+    readers = (cloud.gcp_preempted, cloud.gcp_maintenance, lambda body: cloud.azure_events(body, "vm"))
+    for read in (*readers, lambda body: cloud.aws_notice("aws/spot", "action", body)):
+        with contextlib.suppress(cloud.BadReply):
             assert all(re.fullmatch(r"[!-~]{1,64}", notice.value) for notice in read(body))
 
 
 @seeded()
 @given(st.lists(phrases("127.0.0.1", "::1", "10.0.0.", "%", "1"), max_size=3))
 def test_addresses_to_probe(addresses):
-    peers = peers_among(addresses)
+    peers = probeable_addresses(addresses)
 
     assert len(peers) == len(set(peers) & set(addresses))
     assert all(ipaddress.ip_address(peer) and "%" not in peer for peer in peers)
@@ -108,8 +108,8 @@ def test_command_lines(program, words):
         target = [["-m", call.target], [f"-m{call.target}"]] if call.is_module else [[call.target]]
         assert words in [[*call.options, *each, *call.arguments] for each in target]
     assert not (command_line.is_torchrun([program, *words]) and command_line.is_training_script([program, *words]))
-    assert mentions([program, *words], re.compile("torchrun")) == ("torchrun" in words)
-    assert plan.exported(words) in ({}, {"A": "b"})
+    assert calls_program([program, *words], re.compile("torchrun")) == ("torchrun" in words)
+    assert mpi.exported_variables(words) in ({}, {"A": "b"})
 
 
 @seeded()
@@ -117,18 +117,23 @@ def test_command_lines(program, words):
 def test_an_address_that_is_reopened_fills_in_as_it_was(text, label):
     values = {"MASTER_ADDR": "10.0.0.1", "MASTER_PORT": "29500"}
 
-    assert environment.expand(environment.reopen(text, label, values), values) == text
+    assert environment.expand(environment.restore_store_references(text, label, values), values) == text
 
 
 VARIABLES = [
-    *(places.CHECKPOINT_PATH_ENV, places.CHECKPOINT_INTERVAL_ENV, places.CHECKPOINT_KEEP_ENV, places.STOP_SIGNAL_ENV),
+    *(
+        constants.CHECKPOINT_PATH_ENV,
+        constants.CHECKPOINT_INTERVAL_ENV,
+        constants.CHECKPOINT_KEEP_ENV,
+        constants.STOP_SIGNAL_ENV,
+    ),
     "WORLD_SIZE",
 ]
 
 
 @seeded(60)
 @given(st.sampled_from(VARIABLES), phrases("1", "s", "auto", "SIGTERM", "~", "/", "-"))
-@example(places.CHECKPOINT_PATH_ENV, "~nobody-at-all/checkpoints")
+@example(constants.CHECKPOINT_PATH_ENV, "~nobody-at-all/checkpoints")
 def test_a_bad_setting_is_named(variable, text):
     try:
         settings.resolve({variable: text})

@@ -17,10 +17,10 @@ from trainer_sidecar.protocol import launching, pod, profiling, rank
 from trainer_sidecar.protocol.rank_file import StallDetails, TimingMetadata
 from trainer_sidecar.protocol.wire import ProtocolError, decode, encode
 from trainer_sidecar.supervisor import messages
-from trainer_sidecar.supervisor.mpi import requests
-from trainer_sidecar.supervisor.preflight import findings
+from trainer_sidecar.supervisor.launchers import mpi_agents
+from trainer_sidecar.supervisor.preflight import verdicts
 
-MODULES = (pod, rank, launching, profiling, messages, requests, findings)
+MODULES = (pod, rank, launching, profiling, messages, mpi_agents, verdicts)
 KINDS = [
     TimingMetadata,
     StallDetails,
@@ -78,4 +78,4 @@ def test_anything_else_is_refused(line):
 def test_no_depth_of_nesting_gives_another_error(start):
     for depth in (*range(sys.getrecursionlimit() - 150, sys.getrecursionlimit()), 100_000):
         with pytest.raises(ProtocolError):
-            decode(start + "[" * depth + "]" * depth + "}" * start.count("{"), pod.Report)
+            decode(start + "[" * depth + "]" * depth + "}" * start.count("{"), pod.PodReport)

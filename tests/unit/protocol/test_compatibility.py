@@ -12,7 +12,7 @@ from pathlib import Path
 
 from trainer_sidecar.protocol import wire
 from trainer_sidecar.protocol.launching import MpiOptions
-from trainer_sidecar.protocol.pod import Orders, Report
+from trainer_sidecar.protocol.pod import DesiredPodState, PodReport
 
 
 def describe(kind, path, is_required=False):
@@ -37,7 +37,7 @@ def describe(kind, path, is_required=False):
         yield path, kind.__name__, is_required
 
 
-ROWS = [row for kind in (Orders, Report, MpiOptions) for row in describe(kind, wire.tag_of(kind))]
+ROWS = [row for kind in (DesiredPodState, PodReport, MpiOptions) for row in describe(kind, wire.tag_of(kind))]
 CURRENT = {(path, kind) for path, kind, _ in ROWS}
 RELEASED = {tuple(line.split()) for line in Path(__file__).with_name("cdfe312_schema.txt").read_text().splitlines()}
 RELEASED_PATHS = {path for path, _ in RELEASED}

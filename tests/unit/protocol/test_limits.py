@@ -68,7 +68,7 @@ def test_sockets():
         from trainer_sidecar.supervisor.channel import Channel
         from trainer_sidecar.supervisor.forkserver import server
         from trainer_sidecar.supervisor.mpi import agents
-        from trainer_sidecar.supervisor.mpi.shell import Shell
+        from trainer_sidecar.supervisor.launchers.mpi import Shell
         from trainer_sidecar.supervisor.output import Tee
 
         threading.stack_size(1 << 20)

@@ -8,26 +8,37 @@ from hypothesis import strategies as st
 
 from tests.fuzzing import seeded
 from trainer_sidecar.protocol.durations import parse_duration
-from trainer_sidecar.protocol.pod import Attempt, Failure, Mark, Orders, Progress, Remark, Report, Run
+from trainer_sidecar.protocol.pod import (
+    AttemptReport,
+    DesiredAttempt,
+    DesiredPodState,
+    Diagnostic,
+    PodReport,
+    RankFailure,
+    StepMark,
+    TrainingProgress,
+)
 from trainer_sidecar.protocol.wire import ProtocolError, decode, encode, json_key, tagged
 
-REPORT = Report(
+REPORT = PodReport(
     ready_stage=1,
-    run=Run(2, 1.5, failures=(Failure(3, 42, 2.0, "naïve\n"),), progress=Progress(0, Mark(1, 1.75))),
-    warnings=(Remark("ColdStart", "why"),),
+    run=AttemptReport(
+        2, 1.5, failures=(RankFailure(3, 42, 2.0, "naïve\n"),), progress=TrainingProgress(0, StepMark(1, 1.75))
+    ),
+    warnings=(Diagnostic("ColdStart", "why"),),
 )
 
 
-@pytest.mark.parametrize("message", [REPORT, Orders("job", 1, 3, Attempt(2, "::1", 80))])
+@pytest.mark.parametrize("message", [REPORT, DesiredPodState("job", 1, 3, DesiredAttempt(2, "::1", 80))])
 def test_a_message_is_one_line_and_comes_back_whole(message):
     line = encode(message)
 
     assert line.count(b"\n") == 1
-    assert decode(line, Report, Orders) == message
+    assert decode(line, PodReport, DesiredPodState) == message
 
 
 def test_a_peer_of_another_release_may_send_more_fields_or_fewer():
-    assert decode('{"version": 1, "type": "Report", "done": true, "new": [1]}', Report) == Report(done=True)
+    assert decode('{"version": 1, "type": "Report", "done": true, "new": [1]}', PodReport) == PodReport(done=True)
 
 
 @dataclass(frozen=True)
@@ -64,7 +75,7 @@ def test_a_renamed_class_and_field_keep_their_tag_and_key():
 )
 def test_a_bad_message_is_refused_by_name(line, named):
     with pytest.raises(ProtocolError, match=named):
-        decode(line, Report)
+        decode(line, PodReport)
 
 
 VALUES = st.recursive(
@@ -80,8 +91,8 @@ VALUES = st.recursive(
 @given(st.sampled_from(sorted(vars(REPORT))), VALUES)
 def test_any_value_gives_a_sound_report_or_a_protocol_error(key, value):
     with contextlib.suppress(ProtocolError):
-        report = decode(json.dumps({"version": 1, "type": "Report", key: value}), Report)
-        assert decode(encode(report), Report) == report
+        report = decode(json.dumps({"version": 1, "type": "Report", key: value}), PodReport)
+        assert decode(encode(report), PodReport) == report
 
 
 def test_durations():

@@ -15,7 +15,7 @@ from rtj.report.html.page import render
 from rtj.report.job_view import JobView
 from tests.unit.api import schemas
 from tests.unit.stored.releases import RELEASES, WITH_HISTORY, admitted, load
-from trainer_sidecar.protocol.pod import Report
+from trainer_sidecar.protocol.pod import PodReport
 from trainer_sidecar.protocol.wire import decode
 
 each_release = pytest.mark.parametrize("release", RELEASES)
@@ -59,7 +59,9 @@ def test_a_history_opens_whole(release):
 def test_a_new_operator_restarts_nothing(release, state, have_dialled):
     stored = load(release, state)
     job, pods, now = Job.from_json(stored["job"]), [Pod.from_json(each) for each in stored["pods"]], stored["time"] + 1
-    links = {uid: PodLink(decode(json.dumps(each), Report)) for uid, each in stored["reports"].items() if have_dialled}
+    links = {
+        uid: PodLink(decode(json.dumps(each), PodReport)) for uid, each in stored["reports"].items() if have_dialled
+    }
 
     decision = decide(ObservedState(job, pods, now, links, ClusterState(node_count=8, listening_since=now)))
 

@@ -6,8 +6,8 @@ import os
 import pytest
 
 from trainer_sidecar.cgroup import oom_kills
-from trainer_sidecar.protocol.pod import Attempt, Orders
-from trainer_sidecar.supervisor import run as run_module
+from trainer_sidecar.protocol.pod import DesiredAttempt, DesiredPodState
+from trainer_sidecar.supervisor import worker_group as run_module
 
 V2 = "cgroup2 cgroup2 rw", "memory.events", "oom 9\noom_kill {}\noom_group_kill 7\n"
 V1 = "cgroup cgroup rw,memory", "memory.oom_control", "oom_kill_disable 0\nunder_oom 0\noom_kill {}\n"
@@ -46,7 +46,9 @@ def test_a_kill_is_for_memory_if_the_count_rose_during_the_run(tmp_path, monkeyp
     monkeypatch.setattr(run_module, "oom_kills", lambda: oom_kills(tmp_path))
 
     async def fail():
-        run = run_module.Run(Orders("job", 0, 1, Attempt(1, "127.0.0.1", 1)), None, tmp_path, lambda: None)
+        run = run_module.WorkerGroup(
+            DesiredPodState("job", 0, 1, DesiredAttempt(1, "127.0.0.1", 1)), None, tmp_path, lambda: None
+        )
         set_count(2)
         run.begin()
         process = run.add(0, 2)

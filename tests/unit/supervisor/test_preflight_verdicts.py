@@ -1,11 +1,9 @@
 import pytest
 
-from trainer_sidecar.protocol.health import Verdict
-from trainer_sidecar.protocol.pod import Failure, Run
-from trainer_sidecar.supervisor.preflight.findings import CudaFindings, Gpu
-from trainer_sidecar.supervisor.preflight.verdicts import ends_by_fault, of_cuda
+from trainer_sidecar.protocol.pod import AttemptReport, HealthVerdict, RankFailure
+from trainer_sidecar.supervisor.preflight.verdicts import CudaFindings, Gpu, ends_by_fault, of_cuda
 
-HEALTHY, UNKNOWN, UNHEALTHY = Verdict.HEALTHY, Verdict.UNKNOWN, Verdict.UNHEALTHY
+HEALTHY, UNKNOWN, UNHEALTHY = HealthVerdict.HEALTHY, HealthVerdict.UNKNOWN, HealthVerdict.UNHEALTHY
 ONE = (Gpu(),)
 CHOSEN, GIVEN = "CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"
 
@@ -40,7 +38,7 @@ def test_a_missing_gpu_is_told_from_one_that_never_was_there(case):
 
 
 @pytest.mark.parametrize(
-    ("findings", "seen_before", "may_pass"),
+    ("findings", "seen_before", "may_be_transient"),
     [
         (CudaFindings(803), 1, True),
         (CudaFindings(100, device_files=True), 8, True),
@@ -51,9 +49,11 @@ def test_a_missing_gpu_is_told_from_one_that_never_was_there(case):
         (CudaFindings(0, gpus=(Gpu(error="ECC", error_code=214),), nvml_gpus=2), 2, False),
     ],
 )
-def test_gpus_that_a_pod_has_lost_or_that_are_not_ready_prove_nothing_of_the_node(findings, seen_before, may_pass):
+def test_gpus_that_a_pod_has_lost_or_that_are_not_ready_prove_nothing_of_the_node(
+    findings, seen_before, may_be_transient
+):
     health = of_cuda(findings, {}, seen_before)
-    assert (health.verdict, health.may_pass) == (UNHEALTHY, may_pass)
+    assert (health.verdict, health.may_be_transient) == (UNHEALTHY, may_be_transient)
 
 
 @pytest.mark.parametrize(
@@ -61,5 +61,5 @@ def test_gpus_that_a_pod_has_lost_or_that_are_not_ready_prove_nothing_of_the_nod
     [(0, False, 0, False), (1, False, 0, True), (0, False, 1, True), (0, True, 143, False), (0, True, 1, True)],
 )
 def test_which_endings_are_faults(alive, stopping, exit_code, fault):
-    failures = (Failure(0, exit_code, 0.0),) if exit_code else ()
-    assert ends_by_fault(Run(1, alive=alive, stopping=stopping, failures=failures), "SIGUSR1") is fault
+    failures = (RankFailure(0, exit_code, 0.0),) if exit_code else ()
+    assert ends_by_fault(AttemptReport(1, alive=alive, stopping=stopping, failures=failures), "SIGUSR1") is fault

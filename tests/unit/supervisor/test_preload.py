@@ -1,6 +1,6 @@
 import os
 
-from trainer_sidecar.supervisor.forkserver.preload import _recording_reads
+from trainer_sidecar.supervisor.bootstrap.preload import _recording_reads
 
 
 def test_a_copy_of_the_environment_is_no_read_of_the_rank(monkeypatch):

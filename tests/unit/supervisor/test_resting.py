@@ -6,15 +6,17 @@ import time
 import pytest
 
 from trainer_sidecar.protocol import rank
-from trainer_sidecar.protocol.pod import Attempt, Orders
-from trainer_sidecar.supervisor import run as runs
+from trainer_sidecar.protocol.pod import DesiredAttempt, DesiredPodState
+from trainer_sidecar.supervisor import worker_group as runs
 from trainer_sidecar.supervisor.channel import Channel, listen
 from trainer_sidecar.training.supervisor_client import SupervisorConnection
 
 
 class Pod:
     def __init__(self, folder):
-        self.run = runs.Run(Orders("gpt", 0, 1, Attempt(1, "localhost", 1)), None, folder, lambda: None)
+        self.run = runs.WorkerGroup(
+            DesiredPodState("gpt", 0, 1, DesiredAttempt(1, "localhost", 1)), None, folder, lambda: None
+        )
         self.heard = []
         listen(folder / "socket", self._on_connection)
         self.link = SupervisorConnection(str(folder / "socket"), rank.Hello(1, 0, 1), lambda settings: None)

@@ -6,9 +6,9 @@ import time
 import pytest
 
 from trainer_sidecar.protocol.rank_file import RankEvidence
-from trainer_sidecar.supervisor import kills
-from trainer_sidecar.supervisor.forkserver import copies
-from trainer_sidecar.supervisor.launchers import resume_point
+from trainer_sidecar.supervisor import output
+from trainer_sidecar.supervisor.bootstrap import import_guard
+from trainer_sidecar.supervisor.launchers.launcher import command
 from trainer_sidecar.supervisor.stop_targets import Candidate, choose
 
 
@@ -24,7 +24,7 @@ from trainer_sidecar.supervisor.stop_targets import Candidate, choose
     ],
 )
 def test_only_plain_signs_of_a_checkpoint_are_compared(arguments, variables, words):
-    assert resume_point.named(shlex.split(arguments), variables) == words
+    assert command.resume_arguments(shlex.split(arguments), variables) == words
 
 
 def test_a_path_with_nothing_in_it_is_no_checkpoint_and_the_pods_name_no_difference(tmp_path):
@@ -33,8 +33,8 @@ def test_a_path_with_nothing_in_it_is_no_checkpoint_and_the_pods_name_no_differe
     (tmp_path / "step-2/a.pt").write_text("weights")
     words = ["step-1", "step-2", "step-2/a.pt", "b.pt", "40", "s3://b/k"]
 
-    assert resume_point.found(words, str(tmp_path)) == ["step-2", "step-2/a.pt", "40", "s3://b/k"]
-    assert resume_point.comparable(["job-1/job-12.pt"], "job-1") == ("$HOSTNAME/job-12.pt",)
+    assert command.existing_resume_arguments(words, str(tmp_path)) == ["step-2", "step-2/a.pt", "40", "s3://b/k"]
+    assert command.without_hostname(["job-1/job-12.pt"], "job-1") == ("$HOSTNAME/job-12.pt",)
 
 
 def tree(*lines):
@@ -99,7 +99,7 @@ ROOT_CAUSE = "Root Cause (first observed failure):\n[0]:\n  time : 1\n  host : a
     ],
 )
 def test_a_signal_below_a_launcher_is_the_ranks_exit_code(code, tail, failed):
-    assert kills.behind(0, code, tail, nproc=4) == failed
+    assert output.failed_rank_and_code(0, code, tail, nproc=4) == failed
 
 
 def test_another_copy_of_a_library_counts_only_where_it_would_win(tmp_path):
@@ -109,9 +109,9 @@ def test_another_copy_of_a_library_counts_only_where_it_would_win(tmp_path):
         (each / "library.py").touch()
     files, earlier = {"library": str(site / "library.py")}, [str(site)]
 
-    assert copies.hidden_by([str(ours), *earlier], earlier, files) == "library"
-    assert copies.hidden_by([str(ours), *earlier], [*earlier, str(ours)], files) == "library"
-    assert copies.hidden_by([*earlier, str(ours)], earlier, files) is None
-    assert copies.hidden_by([str(vendored), "missing", *earlier], earlier, files) is None
-    assert copies.changed_since(files.values(), time.time() + 1) is None
-    assert copies.changed_since(files.values(), 0) == files["library"]
+    assert import_guard.hidden_by([str(ours), *earlier], earlier, files) == "library"
+    assert import_guard.hidden_by([str(ours), *earlier], [*earlier, str(ours)], files) == "library"
+    assert import_guard.hidden_by([*earlier, str(ours)], earlier, files) is None
+    assert import_guard.hidden_by([str(vendored), "missing", *earlier], earlier, files) is None
+    assert import_guard.changed_since(files.values(), time.time() + 1) is None
+    assert import_guard.changed_since(files.values(), 0) == files["library"]

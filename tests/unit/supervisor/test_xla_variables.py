@@ -1,14 +1,18 @@
 import pytest
 
-from trainer_sidecar.protocol.pod import Attempt, Orders
-from trainer_sidecar.supervisor.launchers import xla
+from trainer_sidecar.protocol.pod import DesiredAttempt, DesiredPodState
+from trainer_sidecar.supervisor.launchers.launcher import launcher
 
-ORDERS = Orders("job", node_rank=1, nodes=2, attempt=Attempt(1, "10.0.0.1", 1, hosts=("10.0.0.1", "10.0.0.2")))
+ORDERS = DesiredPodState(
+    "job", node_rank=1, nodes=2, attempt=DesiredAttempt(1, "10.0.0.1", 1, hosts=("10.0.0.1", "10.0.0.2"))
+)
 
 
 @pytest.mark.parametrize(("per_pod", "is_torchruns"), [("1", False), ("4", True)])
 def test_a_tpu_rank_learns_its_slice_and_a_lone_one_gets_all_chips(per_pod, is_torchruns):
-    values = xla.adapt({"LOCAL_WORLD_SIZE": per_pod, "TORCHELASTIC_RUN_ID": "job"}, ORDERS, {"PJRT_DEVICE": "TPU"})
+    values = launcher.xla_variables(
+        {"LOCAL_WORLD_SIZE": per_pod, "TORCHELASTIC_RUN_ID": "job"}, ORDERS, {"PJRT_DEVICE": "TPU"}
+    )
 
     assert (values["TPU_WORKER_ID"], values["TPU_WORKER_HOSTNAMES"]) == ("1", "10.0.0.1,10.0.0.2")
     assert ("TORCHELASTIC_RUN_ID" in values) == is_torchruns
@@ -17,9 +21,9 @@ def test_a_tpu_rank_learns_its_slice_and_a_lone_one_gets_all_chips(per_pod, is_t
 def test_neuron_needs_only_torchruns_variables():
     values = {"LOCAL_WORLD_SIZE": "1", "TORCHELASTIC_RUN_ID": "job"}
 
-    assert xla.adapt(values, ORDERS, {"PJRT_DEVICE": "NEURON"}) == values
+    assert launcher.xla_variables(values, ORDERS, {"PJRT_DEVICE": "NEURON"}) == values
 
 
 def test_metadata_is_skipped_only_by_a_pod_that_knows_its_slice():
-    assert "TPU_SKIP_MDS_QUERY" in xla.with_defaults({"TPU_ACCELERATOR_TYPE": "v5litepod-8"})
-    assert xla.with_defaults({}) == {}
+    assert "TPU_SKIP_MDS_QUERY" in launcher.with_xla_defaults({"TPU_ACCELERATOR_TYPE": "v5litepod-8"})
+    assert launcher.with_xla_defaults({}) == {}

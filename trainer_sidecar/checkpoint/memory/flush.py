@@ -20,7 +20,7 @@ from trainer_sidecar.checkpoint import commit, manifest, ownership
 from trainer_sidecar.checkpoint.commit import CheckpointFolder, CheckpointId, Listing, names_in, read_owner
 from trainer_sidecar.errors import SaveError, describe
 from trainer_sidecar.protocol import snapshot_slots
-from trainer_sidecar.protocol.pod import Snapshotting
+from trainer_sidecar.protocol.pod import SnapshotConfig
 from trainer_sidecar.protocol.snapshot_memory import ShmStore, is_own_copy
 from trainer_sidecar.protocol.snapshot_slots import ShardCopy, SnapshotId
 
@@ -142,7 +142,9 @@ class FlushOutcome(NamedTuple):
 class SnapshotFlush:
     """It starts at once, in a thread, so that a dead volume can be given up on. `on_end` is called in that thread."""
 
-    def __init__(self, order: Snapshotting, folders: Iterable[Path], job_uid: str, on_end: Callable[[], None]) -> None:
+    def __init__(
+        self, order: SnapshotConfig, folders: Iterable[Path], job_uid: str, on_end: Callable[[], None]
+    ) -> None:
         self._job_uid, self._on_end = job_uid, on_end
         self._deadline = time.monotonic() + _PATIENCE_SECONDS
         homes = ((ShmStore(order, folder), folder) for folder in folders)

@@ -7,13 +7,13 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from trainer_sidecar.protocol import places
-from trainer_sidecar.protocol.pod import Orders
+from trainer_sidecar.protocol import constants
+from trainer_sidecar.protocol.pod import DesiredPodState
 from trainer_sidecar.supervisor import messages
 from trainer_sidecar.supervisor.channel import Channel
 from trainer_sidecar.supervisor.command_line import parse_python
-from trainer_sidecar.supervisor.program import Context, Program
-from trainer_sidecar.supervisor.run import Run
+from trainer_sidecar.supervisor.spawner import SupervisorContext, WorkerSpawner
+from trainer_sidecar.supervisor.worker_group import WorkerGroup
 
 _NESTED = (
     "The command runs once per rank, and has called torchrun, which would start all the ranks again in each. "
@@ -26,23 +26,23 @@ class ScriptLauncher:
     call = None
 
     def __init__(
-        self, context: Context, command: Sequence[str], env: Mapping[str, str], nproc: int, is_certain: bool
+        self, context: SupervisorContext, command: Sequence[str], env: Mapping[str, str], nproc: int, is_certain: bool
     ) -> None:
         """`is_certain` says that the job asks for the command to run once per rank."""
         is_python, adapt = parse_python(command) is not None, context.adapt
 
-        def add_variables(values: dict[str, str], orders: Orders) -> dict[str, str]:
-            added = {places.SCRIPT_ENV: "1"}
+        def add_variables(values: dict[str, str], orders: DesiredPodState) -> dict[str, str]:
+            added = {constants.SCRIPT_ENV: "1"}
             if not is_python:  # it may hide a call of torchrun
-                added[places.HANDOFF_ENV] = "1"
+                added[constants.HANDOFF_ENV] = "1"
             if not is_certain:
-                added[places.PLACE_ENV] = f"{values['RANK']} {values['WORLD_SIZE']} {nproc}"
+                added[constants.PLACE_ENV] = f"{values['RANK']} {values['WORLD_SIZE']} {nproc}"
             return adapt(values, orders) | added
 
         context, python = replace(context, adapt=add_variables), command[0] if is_python else sys.executable
         call = messages.Handoff(tuple(command), dict(env), os.getcwd(), nproc, role="default", python=python)
-        self._run: Run | None = None
-        self.program: Program | None = Program(context, call)
+        self._run: WorkerGroup | None = None
+        self.program: WorkerSpawner | None = WorkerSpawner(context, call)
         self.reaches_torchrun = self.done = False
         self.failure: tuple[int, str] | None = None
 
@@ -54,12 +54,12 @@ class ScriptLauncher:
     def delays_exit(self) -> bool:
         return False
 
-    def follow(self, orders: Orders) -> None:
+    def follow(self, orders: DesiredPodState) -> None:
         if orders.stages_done and self.program:
             self.program.close()
             self.program, self.done = None, True
 
-    def start(self, run: Run, orders: Orders) -> None:
+    def start(self, run: WorkerGroup, orders: DesiredPodState) -> None:
         if self.program and self.program.ready:
             self._run, run.may_yield_port = run, orders.node_rank == 0 and not orders.own_store
             self.program.start(run, orders)

@@ -25,7 +25,6 @@ from trainer_sidecar.protocol import rank_file as sheets
 from trainer_sidecar.protocol.heartbeat import Activity, Heartbeat, RankState
 from trainer_sidecar.protocol.timings import Timings
 from trainer_sidecar.protocol.wire import encode
-from trainer_sidecar.supervisor import process_tree
 from trainer_sidecar.supervisor.monitor import usage
 from trainer_sidecar.supervisor.monitor.observer import RankObserver, traceback_of
 from trainer_sidecar.supervisor.monitor.ranks import (
@@ -42,6 +41,7 @@ from trainer_sidecar.supervisor.monitor.ranks import (
 )
 from trainer_sidecar.supervisor.monitor.timings import TimingAggregator
 from trainer_sidecar.supervisor.output import Tee, log
+from trainer_sidecar.supervisor.processes import Process, main_processes, scan
 
 _SAMPLE_SECONDS = 0.9  # just under the time between reports
 _HELD_UP_SECONDS = 3.0  # between samples: the supervisor was frozen or starved, and likely its ranks too
@@ -98,7 +98,7 @@ class HeartbeatMonitor:
             folder.mkdir(parents=True)
 
     def add(self, root: SpawnedProcess) -> str:
-        """Return the value of `places.PULSE_ENV` for this process."""
+        """Return the value of `constants.PULSE_ENV` for this process."""
         self._roots[root.rank] = root
         return str(self._folder / str(root.rank))
 
@@ -173,7 +173,7 @@ class HeartbeatMonitor:
         limit = hang_seconds if hang_seconds and activity == Activity.STEPPING else math.inf
         is_overdue = round(rhythm.quiet, 1) >= limit
         is_quiet = is_overdue or rhythm.quiet >= _MEASURE_AFTER_SECONDS
-        processes = process_tree.scan() if is_quiet else []
+        processes = scan() if is_quiet else []
         ranks = self._find_ranks(lives, processes, elapsed)
         is_down = any(rank.watch.stopped_seconds or rank.has_failed for rank in ranks.values())
         if not members and not is_down:
@@ -273,14 +273,14 @@ class HeartbeatMonitor:
         return round(max(sheet.beat_at for sheet in all_sheets) - first, 2) if first else 0.0
 
     def _find_ranks(
-        self, lives: Mapping[int, usage.Liveness], processes: Sequence[process_tree.Process], elapsed: float
+        self, lives: Mapping[int, usage.Liveness], processes: Sequence[Process], elapsed: float
     ) -> dict[int, _Rank]:
         """Return the ranks by pid. Where none has a sheet, it is the process that a stop would be sent to."""
         members = ranks_among(self._members.values())
         found: dict[int, tuple[int, TorchProcess | None]] = {member.pid: (member.rank, member) for member in members}
         for slot in self._roots.keys() - {member.slot for member in members}:
             if pid := self._roots[slot].pid:
-                found[process_tree.main_processes(processes, pid, known=())[0]] = slot, None
+                found[main_processes(processes, pid, known=())[0]] = slot, None
         ranks = {}
         for pid, (number, member) in found.items():
             if life := lives.get(pid) or usage.liveness_of(pid):
@@ -289,7 +289,7 @@ class HeartbeatMonitor:
         self._watches = {pid: rank.watch for pid, rank in ranks.items()}
         return ranks
 
-    def _measure(self, ranks: Mapping[int, _Rank], processes: Sequence[process_tree.Process], elapsed: float) -> None:
+    def _measure(self, ranks: Mapping[int, _Rank], processes: Sequence[Process], elapsed: float) -> None:
         children: defaultdict[int, list[int]] = defaultdict(list)
         for process in processes:
             children[process.parent].append(process.pid)

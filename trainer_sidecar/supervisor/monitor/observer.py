@@ -10,6 +10,7 @@ import os
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
+from trainer_sidecar.bounded_read import read_at_most
 from trainer_sidecar.protocol import stacks
 from trainer_sidecar.protocol.heartbeat import Blocker, RankState
 from trainer_sidecar.protocol.rank_file import (
@@ -21,8 +22,6 @@ from trainer_sidecar.protocol.rank_file import (
     StallDetails,
 )
 from trainer_sidecar.protocol.wire import MAX_MESSAGE_BYTES, ProtocolError, decode
-from trainer_sidecar.reading import read_at_most
-from trainer_sidecar.supervisor.children import send_signal
 from trainer_sidecar.supervisor.monitor import usage
 from trainer_sidecar.supervisor.monitor.ranks import TorchProcess
 from trainer_sidecar.supervisor.monitor.usage import (
@@ -34,6 +33,7 @@ from trainer_sidecar.supervisor.monitor.usage import (
     gil_waiters,
     is_in_host_collective,
 )
+from trainer_sidecar.supervisor.processes import send_signal
 from trainer_sidecar.telemetry import cuda
 
 

@@ -12,8 +12,8 @@ import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from trainer_sidecar.protocol import places
-from trainer_sidecar.protocol.pod import Remark
+from trainer_sidecar.protocol import constants
+from trainer_sidecar.protocol.pod import Diagnostic
 from trainer_sidecar.protocol.profiling import (
     NSYS_REPORT_ENV,
     Mailbox,
@@ -26,7 +26,7 @@ from trainer_sidecar.protocol.profiling import (
 )
 from trainer_sidecar.supervisor.output import log
 
-_NSYS_FAILED = Remark(
+_NSYS_FAILED = Diagnostic(
     "NsysFailed",
     "nsys did not start, so torch.profiler is used. The pod's log has its error: "
     "check profiling.options, and that the folder for traces can be written to.",
@@ -42,12 +42,12 @@ class ProfilingMonitor:
         self._order: ProfileRequest | None = None
         self._steps: tuple[int, int] | None = None  # of the newest order, which may have been withdrawn
         self._has_wrapped = False
-        self._problem: Remark | None = None
-        self.env = {places.PROFILE_ENV: str(folder)}  # for every process that is started as a rank
+        self._problem: Diagnostic | None = None
+        self.env = {constants.PROFILE_ENV: str(folder)}  # for every process that is started as a rank
         self.follow(order)
 
     @property
-    def warnings(self) -> tuple[Remark, ...]:
+    def warnings(self) -> tuple[Diagnostic, ...]:
         """They name no rank, so that any number of pods make one event."""
         refusal = _NSYS_FAILED if self._has_wrapped and os.path.exists(self._refused) else None
         return tuple(remark for remark in (self._problem, refusal) if remark)
@@ -64,7 +64,7 @@ class ProfilingMonitor:
             self._steps = (order.start, order.stop) if order else self._steps
             self._mailbox.post_order(order)
         except OSError as error:
-            self._problem = Remark("ProfileFailed", f"The ranks can't be asked for a profile: {error.strerror}.")
+            self._problem = Diagnostic("ProfileFailed", f"The ranks can't be asked for a profile: {error.strerror}.")
         else:
             self._order, self._problem = order, None
 

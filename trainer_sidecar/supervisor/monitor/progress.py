@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Hashable
 from dataclasses import replace
 
-from trainer_sidecar.protocol.pod import Mark, Progress
+from trainer_sidecar.protocol.pod import StepMark, TrainingProgress
 from trainer_sidecar.protocol.rank import (
     LoopInfo,
     NonFinite,
@@ -29,8 +29,8 @@ class ProgressTracker:
     """Follows the newest of the run's `Training`s, and keeps the newest checkpoint of each."""
 
     def __init__(self) -> None:
-        self._progress: Progress | None = None
-        self._latest: Mark | None = None
+        self._progress: TrainingProgress | None = None
+        self._latest: StepMark | None = None
         self._step_seconds: deque[float] = deque(maxlen=_WINDOW_STEPS)
         self._numbers: dict[_Training, int] = {}
         self._senders: dict[Hashable, _Training] = {}
@@ -47,7 +47,7 @@ class ProgressTracker:
             return self._begin(message, now, sender)
         if isinstance(message, NonFinite):
             self._non_finite_step = message.step
-            self._progress = self._progress or Progress(message.step)  # found as it resumed
+            self._progress = self._progress or TrainingProgress(message.step)  # found as it resumed
             return True
         progress, training = self._progress, self._senders.get(sender)
         if progress is None or training is None:
@@ -56,7 +56,7 @@ class ProgressTracker:
         if self._numbers[training] != progress.training:  # a rank that is behind the others
             return is_first_save
         if isinstance(message, Stepped) and (self._latest is None or message.step > self._latest.step):
-            self._latest = Mark(message.step, now, message.saving_seconds)
+            self._latest = StepMark(message.step, now, message.saving_seconds)
             if progress.first is None:
                 self._progress = replace(progress, first=self._latest)
             else:  # the first step pays for warming up
@@ -71,7 +71,7 @@ class ProgressTracker:
             self._progress = replace(progress, stopped_step=message.step)
         return self._progress is not progress
 
-    def snapshot(self) -> Progress | None:
+    def snapshot(self) -> TrainingProgress | None:
         if self._progress is None:
             return None
         return replace(
@@ -88,7 +88,7 @@ class ProgressTracker:
         if training in self._numbers:
             return False
         number = self._numbers[training] = len(self._numbers) + 1
-        self._progress = Progress(
+        self._progress = TrainingProgress(
             message.step,
             resumed_at=now,
             load_seconds=message.load_seconds,

@@ -1,20 +1,36 @@
-"""Keeps the pod's verdict, and holds ranks back until there is a good enough one."""
+"""Keeps the pod's verdict, and holds ranks back until there is a good enough one.
+
+The checks. Those that use a GPU run one after another, so that none finds it taken.
+
+Runs one check's process, to its end or to the deadline.
+"""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
-from trainer_sidecar.protocol.health import Health, Preflight, Verdict
-from trainer_sidecar.supervisor.output import log
+from trainer_sidecar.bounded_read import read_at_most
+from trainer_sidecar.protocol.pod import Health, HealthVerdict, PreflightConfig
+from trainer_sidecar.protocol.wire import MAX_MESSAGE_BYTES, ProtocolError, decode
+from trainer_sidecar.supervisor.environment import VolumeLayout
+from trainer_sidecar.supervisor.output import Tee, log
 from trainer_sidecar.supervisor.preflight import verdicts
-from trainer_sidecar.supervisor.preflight.checks import Checks
+from trainer_sidecar.supervisor.preflight.verdicts import CudaFindings, NvrxFindings
+from trainer_sidecar.supervisor.processes import Children
 
-_CHECKING = Health(Verdict.CHECKING)
+_CHECKING = Health(HealthVerdict.CHECKING)
 
 
-class Gate:
-    def __init__(self, checks: Checks, on_change: Callable[[], None]) -> None:
+class PreflightGate:
+    def __init__(self, checks: PreflightChecks, on_change: Callable[[], None]) -> None:
         self.health = _CHECKING
         self._checks = checks
         self._on_change = on_change
@@ -22,15 +38,15 @@ class Gate:
 
     @property
     def is_open(self) -> bool:
-        return self.health.verdict in (Verdict.HEALTHY, Verdict.UNKNOWN)
+        return self.health.verdict in (HealthVerdict.HEALTHY, HealthVerdict.UNKNOWN)
 
     def doubt(self) -> None:
         """Have the next `follow` check again."""
         if self.is_open:
             self.health = _CHECKING
 
-    def follow(self, settings: Preflight, *, alone: bool) -> None:
-        if self.health.verdict is Verdict.UNHEALTHY:
+    def follow(self, settings: PreflightConfig, *, alone: bool) -> None:
+        if self.health.verdict is HealthVerdict.UNHEALTHY:
             return
         if not settings.enabled:
             if self._running:
@@ -42,7 +58,7 @@ class Gate:
             else:
                 self.health = verdicts.NO_DRIVER
 
-    async def _check(self, settings: Preflight, *, alone: bool) -> None:
+    async def _check(self, settings: PreflightConfig, *, alone: bool) -> None:
         try:
             health = await self._checks.run(settings, alone=alone)
         except Exception as error:  # a fault of rtj's says nothing of the node, and must not hold up the job
@@ -50,3 +66,126 @@ class Gate:
         log(f"preflight: {health.verdict.value}. {health.message}".strip())
         self.health, self._running = health, None
         self._on_change()
+
+
+Findings = TypeVar("Findings")
+
+_BOOTSTRAP = "import sys; sys.path.insert(0, sys.argv.pop(1)); from {package}.{module} import main; main()"
+_CANNOT_RUN = (126, 127)  # as in a shell
+_RETRY_SECONDS = 1.0
+
+
+class PreflightChecks:
+    def __init__(self, children: Children, env: Mapping[str, str], layout: VolumeLayout) -> None:
+        self._children = children
+        self._env = env
+        self._layout = layout
+        self._has_driver = verdicts.may_have_driver(env)
+        self._bus_ids: list[str] = []  # of the GPUs that the last check found
+        self._is_not_ready = False  # by CUDA's word, in the last check
+        self._passed_command: tuple[str, ...] = ()
+
+    def has_work(self, settings: PreflightConfig) -> bool:
+        return self._has_driver or bool(settings.command)
+
+    async def run(self, settings: PreflightConfig, *, alone: bool) -> Health:
+        """`alone` says that nothing else in the pod is about to use a GPU."""
+        now = asyncio.get_running_loop().time
+        deadline = last_retry = now() + settings.timeout_seconds
+        health = await self._check_gpus(deadline, alone=alone) if self._has_driver else verdicts.NO_DRIVER
+        if self._is_not_ready:
+            log("preflight: CUDA is not ready yet (error 802), as while a node's NVSwitch fabric comes up")
+        while self._is_not_ready and now() < last_retry:
+            await asyncio.sleep(_RETRY_SECONDS)
+            deadline = now() + settings.timeout_seconds  # the wait takes no time from the checks
+            health = await self._check_gpus(deadline, alone=alone)
+        if settings.command and health.verdict is not HealthVerdict.UNHEALTHY:
+            ending = await run_check(self._children, settings.command, self._env, os.getcwd(), deadline)
+            name = f"The preflight command `{shlex.join(settings.command):.100}`"
+            # No other node would mend that, unless it has run here before.
+            if ending.exit_code in _CANNOT_RUN and settings.command != self._passed_command:
+                health = verdicts.unhealthy(f"{name} can't be run (exit code {ending.exit_code})", ending.output)
+                return replace(health, verdict=HealthVerdict.MISCONFIGURED)
+            if ending.exit_code != 0:
+                return _failed(name, ending)
+            self._passed_command = settings.command
+        return health
+
+    async def _check_gpus(self, deadline: float, *, alone: bool) -> Health:
+        """NVRx takes seconds to import and makes no context. So once the GPUs are known, it runs beside the probe."""
+        early = asyncio.create_task(self._check_with_nvrx(self._bus_ids, deadline)) if self._bus_ids else None
+        try:
+            return await self._probe_gpus(deadline, early, alone=alone)
+        finally:
+            if early:
+                early.cancel()
+
+    async def _probe_gpus(self, deadline: float, nvrx: Awaitable[Health] | None, *, alone: bool) -> Health:
+        sharing = "alone" if alone else "shared"
+        ending, cuda = await self._ask("cuda_check", ["-I", "-S"], [sharing], CudaFindings, deadline)
+        self._is_not_ready = cuda is not None and verdicts.is_not_ready(cuda)
+        if ending.exit_code is None or ending.exit_code > 128:
+            return _failed("The CUDA check", ending)
+        if cuda is None:  # as with a Python that was built without ctypes
+            return _could_not_run("the CUDA check", ending)
+        health = verdicts.of_cuda(cuda, self._env, len(self._bus_ids))
+        if self._is_not_ready:
+            return health
+        self._bus_ids = [gpu.bus_id for gpu in cuda.gpus]
+        if health.verdict is HealthVerdict.UNHEALTHY or not cuda.gpus or cuda.nvml_gpus is None:
+            return health
+        return verdicts.overall([health, await (nvrx or self._check_with_nvrx(self._bus_ids, deadline))])
+
+    async def _check_with_nvrx(self, bus_ids: Sequence[str], deadline: float) -> Health:
+        ending, nvrx = await self._ask("nvrx_check", [], bus_ids, NvrxFindings, deadline)
+        if ending.exit_code is None:
+            return _failed("NVRx's GPUHealthCheck", ending)
+        return verdicts.of_nvrx(nvrx) if nvrx else _could_not_run("NVRx's GPUHealthCheck", ending)
+
+    async def _ask(
+        self, module: str, options: Sequence[str], arguments: Sequence[str], kind: type[Findings], deadline: float
+    ) -> tuple[CheckExit, Findings | None]:
+        result = self._layout.runtime / f"{module}.json"
+        result.unlink(missing_ok=True)
+        code = _BOOTSTRAP.format(package=__package__, module=module)
+        argv = [sys.executable, *options, "-c", code, str(self._layout.library), str(result), *arguments]
+        ending = await run_check(self._children, argv, self._env, "/", deadline)  # away from the user's modules
+        try:
+            return ending, decode(read_at_most(result, MAX_MESSAGE_BYTES), kind)
+        except (OSError, ProtocolError):
+            return ending, None
+
+
+def _failed(check: str, ending: CheckExit) -> Health:
+    how = "timed out" if ending.exit_code is None else f"exited with code {ending.exit_code}"
+    return verdicts.unhealthy(f"{check} {how}", ending.output)
+
+
+def _could_not_run(check: str, ending: CheckExit) -> Health:
+    return verdicts.unknown(f"{check} could not run: it exited with code {ending.exit_code}")
+
+
+@dataclass(frozen=True)
+class CheckExit:
+    exit_code: int | None  # None at the deadline
+    output: str
+
+
+async def run_check(
+    children: Children, argv: Sequence[str], env: Mapping[str, str], cwd: str, deadline: float
+) -> CheckExit:
+    """At the deadline it does not wait for the process to die: one that is stuck in a driver never may."""
+    loop = asyncio.get_running_loop()
+    exited: asyncio.Future[int] = loop.create_future()
+    output = Tee(2)
+    try:
+        pid = children.spawn(argv, env, cwd, exited.set_result, stdout=output.inlet, stderr=output.inlet)
+    finally:
+        output.close_inlet()
+    try:
+        await asyncio.wait([exited], timeout=deadline - loop.time())
+    finally:
+        if pid:  # also after an exit: what it left behind could hold a GPU
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(pid, signal.SIGKILL)
+    return CheckExit(exited.result() if exited.done() else None, output.tail())

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer_sidecar.protocol.wire import encode
-from trainer_sidecar.supervisor.preflight.findings import NvrxFindings
+from trainer_sidecar.supervisor.preflight.verdicts import NvrxFindings
 
 _PACKAGE = "nvidia_resiliency_ext"
 # NVRx fails a GPU on any error of NVML's. These say only that it can't be asked from here, as under MIG.

@@ -1,20 +1,51 @@
-"""When to check, and what the findings mean. Pure.
+"""What the checks' processes hand back to the supervisor, in a file.
+
+When to check, and what the findings mean. Pure.
 
 UNHEALTHY costs the pod and blames its node, so what another node would not mend is only UNKNOWN.
+
+Signs of NVIDIA's driver that can be seen without loading it.
 """
 
 from __future__ import annotations
 
+import os
+import re
 import signal
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from trainer_sidecar.protocol import pod
-from trainer_sidecar.protocol.health import Health, Verdict
-from trainer_sidecar.supervisor.preflight.findings import CudaFindings, NvrxFindings
+from trainer_sidecar.protocol.pod import Health, HealthVerdict
+from trainer_sidecar.telemetry import cuda
 
-PASSED = Health(Verdict.HEALTHY)
-NO_DRIVER = Health(Verdict.UNKNOWN, "no NVIDIA driver, and so no NVML")
+
+@dataclass(frozen=True)
+class Gpu:
+    bus_id: str = ""
+    error: str = ""
+    skipped: str = ""  # why it was not tried
+    error_code: int = 0
+
+
+@dataclass(frozen=True)
+class CudaFindings:
+    init_code: int | None = None  # None without a libcuda
+    init_error: str = ""
+    gpus: tuple[Gpu, ...] = ()
+    nvml_gpus: int | None = None  # those that the container may use, lost ones included; None without NVML
+    mig: bool = False
+    device_files: bool = False
+
+
+@dataclass(frozen=True)
+class NvrxFindings:
+    error: str = ""
+    skipped: str = ""  # why it is installed and yet has no answer
+
+
+PASSED = Health(HealthVerdict.HEALTHY)
+NO_DRIVER = Health(HealthVerdict.UNKNOWN, "no NVIDIA driver, and so no NVML")
 
 _MAX_MESSAGE = 1000
 _MAX_REASON = 200
@@ -22,7 +53,7 @@ _WRONG_LIBCUDA = (34, 35, 803, 804)  # a stub, or a copy that does not fit the k
 _SYSTEM_NOT_READY = 802  # as on a new NVSwitch node, until its fabric is up
 
 
-def ends_by_fault(run: pod.Run, stop_signal: str) -> bool:
+def ends_by_fault(run: pod.AttemptReport, stop_signal: str) -> bool:
     """Say whether a run that is ended in this state leaves its GPUs in doubt."""
     orderly = (128 + signal.SIGTERM, 128 + signal.Signals[stop_signal]) if run.stopping else ()
     if any(failure.exit_code not in orderly for failure in run.failures):
@@ -33,18 +64,18 @@ def ends_by_fault(run: pod.Run, stop_signal: str) -> bool:
 def unhealthy(what: str, output: str = "") -> Health:
     what, output = what[:_MAX_REASON], output.strip()
     room = _MAX_MESSAGE - len(what) - 2
-    return Health(Verdict.UNHEALTHY, f"{what}: {output[-room:]}" if output else what)
+    return Health(HealthVerdict.UNHEALTHY, f"{what}: {output[-room:]}" if output else what)
 
 
 def unknown(reason: str) -> Health:
-    return Health(Verdict.UNKNOWN, reason[:_MAX_REASON])
+    return Health(HealthVerdict.UNKNOWN, reason[:_MAX_REASON])
 
 
 def overall(parts: Sequence[Health]) -> Health:
-    if failed := [part for part in parts if part.verdict is Verdict.UNHEALTHY]:
+    if failed := [part for part in parts if part.verdict is HealthVerdict.UNHEALTHY]:
         return failed[0]
-    doubts = [part.message for part in parts if part.verdict is Verdict.UNKNOWN]
-    return Health(Verdict.UNKNOWN, "; ".join(doubts)) if doubts else PASSED
+    doubts = [part.message for part in parts if part.verdict is HealthVerdict.UNKNOWN]
+    return Health(HealthVerdict.UNKNOWN, "; ".join(doubts)) if doubts else PASSED
 
 
 def of_nvrx(findings: NvrxFindings) -> Health:
@@ -58,8 +89,8 @@ def of_cuda(findings: CudaFindings, env: Mapping[str, str], seen_before: int) ->
     if problems := _cuda_problems(findings, env, seen_before):
         # A container can lose its devices while the node is well, as on `systemctl daemon-reload`.
         has_only_lost = len(findings.gpus) < seen_before and not any(gpu.error for gpu in findings.gpus)
-        health = unhealthy("The CUDA probe failed", "; ".join(problems))
-        return replace(health, may_pass=has_only_lost or is_not_ready(findings))
+        health = unhealthy("The CUDA check failed", "; ".join(problems))
+        return replace(health, may_be_transient=has_only_lost or is_not_ready(findings))
     doubts = [f"GPU {index} {gpu.skipped}" for index, gpu in enumerate(findings.gpus) if gpu.skipped][:1]
     if findings.init_code is None:
         doubts.append("no libcuda")
@@ -97,3 +128,19 @@ def _gpus_given(findings: CudaFindings, env: Mapping[str, str]) -> int:
         return given
     # Any other choice may name GPUs that never were there, which CUDA takes as hiding all that follow.
     return min(given, 1) if chosen.split(",")[0] == "0" else 0
+
+
+NVML_LIBRARY = "libnvidia-ml.so.1"
+CUDA_LIBRARY = cuda.LIBRARY
+
+_CONTROL_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
+
+
+def may_have_driver(env: Mapping[str, str]) -> bool:
+    """A libcuda is no sign: CUDA images bring stub and compat copies to pods without a GPU."""
+    mounted = [os.path.join(folder, NVML_LIBRARY) for folder in env.get("LD_LIBRARY_PATH", "").split(":") if folder]
+    return any(map(os.path.exists, (*_CONTROL_DEVICES, *mounted)))
+
+
+def has_device_files() -> bool:
+    return any(re.fullmatch(r"nvidia\d+", name) for name in os.listdir("/dev"))

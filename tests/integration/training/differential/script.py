@@ -18,8 +18,8 @@ from tests.waiting import wait_for
 from trainer_sidecar import Training
 from trainer_sidecar.checkpoint.memory import planning, writer
 from trainer_sidecar.checkpoint.state_dicts import to_bytes
-from trainer_sidecar.protocol import places, snapshot_slots
-from trainer_sidecar.protocol.pod import Snapshotting
+from trainer_sidecar.protocol import constants, snapshot_slots
+from trainer_sidecar.protocol.pod import SnapshotConfig
 from trainer_sidecar.protocol.wire import encode
 
 GLOBAL_BATCH = 16
@@ -133,7 +133,7 @@ def run_plainly(case):
 def run_with_rtj(case, folder, fault):
     """One start, up to `fault` if there is one. Each rank is a pod, whose memory is a folder."""
     rank = dist.get_rank()
-    os.environ[places.SNAPSHOTS_ENV] = encode(Snapshotting(str(folder / f"pod-{rank}"), f"node-{rank}")).decode()
+    os.environ[constants.SNAPSHOTS_ENV] = encode(SnapshotConfig(str(folder / f"pod-{rank}"), f"node-{rank}")).decode()
     # Or it would depend on the machine which steps have a snapshot.
     planning.interval_steps, writer._MIN_IDLE_WAIT_SECONDS = lambda *_: 1, 60.0
     script, told = Script(case), {}

@@ -13,7 +13,7 @@ from trainer_sidecar.checkpoint import manifest, ownership
 from trainer_sidecar.checkpoint.commit import CheckpointFolder
 from trainer_sidecar.checkpoint.manifest import Manifest
 from trainer_sidecar.checkpoint.memory import flush
-from trainer_sidecar.protocol.pod import HeldSnapshot, Orders, Snapshotting
+from trainer_sidecar.protocol.pod import DesiredPodState, HeldSnapshot, SnapshotConfig
 from trainer_sidecar.protocol.snapshot_memory import ShmStore
 from trainer_sidecar.protocol.snapshot_slots import ShardHeader, SnapshotId
 from trainer_sidecar.supervisor.snapshots import SnapshotManager
@@ -29,7 +29,7 @@ class Pod:
         self.folder.take_over([])
         self.save(5)
         self.give_to("uid", number)
-        order = Snapshotting(str(root / "pod"), "node", limit_bytes=10 << 20)
+        order = SnapshotConfig(str(root / "pod"), "node", limit_bytes=10 << 20)
         home = ShmStore(order, self.folder.path)
         self._pairs = [home.pair("own"), home.pair("guest")]
 
@@ -37,7 +37,7 @@ class Pod:
             return SnapshotManager(lambda *warning: self.warnings.append(warning), str(root / "no volume"))
 
         self.snapshots = asyncio.run(start())
-        self.snapshots.apply_desired_state(Orders("uid", 0, 2, snapshots=order))
+        self.snapshots.apply_desired_state(DesiredPodState("uid", 0, 2, snapshots=order))
         self.snapshots.add_checkpoint_folder(str(self.folder.path))
 
     def save(self, step):

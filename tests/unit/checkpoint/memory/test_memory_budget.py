@@ -20,7 +20,15 @@ from trainer_sidecar.checkpoint.memory import collectives, planning, writer
 from trainer_sidecar.checkpoint.memory.planning import SnapshotPlacement
 from trainer_sidecar.checkpoint.memory.shards import ReplicatedState
 from trainer_sidecar.protocol import snapshot_memory, snapshot_slots
-from trainer_sidecar.protocol.pod import Attempt, Failure, Mark, Orders, Progress, Run, Snapshotting
+from trainer_sidecar.protocol.pod import (
+    AttemptReport,
+    DesiredAttempt,
+    DesiredPodState,
+    RankFailure,
+    SnapshotConfig,
+    StepMark,
+    TrainingProgress,
+)
 from trainer_sidecar.protocol.snapshot_memory import MIB, Headroom, ShmStore
 from trainer_sidecar.supervisor import snapshots
 
@@ -83,8 +91,8 @@ class Pod:
     """A supervisor's care of snapshots, and a rank's keeper with 4 MiB of state."""
 
     def __init__(self, folder, machine):
-        self.order = Snapshotting(str(folder / "pod"), "node")
-        self.orders = Orders("job", 0, 1, Attempt(1, "127.0.0.1", 1), snapshots=self.order)
+        self.order = SnapshotConfig(str(folder / "pod"), "node")
+        self.orders = DesiredPodState("job", 0, 1, DesiredAttempt(1, "127.0.0.1", 1), snapshots=self.order)
         self.home = ShmStore(self.order, Path("/checkpoints"))
         self.warnings, self.keepers = [], []
         self.loop = asyncio.new_event_loop()
@@ -201,9 +209,9 @@ def test_pinned_pages_are_unpinned_though_no_step_ends(pod, machine, monkeypatch
     wait_for(lambda: unpinned, "the rank to unpin")
 
 
-RESUMED = Progress(1)
-STEPPED = Progress(1, latest=Mark(2, 0.0))
-KILLED = (Failure(0, 137, 0.0, out_of_memory=True),)
+RESUMED = TrainingProgress(1)
+STEPPED = TrainingProgress(1, latest=StepMark(2, 0.0))
+KILLED = (RankFailure(0, 137, 0.0, out_of_memory=True),)
 
 
 @pytest.mark.parametrize("limit_bytes", [None, 0], ids=["no order", "no bytes"])
@@ -212,13 +220,13 @@ def test_snapshots_that_are_turned_off_go_once_the_next_attempt_has_resumed(pod,
     pod.train()
     off = None if limit_bytes is None else replace(pod.order, limit_bytes=0)
 
-    for number, run in ((1, Run(1, failures=KILLED, progress=STEPPED)), (2, Run(2, alive=1))):
-        orders = pod.apply_desired_state(snapshots=off, attempt=Attempt(number, "127.0.0.1", 1))
+    for number, run in ((1, AttemptReport(1, failures=KILLED, progress=STEPPED)), (2, AttemptReport(2, alive=1))):
+        orders = pod.apply_desired_state(snapshots=off, attempt=DesiredAttempt(number, "127.0.0.1", 1))
         pod.supervisor.observe_attempt(run, orders)
         assert pod.apply_desired_state().snapshots.folder == pod.order.folder
     assert (len(pod.home.copies()), pod.home.is_off, pod.home.is_freed) == (1, True, False)
 
-    pod.supervisor.observe_attempt(Run(2, alive=1, progress=STEPPED), orders)
+    pod.supervisor.observe_attempt(AttemptReport(2, alive=1, progress=STEPPED), orders)
     wait_for(lambda: not pod.held, "the memory")
     assert (pod.apply_desired_state().snapshots, pod.warnings) == (off, [])
     pod.apply_desired_state(snapshots=pod.order)
@@ -226,8 +234,8 @@ def test_snapshots_that_are_turned_off_go_once_the_next_attempt_has_resumed(pod,
 
 
 def test_ranks_that_failed_before_they_resumed_get_the_memory_first():
-    assert snapshots.is_past_resuming(Run(2, failures=KILLED), None)
-    assert not snapshots.is_past_resuming(Run(2, failures=KILLED, progress=RESUMED), None)
+    assert snapshots.is_past_resuming(AttemptReport(2, failures=KILLED), None)
+    assert not snapshots.is_past_resuming(AttemptReport(2, failures=KILLED, progress=RESUMED), None)
 
 
 @pytest.mark.parametrize(
@@ -245,7 +253,9 @@ def test_a_crash_for_lack_of_shared_memory_does_not_repeat(pod, tmp_path, monkey
     orders = pod.apply_desired_state()
     pod.train()
 
-    pod.supervisor.observe_attempt(Run(1, failures=(Failure(0, exit_code, 0.0, words),), progress=STEPPED), orders)
+    pod.supervisor.observe_attempt(
+        AttemptReport(1, failures=(RankFailure(0, exit_code, 0.0, words),), progress=STEPPED), orders
+    )
 
     assert len(pod.home.copies()) == 1
     assert (pod.train().is_off, not pod.held, len(pod.warnings)) == (is_off, is_off, is_off)
@@ -255,7 +265,7 @@ def test_snapshots_go_to_a_volume_of_their_own_if_there_is_one(monkeypatch):
     monkeypatch.setattr(snapshots.SnapshotManager, "_watch", lambda _: None)
 
     async def folder_with(volume):
-        orders = Orders("job", 0, 1, snapshots=Snapshotting("/dev/shm/rtj-snapshots-uid", "node"))
+        orders = DesiredPodState("job", 0, 1, snapshots=SnapshotConfig("/dev/shm/rtj-snapshots-uid", "node"))
         return snapshots.SnapshotManager(print, volume).apply_desired_state(orders).snapshots.folder
 
     assert asyncio.run(folder_with("/proc")) == "/proc/rtj-snapshots-uid"

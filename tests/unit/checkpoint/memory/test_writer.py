@@ -13,7 +13,7 @@ from trainer_sidecar.checkpoint.memory.planning import RankHost, SnapshotPlaceme
 from trainer_sidecar.checkpoint.memory.shards import ReplicatedState, ShardPacker
 from trainer_sidecar.distributed import safe_pickle
 from trainer_sidecar.protocol import snapshot_slots
-from trainer_sidecar.protocol.pod import Snapshotting
+from trainer_sidecar.protocol.pod import SnapshotConfig
 from trainer_sidecar.protocol.snapshot_memory import ShmStore, SnapshotTooLargeError
 from trainer_sidecar.protocol.snapshot_slots import ShardCopy, ShardHeader, SnapshotId
 
@@ -88,7 +88,7 @@ def test_the_nearest_copies_of_the_newest_whole_snapshot_are_chosen(copies, pods
 
 
 def test_memory_is_bounded_by_the_limit_and_shared_by_a_pods_ranks(tmp_path):
-    home = ShmStore(Snapshotting(str(tmp_path / "pod"), "node", limit_bytes=10 << 20), Path("/checkpoints"))
+    home = ShmStore(SnapshotConfig(str(tmp_path / "pod"), "node", limit_bytes=10 << 20), Path("/checkpoints"))
     home.local_world_size = 2
 
     for kind in ("own", "guest"):

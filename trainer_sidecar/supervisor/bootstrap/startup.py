@@ -1,0 +1,65 @@
+"""Start-up work for the user's Python processes. It must stay cheap: `pip` in a preamble pays for it too."""
+
+from __future__ import annotations
+
+import os
+from types import ModuleType
+
+from trainer_sidecar.protocol import constants
+from trainer_sidecar.telemetry.import_hooks import AfterImport, after_import
+
+_LAUNCHER_MODULE = "torch.distributed.launcher.api"
+
+
+def run() -> None:
+    report_signals()
+    watch_joining()
+    if constants.HANDOFF_ENV in os.environ:
+        AfterImport(_LAUNCHER_MODULE, _take_over_torchrun)
+    if constants.PULSE_ENV in os.environ:
+        AfterImport("torch", _watch_torch)
+    if constants.SUPERVISOR_SOCKET_ENV in os.environ:
+        after_import("torch.utils.file_baton", _watch_build_locks)
+
+
+def watch_joining() -> None:
+    if constants.STORE_PORT_ENV in os.environ:
+        from trainer_sidecar.supervisor.bootstrap import process_groups
+
+        process_groups.watch()
+
+
+def report_signals() -> None:
+    """Let the supervisor see the signals that this rank handles. Processes below it are not ranks."""
+    path = os.environ.pop(constants.SIGNAL_PIPE_ENV, None)
+    if path is None:
+        return
+    import signal
+
+    try:
+        pipe = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+    except OSError:
+        return
+    signal.set_wakeup_fd(pipe, warn_on_full_buffer=False)
+    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+
+
+def _take_over_torchrun(launcher_api: ModuleType) -> None:
+    from trainer_sidecar.supervisor.bootstrap.torchrun import take_over
+
+    take_over(launcher_api)
+
+
+def _watch_build_locks(file_baton: ModuleType) -> None:
+    from trainer_sidecar.supervisor.bootstrap.build_locks import watch
+
+    watch(file_baton.FileBaton, os.path.dirname(os.environ[constants.SUPERVISOR_SOCKET_ENV]))
+
+
+def _watch_torch(torch: ModuleType) -> None:
+    try:
+        from trainer_sidecar.telemetry.rank import telemetry
+    except Exception:  # as when the script's own modules hide the standard library's
+        return
+    telemetry.install_hooks()
+    telemetry.record_torch_import()

@@ -1,0 +1,74 @@
+"""Inside torchrun: hands the call to the supervisor."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+from typing import Any
+
+from trainer_sidecar.protocol import constants
+from trainer_sidecar.supervisor import environment, messages
+
+_NOT_RUN = "rtj: this call of torchrun was not run: a pod runs one at a time"
+
+
+def take_over(launcher_api: Any) -> None:
+    """Hand over the call once torch has parsed it."""
+    from trainer_sidecar.telemetry.rank import telemetry
+
+    original = launcher_api.launch_agent
+
+    def launch_agent(config: Any, entrypoint: Any, args: list[Any], *more: Any, **options: Any) -> Any:
+        if getattr(entrypoint, "__name__", None) == "run_script_path":  # --run-path
+            entrypoint = sys.executable
+        if not isinstance(entrypoint, str):  # a function can't be run by another process
+            return original(config, entrypoint, args, *more, **options)
+        telemetry.close()  # this process is no rank after all
+        is_virtual = getattr(config, "virtual_local_rank", False)  # since torch 2.10
+        if is_virtual and (gpus := environment.visible_gpus(os.environ)) and len(gpus) < config.nproc_per_node:
+            sys.exit(f"rtj: --virtual-local-rank needs a GPU for each rank, and CUDA_VISIBLE_DEVICES has {len(gpus)}")
+        if not _hand_off(
+            (entrypoint, *map(str, args)), config.nproc_per_node, config.role, is_virtual, _numa_cpus(config)
+        ):
+            sys.exit(_NOT_RUN)
+        return dict.fromkeys(range(config.nproc_per_node))
+
+    launcher_api.launch_agent = launch_agent
+
+
+def _numa_cpus(config: Any) -> tuple[tuple[int, ...], ...]:
+    """Return the CPUs that torchrun would bind each rank to."""
+    if (options := getattr(config, "numa_options", None)) is None:  # since torch 2.9
+        return ()
+    try:
+        choose = sys.modules["torch.numa.binding"]._get_logical_cpus_to_bind_to
+        return tuple(
+            tuple(sorted(choose(gpu_index=each, numa_options=options))) for each in range(config.nproc_per_node)
+        )
+    except Exception as error:
+        print(f"rtj: --numa-binding has no effect: {error!r}", file=sys.stderr)
+        return ()
+
+
+def _hand_off(
+    argv: tuple[str, ...], nproc: int, role: str, is_virtual: bool, rank_cpus: tuple[tuple[int, ...], ...]
+) -> bool:
+    """Block until training has finished, and say whether it has."""
+    call = messages.Handoff(
+        argv,
+        dict(os.environ),
+        os.getcwd(),
+        nproc,
+        role,
+        sys.executable,
+        virtual_local_rank=is_virtual,
+        rank_cpus=rank_cpus,
+        inheritance=messages.own_attributes(),
+    )
+    sys.stdout.flush()
+    sys.stderr.flush()
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(os.environ[constants.SUPERVISOR_SOCKET_ENV])
+        messages.send(connection, call, fds=[1, 2])
+        return bool(connection.recv(4096))
