@@ -45,7 +45,7 @@ def test_ranks_wait_until_every_command_has_run_again():
     assert ({each.round for each in orders(world)}, may_start(world)) == ({0}, True)
 
 
-@pytest.mark.parametrize("hands_off", [False, True])
+@pytest.mark.parametrize("reaches_torchrun", [False, True])
 def test_nothing_runs_while_a_pod_that_is_leaving_may_still_save(reaches_torchrun):
     world = World.training(uses_training=False, reaches_torchrun=reaches_torchrun, spares=1)
     leaving = world.pod(0)
