@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from trainer_sidecar.protocol.wire import json_key
+
 GPU_SECTION = "gpu"  # the operator's name for the score of a rank's kernels
 MAX_SECTIONS = 15
 MAX_SECTION_CHARACTERS = 64
@@ -38,7 +40,7 @@ class Timings:
     first_step: int
     last_step: int
     ranks: tuple[RankTimings, ...]
-    blind: str = ""  # why waits can't be told from computing, if so: "the model is ..."
+    blind: str = field(default="", metadata=json_key("blind"))
 
 
 @dataclass(frozen=True)
