@@ -32,9 +32,11 @@ class NativeCheckpoints:
         self._framework = framework
         self._choice = CheckpointSelector(control_group, folder, warn)
 
-    def find(self) -> Restored | None:
+    def find(self, recall: Callable[[CheckpointSelector], Restored | None] = lambda _: None) -> Restored | None:
         """Return the newest intact checkpoint, for the framework to load. Raises as `restoring.restore` does."""
         with self._choice.withdrawing_on_error():
+            if snapshot := recall(self._choice):
+                return snapshot
             candidate = self._choice.choose()
             if candidate is None:
                 return None

@@ -199,8 +199,8 @@ def test_a_copy_that_is_being_read_stays_whole_until_then(pod, machine):
 def test_pinned_pages_are_unpinned_though_no_step_ends(pod, machine, monkeypatch):
     unpinned = []
     monkeypatch.setattr(writer, "accelerator_of", lambda _: torch.device("cuda"))
-    monkeypatch.setattr(writer, "pin", lambda *_: unpinned.clear())
-    monkeypatch.setattr(writer, "unpin", unpinned.append)
+    monkeypatch.setattr(writer, "pin_slots", lambda *_: unpinned.clear())
+    monkeypatch.setattr(writer, "unpin_slots", unpinned.append)
     pod.apply_desired_state()
     pod.train()
 
