@@ -13,18 +13,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.fuzzing import TEXT, damaged, seeded, with_any_value
-from trainer_sidecar.protocol import launching, pod, profiling, rank
+from trainer_sidecar.protocol import heartbeat, launching, pod, profiling, rank, timings
 from trainer_sidecar.protocol.rank_file import StallDetails, TimingMetadata
 from trainer_sidecar.protocol.wire import ProtocolError, decode, encode
 from trainer_sidecar.supervisor import messages
 from trainer_sidecar.supervisor.launchers import mpi_agents
 from trainer_sidecar.supervisor.preflight import verdicts
 
-MODULES = (pod, rank, launching, profiling, messages, mpi_agents, verdicts)
+
+def is_message_of(module, kind):
+    return dataclasses.is_dataclass(kind) and kind.__module__ == module.__name__
+
+
+MODULES = (pod, heartbeat, timings, rank, launching, profiling, messages, mpi_agents, verdicts)
 KINDS = [
     TimingMetadata,
     StallDetails,
-    *(each for one in MODULES for each in vars(one).values() if dataclasses.is_dataclass(each)),
+    *(each for module in MODULES for each in vars(module).values() if is_message_of(module, each)),
 ]
 PLAIN = {
     bool: st.booleans(),

@@ -66,9 +66,9 @@ def test_sockets():
         from trainer_sidecar.training.supervisor_client import SupervisorConnection as Link
         from trainer_sidecar.protocol.rank import Hello
         from trainer_sidecar.supervisor.channel import Channel
-        from trainer_sidecar.supervisor.forkserver import server
-        from trainer_sidecar.supervisor.mpi import agents
-        from trainer_sidecar.supervisor.launchers.mpi import Shell
+        from trainer_sidecar.supervisor.bootstrap import fork_server
+        from trainer_sidecar.supervisor.launchers import mpi_agents
+        from trainer_sidecar.supervisor.launchers.mpi import CommandServer
         from trainer_sidecar.supervisor.output import Tee
 
         threading.stack_size(1 << 20)
@@ -82,7 +82,7 @@ def test_sockets():
             closed = asyncio.Event()
             Channel(flooded(), [], None, lambda _: closed.set())
             await closed.wait()
-            reader, writer = await asyncio.open_connection("127.0.0.1", Shell(lambda: "key", None).port)
+            reader, writer = await asyncio.open_connection("127.0.0.1", CommandServer(lambda: "key", None).port)
             await reader.readline()
             with contextlib.suppress(ConnectionError):
                 for _ in range(4096):
@@ -94,11 +94,11 @@ def test_sockets():
         asyncio.run(supervisor())
 
         with flooded() as connection:
-            assert "beyond the limit" in refusal(server._receive, connection)
+            assert "beyond the limit" in refusal(fork_server._receive, connection)
 
         with socket.create_server(("127.0.0.1", 0)) as listener:
             flood(lambda: listener.accept()[0])
-            assert "beyond the limit" in refusal(agents.ask, *listener.getsockname(), "key", "orted")
+            assert "beyond the limit" in refusal(mpi_agents.run_remotely, *listener.getsockname(), "key", "orted")
 
         with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
             listener.bind(f"{folder}/socket")
@@ -124,7 +124,7 @@ def test_what_other_ranks_send(tmp_path):
     from types import SimpleNamespace
     from trainer_sidecar.distributed import safe_pickle
     from trainer_sidecar.distributed.control_group import ControlGroup
-    from trainer_sidecar.protocol.pod import Snapshotting
+    from trainer_sidecar.protocol.pod import SnapshotConfig
     from trainer_sidecar.checkpoint.memory import replication
     from trainer_sidecar.protocol.snapshot_slots import ShardHeader, SnapshotId
     from trainer_sidecar.protocol.snapshot_memory import ShmStore
@@ -150,7 +150,7 @@ def test_what_other_ranks_send(tmp_path):
             assert said.startswith("UnsafePickleError") and "MemoryError" not in said, said
 
         os.environ["MASTER_ADDR"] = "127.0.0.1"
-        home = ShmStore(Snapshotting({str(tmp_path / "pod")!r}, "node", limit_bytes=1 << 20), Path("/checkpoints"))
+        home = ShmStore(SnapshotConfig({str(tmp_path / "pod")!r}, "node", limit_bytes=1 << 20), Path("/checkpoints"))
         inlet = replication.ReplicaReceiver()
         inlet.start(home.pair("guest"))
         outlet = replication.ReplicaSender(inlet.address)

@@ -8,7 +8,7 @@ import pytest
 from trainer_sidecar.protocol.rank_file import RankEvidence
 from trainer_sidecar.supervisor import output
 from trainer_sidecar.supervisor.bootstrap import import_guard
-from trainer_sidecar.supervisor.launchers.launcher import command
+from trainer_sidecar.supervisor.launchers import command
 from trainer_sidecar.supervisor.stop_targets import Candidate, choose
 
 

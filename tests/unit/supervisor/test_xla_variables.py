@@ -1,7 +1,7 @@
 import pytest
 
 from trainer_sidecar.protocol.pod import DesiredAttempt, DesiredPodState
-from trainer_sidecar.supervisor.launchers.launcher import launcher
+from trainer_sidecar.supervisor.launchers import launcher
 
 ORDERS = DesiredPodState(
     "job", node_rank=1, nodes=2, attempt=DesiredAttempt(1, "10.0.0.1", 1, hosts=("10.0.0.1", "10.0.0.2"))

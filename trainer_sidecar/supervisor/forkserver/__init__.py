@@ -1,1 +1,0 @@
-"""The fork server: a process that has paid for `import torch` once, and from which every attempt's ranks are forked."""

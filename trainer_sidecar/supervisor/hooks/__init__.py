@@ -1,1 +1,0 @@
-"""What runs inside the user's own Python processes. This folder comes first on their PYTHONPATH."""
