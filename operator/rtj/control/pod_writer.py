@@ -176,7 +176,7 @@ class PodCreator:
 
     async def _create_pod(self, job: Job, new: NewPod, made: dict[str, str]) -> bool:
         body = build_pod(
-            job, self._sidecar, new.name, new.node_rank, new.first_attempt, new.avoided_nodes, new.disliked_nodes
+            job, self._sidecar, new.name, new.node_rank, new.first_attempt, new.avoided_nodes, new.suspect_nodes
         )
         try:
             created = await self._api.request(

@@ -47,7 +47,7 @@ signal.signal(signal.SIGPIPE, signal.SIG_DFL)
 os.execvp(sys.argv[1], sys.argv[1:])"""
 
 
-def inject(pod: Json, sidecar: SidecarConfig, disliked_nodes: Collection[str] = ()) -> tuple[Json | None, list[str]]:
+def inject(pod: Json, sidecar: SidecarConfig, suspect_nodes: Collection[str] = ()) -> tuple[Json | None, list[str]]:
     """Return the new pod, or None to leave it as it is, and warnings."""
     if has_sidecar(pod["spec"]):
         return None, []
@@ -72,8 +72,8 @@ def inject(pod: Json, sidecar: SidecarConfig, disliked_nodes: Collection[str] = 
     container = add_sidecar(pod, trainer, sidecar)
     if spec.get("resources"):  # the containers' requests may already add up to the pod's
         container["resources"] = {}
-    if disliked_nodes:
-        prefer_other_nodes(spec, sorted(disliked_nodes))
+    if suspect_nodes:
+        prefer_other_nodes(spec, sorted(suspect_nodes))
     return pod, warnings
 
 

@@ -31,7 +31,7 @@ def build_pod(
     node_rank: int,
     first_attempt: int,
     avoided_nodes: Collection[str] = (),
-    disliked_nodes: Collection[str] = (),
+    suspect_nodes: Collection[str] = (),
 ) -> Json:
     pod: Json = {"apiVersion": "v1", "kind": "Pod", **copy.deepcopy(job.spec.template)}
     metadata, spec = ensure_dict(pod, "metadata"), pod["spec"]
@@ -61,7 +61,7 @@ def build_pod(
     if avoided := sorted(avoided_nodes)[:_MAX_AVOIDED_NODES]:
         annotations[names.AVOIDED_NODES_ANNOTATION] = " ".join(avoided)
         exclude_nodes(spec, avoided)
-    if disliked := sorted(disliked_nodes)[:_MAX_AVOIDED_NODES]:
+    if disliked := sorted(suspect_nodes)[:_MAX_AVOIDED_NODES]:
         prefer_other_nodes(spec, disliked)
     return pod
 

@@ -18,10 +18,10 @@ from rtj.policy import (
     time_accounting,
 )
 from rtj.policy.decision import Decision, Fault, set_phase
-from rtj.policy.faults import fault_of_pod, find_fault, lack_of_image
+from rtj.policy.faults import fault_of_pod, find_fault, image_problem
 from rtj.policy.observed_state import Members, ObservedState, members_of
-from rtj.policy.pods import chargeable
-from rtj.policy.preemption import Notice, fault_of_notice, notices_of, save_on_advice, warning_signs
+from rtj.policy.pods import failed_before_or_after_attempt
+from rtj.policy.preemption import Notice, fault_of_notice, notices_of, request_save_on_warning, warning_signals
 from rtj.policy.stragglers import mitigation
 from trainer_sidecar.protocol.pod import AttemptReport, HealthVerdict, PodReport
 
@@ -29,7 +29,7 @@ _CULPRIT_WAIT_SECONDS = 5.0
 _LAST_CULPRIT_WAIT_SECONDS = 30.0  # a charge can be refunded, but a failed job stays failed
 
 
-def learn_command(observed: ObservedState, status: JobStatus) -> None:
+def track_template(observed: ObservedState, status: JobStatus) -> None:
     """What is known of the command holds for one template. An edited one starts from its first stage."""
     template_hash = observed.job.spec.template_hash
     if status.template_hash != template_hash and not status.live:
@@ -43,35 +43,35 @@ def learn_command(observed: ObservedState, status: JobStatus) -> None:
     status.reaches_torchrun |= any(report and report.reaches_torchrun for report in reports)
 
 
-def start_if_ready(observed: ObservedState, decision: Decision, roster: Members) -> bool:
+def start_if_ready(observed: ObservedState, decision: Decision, usable: Members) -> bool:
     """Say whether an attempt has started, or is about to."""
     status, previous = decision.status, decision.status.current
-    reports = [observed.report(pod) for pod in roster]
-    if roster and all(report and report.done for report in reports):
+    reports = [observed.report(pod) for pod in usable]
+    if usable and all(report and report.done for report in reports):
         lifecycle.succeed(observed, decision)
         return False
-    if any(report and report.done for report in reports) and any(observed.is_ready(pod, status) for pod in roster):
+    if any(report and report.done for report in reports) and any(observed.is_ready(pod, status) for pod in usable):
         _fail_on_differing_commands(observed, decision)
         return False
-    lineup = elastic.lineup_to_start(observed, decision, roster)
+    members = elastic.members_to_start(observed, decision, usable)
     if (
-        not lineup
-        or failure_policy.is_waiting(observed, decision)
-        or checkpoints.waits_for_predecessor(observed, decision)
+        not members
+        or failure_policy.wait_for_backoff(observed, decision)
+        or checkpoints.wait_for_predecessor(observed, decision)
     ):
         return False
     if decision.delete:  # pods on their way out must be seen to be so first: membership depends on it
         return True
-    leader, report = lineup[0], observed.report(lineup[0])
+    leader, report = members[0], observed.report(members[0])
     assert leader.ip and report
     if previous and (previous.master_addr, previous.master_port) == (leader.ip, report.store_port):
         return True  # the leader has yet to hear of the last attempt, and to offer a fresh port
-    size, replicas = len(lineup), observed.job.spec.replicas
-    elastic.tell_changes(observed, decision, lineup)
-    elastic.time_warm_up(observed, status, lineup)
-    pods.assign_node_ranks(observed, status, lineup)
+    size, replicas = len(members), observed.job.spec.replicas
+    elastic.report_size_and_spares(observed, decision, members)
+    elastic.record_warm_up_time(observed, status, members)
+    pods.assign_node_ranks(observed, status, members)
     if previous and previous.size != size:
-        time_accounting.forget_step_time(status)
+        time_accounting.reset_step_time(status)
     mitigation.adjust_to_size(status, size)
     status.attempt += 1
     status.replicas = size
@@ -81,11 +81,11 @@ def start_if_ready(observed: ObservedState, decision: Decision, roster: Members)
         wanted=replicas if size < replicas else None,
         master_addr=leader.ip,
         master_port=report.store_port,
-        warning_signs=len(warning_signs(observed, [*lineup])),
+        warning_signs=len(warning_signals(observed, [*members])),
     )
     status.retries.retry_time = status.retries.pod_to_replace = None
     status.scheduling.enough_since, status.scheduling.releases = None, 0
-    doubts = _doubts([observed.report(pod) for pod in lineup])
+    doubts = _describe_unknown_health([observed.report(pod) for pod in members])
     decision.emit("AttemptStarted", f"Attempt {status.attempt} starts on {size} pod(s).{doubts}")
     return True
 
@@ -107,10 +107,10 @@ def watch(observed: ObservedState, decision: Decision) -> None:
         lifecycle.fail(observed, decision, fatal.reason, fatal.message)
         return
     has_finished = all(run and _has_finished(run) for run in runs)
-    if defeat := commands.find(observed, status, has_finished):
-        lifecycle.fail(observed, decision, defeat.reason, defeat.message)
+    if failure := commands.find_pods_training_alone(observed, status, has_finished):
+        lifecycle.fail(observed, decision, failure.reason, failure.message)
         return
-    if fault := failure_policy.judge(observed, status):
+    if fault := failure_policy.check_non_finite_weights(observed, status):
         _end_by_fault(observed, decision, live, fault)
         return
     if has_finished:
@@ -123,12 +123,12 @@ def watch(observed: ObservedState, decision: Decision) -> None:
     if live.stop is None:
         stopping.join_the_ranks(observed, decision, members, notices)
     if live.stop is None and (fault := _find_fault_or_hang(observed, decision, members, notices)):
-        if fault.certain or _has_waited_for_a_culprit(observed, decision, live, fault):
+        if fault.certain or _wait_for_culprit(observed, decision, live, fault):
             _end_by_fault(observed, decision, live, fault)
         return
     if live.stop is None:
         live.awaiting_culprit_since = None
-        save_on_advice(observed, decision, members, notices)
+        request_save_on_warning(observed, decision, members, notices)
         stopping.begin_if_due(observed, decision, members, notices)
     stopping.begin_if_asked(observed, decision, notices)
     if live.stop is None:
@@ -140,13 +140,13 @@ def watch(observed: ObservedState, decision: Decision) -> None:
             status.live.stop.incident = True
     else:
         stopping.hurry_if_needed(observed, decision, members, notices)
-    if live.stop and stopping.is_over(observed, decision, members, notices):
+    if live.stop and stopping.have_ranks_stopped(observed, decision, members, notices):
         if crash := stopping.crash_behind_stop(observed, decision, members, notices):
             status.incidents.pop()
             _end_by_fault(observed, decision, live, crash)
             return
         live.state = StoredAttemptState.ENDED
-        outcome = stopping.tell_outcome(observed, decision)
+        outcome = stopping.report_save_outcome(observed, decision)
         if live.stop.incident:
             incident = status.incidents[-1]
             incident.message = f"{incident.message} {outcome}".rstrip()
@@ -159,13 +159,13 @@ def watch(observed: ObservedState, decision: Decision) -> None:
             stopping.follow_stop(observed, status, outcome)
 
 
-def watch_commands(observed: ObservedState, decision: Decision) -> None:
+def handle_failed_commands(observed: ObservedState, decision: Decision) -> None:
     """Charge for commands that fail outside an attempt: on their way to torchrun, or after it."""
     status = decision.status
-    failed = chargeable(observed, status)
+    failed = failed_before_or_after_attempt(observed, status)
     if not failed:
         return
-    if lack := lack_of_image(failed[0]):
+    if lack := image_problem(failed[0]):
         lifecycle.fail(observed, decision, "UnsuitableImage", lack)
         return
     fault = fault_of_pod(observed, status, failed[0])
@@ -174,7 +174,7 @@ def watch_commands(observed: ObservedState, decision: Decision) -> None:
     _end_by_fault(observed, decision, status.current, fault)
 
 
-def _doubts(reports: Sequence[PodReport | None]) -> str:
+def _describe_unknown_health(reports: Sequence[PodReport | None]) -> str:
     healths = [report.health for report in reports if report]
     doubts = [health.message for health in healths if health.verdict is HealthVerdict.UNKNOWN and health.message]
     return f" The health of the GPUs is unknown on {len(doubts)}: {doubts[0][:200].rstrip('.')}." if doubts else ""
@@ -191,7 +191,7 @@ def _find_fault_or_hang(
     return fault_of_notice(observed, decision.status, behind_it[0]) if behind_it else hang
 
 
-def _has_waited_for_a_culprit(observed: ObservedState, decision: Decision, live: CurrentAttempt, fault: Fault) -> bool:
+def _wait_for_culprit(observed: ObservedState, decision: Decision, live: CurrentAttempt, fault: Fault) -> bool:
     live.awaiting_culprit_since = live.awaiting_culprit_since or observed.now
     is_last = not fault.external and decision.status.restarts_counted >= observed.job.spec.run_policy.backoff_limit
     seconds = _LAST_CULPRIT_WAIT_SECONDS if is_last else _CULPRIT_WAIT_SECONDS
@@ -223,16 +223,16 @@ def _end_by_fault(observed: ObservedState, decision: Decision, attempt: CurrentA
         decision.status.goodput_inputs.faults += attempt.state is StoredAttemptState.LIVE
         attempt.state = StoredAttemptState.ENDED
     incidents.record(observed, decision, fault)
-    if fault.kind is IncidentKind.PREEMPTION and (outcome := stopping.tell_outcome(observed, decision)):
+    if fault.kind is IncidentKind.PREEMPTION and (outcome := stopping.report_save_outcome(observed, decision)):
         decision.status.incidents[-1].message += f" {outcome}"
     _restart_or_fail(observed, decision, fault)
 
 
 def _restart_or_fail(observed: ObservedState, decision: Decision, fault: Fault) -> None:
     status, incident = decision.status, decision.status.incidents[-1]
-    if defeat := failure_policy.apply(observed, decision, fault):
+    if failure := failure_policy.apply(observed, decision, fault):
         incident.action = Action.FAIL
-        lifecycle.fail(observed, decision, defeat.reason, defeat.message)
+        lifecycle.fail(observed, decision, failure.reason, failure.message)
         return
     incidents.begin_recovery(observed, status)
     status.scheduling.enough_since = None  # that was for growing

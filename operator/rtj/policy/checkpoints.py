@@ -12,7 +12,7 @@ from trainer_sidecar.protocol.pod import HeldSnapshot, TrainingProgress
 
 _MAX_FOLDERS = 32
 _MAX_PATH_CHARACTERS = 1024
-_LOOK_SECONDS = 1.0
+_REQUEUE_SECONDS = 1.0
 _KILL_SECONDS = 5.0  # for a kubelet to act on the end of a grace period
 
 
@@ -34,7 +34,7 @@ def find_other_owner(observed: ObservedState, status: JobStatus) -> JobFailure |
     )
 
 
-def waits_for_predecessor(observed: ObservedState, decision: Decision) -> bool:
+def wait_for_predecessor(observed: ObservedState, decision: Decision) -> bool:
     """The pods of a deleted job of this name save on their way out."""
     unmarked = (decision.status.start_time or observed.now) + observed.job.spec.grace_seconds
     saving = [
@@ -43,11 +43,11 @@ def waits_for_predecessor(observed: ObservedState, decision: Decision) -> bool:
         if pod.started_at is not None and observed.now < (pod.kill_time or unmarked) + _KILL_SECONDS
     ]
     if saving:
-        decision.requeue_at(observed.now + _LOOK_SECONDS)
+        decision.requeue_at(observed.now + _REQUEUE_SECONDS)
     return bool(saving)
 
 
-def find_loss(observed: ObservedState, status: JobStatus) -> JobFailure | None:
+def find_lost_checkpoint(observed: ObservedState, status: JobStatus) -> JobFailure | None:
     """Say so if the ranks found nothing where an earlier attempt had saved."""
     fresh = {path[:_MAX_PATH_CHARACTERS] for path in _fresh_folders(observed, status)}
     lost = next((each for each in status.saved_folders or () if each.path in fresh), None)
@@ -61,7 +61,7 @@ def find_loss(observed: ObservedState, status: JobStatus) -> JobFailure | None:
     )
 
 
-def remember(observed: ObservedState, status: JobStatus) -> None:
+def record_saved_folders(observed: ObservedState, status: JobStatus) -> None:
     folders = {each.path: each for each in status.saved_folders or ()}
     for progress in _progresses(observed, status):
         for path, step in _saved_steps(observed, status, progress).items():
@@ -105,7 +105,7 @@ def _fresh_folders(observed: ObservedState, status: JobStatus) -> list[str]:
 _LONGEST_WRITE_SECONDS = 3600.0  # a supervisor gives up on a dead volume by itself, unless it is stuck too
 
 
-def must_write_out(observed: ObservedState, status: JobStatus) -> bool:
+def must_write_snapshots(observed: ObservedState, status: JobStatus) -> bool:
     """Pods that are told to leave do it unasked."""
     return not status.live and (observed.job.spec.suspend or status.waiting is not None)
 
@@ -126,7 +126,7 @@ def record_stored_snapshot(observed: ObservedState, decision: Decision) -> None:
         decision.emit("SnapshotWritten", f"Wrote the snapshot of step {step} to the checkpoint volume.")
 
 
-def waits_for_writing(observed: ObservedState, decision: Decision) -> bool:
+def wait_for_snapshot_writes(observed: ObservedState, decision: Decision) -> bool:
     """For a job that is about to give all of its pods back."""
     current = decision.status.current
     if current is None or not any(_is_writing(observed, pod) for pod in observed.pods):

@@ -40,7 +40,7 @@ def follow(observed: ObservedState, decision: Decision) -> None:
         _compare_calls(observed, decision, members_of(observed, status))
 
 
-def steer(
+def with_command_state(
     observed: ObservedState, status: JobStatus, pod: Pod, orders: DesiredPodState, waits: bool
 ) -> DesiredPodState:
     """`waits` is what `may_old_ranks_write` says."""
@@ -87,12 +87,12 @@ def find_disagreement(points: Mapping[int, Sequence[str]], ranks_per_pod: int) -
             return first, node_rank
     for column in (dict(zip(parts, each, strict=True)) for each in zip(*parts.values(), strict=True)):
         differing = [node_rank for node_rank, part in column.items() if part != column[first]]
-        if differing and not any(_counts_pods(column, step) for step in (1, ranks_per_pod)):
+        if differing and not any(_is_rank_number(column, step) for step in (1, ranks_per_pod)):
             return first, differing[0]
     return None
 
 
-def _counts_pods(column: Mapping[int, str], step: int) -> bool:
+def _is_rank_number(column: Mapping[int, str], step: int) -> bool:
     return all(_NUMBER.fullmatch(part) and int(part) == node_rank * step for node_rank, part in column.items())
 
 
@@ -159,7 +159,7 @@ def _start_over(observed: ObservedState, decision: Decision, relaunch: RelaunchR
 _SECONDS_TO_JOIN = 30.0  # a script may try out its model before it forms its group
 
 
-def find(observed: ObservedState, status: JobStatus, has_finished: bool) -> JobFailure | None:
+def find_pods_training_alone(observed: ObservedState, status: JobStatus, has_finished: bool) -> JobFailure | None:
     launcher, live = observed.job.spec.launcher, status.live
     if (
         live is None

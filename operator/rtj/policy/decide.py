@@ -31,7 +31,7 @@ from rtj.policy.observed_state import ObservedState
 from rtj.policy.scheduling import waiting
 from rtj.policy.stragglers import mitigation
 
-_TIME_ALONE_SECONDS = 60.0  # between writes of a job in which nothing else changes
+_TIME_ONLY_WRITE_SECONDS = 60.0  # between writes of a job in which nothing else changes
 _WAITING_SECONDS, _WAITING_SHARE = 15.0, 0.1  # the same for one that does not train
 _PROGRESS_FIELDS: dict[str, Any] = {
     **dict.fromkeys(("step", "checkpoint_step", "goodput", "goodput_inputs", "update_time"), True),
@@ -54,7 +54,7 @@ def decide(observed: ObservedState) -> Decision:
         if decision.status.is_over or decision.status.phase is Phase.SUSPENDED:
             waiting.clear_condition(decision.status, observed.now)
         time_accounting.update_time_breakdown(observed, observed.job.status, decision.status)
-        _pace_writes(observed, decision)
+        _throttle_status_write(observed, decision)
     observed = pods.plan_relabeling(observed, decision)
     if decision.status.is_over:
         mitigation.cancel_pending_move(decision.status)
@@ -67,25 +67,25 @@ def decide(observed: ObservedState) -> Decision:
 def _advance(observed: ObservedState, decision: Decision) -> None:
     status, spec = decision.status, observed.job.spec
     status.selector = f"{names.JOB_NAME_LABEL}={observed.job.name}"
-    attempt.learn_command(observed, status)
+    attempt.track_template(observed, status)
     if not spec.suspend and status.phase in (None, Phase.SUSPENDED):
         suspension.resume(observed, decision)
 
-    if defeat := checkpoints.find_loss(observed, status):
+    if failure := checkpoints.find_lost_checkpoint(observed, status):
         status.checkpoint_step = status.stored_snapshot_step = None
-    if defeat := defeat or checkpoints.find_other_owner(observed, status):
-        lifecycle.fail(observed, decision, defeat.reason, defeat.message)
+    if failure := failure or checkpoints.find_other_owner(observed, status):
+        lifecycle.fail(observed, decision, failure.reason, failure.message)
         return
-    checkpoints.remember(observed, status)
+    checkpoints.record_saved_folders(observed, status)
     time_accounting.update_progress(observed, status)
     checkpoints.record_stored_snapshot(observed, decision)
-    stopping.note_outlook(observed, status)
-    hangs.learn_pauses(observed, status)
-    profiling.follow(observed, decision)
-    quarantine.forget_old_strikes(observed, decision)
-    preemption.remember_doomed_nodes(observed, status)
-    failure_policy.refund_for_late_signs(observed, decision)
-    incidents.notice_recovery(observed, decision)
+    stopping.record_saves_on_stop(observed, status)
+    hangs.record_pauses(observed, status)
+    profiling.update_status(observed, decision)
+    quarantine.drop_expired_strikes(observed, decision)
+    preemption.record_cloud_notices(observed, status)
+    failure_policy.refund_for_late_signals(observed, decision)
+    incidents.end_recovery_if_training(observed, decision)
     if lifecycle.enforce_limits(observed, decision):
         return
 
@@ -94,14 +94,14 @@ def _advance(observed: ObservedState, decision: Decision) -> None:
     if status.live:
         attempt.watch(observed, decision)
     if not status.live and not status.is_over:
-        attempt.learn_command(observed, status)
-        attempt.watch_commands(observed, decision)
+        attempt.track_template(observed, status)
+        attempt.handle_failed_commands(observed, decision)
     if not status.is_over:
-        evictions.charge_late(observed, decision)
+        evictions.count_self_inflicted_evictions(observed, decision)
     if status.is_over:
         return
     if spec.suspend and not status.live and not suspension.must_save_first(observed, status):
-        if not checkpoints.waits_for_writing(observed, decision):
+        if not checkpoints.wait_for_snapshot_writes(observed, decision):
             suspension.suspend(observed, decision)
             mitigation.reset(status)
         return
@@ -110,18 +110,18 @@ def _advance(observed: ObservedState, decision: Decision) -> None:
 
     kueue.update_group(observed, status)
     waiting.end_release_if_due(observed, decision)
-    roster, vacant = pods.plan_deletions(observed, decision)
-    if not status.live and (attempt.start_if_ready(observed, decision, roster) or status.is_over):
+    usable, vacant = pods.plan_deletions(observed, decision)
+    if not status.live and (attempt.start_if_ready(observed, decision, usable) or status.is_over):
         return  # new pods wait for the next pass: node ranks may have changed, and the start comes first
     pods.plan_creations(observed, decision, vacant)
-    waiting.update_condition(observed, decision, roster)
-    elastic.count_spares(observed, status, roster)
+    waiting.update_condition(observed, decision, usable)
+    elastic.record_warm_spares(observed, status, usable)
     if status.live and status.recovery is None and attempt.is_training(observed, status):
         set_phase(status, Phase.RUNNING, "Training", f"Attempt {status.attempt} is training.", observed.now)
         failure_policy.reset_backoff(observed, decision)
 
 
-def _pace_writes(observed: ObservedState, decision: Decision) -> None:
+def _throttle_status_write(observed: ObservedState, decision: Decision) -> None:
     """Progress alone is written at a fixed pace, however many pods and steps there are."""
     before, status, now = observed.job.status, decision.status, observed.now
     interval = observed_state.status_seconds(observed)
@@ -133,7 +133,7 @@ def _pace_writes(observed: ObservedState, decision: Decision) -> None:
         is_only_time = (
             status.model_copy(update={"seconds": before.seconds, "time_cursor": before.time_cursor}) == before
         )
-        due = (before.update_time or 0) + (max(interval, _TIME_ALONE_SECONDS) if is_only_time else interval)
+        due = (before.update_time or 0) + (max(interval, _TIME_ONLY_WRITE_SECONDS) if is_only_time else interval)
         if is_only_time and not status.live:  # ever more seldom, so that a long queue costs few writes
             waited = before.time_cursor.open_seconds if before.time_cursor else math.inf
             due = (before.update_time or 0) + max(interval, _WAITING_SECONDS, _WAITING_SHARE * waited)

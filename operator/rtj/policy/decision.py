@@ -30,7 +30,7 @@ class NewPod:
     node_rank: int
     first_attempt: int
     avoided_nodes: frozenset[str] = frozenset()
-    disliked_nodes: frozenset[str] = frozenset()  # used only if no other fits as well
+    suspect_nodes: frozenset[str] = frozenset()  # used only if no other fits as well
 
 
 @dataclass
@@ -98,7 +98,7 @@ class Fault:
     excused: bool = False  # it costs no retry, though it is a crash
     lacked_memory: bool = False  # the pod's, which snapshots use too
     pod: str | None = None  # the name of the culprit's
-    defeat: JobFailure | None = None  # no restart can mend it
+    failure: JobFailure | None = None  # no restart can mend it
 
     @property
     def headline(self) -> str:

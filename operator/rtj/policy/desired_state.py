@@ -12,7 +12,7 @@ from rtj.api.status import JobStatus
 from rtj.cluster.pods import Pod
 from rtj.policy import checkpoints, commands, faults, observed_state, profiling, stopping, time_accounting
 from rtj.policy.observed_state import Members, ObservedState, PodLink, members_of
-from rtj.policy.preemption import notices_of, patience, with_deadline
+from rtj.policy.preemption import handover_seconds, notices_of, with_deadline
 from trainer_sidecar.protocol.launching import LauncherKind
 from trainer_sidecar.protocol.pod import (
     CheckpointConfig,
@@ -23,7 +23,7 @@ from trainer_sidecar.protocol.pod import (
 )
 from trainer_sidecar.protocol.timings import Scores
 
-_SNAPSHOTS = "/dev/shm/rtj-snapshots-"
+_SNAPSHOT_FOLDER_PREFIX = "/dev/shm/rtj-snapshots-"
 _HOLD_SLACK_SECONDS = 1.0  # the operator's own order to stop should come first
 
 
@@ -32,22 +32,25 @@ def desired_states(observed: ObservedState, status: JobStatus) -> dict[str, Desi
     members = members_of(observed, status)
     member_uids = {pod.uid for pod in members if pod}
     notices = with_deadline(notices_of(observed, status, members))
-    hold_seconds = round(patience(observed, status, notices)) + _HOLD_SLACK_SECONDS if notices else 0.0
+    hold_seconds = round(handover_seconds(observed, status, notices)) + _HOLD_SLACK_SECONDS if notices else 0.0
     request = f"{job.save_request}+{live.advised_saves}" if live and live.advised_saves else job.save_request
     fault_seconds = time_accounting.seconds_between_faults(status, observed.now)
-    deadline = stopping.deadline_of(observed, status, notices)
+    deadline = stopping.preemption_deadline(observed, status, notices)
     checkpointing = CheckpointConfig(
         checkpoint.path, checkpoint.interval_seconds, checkpoint.keep, request, fault_seconds, deadline
     )
     memory_request = job.spec.memory_request_bytes
-    in_memory, write_snapshot = checkpoint.snapshots, checkpoints.must_write_out(observed, status)
+    in_memory, write_snapshot = checkpoint.snapshots, checkpoints.must_write_snapshots(observed, status)
     limit = 0 if status.snapshots_off else in_memory.limit_bytes  # with 0, ranks still resume from what is held
     checks = job.spec.preflight
     preflight = PreflightConfig(checks.enabled, tuple(checks.command), checks.timeout_seconds)
-    probe, witnesses = faults.addresses_to_probe(observed, members), {pod.uid for pod in faults.witnesses(observed)}
+    probe, prober_uids = (
+        faults.addresses_to_probe(observed, members),
+        {pod.uid for pod in faults.probing_peers(observed)},
+    )
     may_start = commands.may_start(observed, status, members)
     waits = commands.may_old_ranks_write(observed, status)
-    profile, peers = profiling.order_for(observed, status), Peers(observed, status, members)
+    profile, peers = profiling.request_for(observed, status), _LauncherPeers(observed, status, members)
     report_seconds, report_every = job.spec.stragglers.report_seconds, observed_state.report_every(observed)
     timeout = job.spec.hangs.timeout_seconds
     hang_seconds = timeout if timeout and math.isfinite(timeout) else 0.0
@@ -59,10 +62,12 @@ def desired_states(observed: ObservedState, status: JobStatus) -> dict[str, Desi
     for pod in observed.pods:
         attempt = None
         if shared and pod.uid in member_uids:
-            attempt = peers.introduce(replace(shared, may_start=False) if pod.deleting else shared, pod.node_rank)
+            attempt = peers.add_to(replace(shared, may_start=False) if pod.deleting else shared, pod.node_rank)
         # The rest of the command, such as an upload, is not for a pod that only stood by.
-        stood_by = status.finished is not None and pod.node_rank >= status.finished.size
-        snapshotting = SnapshotConfig(_SNAPSHOTS + pod.uid, pod.node or "", in_memory.overhead, limit, memory_request)
+        was_spare = status.finished is not None and pod.node_rank >= status.finished.size
+        snapshotting = SnapshotConfig(
+            _SNAPSHOT_FOLDER_PREFIX + pod.uid, pod.node or "", in_memory.overhead, limit, memory_request
+        )
         plain = DesiredPodState(
             run_id=job.uid,
             job=f"{job.namespace}/{job.name}",
@@ -70,13 +75,13 @@ def desired_states(observed: ObservedState, status: JobStatus) -> dict[str, Desi
             nodes=live.size if live and attempt else job.spec.replicas,
             attempt=attempt,
             last_store_port=status.current.master_port if status.current else 0,
-            stages_done=status.stages_done - stood_by if pod.template_hash == status.template_hash else 0,
+            stages_done=status.stages_done - was_spare if pod.template_hash == status.template_hash else 0,
             hold_seconds=hold_seconds,
-            leave=status.is_over or stood_by or (pod.deleting and attempt is None and not status.finished),
+            leave=status.is_over or was_spare or (pod.deleting and attempt is None and not status.finished),
             stop_signal=job.spec.preemption.signal,
             checkpointing=checkpointing,
             preflight=preflight,
-            probe=probe if pod.uid in witnesses else (),
+            probe=probe if pod.uid in prober_uids else (),
             report_seconds=report_seconds,
             report_every=report_every,
             hang_seconds=hang_seconds,
@@ -85,7 +90,7 @@ def desired_states(observed: ObservedState, status: JobStatus) -> dict[str, Desi
             snapshots=snapshotting if in_memory.enabled else None,
             write_snapshot=write_snapshot,
         )
-        orders[pod.uid] = commands.steer(observed, status, pod, plain, waits)
+        orders[pod.uid] = commands.with_command_state(observed, status, pod, plain, waits)
     return orders
 
 
@@ -120,7 +125,7 @@ def desired_states_of_orphans(pods: Sequence[Pod], links: Mapping[str, PodLink])
     }
 
 
-class Peers:
+class _LauncherPeers:
     def __init__(self, observed: ObservedState, status: JobStatus, members: Members) -> None:
         job = observed.job
         self._kind = job.spec.launcher.kind
@@ -134,7 +139,7 @@ class Peers:
                 self._ports = tuple(report.shell_port for _, report in known)
             self._key = hmac.new(observed.settings.secret, f"{job.uid}/{status.attempt}".encode(), "sha256").hexdigest()
 
-    def introduce(self, attempt: DesiredAttempt, node_rank: int) -> DesiredAttempt:
+    def add_to(self, attempt: DesiredAttempt, node_rank: int) -> DesiredAttempt:
         if self._kind is LauncherKind.XLA:
             return replace(attempt, hosts=self._hosts)
         if self._kind is not LauncherKind.MPI:

@@ -6,18 +6,18 @@ from rtj.policy import checkpoints, failure_policy, lifecycle
 from rtj.policy.decision import Decision
 from rtj.policy.observed_state import ObservedState
 
-_MAX_WORDS_CHARACTERS = 500
+_MAX_EVICTION_CHARACTERS = 500
 
 
-def charge_late(observed: ObservedState, decision: Decision) -> None:
+def count_self_inflicted_evictions(observed: ObservedState, decision: Decision) -> None:
     status = decision.status
     for pod in observed.pods:
         if not (pod.termination and pod.termination.reason == "Evicted" and (incident := _preemption_of(pod, status))):
             continue
-        words = " ".join(pod.termination.message.split())[:_MAX_WORDS_CHARACTERS]
+        words = " ".join(pod.termination.message.split())[:_MAX_EVICTION_CHARACTERS]
         # The kubelet leaves this condition off when a pod has passed a limit of its own.
         is_under_pressure = any(signal.key == "DisruptionTarget" for signal in pod.signals)
-        if is_under_pressure and not failure_policy.is_going_in_circles(status):
+        if is_under_pressure and not failure_policy.is_crash_looping(status):
             if words not in " ".join(incident.message.split()):
                 incident.message = f"The kubelet says: {words} {incident.message}"
             continue
@@ -27,9 +27,9 @@ def charge_late(observed: ObservedState, decision: Decision) -> None:
             checkpoints.turn_off_snapshots(decision)
         decision.warn(IncidentKind.CRASH.value, incident.message)
         is_still_stopping = status.live is not None and incident.attempt == status.attempt  # it is charged at the end
-        if not is_still_stopping and (defeat := failure_policy.charge(observed, status, incident)):
+        if not is_still_stopping and (failure := failure_policy._count_restart(observed, status, incident)):
             incident.action = Action.FAIL
-            lifecycle.fail(observed, decision, defeat.reason, defeat.message)
+            lifecycle.fail(observed, decision, failure.reason, failure.message)
             return
 
 

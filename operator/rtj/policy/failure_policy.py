@@ -18,10 +18,10 @@ from rtj.policy import preemption
 from rtj.policy.decision import Decision, Fault, JobFailure
 from rtj.policy.observed_state import ObservedState
 
-_PLANNED = (IncidentKind.RESCALE, IncidentKind.STRAGGLER)
-_MAX_FRUITLESS = 10  # after which the job pays for the free restarts that it may be causing
-_FRUITFUL_SECONDS = 60.0
-_SAME_REACH = 1.2  # a leak or a bad batch strikes at about the same place each time
+_PLANNED_KINDS = (IncidentKind.RESCALE, IncidentKind.STRAGGLER)
+_MAX_RESTARTS_WITHOUT_PROGRESS = 10  # after which the job pays for the free restarts that it may be causing
+_MIN_TRAINING_SECONDS = 60.0
+_SIMILAR_PROGRESS_RATIO = 1.2  # a leak or a bad batch strikes at about the same place each time
 _VICTIM_EXIT_CODES = (1, 134)  # an exception, and the abort of NCCL's watchdog
 _EXCEPTION_LINE = re.compile(r"^(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception)\b.*)", re.MULTILINE)
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
@@ -32,11 +32,11 @@ def apply(observed: ObservedState, decision: Decision, fault: Fault) -> JobFailu
     status, policy = decision.status, observed.job.spec.run_policy
     retries = status.retries
     reset_backoff(observed, decision, at_fault=True)
-    _remember(observed, status, fault)
-    if fault.defeat:
-        return fault.defeat
+    _record_attempt_end(observed, status, fault)
+    if fault.failure:
+        return fault.failure
 
-    rule = next((rule for rule in policy.rules if _matches(rule, fault)), None)
+    rule = next((rule for rule in policy.rules if _rule_matches(rule, fault)), None)
     if rule and rule.action == "Fail":
         return JobFailure("FailedByRule", f"runPolicy.rules[{policy.rules.index(rule)}] fails the job. {fault.message}")
     is_repeat = fault.kind is IncidentKind.CRASH and not fault.victim and retries.repeats > 1
@@ -47,20 +47,20 @@ def apply(observed: ObservedState, decision: Decision, fault: Fault) -> JobFailu
 
     is_the_jobs = fault.kind in (IncidentKind.CRASH, IncidentKind.HANG) and fault.cause is not Cause.NODE
     counted = rule.action == "Restart" if rule else is_the_jobs and not fault.excused
-    if not counted and fault.kind not in _PLANNED:
+    if not counted and fault.kind not in _PLANNED_KINDS:
         retries.restarts_without_progress += 1
-        after_free_restart(observed, decision, fault)
-        counted = is_going_in_circles(status) and not fault.external
+        _back_off_after_free_restart(observed, decision, fault)
+        counted = is_crash_looping(status) and not fault.external
     if not counted:
         return None
-    if defeat := charge(observed, status, status.incidents[-1]):
-        return defeat
+    if failure := _count_restart(observed, status, status.incidents[-1]):
+        return failure
     retries.restarts_without_step += 1
-    after_counted_restart(observed, decision, fault)
+    _back_off_after_counted_restart(observed, decision, fault)
     return None
 
 
-def charge(observed: ObservedState, status: JobStatus, incident: Incident) -> JobFailure | None:
+def _count_restart(observed: ObservedState, status: JobStatus, incident: Incident) -> JobFailure | None:
     limit = observed.job.spec.run_policy.backoff_limit
     if status.restarts_counted >= limit:
         what = {IncidentKind.CRASH: "crashed", IncidentKind.HANG: "hung"}.get(incident.kind, "made no progress")
@@ -73,8 +73,8 @@ def charge(observed: ObservedState, status: JobStatus, incident: Incident) -> Jo
     return None
 
 
-def is_going_in_circles(status: JobStatus) -> bool:
-    return status.retries.restarts_without_progress > _MAX_FRUITLESS
+def is_crash_looping(status: JobStatus) -> bool:
+    return status.retries.restarts_without_progress > _MAX_RESTARTS_WITHOUT_PROGRESS
 
 
 def reset_backoff(observed: ObservedState, decision: Decision, at_fault: bool = False) -> None:
@@ -86,14 +86,14 @@ def reset_backoff(observed: ObservedState, decision: Decision, at_fault: bool = 
     if not status.restarts_counted:
         return
     seconds = observed.job.spec.run_policy.backoff_reset_seconds
-    if _saves_are_seen(observed, status):
+    if _has_visible_checkpoints(observed, status):
         is_past = (status.checkpoint_step or 0) > retries.charge_reach
         earned = is_past and observed.now >= (retries.charge_time or status.start_time or 0) + seconds
     else:
-        reach = _reach(observed, status)
+        reach = _progress_of(observed, status)
         # An attempt that ends sooner may have resumed by the script's own logic. One that uses `Training` has not.
         may_be_shorter = at_fault and not status.has_training
-        is_past = not _is_near(reach, retries.charge_reach) and (reach > retries.charge_reach or may_be_shorter)
+        is_past = not _is_similar(reach, retries.charge_reach) and (reach > retries.charge_reach or may_be_shorter)
         earned = is_past and _training_seconds(observed, status) >= seconds
     if earned:
         decision.emit(
@@ -102,7 +102,7 @@ def reset_backoff(observed: ObservedState, decision: Decision, at_fault: bool = 
         status.restarts_counted = 0
 
 
-def is_waiting(observed: ObservedState, decision: Decision) -> bool:
+def wait_for_backoff(observed: ObservedState, decision: Decision) -> bool:
     return not decision.due_or_requeue(decision.status.retries.retry_time or 0, observed.now)
 
 
@@ -118,13 +118,13 @@ def hangs_at_this_step(observed: ObservedState, status: JobStatus) -> int:
     return retries.repeats if (retries.error, retries.step) == (IncidentKind.HANG, step_of(observed, status)) else 0
 
 
-def _remember(observed: ObservedState, status: JobStatus, fault: Fault) -> None:
-    retries, step, error = status.retries, step_of(observed, status), _digest(fault)
-    reach, is_long = _reach(observed, status), _training_seconds(observed, status) >= _FRUITFUL_SECONDS
-    is_elsewhere = is_long and not _is_near(reach, retries.reach)
+def _record_attempt_end(observed: ObservedState, status: JobStatus, fault: Fault) -> None:
+    retries, step, error = status.retries, step_of(observed, status), _error_digest(fault)
+    reach, is_long = _progress_of(observed, status), _training_seconds(observed, status) >= _MIN_TRAINING_SECONDS
+    is_elsewhere = is_long and not _is_similar(reach, retries.reach)
     # Snapshots carry a job forward between its checkpoints.
     kept = max([status.checkpoint_step or 0, *(each.resumed_step for each in observed.progresses(status.attempt))])
-    if _saves_are_seen(observed, status):
+    if _has_visible_checkpoints(observed, status):
         progressed = kept > (retries.checkpoint_step or 0)
     else:
         progressed = is_elsewhere or (is_long and fault.external)
@@ -137,18 +137,18 @@ def _remember(observed: ObservedState, status: JobStatus, fault: Fault) -> None:
     retries.step, retries.reach, retries.error, retries.checkpoint_step = step, reach, error, kept or None
 
 
-def _reach(observed: ObservedState, status: JobStatus) -> int:
+def _progress_of(observed: ObservedState, status: JobStatus) -> int:
     if status.has_training:
         return status.step or 0
     return step_of(observed, status) or round(_training_seconds(observed, status))
 
 
-def _is_near(reach: int, other: int) -> bool:
-    return max(reach, other) <= _SAME_REACH * min(reach, other)
+def _is_similar(reach: int, other: int) -> bool:
+    return max(reach, other) <= _SIMILAR_PROGRESS_RATIO * min(reach, other)
 
 
-def _matches(rule: Rule, fault: Fault) -> bool:
-    if fault.external or fault.kind in (IncidentKind.PREEMPTION, *_PLANNED):
+def _rule_matches(rule: Rule, fault: Fault) -> bool:
+    if fault.external or fault.kind in (IncidentKind.PREEMPTION, *_PLANNED_KINDS):
         return False
     if fault.victim and rule.message is None and fault.exit_code in _VICTIM_EXIT_CODES:
         return False
@@ -156,7 +156,7 @@ def _matches(rule: Rule, fault: Fault) -> bool:
     return text_matches and (rule.exit_codes is None or fault.exit_code in rule.exit_codes)
 
 
-def _digest(fault: Fault) -> str:
+def _error_digest(fault: Fault) -> str:
     """Addresses, sizes and ranks differ from one time to the next."""
     if fault.kind is not IncidentKind.CRASH:
         return fault.kind.value
@@ -164,7 +164,7 @@ def _digest(fault: Fault) -> str:
     return names.digest(fault.exit_code, _NUMBER.sub("", exceptions[-1]) if exceptions else "")
 
 
-def _saves_are_seen(observed: ObservedState, status: JobStatus) -> bool:
+def _has_visible_checkpoints(observed: ObservedState, status: JobStatus) -> bool:
     return status.checkpoint_step is not None or bool(observed.job.spec.checkpoint.path and status.has_training)
 
 
@@ -185,7 +185,7 @@ _LONGEST_EXTERNAL_DELAY_SECONDS = 60.0
 _STEPLESS_DELAY_SECONDS = (0.0, 10.0, 60.0, 120.0, 240.0, _LONGEST_DELAY_SECONDS)
 
 
-def after_free_restart(observed: ObservedState, decision: Decision, fault: Fault) -> None:
+def _back_off_after_free_restart(observed: ObservedState, decision: Decision, fault: Fault) -> None:
     retries = decision.status.retries
     doublings = retries.restarts_without_progress - _PROMPT_RESTARTS - 1
     if doublings >= 0:
@@ -198,7 +198,7 @@ def after_free_restart(observed: ObservedState, decision: Decision, fault: Fault
         )
 
 
-def after_counted_restart(observed: ObservedState, decision: Decision, fault: Fault) -> None:
+def _back_off_after_counted_restart(observed: ObservedState, decision: Decision, fault: Fault) -> None:
     """What fails again before a step may be an outage, which takes time, or a dead mount, which takes a new pod."""
     status, retries = decision.status, decision.status.retries
     delay = _STEPLESS_DELAY_SECONDS[min(retries.restarts_without_step, len(_STEPLESS_DELAY_SECONDS)) - 1]
@@ -230,9 +230,9 @@ def _pod_to_replace(observed: ObservedState, status: JobStatus, fault: Fault) ->
 _REFUND_SECONDS = 60.0
 
 
-def refund(observed: ObservedState, decision: Decision, fault: Fault) -> None:
+def refund_if_explained(observed: ObservedState, decision: Decision, fault: Fault) -> None:
     """Take back the last charge if `fault`, which is not yet on record, explains it."""
-    status, last = decision.status, _last_fault(decision.status)
+    status, last = decision.status, _last_non_straggler_incident(decision.status)
     if not (last and status.restarts_counted and fault.cause in (Cause.NODE, Cause.PREEMPTION)):
         return
     # A node that is being taken away is gone soon after it has killed a rank. If the job trained on, it was not that.
@@ -247,45 +247,45 @@ def refund(observed: ObservedState, decision: Decision, fault: Fault) -> None:
         decision.emit("RestartRefunded", f"The last restart was not the job's fault after all. {fault.headline}")
 
 
-def refund_for_late_signs(observed: ObservedState, decision: Decision) -> None:
+def refund_for_late_signals(observed: ObservedState, decision: Decision) -> None:
     """A kubelet or a health agent may speak only after the ranks have failed."""
-    last = _last_fault(decision.status)
+    last = _last_non_straggler_incident(decision.status)
     if last is None or not last.counted or observed.now >= last.time + _REFUND_SECONDS:
         return
     signals = [
-        (last.node, each) for each in preemption.on_node(observed, last.node) if each.meaning in preemption.UNFIT
+        (last.node, each) for each in preemption.node_signals(observed, last.node) if each.meaning in preemption.UNFIT
     ]
     signals += [
-        (pod.node, each) for pod in observed.pods for each in preemption.about(observed, pod, *preemption.UNFIT)
+        (pod.node, each) for pod in observed.pods for each in preemption.signals_about(observed, pod, *preemption.UNFIT)
     ]
-    for node, finding in signals:
-        cause = Cause.NODE if finding.meaning is SignalClass.UNHEALTHY else Cause.PREEMPTION
-        message = f"Node {node} shows {preemption.signal_name(finding.signal)}."
+    for node, classified in signals:
+        cause = Cause.NODE if classified.meaning is SignalClass.UNHEALTHY else Cause.PREEMPTION
+        message = f"Node {node} shows {preemption.signal_name(classified.signal)}."
         fault = Fault(IncidentKind.NODE_UNHEALTHY, message, Action.REPLACE, node=node, cause=cause, external=True)
-        refund(observed, decision, fault)
+        refund_if_explained(observed, decision, fault)
 
 
-def _last_fault(status: JobStatus) -> Incident | None:
+def _last_non_straggler_incident(status: JobStatus) -> Incident | None:
     return next((each for each in reversed(status.incidents) if each.kind is not IncidentKind.STRAGGLER), None)
 
 
-def judge(observed: ObservedState, status: JobStatus) -> Fault | None:
+def check_non_finite_weights(observed: ObservedState, status: JobStatus) -> Fault | None:
     """Return the fault if the ranks report one, and remember the first."""
     steps = [run.progress.non_finite_step for run in observed.runs(status.attempt) if run.progress]
     if (step := min((each for each in steps if each is not None), default=None)) is None:
         return None
     retries, message = status.retries, f"The weights were no longer finite by step {step}."
-    if retries.non_finite_step is None or _is_long_past(observed, status):
+    if retries.non_finite_step is None or _is_well_past_non_finite_step(observed, status):
         retries.non_finite_step, retries.non_finite_time = step, observed.now
         message += " Hardware may be to blame, so training goes back once, to finite ones."
         return Fault(IncidentKind.CRASH, message, Action.RESTART, cause=Cause.UNKNOWN, excused=True)
     kept = f"The checkpoint of step {status.checkpoint_step} is kept." if status.checkpoint_step else "None were saved."
     again = f"Training had already gone back once, from step {retries.non_finite_step}."
-    defeat = JobFailure("NonFiniteWeights", f"{message} {again} {kept}")
-    return Fault(IncidentKind.CRASH, message, Action.FAIL, cause=Cause.CODE, defeat=defeat)
+    failure = JobFailure("NonFiniteWeights", f"{message} {again} {kept}")
+    return Fault(IncidentKind.CRASH, message, Action.FAIL, cause=Cause.CODE, failure=failure)
 
 
-def _is_long_past(observed: ObservedState, status: JobStatus) -> bool:
+def _is_well_past_non_finite_step(observed: ObservedState, status: JobStatus) -> bool:
     retries, seconds = status.retries, observed.job.spec.run_policy.backoff_reset_seconds
     has_saved_since = (status.checkpoint_step or 0) > (retries.non_finite_step or 0)
     return has_saved_since and observed.now >= (retries.non_finite_time or 0) + seconds

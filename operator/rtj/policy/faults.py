@@ -31,7 +31,7 @@ def find_fault(
     status = decision.status
     notice_of = {notice.pod.uid: notice for notice in notices}
     if None in members:
-        return _fault_of_vanished(observed, status, members)
+        return _fault_of_missing_pod(observed, status, members)
     pods = [pod for pod in members if pod]
     for pod in pods:
         report = observed.report(pod)
@@ -39,10 +39,10 @@ def find_fault(
             if pod.uid in notice_of:
                 return fault_of_notice(observed, status, notice_of[pod.uid])
             return fault_of_pod(observed, status, pod)
-    if lost := lost_members(observed, decision, members):
+    if lost := confirm_lost_members(observed, decision, members):
         if lost[0].uid in notice_of:
             return fault_of_notice(observed, status, notice_of[lost[0].uid])
-        return fault_of_loss(observed, status, lost)
+        return fault_of_lost_node(observed, status, lost)
     return _fault_of_ranks(observed, status, pods, notices)
 
 
@@ -59,17 +59,17 @@ def fault_of_pod(observed: ObservedState, status: JobStatus, pod: Pod) -> Fault:
         blame = Blame.SUSPECTED if report.health.may_be_transient else Blame.PROVEN
         return replace(fault, kind=IncidentKind.NODE_UNHEALTHY, message=message, cause=Cause.NODE, blame=blame)
     if termination is None and not observed.is_connected(pod):
-        return replace(fault_of_loss(observed, status, [pod], "its trainer has ended"), certain=False)
+        return replace(fault_of_lost_node(observed, status, [pod], "its trainer has ended"), certain=False)
     if termination is None:  # the sidecar is quicker to tell than the kubelet
         message = f"The trainer container of pod {pod.name} ended."
         return replace(fault, message=message, cause=Cause.UNKNOWN, certain=False)
-    if was_turned_away(observed, pod):
+    if was_rejected(observed, pod):
         message = with_tail(
             f"The kubelet of {pod.node} ended pod {pod.name} ({termination.reason}).", termination.message
         )
         kind = IncidentKind.NODE_UNHEALTHY
         return replace(fault, kind=kind, message=message, cause=Cause.NODE, blame=Blame.SUSPECTED, external=True)
-    if (taken := was_taken_away(observed, pod)) or termination.exit_code == TERMINATED_EXIT_CODE:
+    if (taken := was_preempted(observed, pod)) or termination.exit_code == TERMINATED_EXIT_CODE:
         message = with_tail(f"Pod {pod.name} was ended ({termination.reason}).", termination.message)
         return replace(fault, kind=IncidentKind.PREEMPTION, message=message, cause=Cause.PREEMPTION, external=taken)
     headline = f"Pod {pod.name} on {pod.node} {_how_it_ended(termination.exit_code or 0)} ({termination.reason})."
@@ -77,7 +77,7 @@ def fault_of_pod(observed: ObservedState, status: JobStatus, pod: Pod) -> Fault:
     # Its peers are not in the habit of taking a whole container with them.
     pattern = pattern.model_copy(update={"role": Role.CULPRIT})
     fault = replace(fault, exit_code=termination.exit_code, log_tail=termination.message)
-    return _explained(observed, fault, headline, pattern)
+    return _with_pattern(observed, fault, headline, pattern)
 
 
 def fault_of_failure(observed: ObservedState, pod: Pod, failure: RankFailure) -> Fault:
@@ -85,7 +85,7 @@ def fault_of_failure(observed: ObservedState, pod: Pod, failure: RankFailure) ->
     return _fault_of_rank(observed, pod, failure, pattern)
 
 
-def lack_of_image(pod: Pod) -> str | None:
+def image_problem(pod: Pod) -> str | None:
     """Say what the trainer's image lacks, if that kept the supervisor from starting. No retry would help."""
     message = pod.termination.message if pod.termination else ""
     if (start := message.find(NO_PYTHON)) >= 0:
@@ -95,16 +95,18 @@ def lack_of_image(pod: Pod) -> str | None:
     return None
 
 
-def was_taken_away(observed: ObservedState, pod: Pod) -> bool:
-    return pod.deleting or any(finding.meaning is SignalClass.DEADLINE for finding in preemption.on_pod(observed, pod))
+def was_preempted(observed: ObservedState, pod: Pod) -> bool:
+    return pod.deleting or any(
+        classified.meaning is SignalClass.DEADLINE for classified in preemption.pod_signals(observed, pod)
+    )
 
 
-def was_turned_away(observed: ObservedState, pod: Pod) -> bool:
+def was_rejected(observed: ObservedState, pod: Pod) -> bool:
     """Say whether the kubelet failed the pod without running it."""
-    return pod.termination is not None and pod.termination.exit_code is None and not was_taken_away(observed, pod)
+    return pod.termination is not None and pod.termination.exit_code is None and not was_preempted(observed, pod)
 
 
-def _fault_of_vanished(observed: ObservedState, status: JobStatus, members: Members) -> Fault:
+def _fault_of_missing_pod(observed: ObservedState, status: JobStatus, members: Members) -> Fault:
     rank, others = first_rank(observed, members.index(None), status.attempt), members.count(None) - 1
     message = f"The pod of rank {rank} was deleted" + (f", with {others} more." if others else ".")
     return Fault(IncidentKind.PREEMPTION, message, Action.REPLACE, rank, cause=Cause.PREEMPTION, external=True)
@@ -129,7 +131,7 @@ def _fault_of_ranks(
         if notices:  # a node that is only sick may yet be cleared by a culprit elsewhere
             return replace(fault_of_notice(observed, status, notices[0]), certain=bool(with_deadline(notices)))
         if silent:
-            fault = fault_of_loss(observed, status, silent, "its peers lost their connections")
+            fault = fault_of_lost_node(observed, status, silent, "its peers lost their connections")
             return replace(fault, certain=False)
     fault = _fault_of_rank(observed, pod, failure, pattern)
     # What a lost node makes its peers raise may be an error that no pattern knows.
@@ -144,14 +146,14 @@ def _fault_of_rank(observed: ObservedState, pod: Pod, failure: RankFailure, patt
     fault = Fault(
         IncidentKind.CRASH, "", Action.RESTART, failure.rank, pod.node, failure.exit_code, log_tail=failure.log_tail
     )
-    return _explained(observed, replace(fault, pod=pod.name), headline, pattern)
+    return _with_pattern(observed, replace(fault, pod=pod.name), headline, pattern)
 
 
 def _classify(observed: ObservedState, exit_code: int | None, log_tail: str, out_of_memory: bool) -> ErrorPattern:
     return observed.settings.error_patterns.classify(exit_code, _OOM_REASON if out_of_memory else log_tail)
 
 
-def _explained(observed: ObservedState, fault: Fault, headline: str, pattern: ErrorPattern) -> Fault:
+def _with_pattern(observed: ObservedState, fault: Fault, headline: str, pattern: ErrorPattern) -> Fault:
     gpu_memory = observed.settings.error_patterns.rows["gpu-memory"]
     fault = replace(
         fault,
@@ -173,11 +175,11 @@ def _how_it_ended(exit_code: int) -> str:
     return f"exited with code {exit_code}"
 
 
-_WITNESSES = 3
+_PROBING_PEERS = 3
 _MAX_PROBED = 64
 _STALL_SECONDS = 3.0
 _STALL_SECONDS_UNPROBED = 30.0  # a node that Kubernetes calls down may only be cut off from the control plane
-_UNHEARD_SECONDS = 60.0
+_DISCONNECTED_SECONDS = 60.0
 _UNCONFIRMED_SECONDS = 120.0
 
 
@@ -190,26 +192,26 @@ def silent_since(observed: ObservedState, pod: Pod) -> float | None:
     return None if pod.started_at is None else max(pod.started_at, observed.cluster.listening_since)
 
 
-def witnesses(observed: ObservedState) -> list[Pod]:
+def probing_peers(observed: ObservedState) -> list[Pod]:
     heard = (
         pod for pod in observed.oldest_first if observed.is_connected(pod) and not (pod.deleting or pod.termination)
     )
-    return list(itertools.islice(heard, _WITNESSES))
+    return list(itertools.islice(heard, _PROBING_PEERS))
 
 
 def addresses_to_probe(observed: ObservedState, members: Members) -> tuple[str, ...]:
     member_uids = {pod.uid for pod in members if pod}
     wanted = (pod for pod in observed.pods if not pod.deleting or pod.uid in member_uids)
     silent = sorted(pod.ip for pod in wanted if pod.ip and silent_since(observed, pod) is not None)
-    controls = [pod.ip for pod in witnesses(observed) if pod.ip] if silent else []
+    controls = [pod.ip for pod in probing_peers(observed) if pod.ip] if silent else []
     return (*controls, *silent)[:_MAX_PROBED]
 
 
-def lost_members(observed: ObservedState, decision: Decision, members: Members) -> list[Pod]:
+def confirm_lost_members(observed: ObservedState, decision: Decision, members: Members) -> list[Pod]:
     """While training advances nothing is lost, whatever else is said."""
-    unreachable = _unreachable(observed)
+    unreachable = _unreachable_addresses(observed)
     silent = [(pod, since) for pod in members if pod and (since := silent_since(observed, pod)) is not None]
-    doubted = [(pod, since) for pod, since in silent if pod.ip in unreachable or _is_down(observed, pod)]
+    doubted = [(pod, since) for pod, since in silent if pod.ip in unreachable or _is_node_down(observed, pod)]
     if not doubted:
         return []
     decision.requeue_at(observed.now + 1)  # steps cause no pass, and neither does their absence
@@ -225,27 +227,29 @@ def lost_members(observed: ObservedState, decision: Decision, members: Members) 
     return [pod for pod, needed in stalls_needed if stall >= needed]
 
 
-def given_up(observed: ObservedState, status: JobStatus, members: Members) -> set[str]:
+def abandoned_pods(observed: ObservedState, status: JobStatus, members: Members) -> set[str]:
     """Return the uids of the pods that are not training, and that no attempt should wait for."""
     member_uids = {pod.uid for pod in members if pod}
-    unreachable = _unreachable(observed)
+    unreachable = _unreachable_addresses(observed)
     # A pod that can't get orders is of no use, unless all that it has left is the rest of its command.
-    others_are_heard = bool(witnesses(observed)) and not status.finished
+    others_are_connected = bool(probing_peers(observed)) and not status.finished
     uids = set()
     for pod in observed.pods:
         if pod.uid in member_uids or pod.termination or observed.is_connected(pod):
             continue
         since = silent_since(observed, pod)
-        unheard = since is not None and others_are_heard and observed.now >= since + _UNHEARD_SECONDS
-        if unheard or (since is not None and pod.ip in unreachable) or _is_down(observed, pod):
+        unheard = since is not None and others_are_connected and observed.now >= since + _DISCONNECTED_SECONDS
+        if unheard or (since is not None and pod.ip in unreachable) or _is_node_down(observed, pod):
             uids.add(pod.uid)
     return uids
 
 
-def fault_of_loss(observed: ObservedState, status: JobStatus, lost: Sequence[Pod], proof: str | None = None) -> Fault:
+def fault_of_lost_node(
+    observed: ObservedState, status: JobStatus, lost: Sequence[Pod], proof: str | None = None
+) -> Fault:
     pod, nodes = lost[0], {pod.node for pod in lost}
     if proof is None:
-        unreachable = pod.ip in _unreachable(observed)
+        unreachable = pod.ip in _unreachable_addresses(observed)
         proof = "its peers can't reach it" if unreachable else "Kubernetes has lost touch with it too"
     others = f" So were {len(nodes) - 1} more node(s)." if len(nodes) > 1 else ""
     message = f"Node {pod.node} was lost: pod {pod.name} fell silent, and {proof}.{others}"
@@ -256,23 +260,25 @@ def fault_of_loss(observed: ObservedState, status: JobStatus, lost: Sequence[Pod
     )
 
 
-def _unreachable(observed: ObservedState) -> frozenset[str]:
+def _unreachable_addresses(observed: ObservedState) -> frozenset[str]:
     """A witness that can't reach the other witnesses either may be behind a firewall, and proves nothing."""
-    heard = witnesses(observed)
+    heard = probing_peers(observed)
     verdicts = [frozenset(observed.links[pod.uid].report.unreachable) for pod in heard]
     verdicts = [verdict for verdict in verdicts if verdict.isdisjoint(pod.ip for pod in heard)]
     return frozenset.intersection(*verdicts) if verdicts else frozenset()
 
 
 def _may_be_paused(observed: ObservedState, pod: Pod, since: float) -> bool:
-    return any(observed.now < since + each.seconds for each in preemption.about(observed, pod, SignalClass.PAUSE))
+    return any(
+        observed.now < since + each.seconds for each in preemption.signals_about(observed, pod, SignalClass.PAUSE)
+    )
 
 
-def _is_down(observed: ObservedState, pod: Pod) -> bool:
+def _is_node_down(observed: ObservedState, pod: Pod) -> bool:
     """Sidecars get some time to find a new operator: a node's kubelet may be down while its pods train on."""
     has_had_time = observed.now >= observed.cluster.listening_since + _STALL_SECONDS_UNPROBED
     return has_had_time and any(
-        finding.meaning is SignalClass.DOWN for finding in preemption.on_node(observed, pod.node)
+        classified.meaning is SignalClass.DOWN for classified in preemption.node_signals(observed, pod.node)
     )
 
 

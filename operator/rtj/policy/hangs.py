@@ -26,13 +26,13 @@ _IDLE_SECONDS = 600.0
 _LONGEST_SECONDS = 1800.0
 _MARGIN_WITH_EVIDENCE = 2
 _MARGIN = 4
-_LOOK_SECONDS = 5.0
+_REQUEUE_SECONDS = 5.0
 _EVIDENCE_SECONDS = 5.0  # by then the ranks have told where they are, and a dead node's silence shows
 
 _Limit = tuple[float, float]  # how long something has been so, and how long it may
 
 
-def learn_pauses(observed: ObservedState, status: JobStatus) -> None:
+def record_pauses(observed: ObservedState, status: JobStatus) -> None:
     if pulses := observed.pulses(status.attempt):
         pauses = status.pauses
         quiet, idle = max(p.longest_quiet_seconds for p in pulses), max(p.longest_idle_seconds for p in pulses)
@@ -48,43 +48,43 @@ def find_hang(observed: ObservedState, decision: Decision, members: Members) -> 
         return None
     if stall.quiet < _REPORT_SECONDS:
         status.pauses.stall_time = None
-    if fault := _find_stopped(observed, decision, stall) or _find_failed(observed, decision, stall):
+    if fault := _find_stopped_rank(observed, decision, stall) or _find_lingering_crash(observed, decision, stall):
         return fault
-    if not stall.is_told_by_all:
+    if not stall.has_all_heartbeats:
         return None
     if any(pulse.stale_seconds for pulse in stall.pulses):
-        return _find_frozen(observed, decision, stall)
-    if fault := _find_blocked(observed, decision, stall):
+        return _find_frozen_pod(observed, decision, stall)
+    if fault := _find_blocked_rank(observed, decision, stall):
         return fault
-    if _is_due(observed, decision, *_limit(observed, status, stall)):
-        return _explain(observed, decision, members, stall)
+    if _limit_reached_or_requeue(observed, decision, *_nearest_limit(observed, status, stall)):
+        return _fault_of_hang(observed, decision, members, stall)
     if timeout is None:
-        _report(observed, decision, stall)
+        _warn_of_stall(observed, decision, stall)
     return None
 
 
 # Proof in one rank or pod.
 
 
-def _find_stopped(observed: ObservedState, decision: Decision, stall: Stall) -> Fault | None:
+def _find_stopped_rank(observed: ObservedState, decision: Decision, stall: Stall) -> Fault | None:
     limit = observed.job.spec.hangs.timeout_seconds or _STOPPED_SECONDS
     rank = max(stall.ranks, key=lambda rank: rank.state.stopped_seconds, default=None)
-    if rank and _is_due(observed, decision, rank.state.stopped_seconds, limit):
-        return _hang(stalls.of_stopped(stall, rank))
+    if rank and _limit_reached_or_requeue(observed, decision, rank.state.stopped_seconds, limit):
+        return _hang(stalls.diagnose_stopped(stall, rank))
     return None
 
 
-def _find_failed(observed: ObservedState, decision: Decision, stall: Stall) -> Fault | None:
+def _find_lingering_crash(observed: ObservedState, decision: Decision, stall: Stall) -> Fault | None:
     """A rank's script has raised, and a thread or an exit handler keeps its process alive."""
     failed = [rank for rank in stall.ranks if rank.state.exit_code]
-    if not failed or not _is_due(
+    if not failed or not _limit_reached_or_requeue(
         observed, decision, max(rank.state.failed_seconds for rank in failed), _FAILED_SECONDS
     ):
         return None
-    return _crash(observed, stall)
+    return _fault_of_lingering_crash(observed, stall)
 
 
-def _crash(observed: ObservedState, stall: Stall) -> Fault | None:
+def _fault_of_lingering_crash(observed: ObservedState, stall: Stall) -> Fault | None:
     faults = [
         fault_of_failure(observed, rank.pod, RankFailure(state.rank, state.exit_code, observed.now, state.traceback))
         for rank in sorted(stall.ranks, key=lambda rank: -rank.state.failed_seconds)
@@ -96,16 +96,16 @@ def _crash(observed: ObservedState, stall: Stall) -> Fault | None:
     return replace(fault, message=fault.message.replace(fault.headline, fault.headline + note, 1), certain=True)
 
 
-def _find_blocked(observed: ObservedState, decision: Decision, stall: Stall) -> Fault | None:
+def _find_blocked_rank(observed: ObservedState, decision: Decision, stall: Stall) -> Fault | None:
     limit = max(_DEADLOCK_SECONDS, observed.job.spec.hangs.timeout_seconds or 0)
     blocked = [rank for rank in stall.ranks if rank.state.blocked_seconds >= _PROOF_SECONDS]
-    if blocked and _is_due(observed, decision, stall.quiet, limit):
+    if blocked and _limit_reached_or_requeue(observed, decision, stall.quiet, limit):
         rank = max(blocked, key=lambda rank: (rank.state.is_awaited, rank.state.blocked_seconds))
-        return _crash(observed, stall) or _hang(stalls.of_blocked(stall, rank))
+        return _fault_of_lingering_crash(observed, stall) or _hang(stalls.diagnose_blocked(stall, rank))
     return None
 
 
-def _find_frozen(observed: ObservedState, decision: Decision, stall: Stall) -> Fault | None:
+def _find_frozen_pod(observed: ObservedState, decision: Decision, stall: Stall) -> Fault | None:
     """A supervisor that has stopped reporting would not restart its ranks, so its pod must go."""
     status, timeout = decision.status, observed.job.spec.hangs.timeout_seconds
     pod, pulse = max(stall.live, key=lambda each: each[1].stale_seconds)
@@ -113,7 +113,7 @@ def _find_frozen(observed: ObservedState, decision: Decision, stall: Stall) -> F
         limit = timeout or max(_DEADLOCK_SECONDS, _MARGIN_WITH_EVIDENCE * status.pauses.longest_seconds)
     else:
         limit = max(timeout or 0, _LONGEST_SECONDS, _MARGIN * status.pauses.longest_seconds)
-    if not _is_due(observed, decision, min(stall.quiet, pulse.stale_seconds), limit):
+    if not _limit_reached_or_requeue(observed, decision, min(stall.quiet, pulse.stale_seconds), limit):
         return None
     rank = first_rank(observed, pod.node_rank, status.attempt)
     message = (
@@ -126,13 +126,13 @@ def _find_frozen(observed: ObservedState, decision: Decision, stall: Stall) -> F
 # How long the whole job may stand still.
 
 
-def _limit(observed: ObservedState, status: JobStatus, stall: Stall) -> _Limit:
+def _nearest_limit(observed: ObservedState, status: JobStatus, stall: Stall) -> _Limit:
     """Return the limit that runs out first."""
     timeout = observed.job.spec.hangs.timeout_seconds
     if timeout and stall.loop_seconds is not None:
         return stall.loop_seconds, timeout
-    doubt = _MARGIN ** min(_repeats(observed, status, stall), 5)
-    limits = [*_limits_without_proof(status, stall, doubt), _limit_of_jam(status, stall, doubt)]
+    doubt = _MARGIN ** min(_repeated_hangs(observed, status, stall), 5)
+    limits = [*_limits_without_proof(status, stall, doubt), _limit_of_deadlock(status, stall, doubt)]
     return min(((waited, max(limit, timeout or 0)) for waited, limit in limits), key=lambda each: each[1] - each[0])
 
 
@@ -147,9 +147,9 @@ def _limits_without_proof(status: JobStatus, stall: Stall, doubt: int) -> list[_
     return [(waited, max(limit * doubt, scripts_own)) for waited, limit in limits]
 
 
-def _limit_of_jam(status: JobStatus, stall: Stall, doubt: int) -> _Limit:
+def _limit_of_deadlock(status: JobStatus, stall: Stall, doubt: int) -> _Limit:
     """Every rank is in a collective, the same or not, or on a stuck GPU."""
-    seconds, has_gpus = stall.jam_seconds, stall.stalled or any(rank.state.waits_on_gpu for rank in stall.ranks)
+    seconds, has_gpus = stall.deadlock_seconds, stall.stalled or any(rank.state.waits_on_gpu for rank in stall.ranks)
     if not seconds or (stall.has_outside_ranks and not stall.stalled) or (stall.is_starting and has_gpus):
         return 0.0, math.inf
     if not has_gpus:
@@ -162,7 +162,7 @@ def _limit_of_jam(status: JobStatus, stall: Stall, doubt: int) -> _Limit:
     return seconds, doubt * max(least, _MARGIN_WITH_EVIDENCE * status.pauses.longest_seconds)
 
 
-def _repeats(observed: ObservedState, status: JobStatus, stall: Stall) -> int:
+def _repeated_hangs(observed: ObservedState, status: JobStatus, stall: Stall) -> int:
     """A rank that "hangs" at the same step again may be in a pause that has never been let run to its end."""
     repeats = failure_policy.hangs_at_this_step(observed, status)
     awaited = {rank.state.rank for rank in stall.awaited or stall.stalled}
@@ -170,9 +170,9 @@ def _repeats(observed: ObservedState, status: JobStatus, stall: Stall) -> int:
     return 0 if is_another_rank else repeats
 
 
-def _is_due(observed: ObservedState, decision: Decision, waited: float, limit: float) -> bool:
+def _limit_reached_or_requeue(observed: ObservedState, decision: Decision, waited: float, limit: float) -> bool:
     """A pulse causes no pass unless it becomes overdue, so this asks for the next look."""
-    look = max(_LOOK_SECONDS, observed_state.min_requeue_seconds(observed))
+    look = max(_REQUEUE_SECONDS, observed_state.min_requeue_seconds(observed))
     decision.requeue_at(observed.now + min(look, max(0.5, limit - waited)))
     return waited >= limit
 
@@ -180,13 +180,13 @@ def _is_due(observed: ObservedState, decision: Decision, waited: float, limit: f
 # Telling of it.
 
 
-def _report(observed: ObservedState, decision: Decision, stall: Stall) -> None:
+def _warn_of_stall(observed: ObservedState, decision: Decision, stall: Stall) -> None:
     """Ranks that work may be in a long step, or preparing for the first."""
     pauses = decision.status.pauses
     if (
         pauses.stall_time is not None
         or not stall.ranks
-        or not _is_due(observed, decision, stall.quiet, _REPORT_SECONDS)
+        or not _limit_reached_or_requeue(observed, decision, stall.quiet, _REPORT_SECONDS)
     ):
         return
     is_unusual = stall.someone_waits or (
@@ -194,21 +194,21 @@ def _report(observed: ObservedState, decision: Decision, stall: Stall) -> None:
     )
     if stall.idle_seconds >= _PROOF_SECONDS or (stall.loop_seconds is not None and is_unusual):
         pauses.stall_time = observed.now - stall.quiet
-        decision.warn("Stalled", stalls.of_stall(stall, "has stalled").message)
+        decision.warn("Stalled", stalls.diagnose(stall, "has stalled").message)
 
 
-def _explain(observed: ObservedState, decision: Decision, members: Members, stall: Stall) -> Fault | None:
+def _fault_of_hang(observed: ObservedState, decision: Decision, members: Members, stall: Stall) -> Fault | None:
     """A short timeout runs out before a dead node's peers have confirmed its loss."""
-    if (hang := _crash(observed, stall) or _hang(stalls.of_stall(stall, "hangs"))).node:
+    if (hang := _fault_of_lingering_crash(observed, stall) or _hang(stalls.diagnose(stall, "hangs"))).node:
         return hang
     began = observed.now - stall.quiet
     silences = [(pod, faults.silent_since(observed, pod)) for pod in members if pod and observed.report(pod)]
     if lost := [pod for pod, since in silences if since is not None and abs(since - began) <= _EVIDENCE_SECONDS]:
-        return faults.fault_of_loss(observed, decision.status, lost, proof="the job has hung since")
-    return hang if _is_due(observed, decision, stall.quiet, _EVIDENCE_SECONDS) else None
+        return faults.fault_of_lost_node(observed, decision.status, lost, proof="the job has hung since")
+    return hang if _limit_reached_or_requeue(observed, decision, stall.quiet, _EVIDENCE_SECONDS) else None
 
 
-def _hang(finding: stalls.Finding) -> Fault:
+def _hang(classified: stalls.Diagnosis) -> Fault:
     """It says nothing against the node: the script and its data are likelier causes."""
-    rank, node = (finding.culprit.state.rank, finding.culprit.pod.node) if finding.culprit else (None, None)
-    return Fault(IncidentKind.HANG, finding.message, Action.RESTART, rank, node, cause=Cause.UNKNOWN)
+    rank, node = (classified.culprit.state.rank, classified.culprit.pod.node) if classified.culprit else (None, None)
+    return Fault(IncidentKind.HANG, classified.message, Action.RESTART, rank, node, cause=Cause.UNKNOWN)

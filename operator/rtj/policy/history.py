@@ -34,7 +34,7 @@ def from_assessment(assessment: Assessment, now: float) -> History:
         return History()
     ranks = max(itertools.chain(assessment.node_ranks, (each.rank for each in assessment.scores))) + 1
     bands = [NO_SCORE] * min(ranks, MAX_BANDS)
-    scores = sorted(_over_whole_steps(assessment), key=_percent)
+    scores = sorted(_whole_step_scores(assessment), key=_percent)
     for each in reversed(scores):  # so the worst of a band comes last
         bands[each.rank * len(bands) // ranks] = _percent(each)
     worst = Score(**dataclasses.asdict(scores[0]))
@@ -45,16 +45,16 @@ def extend(history: History, later: History) -> History:
     incidents = history.with_incidents(later.incidents)
     kept = _newest_that_fit(incidents) if later.incidents else incidents
     dropped = incidents[: len(incidents) - len(kept)]
-    tallies = [IncidentTotal(kind=each.kind, count=1, downtime_seconds=each.downtime_seconds or 0) for each in dropped]
+    totals = [IncidentTotal(kind=each.kind, count=1, downtime_seconds=each.downtime_seconds or 0) for each in dropped]
     return History(
         points=_thin_points(history.points + later.points),
         frames=_thin_frames(history.frames + later.frames),
         incidents=kept,
-        earlier_incidents=_by_kind([*history.earlier_incidents, *later.earlier_incidents, *tallies]),
+        earlier_incidents=_sum_by_kind([*history.earlier_incidents, *later.earlier_incidents, *totals]),
     )
 
 
-def _over_whole_steps(assessment: Assessment) -> Sequence[RankScore]:
+def _whole_step_scores(assessment: Assessment) -> Sequence[RankScore]:
     """The lowest of many short sections' scores is mostly their noise."""
     seconds = [assessment.compute_seconds.get(each.rank, 0.0) for each in assessment.scores]
     if (fastest := min(seconds)) <= 0 or assessment.thresholds.relative is None:
@@ -75,9 +75,9 @@ def _newest_that_fit(incidents: Sequence[Incident]) -> list[Incident]:
     return list(newest[len(newest) - sum(total <= _MAX_INCIDENT_BYTES for total in totals) :])
 
 
-def _by_kind(tallies: Iterable[IncidentTotal]) -> list[IncidentTotal]:
+def _sum_by_kind(totals: Iterable[IncidentTotal]) -> list[IncidentTotal]:
     sums: dict[str, IncidentTotal] = {}
-    for each in tallies:
+    for each in totals:
         total = sums.setdefault(each.kind, IncidentTotal(kind=each.kind))
         total.count += each.count
         total.downtime_seconds = round(total.downtime_seconds + each.downtime_seconds, 3)
@@ -102,10 +102,10 @@ def _thin_frames(frames: list[ScoreFrame]) -> list[ScoreFrame]:
     by_slice: dict[int, list[ScoreFrame]] = {}
     for each in frames:
         by_slice.setdefault(_slice_of(each.since, frames[0].since, frames[-1].since, MAX_FRAMES // 2), []).append(each)
-    return [reduce(_merge, neighbours) for neighbours in by_slice.values()]
+    return [reduce(_merge_frames, neighbours) for neighbours in by_slice.values()]
 
 
-def _merge(earlier: ScoreFrame, later: ScoreFrame) -> ScoreFrame:
+def _merge_frames(earlier: ScoreFrame, later: ScoreFrame) -> ScoreFrame:
     """The lowest scores stay, or a straggler would fade as the job grows older. Two sizes show as the larger."""
     larger, other = (earlier, later) if earlier.ranks >= later.ranks else (later, earlier)
     scores = list(larger.scores)

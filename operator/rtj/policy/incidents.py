@@ -6,15 +6,15 @@ from rtj.policy.decision import Decision, Fault
 from rtj.policy.observed_state import ObservedState
 from trainer_sidecar.protocol.pod import StepMark
 
-_LOOK_SECONDS = 1.0
+_REQUEUE_SECONDS = 1.0
 _UNKNOWN_RESUME = " rtj can't tell whether the script resumed, or began again."
 
 
 def record(observed: ObservedState, decision: Decision, fault: Fault) -> None:
     status = decision.status
-    failure_policy.refund(observed, decision, fault)
+    failure_policy.refund_if_explained(observed, decision, fault)
     if status.recovery:  # a fault in the middle of a restart takes over the steps that are still to be redone
-        _write_cost(status, observed.now, steps_lost=None if status.recovery.step is None else 0)
+        _record_cost(status, observed.now, steps_lost=None if status.recovery.step is None else 0)
         status.recovery.since = observed.now
     incident = Incident(
         time=observed.now,
@@ -44,7 +44,7 @@ def begin_recovery(observed: ObservedState, status: JobStatus) -> None:
     status.recovery = recovery
 
 
-def notice_recovery(observed: ObservedState, decision: Decision) -> None:
+def end_recovery_if_training(observed: ObservedState, decision: Decision) -> None:
     status, recovery = decision.status, decision.status.recovery
     if recovery is None or status.live is None or status.attempt == recovery.attempt:
         return
@@ -55,22 +55,22 @@ def notice_recovery(observed: ObservedState, decision: Decision) -> None:
     doubt = ""
     if stepping:
         progress, first = min(stepping, key=lambda item: item[1].time)
-        _refine(recovery, earlier if recovery.step is not None else [])
+        _advance_to_latest_mark(recovery, earlier if recovery.step is not None else [])
         lost = max(0, (recovery.step or 0) - progress.resumed_step)
-        _write_cost(status, first.time, lost)
+        _record_cost(status, first.time, lost)
         if progress.stored_step is not None:  # a snapshot took the fault, so it is no reason to save more often
             status.goodput_inputs.faults = max(0, status.goodput_inputs.faults - 1)
         outcome = f"Training goes on from step {progress.resumed_step}, with {lost} step(s) to redo,"
     elif status.steps_from_optimizer and firsts:
         recovery.since = max([recovery.since, *(mark.time for mark in earlier)])
-        _write_cost(status, min(firsts), None)
+        _record_cost(status, min(firsts), None)
         outcome, doubt = "The optimizer steps again", _UNKNOWN_RESUME
     elif status.step is None and len(starts) == status.live.size:
-        _write_cost(status, max(starts), None)
+        _record_cost(status, max(starts), None)
         outcome, doubt = "The ranks are running again", _UNKNOWN_RESUME
     else:
         if status.steps_from_optimizer:
-            decision.requeue_at(observed.now + _LOOK_SECONDS)  # its steps cause no pass
+            decision.requeue_at(observed.now + _REQUEUE_SECONDS)  # its steps cause no pass
         return
     decision.emit("Recovered", f"{outcome} after {status.incidents[-1].downtime_seconds} s.{doubt}")
     status.recovery = None
@@ -80,17 +80,17 @@ def abandon_recovery(status: JobStatus, now: float) -> None:
     """The job ends or is suspended before another step."""
     if status.recovery:
         reached = status.recovery.step
-        _write_cost(status, now, None if reached is None else max(0, reached - (status.checkpoint_step or 0)))
+        _record_cost(status, now, None if reached is None else max(0, reached - (status.checkpoint_step or 0)))
         status.recovery = None
 
 
-def _refine(recovery: Recovery, marks: list[StepMark]) -> None:
+def _advance_to_latest_mark(recovery: Recovery, marks: list[StepMark]) -> None:
     for mark in marks:
         if mark.time > recovery.since and mark.step > (recovery.step or 0):
             recovery.since, recovery.step = mark.time, mark.step
 
 
-def _write_cost(status: JobStatus, until: float, steps_lost: int | None) -> None:
+def _record_cost(status: JobStatus, until: float, steps_lost: int | None) -> None:
     assert status.recovery
     status.incidents[-1].steps_lost = steps_lost
     status.incidents[-1].downtime_seconds = round(max(0.0, until - status.recovery.since), 2)

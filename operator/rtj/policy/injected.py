@@ -28,8 +28,8 @@ from trainer_sidecar.protocol.pod import CheckpointConfig, DesiredPodState
 _ATTEMPT = 1
 _EVICTIONS_AN_HOUR = 2
 _HOUR = 3600.0
-_REVIEW_SECONDS = 5.0
-_UNHEARD_SECONDS = 90.0
+_REQUEUE_SECONDS = 5.0
+_UNWATCHED_SECONDS = 90.0
 
 
 @dataclass
@@ -65,26 +65,26 @@ def decide_for_group(
 ) -> InjectedGroupDecision:
     record = copy.deepcopy(before)
     outcome = InjectedGroupDecision(record, Decision(record.status))
-    members = _find_members(observed, record)
+    members = _update_members(observed, record)
     is_settled = record.status.template_hash == before.status.template_hash
     observed = replace(observed, assessment=observed.assessment if is_settled else None)
-    if _share_ranks(observed, members):
+    if _have_duplicate_ranks(observed, members):
         message = "Several pods have the same rank, so they don't train together, and their speeds are not compared."
         outcome.ongoing_events.append(Event("SeparateRuns", message))
         observed = replace(observed, assessment=None)
-    _tell_of_pods(observed, outcome, guests)
-    _follow_steps(observed, record.status)
+    _report_unwatched_and_stopped(observed, outcome, guests)
+    _record_steps(observed, record.status)
     _report_hang(observed, outcome, members)
-    _ask_for_save(observed, outcome, members)
+    _request_save_on_signal(observed, outcome, members)
     _report_stragglers(observed, outcome, guests)
     record.counts.update(event.reason for event in outcome.decision.events)
-    outcome.decision.desired_states = {pod.uid: _orders(observed, record, pod) for pod in observed.pods}
+    outcome.decision.desired_states = {pod.uid: _desired_state(observed, record, pod) for pod in observed.pods}
     if members:
-        outcome.decision.requeue_at(observed.now + _REVIEW_SECONDS)
+        outcome.decision.requeue_at(observed.now + _REQUEUE_SECONDS)
     return outcome
 
 
-def _find_members(observed: ObservedState, record: InjectedGroupState) -> list[Pod]:
+def _update_members(observed: ObservedState, record: InjectedGroupState) -> list[Pod]:
     """They are the pods in which torch runs. With any other set of processes, timings start again."""
     runs = [(pod, observed.run(pod, _ATTEMPT)) for pod in sorted(observed.pods, key=lambda pod: pod.name)]
     training = [(pod, run) for pod, run in runs if run and run.alive and run.pulse and not pod.all_ended]
@@ -105,19 +105,21 @@ def _ranks_of(observed: ObservedState, pod: Pod) -> list[int]:
     return [each.rank for each in run.timings.ranks] if run and run.timings else []
 
 
-def _share_ranks(observed: ObservedState, members: Sequence[Pod]) -> bool:
+def _have_duplicate_ranks(observed: ObservedState, members: Sequence[Pod]) -> bool:
     ranks = [rank for pod in members for rank in _ranks_of(observed, pod)]
     return len(ranks) > len(set(ranks))
 
 
-def _tell_of_pods(observed: ObservedState, outcome: InjectedGroupDecision, guests: Sequence[Guest]) -> None:
+def _report_unwatched_and_stopped(
+    observed: ObservedState, outcome: InjectedGroupDecision, guests: Sequence[Guest]
+) -> None:
     for guest in guests:
         pod = guest.pod
         if guest.lack:
             outcome.ongoing_events.append(Event("NotWatched", guest.lack, warning=True))
         elif pod.started_at and observed.report(pod) is None:
             since = max(pod.started_at, observed.cluster.listening_since)
-            if outcome.decision.due_or_requeue(since + _UNHEARD_SECONDS, observed.now):
+            if outcome.decision.due_or_requeue(since + _UNWATCHED_SECONDS, observed.now):
                 message = "A pod runs unwatched: its image has no Python 3.10 or newer, or it can't reach the operator."
                 outcome.ongoing_events.append(Event("NotWatched", message, warning=True))
     for progress in observed.progresses(_ATTEMPT):
@@ -129,7 +131,7 @@ def _tell_of_pods(observed: ObservedState, outcome: InjectedGroupDecision, guest
             )
 
 
-def _follow_steps(observed: ObservedState, status: JobStatus) -> None:
+def _record_steps(observed: ObservedState, status: JobStatus) -> None:
     told = [each.latest.step for each in observed.progresses(_ATTEMPT) if each.latest]
     status.step = max(told or [pulse.steps for pulse in observed.pulses(_ATTEMPT)], default=status.step)
     saved = [each.saved_step for each in observed.progresses(_ATTEMPT) if each.saved_step is not None]
@@ -138,7 +140,7 @@ def _follow_steps(observed: ObservedState, status: JobStatus) -> None:
 
 def _report_hang(observed: ObservedState, outcome: InjectedGroupDecision, members: Sequence[Pod]) -> None:
     record, looking = outcome.record, Decision(outcome.record.status)
-    hangs.learn_pauses(observed, record.status)
+    hangs.record_pauses(observed, record.status)
     hang = hangs.find_hang(observed, looking, [*members])
     outcome.decision.events += looking.events
     if hang and not record.is_hung:
@@ -150,14 +152,14 @@ def _report_hang(observed: ObservedState, outcome: InjectedGroupDecision, member
     record.is_hung = hang is not None
 
 
-def _ask_for_save(observed: ObservedState, outcome: InjectedGroupDecision, members: Sequence[Pod]) -> None:
+def _request_save_on_signal(observed: ObservedState, outcome: InjectedGroupDecision, members: Sequence[Pod]) -> None:
     """Only a save: a signal ahead of the eviction could end a script that its controller would take for finished."""
     record, meanings = outcome.record, (SignalClass.ADVICE, *preemption.UNFIT)
     signals = {
-        (pod.uid, finding.signal.key): preemption.describe(pod, finding)
+        (pod.uid, classified.signal.key): preemption.describe_signal(pod, classified)
         for pod in members
         if not pod.deleting
-        for finding in preemption.about(observed, pod, *meanings)
+        for classified in preemption.signals_about(observed, pod, *meanings)
     }
     if new := sorted(signals.keys() - record.signals):
         record.save_request = names.digest(observed.now)
@@ -184,7 +186,7 @@ def _report_stragglers(observed: ObservedState, outcome: InjectedGroupDecision, 
                 return
 
 
-def _orders(observed: ObservedState, record: InjectedGroupState, pod: Pod) -> DesiredPodState:
+def _desired_state(observed: ObservedState, record: InjectedGroupState, pod: Pod) -> DesiredPodState:
     return DesiredPodState(
         run_id=observed.job.uid,
         node_rank=record.node_ranks.get(pod.uid, 0),

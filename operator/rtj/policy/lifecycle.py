@@ -48,7 +48,7 @@ def clean_up(observed: ObservedState, decision: Decision) -> None:
     status = decision.status
     if status.live and status.saves_on_stop and any(run.alive for run in observed.runs(status.attempt)):
         return  # the last save is under way
-    if checkpoints.waits_for_writing(observed, decision):
+    if checkpoints.wait_for_snapshot_writes(observed, decision):
         return
     # While no operator led, a pod may have missed its order to exit. It has yet to link to a new one.
     since = max(ended_at, observed.cluster.listening_since)

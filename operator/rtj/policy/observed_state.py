@@ -27,7 +27,7 @@ from rtj.policy.assessment import Assessment
 from trainer_sidecar.protocol.heartbeat import Heartbeat
 from trainer_sidecar.protocol.pod import AttemptReport, HealthVerdict, PodReport, TrainingProgress
 
-_NOT_CLEARED = (HealthVerdict.CHECKING, HealthVerdict.UNHEALTHY)
+_UNVERIFIED_HEALTH = (HealthVerdict.CHECKING, HealthVerdict.UNHEALTHY)
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class PodLink:
 class ClusterState:
     """The job's surroundings."""
 
-    findings: Mapping[str, Sequence[ClassifiedSignal]] = field(
+    node_signals: Mapping[str, Sequence[ClassifiedSignal]] = field(
         default_factory=dict
     )  # by node; only nodes that have some
     node_count: int = 0  # of the nodes that the job could use
@@ -75,8 +75,8 @@ class ClusterState:
     @cached_property
     def unhealthy_counts(self) -> Counter[str]:
         """How many nodes each key calls unhealthy."""
-        findings = (finding for findings in self.findings.values() for finding in findings)
-        return Counter(finding.signal.key for finding in findings if finding.meaning is SignalClass.UNHEALTHY)
+        signals = (classified for signals in self.node_signals.values() for classified in signals)
+        return Counter(classified.signal.key for classified in signals if classified.meaning is SignalClass.UNHEALTHY)
 
 
 @dataclass(frozen=True)
@@ -92,18 +92,20 @@ class ObservedState:
     create_error: str | None = None  # why the API server last refused a pod, whatever the reason, until it takes one
 
     @cached_property
-    def marked(self) -> dict[str, Pod]:
+    def pods_with_signals(self) -> dict[str, Pod]:
         """The few pods with a sign on them, on their node or from their cloud, by uid."""
         noticed = {uid for uid, link in self.links.items() if link.report.cloud_notices}
         return {
-            pod.uid: pod for pod in self.pods if pod.signals or pod.node in self.cluster.findings or pod.uid in noticed
+            pod.uid: pod
+            for pod in self.pods
+            if pod.signals or pod.node in self.cluster.node_signals or pod.uid in noticed
         }
 
     @cached_property
     def may_have_notice(self) -> set[str]:
         """The uids of the marked pods, and of those on their way out."""
         leaving = (uid for uid, link in self.links.items() if link.report.leaving)
-        return {*self.marked, *leaving, *(pod.uid for pod in self.pods if pod.deleting)}
+        return {*self.pods_with_signals, *leaving, *(pod.uid for pod in self.pods if pod.deleting)}
 
     @cached_property
     def oldest_first(self) -> list[Pod]:
@@ -139,7 +141,7 @@ class ObservedState:
         return {
             uid: (link.report.ready_stage, link.report.reaches_torchrun)
             for uid, link in self.links.items()
-            if link.lost_at is None and link.report.health.verdict not in _NOT_CLEARED
+            if link.lost_at is None and link.report.health.verdict not in _UNVERIFIED_HEALTH
         }
 
     def is_connected(self, pod: Pod) -> bool:
@@ -181,11 +183,11 @@ def members_of(observed: ObservedState, status: JobStatus) -> Members:
         return []
     key = status.attempt, status.live.size
     if key not in observed.memberships:
-        observed.memberships[key] = _find(observed, *key)
+        observed.memberships[key] = _find_members(observed, *key)
     return observed.memberships[key]
 
 
-def _find(observed: ObservedState, attempt: int, size: int) -> Members:
+def _find_members(observed: ObservedState, attempt: int, size: int) -> Members:
     members: Members = [None] * size
     best: dict[int, tuple[bool, bool, bool, int]] = {}
     for pod in observed.pods:
@@ -210,7 +212,7 @@ def first_rank(observed: ObservedState, node_rank: int, attempt: int) -> int:
 
 _REPORTS_A_SECOND = 1000
 _WRITES_A_SECOND = 10
-_PODS_LOOKED_AT_A_SECOND = 400
+_PODS_RECONCILED_A_SECOND = 400
 
 
 def report_every(observed: ObservedState) -> int:
@@ -227,4 +229,4 @@ def status_seconds(observed: ObservedState) -> float:
 
 def min_requeue_seconds(observed: ObservedState) -> float:
     """The shortest time between passes that nothing has called for."""
-    return observed.cluster.pod_count / _PODS_LOOKED_AT_A_SECOND
+    return observed.cluster.pod_count / _PODS_RECONCILED_A_SECOND

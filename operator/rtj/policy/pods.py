@@ -17,11 +17,11 @@ from rtj.cluster.pods import Pod
 from rtj.cluster.signals import SignalClass
 from rtj.policy import checkpoints, failure_policy, faults, kueue, preemption, quarantine
 from rtj.policy.decision import Decision, NewPod
-from rtj.policy.faults import fault_of_pod, was_taken_away, was_turned_away
+from rtj.policy.faults import fault_of_pod, was_preempted, was_rejected
 from rtj.policy.observed_state import Members, ObservedState, members_of
 
 _SHORTEST_LIFE_SECONDS = 5.0  # pods that are turned away, doomed or broken from birth are replaced no faster
-_REVIEW_SECONDS = 5.0
+_REQUEUE_SECONDS = 5.0
 _NODES_NAMED = 5
 
 
@@ -29,9 +29,9 @@ def usable_pods(observed: ObservedState, status: JobStatus) -> Members:
     """Return the pod to keep for each node rank, the oldest that is fit to train."""
     finished, spec, release = status.finished, observed.job.spec, status.scheduling.release
     places = finished.size if finished else release.kept if release else spec.replicas + spec.spares
-    roster: Members = [None] * places
-    given_up = faults.given_up(observed, status, members_of(observed, status))
-    avoided = nodes_to_avoid(observed, status, given_up)
+    usable: Members = [None] * places
+    abandoned = faults.abandoned_pods(observed, status, members_of(observed, status))
+    avoided = nodes_to_avoid(observed, status, abandoned)
     # A node that is only suspected is trained on until there is something better.
     leaving = (quarantine.nodes_to_leave(observed, status) if status.live else set()) | _slow_nodes(status)
     # A job that a move would set back stays on nodes that are only sick.
@@ -39,52 +39,52 @@ def usable_pods(observed: ObservedState, status: JobStatus) -> Members:
     staying = {pod.uid for pod in members_of(observed, status) if pod} if stays else set()
     for pod in sorted(observed.pods, key=lambda pod: (pod.first_attempt, pod.created_at), reverse=True):
         # The rest of the command, such as an upload, is not cut short for a taint.
-        doomed = not finished and (_is_doomed(observed, pod) or pod.node in leaving or _is_condemned(pod, status))
+        doomed = not finished and (_has_unfit_signal(observed, pod) or pod.node in leaving or _is_blamed(pod, status))
         if doomed and pod.uid in staying:
-            doomed = bool(preemption.about(observed, pod, SignalClass.DEADLINE))
-        needlessly_picky = pod.node is None and not pod.avoided_nodes <= avoided.keys()
-        lost = pod.uid in given_up
+            doomed = bool(preemption.signals_about(observed, pod, SignalClass.DEADLINE))
+        has_stale_affinity = pod.node is None and not pod.avoided_nodes <= avoided.keys()
+        lost = pod.uid in abandoned
         fit = (
-            _is_sound(observed, pod)
+            _is_healthy_and_current(observed, pod)
             and kueue.is_in_current_group(pod, status)
-            and not (doomed or needlessly_picky or lost)
+            and not (doomed or has_stale_affinity or lost)
         )
-        if pod.node_rank < len(roster) and (fit or (finished and _is_finishing(observed, status, pod, lost))):
-            roster[pod.node_rank] = pod
-    return roster
+        if pod.node_rank < len(usable) and (fit or (finished and _is_finishing(observed, status, pod, lost))):
+            usable[pod.node_rank] = pod
+    return usable
 
 
 def plan_deletions(observed: ObservedState, decision: Decision) -> tuple[Members, list[int]]:
     """Delete the pods that are of no use. Return the roster, and the node ranks that need a new pod."""
     status = decision.status
-    roster, members = usable_pods(observed, status), members_of(observed, status)
-    wanted = {pod.uid for pod in (*roster, *members) if pod}
-    given_up, held_ranks = faults.given_up(observed, status, members), set()
+    usable, members = usable_pods(observed, status), members_of(observed, status)
+    wanted = {pod.uid for pod in (*usable, *members) if pod}
+    abandoned, held_ranks = faults.abandoned_pods(observed, status, members), set()
     for pod in observed.pods:
         if pod.deleting:
             continue
         if pod.uid in wanted:
             # Nothing tells this job when a quarantine expires, or when a silence has lasted too long.
             if (pod.node is None and pod.avoided_nodes) or (pod.node and not observed.is_connected(pod)):
-                decision.requeue_at(observed.now + _REVIEW_SECONDS)
-        elif _must_wait(observed, decision, pod, given_up):
+                decision.requeue_at(observed.now + _REQUEUE_SECONDS)
+        elif _wait_before_replacing(observed, decision, pod, abandoned):
             held_ranks.add(pod.node_rank)
         else:
-            _dismiss(observed, decision, pod)
-    vacant = [node_rank for node_rank, kept in enumerate(roster) if kept is None and node_rank not in held_ranks]
-    return [None if node_rank in held_ranks else pod for node_rank, pod in enumerate(roster)], vacant
+            _delete_and_report(observed, decision, pod)
+    vacant = [node_rank for node_rank, kept in enumerate(usable) if kept is None and node_rank not in held_ranks]
+    return [None if node_rank in held_ranks else pod for node_rank, pod in enumerate(usable)], vacant
 
 
 def plan_creations(observed: ObservedState, decision: Decision, vacant: list[int]) -> None:
     status, job = decision.status, observed.job
     vacant = vacant[: kueue.free_places(observed, status)]
-    if not vacant or job.spec.suspend or observed.template_error or failure_policy.is_waiting(observed, decision):
+    if not vacant or job.spec.suspend or observed.template_error or failure_policy.wait_for_backoff(observed, decision):
         return
     taken = {pod.name for pod in observed.pods}
-    reasons = nodes_to_avoid(observed, status, faults.given_up(observed, status, members_of(observed, status)))
+    reasons = nodes_to_avoid(observed, status, faults.abandoned_pods(observed, status, members_of(observed, status)))
     avoided = frozenset(reasons)
     if avoided and not observed.create_error:
-        decision.emit("AvoidingNodes", f"New pods keep off {_listed(reasons)}.")
+        decision.emit("AvoidingNodes", f"New pods keep off {_describe_nodes(reasons)}.")
     disliked = quarantine.suspect_nodes(observed, status) - avoided
     for node_rank in vacant:
         tries = (names.pod_name(job.name, job.uid, node_rank, status.attempt + 1, n) for n in itertools.count())
@@ -92,24 +92,24 @@ def plan_creations(observed: ObservedState, decision: Decision, vacant: list[int
         decision.create.append(NewPod(name, node_rank, status.attempt + 1, avoided, disliked))
 
 
-def chargeable(observed: ObservedState, status: JobStatus) -> list[Pod]:
+def failed_before_or_after_attempt(observed: ObservedState, status: JobStatus) -> list[Pod]:
     """Return the pods that are needed, and failed outside an attempt in a way that the job may cause, unrecorded."""
     failed = [
         pod
         for pod in observed.pods
         if (pod.termination or observed.failed_preflight(pod))
-        and not (was_taken_away(observed, pod) or was_turned_away(observed, pod))
-        and _answers_for_itself(pod, status)
+        and not (was_preempted(observed, pod) or was_rejected(observed, pod))
+        and _is_outside_attempts(pod, status)
         and pod.template_hash == status.template_hash
     ]
-    roster = usable_pods(observed, status) if failed else []
-    if next_members(observed, status, roster):
+    usable = usable_pods(observed, status) if failed else []
+    if next_members(observed, status, usable):
         return []
-    needed = len(roster) if status.finished else min(len(roster), observed.job.spec.replicas)
-    return [pod for pod in failed if pod.node_rank < needed and roster[pod.node_rank] is None]
+    needed = len(usable) if status.finished else min(len(usable), observed.job.spec.replicas)
+    return [pod for pod in failed if pod.node_rank < needed and usable[pod.node_rank] is None]
 
 
-def nodes_to_avoid(observed: ObservedState, status: JobStatus, given_up: set[str]) -> dict[str, str]:
+def nodes_to_avoid(observed: ObservedState, status: JobStatus, abandoned: set[str]) -> dict[str, str]:
     """Return them with the reason."""
     # The scheduler trusts a dead node for most of a minute. It is back when its kubelet has removed the old pod.
     dead = {
@@ -117,7 +117,7 @@ def nodes_to_avoid(observed: ObservedState, status: JobStatus, given_up: set[str
         for pod in observed.pods
         if pod.node
         and faults.silent_since(observed, pod) is not None
-        and (pod.deleting or pod.uid in given_up or _is_condemned(pod, status))
+        and (pod.deleting or pod.uid in abandoned or _is_blamed(pod, status))
     }
     quarantined = dict.fromkeys(quarantine.quarantined_nodes(observed, status), "quarantined")
     return dict.fromkeys(_slow_nodes(status), "slow") | dead | preemption.unfit_nodes(observed, status) | quarantined
@@ -129,26 +129,26 @@ def _slow_nodes(status: JobStatus) -> set[str]:
     return {move.node} if move and move.action is StragglerAction.REPLACE and move.attempt == status.attempt else set()
 
 
-def _listed(reasons: dict[str, str]) -> str:
+def _describe_nodes(reasons: dict[str, str]) -> str:
     named = ", ".join(f"{node} ({reasons[node]})" for node in sorted(reasons)[:_NODES_NAMED])
     return f"{named} and {len(reasons) - _NODES_NAMED} more" if len(reasons) > _NODES_NAMED else named
 
 
-def _dismiss(observed: ObservedState, decision: Decision, pod: Pod) -> None:
+def _delete_and_report(observed: ObservedState, decision: Decision, pod: Pod) -> None:
     """What no incident has told of is told here."""
     status = decision.status
     decision.delete.append(pod)
-    is_unfit = observed.failed_preflight(pod) or was_turned_away(observed, pod)
-    stood_by = status.current is not None and pod.node_rank >= status.current.size
-    is_untold = pod.termination and (stood_by or _answers_for_itself(pod, status))
-    if (is_unfit or is_untold) and not _is_condemned(pod, status):
+    is_unfit = observed.failed_preflight(pod) or was_rejected(observed, pod)
+    was_spare = status.current is not None and pod.node_rank >= status.current.size
+    is_unreported = pod.termination and (was_spare or _is_outside_attempts(pod, status))
+    if (is_unfit or is_unreported) and not _is_blamed(pod, status):
         fault = fault_of_pod(observed, status, pod)
         decision.warn("PodFailed", fault.message)
-        failure_policy.refund(observed, decision, fault)
+        failure_policy.refund_if_explained(observed, decision, fault)
         quarantine.record_strike(observed, decision, fault)
 
 
-def _is_condemned(pod: Pod, status: JobStatus) -> bool:
+def _is_blamed(pod: Pod, status: JobStatus) -> bool:
     """Say whether the incident that the job is recovering from was laid at this pod or its node."""
     if status.live or status.recovery is None or pod.first_attempt > status.attempt:
         return False
@@ -159,11 +159,11 @@ def _is_condemned(pod: Pod, status: JobStatus) -> bool:
     return is_of_node and pod.node is not None and incident.node == pod.node
 
 
-def _is_doomed(observed: ObservedState, pod: Pod) -> bool:
-    return bool(preemption.about(observed, pod, *preemption.UNFIT))
+def _has_unfit_signal(observed: ObservedState, pod: Pod) -> bool:
+    return bool(preemption.signals_about(observed, pod, *preemption.UNFIT))
 
 
-def _answers_for_itself(pod: Pod, status: JobStatus) -> bool:
+def _is_outside_attempts(pod: Pod, status: JobStatus) -> bool:
     return pod.first_attempt > status.attempt or status.finished is not None
 
 
@@ -176,28 +176,28 @@ def _is_finishing(observed: ObservedState, status: JobStatus, pod: Pod, lost: bo
     return report.done or not (report.gone or pod.termination or overdue or lost)
 
 
-def _is_sound(observed: ObservedState, pod: Pod) -> bool:
+def _is_healthy_and_current(observed: ObservedState, pod: Pod) -> bool:
     report = observed.report(pod)
     leaving = pod.deleting or pod.termination or (report and (report.leaving or report.gone))
     return not (leaving or observed.failed_preflight(pod)) and pod.template_hash == observed.job.spec.template_hash
 
 
-def _must_wait(observed: ObservedState, decision: Decision, pod: Pod, given_up: set[str]) -> bool:
+def _wait_before_replacing(observed: ObservedState, decision: Decision, pod: Pod, abandoned: set[str]) -> bool:
     """Say whether it is too early to replace a pod that is of no use."""
     status = decision.status
     if pod.name == status.retries.pod_to_replace:  # it holds its node until a new one may be made
-        return failure_policy.is_waiting(observed, decision)
-    if not _answers_for_itself(pod, status):
+        return failure_policy.wait_for_backoff(observed, decision)
+    if not _is_outside_attempts(pod, status):
         return False
     report = observed.report(pod)
     if pod.termination is None and report and report.gone and not report.leaving:
         # The kubelet has yet to say how it ended, if it ever will.
-        return pod.uid not in given_up
-    if observed.failed_preflight(pod) or was_turned_away(observed, pod):
+        return pod.uid not in abandoned
+    if observed.failed_preflight(pod) or was_rejected(observed, pod):
         life = _SHORTEST_LIFE_SECONDS * max(1, len(status.strikes) - 1)  # slower and slower, if it is so everywhere
     elif (
         pod.termination
-        or _is_doomed(observed, pod)
+        or _has_unfit_signal(observed, pod)
         or pod.node in quarantine.nodes_to_leave(observed, status) | _slow_nodes(status)
     ):
         life = _SHORTEST_LIFE_SECONDS
@@ -206,29 +206,29 @@ def _must_wait(observed: ObservedState, decision: Decision, pod: Pod, given_up: 
     return not decision.due_or_requeue(pod.created_at + life, observed.now)
 
 
-def next_members(observed: ObservedState, status: JobStatus, roster: Members) -> list[Pod]:
-    return next_members_including(observed, status, roster, lambda pod: False)
+def next_members(observed: ObservedState, status: JobStatus, usable: Members) -> list[Pod]:
+    return next_members_including(observed, status, usable, lambda pod: False)
 
 
 def next_members_including(
-    observed: ObservedState, status: JobStatus, roster: Members, is_due: Callable[[Pod], bool]
+    observed: ObservedState, status: JobStatus, usable: Members, is_due: Callable[[Pod], bool]
 ) -> list[Pod]:
     """Return the largest allowed lineup of the pods that are warm or due, or none.
 
     Pods keep their node ranks where they can, and those beyond the lineup's end fill its gaps.
     """
-    warm = {pod.node_rank: pod for pod in roster if pod and observed.is_ready(pod, status)}
-    usable = warm | {pod.node_rank: pod for pod in roster if pod and pod.node_rank not in warm and is_due(pod)}
+    warm = {pod.node_rank: pod for pod in usable if pod and observed.is_ready(pod, status)}
+    candidates = warm | {pod.node_rank: pod for pod in usable if pod and pod.node_rank not in warm and is_due(pod)}
     if status.finished:  # pods in the middle of a command can't be done without
-        return [pod for pod in roster if pod] if len(usable) == len(roster) else []
-    size = observed.job.spec.size_for(len(usable))
-    stand_ins = (pod for node_rank, pod in usable.items() if node_rank >= size)
-    return [usable.get(node_rank) or next(stand_ins) for node_rank in range(size)]
+        return [pod for pod in usable if pod] if len(candidates) == len(usable) else []
+    size = observed.job.spec.size_for(len(candidates))
+    substitutes = (pod for node_rank, pod in candidates.items() if node_rank >= size)
+    return [candidates.get(node_rank) or next(substitutes) for node_rank in range(size)]
 
 
-def assign_node_ranks(observed: ObservedState, status: JobStatus, lineup: Sequence[Pod]) -> None:
+def assign_node_ranks(observed: ObservedState, status: JobStatus, members: Sequence[Pod]) -> None:
     """A pod trades places with the one that it stands in for, so a replacement on its way becomes the new spare."""
-    trades = {pod.node_rank: node_rank for node_rank, pod in enumerate(lineup) if pod.node_rank != node_rank}
+    trades = {pod.node_rank: node_rank for node_rank, pod in enumerate(members) if pod.node_rank != node_rank}
     trades |= {new: old for old, new in trades.items()}
     status.scheduling.relabel += [
         PodRank(pod=pod.name, node_rank=trades[pod.node_rank])

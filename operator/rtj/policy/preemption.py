@@ -18,7 +18,7 @@ from rtj.policy.observed_state import Members, ObservedState, first_rank
 
 UNFIT = (SignalClass.DEADLINE, SignalClass.UNHEALTHY)
 
-_SMALLEST_WAVE = 3
+_MIN_WIDESPREAD_NODES = 3
 _SECONDS_TO_GO_DOWN = 60.0  # until Kubernetes itself sees that a node is gone
 _SENTENCES = {
     SignalKind.TAINT: "Node {node} of pod {pod} was tainted {key}",
@@ -32,8 +32,8 @@ _SENTENCES = {
 }
 
 
-def describe(pod: Pod, finding: ClassifiedSignal) -> str:
-    signal = finding.signal
+def describe_signal(pod: Pod, classified: ClassifiedSignal) -> str:
+    signal = classified.signal
     sentence = _SENTENCES[signal.kind].format(
         node=pod.node, pod=pod.name, key=signal.key, value=signal.value, text=signal.text
     )
@@ -44,20 +44,20 @@ def signal_name(signal: NodeSignal) -> str:
     return f"{signal.key}={signal.value}" if signal.value else signal.key
 
 
-def on_node(observed: ObservedState, node: str | None) -> list[ClassifiedSignal]:
+def node_signals(observed: ObservedState, node: str | None) -> list[ClassifiedSignal]:
     """A fault that most nodes are said to have is more likely their monitor's, and leaves nowhere to move to."""
-    cluster, findings = observed.cluster, []
-    for finding in cluster.findings.get(node or "", ()):
-        signal = finding.signal
+    cluster, signals = observed.cluster, []
+    for classified in cluster.node_signals.get(node or "", ()):
+        signal = classified.signal
         if signal.kind is SignalKind.ALLOCATABLE and signal.key not in observed.job.spec.devices:
             continue
-        is_wave = cluster.unhealthy_counts[signal.key] >= max(_SMALLEST_WAVE, cluster.node_count // 2 + 1)
-        doubted = (is_wave or observed.job.spec.is_pinned) and finding.meaning is SignalClass.UNHEALTHY
-        findings.append(replace(finding, meaning=SignalClass.ADVICE) if doubted else finding)
-    return findings
+        is_widespread = cluster.unhealthy_counts[signal.key] >= max(_MIN_WIDESPREAD_NODES, cluster.node_count // 2 + 1)
+        doubted = (is_widespread or observed.job.spec.is_pinned) and classified.meaning is SignalClass.UNHEALTHY
+        signals.append(replace(classified, meaning=SignalClass.ADVICE) if doubted else classified)
+    return signals
 
 
-def from_cloud(observed: ObservedState, pod: Pod) -> Sequence[ClassifiedSignal]:
+def _cloud_signals(observed: ObservedState, pod: Pod) -> Sequence[ClassifiedSignal]:
     """These are the pod's own word, so they count for its job alone."""
     report = observed.report(pod)
     if not (report and report.cloud_notices):
@@ -66,24 +66,24 @@ def from_cloud(observed: ObservedState, pod: Pod) -> Sequence[ClassifiedSignal]:
     return observed.settings.signals.read(signals)
 
 
-def on_pod(observed: ObservedState, pod: Pod) -> Sequence[ClassifiedSignal]:
+def pod_signals(observed: ObservedState, pod: Pod) -> Sequence[ClassifiedSignal]:
     return observed.settings.signals.read(pod.signals)
 
 
-def about(observed: ObservedState, pod: Pod, *meanings: SignalClass) -> list[ClassifiedSignal]:
-    if pod.uid not in observed.marked:
+def signals_about(observed: ObservedState, pod: Pod, *meanings: SignalClass) -> list[ClassifiedSignal]:
+    if pod.uid not in observed.pods_with_signals:
         return []
-    findings = (*on_node(observed, pod.node), *from_cloud(observed, pod), *on_pod(observed, pod))
-    return [finding for finding in findings if finding.meaning in meanings]
+    signals = (*node_signals(observed, pod.node), *_cloud_signals(observed, pod), *pod_signals(observed, pod))
+    return [classified for classified in signals if classified.meaning in meanings]
 
 
-def remember_doomed_nodes(observed: ObservedState, status: JobStatus) -> None:
+def record_cloud_notices(observed: ObservedState, status: JobStatus) -> None:
     """A cloud's notice leaves no mark on the node, and goes with the pod that fetched it."""
     doomed = {each.node: each for each in status.doomed_nodes if observed.now < each.until}
-    for pod in observed.marked.values():
-        for finding in from_cloud(observed, pod):
-            if pod.node and finding.meaning in UNFIT and len(doomed) < MAX_DOOMED_NODES:
-                until = observed.now + finding.seconds + _SECONDS_TO_GO_DOWN
+    for pod in observed.pods_with_signals.values():
+        for classified in _cloud_signals(observed, pod):
+            if pod.node and classified.meaning in UNFIT and len(doomed) < MAX_DOOMED_NODES:
+                until = observed.now + classified.seconds + _SECONDS_TO_GO_DOWN
                 doomed.setdefault(pod.node, DoomedNode(node=pod.node, until=until))
     status.doomed_nodes = list(doomed.values())
 
@@ -92,10 +92,10 @@ def unfit_nodes(observed: ObservedState, status: JobStatus) -> dict[str, str]:
     """Return the nodes that are doomed or sick, and that the scheduler would still give to this job, with the sign."""
     nodes = {each.node: "the cloud's notice" for each in status.doomed_nodes}
     pod_spec = observed.job.spec.template["spec"]
-    for node in observed.cluster.findings:
-        findings = on_node(observed, node)
-        unfit = [finding.signal for finding in findings if finding.meaning in (*UNFIT, SignalClass.DOWN)]
-        if unfit and not any(_repels(finding.signal, pod_spec) for finding in findings):
+    for node in observed.cluster.node_signals:
+        signals = node_signals(observed, node)
+        unfit = [classified.signal for classified in signals if classified.meaning in (*UNFIT, SignalClass.DOWN)]
+        if unfit and not any(_repels(classified.signal, pod_spec) for classified in signals):
             nodes[node] = signal_name(unfit[0])
     return nodes
 
@@ -115,17 +115,19 @@ class Notice:
     pod: Pod
     what: str
     seconds: float  # infinite on a node that is only sick
-    sick: bool = False
+    unhealthy: bool = False
 
 
-def notice_for(observed: ObservedState, pod: Pod, since: float) -> Notice | None:
+def _notice_for(observed: ObservedState, pod: Pod, since: float) -> Notice | None:
     """Return the pod's notice, with the seconds that it left at the time `since`."""
     found = []
-    for finding in about(observed, pod, *UNFIT):
-        sick = finding.meaning is SignalClass.UNHEALTHY
+    for classified in signals_about(observed, pod, *UNFIT):
+        unhealthy = classified.meaning is SignalClass.UNHEALTHY
         # Once the pod is being deleted, its grace period says how long it has.
-        unhurried = sick or (pod.deleting and finding.signal.kind is SignalKind.POD_CONDITION)
-        found.append(Notice(pod, describe(pod, finding), math.inf if unhurried else finding.seconds, sick))
+        unhurried = unhealthy or (pod.deleting and classified.signal.kind is SignalKind.POD_CONDITION)
+        found.append(
+            Notice(pod, describe_signal(pod, classified), math.inf if unhurried else classified.seconds, unhealthy)
+        )
     report = observed.report(pod)
     if pod.kill_time is not None:
         found.append(Notice(pod, f"Pod {pod.name} was deleted", pod.kill_time - since))
@@ -133,15 +135,15 @@ def notice_for(observed: ObservedState, pod: Pod, since: float) -> Notice | None
         found.append(Notice(pod, f"Pod {pod.name} was signalled to end", SHORTEST_NOTICE_SECONDS))
     if not found:
         return None
-    first = max(found, key=lambda notice: notice.sick)
-    return Notice(pod, first.what, min(notice.seconds for notice in found), first.sick)
+    first = max(found, key=lambda notice: notice.unhealthy)
+    return Notice(pod, first.what, min(notice.seconds for notice in found), first.unhealthy)
 
 
 def notices_of(observed: ObservedState, status: JobStatus, members: Members) -> list[Notice]:
     """The most urgent comes first."""
     since = (status.current.notice_time if status.current else None) or observed.now
     pods = (pod for pod in members if pod and pod.uid in observed.may_have_notice)
-    notices = [notice for pod in pods if (notice := notice_for(observed, pod, since))]
+    notices = [notice for pod in pods if (notice := _notice_for(observed, pod, since))]
     return sorted(notices, key=lambda notice: notice.seconds)
 
 
@@ -151,30 +153,32 @@ def with_deadline(notices: Sequence[Notice]) -> list[Notice]:
 
 def fault_of_notice(observed: ObservedState, status: JobStatus, notice: Notice) -> Fault:
     kind, cause = (
-        (IncidentKind.NODE_UNHEALTHY, Cause.NODE) if notice.sick else (IncidentKind.PREEMPTION, Cause.PREEMPTION)
+        (IncidentKind.NODE_UNHEALTHY, Cause.NODE) if notice.unhealthy else (IncidentKind.PREEMPTION, Cause.PREEMPTION)
     )
     rank = first_rank(observed, notice.pod.node_rank, status.attempt)
-    blame = Blame.SUSPECTED if notice.sick else Blame.NONE
+    blame = Blame.SUSPECTED if notice.unhealthy else Blame.NONE
     return Fault(
         kind, f"{notice.what}.", Action.REPLACE, rank, notice.pod.node, cause=cause, blame=blame, external=True
     )
 
 
-def warning_signs(observed: ObservedState, members: Members) -> list[tuple[Pod, ClassifiedSignal]]:
+def warning_signals(observed: ObservedState, members: Members) -> list[tuple[Pod, ClassifiedSignal]]:
     meanings = (SignalClass.ADVICE, SignalClass.UNHEALTHY)
-    return [(pod, each) for pod in members if pod for each in about(observed, pod, *meanings)]
+    return [(pod, each) for pod in members if pod for each in signals_about(observed, pod, *meanings)]
 
 
-def save_on_advice(observed: ObservedState, decision: Decision, members: Members, notices: Sequence[Notice]) -> None:
+def request_save_on_warning(
+    observed: ObservedState, decision: Decision, members: Members, notices: Sequence[Notice]
+) -> None:
     """Ask for one save when a new sign says that a node may not last. A stop that is coming saves anyway."""
     live = decision.status.live
     assert live
-    signals = warning_signs(observed, members)
+    signals = warning_signals(observed, members)
     if len(signals) > live.warning_signs and not with_deadline(notices):
         live.advised_saves += 1
-        pod, finding = max(signals, key=lambda item: item[1].meaning is SignalClass.UNHEALTHY)
-        what = describe(pod, finding)
-        if finding.meaning is SignalClass.UNHEALTHY:
+        pod, classified = max(signals, key=lambda item: item[1].meaning is SignalClass.UNHEALTHY)
+        what = describe_signal(pod, classified)
+        if classified.meaning is SignalClass.UNHEALTHY:
             plan = _MOVING if checkpoints.can_move(observed, decision.status) else _STAYING
             decision.warn("NodeSick", f"{what}. {plan}")
         else:
@@ -192,7 +196,7 @@ def seconds_to_stop(observed: ObservedState, status: JobStatus) -> float | None:
     return 2 * max(costs) if costs else None
 
 
-def patience(observed: ObservedState, status: JobStatus, notices: Sequence[Notice]) -> float:
+def handover_seconds(observed: ObservedState, status: JobStatus, notices: Sequence[Notice]) -> float:
     """Return how long to train on under notices with a deadline, while replacements warm up.
 
     It is capped well below any notice: a taint does not say how much of its notice has already gone.

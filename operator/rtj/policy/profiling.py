@@ -14,15 +14,15 @@ from trainer_sidecar.protocol.profiling import ProfileRequest, Trace, TraceState
 _MAX_TRIES = 2  # the profiler itself may be what ends the attempts
 _MAX_PATH_CHARACTERS = 1200
 _MAX_NOTE_CHARACTERS = 400
-_SETTLED = (ProfilePhase.DONE, ProfilePhase.FAILED)
+_FINAL_PHASES = (ProfilePhase.DONE, ProfilePhase.FAILED)
 
 
-def order_for(observed: ObservedState, status: JobStatus) -> ProfileRequest | None:
+def request_for(observed: ObservedState, status: JobStatus) -> ProfileRequest | None:
     spec, record = observed.job.spec, status.profiling
     if record is None or not record.workers:
         return None
     earlier_tries = record.tries - (record.tries > 0 and record.attempt == status.attempt)
-    if record.attempt != status.attempt and (record.phase in _SETTLED or earlier_tries >= _MAX_TRIES):
+    if record.attempt != status.attempt and (record.phase in _FINAL_PHASES or earlier_tries >= _MAX_TRIES):
         return None
     is_past = (status.checkpoint_step or 0) >= record.steps.stop - 1
     # If it is nsys that makes the ranks fail, that must not cost the job its life.
@@ -38,16 +38,16 @@ def order_for(observed: ObservedState, status: JobStatus) -> ProfileRequest | No
     )
 
 
-def follow(observed: ObservedState, decision: Decision) -> None:
+def update_status(observed: ObservedState, decision: Decision) -> None:
     status = decision.status
-    status.profiling = before = _for_the_spec(observed, status.profiling)
+    status.profiling = before = _reconcile_with_spec(observed, status.profiling)
     if before is None:
         return
     record = before.model_copy(deep=True)
     runs = [(pod, run) for pod in observed.pods if (run := observed.run(pod, status.attempt))]
-    _advance(observed, status, record, runs)
+    _update_from_traces(observed, status, record, runs)
     if (record.phase, record.attempt) != (before.phase, before.attempt):
-        _announce(record, decision)
+        _emit_outcome(record, decision)
     elif record != before and all(run.alive for _, run in runs):
         # The traces of many pods come in one by one, and go with the writes of progress.
         due = (status.update_time or 0) + observed.settings.status_seconds
@@ -56,7 +56,7 @@ def follow(observed: ObservedState, decision: Decision) -> None:
     status.profiling = record
 
 
-def _for_the_spec(observed: ObservedState, record: ProfilingStatus | None) -> ProfilingStatus | None:
+def _reconcile_with_spec(observed: ObservedState, record: ProfilingStatus | None) -> ProfilingStatus | None:
     spec = observed.job.spec
     asked, folder = spec.profiling, spec.profiling.folder(spec.checkpoint.path)
     if not (asked.workers and asked.steps and asked.steps.start < asked.steps.stop):
@@ -66,40 +66,43 @@ def _for_the_spec(observed: ObservedState, record: ProfilingStatus | None) -> Pr
     return ProfilingStatus(path=folder, workers=asked.workers, steps=asked.steps)
 
 
-def _advance(
+def _update_from_traces(
     observed: ObservedState, status: JobStatus, record: ProfilingStatus, runs: Sequence[tuple[Pod, AttemptReport]]
 ) -> None:
     steps = record.steps.start, record.steps.stop
     found = [(pod, trace) for pod, run in runs for trace in run.traces if (trace.start, trace.stop) == steps]
     found.sort(key=lambda each: each[1].rank)
     traces = [trace for _, trace in found]
-    is_all_heard = status.current is not None and sum(run.ranks > 0 for _, run in runs) >= status.current.size
+    have_all_reported = status.current is not None and sum(run.ranks > 0 for _, run in runs) >= status.current.size
     is_ending = status.live is None or any(run.failures for _, run in runs)
-    is_ending |= is_all_heard and not any(run.alive for _, run in runs)
+    is_ending |= have_all_reported and not any(run.alive for _, run in runs)
     if not traces:
         if record.phase is ProfilePhase.CAPTURING and (is_ending or record.attempt != status.attempt):
-            record.phase, record.message = ProfilePhase.INTERRUPTED, _interruption(record)
-        elif record.phase is ProfilePhase.WAITING and is_all_heard:
-            record.message = _why_never(observed, record, [run for _, run in runs])
+            record.phase, record.message = ProfilePhase.INTERRUPTED, _describe_interruption(record)
+        elif record.phase is ProfilePhase.WAITING and have_all_reported:
+            record.message = _why_unreachable(observed, record, [run for _, run in runs])
         return
     if record.attempt != status.attempt:
         record.phase, record.message = ProfilePhase.CAPTURING, None
         record.attempt, record.tries = status.attempt, record.tries + 1
-    _list(record, [(pod, trace) for pod, trace in found if trace.state is TraceState.WRITTEN])
+    _record_trace_files(record, [(pod, trace) for pod, trace in found if trace.state is TraceState.WRITTEN])
     is_pending = (
-        not is_all_heard  # as after a restart of the operator
+        not have_all_reported  # as after a restart of the operator
         or any(trace.state is TraceState.CAPTURING for trace in traces)
-        or len(traces) < _matching(tuple(record.workers), sum(run.ranks for _, run in runs))
+        or len(traces) < _count_matching(tuple(record.workers), sum(run.ranks for _, run in runs))
     )
     if record.phase is not ProfilePhase.CAPTURING or (is_pending and not is_ending):
         return
     if is_pending or any(trace.is_cut_short for trace in traces):
-        record.phase, record.message = ProfilePhase.INTERRUPTED, _interruption(record)
+        record.phase, record.message = ProfilePhase.INTERRUPTED, _describe_interruption(record)
     else:
-        record.phase, record.message = ProfilePhase.DONE if record.traces else ProfilePhase.FAILED, _notes(traces)
+        record.phase, record.message = (
+            ProfilePhase.DONE if record.traces else ProfilePhase.FAILED,
+            _describe_notes(traces),
+        )
 
 
-def _list(record: ProfilingStatus, written: Sequence[tuple[Pod, Trace]]) -> None:
+def _record_trace_files(record: ProfilingStatus, written: Sequence[tuple[Pod, Trace]]) -> None:
     record.traced_workers = max(record.traced_workers, len(written))
     for pod, trace in written[:MAX_LISTED_TRACES]:
         file = TraceFile(
@@ -115,10 +118,10 @@ def _list(record: ProfilingStatus, written: Sequence[tuple[Pod, Trace]]) -> None
     del record.traces[MAX_LISTED_TRACES:]
 
 
-def _why_never(observed: ObservedState, record: ProfilingStatus, runs: Sequence[AttemptReport]) -> str | None:
+def _why_unreachable(observed: ObservedState, record: ProfilingStatus, runs: Sequence[AttemptReport]) -> str | None:
     # The ranks below a command that runs once per pod are not counted by their pod.
     ranks = max(sum(run.ranks for run in runs), len(runs) * observed.job.spec.ranks_per_pod)
-    if not _matching(tuple(record.workers), ranks):
+    if not _count_matching(tuple(record.workers), ranks):
         return f"No pattern matches a worker: they are {worker_name(0)} to {worker_name(ranks - 1)}."
     last_step = runs[0].progress and runs[0].progress.last_step
     if last_step and last_step < record.steps.start:
@@ -126,12 +129,12 @@ def _why_never(observed: ObservedState, record: ProfilingStatus, runs: Sequence[
     return None
 
 
-def _interruption(record: ProfilingStatus) -> str:
+def _describe_interruption(record: ProfilingStatus) -> str:
     sequel = "A restart tries once more." if record.tries < _MAX_TRIES else "They are not tried again."
     return f"Attempt {record.attempt} ended within these steps. {sequel}"
 
 
-def _notes(traces: Sequence[Trace]) -> str | None:
+def _describe_notes(traces: Sequence[Trace]) -> str | None:
     noted = [trace for trace in traces if trace.note]
     if not noted:
         return None
@@ -140,7 +143,7 @@ def _notes(traces: Sequence[Trace]) -> str | None:
     return f"{worker_name(first.rank)}{others}: {first.note[:_MAX_NOTE_CHARACTERS]}."
 
 
-def _announce(record: ProfilingStatus, decision: Decision) -> None:
+def _emit_outcome(record: ProfilingStatus, decision: Decision) -> None:
     steps = f"steps {record.steps.start} to {record.steps.stop - 1}"
     traces = f"{record.traced_workers} worker(s) wrote a trace of {steps} to {record.path}."
     if record.phase is ProfilePhase.DONE:
@@ -152,6 +155,6 @@ def _announce(record: ProfilingStatus, decision: Decision) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _matching(patterns: tuple[str, ...], ranks: int) -> int:
+def _count_matching(patterns: tuple[str, ...], ranks: int) -> int:
     # A pod's word for its ranks is not to be trusted with the operator's time.
     return sum(matches(patterns, rank) for rank in range(min(ranks, 100_000)))

@@ -17,10 +17,10 @@ def record_strike(observed: ObservedState, decision: Decision, fault: Fault) -> 
         return
     new = Strike(node=fault.node, time=now, reason=fault.headline[:_MAX_REASON_CHARACTERS])
     status.strikes.append(new)
-    count = _count(observed, status, fault.node)
+    count = _count_strikes(observed, status, fault.node)
     if fault.blame is Blame.PROVEN or count >= settings.quarantine_strikes:
         new.quarantined_until = now + settings.quarantine_seconds
-        if limit := _limit(observed):
+        if limit := _max_quarantined(observed):
             message = (
                 f"Node {fault.node} is quarantined for {settings.quarantine_seconds / 60:g} minutes, after {count} "
                 f"fault(s). At most {limit} node(s) are at a time, the newest first. {new.reason}"
@@ -30,9 +30,9 @@ def record_strike(observed: ObservedState, decision: Decision, fault: Fault) -> 
         status.strikes.remove(min(status.strikes[:-1], key=lambda each: each.quarantined_until is not None))
 
 
-def forget_old_strikes(observed: ObservedState, decision: Decision) -> None:
+def drop_expired_strikes(observed: ObservedState, decision: Decision) -> None:
     """And those that a user has released."""
-    job, strikes = observed.job, [each for each in decision.status.strikes if _counts(observed, each)]
+    job, strikes = observed.job, [each for each in decision.status.strikes if _is_current(observed, each)]
     for node in sorted({each.node for each in strikes if job.has_released(each)}):
         decision.emit("NodeReleased", f"A user released node {node}, so its faults no longer count against it.")
     decision.status.strikes = [each for each in strikes if not job.has_released(each)]
@@ -51,9 +51,9 @@ def count_faults(times_by_job: Iterable[Sequence[float]]) -> int:
 
 def quarantined_nodes(observed: ObservedState, status: JobStatus) -> set[str]:
     """Return the nodes to keep off. The cap keeps a wave of faults from leaving nowhere to run."""
-    strikes = [each for each in _all(observed, status) if (each.quarantined_until or 0) > observed.now]
+    strikes = [each for each in _current_strikes(observed, status) if (each.quarantined_until or 0) > observed.now]
     newest_first = dict.fromkeys(each.node for each in sorted(strikes, key=lambda each: (-each.time, each.node)))
-    return set(list(newest_first)[: _limit(observed)])
+    return set(list(newest_first)[: _max_quarantined(observed)])
 
 
 def nodes_to_leave(observed: ObservedState, status: JobStatus) -> set[str]:
@@ -63,26 +63,28 @@ def nodes_to_leave(observed: ObservedState, status: JobStatus) -> set[str]:
 
 
 def is_possible(observed: ObservedState) -> bool:
-    return _limit(observed) > 0
+    return _max_quarantined(observed) > 0
 
 
 def suspect_nodes(observed: ObservedState, status: JobStatus) -> frozenset[str]:
-    return frozenset(each.node for each in _all(observed, status))
+    return frozenset(each.node for each in _current_strikes(observed, status))
 
 
-def _limit(observed: ObservedState) -> int:
+def _max_quarantined(observed: ObservedState) -> int:
     share, nodes = observed.settings.quarantine_share, observed.cluster.node_count
     return max(0, min(max(1, int(share * nodes)), nodes - 1)) if share else 0
 
 
-def _counts(observed: ObservedState, strike: Strike) -> bool:
+def _is_current(observed: ObservedState, strike: Strike) -> bool:
     return observed.now < expiry_of(strike, observed.settings)
 
 
-def _all(observed: ObservedState, status: JobStatus) -> list[Strike]:
-    return [each for job in (status.strikes, *observed.cluster.strikes) for each in job if _counts(observed, each)]
+def _current_strikes(observed: ObservedState, status: JobStatus) -> list[Strike]:
+    return [each for job in (status.strikes, *observed.cluster.strikes) for each in job if _is_current(observed, each)]
 
 
-def _count(observed: ObservedState, status: JobStatus, node: str) -> int:
+def _count_strikes(observed: ObservedState, status: JobStatus, node: str) -> int:
     jobs = (status.strikes, *observed.cluster.strikes)
-    return count_faults([each.time for each in job if each.node == node and _counts(observed, each)] for job in jobs)
+    return count_faults(
+        [each.time for each in job if each.node == node and _is_current(observed, each)] for job in jobs
+    )

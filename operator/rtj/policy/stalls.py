@@ -17,7 +17,7 @@ from trainer_sidecar.protocol.pod import AttemptReport
 
 
 @dataclass(frozen=True)
-class Rank:
+class RankEvidence:
     pod: Pod
     state: RankState
     quiet_seconds: float  # of its pod
@@ -32,7 +32,7 @@ class Rank:
 class Stall:
     runs: Sequence[AttemptReport | None]  # of the members that are heard
     live: Sequence[tuple[Pod, Heartbeat]]
-    hears_all: bool
+    all_connected: bool
 
     @classmethod
     def of(cls, observed: ObservedState, attempt: int, members: Members) -> Self | None:
@@ -45,16 +45,16 @@ class Stall:
         return [pulse for _, pulse in self.live]
 
     @cached_property
-    def ranks(self) -> list[Rank]:
+    def ranks(self) -> list[RankEvidence]:
         fresh = ((pod, pulse) for pod, pulse in self.live if not pulse.stale_seconds)
-        return [Rank(pod, state, pulse.quiet_seconds) for pod, pulse in fresh for state in pulse.ranks]
+        return [RankEvidence(pod, state, pulse.quiet_seconds) for pod, pulse in fresh for state in pulse.ranks]
 
     @cached_property
-    def awaited(self) -> list[Rank]:
+    def awaited(self) -> list[RankEvidence]:
         return [rank for rank in self.ranks if rank.state.is_awaited]
 
     @cached_property
-    def stalled(self) -> list[Rank]:
+    def stalled(self) -> list[RankEvidence]:
         """The ranks whose GPU is stuck, or else is in a collective that can't be seen."""
         return [rank for rank in self.ranks if rank.state.stalled_seconds]
 
@@ -67,13 +67,13 @@ class Stall:
         return max(pulse.steps for pulse in self.pulses)
 
     @property
-    def is_told_by_all(self) -> bool:
+    def has_all_heartbeats(self) -> bool:
         """A pod that tells nothing of its ranks may be the one at work."""
         return all(run and run.started_at is not None and (run.pulse or not run.alive) for run in self.runs)
 
     @cached_property
-    def sees_all(self) -> bool:
-        return self.hears_all and all(pulse.ranks and not pulse.stale_seconds for pulse in self.pulses)
+    def sees_all_ranks(self) -> bool:
+        return self.all_connected and all(pulse.ranks and not pulse.stale_seconds for pulse in self.pulses)
 
     @property
     def has_outside_ranks(self) -> bool:
@@ -106,16 +106,16 @@ class Stall:
         return min([self.quiet, *(pulse.quiet_seconds - state.waiting_from for pulse, state in ahead)])
 
     @property
-    def jam_seconds(self) -> float:
+    def deadlock_seconds(self) -> float:
         """For how long every rank has been in a collective, or on a stuck GPU, with nothing moving."""
-        if not self.sees_all or self.awaited or any(rank.state.may_go_on for rank in self.ranks):
+        if not self.sees_all_ranks or self.awaited or any(rank.state.may_go_on for rank in self.ranks):
             return 0.0
         return min(self.quiet, *(rank.still_seconds for rank in self.ranks))
 
     @property
     def idle_seconds(self) -> float:
         """For how long no rank has worked, or gone from one wait to another."""
-        if not self.sees_all:
+        if not self.sees_all_ranks:
             return 0.0
         if not self.awaited:
             occupied = [rank.state.idle_seconds for rank in self.ranks if rank.state.may_go_on]
@@ -138,8 +138,8 @@ _BLOCKED = {
 
 
 @dataclass(frozen=True)
-class Finding:
-    culprit: Rank | None
+class Diagnosis:
+    culprit: RankEvidence | None
     headline: str
     stack: str = ""
 
@@ -148,70 +148,77 @@ class Finding:
         return with_tail(self.headline, self.stack)
 
 
-def of_stopped(stall: Stall, rank: Rank) -> Finding:
-    return _named(stall, rank, f"has been stopped by a signal for {rank.state.stopped_seconds:.0f} s")
+def diagnose_stopped(stall: Stall, rank: RankEvidence) -> Diagnosis:
+    return _with_culprit(stall, rank, f"has been stopped by a signal for {rank.state.stopped_seconds:.0f} s")
 
 
-def of_blocked(stall: Stall, rank: Rank) -> Finding:
-    return _named(stall, rank, f"hangs: {_quiet(stall)}, {_BLOCKED[rank.state.blocker]}", _behind(stall.ranks))
+def diagnose_blocked(stall: Stall, rank: RankEvidence) -> Diagnosis:
+    return _with_culprit(
+        stall,
+        rank,
+        f"hangs: {_describe_quiet(stall)}, {_BLOCKED[rank.state.blocker]}",
+        _missed_collectives(stall.ranks),
+    )
 
 
-def of_stall(stall: Stall, verb: str) -> Finding:
+def diagnose(stall: Stall, verb: str) -> Diagnosis:
     """`verb` is what the culprit, or the job, is said to do."""
-    ranks, awaited, behind = stall.ranks, stall.awaited, _behind(stall.ranks)
-    what = f"{verb}: {_quiet(stall)}"
-    if stall.stalled and stall.sees_all and not awaited:
-        return _of_stuck_gpu(stall, what)
+    ranks, awaited, behind = stall.ranks, stall.awaited, _missed_collectives(stall.ranks)
+    what = f"{verb}: {_describe_quiet(stall)}"
+    if stall.stalled and stall.sees_all_ranks and not awaited:
+        return _diagnose_stuck_gpu(stall, what)
     # A rank that is behind in one group and waits in another is only a link in the chain.
     suspects = [rank for rank in awaited if rank.state.rank in behind]
-    if not suspects and stall.sees_all and (stall.someone_waits or stall.stalled or len(ranks) == 1):
+    if not suspects and stall.sees_all_ranks and (stall.someone_waits or stall.stalled or len(ranks) == 1):
         suspects = awaited or [rank for rank in ranks if rank.state.may_go_on]
-        suspects = suspects or _odd_ones_out(ranks, behind)
-    if stall.jam_seconds:
+        suspects = suspects or _minority_ranks(ranks, behind)
+    if stall.deadlock_seconds:
         what += ", every rank waits for another" + (" in collectives that don't match" if behind else "")
     if not suspects:
-        return _unnamed(what, ranks)
+        return _without_culprit(what, ranks)
     culprit = max(suspects, key=lambda rank: (rank.state.blocked_seconds, rank.state.idle_seconds, -rank.state.rank))
     is_idle = not culprit.state.waiting and culprit.state.idle_seconds >= _IDLE_SECONDS
-    return _named(stall, culprit, what + (", it is idle" if is_idle else ""), behind)
+    return _with_culprit(stall, culprit, what + (", it is idle" if is_idle else ""), behind)
 
 
-def _odd_ones_out(ranks: Sequence[Rank], behind: dict[int, str]) -> list[Rank]:
+def _minority_ranks(ranks: Sequence[RankEvidence], behind: dict[int, str]) -> list[RankEvidence]:
     """Where ranks are in different collectives, each is missing from another's. The fewest are taken to be wrong."""
     counts = Counter(behind.values())
     rarest = [absence for absence, count in counts.items() if count == min(counts.values())]
     return [rank for rank in ranks if [behind.get(rank.state.rank)] == rarest]
 
 
-def _of_stuck_gpu(stall: Stall, what: str) -> Finding:
+def _diagnose_stuck_gpu(stall: Stall, what: str) -> Diagnosis:
     """Of several stalled ranks, those with a collective queued may only be waiting in it."""
     suspects = [rank for rank in stall.stalled if not rank.state.waiting] or stall.stalled
     if len(suspects) > 1:
-        return _unnamed(f"{what}, the GPUs of {len(stall.stalled)} ranks stand still", stall.stalled)
+        return _without_culprit(f"{what}, the GPUs of {len(stall.stalled)} ranks stand still", stall.stalled)
     [culprit] = suspects
-    return _named(stall, culprit, f"{what}, and its GPU has been stuck for {culprit.state.stalled_seconds:.0f} s")
+    return _with_culprit(
+        stall, culprit, f"{what}, and its GPU has been stuck for {culprit.state.stalled_seconds:.0f} s"
+    )
 
 
-def _quiet(stall: Stall) -> str:
+def _describe_quiet(stall: Stall) -> str:
     return f"no step or collective has finished for {stall.quiet:.0f} s"
 
 
-def _named(stall: Stall, culprit: Rank, what: str, behind: dict[int, str] | None = None) -> Finding:
+def _with_culprit(stall: Stall, culprit: RankEvidence, what: str, behind: dict[int, str] | None = None) -> Diagnosis:
     rank = culprit.state.rank
     what += f", {behind[rank]}" if behind and rank in behind else ""
     waiting = sum(each.state.waiting and each is not culprit for each in stall.ranks)
     headline = f"Rank {rank} on {culprit.pod.node} {what}." + (f" {waiting} rank(s) wait for it." if waiting else "")
-    return Finding(culprit, headline, culprit.state.stack)
+    return Diagnosis(culprit, headline, culprit.state.stack)
 
 
-def _unnamed(what: str, ranks: Sequence[Rank]) -> Finding:
+def _without_culprit(what: str, ranks: Sequence[RankEvidence]) -> Diagnosis:
     headline = f"The job {what}, and no rank can be named."
     if shown := next((rank.state for rank in ranks if rank.state.stack), None):
-        return Finding(None, f"{headline} Rank {shown.rank} is at:", shown.stack)
-    return Finding(None, headline)
+        return Diagnosis(None, f"{headline} Rank {shown.rank} is at:", shown.stack)
+    return Diagnosis(None, headline)
 
 
-def _behind(ranks: Sequence[Rank]) -> dict[int, str]:
+def _missed_collectives(ranks: Sequence[RankEvidence]) -> dict[int, str]:
     """Return, by rank, the collective that others have reached and it has not."""
     furthest: dict[str, tuple[int, int]] = {}
     for rank in ranks:

@@ -14,7 +14,7 @@ from rtj.policy import checkpoints, elastic, faults, hangs, incidents, pods, qua
 from rtj.policy.decision import Decision, Fault, set_phase
 from rtj.policy.faults import find_fault
 from rtj.policy.observed_state import Members, ObservedState, PodLink, first_rank, members_of
-from rtj.policy.preemption import Notice, fault_of_notice, notices_of, patience, seconds_to_stop, with_deadline
+from rtj.policy.preemption import Notice, fault_of_notice, handover_seconds, notices_of, seconds_to_stop, with_deadline
 
 _WIND_DOWN_SECONDS = 5.0  # for ranks to exit, once the save is done or can no longer be
 _SILENCE_SECONDS = 15.0  # after which a pod under notice is taken for powered off
@@ -28,7 +28,9 @@ def begin(observed: ObservedState, decision: Decision, live: CurrentAttempt, fau
     status, now, seconds = decision.status, observed.now, float(observed.job.spec.grace_seconds)
     if with_deadline(notices_of(observed, status, members_of(observed, status))):
         live.notice_time = live.notice_time or now
-    elif any(run.progress or run.last_mark for run in observed.runs(status.attempt)) or _is_unheard(observed, status):
+    elif any(run.progress or run.last_mark for run in observed.runs(status.attempt)) or _has_yet_to_hear_pods(
+        observed, status
+    ):
         seconds = max(seconds, _UNHURRIED_SECONDS if status.saves_on_stop else _UNSEEN_SAVE_SECONDS)
     live.stop = Stop(incident=fault is not None, since=now, deadline=now + seconds)
     if fault:
@@ -77,8 +79,8 @@ def begin_if_due(observed: ObservedState, decision: Decision, members: Members, 
     is_as_wanted = live.size == spec.replicas and live.wanted is None and status.scheduling.enough_since is None
     if is_as_wanted and not (notices or suspect or spec.suspend or status.template_hash != spec.template_hash):
         return
-    roster = pods.usable_pods(observed, status)
-    warm = pods.next_members(observed, status, roster)
+    usable = pods.usable_pods(observed, status)
+    warm = pods.next_members(observed, status, usable)
     # Kueue deletes a group's extra pods, so none can warm up ahead.
     all_warm = len(warm) >= max(1, spec.size_for(live.size)) or status.scheduling.queue_group is not None
     has_resumed = bool(observed.progresses(status.attempt))
@@ -91,14 +93,16 @@ def begin_if_due(observed: ObservedState, decision: Decision, members: Members, 
         begin(observed, decision, live, None)  # it was suspended, edited and resumed between two passes
     elif notices:
         # Ranks on a node that is only sick train on until there is somewhere to go.
-        latest = math.inf if live.notice_time is None else live.notice_time + patience(observed, status, deadlines)
+        latest = (
+            math.inf if live.notice_time is None else live.notice_time + handover_seconds(observed, status, deadlines)
+        )
         if all_warm or decision.due_or_requeue(latest, now):
             begin(observed, decision, live, fault_of_notice(observed, status, notices[0]))
     elif suspect and all_warm:
         message, rank = f"Node {suspect.node} is quarantined.", first_rank(observed, suspect.node_rank, status.attempt)
         kind = IncidentKind.NODE_UNHEALTHY
         begin(observed, decision, live, Fault(kind, message, Action.REPLACE, rank, suspect.node, cause=Cause.NODE))
-    elif why := elastic.reason_to_rescale(observed, decision, roster):
+    elif why := elastic.reason_to_rescale(observed, decision, usable):
         begin(observed, decision, live, Fault(IncidentKind.RESCALE, why, Action.RESTART))
 
 
@@ -115,7 +119,7 @@ def hurry_if_needed(observed: ObservedState, decision: Decision, members: Member
         stop.deadline, status.live.notice_time = now + spec.grace_seconds, status.live.notice_time or now
 
 
-def deadline_of(observed: ObservedState, status: JobStatus, notices: Sequence[Notice]) -> float | None:
+def preemption_deadline(observed: ObservedState, status: JobStatus, notices: Sequence[Notice]) -> float | None:
     """Return when the ranks will be gone, if a pod has a deadline."""
     if status.live is None or status.live.notice_time is None or not notices:
         return None
@@ -123,12 +127,14 @@ def deadline_of(observed: ObservedState, status: JobStatus, notices: Sequence[No
     return round(min(end, status.live.stop.deadline if status.live.stop else end), 1)
 
 
-def is_over(observed: ObservedState, decision: Decision, members: Members, notices: Sequence[Notice]) -> bool:
+def have_ranks_stopped(
+    observed: ObservedState, decision: Decision, members: Members, notices: Sequence[Notice]
+) -> bool:
     status, now = decision.status, observed.now
     assert status.live and status.live.stop
     stop = status.live.stop
-    lost = {pod.uid for pod in faults.lost_members(observed, decision, members)}
-    down = [pod is None or pod.uid in lost or _is_down(observed, decision, pod, notices) for pod in members]
+    lost = {pod.uid for pod in faults.confirm_lost_members(observed, decision, members)}
+    down = [pod is None or pod.uid in lost or _has_stopped(observed, decision, pod, notices) for pod in members]
     if all(down):
         return True
     # With `Training` the save takes every rank. Any other script may be saving on one rank long after the rest exit.
@@ -161,7 +167,7 @@ def crash_behind_stop(
     return None
 
 
-def tell_outcome(observed: ObservedState, decision: Decision) -> str:
+def report_save_outcome(observed: ObservedState, decision: Decision) -> str:
     """Return what became of the save, and warn if steps were lost."""
     status = decision.status
     progresses = observed.progresses(status.attempt)
@@ -180,7 +186,7 @@ def tell_outcome(observed: ObservedState, decision: Decision) -> str:
     return outcome
 
 
-def _is_unheard(observed: ObservedState, status: JobStatus) -> bool:
+def _has_yet_to_hear_pods(observed: ObservedState, status: JobStatus) -> bool:
     """A new operator knows only from the status that the job was training."""
     return status.step is not None and not observed.runs(status.attempt)
 
@@ -193,7 +199,7 @@ def _ignores_the_signal(observed: ObservedState, decision: Decision, stop: Stop)
     return any(mark and mark.time > stop.since + grace / 2 for mark in marks)
 
 
-def _is_down(observed: ObservedState, decision: Decision, pod: Pod, notices: Sequence[Notice]) -> bool:
+def _has_stopped(observed: ObservedState, decision: Decision, pod: Pod, notices: Sequence[Notice]) -> bool:
     if pod.termination:
         return True
     if pod.kill_time is not None and decision.due_or_requeue(pod.kill_time + _WIND_DOWN_SECONDS, observed.now):
@@ -218,7 +224,7 @@ def _has_lost_power(observed: ObservedState, decision: Decision, link: PodLink) 
 RESTART_REASON, RESTART_MESSAGE = "Requested", "A user asked for a restart."
 
 
-def note_outlook(observed: ObservedState, status: JobStatus) -> None:
+def record_saves_on_stop(observed: ObservedState, status: JobStatus) -> None:
     """So that users can be told beforehand whether a stop would save."""
     if stepping := [each for each in observed.progresses(status.attempt) if each.latest]:
         status.saves_on_stop = any(each.saves_on_stop for each in stepping)

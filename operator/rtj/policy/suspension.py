@@ -41,5 +41,5 @@ def must_save_first(observed: ObservedState, status: JobStatus) -> bool:
         return False
     if status.live:
         return True
-    roster = pods.usable_pods(observed, status)[: observed.job.spec.replicas]
-    return all(pod and observed.is_connected(pod) for pod in roster)  # a replacement may never find a node
+    usable = pods.usable_pods(observed, status)[: observed.job.spec.replicas]
+    return all(pod and observed.is_connected(pod) for pod in usable)  # a replacement may never find a node

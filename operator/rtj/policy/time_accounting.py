@@ -24,21 +24,21 @@ def update_progress(observed: ObservedState, status: JobStatus) -> None:
     running = any(observed.report(pod) and not pod.deleting for pod in observed.pods)
     if goodput_inputs.since is None and running and status.phase not in (None, Phase.SUSPENDED):
         goodput_inputs.since = observed.now
-    _follow_share(observed, status)
+    _record_size_share(observed, status)
     if progresses := observed.progresses(status.attempt):
-        furthest = max(progresses, key=_step)
+        furthest = max(progresses, key=_latest_step)
         if furthest.training != goodput_inputs.training and not status.finished:
             _begin_training(status, furthest)
-        status.step, status.steps_from_optimizer = _step(furthest), None
+        status.step, status.steps_from_optimizer = _latest_step(furthest), None
         status.total_steps = max(each.last_step or 0 for each in progresses) or status.total_steps
         # Rank 0 alone knows of a save in the background and of the pace, and its pod may be gone or yet to be heard.
-        are_all_heard, stored_step = len(progresses) == status.replicas, max(map(_stored_step, progresses))
-        status.checkpoint_step = max(stored_step, 0 if are_all_heard else status.checkpoint_step or 0) or None
-        if furthest.step_seconds is not None and are_all_heard:
+        have_all_reported, stored_step = len(progresses) == status.replicas, max(map(_stored_step, progresses))
+        status.checkpoint_step = max(stored_step, 0 if have_all_reported else status.checkpoint_step or 0) or None
+        if furthest.step_seconds is not None and have_all_reported:
             status.snapshot_steps = max(each.snapshot_steps or 0 for each in progresses) or None
         if goodput_inputs.base_step is None:
             goodput_inputs.base_step = furthest.resumed_step
-        _learn_step_time(goodput_inputs, furthest)
+        _record_step_time(goodput_inputs, furthest)
     elif not status.has_training and (marks := marks_of(observed, status)):
         status.step, status.steps_from_optimizer = max(mark.step for mark in marks), True
     if goodput_inputs.since is not None and goodput_inputs.step_seconds is not None:
@@ -73,15 +73,15 @@ def seconds_between_faults(status: JobStatus, now: float) -> float:
     return float(round(_HOUR * 2 ** (round(2 * doublings) / 2)))
 
 
-def forget_step_time(status: JobStatus) -> None:
+def reset_step_time(status: JobStatus) -> None:
     """Steps at another size take another time. Those already done keep their value."""
-    _bank_steps(status)
+    _rebase_kept_seconds(status)
     status.goodput_inputs.step_seconds, status.goodput_inputs.step_samples = None, 0
 
 
 def _begin_training(status: JobStatus, progress: TrainingProgress) -> None:
     """The script's next `Training` counts steps of its own, and those of the last stay done."""
-    forget_step_time(status)
+    reset_step_time(status)
     status.goodput_inputs.training, status.goodput_inputs.base_step = progress.training, progress.resumed_step
     status.checkpoint_step = None
     status.total_steps, status.retries.charge_reach, status.retries.checkpoint_step = None, 0, None
@@ -91,23 +91,23 @@ def _begin_training(status: JobStatus, progress: TrainingProgress) -> None:
         status.recovery.step = None
 
 
-def _follow_share(observed: ObservedState, status: JobStatus) -> None:
+def _record_size_share(observed: ObservedState, status: JobStatus) -> None:
     """A job at half its size does half the work in a second, whether its steps are longer or its batch smaller."""
     spec = observed.job.spec
     if status.live:
         share = round(min(1.0, status.live.size / spec.replicas), 4) if spec.elastic_policy else 1.0
         if share != status.goodput_inputs.share:
-            _bank_steps(status)
+            _rebase_kept_seconds(status)
             status.goodput_inputs.share = share
 
 
-def _bank_steps(status: JobStatus) -> None:
+def _rebase_kept_seconds(status: JobStatus) -> None:
     goodput_inputs = status.goodput_inputs
     goodput_inputs.base_seconds = round(_kept_seconds(status), 3)
     goodput_inputs.base_step = status.step if status.has_training else None
 
 
-def _step(progress: TrainingProgress) -> int:
+def _latest_step(progress: TrainingProgress) -> int:
     return progress.latest.step if progress.latest else progress.resumed_step
 
 
@@ -115,10 +115,10 @@ def _stored_step(progress: TrainingProgress) -> int:
     return progress.saved_step or (progress.resumed_step if progress.stored_step is None else progress.stored_step)
 
 
-def _learn_step_time(goodput_inputs: GoodputInputs, progress: TrainingProgress) -> None:
+def _record_step_time(goodput_inputs: GoodputInputs, progress: TrainingProgress) -> None:
     if progress.step_seconds is None or progress.first is None:
         return
-    samples = min(_step(progress) - progress.first.step, _FULL_SAMPLE_STEPS)
+    samples = min(_latest_step(progress) - progress.first.step, _FULL_SAMPLE_STEPS)
     seconds = round(progress.step_seconds, 6)
     if goodput_inputs.step_seconds is None or (samples, -seconds) > (
         goodput_inputs.step_samples,
@@ -142,26 +142,26 @@ def update_time_breakdown(observed: ObservedState, before: JobStatus, status: Jo
     if status.time_cursor is None:
         if status.is_over or status.phase is Phase.SUSPENDED:
             return
-        status.time_cursor = TimeCursor(until=observed.now, bucket=_use(observed, status))
+        status.time_cursor = TimeCursor(until=observed.now, bucket=_current_bucket(observed, status))
     status.seconds = status.seconds or TimeBreakdown()
-    account = _Account(status.seconds, status.time_cursor, observed.now)
+    counter = _BucketCounter(status.seconds, status.time_cursor, observed.now)
     has_ended = before.live is not None and (status.live is None or status.attempt != before.attempt)
     if before.live:
-        account.follow_steps(observed, before)
+        counter.count_progress(observed, before)
     if has_ended:
-        account.end_attempt(observed, before, status)
+        counter.end_attempt(observed, before, status)
     is_over = status.is_over or status.phase is Phase.SUSPENDED
-    if (bucket := _use(observed, status)) is not account.time_cursor.bucket or has_ended or is_over:
-        account.close(account.time_cursor.bucket, observed.now)
-        account.time_cursor.bucket = bucket
-    account.count_the_rest()
+    if (bucket := _current_bucket(observed, status)) is not counter.time_cursor.bucket or has_ended or is_over:
+        counter.close(counter.time_cursor.bucket, observed.now)
+        counter.time_cursor.bucket = bucket
+    counter.count_open_time()
     if is_over:
-        account.lose_steps(status.checkpoint_step or 0 if status.phase is not Phase.SUCCEEDED else None)
+        counter.count_lost_steps(status.checkpoint_step or 0 if status.phase is not Phase.SUCCEEDED else None)
         status.time_cursor = None
     status.seconds = TimeBreakdown(**{name: round(value, 3) for name, value in status.seconds})
 
 
-def _use(observed: ObservedState, status: JobStatus) -> TimeBucket:
+def _current_bucket(observed: ObservedState, status: JobStatus) -> TimeBucket:
     if status.finished and not any(observed.is_ready(pod, status) for pod in observed.pods):
         return TimeBucket.KEPT  # the rest of the command
     if status.live:
@@ -192,7 +192,7 @@ def _use(observed: ObservedState, status: JobStatus) -> TimeBucket:
     )
 
 
-class _Account:
+class _BucketCounter:
     def __init__(self, seconds: TimeBreakdown, time_cursor: TimeCursor, now: float) -> None:
         self.seconds, self.time_cursor, self._now = seconds, time_cursor, max(now, time_cursor.until)
         self._add(time_cursor.bucket, -time_cursor.open_seconds)
@@ -205,11 +205,11 @@ class _Account:
         self.time_cursor.until += length
         return length
 
-    def count_the_rest(self) -> None:
+    def count_open_time(self) -> None:
         self.time_cursor.open_seconds = round(self._now - self.time_cursor.until, 3)
         self._add(self.time_cursor.bucket, self.time_cursor.open_seconds)
 
-    def follow_steps(self, observed: ObservedState, status: JobStatus) -> None:
+    def count_progress(self, observed: ObservedState, status: JobStatus) -> None:
         progresses = observed.progresses(status.attempt)
         if not progresses:
             return
@@ -240,7 +240,7 @@ class _Account:
             self.close(TimeBucket.KEPT, self._now - quiet)
             self.close("noticing", self._now)
 
-    def lose_steps(self, resumed_step: int | None) -> None:
+    def count_lost_steps(self, resumed_step: int | None) -> None:
         time_cursor = self.time_cursor
         if resumed_step is not None and time_cursor.step is not None and time_cursor.step > resumed_step:
             self._move(TimeBucket.KEPT, "redone", (time_cursor.step - resumed_step) * (time_cursor.step_seconds or 0.0))
@@ -258,7 +258,7 @@ class _Account:
         )
         self.close(start, resumed_at - progress.load_seconds)
         self.close("loading", resumed_at)
-        self.lose_steps(progress.resumed_step)
+        self.count_lost_steps(progress.resumed_step)
         time_cursor.attempt, time_cursor.step, time_cursor.bucket = (
             status.attempt,
             progress.resumed_step,

@@ -84,7 +84,7 @@ def test_a_pod_that_the_sidecar_would_break_is_left_alone(pod, why):
 def test_a_bad_annotation_is_a_warning_and_a_pods_own_resources_are_not_exceeded():
     pod = pod_of(container(), annotations={"rtj.dev/hang-timeout": "soon"}, resources={"requests": {"cpu": 1}})
 
-    injected, [warning] = inject(pod, SIDECAR, disliked_nodes=["slow"])
+    injected, [warning] = inject(pod, SIDECAR, suspect_nodes=["slow"])
 
     assert "rtj.dev/hang-timeout is ignored: it must be auto or never or a time" in warning
     assert injected["spec"]["initContainers"][0]["resources"] == {}

@@ -192,7 +192,7 @@ def test_a_node_that_rejects_pods_is_disliked_at_once_and_then_avoided_for_free(
     world.settle()
 
     reject(world, "bad")
-    assert (world.disliked_nodes, world.pod(0).avoided_nodes) == ({"bad"}, set())
+    assert (world.suspect_nodes, world.pod(0).avoided_nodes) == ({"bad"}, set())
     reject(world, "bad")
     reject(world, "bad")
     assert world.pod(0).avoided_nodes == {"bad"}
@@ -342,7 +342,7 @@ def test_a_wave_of_faults_excludes_only_a_share_of_the_nodes_the_newest_first(no
     world.settle()
 
     assert world.pod(0).avoided_nodes == {f"n{age}" for age in range(avoided)}
-    assert len(world.disliked_nodes) == nodes - avoided
+    assert len(world.suspect_nodes) == nodes - avoided
 
 
 def test_a_restart_of_the_device_plugin_moves_no_job_and_keeps_its_spare():

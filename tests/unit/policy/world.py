@@ -37,7 +37,7 @@ class World:
         self.listening_since = 0.0
         self.path_sharers, self.predecessors = [], []
         self.cut_off = set()  # the addresses that no peer can reach
-        self.disliked_nodes = frozenset()  # of the newest pod
+        self.suspect_nodes = frozenset()  # of the newest pod
         self.events = []
         self.template_error = self.create_error = None
         self.uid, self.labels = "job-uid", {}
@@ -118,7 +118,7 @@ class World:
         pod = Pod("ns", new.name, uid, self.uid, new.node_rank, new.first_attempt, spec_hash, self.now)
         group = self.status.scheduling.queue_group
         self.pods[uid] = replace(pod, avoided_nodes=new.avoided_nodes, queue_group=group and group.name)
-        self.disliked_nodes = new.disliked_nodes
+        self.suspect_nodes = new.suspect_nodes
         return self.pods[uid]
 
     def _send(self, all_orders):

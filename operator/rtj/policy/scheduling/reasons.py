@@ -180,7 +180,7 @@ def fit_of(observed: ObservedState, status: JobStatus, pods: Sequence[Pod], surv
         requests_of(pod_spec, observed.settings.sidecar_requests),
         own=Counter(pod.node for pod in pods if pod.node),
         avoided=nodes_to_avoid(observed, status, set()),
-        troubled=observed.cluster.findings,
+        troubled=observed.cluster.node_signals,
     )
 
 

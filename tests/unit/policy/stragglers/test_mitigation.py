@@ -201,7 +201,7 @@ def test_stop_saves_and_suspends_and_the_job_resumes_like_any_other():
         world.remove(pod)
     world.spec["suspend"] = False
     world.settle()
-    assert (world.disliked_nodes, world.pod(1).avoided_nodes) == ({node}, set())
+    assert (world.suspect_nodes, world.pod(1).avoided_nodes) == ({node}, set())
     world.warm_up()
     world.rounds(10)
     assert (world.spec["suspend"], world.status.phase, world.status.attempt) == (False, "Running", 2)
