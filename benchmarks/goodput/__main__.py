@@ -7,8 +7,8 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from benchmarks.goodput import calm, chart
-from benchmarks.goodput.schedules import SCHEDULES, Outcome, endure
+from benchmarks.goodput import chart, overhead
+from benchmarks.goodput.schedules import SCHEDULES, Outcome, run_schedule
 from benchmarks.goodput.ways import CHART_VALUES, CONTENDERS, NODES
 from benchmarks.sandboxes import given_or_temporary
 from benchmarks.tables import markdown
@@ -30,13 +30,13 @@ def table(outcomes: Mapping[str, Outcome]) -> str:
     return markdown(["Way", "Goodput", "Step", "Lost in all", *(f"A {k}" for k in kinds), "Steps done again"], rows)
 
 
-def race(sandbox: Sandbox, schedule: str, options: argparse.Namespace) -> str:
+def compare_ways(sandbox: Sandbox, schedule: str, options: argparse.Namespace) -> str:
     outcomes = {}
     for name in options.ways:
         print(f"{name}: {schedule}", file=sys.stderr)
         way, script, arguments = CONTENDERS[name]
         script = f"../goodput/scripts/{script} {MODELS[options.model]} {arguments}"
-        outcomes[name] = endure(sandbox, way, script, SCHEDULES[schedule], options.seed, options.apart)
+        outcomes[name] = run_schedule(sandbox, way, script, SCHEDULES[schedule], options.seed, options.apart)
         print(f"  {outcomes[name]}", file=sys.stderr)
     if options.charts:
         title = f"{len(SCHEDULES[schedule])} faults, {options.apart:g} s apart, on {os.cpu_count()} CPU cores"
@@ -58,7 +58,11 @@ def main() -> None:
 
     with given_or_temporary(options.sandbox, nodes=NODES, values=CHART_VALUES) as sandbox:
         for name in options.schedules:
-            text = calm.compare(sandbox, MODELS[options.model]) if name == "calm" else race(sandbox, name, options)
+            text = (
+                overhead.compare(sandbox, MODELS[options.model])
+                if name == "calm"
+                else compare_ways(sandbox, name, options)
+            )
             print(f"\n{name}, with the {options.model} model on {os.cpu_count()} cores:\n\n{text}", flush=True)
 
 

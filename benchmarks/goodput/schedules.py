@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
     own_account: str
 
 
-def endure(sandbox: Sandbox, way: Way, script: str, kinds: Sequence[str], seed: int, apart: float) -> Outcome:
+def run_schedule(sandbox: Sandbox, way: Way, script: str, kinds: Sequence[str], seed: int, apart: float) -> Outcome:
     chance, faults, rescues = random.Random(seed), [], []
     with way.running(sandbox, script, GLIBC_TUNABLES=MALLOC) as run:
         run.wait_for("settled", PODS, since=0)
@@ -40,7 +40,7 @@ def endure(sandbox: Sandbox, way: Way, script: str, kinds: Sequence[str], seed: 
             faults.append(Fault(kind, time.time()))
             print(f"  {kind} of {victim}", file=sys.stderr)
             try:
-                _inflict(run, way, kind, victim, index=2 * PODS + turn)
+                _inject(run, way, kind, victim, index=2 * PODS + turn)
                 _sleep_until(end - (0 if kind == "slow" else _HEAL_SECONDS))
                 if kind == "slow":
                     faults[-1] = faults[-1]._replace(slow_until=run.last_step_on(victim.node))
@@ -54,9 +54,9 @@ def endure(sandbox: Sandbox, way: Way, script: str, kinds: Sequence[str], seed: 
         return Outcome(result, rescues, way.own_account(run))
 
 
-def _inflict(run: Run, way: Way, kind: str, victim: Place, index: int) -> None:
+def _inject(run: Run, way: Way, kind: str, victim: Place, index: int) -> None:
     if kind in ("kill", "hang"):
-        run.leave_order(kind, victim.rank)
+        run.leave_instruction(kind, victim.rank)
         way.after_kill(run)
     elif kind == "preemption":
         preempt(run, way, victim, index)

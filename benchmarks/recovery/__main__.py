@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 
 from benchmarks.recovery import failovers, outages, pauses, preemptions, tables
-from benchmarks.recovery.race import race
+from benchmarks.recovery.kills import time_recoveries
 from benchmarks.recovery.ways import KILL_WAYS, RTJ, WAYS_AT_DEFAULTS, Way
 from benchmarks.sandboxes import given_or_temporary
 from rtj.sandbox import Sandbox
@@ -17,7 +17,7 @@ def kill(sandbox: Sandbox, options: argparse.Namespace) -> None:
         results = {}
         for way in (way for way in KILL_WAYS if kills and way.name in options.ways):
             print(f"{way.name}: {kills} kills, {start_seconds} s to start", file=sys.stderr)
-            results[way.name] = race(sandbox, way, kills, start_seconds)
+            results[way.name] = time_recoveries(sandbox, way, kills, start_seconds)
         if results:
             title = f"A script that takes {start_seconds} s more to start"
             _show(title, tables.kills(results, kills), tables.profile(results))
@@ -25,7 +25,7 @@ def kill(sandbox: Sandbox, options: argparse.Namespace) -> None:
 
 def poweroff(sandbox: Sandbox, options: argparse.Namespace) -> None:
     results = {
-        way.name: (outages.suffer(sandbox, way, outages.power_off, tries, outages.TRAINING_SCRIPT), tries)
+        way.name: (outages.measure(sandbox, way, outages.power_off, tries, outages.TRAINING_SCRIPT), tries)
         for way, tries in _entrants(options, "power-offs", options.poweroffs, options.peer_poweroffs)
     }
     if results:
@@ -35,9 +35,9 @@ def poweroff(sandbox: Sandbox, options: argparse.Namespace) -> None:
 def hang(sandbox: Sandbox, options: argparse.Namespace) -> None:
     results = {}
     for way, tries in _entrants(options, "hangs", options.hangs, options.peer_hangs):
-        results[way.name] = outages.suffer(sandbox, way, outages.hang, tries, outages.TRAINING_SCRIPT), tries
+        results[way.name] = outages.measure(sandbox, way, outages.hang, tries, outages.TRAINING_SCRIPT), tries
         if way is RTJ:
-            plain = outages.suffer(sandbox, way, outages.hang, tries, outages.PLAIN_SCRIPT)
+            plain = outages.measure(sandbox, way, outages.hang, tries, outages.PLAIN_SCRIPT)
             results["rtj, unmodified script"] = plain, tries
     if results:
         _show("A rank deadlocks", tables.outages(results, with_culprit=True))

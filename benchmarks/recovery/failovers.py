@@ -24,7 +24,7 @@ def measure(sandbox: Sandbox, tries: int) -> dict[str, list[float]]:
                 leader = sandbox.faults.leader()
                 if number:
                     sandbox.faults.kill_operator(leader, number)
-                killed = run.order("kill", turn % PODS)
+                killed = run.instruct("kill", turn % PODS)
                 results.setdefault(name, []).append(run.wait_for("stepped", PODS, since=killed) - killed)
                 run.wait_for("settled", PODS, since=killed)
                 if number:

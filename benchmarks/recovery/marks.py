@@ -44,9 +44,9 @@ def end_step(step: int, resumed: int, share: float = 1.0) -> None:
             lock.acquire()
 
 
-def _take(order: str) -> bool:
-    if not os.path.exists(path := f"{order}-{_rank()}"):
+def _take(instruct: str) -> bool:
+    if not os.path.exists(path := f"{instruct}-{_rank()}"):
         return False
     os.unlink(path)
-    mark(order)
+    mark(instruct)
     return True

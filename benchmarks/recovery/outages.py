@@ -35,10 +35,10 @@ def power_off(run: Run, way: Way, victim: Place) -> Outage:
 
 
 def hang(run: Run, way: Way, victim: Place) -> Outage:
-    return _watch(run, way, "Hang", victim, run.order("hang", victim.rank))
+    return _watch(run, way, "Hang", victim, run.instruct("hang", victim.rank))
 
 
-def suffer(
+def measure(
     sandbox: Sandbox, way: Way, fault: Callable[[Run, Way, Place], Outage], tries: int, script: str
 ) -> list[Outage]:
     """There are fewer outages than `tries` if the way gave out."""

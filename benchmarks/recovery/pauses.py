@@ -57,7 +57,7 @@ def _shrinking_and_growing(sandbox: Sandbox, turn: int) -> Iterator[tuple[str, P
             run.wait_for("settled", PODS, since=0)
             yield "A preemption that shrinks the job", _pause(run, PODS - 1, lambda: _preempt(run, ELASTIC, turn))
             yield "Growing back", _pause(run, PODS, lambda: sandbox.kubectl("uncordon", *idle))
-            yield "A save and a warm restart in place", _pause(run, PODS, lambda: run.order("stop", turn % PODS))
+            yield "A save and a warm restart in place", _pause(run, PODS, lambda: run.instruct("stop", turn % PODS))
             status = json.loads(run.kubectl("get", "rtj", run.name, "--output=json"))["status"]
             assert [each.get("replicas") for each in status["incidents"]] == [PODS - 1, PODS, None], status["incidents"]
     finally:

@@ -43,14 +43,14 @@ class Run:
     def kubectl(self, *arguments: str, stdin: str = "") -> str:
         return self.sandbox.kubectl(f"--namespace={self.name}", *arguments, stdin=stdin)
 
-    def order(self, order: str, rank: int) -> float:
+    def instruct(self, instruct: str, rank: int) -> float:
         """Have the rank "kill" itself, "stop" or "hang", and return when it did."""
         asked = time.time()
-        self.leave_order(order, rank)
-        return self.wait_for(order, 1, since=asked)
+        self.leave_instruction(instruct, rank)
+        return self.wait_for(instruct, 1, since=asked)
 
-    def leave_order(self, order: str, rank: int) -> None:
-        (self.folder / f"{order}-{rank}").touch()
+    def leave_instruction(self, instruct: str, rank: int) -> None:
+        (self.folder / f"{instruct}-{rank}").touch()
 
     def places(self) -> list[Place]:
         return sorted(self.place(int(path.name.removeprefix("place-"))) for path in self.folder.glob("place-*"))

@@ -3,9 +3,9 @@
 import statistics
 from collections.abc import Sequence
 
+from benchmarks.recovery.kills import PARTS, Recovery
 from benchmarks.recovery.outages import Outage
 from benchmarks.recovery.pauses import Pause
-from benchmarks.recovery.race import PARTS, Recovery
 from benchmarks.recovery.run import PATIENCE_SECONDS
 from benchmarks.tables import markdown
 

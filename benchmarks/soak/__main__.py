@@ -31,25 +31,25 @@ def parse() -> argparse.Namespace:
 def main() -> int:
     options = parse()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    book = journal.Journal(options.out / time.strftime("%Y%m%d-%H%M%S", time.gmtime()))
-    book.folder.mkdir(parents=True)
+    run_journal = journal.Journal(options.out / time.strftime("%Y%m%d-%H%M%S", time.gmtime()))
+    run_journal.folder.mkdir(parents=True)
     sandbox = Sandbox(tempfile.mkdtemp(prefix="rtj-soak-"))
-    book.say(f"writing to {book.folder}, with RTJ_SANDBOX_DIR={sandbox.path}")
+    run_journal.log(f"writing to {run_journal.folder}, with RTJ_SANDBOX_DIR={sandbox.path}")
     try:
         sandbox.up(manifests.NODES, manifests.GPUS, values=options.set)
         seconds = options.minutes * 60
-        soak = Soak(sandbox, book, schedule.plan(options.seed, options.faults, seconds), options.steps)
+        soak = Soak(sandbox, run_journal, schedule.plan(options.seed, options.faults, seconds), options.steps)
         try:
-            book.guarded(lambda: soak.run(seconds))
+            run_journal.guarded(lambda: soak.run(seconds))
         except KeyboardInterrupt:
-            book.complain(journal.HARNESS, ["it was interrupted"])
+            run_journal.record_failures(journal.HARNESS, ["it was interrupted"])
         title = f"{options.minutes:g} minutes with the seed {options.seed}, on {os.cpu_count()} cores:"
-        tables = [report.faults(soak.storm.hits), report.jobs(soak.outcomes), report.memory(soak.memory.lives)]
-        text = "\n\n".join([title, *tables, report.checks(book.complaints)])
-        (book.folder / "report.md").write_text(f"{text}\n")
-        print(f"\n{text}\nThe journal and the logs are in {book.folder}.", flush=True)
-        if has_failed := any(book.complaints.values()):
-            shutil.copytree(sandbox.logs, book.folder / "sandbox")
+        tables = [report.faults(soak.injector.hits), report.jobs(soak.outcomes), report.memory(soak.memory.lives)]
+        text = "\n\n".join([title, *tables, report.checks(run_journal.failures)])
+        (run_journal.folder / "report.md").write_text(f"{text}\n")
+        print(f"\n{text}\nThe journal and the logs are in {run_journal.folder}.", flush=True)
+        if has_failed := any(run_journal.failures.values()):
+            shutil.copytree(sandbox.logs, run_journal.folder / "sandbox")
         return int(has_failed)
     finally:
         sandbox.down(purge=True)

@@ -19,7 +19,7 @@ _PATIENCE_SECONDS = 240
 T = TypeVar("T")
 
 
-def patiently(request: Callable[[], T]) -> T:
+def retry(request: Callable[[], T]) -> T:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
         try:

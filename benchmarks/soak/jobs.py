@@ -9,11 +9,11 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from benchmarks.soak import cluster, journal, manifests, processes, verdicts
-from benchmarks.soak.cluster import patiently
+from benchmarks.soak import checks, cluster, journal, manifests, processes
+from benchmarks.soak.cluster import retry
+from benchmarks.soak.job_folder import JobFolder
 from benchmarks.soak.logs import Logs
 from benchmarks.soak.report import Outcome
-from benchmarks.soak.traces import Traces
 from rtj.sandbox import Sandbox, SandboxError
 from rtj.sandbox.api import ApiError
 
@@ -23,11 +23,19 @@ _CLEANUP_SECONDS = 240
 
 
 class Job:
-    def __init__(self, sandbox: Sandbox, book: journal.Journal, logs: Logs, name: str, kind: str, steps: int) -> None:
+    def __init__(
+        self, sandbox: Sandbox, run_journal: journal.Journal, logs: Logs, name: str, kind: str, steps: int
+    ) -> None:
         self.name, self.kind, self.status = name, kind, dict[str, Any]()
-        self.traces = Traces(sandbox.shared / name)
+        self.files = JobFolder(sandbox.shared / name)
         self.is_faultless = True
-        self._sandbox, self._api, self._book, self._logs, self._steps = sandbox, sandbox.api, book, logs, steps
+        self._sandbox, self._api, self._journal, self._logs, self._steps = (
+            sandbox,
+            sandbox.api,
+            run_journal,
+            logs,
+            steps,
+        )
         self._path = f"{cluster.JOBS}/{name}"
 
     @property
@@ -36,7 +44,7 @@ class Job:
 
     @property
     def was_resized(self) -> bool:
-        return self.kind == "elastic" and self.traces.sizes() != {manifests.full_size(self.kind)}
+        return self.kind == "elastic" and self.files.sizes() != {manifests.full_size(self.kind)}
 
     @property
     def _incidents(self) -> list[str]:
@@ -44,42 +52,44 @@ class Job:
 
     def run(self, is_reference: bool = False) -> None:
         """Return when the job has ended or is stuck."""
-        patiently(lambda: self._create(is_reference))
+        retry(lambda: self._create(is_reference))
         began = advanced = time.monotonic()
         while self.status.get("phase") not in ("Succeeded", "Failed") and time.monotonic() - advanced < _STALL_SECONDS:
             time.sleep(1)
             with contextlib.suppress(SandboxError):
                 self.status = (self._api.get(self._path) or {}).get("status", self.status)
-            before = self.traces.saved_step
-            self.traces.look()
-            if self.traces.saved_step > before:
+            before = self.files.saved_step
+            self.files.scan()
+            if self.files.saved_step > before:
                 advanced = time.monotonic()
         phase, incidents = self.status.get("phase"), ", ".join(self._incidents) or "no incident"
-        self._book.say(f"job {self.name} is {phase} after {time.monotonic() - began:.0f} s: {incidents}")
+        self._journal.log(f"job {self.name} is {phase} after {time.monotonic() - began:.0f} s: {incidents}")
         if not self.has_succeeded:
             why = [each["message"] for each in self.status.get("conditions", []) if each["status"] == "True"]
             what = "it failed" if phase == "Failed" else f"it saved no new step for {_STALL_SECONDS} s in phase {phase}"
-            self._complain(journal.JOBS, [f"{what}: {' '.join(why)}"])
+            self._record_failures(journal.JOBS, [f"{what}: {' '.join(why)}"])
 
-    def judge(self, reference: Sequence[float]) -> None:
-        traces = self.traces
-        self._complain(journal.CHECKPOINTS, verdicts.lost_checkpoints(traces.commits, traces.claims, traces.resumes()))
+    def check(self, reference: Sequence[float]) -> None:
+        files = self.files
+        self._record_failures(
+            journal.CHECKPOINTS, checks.lost_checkpoints(files.commits, files.claims, files.resumes())
+        )
         if self.has_succeeded:
-            self._complain(journal.WEIGHTS, verdicts.wrong_weights(traces.weights(), reference, self.was_resized))
-            if (step := traces.intact_step()) != self._steps:
-                self._complain(journal.CHECKPOINTS, [f"its newest intact checkpoint has step {step}"])
+            self._record_failures(journal.WEIGHTS, checks.wrong_weights(files.weights(), reference, self.was_resized))
+            if (step := files.intact_step()) != self._steps:
+                self._record_failures(journal.CHECKPOINTS, [f"its newest intact checkpoint has step {step}"])
 
     def outcome(self) -> Outcome:
-        starts, commits = len(self.traces.resumes()), len(self.traces.commits)
+        starts, commits = len(self.files.resumes()), len(self.files.commits)
         return Outcome(self.kind, self.has_succeeded, self.was_resized, starts, commits, self._incidents)
 
     def remove(self) -> None:
         if self.has_succeeded:
             self._expect_none("after its end", lambda: self._pods(("Pending", "Running")) + self._processes())
-        patiently(self._delete)
+        retry(self._delete)
         self._expect_none("after its deletion", lambda: self._pods() + self._processes() + self._history())
-        self._logs.hand_over(self.name, None if self.is_faultless else self._evidence)
-        shutil.rmtree(self.traces.folder, ignore_errors=True)
+        self._logs.move_or_drop(self.name, None if self.is_faultless else self._evidence)
+        shutil.rmtree(self.files.folder, ignore_errors=True)
 
     def _create(self, is_reference: bool) -> None:
         try:
@@ -94,9 +104,9 @@ class Job:
 
     def _expect_none(self, when: str, leftovers: Callable[[], list[str]]) -> None:
         deadline = time.monotonic() + _CLEANUP_SECONDS
-        while (found := patiently(leftovers)) and time.monotonic() < deadline:
+        while (found := retry(leftovers)) and time.monotonic() < deadline:
             time.sleep(2)
-        self._complain(journal.LEFTOVERS, [f"{each} is there {_CLEANUP_SECONDS} s {when}" for each in found])
+        self._record_failures(journal.LEFTOVERS, [f"{each} is there {_CLEANUP_SECONDS} s {when}" for each in found])
 
     def _pods(self, phases: Sequence[str] = ()) -> list[str]:
         pods = cluster.pods_of(self._api, self.name)
@@ -110,18 +120,18 @@ class Job:
 
     @property
     def _evidence(self) -> Path:
-        return self._book.folder / self.name
+        return self._journal.folder / self.name
 
-    def _complain(self, check: str, complaints: Sequence[str]) -> None:
-        self._book.complain(check, complaints, about=self.name)
-        if complaints and self.is_faultless:
+    def _record_failures(self, check: str, failures: Sequence[str]) -> None:
+        self._journal.record_failures(check, failures, about=self.name)
+        if failures and self.is_faultless:
             self.is_faultless = False
             self._keep_evidence()
 
     def _keep_evidence(self) -> None:
         self._evidence.mkdir()
         with contextlib.suppress(shutil.Error):  # ranks that still run may prune a checkpoint meanwhile
-            shutil.copytree(self.traces.folder, self._evidence / "shared")
+            shutil.copytree(self.files.folder, self._evidence / "shared")
 
         def gather() -> dict[str, object]:
             events = cluster.items(self._api, cluster.EVENTS)
@@ -131,9 +141,9 @@ class Job:
                 "pods": cluster.pods_of(self._api, self.name),
                 "nodes": cluster.items(self._api, "/api/v1/nodes"),
                 "events": [each for each in events if each["involvedObject"].get("name", "").startswith(self.name)],
-                "commits": {"commits": sorted(self.traces.commits), "claims": self.traces.claims},
+                "commits": {"commits": sorted(self.files.commits), "claims": self.files.claims},
                 "processes": self._processes(),
             }
 
-        for name, found in patiently(gather).items():
+        for name, found in retry(gather).items():
             (self._evidence / f"{name}.json").write_text(json.dumps(found, indent=1))

@@ -19,30 +19,30 @@ CHECKS = (JOBS, WEIGHTS, CHECKPOINTS, LEFTOVERS, MEMORY, FAULTS, HARNESS)
 class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.complaints: dict[str, list[str]] = {check: [] for check in CHECKS}
+        self.failures: dict[str, list[str]] = {check: [] for check in CHECKS}
         self._lock = threading.Lock()
 
-    def say(self, text: str) -> None:
+    def log(self, text: str) -> None:
         # In UTC, like the logs that it is read beside.
         line = f"{time.strftime('%H:%M:%S', time.gmtime())} {text}"
         with self._lock, (self.folder / "journal.log").open("a") as file:
             print(line, file=file)
             print(line, flush=True)
 
-    def complain(self, check: str, complaints: Iterable[str], about: str = "") -> None:
-        for complaint in complaints:
-            text = f"{about}: {complaint}" if about else complaint
-            self.complaints[check].append(text)
-            self.say(f"WRONG {text}")
+    def record_failures(self, check: str, failures: Iterable[str], about: str = "") -> None:
+        for failure in failures:
+            text = f"{about}: {failure}" if about else failure
+            self.failures[check].append(text)
+            self.log(f"WRONG {text}")
 
     def guarded(self, work: Callable[[], object]) -> None:
         """A mistake of the soak's own fails the run, but must not cost the rest of its hour."""
         try:
             work()
         except Exception as error:
-            if repr(error) not in self.complaints[HARNESS]:
-                self.say(traceback.format_exc())
-                self.complain(HARNESS, [repr(error)])
+            if repr(error) not in self.failures[HARNESS]:
+                self.log(traceback.format_exc())
+                self.record_failures(HARNESS, [repr(error)])
 
     def start(self, work: Callable[[], object]) -> threading.Thread:
         thread = threading.Thread(target=self.guarded, args=(work,), daemon=True)

@@ -34,7 +34,7 @@ class Logs:
                     source.close()
                     del self._open[inode]
 
-    def hand_over(self, job: str, folder: Path | None) -> None:
+    def move_or_drop(self, job: str, folder: Path | None) -> None:
         """Move a job's logs to the folder, or drop them."""
         self.copy()
         for path in self._folder.glob(f"{job}-*"):

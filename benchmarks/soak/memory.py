@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from benchmarks.soak import processes
-from benchmarks.soak.verdicts import Life, Sample
+from benchmarks.soak.checks import Life, Sample
 from rtj.sandbox import Sandbox, SandboxError
 from rtj.sandbox.layout import OPERATOR_NODE
 

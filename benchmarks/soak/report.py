@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from benchmarks.soak import schedule
-from benchmarks.soak.verdicts import Life, levels
+from benchmarks.soak.checks import Life, levels
 from benchmarks.tables import markdown
 
 
@@ -46,8 +46,8 @@ def memory(lives: Sequence[Life]) -> str:
     return f"{table}\n\nOf {len(sidecars)} sidecars that were judged, that one grew most." if sidecars else table
 
 
-def checks(complaints: Mapping[str, Sequence[str]]) -> str:
+def checks(failures: Mapping[str, Sequence[str]]) -> str:
     lines = []
-    for check, found in complaints.items():
+    for check, found in failures.items():
         lines += [f"- {'FAILED' if found else 'ok'}: {check}", *(f"  - {each}" for each in found)]
-    return "\n".join([*lines, "", "The soak FAILED." if any(complaints.values()) else "The soak passed."])
+    return "\n".join([*lines, "", "The soak FAILED." if any(failures.values()) else "The soak passed."])

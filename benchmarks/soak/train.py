@@ -39,11 +39,11 @@ def note(event: str, **details: object) -> None:
         log.write(json.dumps(entry | {"attempt": os.environ.get("RTJ_ATTEMPT")}) + "\n")
 
 
-def show_life() -> None:
-    Path(f"pulse@{POD}@{os.environ['NODE']}").touch()
+def touch_heartbeat() -> None:
+    Path(f"heartbeat@{POD}@{os.environ['NODE']}").touch()
 
 
-def obey(step: int) -> None:
+def run_instruction(step: int) -> None:
     for order in Path().glob(f"order@{POD}@*"):
         try:
             order.unlink()  # the soak withdraws an order in the same way, so just one of us succeeds
@@ -80,8 +80,8 @@ def main(steps: int, pace: float, elastic: bool) -> None:
         note("resumed", began=began, step=training.step, size=dist.get_world_size())
         for done, work in enumerate(training.steps(steps, global_batch=12) if elastic else training.batches(steps)):
             if done >= SETTLED_STEPS:
-                show_life()
-                obey(training.step)
+                touch_heartbeat()
+                run_instruction(training.step)
             for x, y in work if elastic else [work]:
                 (nn.functional.mse_loss(model(x), y) * (work.weight if elastic else 1)).backward()
             optimizer.step()

@@ -48,13 +48,13 @@ def test_a_job_trains_through_an_upgrade_and_then_with_pods_of_both_releases(clu
     deployment.wait_for_leader(cluster)
     assert job.save() > saved
     assert (job.status["attempt"], job.pod_uids()) == (1, pods)
-    job.tell(1, KILL)
+    job.run_in_rank(1, KILL)
     assert job.wait_for_recovery()["stepsLost"] <= 2
     for incidents, node_rank in ((2, 2), (4, 0)):  # a new pod follows an old rank 0, and then leads an old pod
         job.wait_for_more_steps(incidents).evict(node_rank)
         assert job.wait_for_recovery(incidents)["stepsLost"] == 0
         job.wait_for_more_steps(incidents + 1, count=20)
-        job.tell(1, KILL)
+        job.run_in_rank(1, KILL)
         job.wait_for_recovery(incidents + 1)
     sidecars = [pod["spec"]["initContainers"][0]["image"] for _, pod in sorted(job.pods().items())]
     assert [each == REAL_IMAGE for each in sidecars] == [False, True, False]

@@ -80,13 +80,13 @@ def job(request: pytest.FixtureRequest, cluster: Cluster, job_name: str) -> Iter
 
 @pytest.fixture(scope="class")
 def shared_job(request: pytest.FixtureRequest, cluster: Cluster) -> Iterator[Job]:
-    job = Job(cluster, f"veteran-{secrets.token_hex(2)}").apply(**request.cls.SPEC)
+    job = Job(cluster, f"shared-{secrets.token_hex(2)}").apply(**request.cls.SPEC)
     yield job
     job.delete()
 
 
 @pytest.fixture
-def veteran(request: pytest.FixtureRequest, shared_job: Job) -> Iterator[Job]:
+def running_job(request: pytest.FixtureRequest, shared_job: Job) -> Iterator[Job]:
     """The job of a class's `SPEC`, training, with a healthy node to spare. Sharing it spares each test a start."""
     failures = request.session.testsfailed
     shared_job.wait_for_more_steps(shared_job.wait_for_phase("Running")["attempt"])

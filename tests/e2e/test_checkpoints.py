@@ -19,11 +19,11 @@ def test_a_full_volume_is_an_event_and_training_goes_on(job):
     job.cluster.apply(small)
     saved = job.wait_for_steps().save()
 
-    job.tell(0, "os.system('head -c 4000000 /dev/zero > /small/filler'); training.save()")
+    job.run_in_rank(0, "os.system('head -c 4000000 /dev/zero > /small/filler'); training.save()")
 
     assert "No space left" in job.wait_for_event("CheckpointFailed")["message"]
     job.wait_for_more_steps()
-    job.tell(0, KILL)
+    job.run_in_rank(0, KILL)
     job.wait_for_recovery()
     assert job.log("resumed", attempt=2)[0]["step"] == saved
 

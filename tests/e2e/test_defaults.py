@@ -25,7 +25,7 @@ def test_a_copy_of_a_job_is_refused_and_the_same_job_goes_on_from_its_predecesso
     assert ending(copy)["reason"] == "PathInUse"
     assert (copy.all_pods(), job.status["incidents"]) == ([], [])
 
-    job.tell(0, "lineage.while_saving = 'time.sleep(3)'")
+    job.run_in_rank(0, "lineage.while_saving = 'time.sleep(3)'")
     job.cluster.kubectl("delete", "rtj", job.name)
     job.apply(replicas=1)
 
@@ -45,7 +45,7 @@ def train_beyond_a_checkpoint(job, **spec):
 def test_a_job_that_has_failed_goes_on_from_its_last_snapshot_when_it_is_applied_again(job):
     saved = train_beyond_a_checkpoint(job, runPolicy={"backoffLimit": 0, "cleanPodPolicy": "All"})
 
-    job.tell(1, "raise ValueError('bad batch')")
+    job.run_in_rank(1, "raise ValueError('bad batch')")
     wait_for(lambda: not job.all_pods(), what="the pods to be cleaned up")
     status = job.status
     assert (status["phase"], status["checkpointStep"]) == ("Failed", saved)

@@ -11,8 +11,8 @@ from tests.e2e.cluster import TAINT, wait_for
 class TestOneJob:
     SPEC = {"runPolicy": {"backoffLimit": 0}}  # noqa: RUF012
 
-    def test_a_leader_that_is_killed_during_a_preemption_makes_for_one_new_attempt(self, veteran):
-        job, cluster = veteran, veteran.cluster
+    def test_a_leader_that_is_killed_during_a_preemption_makes_for_one_new_attempt(self, running_job):
+        job, cluster = running_job, running_job.cluster
         leader, node, attempt = deployment.wait_for_leader(cluster), job.node(1), job.status["attempt"]
         before = job.pod_uids()
 
@@ -26,8 +26,8 @@ class TestOneJob:
         job.assert_no_step_lost()
 
     @pytest.mark.slow
-    def test_a_silent_leader_is_replaced_with_no_restart_and_stands_by_when_it_wakes(self, veteran):
-        job, cluster = veteran, veteran.cluster
+    def test_a_silent_leader_is_replaced_with_no_restart_and_stands_by_when_it_wakes(self, running_job):
+        job, cluster = running_job, running_job.cluster
         leader, before, pods = deployment.wait_for_leader(cluster), job.status, job.pod_uids()
 
         cluster.faults.kill_operator(leader, signal.SIGSTOP)
@@ -44,8 +44,8 @@ class TestOneJob:
         assert (after["attempt"], after.get("incidents")) == (before["attempt"], before.get("incidents"))
         assert job.pod_uids() == pods
 
-    def test_a_taint_is_acted_on_after_the_api_server_was_killed(self, veteran):
-        job, node, attempt = veteran, veteran.node(2), veteran.status["attempt"]
+    def test_a_taint_is_acted_on_after_the_api_server_was_killed(self, running_job):
+        job, node, attempt = running_job, running_job.node(2), running_job.status["attempt"]
 
         with job.recovering() as incident:
             job.cluster.sandbox.restart_api_server()

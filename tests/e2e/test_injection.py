@@ -81,7 +81,7 @@ def test_an_indexed_job_gets_hang_reports_scores_and_a_save_before_its_straggler
     wait_for(lambda: any((each["report"] or 0) >= 4 for each in job.log("step", rank=0)), 120, "four reports")
     nodes = {index: pod["spec"]["nodeName"] for index, pod in running_pods(job).items()}
 
-    job.tell(2, "def fetch_batch():\n    while not Path('go').exists(): time.sleep(0.5)\nfetch_batch()")
+    job.run_in_rank(2, "def fetch_batch():\n    while not Path('go').exists(): time.sleep(0.5)\nfetch_batch()")
     hang = job.wait_for_event("Hang")
     metrics = scrape(cluster, name, "default")
     (job.folder / "go").touch()

@@ -66,7 +66,7 @@ def test_the_real_image_takes_a_job_at_once_and_an_upgrade_restarts_nothing(job,
         uid, torch, source = cluster.kubectl("exec", NAMESPACE, "deployment/rtj", "--", "python", "-c", look).split()
         assert (uid, torch) == ("65532", "None")
         assert "site-packages" in source
-        job.tell(1, KILL)
+        job.run_in_rank(1, KILL)
         job.wait_for_recovery()
     finally:
         helm(cluster, "upgrade", *CHART, "--install", "--wait")

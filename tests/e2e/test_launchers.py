@@ -14,7 +14,7 @@ def test_mpi_ranks_restart_warm_after_a_kill_and_lose_no_step_to_a_preemption(jo
     assert {(each["total"], each["host"]) for each in job.log("mpi")} == {(3, job.pod_name(n)) for n in range(3)}
 
     with job.recovering() as crash:
-        job.tell(2, KILL)
+        job.run_in_rank(2, KILL)
     assert job.pod_uids() == pods
     with job.recovering() as preemption:
         job.cluster.faults.announce_preemption(job.node(0))  # the one that runs mpirun
@@ -36,7 +36,7 @@ def test_the_users_own_mpirun_runs_once_names_a_rank_that_aborts_and_lets_a_slow
     assert [(each["size"], each["secret"], each["arguments"]) for each in job.log("start")] == [(3, "yes", ["a b"])] * 3
 
     with job.recovering() as crash:
-        job.tell(2, "raise ValueError('bad batch')")
+        job.run_in_rank(2, "raise ValueError('bad batch')")
     job.wait_for_steps(attempt=2)
     with job.recovering() as preemption:
         job.evict(1)
@@ -81,7 +81,7 @@ def test_an_image_whose_python_is_missing_or_too_old_fails_at_once(job):
     ids=["bare", "absolute", "module", "no python", "package", "accelerate", "shell"],
 )
 def test_a_command_as_people_write_it_trains_at_the_jobs_size_and_survives_a_crash(job, command):
-    job.apply(command).wait_for_steps().tell(1, KILL)
+    job.apply(command).wait_for_steps().run_in_rank(1, KILL)
 
     assert job.wait_for_recovery()["rank"] == 1
     assert [each["size"] for each in job.log("resumed")] == [3] * 6

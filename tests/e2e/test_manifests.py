@@ -154,7 +154,7 @@ def test_the_templates_own_settings_work_and_a_running_job_can_be_profiled(job):
     document = manifest(job.name, ("python", "fetched.py"), replicas=2, pod=pod)
     document["spec"]["template"]["metadata"] = {"labels": {"team": "a"}, "annotations": {"note": "kept"}}
     job.cluster.apply(document)
-    job.wait_for_steps().tell(1, "raise ValueError")
+    job.wait_for_steps().run_in_rank(1, "raise ValueError")
     job.wait_for_steps(attempt=2)
 
     assert job.nodes() == {"node2", "node4"}

@@ -80,7 +80,7 @@ def test_prometheus_follows_a_crash_and_the_log_tells_of_it(job, monitor):
     job.wait_for_steps().save()
     scraper.wait_for(f"rtj_job_step{{{ours}}}")
 
-    job.tell(1, KILL)
+    job.run_in_rank(1, KILL)
     incident = job.wait_for_recovery()
 
     [downtime] = scraper.wait_for(f"rtj_job_downtime_seconds_total{{{ours}}} > 0")

@@ -26,8 +26,8 @@ def least_suspected(job):
 class TestOneJob:
     SPEC = {"runPolicy": {"backoffLimit": 1}, "snapshots": STORAGE_ALONE}  # noqa: RUF012
 
-    def test_a_cut_link_advice_a_cordon_and_a_withdrawn_taint_restart_nothing(self, veteran):
-        job, kubectl, before = veteran, veteran.cluster.kubectl, veteran.status
+    def test_a_cut_link_advice_a_cordon_and_a_withdrawn_taint_restart_nothing(self, running_job):
+        job, kubectl, before = running_job, running_job.cluster.kubectl, running_job.status
         pods, disrupted = job.pod_uids(), job.node(2)
         [spare] = set(job.cluster.workers) - job.nodes()
         job.cluster.faults.cut_from_operator(job.node(1))
@@ -43,8 +43,8 @@ class TestOneJob:
 
         assert (job.status["incidents"], job.pod_uids()) == (before["incidents"], pods)
 
-    def test_training_goes_on_elsewhere_long_before_a_powered_off_node_is_not_ready(self, veteran):
-        job, cluster = veteran, veteran.cluster
+    def test_training_goes_on_elsewhere_long_before_a_powered_off_node_is_not_ready(self, running_job):
+        job, cluster = running_job, running_job.cluster
         rank, node = least_suspected(job)
         old_pod = job.pod_name(rank)
 
@@ -56,11 +56,11 @@ class TestOneJob:
         assert (incident["kind"], incident["rank"], incident["node"]) == ("NodeLost", rank, node)
         assert not incident["counted"]
 
-    def test_the_ranks_of_a_node_that_returns_stop_and_leave_no_trace(self, veteran):
-        job, cluster = veteran, veteran.cluster
+    def test_the_ranks_of_a_node_that_returns_stop_and_leave_no_trace(self, running_job):
+        job, cluster = running_job, running_job.cluster
         rank, node = least_suspected(job)
         old_pod, saved = job.pod_name(rank), job.save()
-        job.tell(rank, "signal.signal(signal.SIGTERM, signal.SIG_IGN); lineage.attempts.append('stale')")
+        job.run_in_rank(rank, "signal.signal(signal.SIGTERM, signal.SIG_IGN); lineage.attempts.append('stale')")
 
         with job.recovering() as incident:
             cluster.faults.partition(node)
@@ -69,15 +69,15 @@ class TestOneJob:
         cluster.kubectl("wait", "--for=delete", f"pod/{old_pod}", "--timeout=60s")
         assert job.wait_for_more_steps(attempt).status["attempt"] == attempt
         with job.recovering():
-            job.tell(rank, KILL)
+            job.run_in_rank(rank, KILL)
 
         assert (incident["kind"], incident["node"]) == ("NodeLost", node)
         resumed = job.log("resumed", attempt=attempt + 1)
         assert [(entry["step"], "stale" in entry["lineage"]) for entry in resumed] == [(saved, False)] * 3
 
     @pytest.mark.parametrize("sign", ["condition", "label"])
-    def test_a_sick_node_is_left_with_no_step_lost(self, request, veteran, sign):
-        job, cluster = veteran, veteran.cluster
+    def test_a_sick_node_is_left_with_no_step_lost(self, request, running_job, sign):
+        job, cluster = running_job, running_job.cluster
         request.addfinalizer(lambda: cluster.kubectl("label", "nodes", "--all", f"{HEALTH_LABEL}-"))
         rank, node = least_suspected(job)
         for other in job.nodes() - {node}:  # these two say that all is well
@@ -94,16 +94,16 @@ class TestOneJob:
         assert (incident["stepsLost"], incident["counted"]) == (0, False)
         assert job.nodes() == set(cluster.workers) - {node}
 
-    def test_a_node_that_shows_no_gpu_for_a_while_causes_only_a_save(self, veteran):
-        job, before, pods = veteran, veteran.status, veteran.pod_uids()
+    def test_a_node_that_shows_no_gpu_for_a_while_causes_only_a_save(self, running_job):
+        job, before, pods = running_job, running_job.status, running_job.pod_uids()
 
         job.cluster.faults.drop_gpus(job.node(0))
 
         job.wait_for_status(lambda status: status.get("checkpointStep") != before.get("checkpointStep"), "a save")
         assert (job.status["incidents"], job.pod_uids()) == (before["incidents"], pods)
 
-    def test_a_shutdown_that_the_peers_notice_first_is_charged_to_the_infrastructure(self, veteran):
-        job, cluster = veteran, veteran.cluster
+    def test_a_shutdown_that_the_peers_notice_first_is_charged_to_the_infrastructure(self, running_job):
+        job, cluster = running_job, running_job.cluster
         rank, node = least_suspected(job)
         survivors = job.pod_name((rank + 1) % 3), job.pod_name((rank + 2) % 3)
 

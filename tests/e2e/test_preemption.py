@@ -25,8 +25,8 @@ def test_an_eviction_through_a_shell_with_loader_workers_loses_no_step(job, endi
 class TestOneJob:
     SPEC = {"runPolicy": {"backoffLimit": 1}}  # noqa: RUF012
 
-    def test_an_eviction_saves_while_the_operator_is_away(self, veteran):
-        job = veteran
+    def test_an_eviction_saves_while_the_operator_is_away(self, running_job):
+        job = running_job
 
         with job.recovering() as incident, deployment.stopped(job.cluster):
             job.wait_for_more_steps()
@@ -38,8 +38,8 @@ class TestOneJob:
         assert incident["kind"] == "Preemption"
         job.assert_no_step_lost()
 
-    def test_a_node_tainted_15_seconds_before_it_loses_power_loses_no_step(self, veteran):
-        job, node = veteran, veteran.node(0)
+    def test_a_node_tainted_15_seconds_before_it_loses_power_loses_no_step(self, running_job):
+        job, node = running_job, running_job.node(0)
 
         with job.recovering() as incident:
             job.cluster.kubectl("taint", "node", node, TAINT)
@@ -50,8 +50,8 @@ class TestOneJob:
         job.assert_no_step_lost()
 
     @pytest.mark.slow
-    def test_any_pod_can_be_deleted_five_times_fit_a_limit_of_one_and_all_the_time_is_counted(self, veteran):
-        job = veteran
+    def test_any_pod_can_be_deleted_five_times_fit_a_limit_of_one_and_all_the_time_is_counted(self, running_job):
+        job = running_job
 
         for node_rank in (1, 0, 2, 0, 1):
             before = job.pod_uids()

@@ -13,7 +13,7 @@ KILL_PID_1 = "import resource; resource.prlimit(1, resource.RLIMIT_CPU, (0, 0))"
 def test_nothing_that_a_stale_rank_saves_is_restored(job):
     often = {"path": f"/shared/{job.name}/checkpoints", "interval": "200ms"}
     job.apply(replicas=1, checkpoint=often).wait_for_steps()
-    job.tell(0, "signal.signal(signal.SIGTERM, signal.SIG_IGN)")
+    job.run_in_rank(0, "signal.signal(signal.SIGTERM, signal.SIG_IGN)")
     job.wait_for_status(lambda status: status.get("checkpointStep"), "a checkpoint")
     node, stale = job.node(0), job.pod_name(0)
 
@@ -31,11 +31,11 @@ def test_nothing_that_a_stale_rank_saves_is_restored(job):
 class TestOneJob:
     SPEC = {"runPolicy": {"backoffLimit": 9}}  # noqa: RUF012
 
-    def test_a_killed_container_is_replaced_and_a_killed_sidecar_goes_unnoticed(self, veteran):
-        job, before = veteran, veteran.pod_uids()
+    def test_a_killed_container_is_replaced_and_a_killed_sidecar_goes_unnoticed(self, running_job):
+        job, before = running_job, running_job.pod_uids()
 
         with job.recovering() as incident:
-            job.tell(1, KILL_PID_1)
+            job.run_in_rank(1, KILL_PID_1)
 
         assert incident.items() >= {"kind": "Crash", "rank": 1, "exitCode": 137, "action": "Replace"}.items()
         after, recovered = job.pod_uids(), job.status
@@ -51,15 +51,15 @@ class TestOneJob:
         job.wait_for_more_steps(recovered["attempt"]).save()  # which goes through the new sidecar
         assert (job.status["attempt"], job.status["incidents"]) == (recovered["attempt"], recovered["incidents"])
 
-    def test_a_second_fault_in_the_middle_of_a_restart(self, veteran):
-        job = veteran
+    def test_a_second_fault_in_the_middle_of_a_restart(self, running_job):
+        job = running_job
         job.cluster.kubectl("delete", "pod", job.pod_name(1), "--force")
         job.wait_for_phase("Restarting")
 
         job.cluster.kubectl("delete", "pod", job.pod_name(0), "--force")
         attempt = job.wait_for_phase("Running")["attempt"]
         (job.folder / "do-2").write_text(KILL)
-        job.tell(1, KILL)
+        job.run_in_rank(1, KILL)
         job.wait_for_status(
             lambda status: status["attempt"] > attempt and status["phase"] == "Running", "a further attempt"
         )
@@ -96,10 +96,10 @@ def test_want_of_memory_is_named_progress_earns_the_retry_back_and_a_rule_ends_t
     job.cluster.faults.kill_for_memory(job.node(0), job.pod_name(0), "trainer")
     killed = job.wait_for_recovery()
     make_progress(attempt=2)
-    job.tell(0, "os.kill(os.getpid(), signal.SIGBUS)")
+    job.run_in_rank(0, "os.kill(os.getpid(), signal.SIGBUS)")
     bus_error = job.wait_for_recovery(2)
     make_progress(attempt=3)
-    job.tell(0, "raise ValueError('loss is NaN')")
+    job.run_in_rank(0, "raise ValueError('loss is NaN')")
 
     assert [(each["cause"], each["counted"]) for each in (killed, bus_error)] == [("Memory", True)] * 2
     assert "resources.limits.memory" in killed["message"]

@@ -86,7 +86,7 @@ class SteeredJob(ABC):
     def wait_for_more_steps(self, attempt=1, count=3):
         return self.wait_for_steps(attempt, len(self.log("step", rank=0, attempt=attempt)) + count)
 
-    def tell(self, rank, code):
+    def run_in_rank(self, rank, code):
         """Have that rank run `code`, and return when it has begun to."""
         draft, instruction = self.folder / "draft", self.folder / f"do-{rank}"
         draft.write_text(code)

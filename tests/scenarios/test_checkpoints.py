@@ -17,7 +17,7 @@ def test_bad_checkpoints_are_skipped_and_unloadable_ones_fail_the_job(job):
     newest = max(set(checkpoints.rglob("*.distcp")) - older, key=lambda path: path.stat().st_size)
     newest.write_bytes(newest.read_bytes()[:-10])
 
-    job.tell(1, f"lineage.while_saving = {KILL!r}; training.save()")
+    job.run_in_rank(1, f"lineage.while_saving = {KILL!r}; training.save()")
 
     job.wait_for_recovery()
     assert {entry["step"] for entry in job.log("resumed", attempt=2)} == {good}
@@ -40,7 +40,7 @@ def test_weights_that_keep_turning_non_finite_fail_the_job_and_leave_its_checkpo
     saved = job.apply(replicas=2).wait_for_steps().save()
 
     for attempt in (1, 2):
-        job.wait_for_steps(attempt).tell(1, "model.module.bias.data.fill_(float('nan'))")
+        job.wait_for_steps(attempt).run_in_rank(1, "model.module.bias.data.fill_(float('nan'))")
 
     assert job.wait_for_phase("Failed")["conditions"][-1]["reason"] == "NonFiniteWeights"
     assert (job.status["attempt"], job.status["checkpointStep"]) == (2, saved)

@@ -27,7 +27,7 @@ def test_five_killed_ranks_are_five_warm_restarts_in_the_same_pods(job):
     pods = job.pod_uids()
 
     for kills, rank in enumerate((1, 0, 2, 1, 0), start=1):
-        job.tell(rank, KILL)
+        job.run_in_rank(rank, KILL)
         incident = job.wait_for_recovery(kills)
         assert (incident["kind"], incident["rank"], incident["exitCode"]) == ("Crash", rank, 137)
 
@@ -44,7 +44,7 @@ def test_five_killed_ranks_are_five_warm_restarts_in_the_same_pods(job):
 def test_a_restart_waits_for_no_collective_timeout(job):
     job.apply(("python", "trainer.py", "--timeouts", "20", "5", "60")).wait_for_steps()
 
-    job.tell(1, "note('frozen', pid=os.getpid()); os.kill(os.getpid(), signal.SIGSTOP)")
+    job.run_in_rank(1, "log_event('frozen', pid=os.getpid()); os.kill(os.getpid(), signal.SIGSTOP)")
     [frozen] = job.wait_for(lambda: job.log("frozen"), "rank 1 to freeze")
     os.kill(frozen["pid"], signal.SIGKILL)
 
@@ -57,12 +57,12 @@ def test_a_restart_waits_for_no_collective_timeout(job):
 def test_the_culprit_is_on_record_two_restarts_later(job):
     job.apply().wait_for_steps()
     with job.recovering():
-        job.tell(1, FAIL_AFTER_THE_VICTIMS)
+        job.run_in_rank(1, FAIL_AFTER_THE_VICTIMS)
     assert job.status["restartsCounted"] == 1
 
     for _ in range(2):
         with job.recovering():
-            job.tell(2, KILL)
+            job.run_in_rank(2, KILL)
 
     first = job.status["incidents"][-3]
     assert (first["kind"], first["rank"], first["node"], first["exitCode"]) == ("Crash", 1, job.node(1), 42)

@@ -6,7 +6,7 @@ from tests.jobs.steered import STORAGE_ALONE
 FIRST_STEP_EVALUATION_AND_EXPORT = """
 def rest():
     time.sleep(24)
-    note("rested")
+    log_event("rested")
 
 def evaluate(*_):
     if training.step == 10:
@@ -30,7 +30,7 @@ fetch_batch()
 
 ENDS_LATE_AND_FAILS_ONCE = """
 time.sleep(20 if ATTEMPT == 1 else 2)
-note("ended", uploads=os.path.exists("uploads"))
+log_event("ended", uploads=os.path.exists("uploads"))
 sys.exit(1 if ATTEMPT == 1 else 0)
 """
 
@@ -58,7 +58,7 @@ def test_a_long_first_step_evaluation_and_export_restart_nothing(job):
 
 
 def test_a_save_of_45_seconds_completes(job):
-    run(job, "python trainer.py").wait_for_steps().tell(1, "lineage.while_saving = 'time.sleep(45)'")
+    run(job, "python trainer.py").wait_for_steps().run_in_rank(1, "lineage.while_saving = 'time.sleep(45)'")
     job.evict(1)
 
     incident = job.wait_for_recovery()
@@ -69,10 +69,10 @@ def test_a_save_of_45_seconds_completes(job):
 
 
 def test_a_deadlocked_rank_and_a_stopped_one_are_named_in_an_unmodified_script(job):
-    run(job, "python plain.py").wait_for_steps(count=10).tell(1, DEADLOCK)
+    run(job, "python plain.py").wait_for_steps(count=10).run_in_rank(1, DEADLOCK)
 
     hang = job.wait_for_recovery()
-    job.wait_for_steps(attempt=2).tell(2, "import os, signal; os.kill(os.getpid(), signal.SIGSTOP)")
+    job.wait_for_steps(attempt=2).run_in_rank(2, "import os, signal; os.kill(os.getpid(), signal.SIGSTOP)")
     stopped = job.wait_for_recovery(2)
 
     assert (hang["kind"], hang["rank"], hang["node"], hang["action"]) == ("Hang", 1, job.node(1), "Restart")

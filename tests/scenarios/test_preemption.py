@@ -11,7 +11,7 @@ def test_twenty_signals_to_single_ranks_lose_no_step(job):
 
     for signals in range(1, 21):
         rank = 1 + signals % 2
-        job.tell(rank, "__import__('threading').Timer(random.random() / 10, os.kill, [os.getpid(), 10]).start()")
+        job.run_in_rank(rank, "__import__('threading').Timer(random.random() / 10, os.kill, [os.getpid(), 10]).start()")
         assert job.wait_for_recovery(signals)["rank"] == rank
         assert len({entry["step"] for entry in job.log("resumed", attempt=signals + 1)}) == 1
 
@@ -22,7 +22,7 @@ def test_a_rank_that_outlasts_the_notice_is_left_behind(job):
     job.apply(pod={"terminationGracePeriodSeconds": 5}, snapshots=STORAGE_ALONE).wait_for_steps()
     saved = job.save()
     job.wait_for_more_steps()
-    job.tell(1, "signal.signal(signal.SIGTERM, signal.SIG_IGN); time.sleep(600)")
+    job.run_in_rank(1, "signal.signal(signal.SIGTERM, signal.SIG_IGN); time.sleep(600)")
 
     job.evict(1)
 

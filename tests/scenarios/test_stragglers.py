@@ -38,7 +38,7 @@ def test_a_pause_a_rotating_delay_and_a_slowdown_of_all_restart_nothing(job):
     wait_for_suspects(job)
     before = job.status
     job.patch(stragglers=DEFAULTS)
-    job.tell(1, "time.sleep(5)")
+    job.run_in_rank(1, "time.sleep(5)")
     wait_for_reports(job, 2)
     for factors in ("3 if step // 4 % 3 == RANK else 1", "2"):
         set_factors(job, factors)

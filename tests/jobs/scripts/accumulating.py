@@ -35,7 +35,7 @@ def weights_after(steps):
 
 
 def main():
-    from steering import note
+    from steering import log_event
 
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
@@ -43,7 +43,7 @@ def main():
     model = nn.parallel.DistributedDataParallel(net)
     loader = DataLoader(data, batch_size=2, sampler=DistributedSampler(data))
     with Training({"model": model, "optimizer": optimizer}, loader) as training:
-        note("resumed", size=dist.get_world_size())
+        log_event("resumed", size=dist.get_world_size())
         for micro_batches in training.steps(10**9, global_batch=GLOBAL_BATCH):
             samples = []
             for indices, x, y in micro_batches:
@@ -51,13 +51,13 @@ def main():
                 samples += indices.tolist()
             optimizer.step()
             optimizer.zero_grad()
-            note("step", step=training.step + 1, samples=samples)
+            log_event("step", step=training.step + 1, samples=samples)
             time.sleep(0.1)
             finish = torch.tensor(os.path.exists("finish"))
             dist.broadcast(finish, src=0)
             if finish:
                 break
-    note("trained", weights=nn.utils.parameters_to_vector(net.parameters()).tolist())
+    log_event("trained", weights=nn.utils.parameters_to_vector(net.parameters()).tolist())
     dist.destroy_process_group()
 
 

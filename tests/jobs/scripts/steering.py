@@ -7,12 +7,12 @@ from pathlib import Path
 RANK, ATTEMPT = int(os.environ["RANK"]), int(os.environ["RTJ_ATTEMPT"])
 
 
-def note(event, **details):
+def log_event(event, **details):
     with open("log", "a") as log:
         log.write(json.dumps({"event": event, "rank": RANK, "attempt": ATTEMPT, **details}) + "\n")
 
 
-def obey(scope):
+def run_instruction(scope):
     """Run the code in `do-<rank>`, once."""
     if (instruction := Path(f"do-{RANK}")).exists():
         code = instruction.read_text()

@@ -17,7 +17,7 @@ WARM = "torch" in sys.modules
 
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
-from steering import ATTEMPT, RANK, note, obey  # noqa: E402
+from steering import ATTEMPT, RANK, log_event, run_instruction  # noqa: E402
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset  # noqa: E402
 
 from trainer_sidecar import Training  # noqa: E402
@@ -44,11 +44,11 @@ parser.add_argument("--timeouts", type=int, nargs="+")
 parser.add_argument("--mpi", action="store_true")
 options = parser.parse_args()
 
-note("start", store=f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}", warm=WARM)
+log_event("start", store=f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}", warm=WARM)
 if options.mpi:
     from mpi4py import MPI
 
-    note("mpi", total=MPI.COMM_WORLD.allreduce(MPI.COMM_WORLD.rank), host=os.uname().nodename)
+    log_event("mpi", total=MPI.COMM_WORLD.allreduce(MPI.COMM_WORLD.rank), host=os.uname().nodename)
 torch.set_num_threads(1)
 dist.init_process_group("gloo", timeout=timedelta(seconds=options.timeouts[RANK] if options.timeouts else 1800))
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(options.width, 1))
@@ -58,20 +58,20 @@ loader = DataLoader(data, batch_size=2, sampler=DistributedSampler(data), num_wo
 lineage = Lineage()
 
 with Training(state={"model": model, "optimizer": optimizer, "lineage": lineage}, data=loader) as training:
-    note("resumed", step=training.step, lineage=lineage.attempts, size=dist.get_world_size())
+    log_event("resumed", step=training.step, lineage=lineage.attempts, size=dist.get_world_size())
     for (batch,) in training.batches(steps=10**9):
-        obey(globals())
+        run_instruction(globals())
         time.sleep(random.uniform(0.03, 0.09))
         model(batch).pow(2).mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-        note("step", step=training.step + 1)
+        log_event("step", step=training.step + 1)
         finish = torch.tensor(os.path.exists("finish"))
         dist.broadcast(finish, src=0)
         if finish:
             break
 
 dist.destroy_process_group()
-note("trained")
+log_event("trained")
 if (epilogue := Path(f"epilogue-{RANK}")).exists():
     exec(epilogue.read_text())

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from steering import RANK, note, obey
+from steering import RANK, log_event, run_instruction
 
 from trainer_sidecar import Training
 
@@ -43,12 +43,12 @@ model = torch.nn.parallel.DistributedDataParallel(Model(8, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 with Training(state={"model": model, "optimizer": optimizer}) as training:
     for _ in training.batches(steps=10**9):
-        obey(globals())
+        run_instruction(globals())
         work("data")
         model(torch.ones(2, 8)).pow(2).mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-        note("step", step=training.step + 1, report=training.scores and training.scores.number)
+        log_event("step", step=training.step + 1, report=training.scores and training.scores.number)
         finish = torch.tensor(Path("finish").exists())
         dist.broadcast(finish, src=0)
         if finish:

@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from benchmarks.soak import manifests, report, schedule, verdicts
-from benchmarks.soak.verdicts import Commit, Life, Resume, Sample
+from benchmarks.soak import checks, manifests, report, schedule
+from benchmarks.soak.checks import Commit, Life, Resume, Sample
 from rtj.api.spec import JobSpec
 
 HOUR = 3600
@@ -48,11 +48,11 @@ def test_each_kind_of_job_is_valid(kind, is_reference):
     ],
 )
 def test_one_ranks_weights_may_differ_only_after_a_resize_and_only_a_little(second, resized, is_wrong):
-    assert bool(verdicts.wrong_weights([[0.5, 1.0], [0.5, second]], [0.5, 1.0], resized)) == is_wrong
+    assert bool(checks.wrong_weights([[0.5, 1.0], [0.5, second]], [0.5, 1.0], resized)) == is_wrong
 
 
 def test_no_weights_are_wrong_weights():
-    assert verdicts.wrong_weights([], [0.5], resized=False)
+    assert checks.wrong_weights([], [0.5], resized=False)
 
 
 @pytest.mark.parametrize(
@@ -62,11 +62,11 @@ def test_no_weights_are_wrong_weights():
 def test_a_start_may_not_go_back_behind_an_earlier_commit(resume, is_lost):
     commits = [Commit(10, 1, 100), Commit(20, 1, 200), Commit(40, 2, 300)]
 
-    assert bool(verdicts.lost_checkpoints(commits, {1: 0, 2: 26}, [resume])) == is_lost
+    assert bool(checks.lost_checkpoints(commits, {1: 0, 2: 26}, [resume])) == is_lost
 
 
 def test_a_commit_that_is_fenced_off_binds_nobody():
-    assert not verdicts.lost_checkpoints([Commit(10, 1, 100), Commit(27, 1, 200)], {1: 0, 2: 26}, [Resume(30, 100)])
+    assert not checks.lost_checkpoints([Commit(10, 1, 100), Commit(27, 1, 200)], {1: 0, 2: 26}, [Resume(30, 100)])
 
 
 @pytest.mark.parametrize(
@@ -79,21 +79,21 @@ def test_a_commit_that_is_fenced_off_binds_nobody():
     ],
 )
 def test_a_leak_is_told_from_warming_up_and_from_a_spike(sizes, grows):
-    assert bool(verdicts.growing_memory([life(sizes)], HOUR)) == grows
+    assert bool(checks.growing_memory([life(sizes)], HOUR)) == grows
 
 
 def test_a_sidecar_that_grows_counts_too():
-    [complaint] = verdicts.growing_memory([life([100] * 40), life(range(20, 40), "sidecar", 60)], HOUR)
+    [complaint] = checks.growing_memory([life([100] * 40), life(range(20, 40), "sidecar", 60)], HOUR)
 
     assert "sidecar" in complaint
 
 
 def test_memory_is_not_called_flat_unless_a_leader_lived_long():
-    assert verdicts.growing_memory([life([100] * 40, seconds=600), life([100] * 40, "standby")], HOUR)
+    assert checks.growing_memory([life([100] * 40, seconds=600), life([100] * 40, "standby")], HOUR)
 
 
 def test_faults_that_missed_are_named():
-    assert verdicts.missing_faults(["drain", "drain", "rank-kill"], ["rank-kill", "drain"]) == ["1 of drain never hit"]
+    assert checks.missing_faults(["drain", "drain", "rank-kill"], ["rank-kill", "drain"]) == ["1 of drain never hit"]
 
 
 def test_one_complaint_fails_the_soak():

@@ -7,11 +7,11 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.soak.verdicts import Commit, Resume
+from benchmarks.soak.checks import Commit, Resume
 from trainer_sidecar.checkpoint import newest_checkpoint
 from trainer_sidecar.checkpoint.commit import CheckpointId
 
-_PULSE_SECONDS = 1.0
+_HEARTBEAT_SECONDS = 1.0
 
 
 class Victim(NamedTuple):
@@ -24,14 +24,14 @@ def training_now(shared: Path) -> list[Victim]:
     """Return the pods whose rank has just begun a step."""
     found = []
     with contextlib.suppress(FileNotFoundError):  # a finished job's folder is being removed
-        for pulse in sorted(shared.glob("*/pulse@*")):
-            if time.time() - pulse.stat().st_mtime < _PULSE_SECONDS:
-                _, pod, node = pulse.name.split("@")
-                found.append(Victim(pulse.parent, pod, node))
+        for heartbeat in sorted(shared.glob("*/heartbeat@*")):
+            if time.time() - heartbeat.stat().st_mtime < _HEARTBEAT_SECONDS:
+                _, pod, node = heartbeat.name.split("@")
+                found.append(Victim(heartbeat.parent, pod, node))
     return found
 
 
-class Traces:
+class JobFolder:
     def __init__(self, folder: Path) -> None:
         self.folder, self._checkpoints = folder, folder / "checkpoints"
         self.commits: set[Commit] = set()
@@ -39,7 +39,7 @@ class Traces:
         folder.mkdir()
         shutil.copyfile(Path(__file__).with_name("train.py"), folder / "train.py")
 
-    def look(self) -> None:
+    def scan(self) -> None:
         """Note commits and claims before they are pruned."""
         with contextlib.suppress(FileNotFoundError):
             for path in self._checkpoints.glob("epochs/*.claim"):

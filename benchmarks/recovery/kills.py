@@ -10,14 +10,14 @@ PARTS = ("started", "imported", "joined", "built", "restored", "stepped")
 Recovery = dict[str, float]  # seconds from the kill until the last rank had done each part
 
 
-def race(sandbox: Sandbox, way: Way, kills: int, start_seconds: float) -> list[Recovery]:
+def time_recoveries(sandbox: Sandbox, way: Way, kills: int, start_seconds: float) -> list[Recovery]:
     """Return the recoveries. There are fewer than `kills` if the way gave out."""
     recoveries: list[Recovery] = []
     # Launchers end the survivors with SIGTERM, and a handler for it would slow them down.
     with contextlib.suppress(TimeoutError), way.running(sandbox, f"train.py {start_seconds} 1s SIGUSR1") as run:
         run.wait_for("settled", PODS, since=0)
         while len(recoveries) < kills:
-            killed = run.order("kill", (len(recoveries) + 1) % PODS)
+            killed = run.instruct("kill", (len(recoveries) + 1) % PODS)
             way.after_kill(run)
             run.wait_for("settled", PODS, since=killed)
             recoveries.append({part: max(run.times(part, since=killed)) - killed for part in PARTS})

@@ -58,12 +58,12 @@ def lost_checkpoints(commits: Iterable[Commit], claims: Mapping[int, float], res
         for commit in commits
         if not any(epoch > commit.epoch and time < commit.time for epoch, time in claims.items())
     ]
-    complaints = []
+    failures = []
     for resume in resumes:
         newest = max((commit.step for commit in binding if commit.time < resume.time), default=0)
         if resume.step < newest:
-            complaints.append(f"it resumed at step {resume.step}, after step {newest} was committed")
-    return complaints
+            failures.append(f"it resumed at step {resume.step}, after step {newest} was committed")
+    return failures
 
 
 def levels(life: Life) -> tuple[float, float] | None:
@@ -75,13 +75,13 @@ def levels(life: Life) -> tuple[float, float] | None:
 
 
 def growing_memory(lives: Sequence[Life], run_seconds: float) -> list[str]:
-    complaints = []
+    failures = []
     if not any(life.role == "leader" and life.seconds >= run_seconds / 3 and levels(life) for life in lives):
-        complaints.append("no operator led for a third of the run, and for long enough to judge its memory")
+        failures.append("no operator led for a third of the run, and for long enough to judge its memory")
     for life in lives:
         if (found := levels(life)) and found[1] - found[0] > max(_GROWTH_MIB, _GROWTH_SHARE * found[0]):
-            complaints.append(f"the {life.role} in {life.pod} grew from {found[0]:.1f} to {found[1]:.1f} MiB")
-    return complaints
+            failures.append(f"the {life.role} in {life.pod} grew from {found[0]:.1f} to {found[1]:.1f} MiB")
+    return failures
 
 
 def missing_faults(planned: Iterable[str], hit: Iterable[str]) -> list[str]:
