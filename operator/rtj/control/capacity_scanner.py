@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 from rtj.api.units import ONE
 from rtj.cluster.nodes import AUTOSCALERS, SCHEDULED_PODS_SELECTOR, ClusterCapacity, NodeCapacity, requests_of
 from rtj.cluster.pods import shortened
-from rtj.kube import async_client, protocol
+from rtj.kube import protocol
+from rtj.kube.async_client import AsyncClient
+from rtj.kube.errors import ApiError
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +25,7 @@ def pause_after(survey: ClusterCapacity) -> float:
 
 
 class CapacityScanner:
-    def __init__(
-        self, api: async_client.AsyncClient, mark_job: Callable[[str], None], namespaces: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, api: AsyncClient, mark_job: Callable[[str], None], namespaces: Sequence[str] = ()) -> None:
         self._api = api
         self._mark_job = mark_job
         self._namespaces = namespaces
@@ -77,7 +77,7 @@ class CapacityScanner:
             try:
                 await self._api.request("GET", path)
                 return True
-            except async_client.ApiError as error:
+            except ApiError as error:
                 if error.code not in (403, 404):
                     raise
         return False

@@ -14,7 +14,9 @@ from rtj.api.model import Json, format_time
 from rtj.api.status import IncidentKind
 from rtj.cluster.jobs import Job, Owner
 from rtj.control import logs
-from rtj.kube import async_client, protocol
+from rtj.kube import protocol
+from rtj.kube.async_client import AsyncClient
+from rtj.kube.errors import ApiError
 from rtj.policy.decision import Event
 
 _MAX_MESSAGE_CHARACTERS = 1024
@@ -56,7 +58,7 @@ _INCIDENTS = frozenset(kind.value for kind in IncidentKind)
 
 
 class EventRecorder:
-    def __init__(self, api: async_client.AsyncClient) -> None:
+    def __init__(self, api: AsyncClient) -> None:
         self._api = api
         self._backlog: asyncio.Queue[tuple[Json, Json]] = asyncio.Queue(_BACKLOG)
         self._emitted: OrderedDict[str, bool] = OrderedDict()  # whether it was sent
@@ -92,7 +94,7 @@ class EventRecorder:
             try:
                 await self._api.request("POST", protocol.within(body["metadata"]["namespace"], protocol.EVENTS), body)
             except Exception as error:
-                if not (isinstance(error, async_client.ApiError) and error.code == 409):
+                if not (isinstance(error, ApiError) and error.code == 409):
                     log.warning("Event %s was not stored: %r", body["reason"], error, extra={"fields": fields})
 
 

@@ -11,7 +11,9 @@ from rtj.api.model import Json
 from rtj.api.status import JobStatus, Phase
 from rtj.cluster.jobs import Job
 from rtj.control import logs
-from rtj.kube import async_client, protocol
+from rtj.kube import protocol
+from rtj.kube.async_client import AsyncClient
+from rtj.kube.errors import ApiError
 from rtj.policy import history
 from rtj.policy.assessment import Assessment
 
@@ -33,7 +35,7 @@ class _Notes:
 
 
 class HistoryWriter:
-    def __init__(self, api: async_client.AsyncClient) -> None:
+    def __init__(self, api: AsyncClient) -> None:
         self._api = api
         self._notes: dict[str, _Notes] = {}
         self._due: dict[str, None] = {}
@@ -74,9 +76,7 @@ class HistoryWriter:
                 await self._write(notes.job, news)
             except Exception as error:
                 self._complain(error)
-                is_refused = (
-                    isinstance(error, async_client.ApiError) and error.code < 500 and error.code not in (409, 429)
-                )
+                is_refused = isinstance(error, ApiError) and error.code < 500 and error.code not in (409, 429)
                 if not is_refused and uid in self._notes:
                     notes.unwritten, self._due[uid] = history.extend(news, notes.unwritten), None
                     await asyncio.sleep(_RETRY_SECONDS)
@@ -87,7 +87,7 @@ class HistoryWriter:
         path = protocol.within(job.namespace, HISTORIES, job.name)
         try:
             stored = await self._api.request("GET", path)
-        except async_client.ApiError as error:
+        except ApiError as error:
             if error.code != 404:
                 raise
             await self._api.request("POST", protocol.within(job.namespace, HISTORIES), _body(job, news, {}))
@@ -96,7 +96,7 @@ class HistoryWriter:
         await self._api.request("PUT", path, _body(job, whole, stored["metadata"]))
 
     def _complain(self, error: Exception) -> None:
-        problem = str(error.code) if isinstance(error, async_client.ApiError) else type(error).__name__
+        problem = str(error.code) if isinstance(error, ApiError) else type(error).__name__
         if problem != self._last_problem:
             advice = " If rtj was upgraded, apply its CRDs too: Helm does not." if problem == "404" else ""
             log.warning("A job's history can't be written, so its report may have gaps: %r.%s", error, advice)

@@ -12,7 +12,9 @@ from rtj.control.events import EventRecorder
 from rtj.control.pod_writer import PodPatcher
 from rtj.control.sidecar_server import SidecarServer
 from rtj.control.straggler_analyzer import StragglerAnalyzer
-from rtj.kube import async_client, protocol
+from rtj.kube import protocol
+from rtj.kube.async_client import AsyncClient
+from rtj.kube.errors import ApiError
 from rtj.policy.decision import Event
 from rtj.policy.injected import as_job, decide_for_group
 from rtj.policy.observed_state import ObservedState, PolicySettings
@@ -23,7 +25,7 @@ _JOBSETS = f"/apis/{JOBSET_API_VERSION}/jobsets"
 class InjectedPodReconciler:
     def __init__(
         self,
-        api: async_client.AsyncClient,
+        api: AsyncClient,
         cache: Cache,
         hub: SidecarServer,
         events: EventRecorder,
@@ -74,7 +76,7 @@ class InjectedPodReconciler:
             return owner
         try:
             metadata = (await self._api.request("GET", protocol.within(namespace, _JOBSETS, owner.name)))["metadata"]
-        except async_client.ApiError as error:
+        except ApiError as error:
             if error.code not in (403, 404):
                 raise
             return owner
@@ -92,7 +94,7 @@ class InjectedPodReconciler:
         await self._patches.patch(pod, annotations={names.SLOW_NODE_ANNOTATION: pod.node})
         try:
             await self._api.request("POST", protocol.within(pod.namespace, protocol.PODS, pod.name, "eviction"), body)
-        except async_client.ApiError as error:
+        except ApiError as error:
             await self._patches.patch(pod, annotations={names.SLOW_NODE_ANNOTATION: None})
             event = Event("EvictionRefused", f"Pod {pod.name} stays on {pod.node}: {error.message}", warning=True)
         else:

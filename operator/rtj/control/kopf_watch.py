@@ -15,6 +15,7 @@ import kopf
 from rtj.api import names
 from rtj.control.cache import Cache
 from rtj.kube import async_client, protocol
+from rtj.kube.async_client import AsyncClient
 from rtj.kube.informer import Informer
 
 _RESYNC_SECONDS = 60.0
@@ -23,7 +24,7 @@ _KOPF_RETRY_SECONDS = 1.0
 
 
 class Watches:
-    def __init__(self, api: async_client.AsyncClient, cache: Cache, namespaces: Sequence[str]) -> None:
+    def __init__(self, api: AsyncClient, cache: Cache, namespaces: Sequence[str]) -> None:
         self._namespaces = namespaces
         scopes = protocol.scopes(namespaces)
         pod_stores = cache.pods, cache.groups.guests

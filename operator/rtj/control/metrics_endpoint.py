@@ -30,7 +30,7 @@ from rtj.control.cache import Cache
 from rtj.control.job_metrics import IncidentCounters
 from rtj.control.server import authenticate
 from rtj.control.work_queue import Reconcile, WorkQueue
-from rtj.kube import async_client
+from rtj.kube.async_client import AsyncClient
 from rtj.policy.observed_state import PodLink
 
 _PASS_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 5, 30)
@@ -107,7 +107,7 @@ _ACCESS_REVIEWS = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
 
 
 class MetricsEndpoint:
-    def __init__(self, api: async_client.AsyncClient, meter: Metrics, is_leader: Callable[[], bool]) -> None:
+    def __init__(self, api: AsyncClient, meter: Metrics, is_leader: Callable[[], bool]) -> None:
         self._api, self._meter, self._is_leader = api, meter, is_leader
 
     async def serve(self, request: web.Request) -> web.Response:

@@ -21,7 +21,9 @@ from rtj.cluster.jobs import Job
 from rtj.cluster.pods import Pod
 from rtj.control.cache import Cache
 from rtj.control.events import EventRecorder
-from rtj.kube import async_client, protocol
+from rtj.kube import protocol
+from rtj.kube.async_client import AsyncClient, for_each
+from rtj.kube.errors import ApiError
 from rtj.manifests.network_policy import API_VERSION, build_network_policy
 from rtj.manifests.pod import build_pod
 from rtj.manifests.pod_group import build_pod_group
@@ -33,7 +35,7 @@ _PROJECTS = {Gang.VOLCANO: "Volcano", Gang.SCHEDULER_PLUGINS: "scheduler-plugins
 
 
 class PodGroups:
-    def __init__(self, api: async_client.AsyncClient, sidecar_requests: Amounts) -> None:
+    def __init__(self, api: AsyncClient, sidecar_requests: Amounts) -> None:
         self._api = api
         self._sidecar_requests = sidecar_requests
         self._written: dict[str, Json | None] = {}  # by job uid; None once it is deleted
@@ -65,15 +67,15 @@ class PodGroups:
         gang = Gang(body["apiVersion"])
         try:
             await self._api.apply(_path(job, gang), body, **query)
-        except async_client.ApiError as error:
+        except ApiError as error:
             missing = f"{_PROJECTS[gang]} is not installed: the cluster has no PodGroup of {gang.value}"
             cause = missing if error.code == 404 else error.message
-            raise async_client.ApiError(error.code, {"message": f"spec.runPolicy.schedulingPolicy: {cause}"}) from error
+            raise ApiError(error.code, {"message": f"spec.runPolicy.schedulingPolicy: {cause}"}) from error
 
     async def _delete(self, job: Job, gang: Gang) -> None:
         try:
             await self._api.request("DELETE", _path(job, gang))
-        except async_client.ApiError as error:
+        except ApiError as error:
             if error.code != 404:
                 raise
 
@@ -86,7 +88,7 @@ _POLICIES = f"/apis/{API_VERSION}/networkpolicies"
 
 
 class NetworkPolicies:
-    def __init__(self, api: async_client.AsyncClient, extra_ingress: Sequence[Json] | None) -> None:
+    def __init__(self, api: AsyncClient, extra_ingress: Sequence[Json] | None) -> None:
         """With None, there are no policies."""
         self._api, self._extra_ingress = api, extra_ingress
         self._written: set[str] = set()
@@ -100,9 +102,9 @@ class NetworkPolicies:
         body = build_network_policy(job, self._extra_ingress)
         try:
             await self._api.apply(protocol.within(job.namespace, _POLICIES, body["metadata"]["name"]), body)
-        except async_client.ApiError as error:
+        except ApiError as error:
             message = f"the job's NetworkPolicy can't be written: {error.message}"
-            raise async_client.ApiError(error.code, {"message": message}) from error
+            raise ApiError(error.code, {"message": message}) from error
         self._written.add(job.uid)
 
 
@@ -110,7 +112,7 @@ _REFUSAL_SECONDS = 5.0
 _UNDECODABLE = "cannot be handled as a Pod: "
 
 
-def explain_refusal(error: async_client.ApiError) -> str | None:
+def explain_refusal(error: ApiError) -> str | None:
     """Put the refusal of a pod in terms of the job's template. Return None if the template is not what is wrong."""
     if error.code == 422 and error.causes:
         return "; ".join(f"spec.template.{cause.get('field', 'spec')}: {cause['message']}" for cause in error.causes)
@@ -133,7 +135,7 @@ class Refusal:
 class PodCreator:
     def __init__(
         self,
-        api: async_client.AsyncClient,
+        api: AsyncClient,
         cache: Cache,
         events: EventRecorder,
         groups: PodGroups,
@@ -164,10 +166,10 @@ class PodCreator:
             await self._groups.follow(job, for_new_pods=bool(pods))
             # One first, so that a refusal is met once and not by every pod.
             if pods and await self._create_pod(job, pods[0], made):
-                await async_client.for_each(pods[1:], lambda new: self._create_pod(job, new, made))
+                await for_each(pods[1:], lambda new: self._create_pod(job, new, made))
         except (TypeError, AttributeError) as error:
             self._refused(job, f"spec.template is not a pod template: {error}", invalid=True)
-        except async_client.ApiError as error:
+        except ApiError as error:
             if error.code >= 500 or error.code == 429:
                 raise
             self._refused(job, error.message, invalid=False)
@@ -182,7 +184,7 @@ class PodCreator:
             created = await self._api.request(
                 "POST", protocol.within(job.namespace, protocol.PODS), body, fieldValidation="Strict"
             )
-        except async_client.ApiError as error:
+        except ApiError as error:
             if error.code >= 500 or error.code == 429:
                 raise
             explanation = explain_refusal(error)
@@ -199,14 +201,14 @@ class PodCreator:
 
 
 class PodPatcher:
-    def __init__(self, api: async_client.AsyncClient, cache: Cache, operator_ca: str) -> None:
+    def __init__(self, api: AsyncClient, cache: Cache, operator_ca: str) -> None:
         self._api, self._stores, self._ca = api, (cache.pods, cache.groups.guests), operator_ca
 
     async def patch(self, pod: Pod, **metadata: Json) -> None:
         patch = {"metadata": {"uid": pod.uid, **metadata}}
         try:
             body = await self._api.request("PATCH", protocol.within(pod.namespace, protocol.PODS, pod.name), patch)
-        except async_client.ApiError as error:
+        except ApiError as error:
             if error.code != 404:
                 raise
             body = None
@@ -220,4 +222,4 @@ class PodPatcher:
         """After a rotation, or a new install. The sidecar reads the CA from this annotation."""
         distrustful = [pod for pod in pods if pod.operator_ca != self._ca and not pod.all_ended]
         annotations = {names.OPERATOR_CA_ANNOTATION: self._ca}
-        await async_client.for_each(distrustful, lambda pod: self.patch(pod, annotations=annotations))
+        await for_each(distrustful, lambda pod: self.patch(pod, annotations=annotations))

@@ -17,7 +17,9 @@ from rtj.control.history_writer import HistoryWriter
 from rtj.control.pod_writer import PodCreator, PodPatcher
 from rtj.control.sidecar_server import SidecarServer
 from rtj.control.straggler_analyzer import StragglerAnalyzer
-from rtj.kube import async_client, protocol
+from rtj.kube import protocol
+from rtj.kube.async_client import AsyncClient, for_each
+from rtj.kube.errors import ApiError
 from rtj.policy import kueue, observed_state
 from rtj.policy.decide import decide
 from rtj.policy.decision import Event
@@ -31,7 +33,7 @@ _OLD_CRD_SECONDS = 1.0
 class JobReconciler:
     def __init__(
         self,
-        api: async_client.AsyncClient,
+        api: AsyncClient,
         cache: Cache,
         hub: SidecarServer,
         events: EventRecorder,
@@ -84,11 +86,11 @@ class JobReconciler:
             self._events.emit(job, event, occasion=now)
         if decision.wants_survey and self._crd_is_current:
             self._surveyor.ask(job_uid)
-        await async_client.for_each(decision.relabel, self._relabel)
+        await for_each(decision.relabel, self._relabel)
         if decision.suspend_job:
             await self._suspend(job)
         await self._retire(job, observed.pods)
-        await async_client.for_each(decision.delete, self._delete_pod)
+        await for_each(decision.delete, self._delete_pod)
         self._events.emit_for_pods(job, "Deleted", {pod.uid: pod.name for pod in decision.delete})
         if (refusal := self._maker.refusal_of(job)) is None or now >= refusal.retry_at:
             await self._maker.create(job, decision.create)
@@ -142,14 +144,14 @@ class JobReconciler:
                 message = f"The CRD drops parts of the status, so the job is watched only in part. {_CRD_ADVICE}"
                 self._events.emit(job, Event("OldCRD", message, warning=True))
             return True
-        except async_client.ApiError as error:
+        except ApiError as error:
             if error.code == 422:
                 self._events.emit(job, Event("StatusRefused", f"{error.message} {_CRD_ADVICE}", warning=True))
             if error.code not in (404, 409):
                 raise
         try:
             fresh = await self._api.request("GET", path)
-        except async_client.ApiError as error:
+        except ApiError as error:
             if error.code != 404:
                 raise
             fresh = None
@@ -164,9 +166,7 @@ class JobReconciler:
 
     async def _retire(self, job: Job | None, pods: Sequence[Pod]) -> None:
         last = {spec.KUEUE_RETRIABLE_ANNOTATION: "false"}
-        await async_client.for_each(
-            kueue.pods_to_retire(job, pods), lambda pod: self._patches.patch(pod, annotations=last)
-        )
+        await for_each(kueue.pods_to_retire(job, pods), lambda pod: self._patches.patch(pod, annotations=last))
 
     async def _suspend(self, job: Job) -> None:
         patch = {"metadata": {"uid": job.uid}, "spec": {"suspend": True}}
@@ -174,7 +174,7 @@ class JobReconciler:
             self._cache.jobs.put(
                 await self._api.request("PATCH", protocol.within(job.namespace, protocol.JOBS, job.name), patch)
             )
-        except async_client.ApiError as error:
+        except ApiError as error:
             message = f"Training has stopped, and keeps its pods until spec.suspend is set: {error.message}"
             self._events.emit(job, Event("SuspendRefused", message, warning=True))
             raise
@@ -189,7 +189,7 @@ class JobReconciler:
     async def _delete(self, path: str, uid: str) -> Json:
         try:
             return await self._api.request("DELETE", path, {"preconditions": {"uid": uid}})
-        except async_client.ApiError as error:
+        except ApiError as error:
             if error.code not in (404, 409):
                 raise
             return {}

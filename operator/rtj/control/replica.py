@@ -29,7 +29,7 @@ from rtj.control.sidecar_server import SidecarServer
 from rtj.control.straggler_analyzer import StragglerAnalyzer
 from rtj.control.webhooks import JobValidator, SidecarInjector, webhook
 from rtj.control.work_queue import WorkQueue
-from rtj.kube import async_client, protocol
+from rtj.kube import protocol
 from rtj.kube.async_client import AsyncClient
 from rtj.kube.election import LeaderElection, NotLeaderError
 from trainer_sidecar.protocol import constants
@@ -41,7 +41,7 @@ _RETRY_SECONDS = 0.5
 
 
 class RoleLabels:
-    def __init__(self, api: async_client.AsyncClient, namespace: str, pod: str) -> None:
+    def __init__(self, api: AsyncClient, namespace: str, pod: str) -> None:
         self._api, self._namespace, self._pod = api, namespace, pod
 
     async def stand_by(self) -> None:

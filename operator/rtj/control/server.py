@@ -20,6 +20,7 @@ from aiohttp import web
 
 from rtj.api.model import Json
 from rtj.kube import async_client, protocol
+from rtj.kube.async_client import AsyncClient
 
 _BACKLOG = 4096
 _PER_TURN = 32  # of the event loop
@@ -77,7 +78,7 @@ def listen_on(port: int) -> socket.socket:
     return listener
 
 
-async def authenticate(api: async_client.AsyncClient, request: web.Request, audience: str | None = None) -> Json:
+async def authenticate(api: AsyncClient, request: web.Request, audience: str | None = None) -> Json:
     """Return the user. Without an audience, the token must be one for the API server itself."""
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     if scheme != "Bearer" or not token:

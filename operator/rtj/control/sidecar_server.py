@@ -24,7 +24,7 @@ from rtj.control.events import EventRecorder
 from rtj.control.server import LifoAcceptor, authenticate
 from rtj.control.straggler_analyzer import StragglerAnalyzer
 from rtj.control.work_queue import WorkQueue
-from rtj.kube import async_client
+from rtj.kube.async_client import AsyncClient
 from rtj.policy.decision import Event
 from rtj.policy.observed_state import PodLink
 from trainer_sidecar.protocol import constants
@@ -122,7 +122,7 @@ _POD_UID_CLAIM = "authentication.kubernetes.io/pod-uid"
 class SidecarServer:
     def __init__(
         self,
-        api: async_client.AsyncClient,
+        api: AsyncClient,
         door: LifoAcceptor,
         cache: Cache,
         events: EventRecorder,

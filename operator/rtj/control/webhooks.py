@@ -20,7 +20,9 @@ from rtj.api.model import Json
 from rtj.cluster.jobs import Job
 from rtj.control.cache import InjectedGroups
 from rtj.control.pod_writer import PodGroups, explain_refusal
-from rtj.kube import async_client, protocol
+from rtj.kube import protocol
+from rtj.kube.async_client import AsyncClient
+from rtj.kube.errors import ApiError
 from rtj.manifests.injection import inject
 from rtj.manifests.pod import build_pod
 from rtj.manifests.sidecar import SidecarConfig
@@ -30,7 +32,7 @@ from rtj.manifests.validation import errors_at_apply, errors_in, warnings_about
 class JobValidator:
     def __init__(
         self,
-        api: async_client.AsyncClient,
+        api: AsyncClient,
         groups: PodGroups,
         sidecar: SidecarConfig,
         defaults: Json,
@@ -73,7 +75,7 @@ class JobValidator:
         try:
             path = protocol.within(job.namespace, protocol.PODS)
             await self._api.request("POST", path, pod, dryRun="All", fieldValidation="Strict")
-        except async_client.ApiError as error:
+        except ApiError as error:
             if explanation := explain_refusal(error):
                 return [explanation], []
             warnings.append(f"the job's pods can't be created at present: {' '.join(error.message.split())}")
@@ -81,7 +83,7 @@ class JobValidator:
             await self._groups.try_out(job)
         except (TypeError, AttributeError):  # the pod's dry run got no answer, or it would have named the value
             return ["spec.template has a value of the wrong type"], []
-        except async_client.ApiError as error:
+        except ApiError as error:
             if error.code in (400, 404, 422):
                 return [error.message], []
             warnings.append(f"the job's PodGroup can't be created at present: {error.message}")

@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from rtj.api.model import Json
-from rtj.kube import async_client, protocol
+from rtj.kube import protocol
+from rtj.kube.async_client import AsyncClient
+from rtj.kube.errors import ApiError
 
 LEASE_SECONDS = 10
 RENEW_SECONDS = 2.0
@@ -65,9 +67,7 @@ class NotLeaderError(Exception):
 
 
 class LeaderElection:
-    def __init__(
-        self, api: async_client.AsyncClient, namespace: str, pod: str, clock: Callable[[], float] = time.monotonic
-    ) -> None:
+    def __init__(self, api: AsyncClient, namespace: str, pod: str, clock: Callable[[], float] = time.monotonic) -> None:
         self._api, self._namespace, self._pod, self._clock = api, namespace, pod, clock
         self._path = protocol.within(namespace, _LEASES, _NAME)
         self._sighting: ObservedLease | None = None
@@ -111,7 +111,7 @@ class LeaderElection:
             async with asyncio.timeout(seconds), self._writing:
                 await step()
         except Exception as error:
-            if not (isinstance(error, async_client.ApiError) and error.code == 409):
+            if not (isinstance(error, ApiError) and error.code == 409):
                 log.warning("The Lease can't be reached: %r", error)
             return False
         return True
@@ -151,7 +151,7 @@ class LeaderElection:
     async def _read(self) -> Json:
         try:
             return await self._api.request("GET", self._path)
-        except async_client.ApiError as error:
+        except ApiError as error:
             if error.code != 404:
                 raise
         # If it was deleted, its holder does not know yet.

@@ -1,47 +1,62 @@
-"""What a command raises to fail. `main` prints the message and exits with 1.
-
-A request that failed, as a sentence with the remedy.
-"""
+"""The errors of every API client, and the sentences in which the `rtj` command explains them."""
 
 import json
 import re
-import ssl
-from typing import Any
-
-from urllib3 import exceptions
+from typing import Any, Self
 
 from rtj.api import names
 from rtj.errors import RtjError
-from rtj.errors import RtjError as CliError
 from rtj.text import clause
-
-
-class UnreachableError(CliError):
-    """The API server did not answer, or broke off. It may do better in a moment."""
-
-
-class ApiError(CliError):
-    """The API server said no."""
-
-    def __init__(self, sentence: str, code: int, said: str, about_object: bool = False) -> None:
-        super().__init__(sentence)
-        self.code = code
-        self.message = said  # the server's own words
-        self.about_object = about_object  # tells a missing object from a missing kind of object
-
-
-def is_transient(error: CliError) -> bool:
-    """Say whether a command that runs for days should try again."""
-    return isinstance(error, UnreachableError) or (
-        isinstance(error, ApiError) and (error.code >= 500 or error.code in (410, 429))
-    )
-
 
 _DENIAL = re.compile(r'User "(?P<user>[^"]*)" cannot (?P<verb>\w+) resource "(?P<resource>[^"]+)"')
 _NAMESPACE = re.compile(r"/namespaces/([^/]+)/")
 
 
+class UnreachableError(RtjError):
+    """The API server did not answer, or the connection broke. A retry may succeed."""
+
+
+class ApiError(RtjError):
+    """The API server refused a request. `status` is the Status object that it sent."""
+
+    def __init__(self, code: int, status: dict[str, Any], retry_after: float = 0.0) -> None:
+        details = status["details"] if isinstance(status.get("details"), dict) else {}
+        self.code, self.retry_after = code, retry_after
+        self.message = str(status.get("message", ""))  # the server's own words
+        self.causes: list[dict[str, Any]] = details.get("causes", [])
+        self.about_object = bool(details.get("name"))  # in a 404: the object is missing, rather than its whole kind
+        super().__init__(f"{code}: {self.message}")
+
+    @property
+    def status(self) -> int:
+        return self.code
+
+    @classmethod
+    def from_response(cls, code: int, data: bytes, retry_after: float = 0.0) -> Self:
+        """Read a response's body. It need not be a Status, since a proxy may have answered."""
+        try:
+            status = json.loads(data)
+        except (ValueError, RecursionError):
+            status = None
+        if not isinstance(status, dict):
+            status = {"message": data[:200].decode(errors="replace")}
+        return cls(code, status, retry_after)
+
+    def reworded(self, text: str) -> Self:
+        """Replace what `str()` shows, and return this error. `message` keeps the server's words."""
+        self.args = (text,)
+        return self
+
+
+def is_transient(error: RtjError) -> bool:
+    """Say whether a long-running command should retry after this error."""
+    return isinstance(error, UnreachableError) or (
+        isinstance(error, ApiError) and (error.code >= 500 or error.code in (410, 429))
+    )
+
+
 def explain_response(code: int, data: bytes, path: str, server: str) -> ApiError:
+    """Return the error for a failed response, as a sentence with the remedy. A proxy's page is not quoted."""
     try:
         status = json.loads(data)
     except (ValueError, RecursionError):
@@ -50,53 +65,32 @@ def explain_response(code: int, data: bytes, path: str, server: str) -> ApiError
 
 
 def explain_status(code: int, status: dict[str, Any], path: str, server: str) -> ApiError:
-    said = str(status.get("message", ""))
-    about_object = isinstance(details := status.get("details"), dict) and bool(details.get("name"))
-    return ApiError(_sentence(code, said, about_object, path, server), code, said, about_object)
+    """Return the error for a Status object, as a sentence with the remedy."""
+    error = ApiError(code, status)
+    return error.reworded(_sentence(error, path, server))
 
 
-def of_network(error: Exception, server: str) -> RtjError:
-    if any(isinstance(each, ssl.SSLCertVerificationError) for each in (error, *error.args)):
-        return RtjError(f"The kubeconfig does not vouch for the certificate of {server}: fetch a fresh kubeconfig.")
-    if isinstance(error, exceptions.LocationValueError):
-        return RtjError(f"The kubeconfig's server, {server}, is not a URL: repair the kubeconfig.")
-    remedy = "check the network, and that the context is the one you mean"
-    return UnreachableError(f"Can't reach the cluster at {server} ({_trouble(error)}): {remedy}.")
-
-
-def of_stranger(server: str) -> RtjError:
+def not_an_api_server(server: str) -> RtjError:
     return RtjError(f"{server} does not answer like a Kubernetes API server: check the kubeconfig, and any proxy.")
 
 
-def _sentence(code: int, said: str, about_object: bool, path: str, server: str) -> str:
-    why = clause(said) or f"HTTP {code}"
+def _sentence(error: ApiError, path: str, server: str) -> str:
+    code, why = error.code, clause(error.message) or f"HTTP {error.code}"
     if code == 401:
         return f"The cluster at {server} does not accept your credentials: log in again, or fetch a fresh kubeconfig."
-    if code == 403 and (denial := _DENIAL.search(said)):
+    if code == 403 and (denial := _DENIAL.search(error.message)):
         namespace = _NAMESPACE.search(path)
         where = f"in the namespace {namespace[1]}" if namespace else "across the cluster"
         remedy = "ask an administrator for that right" + (", or pass another with -n" if namespace else "")
         return f"You ({denial['user']}) may not {denial['verb']} {denial['resource']} {where}: {remedy}."
-    if code == 404 and not about_object and path.startswith(f"/apis/{names.GROUP}/"):
+    if code == 404 and not error.about_object and path.startswith(f"/apis/{names.GROUP}/"):
         return (
             f"The cluster at {server} lacks rtj's resource definitions: install the chart, or pass another --context."
         )
     if code == 404:
         return f"The cluster can't find that ({why}): check the name, and the namespace."
     if code < 400:
-        return str(of_stranger(server))
+        return str(not_an_api_server(server))
     if code in (409, 410, 429) or code >= 500:
         return f"The cluster could not do that just now ({why}): try again."
     return f"The cluster refused ({why}): correct that, and try again."
-
-
-def _trouble(error: Exception) -> str:
-    if isinstance(error, exceptions.NameResolutionError):
-        return "no such host"
-    if isinstance(error, exceptions.ProxyError):
-        return "the proxy failed"
-    if isinstance(error, exceptions.NewConnectionError):
-        return (getattr(error.__cause__, "strerror", None) or "no connection").lower()
-    if isinstance(error, exceptions.TimeoutError | TimeoutError):
-        return "no answer in time"
-    return f"TLS: {clause(str(error))}" if isinstance(error, exceptions.SSLError) else "the connection broke"

@@ -15,7 +15,9 @@ from collections.abc import Callable, Container
 from typing import Any, Generic, TypeVar
 
 from rtj.api.model import Json
-from rtj.kube import async_client, protocol
+from rtj.kube import protocol
+from rtj.kube.async_client import AsyncClient
+from rtj.kube.errors import ApiError
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +93,7 @@ _GONE = 410
 class Informer:
     def __init__(
         self,
-        api: async_client.AsyncClient,
+        api: AsyncClient,
         collection: str,
         *stores: Store[Any],
         namespace: str | None = None,
@@ -149,10 +151,10 @@ class Informer:
                     self._version = int(event["object"]["metadata"]["resourceVersion"])
                 self._heard_at = self._clock()
             except Exception as error:
-                if isinstance(error, async_client.ApiError) and error.code == _GONE:
+                if isinstance(error, ApiError) and error.code == _GONE:
                     self._version = None
                 await self._rest_after(error)
 
     async def _rest_after(self, error: Exception) -> None:
         log.warning("Reading %s failed, and will be taken up again: %r", self._path, error)
-        await asyncio.sleep(max(_RETRY_SECONDS, error.retry_after if isinstance(error, async_client.ApiError) else 0))
+        await asyncio.sleep(max(_RETRY_SECONDS, error.retry_after if isinstance(error, ApiError) else 0))

@@ -1,4 +1,8 @@
-"""The user's credentials, found where kubectl finds them."""
+"""Finds the user's cluster and credentials where kubectl finds them.
+
+The official client does the loading. This module corrects it where it differs from kubectl (impersonation, and which
+file's `current-context` wins), and turns its failures into sentences that never quote a token.
+"""
 
 import contextlib
 import logging
@@ -13,41 +17,34 @@ from kubernetes.client import Configuration
 from kubernetes.config import ConfigException, load_incluster_config
 from kubernetes.config.kube_config import ConfigNode, KubeConfigLoader, KubeConfigMerger
 
-from rtj.api import extent
-from rtj.cli import inputs
 from rtj.errors import RtjError
 from rtj.text import clause, listing
 
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _MALFORMED = (yaml.YAMLError, ValueError, TypeError, AttributeError, KeyError)
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # like kubectl, libyaml allows tabs between words
 _LISTS = ("clusters", "contexts", "users")
 
 
 @dataclass(frozen=True)
-class Access:
+class ClusterAccess:
     configuration: Any
     namespace: str
     context: str | None  # None in a pod
     impersonation: Sequence[tuple[str, str]] = ()  # headers
 
     def authorization(self) -> str | None:
-        """Return the header's value. An expired token is renewed."""
-        with _login_failures():
+        """Return the value of the Authorization header, after renewing an expired token."""
+        with _raising_login_failures():
             value: str | None = self.configuration.get_api_key_with_prefix("BearerToken")
         return value
 
 
 class _Merger(KubeConfigMerger):  # type: ignore[misc]
     def load_config(self, path: str) -> None:
-        """As the library's, but within limits. The file is read only once, since it may be a pipe."""
-        try:
-            text = inputs.read_text(Path(path), extent.MAX_MEBIBYTES)
-            extent.Gauge().add(text)
-        except inputs.TooLongError as error:
-            raise RtjError(f"The kubeconfig {path} is {error}: check the path.") from None
-        except extent.TooLargeError as error:
-            raise RtjError(f"{path}:{error.line + 1}: {error}: repair the kubeconfig.") from None
-        self.config_files[path] = config = yaml.load(text, extent.SafeLoader)
+        """Merge one file as the library does, but read it only once, since it may be a pipe."""
+        with open(path, "rb") as file:
+            self.config_files[path] = config = yaml.load(file, _LOADER)
         if len(self.config_files) == 1:
             self.config_merged = ConfigNode(path, {**config, **{kind: [] for kind in _LISTS}}, path)
         for kind in _LISTS:
@@ -56,20 +53,20 @@ class _Merger(KubeConfigMerger):  # type: ignore[misc]
             for item in config.get(kind) or ():
                 if (name := item["name"]) not in known:
                     known.add(name)
-                    # The library would name the node after all that it holds, and quote the token in its errors.
+                    # The library's own name for the node has all its contents, so errors would quote the token.
                     merged.append(ConfigNode(f"{path}/{kind}[name={name}]", item, path))
 
 
-def load(file: str | None, context: str | None) -> Access:
+def load(file: str | None, context: str | None) -> ClusterAccess:
     if not (paths := _paths(file)) and not context and "KUBERNETES_SERVICE_HOST" in os.environ:
-        return _in_pod()
-    merger, configuration = _merged(paths), Configuration()
-    context = _chosen(merger, context)
+        return _load_in_cluster()
+    merger, configuration = _merge(paths), Configuration()
+    context = _choose_context(merger, context)
     try:
         loader = KubeConfigLoader(
             merger.config, context, _refuse_gcp, config_base_path=None, config_persister=merger.save_changes
         )
-        with _login_failures():
+        with _raising_login_failures():
             loader.load_and_set(configuration)
         chosen = loader.current_context["context"]
         namespace, impersonation = chosen.get("namespace") or "default", _impersonation(merger, chosen)
@@ -79,11 +76,11 @@ def load(file: str | None, context: str | None) -> Access:
         raise RtjError(f"The context {context} names no server: repair the kubeconfig.")
     if not isinstance(namespace, str):
         raise RtjError(f"The namespace of the context {context} is not text: put it in quotes in the kubeconfig.")
-    return Access(configuration, namespace, context, impersonation)
+    return ClusterAccess(configuration, namespace, context, impersonation)
 
 
 def context_names(file: str | None) -> list[str]:
-    return _names(_merged(_paths(file)))
+    return _context_names(_merge(_paths(file)))
 
 
 def _paths(file: str | None) -> list[Path]:
@@ -101,7 +98,7 @@ def _default_location() -> str:
     return os.environ.get("KUBECONFIG") or "~/.kube/config"
 
 
-def _merged(paths: list[Path]) -> Any:
+def _merge(paths: list[Path]) -> Any:
     if not paths:
         raise RtjError(
             f"Found no kubeconfig at {_default_location()}: set KUBECONFIG or pass --kubeconfig"
@@ -116,14 +113,14 @@ def _merged(paths: list[Path]) -> Any:
         raise RtjError(f"{where} is not a valid kubeconfig: `kubectl config view` says what is wrong.") from None
 
 
-def _names(merger: Any) -> list[str]:
+def _context_names(merger: Any) -> list[str]:
     return [str(each.value.get("name")) for each in merger.config.value["contexts"]]
 
 
-def _chosen(merger: Any, context: str | None) -> str:
-    # For kubectl the first file that sets it wins, and for the library the last.
+def _choose_context(merger: Any, context: str | None) -> str:
+    # kubectl takes the current context from the first file that sets one, and the library from the last.
     current = (config.get("current-context") for config in merger.config_files.values())
-    context, known = context or next(filter(None, current), None), _names(merger)
+    context, known = context or next(filter(None, current), None), _context_names(merger)
     remedy = f"pass --context with {listing(known, 'or')}" if known else "add one with `kubectl config set-context`"
     if context is None:
         raise RtjError(f"The kubeconfig has no current context: {remedy}.")
@@ -133,7 +130,7 @@ def _chosen(merger: Any, context: str | None) -> str:
 
 
 def _impersonation(merger: Any, context: dict[str, Any]) -> list[tuple[str, str]]:
-    """The library ignores it, and would act with more rights than kubectl does."""
+    """Return the Impersonate headers. The library ignores `as`, and would act with more rights than kubectl."""
     users = (each.value for each in merger.config.value["users"])
     user = next((each.get("user") or {} for each in users if each.get("name") == context.get("user")), {})
     headers = [("Impersonate-User", user.get("as")), ("Impersonate-Uid", user.get("as-uid"))]
@@ -141,11 +138,11 @@ def _impersonation(merger: Any, context: dict[str, Any]) -> list[tuple[str, str]
     return [(name, str(value)) for name, value in headers if value]
 
 
-def _in_pod() -> Access:
+def _load_in_cluster() -> ClusterAccess:
     configuration = Configuration()
     try:
         load_incluster_config(configuration)
-        return Access(configuration, _POD_NAMESPACE.read_text().strip(), None)
+        return ClusterAccess(configuration, _POD_NAMESPACE.read_text().strip(), None)
     except (ConfigException, OSError):
         raise RtjError("Found no kubeconfig, and no service account token in this pod: pass --kubeconfig.") from None
 
@@ -155,12 +152,12 @@ def _refuse_gcp() -> None:
 
 
 @contextlib.contextmanager
-def _login_failures() -> Iterator[None]:
-    """The library only logs that a credential plugin failed, and goes on as nobody."""
-    complaints: list[str] = []
+def _raising_login_failures() -> Iterator[None]:
+    """Raise if a credential plugin fails. The library only logs that, and goes on without credentials."""
+    messages: list[str] = []
 
     def intercept(record: logging.LogRecord) -> bool:
-        complaints.append(record.getMessage())
+        messages.append(record.getMessage())
         return False
 
     logging.root.addFilter(intercept)
@@ -168,7 +165,7 @@ def _login_failures() -> Iterator[None]:
         yield
     finally:
         logging.root.removeFilter(intercept)
-    if complaints:
-        # It trips over the output that a plugin has already written to the terminal.
-        why = "see its message above" if "'NoneType'" in complaints[0] else clause(complaints[0])
+    if messages:
+        # The library fails on a None if the plugin has written its own error to the terminal.
+        why = "see its message above" if "'NoneType'" in messages[0] else clause(messages[0])
         raise RtjError(f"The kubeconfig's credential plugin failed ({why}): install it, or log in again.")

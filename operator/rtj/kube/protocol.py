@@ -45,3 +45,8 @@ def next_page_query(query: dict[str, str], page: dict[str, Any]) -> dict[str, st
 def watch_query(seconds: int, query: dict[str, str]) -> dict[str, str]:
     """Return the query for a watch that the server ends after `seconds`."""
     return {"watch": "1", "timeoutSeconds": str(seconds), **query}
+
+
+def error_in_watch_event(event: dict[str, Any]) -> tuple[int, dict[str, Any]] | None:
+    """Return the code and the Status of an ERROR event, with which the server ends a watch."""
+    return (event["object"].get("code", 500), event["object"]) if event["type"] == "ERROR" else None

@@ -1,48 +1,46 @@
-"""Requests to the API server as the user, in plain JSON. Import it inside a command: it takes a while."""
+"""The `rtj` command's blocking API client, which acts as the kubeconfig's user.
+
+Importing it takes a while, so commands import it only when they run.
+"""
 
 import contextlib
 import json
+import ssl
 from collections.abc import Iterator
-from urllib.parse import quote, urlencode
+from urllib.parse import urlencode
 
 import urllib3
 from kubernetes.client.rest import RESTClientObject
+from urllib3 import exceptions
 
-from rtj.api import names
 from rtj.api.model import Json
-from rtj.cli import inputs
 from rtj.errors import RtjError
-from rtj.kube import errors, kubeconfig
-from rtj.kube.errors import ApiError
-
-JOBS = f"/apis/{names.API_VERSION}/{names.PLURAL}"
-PODS = "/api/v1/pods"
-NODES = "/api/v1/nodes"
-EVENTS = "/api/v1/events"
+from rtj.kube import errors, kubeconfig, protocol
+from rtj.kube.errors import ApiError, UnreachableError
+from rtj.text import clause
 
 MAX_ANSWER_MEBIBYTES = 256
-MAX_LINE_MEBIBYTES = 8  # an event of a watch is one line, and etcd takes objects of 1.5 MiB
+MAX_LINE_MEBIBYTES = 8  # a watch event is one line, and etcd takes objects of 1.5 MiB
 
 _CONNECT_SECONDS = 10.0
-_WATCH_SECONDS = 120  # then it is made anew, so a stall can't last
-_PAGE_SIZE = 250
-_LONGEST_HELD_BYTES = 8192
+_WATCH_SECONDS = 120  # then the caller watches again, so a stalled connection can't go unnoticed for long
+_MAX_BUFFERED_BYTES = 8192
 _ONLY_METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
 
 
 class SyncClient:
     """Every failure is a `RtjError`. Threads may share one."""
 
-    def __init__(self, access: kubeconfig.Access, namespace: str | None, timeout_seconds: float) -> None:
+    def __init__(self, access: kubeconfig.ClusterAccess, namespace: str | None, timeout_seconds: float) -> None:
         self.namespace = namespace or access.namespace
-        self.usual_namespace = access.namespace
+        self.usual_namespace = access.namespace  # the context's, which needs no -n
         self.context = access.context
         self.server: str = access.configuration.host
         self._access = access
         self._timeout_seconds = timeout_seconds
         access.configuration.keep_alive = True  # a log may be silent for hours
         if not access.configuration.verify_ssl:  # the kubeconfig asks for that
-            urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
+            urllib3.disable_warnings(exceptions.InsecureRequestWarning)
         try:
             self._pool: urllib3.PoolManager = RESTClientObject(access.configuration).pool_manager
         except (ImportError, ValueError):
@@ -50,9 +48,7 @@ class SyncClient:
 
     def within(self, collection: str, *rest: str, namespace: str | None = None) -> str:
         """Return the path of a collection, such as `PODS`, or of something in it, in the chosen namespace."""
-        prefix, _, plural = collection.rpartition("/")
-        parts = ["namespaces", namespace or self.namespace, plural, *rest]
-        return "/".join([prefix, *(quote(part, safe="") for part in parts)])
+        return protocol.within(namespace or self.namespace, collection, *rest)
 
     def get(self, path: str, **query: str) -> Json:
         return self.request("GET", path, None, **query)
@@ -82,16 +78,16 @@ class SyncClient:
         return (item["metadata"] for item in self._items(path, query, _ONLY_METADATA))
 
     def watch(self, path: str, seconds: int = _WATCH_SECONDS, /, **query: str) -> Iterator[Json]:
-        """Yield events for a while. Without a `resourceVersion`, they begin with an ADDED for all that exists."""
-        query = {"watch": "1", "timeoutSeconds": str(seconds), **query}
+        """Yield events for `seconds`. Without a `resourceVersion`, they begin with an ADDED for all that exists."""
+        query = protocol.watch_query(seconds, query)
         for line in self.lines(path, seconds + min(seconds, self._timeout_seconds), **query):
             event = self._parse(line)
-            if event["type"] == "ERROR":
-                raise errors.explain_status(event["object"].get("code", 500), event["object"], path, self.server)
+            if refusal := protocol.error_in_watch_event(event):
+                raise errors.explain_status(*refusal, path, self.server)
             yield event
 
     def lines(self, path: str, silence_seconds: float | None, **query: str) -> Iterator[bytes]:
-        """Yield the lines of a long answer as they come."""
+        """Yield the lines of a streamed response as they arrive. Give up after `silence_seconds` without data."""
         with self._open("GET", path, query, silence_seconds) as response:
             pending = bytearray()
             while data := response.read1(1 << 16):
@@ -100,7 +96,7 @@ class SyncClient:
                     yield bytes(pending + part)
                     pending.clear()
                 pending += rest
-                if len(pending) > _LONGEST_HELD_BYTES and (end := pending.rfind(b"\r")) > 0:
+                if len(pending) > _MAX_BUFFERED_BYTES and (end := pending.rfind(b"\r")) > 0:
                     yield bytes(pending[:end])  # a progress bar may not end its line for days
                     del pending[:end]
                 if len(pending) > MAX_LINE_MEBIBYTES << 20:
@@ -110,14 +106,12 @@ class SyncClient:
                 yield bytes(pending)
 
     def _items(self, path: str, query: dict[str, str], accept: str) -> Iterator[Json]:
-        query = {"limit": str(_PAGE_SIZE), **query}
-        while True:
-            with self._open("GET", path, query, self._timeout_seconds, accept=accept) as response:
+        page_query: dict[str, str] | None = protocol.first_page_query(query)
+        while page_query:
+            with self._open("GET", path, page_query, self._timeout_seconds, accept=accept) as response:
                 page = self._parse(self._read(response))
             yield from page.get("items") or ()
-            if not (token := page.get("metadata", {}).get("continue")):
-                return
-            query["continue"] = token
+            page_query = protocol.next_page_query(page_query, page)
 
     @contextlib.contextmanager
     def _open(
@@ -133,7 +127,7 @@ class SyncClient:
         if authorization := self._access.authorization():
             headers["Authorization"] = authorization
         if body is not None:
-            headers["Content-Type"] = "application/merge-patch+json" if method == "PATCH" else "application/json"
+            headers["Content-Type"] = protocol.content_type(method)
         try:
             response = self._pool.request(
                 method,
@@ -148,22 +142,48 @@ class SyncClient:
                 if response.status >= 300:
                     raise errors.explain_response(response.status, self._read(response), path, self.server)
                 yield response
-        except (urllib3.exceptions.HTTPError, OSError) as error:
-            raise errors.of_network(error, self.server) from None
+        except (exceptions.HTTPError, OSError) as error:
+            raise _explain_network_error(error, self.server) from None
 
     def _read(self, response: urllib3.BaseHTTPResponse) -> bytes:
-        try:
-            return inputs.read_stream(response, MAX_ANSWER_MEBIBYTES)
-        except inputs.TooLongError as error:
-            raise RtjError(f"An answer of {self.server} is {error}: check the kubeconfig, and any proxy.") from None
+        data = bytearray()
+        while piece := response.read(1 << 20):
+            data += piece
+            if len(data) > MAX_ANSWER_MEBIBYTES << 20:
+                raise RtjError(
+                    f"An answer of {self.server} is larger than the limit of {MAX_ANSWER_MEBIBYTES:,} MiB: "
+                    "check the kubeconfig, and any proxy."
+                )
+        return bytes(data)
 
     def _parse(self, data: bytes) -> Json:
         with contextlib.suppress(ValueError, RecursionError):
             if isinstance(answer := json.loads(data), dict):
                 return answer
-        raise errors.of_stranger(self.server)
+        raise errors.not_an_api_server(self.server)
 
 
 def connect(namespace: str | None, context: str | None, file: str | None, timeout_seconds: float = 30.0) -> SyncClient:
-    """Take the values of -n, --context and --kubeconfig. Nothing is sent yet."""
+    """Return a client for the values of -n, --context and --kubeconfig. No request is sent yet."""
     return SyncClient(kubeconfig.load(file, context), namespace, timeout_seconds)
+
+
+def _explain_network_error(error: Exception, server: str) -> RtjError:
+    if any(isinstance(each, ssl.SSLCertVerificationError) for each in (error, *error.args)):
+        return RtjError(f"The kubeconfig does not vouch for the certificate of {server}: fetch a fresh kubeconfig.")
+    if isinstance(error, exceptions.LocationValueError):
+        return RtjError(f"The kubeconfig's server, {server}, is not a URL: repair the kubeconfig.")
+    remedy = "check the network, and that the context is the one you mean"
+    return UnreachableError(f"Can't reach the cluster at {server} ({_network_cause(error)}): {remedy}.")
+
+
+def _network_cause(error: Exception) -> str:
+    if isinstance(error, exceptions.NameResolutionError):
+        return "no such host"
+    if isinstance(error, exceptions.ProxyError):
+        return "the proxy failed"
+    if isinstance(error, exceptions.NewConnectionError):
+        return (getattr(error.__cause__, "strerror", None) or "no connection").lower()
+    if isinstance(error, exceptions.TimeoutError | TimeoutError):
+        return "no answer in time"
+    return f"TLS: {clause(str(error))}" if isinstance(error, exceptions.SSLError) else "the connection broke"

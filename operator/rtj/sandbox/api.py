@@ -1,4 +1,4 @@
-"""A minimal client for the sandbox's API server. The official one takes seconds to import."""
+"""A minimal client for the sandbox's API server, on the standard library. The official one takes seconds to import."""
 
 import http.client
 import json
@@ -6,13 +6,13 @@ import ssl
 from pathlib import Path
 from typing import Any
 
+from rtj.kube import protocol
+from rtj.kube.errors import ApiError as ApiError
 from rtj.sandbox.errors import SandboxError
 
 
-class ApiError(SandboxError):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(f"The sandbox's API server said: {message}")
-        self.status = status
+class _SandboxApiError(ApiError, SandboxError):
+    """Users of `Sandbox` need to catch only `SandboxError`."""
 
 
 class Api:
@@ -32,7 +32,7 @@ class Api:
         try:
             return json.loads(self._request("GET", path))
         except ApiError as error:
-            if error.status == http.HTTPStatus.NOT_FOUND:
+            if error.code == http.HTTPStatus.NOT_FOUND:
                 return None
             raise
 
@@ -43,19 +43,22 @@ class Api:
         self._request("DELETE", path)
 
     def patch(self, path: str, body: object) -> None:
-        self._request("PATCH", path, body, "application/merge-patch+json")
+        self._request("PATCH", path, body)
 
     def patch_by_key(self, path: str, body: object) -> None:
-        """Merge lists such as conditions item by item, where `patch` replaces them."""
+        """Send a strategic merge patch, which merges lists such as conditions by key. `patch` replaces them."""
         self._request("PATCH", path, body, "application/strategic-merge-patch+json")
 
-    def _request(self, method: str, path: str, body: object = None, content_type: str = "application/json") -> str:
-        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": content_type}
+    def _request(self, method: str, path: str, body: object = None, content_type: str | None = None) -> bytes:
+        headers = {
+            "Authorization": f"Bearer {self._token}",
+            "Content-Type": content_type or protocol.content_type(method),
+        }
         connection = http.client.HTTPSConnection(self._host, self._port, context=self._tls, timeout=30)
         try:
             connection.request(method, path, None if body is None else json.dumps(body), headers)
             response = connection.getresponse()
-            text = response.read().decode()
+            data = response.read()
         except (OSError, http.client.HTTPException) as error:
             raise SandboxError(
                 f"The sandbox's API server does not answer ({error}): run `rtj sandbox down`, then `up` again."
@@ -63,5 +66,6 @@ class Api:
         finally:
             connection.close()
         if response.status >= http.HTTPStatus.BAD_REQUEST:
-            raise ApiError(response.status, json.loads(text).get("message", text) if text.startswith("{") else text)
-        return text
+            refusal = _SandboxApiError.from_response(response.status, data)
+            raise refusal.reworded(f"The sandbox's API server said: {refusal.message}")
+        return data

@@ -6,7 +6,7 @@ import pytest
 from rtj.api.status import JobStatus
 from rtj.cluster.jobs import Job
 from rtj.control import history_writer
-from rtj.kube.async_client import ApiError
+from rtj.kube.errors import ApiError
 from tests.unit.control.bodies import job
 
 JOB = Job.from_json(job("gpt"))

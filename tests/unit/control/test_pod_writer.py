@@ -5,7 +5,7 @@ from rtj.cluster.jobs import Job
 from rtj.cluster.signals import SignalTable
 from rtj.control.cache import Cache
 from rtj.control.pod_writer import NetworkPolicies, PodCreator, PodGroups
-from rtj.kube.async_client import ApiError
+from rtj.kube.errors import ApiError
 from rtj.policy.decision import NewPod
 from tests.unit.control.bodies import job
 from tests.unit.stored.record import SIDECAR

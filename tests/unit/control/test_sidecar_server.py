@@ -192,7 +192,7 @@ async def flood(message):
     ids=["rate", "size", "depth"],
 )
 def test_a_pod_past_a_limit_is_cut_off(message, answer):
-    setup = "from tests.unit.control.test_hub import *"
+    setup = "from tests.unit.control.test_sidecar_server import *"
 
     assert run_capped(f"asyncio.run(flood({message}))", setup=setup, megabytes=64).strip() == answer
 

@@ -11,6 +11,7 @@ from rtj.control.server import Probes, authenticate
 from rtj.control.work_queue import WorkQueue
 from rtj.kube import async_client, informer, protocol
 from rtj.kube.election import NotLeaderError
+from rtj.kube.errors import ApiError
 from rtj.kube.informer import Informer, Store
 from tests.unit.control.api_server import answering, in_turn, refusal
 
@@ -94,7 +95,7 @@ def test_a_busy_server_is_asked_again_when_it_says(rests):
 def test_other_refusals_and_a_lasting_one_are_the_callers_to_deal_with(rests, path, code, tries):
     handler, requests = in_turn(*(refusal(code, **BUSY) for _ in range(9)))
 
-    with pytest.raises(async_client.ApiError, match=f"refused with {code}"):
+    with pytest.raises(ApiError, match=f"refused with {code}"):
         ask(handler, lambda api: api.request("POST", path, {}))
     assert len(requests) == tries
 

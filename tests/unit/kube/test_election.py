@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from rtj.kube.async_client import ApiError
 from rtj.kube.election import LEASE_SECONDS, LeaderElection, NotLeaderError
+from rtj.kube.errors import ApiError
 
 
 class Cluster:

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from rtj.kube import informer
-from rtj.kube.async_client import ApiError
+from rtj.kube.errors import ApiError
 from rtj.kube.informer import Store
 from tests.unit.control.bodies import body
 

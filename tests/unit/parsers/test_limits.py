@@ -10,7 +10,7 @@ from tests.capped import run_capped
 
 SETUP = """
 import contextlib, sys
-import rtj.kube.sync_client, rtj.cli.doctor.examination, rtj.cli.timings, rtj.convert.documents
+import rtj.cli.doctor.examination, rtj.cli.timings, rtj.convert.documents
 from rtj.cli.main import main
 def rtj(*words):
     sys.argv[1:] = words
@@ -27,7 +27,7 @@ YAML = {
     "itself": ("a: &a [*a]", "contains itself"),
     "documents": ("---\na: 1\n" * 20_001, "more than the limit of 20,000 documents"),
 }
-READERS = (["convert"], ["doctor", "-f"], ["status", "--kubeconfig"])
+READERS = (["convert"], ["doctor", "-f"])
 
 
 def said_by(*commands, megabytes=128):
@@ -48,14 +48,14 @@ def test_a_checkpoint_or_an_endless_stream_in_place_of_a_file(tmp_path):
 
     said = said_by(*([*reader, str(path)] for reader in (*READERS, ["stragglers"])), ["convert", "/dev/zero"])
 
-    assert [said.count(f"larger than the limit of {size} MiB") for size in (32, 256)] == [4, 1]
+    assert [said.count(f"larger than the limit of {size} MiB") for size in (32, 256)] == [3, 1]
 
 
 def test_a_tail_of_a_long_log_takes_little_memory():
     setup = "from tests.unit.parsers.test_limits import *"
     code = """
         backlog = log_backlog.Backlog(tail=3)
-        backlog.add(Entry(n, Line(f"{n:10000}")) for n in range(50_000))
+        backlog.add(LogEntry(n, Line(f"{n:10000}")) for n in range(50_000))
         print(*(entry.line.text.strip() for entry in backlog.merged_with([])))
     """
 
