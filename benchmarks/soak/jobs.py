@@ -14,8 +14,8 @@ from benchmarks.soak.cluster import retry
 from benchmarks.soak.job_folder import JobFolder
 from benchmarks.soak.logs import Logs
 from benchmarks.soak.report import Outcome
+from rtj.kube.errors import ApiError
 from rtj.sandbox import Sandbox, SandboxError
-from rtj.sandbox.api import ApiError
 
 _STALL_SECONDS = 300
 # A node may be off for over a minute, and its pods can go only when it is back.
@@ -95,7 +95,7 @@ class Job:
         try:
             self._api.create(cluster.JOBS, manifests.manifest(self.name, self.kind, self._steps, is_reference))
         except ApiError as error:
-            if error.status != HTTPStatus.CONFLICT:  # the server was killed before it could answer
+            if error.code != HTTPStatus.CONFLICT:  # the server was killed before it could answer
                 raise
 
     def _delete(self) -> None:

@@ -36,7 +36,7 @@ def _name(file: str) -> str:
 
 
 def _read(file: str) -> str:
-    from rtj.api.extent import MAX_MEBIBYTES
+    from rtj.convert.yaml_limits import MAX_MEBIBYTES
 
     try:
         return inputs.read_text(None if file == _STDIN else Path(file), MAX_MEBIBYTES)

@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from rtj.api.extent import Gauge, SafeLoader, TooLargeError
+from rtj.convert.yaml_limits import SafeLoader, TooLargeError, YamlSizeLimit
 
 _TAG = "tag:yaml.org,2002:"
 _LISTS_OF_TEXT = ("command", "args")
@@ -195,7 +195,7 @@ class Document:
 def read(source: Source) -> list[Document]:
     text = re.sub(r"\r\n?", "\n", source.text.removeprefix("\ufeff"))
     pieces = _json_pieces(text) or _SEPARATOR.split(_DIRECTIVE_OR_END.sub("", text))
-    texts, line, gauge = [], 1, Gauge()
+    texts, line, gauge = [], 1, YamlSizeLimit()
     for piece in pieces:
         body = re.sub(r"\A([ \t]*\n)+|\A[ \t]+(?=#)", "", piece)
         if body.strip():

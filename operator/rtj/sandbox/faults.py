@@ -15,8 +15,9 @@ from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import Any
 
+from rtj.kube.errors import ApiError
 from rtj.sandbox import chart
-from rtj.sandbox.api import Api, ApiError
+from rtj.sandbox.api import Api
 from rtj.sandbox.errors import SandboxError
 from rtj.sandbox.layout import GPU_RESOURCE, OPERATOR_NODE
 from rtj.sandbox.rpc import SandboxClient
@@ -137,7 +138,7 @@ class Faults:
                 try:
                     self._client.api.patch_by_key(path, _pod_shutdown_patch(pod, _now()))
                 except ApiError as error:
-                    if error.status != HTTPStatus.NOT_FOUND:
+                    if error.code != HTTPStatus.NOT_FOUND:
                         raise
         self.power_off(node)
 
@@ -198,7 +199,7 @@ class Faults:
             try:
                 self._client.api.patch(f"/api/v1/nodes/{name}", preemption_patch(self._client.node(name), preempted))
             except ApiError as error:
-                if error.status == HTTPStatus.CONFLICT:
+                if error.code == HTTPStatus.CONFLICT:
                     return False
                 raise
             return True
@@ -214,9 +215,9 @@ class Faults:
         try:
             self._client.api.create(f"/api/v1/namespaces/{namespace}/pods/{name}/eviction", eviction)
         except ApiError as error:
-            if error.status == HTTPStatus.TOO_MANY_REQUESTS:
+            if error.code == HTTPStatus.TOO_MANY_REQUESTS:
                 return False
-            if error.status != HTTPStatus.NOT_FOUND:
+            if error.code != HTTPStatus.NOT_FOUND:
                 raise
         return True
 
@@ -279,7 +280,7 @@ def _is_pin_enforced(api: Api, node: str) -> bool:
     try:
         api.patch(f"/api/v1/nodes/{node}/status?dryRun=All", _pin_patch(pinned=0, allocatable=1))
     except ApiError as error:
-        if error.status == HTTPStatus.UNPROCESSABLE_ENTITY:
+        if error.code == HTTPStatus.UNPROCESSABLE_ENTITY:
             return True
         raise
     return False

@@ -10,11 +10,11 @@ from typing import Any
 import yaml
 
 from rtj.api import names
-from rtj.api.extent import MAX_MEBIBYTES
 from rtj.api.model import Json
 from rtj.cli import inputs
 from rtj.convert import documents
 from rtj.convert.documents import Document, Loader
+from rtj.convert.yaml_limits import MAX_MEBIBYTES
 from rtj.errors import RtjError
 from rtj.text import listing
 

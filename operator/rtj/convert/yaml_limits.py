@@ -15,7 +15,7 @@ try:
 except ImportError:
     from yaml import SafeLoader  # type: ignore[assignment]
 
-__all__ = ["MAX_DEPTH", "MAX_MEBIBYTES", "Gauge", "SafeLoader", "TooLargeError", "is_too_deep"]
+__all__ = ["MAX_DEPTH", "MAX_MEBIBYTES", "SafeLoader", "TooLargeError", "YamlSizeLimit", "is_too_deep"]
 
 MAX_VALUES = 2_000_000
 MAX_DOCUMENTS = 20_000
@@ -38,7 +38,7 @@ class _Extent:
     is_open: bool = False
 
 
-class Gauge:
+class YamlSizeLimit:
     """Adds up the texts of one file."""
 
     def __init__(self) -> None:
