@@ -133,7 +133,7 @@ class Sidecar:
                 self._alive,
                 failures=self._failures,
                 progress=self._progress,
-                pulse=self._pulse,
+                heartbeat=self._pulse,
                 timings=self._timings,
             )
         port = 29500 + self._attempt

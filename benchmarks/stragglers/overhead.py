@@ -56,7 +56,7 @@ class Switch:
 
     @contextlib.contextmanager
     def off(self) -> Iterator[None]:
-        is_aside = timer.begin_aside()  # or steps would seem longer, and more of them be timed
+        is_aside = timer.begin_excluded()  # or steps would seem longer, and more of them be timed
         tables = [
             optimizers._global_optimizer_pre_hooks,
             optimizers._global_optimizer_post_hooks,
@@ -73,7 +73,7 @@ class Switch:
         for table, own in zip(tables, hooks, strict=True):
             table.update(own)
         if is_aside:
-            timer.end_aside()
+            timer.end_excluded()
 
 
 class Later:
@@ -116,7 +116,7 @@ def seconds_of(step: Callable[[], None]) -> float:
 
 def take_turns(folder: str, parallelism: str, script: str, seconds: float) -> list[tuple[float, float]]:
     """Return a step's seconds with rtj and without, for each turn."""
-    os.environ[constants.PULSE_ENV] = f"{folder}/0"
+    os.environ[constants.RANK_FILE_ENV] = f"{folder}/0"
     torch.set_num_threads(1)
     switch, later = Switch(), Later()
     with contextlib.ExitStack() as stack:

@@ -18,7 +18,7 @@ CHECKPOINT = {"interval": "1h", "snapshots": {"overhead": 0.5}}
 def train_until_a_snapshot_is_whole(job, attempt):
     def is_whole():
         run = job.run
-        if not (run and run.attempt == attempt and run.pulse and run.pulse.steps >= (2 if ON_GPU else 5)):
+        if not (run and run.attempt == attempt and run.heartbeat and run.heartbeat.steps >= (2 if ON_GPU else 5)):
             return False
         copies = Counter(copy.header.snapshot_id.step for copy in job.snapshots())
         return any(step > run.progress.resumed_step and count == 2 * RANKS for step, count in copies.items())

@@ -38,9 +38,9 @@ def test_a_healthy_job_is_left_alone(start_job, case, ranks, seconds):
 
     assert job.status.phase == "Succeeded"
     [node] = job.nodes.values()
-    pulses = [report.run.pulse for _, report in node.reports if report.run and report.run.pulse]
-    first_rank = [state for pulse in pulses if pulse.steps for state in pulse.ranks if state.rank == 0]
-    assert not ON_GPU or max(pulse.quiet_seconds for pulse in pulses) > 0.8 * seconds
+    pulses = [report.run.heartbeat for _, report in node.reports if report.run and report.run.heartbeat]
+    first_rank = [state for heartbeat in pulses if heartbeat.steps for state in heartbeat.ranks if state.rank == 0]
+    assert not ON_GPU or max(heartbeat.quiet_seconds for heartbeat in pulses) > 0.8 * seconds
     assert max((state.stalled_seconds for state in first_rank), default=0) < 10
 
 
@@ -74,15 +74,24 @@ def test_one_of_four_ranks_is_idle_and_deadlocked_although_nccls_threads_poll(st
     assert (incident.rank, "it is deadlocked" in incident.message) == (3, True), incident.message
     assert "3 rank(s) wait for it" in incident.message
     [node] = job.nodes.values()
-    pulses = [report.run.pulse for _, report in node.reports if report.run and report.run.pulse]
-    assert max(state.idle_seconds for pulse in pulses if pulse.steps for state in pulse.ranks if state.rank == 3) > 10
+    pulses = [report.run.heartbeat for _, report in node.reports if report.run and report.run.heartbeat]
+    assert (
+        max(
+            state.idle_seconds
+            for heartbeat in pulses
+            if heartbeat.steps
+            for state in heartbeat.ranks
+            if state.rank == 3
+        )
+        > 10
+    )
 
 
 def test_a_frozen_pod_is_named_and_replaced(start_job):
     job = start_job("python", SCRIPT, "steady", replicas=2, hangs=HANGS)
 
     def trains(attempt):
-        return (run := job.run) and run.attempt == attempt and run.pulse and run.pulse.steps > 10
+        return (run := job.run) and run.attempt == attempt and run.heartbeat and run.heartbeat.steps > 10
 
     job.wait(lambda: trains(1), "training", incidents=0)
     (frozen := job.node(1)).freeze()

@@ -120,7 +120,7 @@ def run(start_pod, folder):
 
 
 def slow_sections(timings):
-    assert not timings.blind
+    assert not timings.unreliable_reason
     return {(each.rank, name) for each in timings.ranks for name, took in each.sections.items() if took > SLOW / 2}
 
 

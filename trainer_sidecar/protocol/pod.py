@@ -217,7 +217,7 @@ class AttemptReport:
     failures: tuple[RankFailure, ...] = ()
     fatal: Diagnostic | None = None
     progress: TrainingProgress | None = None
-    pulse: Heartbeat | None = field(default=None, metadata=json_key("pulse"))
+    heartbeat: Heartbeat | None = field(default=None, metadata=json_key("pulse"))
     timings: Timings | None = None
     traces: tuple[Trace, ...] = ()
     relaunch: RelaunchRequest | None = field(default=None, metadata=json_key("false_start"))
@@ -227,7 +227,11 @@ class AttemptReport:
         """Without `Training`, steps are the optimizers', and count from the attempt's start."""
         if self.progress:
             return self.progress.latest
-        return StepMark(self.pulse.steps, self.pulse.last_step_at) if self.pulse and self.pulse.last_step_at else None
+        return (
+            StepMark(self.heartbeat.steps, self.heartbeat.last_step_at)
+            if self.heartbeat and self.heartbeat.last_step_at
+            else None
+        )
 
 
 class HeldSnapshot(str, enum.Enum):
@@ -266,5 +270,5 @@ def urgent_fields(report: PodReport) -> object:
     if (run := report.run) is None:
         return report
     progress = run.progress and vars(run.progress) | _ROUTINE_PROGRESS
-    overdue = run.pulse and run.pulse.overdue
+    overdue = run.heartbeat and run.heartbeat.overdue
     return vars(report) | {"run": vars(run) | {"progress": progress, "pulse": overdue, "timings": None}}

@@ -42,7 +42,7 @@ class RankEvidence(enum.IntEnum):
 
 
 class LoopPhase(enum.IntEnum):
-    UNTOLD = 0  # there is no `Training`
+    NO_SESSION = 0  # there is no `Training`
     STARTING = 1
     STEPPING = 2
     SAVING = 3
@@ -53,20 +53,20 @@ class LoopPhase(enum.IntEnum):
 class HeartbeatRecord:
     """Each number has one writer. They are all floats, so that each is one aligned word."""
 
-    standing: float = 0
+    evidence: float = 0
     rank: float = 0
-    born_at: float = 0
+    created_at: float = 0
     phase: float = 0
     steps: float = 0
     first_step_at: float = 0
     stepped_at: float = 0
-    saved_at: float = 0
+    pause_ended_at: float = 0
     first_step_time: float = 0  # these two are Unix times
     last_step_time: float = 0
     world_size: float = 0  # of the largest default process group that it has had
     has_other_peers: float = 0  # see `peers.py`
     main_thread: float = 0  # as `threading.get_ident` has it
-    device_fd: float = 0  # of the page of `device.Marks`, or 0
+    gpu_page_fd: float = 0  # of the page of `device.Marks`, or 0
     timeout_seconds: float = 0  # the longest that the script has set for collectives
     exit_code: float = 0  # with which the script has failed
     # The sampler's.
@@ -80,7 +80,7 @@ class HeartbeatRecord:
     device_waits: float = 0  # whether the last sample found collectives unfinished on a GPU
 
     @property
-    def beat_at(self) -> float:
+    def progress_at(self) -> float:
         return max(self.stepped_at, self.advanced_at)
 
     @property
@@ -91,7 +91,7 @@ class HeartbeatRecord:
     @property
     def is_detailed(self) -> bool:
         """Whether the details are of the present quiet spell."""
-        return self.detailed_at > self.beat_at
+        return self.detailed_at > self.progress_at
 
 
 @dataclass(frozen=True)
@@ -103,8 +103,10 @@ class StallDetails:
     is_launching: bool = False  # a compiled kernel, without ever letting go of the GIL
     awaits_workers: bool = False  # of a data loader
     has_other_work: bool = False  # than its open collectives: it waits for a thread, or one may issue more
-    bystanders: tuple[int, ...] | None = None  # the threads that can't end the main one's wait; None if not looked into
-    service_threads: tuple[int, ...] = ()  # of rtj and of loggers. These are kept up to date while steps come too
+    unrelated_tids: tuple[int, ...] | None = (
+        None  # the threads that can't end the main one's wait; None if not looked into
+    )
+    service_tids: tuple[int, ...] = ()  # of rtj and of loggers. These are kept up to date while steps come too
 
 
 _NAMES = [field.name for field in fields(HeartbeatRecord)]
@@ -112,10 +114,10 @@ _HEARTBEAT_BYTES = 8 * len(_NAMES)
 
 
 def _shared(index: int) -> property:
-    def write(sheet: MappedHeartbeatRecord, value: float) -> None:
-        sheet.numbers[index] = value
+    def write(record: MappedHeartbeatRecord, value: float) -> None:
+        record.numbers[index] = value
 
-    return property(lambda sheet: sheet.numbers[index], write)
+    return property(lambda record: record.numbers[index], write)
 
 
 class MappedHeartbeatRecord(HeartbeatRecord):
@@ -141,10 +143,10 @@ def read_heartbeat(path: str) -> HeartbeatRecord | None:
     except OSError:
         return None
     numbers = array.array("d", data) if len(data) == _HEARTBEAT_BYTES else ()
-    sheet = (
+    record = (
         HeartbeatRecord(*numbers) if numbers and all(map(math.isfinite, numbers)) else None
     )  # a rank's stray write is no beat
-    return sheet if sheet and sheet.standing else None
+    return record if record and record.evidence else None
 
 
 def path_of_this_process(prefix: str) -> str:
@@ -176,7 +178,7 @@ class TimedStep(NamedTuple):
 @dataclass(frozen=True)
 class TimingMetadata:
     sections: tuple[str, ...] = BUILT_IN_SECTIONS
-    blind: str = ""
+    unreliable_reason: str = ""
     kernels: tuple[Kernel, ...] = ()
     kernels_step: int = 0  # during which they were noted
     forwarded: dict[str, float] = field(default_factory=dict)  # the sections of the script's own NVRx

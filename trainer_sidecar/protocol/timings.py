@@ -40,7 +40,7 @@ class Timings:
     first_step: int
     last_step: int
     ranks: tuple[RankTimings, ...]
-    blind: str = field(default="", metadata=json_key("blind"))
+    unreliable_reason: str = field(default="", metadata=json_key("blind"))
 
 
 @dataclass(frozen=True)

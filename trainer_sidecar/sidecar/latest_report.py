@@ -71,11 +71,13 @@ class LatestReport:
         run, age = self._report.run if self._report else None, self._age_seconds
         if not _has_pulse(run) or self._gone or age < _STALE_SECONDS:
             return None
-        assert run and run.pulse
-        pulse = dataclasses.replace(run.pulse, quiet_seconds=run.pulse.quiet_seconds + age, stale_seconds=age)
-        return dataclasses.replace(run, pulse=pulse)
+        assert run and run.heartbeat
+        heartbeat = dataclasses.replace(
+            run.heartbeat, quiet_seconds=run.heartbeat.quiet_seconds + age, stale_seconds=age
+        )
+        return dataclasses.replace(run, heartbeat=heartbeat)
 
 
 def _has_pulse(run: AttemptReport | None) -> bool:
     """Then another report follows within a second."""
-    return bool(run and run.alive and run.pulse)
+    return bool(run and run.alive and run.heartbeat)

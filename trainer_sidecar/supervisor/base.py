@@ -27,7 +27,7 @@ class SidecarClient:
         self._dial()
 
     def report(self, report: PodReport) -> None:
-        has_pulse = report.run and report.run.alive and report.run.pulse  # then silence would look like a freeze
+        has_pulse = report.run and report.run.alive and report.run.heartbeat  # then silence would look like a freeze
         if has_pulse or report != self._report:
             self._report = report
             if self._channel:

@@ -51,7 +51,7 @@ class InjectedSupervisor:
         self._loop.add_signal_handler(signal.SIGTERM, self._on_termination)
         for number in (signal.Signals[name] for name in _PASSED_ON):
             self._loop.add_signal_handler(number, self._pass_on, number)
-        ours = {constants.PULSE_ENV: self._process.env[constants.PULSE_ENV], constants.ATTEMPT_ENV: "1"}
+        ours = {constants.RANK_FILE_ENV: self._process.env[constants.RANK_FILE_ENV], constants.ATTEMPT_ENV: "1"}
         ended: asyncio.Future[int] = self._loop.create_future()
         env = {**environment.with_shims(env, self._layout), **ours}
         self._pid = self._process.pid = self._children.spawn(command, env, os.getcwd(), ended.set_result)
@@ -89,7 +89,7 @@ class InjectedSupervisor:
         self._terminated = True
         try:
             # torchrun would kill the loaders' workers too, and the ranks after 30 s. A shell would pass on nothing.
-            asked = self._run.stop() if self._run.is_in_training or self._run.report().pulse else []
+            asked = self._run.stop() if self._run.is_in_training or self._run.report().heartbeat else []
         except Exception as error:
             log(f"can't ask the ranks to stop: {error!r}")
             asked = []

@@ -128,7 +128,7 @@ class WorkerSpawner:
         if self._call.virtual_local_rank:
             added |= environment.virtual_local_rank_variables(self._env, int(values["LOCAL_RANK"]))
         env = {**self._env, **added}
-        wrapper = run.profiles.wrapper(process.rank, env)
+        wrapper = run.profiles.command_prefix(process.rank, env)
 
         def started(pid: int | None) -> None:
             process.pid = pid

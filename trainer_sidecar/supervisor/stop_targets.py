@@ -87,7 +87,7 @@ def _describe(process: Process, sheet_prefix: str, number: int) -> Candidate:
         tuple(_read(process.pid, "cmdline").rstrip("\0").split("\0")),
         is_python(process),
         bool(caught and int(caught[1], 16) >> (number - 1) & 1),
-        max(each for each in RankEvidence if each <= (max(sheet.standing, 0) if sheet else 0)),
+        max(each for each in RankEvidence if each <= (max(sheet.evidence, 0) if sheet else 0)),
     )
 
 

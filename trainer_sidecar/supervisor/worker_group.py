@@ -142,12 +142,14 @@ class WorkerGroup:
 
     @property
     def seconds_to_report(self) -> float:
-        return self._monitor.seconds_to_look if self._monitor else math.inf
+        return self._monitor.seconds_to_next_sample if self._monitor else math.inf
 
     def report(self) -> pod.AttemptReport:
         self.catch_up()
         monitor = self._monitor
-        pulse = monitor.pulse(self.aborted_at is None, self.report_seconds, self._hang_seconds) if monitor else None
+        heartbeat = (
+            monitor.heartbeat(self.aborted_at is None, self.report_seconds, self._hang_seconds) if monitor else None
+        )
         return pod.AttemptReport(
             attempt=self.number,
             started_at=self.started_at,
@@ -157,8 +159,8 @@ class WorkerGroup:
             signalled_rank=self._signalled_rank,
             failures=tuple(self._failures),
             fatal=self._fatal,
-            progress=self._progress.snapshot(),
-            pulse=pulse,
+            progress=self._progress.report(),
+            heartbeat=heartbeat,
             timings=monitor.timings if monitor else None,
             traces=self.profiles.traces(),
             relaunch=self._false_start,
@@ -185,8 +187,12 @@ class WorkerGroup:
         process = RankProcess(rank_number, Tee(stderr, lines), pipe)
         if self._monitor is None or not self._alive:  # a command may call mpirun more than once
             self._monitor = HeartbeatMonitor(self._runtime / "pulse" / str(time.monotonic_ns()))
-        pulse = self._monitor.add(process)
-        process.env = {constants.SIGNAL_PIPE_ENV: str(pipe.path), constants.PULSE_ENV: pulse, **self.profiles.env}
+        heartbeat = self._monitor.add(process)
+        process.env = {
+            constants.SIGNAL_PIPE_ENV: str(pipe.path),
+            constants.RANK_FILE_ENV: heartbeat,
+            **self.profiles.env,
+        }
         self._alive.append(process)
         return process
 
@@ -203,7 +209,7 @@ class WorkerGroup:
 
     def follow_own_restarts(self) -> None:
         """For a command that restarts its ranks itself, as torchrun does where rtj has not taken it over."""
-        if self._monitor and self._monitor.forget_earlier_ranks():
+        if self._monitor and self._monitor.reset_if_ranks_restarted():
             self.started_at = time.time()
 
     def forget_ended_callbacks(self) -> None:
@@ -230,7 +236,7 @@ class WorkerGroup:
         elif isinstance(message, rank.Fatal):
             self.fail_job(message.reason, message.message)
         elif isinstance(message, rank.ProgressMessage):
-            urgent = self._progress.note(message, now, channel)
+            urgent = self._progress.record(message, now, channel)
         if isinstance(message, rank.SessionEnded | rank.Stopped):
             self._in_training.pop(hello.pid, None)
         if isinstance(message, rank.Stopped):
@@ -256,7 +262,7 @@ class WorkerGroup:
             code = 1  # a wrapper, such as `| tee`, hid the failure of the rank below it
         failed = bool(code) and self.aborted_at is None and process.rank not in self._stopped_ranks
         if self._monitor and self.aborted_at is None:
-            self._monitor.exited(process, failed)
+            self._monitor.record_exit(process, failed)
         if failed:
             tail = process.stderr.tail()
             number, code = output.failed_rank_and_code(process.rank, code, tail, process.nproc)
@@ -289,7 +295,7 @@ class WorkerGroup:
 
     def follow(self, orders: pod.DesiredPodState) -> None:
         self.report_seconds, self._hang_seconds = orders.report_seconds, orders.hang_seconds
-        self.profiles.follow(orders.profiling)
+        self.profiles.set_request(orders.profiling)
         self._publish(orders.scores)
         checkpointing = orders.checkpointing
         requests = self._save_settings.requests + (checkpointing.request not in ("", self._save_request))
@@ -321,7 +327,7 @@ class WorkerGroup:
     def start_over(self, relaunch: pod.RelaunchRequest) -> bool:
         """Ask for another attempt, and say whether there is time for that: no step may be lost."""
         report = self.report()
-        if self.aborted_at is not None or report.last_mark or (report.pulse and report.pulse.steps):
+        if self.aborted_at is not None or report.last_mark or (report.heartbeat and report.heartbeat.steps):
             return False
         self._false_start = self._false_start or replace(relaunch, reason=relaunch.reason[:2000])
         self._on_change()
@@ -341,7 +347,7 @@ class WorkerGroup:
                 process.signalled = True
                 log(f"asking rank {process.rank} to stop, with {self._stop_signal.name}")
                 asked += stop_targets.find(
-                    process.pid, self._in_training, process.env[constants.PULSE_ENV], self._stop_signal
+                    process.pid, self._in_training, process.env[constants.RANK_FILE_ENV], self._stop_signal
                 )
         for pid in asked:
             send_signal(pid, self._stop_signal)

@@ -62,7 +62,7 @@ class NvrxReportForwarder:
         changes: dict[str, Any] = {"forwarded": dict(sections[:MAX_SECTIONS]), "forwarded_step": finished + 1}
         if kernels := heaviest(((name, *_figures(summary)) for name, summary in kernel_summaries.items()), steps):
             changes |= {"kernels": kernels, "kernels_step": finished + 1}
-        self._timer.ledger.amend(**changes)
+        self._timer.publisher.update_metadata(**changes)
 
 
 def heaviest(kernels: Iterable[tuple[str, float, float]], steps: int) -> tuple[Kernel, ...]:
@@ -115,7 +115,7 @@ class KernelSampler:
         for package in PACKAGES:
             after_import(f"{package}.cupti", lambda module: self._give_way_to(module.CuptiManager, "__init__"))
 
-    def pass_step(self, number: int, finished: Timeline | None, clock: Clock, ledger: TimingPublisher) -> bool:
+    def pass_step(self, number: int, finished: Timeline | None, clock: Clock, publisher: TimingPublisher) -> bool:
         """Say whether the next step is profiled."""
         if self._is_over or not isinstance(clock, DeviceClock):
             return False
@@ -125,7 +125,7 @@ class KernelSampler:
                 self._manager.stop_profiling()
                 self._unread = clock.stamp(), finished is not None and not finished.is_disturbed
             elif self._unread:
-                self._read(number, clock, ledger)
+                self._read(number, clock, publisher)
             elif number % _EVERY_STEPS == 0 and self._now() >= self._due_at and (self._manager or self._open(clock)):
                 self._due_at = self._now() + _LEAST_SECONDS_APART
                 self._manager.start_profiling()
@@ -135,7 +135,7 @@ class KernelSampler:
             print_warning(f"this rank's kernels are not timed: {error!r}")
         return self._is_on
 
-    def _read(self, number: int, clock: DeviceClock, ledger: TimingPublisher) -> None:
+    def _read(self, number: int, clock: DeviceClock, publisher: TimingPublisher) -> None:
         assert self._unread
         stamp, counts = self._unread
         if clock.gaps([stamp]) is None:
@@ -145,7 +145,7 @@ class KernelSampler:
         results = self._manager.get_results() if counts else {}
         self._manager.reset_results()
         if kernels := heaviest(((name, each.median, each.avg * each.num_calls) for name, each in results.items()), 1):
-            ledger.amend(kernels=kernels, kernels_step=number + 1)
+            publisher.update_metadata(kernels=kernels, kernels_step=number + 1)
 
     def _open(self, clock: DeviceClock) -> bool:
         self._is_over = True

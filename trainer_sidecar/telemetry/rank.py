@@ -93,7 +93,7 @@ class RankTelemetry:
             self._watch_profilers()
 
     def record_torch_import(self) -> None:
-        if constants.PULSE_ENV in os.environ and constants.PULSE_TAKEN_ENV not in os.environ:
+        if constants.RANK_FILE_ENV in os.environ and constants.RANK_FILE_TAKEN_ENV not in os.environ:
             self._enlist(RankEvidence.IMPORTED)
 
     def record_failure(self, exit_code: int, error: BaseException | None = None) -> None:
@@ -105,7 +105,7 @@ class RankTelemetry:
 
     def begin_session(self) -> None:
         self._enlist(RankEvidence.TRAINS)
-        if self.record.phase == LoopPhase.UNTOLD:  # what optimizers did before was no step
+        if self.record.phase == LoopPhase.NO_SESSION:  # what optimizers did before was no step
             self.record.steps = self.record.first_step_at = self.record.first_step_time = 0
             timer.await_forward(None)
             if self._profiler:
@@ -119,10 +119,10 @@ class RankTelemetry:
     def enter(self, phase: LoopPhase) -> None:
         self.record.phase = phase
         if phase != LoopPhase.STEPPING:
-            self._is_aside = self._is_aside or timer.begin_aside()
+            self._is_aside = self._is_aside or timer.begin_excluded()
         elif self._is_aside:
             self._is_aside = False
-            timer.end_aside()
+            timer.end_excluded()
 
     def begin_step(self, number: int) -> None:
         """`number` counts from 1, and goes on from the checkpoint's."""
@@ -139,13 +139,13 @@ class RankTelemetry:
     def saving(self, is_snapshot: bool = False) -> Iterator[None]:
         """A step with a snapshot still counts for the rank's speed, since every step may have one."""
         before, self.record.phase = self.record.phase, LoopPhase.SAVING
-        is_aside = timer.begin_aside(disturbs=not is_snapshot)
+        is_aside = timer.begin_excluded(disturbs=not is_snapshot)
         try:
             yield
         finally:
             if is_aside:
-                timer.end_aside()
-            self.record.saved_at = time.monotonic()
+                timer.end_excluded()
+            self.record.pause_ended_at = time.monotonic()
             self.record.phase = before
 
     @contextlib.contextmanager
@@ -165,15 +165,15 @@ class RankTelemetry:
     # Inside.
 
     def _on_update(self, is_new_step: bool) -> None:
-        if self.record.standing < RankEvidence.TRAINS:
+        if self.record.evidence < RankEvidence.TRAINS:
             self._enlist(RankEvidence.TRAINS)
-        if self.record.phase == LoopPhase.UNTOLD:
+        if self.record.phase == LoopPhase.NO_SESSION:
             self._count(is_new_step)
         elif self.record.phase == LoopPhase.ENDING:
             self._count(False)
 
     def _between_steps(self) -> None:
-        if not (self._profiler and self._toolbox and self.record.phase == LoopPhase.UNTOLD):
+        if not (self._profiler and self._toolbox and self.record.phase == LoopPhase.NO_SESSION):
             return
         if self._toolbox.is_in_backward:  # autograd would undo what a profiler does to this thread
             timer.await_forward(self._between_steps)
@@ -214,15 +214,15 @@ class RankTelemetry:
                 self._count(False)
 
     def _count(self, is_new_step: bool) -> None:
-        sheet = self.record
-        sheet.stepped_at = now = time.monotonic()
+        record = self.record
+        record.stepped_at = now = time.monotonic()
         if is_new_step:
-            sheet.last_step_time = time.time()
-            if not sheet.first_step_at:
-                sheet.first_step_at, sheet.first_step_time = now, sheet.last_step_time
+            record.last_step_time = time.time()
+            if not record.first_step_at:
+                record.first_step_at, record.first_step_time = now, record.last_step_time
                 self._look_for_peers()
-            sheet.steps += 1
-            timer.end_step(int(sheet.steps))
+            record.steps += 1
+            timer.end_step(int(record.steps))
             self._mark_step()
 
     def _look_for_peers(self) -> None:
@@ -249,7 +249,7 @@ class RankTelemetry:
         except Exception as error:
             print_warning(f"this rank's GPU is not watched for hangs: {error!r}")
             return
-        self.record.device_fd = self._marks.fd
+        self.record.gpu_page_fd = self._marks.fd
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             timer.on_wait = self._marks.set_waiting if torch.distributed.get_world_size() > 1 else None
 
@@ -281,29 +281,29 @@ class RankTelemetry:
         self._enlist(RankEvidence.IMPORTED)
         self.record.timeout_seconds = max(self.record.timeout_seconds, min(seconds, _LONGEST_TIMEOUT_SECONDS))
 
-    def _enlist(self, standing: RankEvidence, rank: int | None = None) -> None:
+    def _enlist(self, evidence: RankEvidence, rank: int | None = None) -> None:
         if not self._has_tried:
             self._has_tried = True
             with contextlib.suppress(Exception):
                 self._open()
         if rank is not None:
             self.record.rank = rank
-        self.record.standing = max(self.record.standing, standing)
+        self.record.evidence = max(self.record.evidence, evidence)
 
     def _open(self) -> None:
-        if constants.PULSE_ENV not in os.environ or _is_loader_worker():
+        if constants.RANK_FILE_ENV not in os.environ or _is_loader_worker():
             return
-        path = path_of_this_process(os.environ[constants.PULSE_ENV])
-        self.record = sheet = MappedHeartbeatRecord(path)
-        os.environ[constants.PULSE_TAKEN_ENV] = "1"
+        path = path_of_this_process(os.environ[constants.RANK_FILE_ENV])
+        self.record = record = MappedHeartbeatRecord(path)
+        os.environ[constants.RANK_FILE_TAKEN_ENV] = "1"
         rank = os.environ.get("RANK", "")
-        sheet.rank = int(rank) if rank.isdecimal() else 0
-        sheet.born_at = time.monotonic()
-        sheet.main_thread = threading.main_thread().ident or 0
+        record.rank = int(rank) if rank.isdecimal() else 0
+        record.created_at = time.monotonic()
+        record.main_thread = threading.main_thread().ident or 0
         if self._is_timed:
             timer.attach(path, float(os.environ.get(constants.REPORT_SECONDS_ENV, "0")))
         self._sampler = HeartbeatSampler(
-            path, sheet, self._compiled, float(os.environ.get(constants.HANG_SECONDS_ENV, "inf"))
+            path, record, self._compiled, float(os.environ.get(constants.HANG_SECONDS_ENV, "inf"))
         )
         if folder := os.environ.get(constants.PROFILE_ENV):
             self._profiler = StepProfiler(Mailbox(folder), self._open_toolbox(), timer, self._pausing)

@@ -51,11 +51,11 @@ _LEFT_TO_THE_SCRIPT = signal.valid_signals() - {DUMP_SIGNAL, signal.SIGSEGV, sig
 
 class HeartbeatSampler:
     def __init__(
-        self, path: str, sheet: HeartbeatRecord, compiled: CompiledUpdateFlag, hang_seconds: float = math.inf
+        self, path: str, record: HeartbeatRecord, compiled: CompiledUpdateFlag, hang_seconds: float = math.inf
     ) -> None:
         self._period = min(_PERIOD_SECONDS, max(_SHORTEST_PERIOD_SECONDS, hang_seconds / _PERIODS_IN_A_TIMEOUT))
         self._path = path
-        self._sheet = sheet
+        self._record = record
         self._compiled = compiled
         self._recorder = FlightRecorder(
             sys.modules.get("torch._C._distributed_c10d"),
@@ -82,52 +82,52 @@ class HeartbeatSampler:
         self._running.acquire(timeout=_LEAVE_SECONDS)
 
     def note_crash(self, crash: threads.Crash | None) -> None:
-        if crash and not self._sheet.exit_code:
+        if crash and not self._record.exit_code:
             with contextlib.suppress(Exception), open(self._path + CRASH_SUFFIX, "w", errors="replace") as file:
                 file.write(crash.render())
-            self._sheet.exit_code = crash.exit_code
+            self._record.exit_code = crash.exit_code
 
     def _listen_for_dumps(self) -> None:
         """For when the GIL is never let go. The signal is aimed at the sampler, so it cuts no call short."""
         if signal.getsignal(DUMP_SIGNAL) == signal.SIG_DFL:
             fd = os.open(self._path + DUMP_SUFFIX, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
             faulthandler.register(DUMP_SIGNAL, fd, all_threads=True)
-            self._sheet.dump_fd = fd
+            self._record.dump_fd = fd
 
     def _run(self) -> None:
         try:
             signal.pthread_sigmask(signal.SIG_SETMASK, _LEFT_TO_THE_SCRIPT)
-            self._sheet.sampler_tid = _thread.get_native_id()
-            self._sheet.sampled_at = time.monotonic()
+            self._record.sampler_tid = _thread.get_native_id()
+            self._record.sampled_at = time.monotonic()
             while not self._goes_on.acquire(timeout=self._period):
                 with contextlib.suppress(Exception):
                     self._sample(time.monotonic())
         finally:
-            self._sheet.sampler_tid = 0
+            self._record.sampler_tid = 0
             self._running.release()
 
     def _sample(self, now: float) -> None:
-        sheet = self._sheet
-        before, sheet.sampled_at = sheet.sampled_at, now
-        self.note_crash(threads.find_crash(int(sheet.main_thread)))
-        if (services := threads.service_threads()) != self._written.service_threads:  # the GIL may not come back
-            self._write(replace(self._written, service_threads=services))
+        record = self._record
+        before, record.sampled_at = record.sampled_at, now
+        self.note_crash(threads.find_crash(int(record.main_thread)))
+        if (services := threads.service_tids()) != self._written.service_tids:  # the GIL may not come back
+            self._write(replace(self._written, service_tids=services))
         # A step is a beat already, and a poll is most of this thread's cost. The next one makes up for it.
-        was_skipped, self._is_skipped = self._is_skipped, sheet.stepped_at > before
+        was_skipped, self._is_skipped = self._is_skipped, record.stepped_at > before
         if self._is_skipped:
             return
-        has_peers = sheet.standing == RankEvidence.JOINED
+        has_peers = record.evidence == RankEvidence.JOINED
         # The first poll fixes the recorder's settings, which the script may yet want to make.
         if (has_peers and self._recorder.poll()) or self._compiled.has_updated:
             self._compiled.has_updated = False
-            sheet.advances += 1
-            sheet.advanced_at = before if was_skipped else now
-        sheet.device_waits = self._recorder.device_waits
-        if (quiet := now - max(sheet.beat_at, sheet.born_at)) >= _PERIODS_TO_DETAIL * self._period:
+            record.advances += 1
+            record.advanced_at = before if was_skipped else now
+        record.device_waits = self._recorder.device_waits
+        if (quiet := now - max(record.progress_at, record.created_at)) >= _PERIODS_TO_DETAIL * self._period:
             if quiet >= _LOOK_CLOSER_SECONDS and now >= self._next_count:
                 self._count_traffic(now)
             self._write(self._describe(now, has_peers, looks_closer=quiet >= _LOOK_CLOSER_SECONDS))
-            sheet.detailed_at = now
+            record.detailed_at = now
             if self.marks:
                 cuda.allow_calls_during_captures()
                 self.marks.check()
@@ -135,20 +135,20 @@ class HeartbeatSampler:
     def _count_traffic(self, now: float) -> None:
         """What moved before this quiet spell is left out."""
         began = time.thread_time()
-        moved, is_same_spell = self._traffic.new_bytes(), self._counted_after == self._sheet.beat_at
-        self._sheet.socket_bytes += moved if is_same_spell else 0
-        self._counted_after = self._sheet.beat_at
+        moved, is_same_spell = self._traffic.new_bytes(), self._counted_after == self._record.progress_at
+        self._record.socket_bytes += moved if is_same_spell else 0
+        self._counted_after = self._record.progress_at
         self._next_count = now + min((time.thread_time() - began) / _COUNTING_SHARE, _LOOK_CLOSER_SECONDS)
 
     def _describe(self, now: float, has_peers: bool, looks_closer: bool) -> StallDetails:
         waiting, sequences = self._recorder.describe(now)
-        main, others = threads.read_stacks(int(self._sheet.main_thread), with_others=False)
-        stack, bystanders = stacks.render(main.frames), None
+        main, others = threads.read_stacks(int(self._record.main_thread), with_others=False)
+        stack, unrelated_tids = stacks.render(main.frames), None
         if looks_closer and stack == self._written.stack:
-            main, others = threads.read_stacks(int(self._sheet.main_thread), with_others=True)
+            main, others = threads.read_stacks(int(self._record.main_thread), with_others=True)
             if not threads.has_waking_handler():
                 tids = [int(each) for each in os.listdir("/proc/self/task")]
-                bystanders = tuple(sorted(threads.unrelated_threads(main, others, tids)))
+                unrelated_tids = tuple(sorted(threads.unrelated_threads(main, others, tids)))
         return StallDetails(
             waiting=waiting or stacks.is_waiting(main.frames, has_peers),
             sequences=sequences,
@@ -156,8 +156,8 @@ class HeartbeatSampler:
             is_synchronizing=stacks.is_synchronizing(main.frames),
             awaits_workers=threads.awaits_workers(main),
             has_other_work=any(map(stacks.is_stdlib, main.frames[-1:])) or threads.may_communicate(others),
-            bystanders=bystanders,
-            service_threads=self._written.service_threads,
+            unrelated_tids=unrelated_tids,
+            service_tids=self._written.service_tids,
         )
 
     def _write(self, details: StallDetails) -> None:

@@ -49,7 +49,7 @@ class SectionTimer:
         self._forget()
 
     def _forget(self) -> None:
-        self.ledger = TimingPublisher()
+        self.publisher = TimingPublisher()
         self.timeline: Timeline | None = None  # None while a step is not measured
         self.finished_steps = 0
         self.is_capturing = False
@@ -60,7 +60,7 @@ class SectionTimer:
         self._path: str | None = None
         self._clock: Clock | None = None
         self._thread = 0
-        self._stretch = Span(DATA)
+        self._span = Span(DATA)
         self._named: tuple[int, ...] = ()
         self._waits = self._asides = self._backwards = 0
         self._is_in_gap = self._aside_disturbs = True
@@ -77,24 +77,24 @@ class SectionTimer:
 
     def attach(self, path: str, report_seconds: float = 0.0) -> None:
         """Time this process from its next step on, into files that begin with `path`."""
-        self._path, self.ledger.report_seconds = path, report_seconds
+        self._path, self.publisher.report_seconds = path, report_seconds
 
-    def give_up(self, error: Exception) -> None:
+    def disable(self, error: Exception) -> None:
         if was_on := self._path:  # after an error of CUDA's, freeing each of their events would log it again
-            self._abandoned = self.timeline, self.ledger.unread()
+            self._abandoned = self.timeline, self.publisher.unread()
         self._path = self.timeline = None
         with contextlib.suppress(Exception):
             self.listen(False)
-            self.ledger.close()
+            self.publisher.close()
             if was_on:
                 print_warning(f"this rank's steps are no longer timed: {error!r:.100}")
 
-    def go_blind(self, reason: str) -> None:
-        if not self.ledger.notes.blind:
+    def mark_unreliable(self, reason: str) -> None:
+        if not self.publisher.notes.unreliable_reason:
             try:
-                self.ledger.amend(blind=reason)
+                self.publisher.update_metadata(unreliable_reason=reason)
             except Exception as error:
-                self.give_up(error)
+                self.disable(error)
 
     # Steps.
 
@@ -108,22 +108,22 @@ class SectionTimer:
         try:
             self._turn_over(self._path, number)
         except Exception as error:
-            self.give_up(error)
+            self.disable(error)
 
     def _turn_over(self, path: str, number: int) -> None:
         if self._clock is None:
             self._clock = self.choose_clock()
-            self.ledger.open(path)
+            self.publisher.open(path)
         if timeline := self.timeline:
             timeline.stamps.append(self._clock.stamp())
             timeline.number, timeline.ended_at = number, time.monotonic()
-            self.ledger.add(self._clock, timeline)
+            self.publisher.add(self._clock, timeline)
         self.timeline = None
-        self.ledger.publish()
-        is_profiled = self.profiles_next(number, timeline, self._clock, self.ledger)
+        self.publisher.publish()
+        is_profiled = self.profiles_next(number, timeline, self._clock, self.publisher)
         self._thread = get_ident()
         self.is_updating = self.follows_backward = False
-        if is_profiled or (number >= WARM_UP_STEPS and not self._is_suspended and self.ledger.wants(number + 1)):
+        if is_profiled or (number >= WARM_UP_STEPS and not self._is_suspended and self.publisher.wants(number + 1)):
             self._clock.follow()
             self.timeline = Timeline(is_profiled)
         self._enter(DATA, is_gap=True)
@@ -154,12 +154,12 @@ class SectionTimer:
 
     def begin_forward(self) -> None:
         if self.awaits_forward and self._clock:
-            self._stretch.kind = DATA
+            self._span.kind = DATA
             try:
                 self._clock.follow()
-                self.ledger.publish()  # with long steps, the end of this one would be late for the last one
+                self.publisher.publish()  # with long steps, the end of this one would be late for the last one
             except Exception as error:
-                self.give_up(error)
+                self.disable(error)
             self._enter(FORWARD)
 
     def begin_backward(self) -> bool:
@@ -170,7 +170,7 @@ class SectionTimer:
         self._backwards += 1
         if self._backwards == 1:
             if self._is_in_gap:  # a second loss, or a model that is no module
-                self._stretch.kind = FORWARD
+                self._span.kind = FORWARD
             self._enter(BACKWARD)
         return True
 
@@ -191,13 +191,13 @@ class SectionTimer:
     def begin_update(self) -> None:
         if self.timeline and not self._backwards and get_ident() == self._thread:
             self.is_updating = True
-            if self._stretch.kind == DATA:  # a second optimizer, or one that runs the passes in a closure
+            if self._span.kind == DATA:  # a second optimizer, or one that runs the passes in a closure
                 self._enter(OPTIMIZER, is_gap=True)
 
     def end_update(self) -> None:
         if self.timeline and not self._backwards and get_ident() == self._thread:
             if self._is_in_gap or self.follows_backward:  # a compiled update looks like a forward pass at first
-                self._stretch.kind = OPTIMIZER
+                self._span.kind = OPTIMIZER
             self.is_updating = self.follows_backward = False
             self._enter(DATA, is_gap=True)
 
@@ -219,7 +219,7 @@ class SectionTimer:
             self.on_wait(False)
         self._mark()
 
-    def begin_aside(self, disturbs: bool = True) -> bool:
+    def begin_excluded(self, disturbs: bool = True) -> bool:
         if self._thread not in (0, get_ident()):
             return False
         self._asides += 1
@@ -229,7 +229,7 @@ class SectionTimer:
             self._mark()
         return True
 
-    def end_aside(self) -> None:
+    def end_excluded(self) -> None:
         self._asides -= 1
         if not self._asides:
             self._mark()
@@ -237,18 +237,18 @@ class SectionTimer:
 
     @property
     def is_evaluating(self) -> bool:
-        return self.timeline is not None and self._stretch.kind == EXCLUDED
+        return self.timeline is not None and self._span.kind == EXCLUDED
 
     def begin_evaluation(self) -> None:
         """It ends with `end_evaluation`, or with whatever part of a step comes next."""
         if self._follows_evaluation:  # this gap only fetched a batch to evaluate
-            self._stretch.kind = EXCLUDED
+            self._span.kind = EXCLUDED
         if self.timeline:
             self.timeline.is_disturbed = True
         self._enter(EXCLUDED)
 
     def end_evaluation(self) -> None:
-        if self._stretch.kind == EXCLUDED:
+        if self._span.kind == EXCLUDED:
             self._enter(OPTIMIZER if self.follows_backward else DATA, is_gap=True)
             self._follows_evaluation = True
 
@@ -256,9 +256,9 @@ class SectionTimer:
         if self._path is None or not (self._thread == 0 or self._is_training_thread()):
             return None
         try:
-            place = self.ledger.place_of(name)
+            place = self.publisher.section_index(name)
         except Exception as error:
-            self.give_up(error)
+            self.disable(error)
             return None
         if place is not None:
             self._named += (place,)
@@ -282,7 +282,7 @@ class SectionTimer:
         return get_ident() == self._thread or (self._backwards > 0 and self.works_for_backward())
 
     def _enter(self, kind: int, is_gap: bool = False) -> None:
-        self._stretch, self._is_in_gap, self._follows_evaluation = Span(kind), is_gap, False
+        self._span, self._is_in_gap, self._follows_evaluation = Span(kind), is_gap, False
         self._mark()
         self.resume_listening()
 
@@ -292,11 +292,11 @@ class SectionTimer:
         try:
             timeline.stamps.append(self._clock.stamp())
         except Exception as error:
-            self.give_up(error)
+            self.disable(error)
             return
         if self._asides and self._aside_disturbs:
             timeline.is_disturbed = True
-        timeline.stretches.append(_ASIDE if self._asides else _WAITING if self._waits else self._stretch)
+        timeline.spans.append(_ASIDE if self._asides else _WAITING if self._waits else self._span)
         timeline.named.append(self._named)
         if len(timeline.stamps) > _MAX_MARKS:
             self.drop_step()

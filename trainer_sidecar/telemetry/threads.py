@@ -146,7 +146,7 @@ def _running_threads() -> Mapping[int, threading.Thread]:
     return dict(threading._active)  # type: ignore[attr-defined]
 
 
-def service_threads() -> tuple[int, ...]:
+def service_tids() -> tuple[int, ...]:
     return tuple(each.native_id for each in _running_threads().values() if each.native_id and _starter_of(each))
 
 

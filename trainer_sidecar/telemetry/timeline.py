@@ -37,12 +37,12 @@ class Span:
 class Timeline:
     """From each stamp to the next, the rank was in a stretch and in some of the user's sections, given by place."""
 
-    __slots__ = ("ended_at", "is_disturbed", "is_profiled", "named", "number", "stamps", "stretches")
+    __slots__ = ("ended_at", "is_disturbed", "is_profiled", "named", "number", "spans", "stamps")
 
     def __init__(self, is_profiled: bool = False) -> None:
         self.is_profiled = is_profiled  # which slows it
         self.stamps: list[Any] = []
-        self.stretches: list[Span] = []
+        self.spans: list[Span] = []
         self.named: list[tuple[int, ...]] = []
         self.number = 0
         self.ended_at = 0.0
@@ -51,9 +51,9 @@ class Timeline:
     def add_up(self, gaps: Sequence[float], sections: int) -> TimedStep:
         totals = [0.0] * (EXCLUDED + 1)
         own: dict[int, float] = {}
-        for seconds, stretch, named in zip(gaps, self.stretches, self.named, strict=False):
-            totals[stretch.kind] += seconds
-            if named and stretch.kind < WAITING:
+        for seconds, span, named in zip(gaps, self.spans, self.named, strict=False):
+            totals[span.kind] += seconds
+            if named and span.kind < WAITING:
                 for place in set(named):
                     own[place] = own.get(place, 0.0) + seconds
         values = totals[:WAITING] + [own.get(place, math.nan) for place in range(len(BUILT_IN_SECTIONS), sections)]
@@ -152,19 +152,19 @@ class TimingPublisher:
     def unread(self) -> list[Timeline]:
         return [timeline for _, timeline in self._unread]
 
-    def amend(self, **changes: Any) -> None:
+    def update_metadata(self, **changes: Any) -> None:
         self.notes = dataclasses.replace(self.notes, **changes)
         if self._writer:
             self._writer.note(self.notes)
 
-    def place_of(self, name: str) -> int | None:
+    def section_index(self, name: str) -> int | None:
         if name not in self.notes.sections:
             if len(self.notes.sections) == MAX_SECTIONS:
                 if not self._has_complained:
                     print_warning(f"section {name!r} and any further ones are not timed: {MAX_SECTIONS} is the most")
                 self._has_complained = True
                 return None
-            self.amend(sections=(*self.notes.sections, name))
+            self.update_metadata(sections=(*self.notes.sections, name))
         return self.notes.sections.index(name)
 
     def wants(self, step: int) -> bool:
@@ -184,7 +184,7 @@ class TimingPublisher:
             step = timeline.add_up(gaps, len(self.notes.sections))
             self._writer.add(step)
             # An evaluation makes many marks, which say nothing of the steps to come.
-            marks = sum(stretch.kind != EXCLUDED for stretch in timeline.stretches)
+            marks = sum(span.kind != EXCLUDED for span in timeline.spans)
             cost = _SECONDS_PER_TIMELINE + marks * clock.seconds_per_mark
             allowed = max(_FREE_SECONDS, _FREE_SHARE * step.seconds)
             needed = _STEPS_IN_A_REPORT * step.seconds / self.report_seconds if self.report_seconds else 1.0

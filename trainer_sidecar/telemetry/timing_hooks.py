@@ -97,7 +97,7 @@ class Hooks:
         if device is not None and device.type == "cuda":
             return int(device.index)
         if device is not None and device.type != "cpu":
-            self._timer.go_blind(f"the model is on a device of type {device.type}")
+            self._timer.mark_unreliable(f"the model is on a device of type {device.type}")
             return None
         return gpu_in_use(self._torch)  # the optimizer may be offloaded
 
@@ -129,7 +129,7 @@ class Hooks:
 
         def before_replay() -> bool:
             if timer.has_captured_waits and self._waits.has_peers():
-                timer.go_blind("the model may have collectives inside a CUDA graph")
+                timer.mark_unreliable("the model may have collectives inside a CUDA graph")
             if self._torch.is_grad_enabled() and not timer.is_updating:
                 timer.begin_forward()
             return False
@@ -147,7 +147,7 @@ class Hooks:
                 setattr(package, name, getattr(saver, name))
 
     def _set_aside(self, owner: object, name: str) -> None:
-        bracket(owner, name, self._timer.begin_aside, self._timer.end_aside)
+        bracket(owner, name, self._timer.begin_excluded, self._timer.end_excluded)
 
 
 def _device_of(optimizer: Any) -> Any:
@@ -230,7 +230,7 @@ class Forwards:
                 self._evaluated = module
                 self._timer.begin_evaluation()
         except Exception as error:
-            self._timer.give_up(error)
+            self._timer.disable(error)
 
     def _after_module(self, module: Any, *_: object) -> None:
         if not self._is_traced() and module is self._evaluated:
@@ -298,13 +298,13 @@ class _Tail:
         try:
             if getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False):
                 if waits.has_peers():  # it would trace the hook
-                    self._timer.go_blind("the backward pass runs under compiled autograd")
+                    self._timer.mark_unreliable("the backward pass runs under compiled autograd")
                 return
             for root in roots:  # any of them may be the first to run
                 if node := getattr(root, "grad_fn", None) or getattr(root, "node", None):
                     self._handles.append(node.register_prehook(self._queue))
         except Exception as error:
-            self._timer.give_up(error)
+            self._timer.disable(error)
 
     def end(self) -> None:
         for handle in self._handles:
@@ -380,7 +380,7 @@ class Waits:
     def check_transport(self) -> None:
         if not self.has_peers() and os.environ.get("WORLD_SIZE", "1") != "1":
             for name in sys.modules.keys() & _OTHER_TRANSPORTS:
-                self._timer.go_blind(f"the ranks talk through {name.partition('.')[0]}")
+                self._timer.mark_unreliable(f"the ranks talk through {name.partition('.')[0]}")
 
     def _at(self, owner: Any, *names: str) -> None:
         for name in names:
@@ -391,7 +391,7 @@ class Waits:
             def construct(*arguments: Any, **options: Any) -> None:
                 original(*arguments, **options)
                 if self.has_peers():
-                    self._timer.go_blind("the model is wrapped in FSDP1")
+                    self._timer.mark_unreliable("the model is wrapped in FSDP1")
 
             return construct
 
@@ -403,7 +403,7 @@ class Waits:
 
         def note_tracing() -> bool:
             if has_peers():
-                timer.go_blind("the model has collectives inside a compiled graph")
+                timer.mark_unreliable("the model has collectives inside a compiled graph")
             return True
 
         note_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]  # so dynamo runs it as it traces

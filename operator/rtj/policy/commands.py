@@ -72,7 +72,7 @@ def may_old_ranks_write(observed: ObservedState, status: JobStatus) -> bool:
         and report.run
         and report.run.attempt != live
         and (observed.is_connected(pod) or pod.uid in members)
-        and not (pod.deleting and report.run.pulse and report.run.pulse.stale_seconds)
+        and not (pod.deleting and report.run.heartbeat and report.run.heartbeat.stale_seconds)
         for pod in observed.pods
         if (report := observed.report(pod)) and not (report.gone or pod.termination)
     )

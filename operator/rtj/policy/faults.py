@@ -283,6 +283,6 @@ def _is_node_down(observed: ObservedState, pod: Pod) -> bool:
 
 
 def _quiet_seconds(observed: ObservedState, run: AttemptReport) -> float:
-    if run.pulse:
-        return run.pulse.quiet_seconds
+    if run.heartbeat:
+        return run.heartbeat.quiet_seconds
     return observed.now - run.progress.latest.time if run.progress and run.progress.latest else math.inf

@@ -36,7 +36,7 @@ def record_pauses(observed: ObservedState, status: JobStatus) -> None:
     if pulses := observed.pulses(status.attempt):
         pauses = status.pauses
         quiet, idle = max(p.longest_quiet_seconds for p in pulses), max(p.longest_idle_seconds for p in pulses)
-        pauses.count = max(pauses.count, *(pulse.pauses for pulse in pulses))
+        pauses.count = max(pauses.count, *(heartbeat.pauses for heartbeat in pulses))
         pauses.longest_seconds = max(pauses.longest_seconds, round(quiet, 1))
         pauses.longest_idle_seconds = max(pauses.longest_idle_seconds, round(idle, 1))
 
@@ -52,7 +52,7 @@ def find_hang(observed: ObservedState, decision: Decision, members: Members) -> 
         return fault
     if not stall.has_all_heartbeats:
         return None
-    if any(pulse.stale_seconds for pulse in stall.pulses):
+    if any(heartbeat.stale_seconds for heartbeat in stall.pulses):
         return _find_frozen_pod(observed, decision, stall)
     if fault := _find_blocked_rank(observed, decision, stall):
         return fault
@@ -108,17 +108,17 @@ def _find_blocked_rank(observed: ObservedState, decision: Decision, stall: Stall
 def _find_frozen_pod(observed: ObservedState, decision: Decision, stall: Stall) -> Fault | None:
     """A supervisor that has stopped reporting would not restart its ranks, so its pod must go."""
     status, timeout = decision.status, observed.job.spec.hangs.timeout_seconds
-    pod, pulse = max(stall.live, key=lambda each: each[1].stale_seconds)
+    pod, heartbeat = max(stall.live, key=lambda each: each[1].stale_seconds)
     if stall.loop_seconds is not None and stall.someone_waits and not stall.awaited:
         limit = timeout or max(_DEADLOCK_SECONDS, _MARGIN_WITH_EVIDENCE * status.pauses.longest_seconds)
     else:
         limit = max(timeout or 0, _LONGEST_SECONDS, _MARGIN * status.pauses.longest_seconds)
-    if not _limit_reached_or_requeue(observed, decision, min(stall.quiet, pulse.stale_seconds), limit):
+    if not _limit_reached_or_requeue(observed, decision, min(stall.quiet, heartbeat.stale_seconds), limit):
         return None
     rank = first_rank(observed, pod.node_rank, status.attempt)
     message = (
         f"Rank {rank} on {pod.node} hangs: the trainer container of pod {pod.name}"
-        f" has been frozen for {pulse.stale_seconds:.0f} s."
+        f" has been frozen for {heartbeat.stale_seconds:.0f} s."
     )
     return Fault(IncidentKind.HANG, message, Action.REPLACE, rank, pod.node, cause=Cause.NODE)
 
@@ -137,7 +137,7 @@ def _nearest_limit(observed: ObservedState, status: JobStatus, stall: Stall) -> 
 
 
 def _limits_without_proof(status: JobStatus, stall: Stall, doubt: int) -> list[_Limit]:
-    pauses, scripts_own = status.pauses, max(pulse.collective_timeout_seconds for pulse in stall.pulses)
+    pauses, scripts_own = status.pauses, max(heartbeat.collective_timeout_seconds for heartbeat in stall.pulses)
     # Before the first step, one rank may prepare the data for hours.
     waited = stall.idle_seconds if stall.is_starting else stall.held_up_seconds
     limits = [(waited, max(_LONGEST_SECONDS, _MARGIN * pauses.longest_seconds))]
@@ -156,7 +156,7 @@ def _limit_of_deadlock(status: JobStatus, stall: Stall, doubt: int) -> _Limit:
         limit = _SETTING_UP_SECONDS if stall.is_starting else _DEADLOCK_SECONDS
         return min(stall.quiet, seconds + _DEADLOCK_SECONDS - _PROOF_SECONDS), limit
     # A GPU that is only slow looks the same, so the job's own pauses count.
-    knows_a_step = stall.steps > 1 or any(pulse.training_seconds for pulse in stall.pulses)
+    knows_a_step = stall.steps > 1 or any(heartbeat.training_seconds for heartbeat in stall.pulses)
     least = _STUCK_GPU_SECONDS if stall.stalled else _DEADLOCK_SECONDS
     least = least if knows_a_step else _SETTING_UP_SECONDS
     return seconds, doubt * max(least, _MARGIN_WITH_EVIDENCE * status.pauses.longest_seconds)

@@ -87,7 +87,7 @@ def decide_for_group(
 def _update_members(observed: ObservedState, record: InjectedGroupState) -> list[Pod]:
     """They are the pods in which torch runs. With any other set of processes, timings start again."""
     runs = [(pod, observed.run(pod, _ATTEMPT)) for pod in sorted(observed.pods, key=lambda pod: pod.name)]
-    training = [(pod, run) for pod, run in runs if run and run.alive and run.pulse and not pod.all_ended]
+    training = [(pod, run) for pod, run in runs if run and run.alive and run.heartbeat and not pod.all_ended]
     status, identity = record.status, names.digest([(pod.uid, run.started_at) for pod, run in training])
     if identity != status.template_hash:
         status.template_hash, status.replicas = identity, len(training)
@@ -133,7 +133,7 @@ def _report_unwatched_and_stopped(
 
 def _record_steps(observed: ObservedState, status: JobStatus) -> None:
     told = [each.latest.step for each in observed.progresses(_ATTEMPT) if each.latest]
-    status.step = max(told or [pulse.steps for pulse in observed.pulses(_ATTEMPT)], default=status.step)
+    status.step = max(told or [heartbeat.steps for heartbeat in observed.pulses(_ATTEMPT)], default=status.step)
     saved = [each.saved_step for each in observed.progresses(_ATTEMPT) if each.saved_step is not None]
     status.checkpoint_step = max(saved, default=status.checkpoint_step)
 

@@ -162,7 +162,7 @@ class ObservedState:
         return list(self._progresses.get(attempt, ()))
 
     def pulses(self, attempt: int) -> list[Heartbeat]:
-        return [run.pulse for run in self.runs(attempt) if run.pulse]
+        return [run.heartbeat for run in self.runs(attempt) if run.heartbeat]
 
     def failed_preflight(self, pod: Pod) -> bool:
         report = self.report(pod)

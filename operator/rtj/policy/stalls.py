@@ -37,17 +37,19 @@ class Stall:
     @classmethod
     def of(cls, observed: ObservedState, attempt: int, members: Members) -> Self | None:
         runs = [(pod, observed.run(pod, attempt)) for pod in members if pod and observed.is_connected(pod)]
-        live = [(pod, run.pulse) for pod, run in runs if run and run.alive and run.pulse]
+        live = [(pod, run.heartbeat) for pod, run in runs if run and run.alive and run.heartbeat]
         return cls([run for _, run in runs], live, len(runs) == len(members)) if live else None
 
     @cached_property
     def pulses(self) -> list[Heartbeat]:
-        return [pulse for _, pulse in self.live]
+        return [heartbeat for _, heartbeat in self.live]
 
     @cached_property
     def ranks(self) -> list[RankEvidence]:
-        fresh = ((pod, pulse) for pod, pulse in self.live if not pulse.stale_seconds)
-        return [RankEvidence(pod, state, pulse.quiet_seconds) for pod, pulse in fresh for state in pulse.ranks]
+        fresh = ((pod, heartbeat) for pod, heartbeat in self.live if not heartbeat.stale_seconds)
+        return [
+            RankEvidence(pod, state, heartbeat.quiet_seconds) for pod, heartbeat in fresh for state in heartbeat.ranks
+        ]
 
     @cached_property
     def awaited(self) -> list[RankEvidence]:
@@ -60,26 +62,26 @@ class Stall:
 
     @cached_property
     def quiet(self) -> float:
-        return min(pulse.quiet_seconds for pulse in self.pulses)
+        return min(heartbeat.quiet_seconds for heartbeat in self.pulses)
 
     @property
     def steps(self) -> int:
-        return max(pulse.steps for pulse in self.pulses)
+        return max(heartbeat.steps for heartbeat in self.pulses)
 
     @property
     def has_all_heartbeats(self) -> bool:
         """A pod that tells nothing of its ranks may be the one at work."""
-        return all(run and run.started_at is not None and (run.pulse or not run.alive) for run in self.runs)
+        return all(run and run.started_at is not None and (run.heartbeat or not run.alive) for run in self.runs)
 
     @cached_property
     def sees_all_ranks(self) -> bool:
-        return self.all_connected and all(pulse.ranks and not pulse.stale_seconds for pulse in self.pulses)
+        return self.all_connected and all(heartbeat.ranks and not heartbeat.stale_seconds for heartbeat in self.pulses)
 
     @property
     def has_outside_ranks(self) -> bool:
         """Whether the process group has ranks that no pod reports, such as an inference server's."""
-        pulses = [run.pulse for run in self.runs if run and run.pulse]
-        return sum(pulse.joined_ranks for pulse in pulses) < max(pulse.world_size for pulse in pulses)
+        pulses = [run.heartbeat for run in self.runs if run and run.heartbeat]
+        return sum(heartbeat.joined_ranks for heartbeat in pulses) < max(heartbeat.world_size for heartbeat in pulses)
 
     @property
     def someone_waits(self) -> bool:
@@ -87,7 +89,7 @@ class Stall:
 
     @property
     def is_starting(self) -> bool:
-        return any(pulse.activity is Activity.STARTING for pulse in self.pulses)
+        return any(heartbeat.activity is Activity.STARTING for heartbeat in self.pulses)
 
     @cached_property
     def loop_seconds(self) -> float | None:
@@ -95,15 +97,15 @@ class Stall:
 
         Ranks that have gone on to a save, and only wait there for one that has not, leave the job in the loop.
         """
-        outside = [pulse for pulse in self.pulses if pulse.activity is not Activity.STEPPING]
+        outside = [heartbeat for heartbeat in self.pulses if heartbeat.activity is not Activity.STEPPING]
         has_exits = not all(run and run.alive for run in self.runs)
-        if has_exits or any(pulse.stale_seconds or not pulse.ranks for pulse in outside):
+        if has_exits or any(heartbeat.stale_seconds or not heartbeat.ranks for heartbeat in outside):
             return None
-        ahead = [(pulse, state) for pulse in outside for state in pulse.ranks if not state.in_loop]
+        ahead = [(heartbeat, state) for heartbeat in outside for state in heartbeat.ranks if not state.in_loop]
         is_any_inside = len(outside) < len(self.pulses) or any(rank.state.in_loop for rank in self.ranks)
         if not (is_any_inside and all(state.waiting for _, state in ahead)):
             return None
-        return min([self.quiet, *(pulse.quiet_seconds - state.waiting_from for pulse, state in ahead)])
+        return min([self.quiet, *(heartbeat.quiet_seconds - state.waiting_from for heartbeat, state in ahead)])
 
     @property
     def deadlock_seconds(self) -> float:

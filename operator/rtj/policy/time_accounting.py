@@ -167,10 +167,10 @@ def _current_bucket(observed: ObservedState, status: JobStatus) -> TimeBucket:
     if status.live:
         runs = observed.runs(status.attempt)
         was_training = status.time_cursor is not None and status.time_cursor.attempt == status.attempt
-        if was_training or any(run.pulse and run.pulse.steps for run in runs):
+        if was_training or any(run.heartbeat and run.heartbeat.steps for run in runs):
             return TimeBucket.KEPT
         # A script that shows no steps, as one without torch, is taken at its word after a while.
-        starts = [run.started_at for run in runs if run.started_at and not run.pulse]
+        starts = [run.started_at for run in runs if run.started_at and not run.heartbeat]
         if starts and not status.has_training and observed.now > max(starts) + _SILENT_SECONDS:
             return TimeBucket.KEPT
         if (
@@ -236,7 +236,7 @@ class _BucketCounter:
             self.close(TimeBucket.KEPT, before.live.stop.since)
             self.close("saving", self._now)
         elif status.incidents and status.incidents[-1].kind is not IncidentKind.CRASH:
-            quiet = max((pulse.quiet_seconds for pulse in observed.pulses(before.attempt)), default=0.0)
+            quiet = max((heartbeat.quiet_seconds for heartbeat in observed.pulses(before.attempt)), default=0.0)
             self.close(TimeBucket.KEPT, self._now - quiet)
             self.close("noticing", self._now)
 

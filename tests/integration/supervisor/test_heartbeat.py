@@ -131,13 +131,13 @@ def pulse_when(pod, condition, what):
     def find():
         run = pod.report.run
         assert not run.failures, run.failures
-        return run.pulse if run.pulse and condition(run.pulse) else None
+        return run.heartbeat if run.heartbeat and condition(run.heartbeat) else None
 
     return wait_for(find, what)
 
 
-def by_rank(pulse):
-    return {state.rank: state for state in pulse.ranks}
+def by_rank(heartbeat):
+    return {state.rank: state for state in heartbeat.ranks}
 
 
 def feed(listener, done):
@@ -175,20 +175,20 @@ def fit_and_validate():
         script += f"    if rank == {rank}:\n" + "".join(f"        {line}\n" for line in code.splitlines())
     job.run(script + "fit_and_validate()", ranks=len(CASES))
 
-    def has_settled(pulse):
-        ranks = by_rank(pulse)
-        are_blocked = pulse.steps and ranks and all(ranks[RANK_OF[name]].blocked_seconds >= 2 for name in DEADLOCKS)
+    def has_settled(heartbeat):
+        ranks = by_rank(heartbeat)
+        are_blocked = heartbeat.steps and ranks and all(ranks[RANK_OF[name]].blocked_seconds >= 2 for name in DEADLOCKS)
         return are_blocked and all(ranks[RANK_OF[name]].idle_seconds >= 3 for name in IDLES)
 
-    pulse = pulse_when(job.pod, has_settled, "the idle ranks")
+    heartbeat = pulse_when(job.pod, has_settled, "the idle ranks")
     done.set()
 
-    ranks = {name: by_rank(pulse)[rank] for name, rank in RANK_OF.items()}
-    assert (pulse.activity, pulse.steps, len(pulse.ranks)) == (Activity.STEPPING, 5, len(CASES))
+    ranks = {name: by_rank(heartbeat)[rank] for name, rank in RANK_OF.items()}
+    assert (heartbeat.activity, heartbeat.steps, len(heartbeat.ranks)) == (Activity.STEPPING, 5, len(CASES))
     waiting = {name for name, state in ranks.items() if state.waiting}
     assert waiting == {*WAITS, "sleeps with a collective open"}
     assert [name for name, state in ranks.items() if state.may_go_on] == ["sleeps with a collective open"]
-    assert all(pulse.quiet_seconds - ranks[name].waiting_from >= 2 for name in WAITS)
+    assert all(heartbeat.quiet_seconds - ranks[name].waiting_from >= 2 for name in WAITS)
     assert [name for name in (*WORKS, "uploads") if ranks[name].idle_seconds >= 3] == []
     blockers = {name: state.blocker for name, state in ranks.items() if state.blocked_seconds}
     assert blockers == dict.fromkeys(DEADLOCKS, Blocker.LOCK) | {
@@ -197,7 +197,7 @@ def fit_and_validate():
     }
     assert {name: state.exit_code for name, state in ranks.items() if state.failed_seconds} == {"raises": 1}
     assert ranks["raises"].traceback.endswith("KeyError: 'out of luck'\n")
-    assert pulse.collective_timeout_seconds == 1500, "the script's own, and not gloo's default of half an hour"
+    assert heartbeat.collective_timeout_seconds == 1500, "the script's own, and not gloo's default of half an hour"
     assert len([name for name, state in ranks.items() if state.stack]) == 2
     culprit = {sequence.group: sequence for sequence in ranks[list(CASES)[-1]].sequences}
     assert len(culprit) == 4
@@ -221,8 +221,8 @@ os.kill(os.getpid(), signal.SIGSTOP)
         ranks=2,
     )
 
-    def has_settled(pulse):
-        ranks = by_rank(pulse)
+    def has_settled(heartbeat):
+        ranks = by_rank(heartbeat)
         return ranks and ranks[0].stack and ranks[0].idle_seconds >= 2 and ranks[1].stopped_seconds >= 2
 
     holder = by_rank(pulse_when(job.pod, has_settled, "both ranks"))[0]
@@ -256,12 +256,15 @@ with Training(state, path="checkpoints", interval="1h") as training:
     )
 
     assert (
-        pulse_when(job.pod, lambda pulse: pulse.activity == Activity.STEPPING and pulse.steps > 1, "steps").steps == 2
+        pulse_when(
+            job.pod, lambda heartbeat: heartbeat.activity == Activity.STEPPING and heartbeat.steps > 1, "steps"
+        ).steps
+        == 2
     )
     (job.folder / "stepping").touch()
-    pulse_when(job.pod, lambda pulse: pulse.activity == Activity.SAVING, "the save")
+    pulse_when(job.pod, lambda heartbeat: heartbeat.activity == Activity.SAVING, "the save")
     (job.folder / "saved").touch()
-    assert pulse_when(job.pod, lambda pulse: pulse.activity == Activity.ENDING, "the end").steps == 3
+    assert pulse_when(job.pod, lambda heartbeat: heartbeat.activity == Activity.ENDING, "the end").steps == 3
 
 
 def test_the_report_of_a_kill_has_the_exact_step_of_the_rank_that_died(job):
@@ -278,10 +281,10 @@ time.sleep(1e9)
 
     run = wait_for(lambda: (run := job.pod.report.run).failures and run, "the failure")
 
-    assert (run.pulse.steps, run.pulse.activity) == (37, Activity.ENDING)
+    assert (run.heartbeat.steps, run.heartbeat.activity) == (37, Activity.ENDING)
     assert (run.failures[0].exit_code, run.failures[0].out_of_memory) == (137, False)
-    assert run.started_at < run.pulse.first_step_at < run.pulse.last_step_at <= run.failures[0].time
-    assert (run.pulse.world_size, run.pulse.spans_pods) == (0, False)
+    assert run.started_at < run.heartbeat.first_step_at < run.heartbeat.last_step_at <= run.failures[0].time
+    assert (run.heartbeat.world_size, run.heartbeat.spans_pods) == (0, False)
 
 
 def test_ranks_started_below_a_shell_are_found_and_step_without_an_optimizer(start_pod, folder):
@@ -311,15 +314,17 @@ if __name__ == "__main__":
     pod.order(node_rank=5, nodes=6)
     pod.begin(1)
 
-    assert pulse_when(pod, lambda pulse: pulse.activity == Activity.STEPPING, "the loop").ranks == ()
+    assert pulse_when(pod, lambda heartbeat: heartbeat.activity == Activity.STEPPING, "the loop").ranks == ()
     (folder / "hang").touch()
-    pulse = pulse_when(pod, lambda pulse: pulse.ranks and all(state.stack for state in pulse.ranks), "the hang")
+    heartbeat = pulse_when(
+        pod, lambda heartbeat: heartbeat.ranks and all(state.stack for state in heartbeat.ranks), "the hang"
+    )
 
-    assert [(state.rank, state.waiting) for state in pulse.ranks] == [(0, True), (1, False)]
-    assert pulse.ranks[1].stack.endswith("in work\n    time.sleep(1)\n")
+    assert [(state.rank, state.waiting) for state in heartbeat.ranks] == [(0, True), (1, False)]
+    assert heartbeat.ranks[1].stack.endswith("in work\n    time.sleep(1)\n")
     (folder / "end").touch()
     run = pod.wait_until_ranks_end()
-    assert (run.failures, run.pulse.world_size, run.pulse.spans_pods) == ((), 2, False)
+    assert (run.failures, run.heartbeat.world_size, run.heartbeat.spans_pods) == ((), 2, False)
 
 
 def test_a_script_without_torch_has_a_pulse_only_while_it_is_stopped(start_pod, folder):
@@ -335,8 +340,8 @@ time.sleep(1e9)
     pid = read_pid(folder / "pid")
 
     os.kill(pid, signal.SIGSTOP)
-    [state] = pulse_when(pod, lambda pulse: pulse.ranks, "the stop").ranks
+    [state] = pulse_when(pod, lambda heartbeat: heartbeat.ranks, "the stop").ranks
     os.kill(pid, signal.SIGCONT)
 
     assert state.stopped_seconds > 0
-    pod.wait(lambda report: report.run.pulse is None, "the rank to go on")
+    pod.wait(lambda report: report.run.heartbeat is None, "the rank to go on")

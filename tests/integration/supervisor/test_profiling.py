@@ -220,7 +220,7 @@ for number in range(1, 11):
 assert timed == ([3, 4, 9, 10] if rank else list(range(3, 11))), timed
 if rank == 0: hold("export")
 """)
-    job.pod.wait(lambda report: report.run.pulse and report.run.pulse.activity is Activity.SAVING, "the pause")
+    job.pod.wait(lambda report: report.run.heartbeat and report.run.heartbeat.activity is Activity.SAVING, "the pause")
     job.release("export")
     assert steps_in(*job.finish()) == [5, 6, 7]
 

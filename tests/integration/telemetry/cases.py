@@ -28,8 +28,8 @@ from trainer_sidecar.telemetry.timing_hooks import Waits
 DELAY = 0.04
 STEPS = 4
 RANK = int(os.environ["RANK"])
-reader = Reader(path_of_this_process(os.environ["RTJ_PULSE"]))
-timer.ledger.wants = lambda step: True  # short steps with many waits would only be sampled
+reader = Reader(path_of_this_process(os.environ["RTJ_RANK_FILE"]))
+timer.publisher.wants = lambda step: True  # short steps with many waits would only be sampled
 results = {}
 slow_in = None
 
@@ -206,7 +206,7 @@ def compiled():
     results["clean"] = b"trainer_sidecar" not in pickle.dumps(copy.deepcopy(model))
     torch.export.export(model, (torch.randn(3, 4),), strict=True)
     optimizer.step()
-    results["graphs"], results["blind before"] = len(graphs), reader.notes().blind
+    results["graphs"], results["blind before"] = len(graphs), reader.notes().unreliable_reason
 
     @compile_whole
     def reduced(x):

@@ -114,7 +114,7 @@ def test_the_supervisor_reports_intervals_until_it_is_told_not_to(job):
     assert list(slow.sections) == [*BUILT_IN, "all"]
     assert min(slow.sections["forward"], slow.sections["all"], slow.compute_seconds) >= DELAY
     assert healthy.sections["forward"] < 0.8 * DELAY < healthy.step_seconds
-    assert timings.blind == "the model has collectives inside a compiled graph"
+    assert timings.unreliable_reason == "the model has collectives inside a compiled graph"
     job.pod.order(report_seconds=0.0)
     job.pod.wait(lambda report: report.run.timings is None, "no interval")
 

@@ -22,7 +22,7 @@ class Scene:
             self.world.can_save()
         else:
             for pod in self.world.running():
-                self.world.pulse(pod)
+                self.world.heartbeat(pod)
         self.world.step(6)
         self._request = ""
         clock = SimpleNamespace(sleep=self._pause, monotonic=lambda: self.world.now, time=lambda: self.world.now)

@@ -148,7 +148,7 @@ def test_a_script_with_its_own_checkpoints_earns_by_training_unless_it_dies_at_t
     world = World.training(uses_training=False, runPolicy={"backoffLimit": 2})
     for count in steps:
         if not world.status.is_over:
-            world.pulse(world.pod(0), steps=count, training_seconds=86400)
+            world.heartbeat(world.pod(0), steps=count, training_seconds=86400)
             world.wait(6)
             world.crash()
 

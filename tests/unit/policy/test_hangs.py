@@ -38,7 +38,7 @@ def test_each_stall_is_reported_once_after_20_seconds_and_costs_nothing():
         assert world.stall(seconds, culprit=1) == seconds
         assert len(stalls(world)) == reports
         for pod in world.running():
-            world.pulse(pod)
+            world.heartbeat(pod)
         world.wait(5)
 
     event = stalls(world)[0]
@@ -108,10 +108,10 @@ def hang_before_a_save(world, saver, is_one_pod):
     for quiet in range(1, 61):
         ranks = RankState(0, waiting_from=2, **saver), RankState(1, idle_seconds=quiet, in_loop=True)
         saving = {"activity": Activity.SAVING, "quiet_seconds": quiet}
-        world.pulse(world.pod(0), ranks=ranks if is_one_pod else ranks[:1], **saving)
+        world.heartbeat(world.pod(0), ranks=ranks if is_one_pod else ranks[:1], **saving)
         for pod in world.running()[1:]:
             state = RankState(2, waiting=True, in_loop=True) if is_one_pod or pod.node_rank == 2 else ranks[1]
-            world.pulse(pod, quiet_seconds=quiet, ranks=(state,))
+            world.heartbeat(pod, quiet_seconds=quiet, ranks=(state,))
         world.wait(1)
         if "Hang" in (event.reason for event in world.events) or world.kinds():
             return quiet
@@ -164,7 +164,7 @@ def test_ranks_that_work_while_nobody_waits_are_never_hung():
 
 def test_the_time_for_an_idle_rank_is_learned_from_the_pauses_of_earlier_attempts():
     world = World.training()
-    world.pulse(world.pod(0), longest_quiet_seconds=400, longest_idle_seconds=400)
+    world.heartbeat(world.pod(0), longest_quiet_seconds=400, longest_idle_seconds=400)
     world.crash()
     world.step()
 
@@ -321,7 +321,7 @@ def test_a_pod_that_is_not_heard_may_be_the_one_at_work():
 
 def test_a_pod_of_an_earlier_release_may_be_the_one_at_work():
     world = World.training()
-    world.pulse(world.pod(0), quiet_seconds=9999)
+    world.heartbeat(world.pod(0), quiet_seconds=9999)
 
     world.wait(60)
 
@@ -332,8 +332,8 @@ def freeze(world, seconds, peers):
     """Pod 1's pulse ages. `peers` is given the seconds so far, and a rank."""
     for age in range(5, seconds + 1, 5):
         for rank in (0, 2):
-            world.pulse(world.pod(rank), **peers(age, rank))
-        world.pulse(world.pod(1), quiet_seconds=age, stale_seconds=age)
+            world.heartbeat(world.pod(rank), **peers(age, rank))
+        world.heartbeat(world.pod(1), quiet_seconds=age, stale_seconds=age)
         world.wait(5)
         if world.kinds():
             return age

@@ -23,7 +23,7 @@ class GuestWorld(TimedWorld):
         world = cls.training()
         world.guest, world.record, world.events, world.evicted = guest, InjectedGroupState(), [], []
         for pod in world.running():
-            world.pulse(pod)
+            world.heartbeat(pod)
             world.report_run(pod, timings=Timings(0, 0, (RankTimings(pod.node_rank, 5, 1.0, 1.0, {}),)))
         world.rounds(4)
         return world
@@ -71,7 +71,7 @@ def test_a_hang_is_told_once_and_so_is_its_end():
     assert (world.reasons()[-1], world.record.is_hung) == ("Hang", True)
     assert all("Rank 2" in event.message for event in world.events)
     for pod in world.running():
-        world.pulse(pod, steps=11)
+        world.heartbeat(pod, steps=11)
     world.settle()
 
     assert world.reasons() == ["Stalled", "Hang", "HangEnded"]

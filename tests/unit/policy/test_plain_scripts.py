@@ -20,7 +20,7 @@ def test_downtime_is_from_step_to_step_and_a_resume_is_not_claimed():
     world.crash()
     assert (world.status.step, world.status.has_training) == (10, False)
     for pod in world.running():
-        world.pulse(pod, activity=Activity.STARTING, steps=0)
+        world.heartbeat(pod, activity=Activity.STARTING, steps=0)
     world.wait(56)
     assert world.status.phase == "Restarting"
     world.step_optimizer()

@@ -35,7 +35,7 @@ def reconnect(world, pod):
 
 
 def freeze(world, pod):
-    world.pulse(pod, quiet_seconds=99, ranks=(RankState(pod.node_rank, stopped_seconds=99),))
+    world.heartbeat(pod, quiet_seconds=99, ranks=(RankState(pod.node_rank, stopped_seconds=99),))
 
 
 # Each of these may cost the job one restart.

@@ -261,13 +261,13 @@ class World:
         for _ in range(count):
             self.now += seconds
             for pod in self.running():
-                before = self.run(pod).pulse or Heartbeat()
+                before = self.run(pod).heartbeat or Heartbeat()
                 times = {"first_step_at": before.first_step_at or self.now, "last_step_at": self.now}
-                self.pulse(pod, **{"steps": before.steps + 1, "spans_pods": True, **times, **fields})
+                self.heartbeat(pod, **{"steps": before.steps + 1, "spans_pods": True, **times, **fields})
             self.settle()
 
-    def pulse(self, pod, **fields):
-        self.report_run(pod, pulse=Heartbeat(**{"activity": Activity.STEPPING, "steps": 10, **fields}))
+    def heartbeat(self, pod, **fields):
+        self.report_run(pod, heartbeat=Heartbeat(**{"activity": Activity.STEPPING, "steps": 10, **fields}))
 
     def stall(self, seconds, culprit=None, states=(), **fields):
         """Nothing finishes for that long, or until the attempt ends. The others wait in collective 8 for `culprit`,
@@ -288,7 +288,7 @@ class World:
                     **dict(states).get(pod.node_rank, {}),
                 }
                 state = {name: value(quiet) if callable(value) else value for name, value in state.items()}
-                self.pulse(pod, quiet_seconds=quiet, ranks=(RankState(pod.node_rank, **state),), **fields)
+                self.heartbeat(pod, quiet_seconds=quiet, ranks=(RankState(pod.node_rank, **state),), **fields)
             if quiet == 1 or (due is not None and due <= self.now):  # as in the operator, pulses cause no pass
                 self.settle()
         return self.now - start

@@ -4,7 +4,7 @@ from trainer_sidecar.protocol.heartbeat import Heartbeat
 from trainer_sidecar.protocol.pod import AttemptReport, PodReport
 from trainer_sidecar.sidecar.latest_report import LatestReport
 
-LIVE = PodReport(run=AttemptReport(1, alive=1, pulse=Heartbeat(quiet_seconds=0.5)))
+LIVE = PodReport(run=AttemptReport(1, alive=1, heartbeat=Heartbeat(quiet_seconds=0.5)))
 
 
 def after(seconds, report):
@@ -19,7 +19,7 @@ def after(seconds, report):
 def test_a_pulse_ages_until_the_supervisor_speaks_again():
     bulletin = after(10, LIVE)
     assert bulletin.changed.is_set()
-    assert bulletin.current().run.pulse == Heartbeat(quiet_seconds=10.5, stale_seconds=10)
+    assert bulletin.current().run.heartbeat == Heartbeat(quiet_seconds=10.5, stale_seconds=10)
 
     bulletin.set_report(LIVE)
     assert bulletin.current() == LIVE
@@ -31,7 +31,7 @@ def test_a_pulse_ages_until_the_supervisor_speaks_again():
         (2, LIVE),
         (10, PodReport()),
         (10, PodReport(run=AttemptReport(1, alive=1))),
-        (10, PodReport(run=AttemptReport(1, pulse=Heartbeat()))),
+        (10, PodReport(run=AttemptReport(1, heartbeat=Heartbeat()))),
     ],
     ids=["a little late", "no run", "no pulse", "no ranks"],
 )
@@ -51,11 +51,13 @@ def passed_on(reports, every):
 
 
 def test_routine_reports_are_thinned_as_ordered_and_news_never_is():
-    steps = [PodReport(run=AttemptReport(1, alive=1, pulse=Heartbeat(steps=step))) for step in range(20)]
-    attempts = [PodReport(run=AttemptReport(attempt, alive=1, pulse=Heartbeat())) for attempt in range(2, 22)]
+    steps = [PodReport(run=AttemptReport(1, alive=1, heartbeat=Heartbeat(steps=step))) for step in range(20)]
+    attempts = [PodReport(run=AttemptReport(attempt, alive=1, heartbeat=Heartbeat())) for attempt in range(2, 22)]
 
     assert [passed_on(steps, 1), passed_on(steps, 5), passed_on(attempts, 5)] == [20, 4, 20]
 
 
 def test_a_timeout_that_runs_out_is_news():
-    assert passed_on([PodReport(run=AttemptReport(1, alive=1, pulse=Heartbeat(overdue=True))), LIVE], every=10**9) == 2
+    assert (
+        passed_on([PodReport(run=AttemptReport(1, alive=1, heartbeat=Heartbeat(overdue=True))), LIVE], every=10**9) == 2
+    )

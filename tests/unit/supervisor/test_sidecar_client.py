@@ -29,7 +29,7 @@ def passed_on(tmp_path, monkeypatch):
 
 
 def test_only_a_report_with_a_live_pulse_is_repeated(passed_on):
-    live = PodReport(run=AttemptReport(1, alive=1, pulse=Heartbeat()))
+    live = PodReport(run=AttemptReport(1, alive=1, heartbeat=Heartbeat()))
 
     assert passed_on(PodReport(), PodReport(), live, live) == [PodReport(), live, live]
 
@@ -38,9 +38,9 @@ def crowded(letter):
     """The report of a pod with 1,024 ranks, each part of it as large as it may be."""
     ranks, sections = range(1024), {f"section {number}": 0.1234567 for number in range(15)}
     timings = fit(Timings(1, 9, tuple(RankTimings(rank, 9, 0.1234567, 0.1, sections) for rank in ranks)))
-    pulse = Heartbeat(ranks=shortlist([RankState(rank, stack=letter * 1500) for rank in ranks]))
+    heartbeat = Heartbeat(ranks=shortlist([RankState(rank, stack=letter * 1500) for rank in ranks]))
     failures = tuple(RankFailure(rank, 1, 0.0, f"{letter * 2990}the error") for rank in range(8))
-    run = AttemptReport(1, ranks=1024, alive=1016, failures=failures, pulse=pulse, timings=timings)
+    run = AttemptReport(1, ranks=1024, alive=1016, failures=failures, heartbeat=heartbeat, timings=timings)
     return PodReport(run=run, warnings=(Diagnostic("Reason", letter * 1000),) * 10)
 
 
@@ -58,4 +58,4 @@ def test_the_largest_report_fits_a_message_and_still_tells_of_every_failure(pass
 
     assert len(encode(sent)) <= base.MAX_REPORT_BYTES
     assert [(each.rank, each.log_tail[-9:]) for each in sent.run.failures] == [(n, "the error") for n in range(8)]
-    assert sent.run.pulse == report.run.pulse
+    assert sent.run.heartbeat == report.run.heartbeat

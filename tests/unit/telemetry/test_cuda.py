@@ -51,9 +51,9 @@ class Rank:
         )
         self.marks = GpuMarks(SimpleNamespace(cuda=cuda), self.gpu, 0)
         self.gpu.run()
-        self.sheet = HeartbeatRecord(device_fd=self.marks.fd)
+        self.record = HeartbeatRecord(gpu_page_fd=self.marks.fd)
         self._member, self._watch = (
-            TorchProcess(0, os.getpid(), 0, str(folder / "sheet"), self.sheet),
+            TorchProcess(0, os.getpid(), 0, str(folder / "sheet"), self.record),
             RankObserver(os.getpid()),
         )
         self._details = folder / f"sheet{DETAILS_SUFFIX}"
@@ -61,7 +61,7 @@ class Rank:
     def after(self, seconds, details=lambda now: StallDetails(), writes=10**9, has_gil=True):
         """Return whether it waits, and for how long it is stalled. The GPU makes so many `writes` a second."""
         for _ in range(seconds):
-            self._now = self.sheet.detailed_at = self._now + 1
+            self._now = self.record.detailed_at = self._now + 1
             self._details.write_bytes(encode(details(self._now)))
             if has_gil:
                 self.marks.check()
@@ -79,7 +79,7 @@ def rank(tmp_path):
 def test_a_gpu_that_is_stuck_before_a_wait_is_stalled(rank, has_queued):
     rank.gpu.queue.append(STUCK)
     if has_queued:
-        rank.sheet.device_waits = True
+        rank.record.device_waits = True
         rank.marks.set_waiting(True)
         rank.marks.set_waiting(False)
     assert rank.after(11) == (has_queued, 10)
@@ -125,13 +125,13 @@ def test_slow_steps_that_are_queued_right_after_very_fast_ones_still_show_progre
 
 @pytest.mark.parametrize("is_stream_blocked", [False, True])
 def test_a_host_that_works_with_a_receive_open_is_neither_waiting_nor_stalled(rank, is_stream_blocked):
-    rank.sheet.device_waits = True
+    rank.record.device_waits = True
     rank.gpu.queue += [STUCK] * is_stream_blocked
     assert rank.after(150, lambda now: StallDetails(stack=str(now * is_stream_blocked))) == (False, 0)
 
 
 def test_a_host_that_synchronises_with_a_collective_open_is_waiting(rank):
-    rank.sheet.device_waits = True
+    rank.record.device_waits = True
     assert rank.after(3, lambda now: StallDetails(is_synchronizing=True)) == (True, 0)
 
 

@@ -37,44 +37,44 @@ def sampled(tmp_path, monkeypatch):
     """A sheet, and a way to sample it at which every poll finds a beat."""
     monkeypatch.setattr(FlightRecorder, "poll", lambda _: True)
     monkeypatch.setattr(sampler.HeartbeatSampler, "_listen_for_dumps", lambda _: None)
-    sheet = HeartbeatRecord(RankEvidence.TRAINS)
-    thread = sampler.HeartbeatSampler(str(tmp_path / "sheet"), sheet, steps.CompiledUpdateFlag())
+    record = HeartbeatRecord(RankEvidence.TRAINS)
+    thread = sampler.HeartbeatSampler(str(tmp_path / "sheet"), record, steps.CompiledUpdateFlag())
     thread.stop()
-    sheet.sampled_at = 0.0
-    return sheet, thread._sample
+    record.sampled_at = 0.0
+    return record, thread._sample
 
 
 def test_the_recorder_is_left_alone_until_there_is_a_process_group(sampled):
-    sheet, sample = sampled
+    record, sample = sampled
 
     sample(1.0)
-    assert not sheet.advances
-    sheet.standing = RankEvidence.JOINED
+    assert not record.advances
+    record.evidence = RankEvidence.JOINED
     sample(1.0)
-    assert sheet.advances
+    assert record.advances
 
 
 def test_the_recorder_is_left_alone_while_steps_come_and_that_delays_no_timeout(sampled):
-    sheet, sample = sampled
-    sheet.standing, sheet.stepped_at = RankEvidence.JOINED, 0.9
+    record, sample = sampled
+    record.evidence, record.stepped_at = RankEvidence.JOINED, 0.9
 
     sample(1.0)
-    assert (sheet.advances, sheet.sampled_at) == (0, 1.0)
+    assert (record.advances, record.sampled_at) == (0, 1.0)
     sample(1.5)
-    assert sheet.beat_at == 1.0
+    assert record.progress_at == 1.0
     sample(2.0)
-    assert sheet.beat_at == 2.0
+    assert record.progress_at == 2.0
 
 
 @pytest.mark.parametrize(("timeout", "seconds"), [(math.inf, 1.5), (60, 1.5), (1.5, 0.75)])
 def test_a_quiet_rank_says_where_it_is_well_before_its_timeout(tmp_path, monkeypatch, timeout, seconds):
     monkeypatch.setattr(sampler.HeartbeatSampler, "_listen_for_dumps", lambda _: None)
-    sheet = HeartbeatRecord(RankEvidence.TRAINS)
-    thread = sampler.HeartbeatSampler(str(tmp_path / "sheet"), sheet, steps.CompiledUpdateFlag(), timeout)
+    record = HeartbeatRecord(RankEvidence.TRAINS)
+    thread = sampler.HeartbeatSampler(str(tmp_path / "sheet"), record, steps.CompiledUpdateFlag(), timeout)
     thread.stop()
-    sheet.stepped_at, sheet.sampled_at, sheet.detailed_at = 100.0, 100.0, 0.0
+    record.stepped_at, record.sampled_at, record.detailed_at = 100.0, 100.0, 0.0
 
     thread._sample(100 + seconds - 0.01)
-    assert not sheet.is_detailed
+    assert not record.is_detailed
     thread._sample(100 + seconds)
-    assert sheet.is_detailed
+    assert record.is_detailed

@@ -66,18 +66,18 @@ def test_saves_and_evaluation_with_its_loading_are_no_part_of_the_step(rig):
         rig.idle(100)
         rig.timer.end_evaluation()
         rig.idle(16)
-    rig.timer.begin_aside()
+    rig.timer.begin_excluded()
     rig.wait(100)
-    rig.timer.end_aside()
+    rig.timer.end_excluded()
     rig.step()
     rig.step()
     assert [(step.is_disturbed, step.seconds) for step in rig.reader.new_steps()] == [(True, 31), (False, 15)]
 
 
 def test_a_snapshot_is_no_part_of_its_step_and_does_not_spoil_it(rig):
-    rig.timer.begin_aside(disturbs=False)
+    rig.timer.begin_excluded(disturbs=False)
     rig.idle(100)
-    rig.timer.end_aside()
+    rig.timer.end_excluded()
     rig.step()
     rig.step()
     assert [(step.is_disturbed, step.seconds) for step in rig.reader.new_steps()] == [(False, 15), (False, 15)]
@@ -125,7 +125,7 @@ def test_with_many_marks_only_some_steps_are_timed_odd_and_even_alike(rig):
 
 @pytest.mark.parametrize(("report_seconds", "timed"), [(0, 200), (4, 200), (40, 40)])
 def test_no_more_steps_are_timed_than_a_report_needs(rig, report_seconds, timed):
-    rig.timer.ledger.report_seconds = report_seconds
+    rig.timer.publisher.report_seconds = report_seconds
     for _ in range(200):
         rig.passes(0.1, 0.2, 0.2)
         rig.end_step()
@@ -133,7 +133,7 @@ def test_no_more_steps_are_timed_than_a_report_needs(rig, report_seconds, timed)
 
 
 def test_one_short_step_does_not_stop_the_timing_of_long_ones(rig):
-    rig.timer.ledger.report_seconds = 10
+    rig.timer.publisher.report_seconds = 10
     for seconds in (0.001, *[1] * 10):
         rig.passes(0, seconds, seconds)
         rig.end_step()

@@ -16,7 +16,7 @@ def run() -> None:
     watch_joining()
     if constants.HANDOFF_ENV in os.environ:
         AfterImport(_LAUNCHER_MODULE, _take_over_torchrun)
-    if constants.PULSE_ENV in os.environ:
+    if constants.RANK_FILE_ENV in os.environ:
         AfterImport("torch", _watch_torch)
     if constants.SUPERVISOR_SOCKET_ENV in os.environ:
         after_import("torch.utils.file_baton", _watch_build_locks)

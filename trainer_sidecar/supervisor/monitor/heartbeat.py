@@ -74,7 +74,7 @@ class _Rank:
 
     @property
     def has_failed(self) -> bool:
-        return bool(self.member and self.member.sheet.exit_code)
+        return bool(self.member and self.member.record.exit_code)
 
 
 class HeartbeatMonitor:
@@ -84,7 +84,7 @@ class HeartbeatMonitor:
         self._roots: dict[int, SpawnedProcess] = {}
         self._members: dict[str, TorchProcess] = {}
         self._watches: dict[int, RankObserver] = {}
-        self._rhythm = StallTracker()
+        self._stalls = StallTracker()
         self._intervals: TimingAggregator | None = TimingAggregator()
         self._sampled_at = time.monotonic()
         self._look_at = math.inf  # a sample out of turn, as a timeout runs out
@@ -102,7 +102,7 @@ class HeartbeatMonitor:
         self._roots[root.rank] = root
         return str(self._folder / str(root.rank))
 
-    def exited(self, root: SpawnedProcess, failed: bool) -> None:
+    def record_exit(self, root: SpawnedProcess, failed: bool) -> None:
         """A restart may be waiting, so this reads no more than it must."""
         self._roots.pop(root.rank, None)
         self._has_exits = True
@@ -113,12 +113,12 @@ class HeartbeatMonitor:
             self._at_failure = [each for each in members if each.slot == root.rank and each.trains] or members
             self._pulse = self._with_totals(self._pulse)
 
-    def forget_earlier_ranks(self) -> bool:
+    def reset_if_ranks_restarted(self) -> bool:
         """Say whether the command has started its ranks again. If so, steps count from 0, as on a new pod."""
         if not have_started_again(self._members.values()):
             return False
         self._members = {name: member for name, member in self._members.items() if member.alive}
-        self._rhythm, self._intervals, self._looping_since = StallTracker(), TimingAggregator(), 0.0
+        self._stalls, self._intervals, self._looping_since = StallTracker(), TimingAggregator(), 0.0
         return True
 
     @property
@@ -127,10 +127,10 @@ class HeartbeatMonitor:
         return self._intervals.newest if self._intervals else None
 
     @property
-    def seconds_to_look(self) -> float:
+    def seconds_to_next_sample(self) -> float:
         return max(0.0, min(self._look_at, self._cut_at) - time.monotonic())
 
-    def pulse(self, is_live: bool, report_seconds: float = 0.0, hang_seconds: float = 0.0) -> Heartbeat | None:
+    def heartbeat(self, is_live: bool, report_seconds: float = 0.0, hang_seconds: float = 0.0) -> Heartbeat | None:
         """Return the newest pulse, after a sample if one is due."""
         now = time.monotonic()
         due = self._look_at if self._look_at < math.inf else self._sampled_at + _SAMPLE_SECONDS
@@ -166,13 +166,13 @@ class HeartbeatMonitor:
 
     def _sample(self, now: float, elapsed: float, hang_seconds: float) -> Heartbeat | None:
         self._read_sheets()
-        members, rhythm = self._members.values(), self._rhythm
+        members, tracker = self._members.values(), self._stalls
         lives = self._check_lives()
         activity, steps = activity_of(members), steps_of(members)
         self._note_beats(now, elapsed, activity, steps)
         limit = hang_seconds if hang_seconds and activity == Activity.STEPPING else math.inf
-        is_overdue = round(rhythm.quiet, 1) >= limit
-        is_quiet = is_overdue or rhythm.quiet >= _MEASURE_AFTER_SECONDS
+        is_overdue = round(tracker.quiet, 1) >= limit
+        is_quiet = is_overdue or tracker.quiet >= _MEASURE_AFTER_SECONDS
         processes = scan() if is_quiet else []
         ranks = self._find_ranks(lives, processes, elapsed)
         is_down = any(rank.watch.stopped_seconds or rank.has_failed for rank in ranks.values())
@@ -182,53 +182,53 @@ class HeartbeatMonitor:
         states = self._describe(ranks, now) if is_quiet or is_down else []
         if activity != Activity.SAVING:
             idle = max((state.idle_seconds for state in states if state.is_awaited), default=0.0)
-            rhythm.note_idle(min(idle, now - max((member.sheet.saved_at for member in members), default=0.0)))
-        self._look_at = now + rhythm.seconds_to_look(limit)
+            tracker.note_idle(min(idle, now - max((member.record.pause_ended_at for member in members), default=0.0)))
+        self._look_at = now + tracker.seconds_to_next_sample(limit)
         # A rank that has yet to say where it is would pass for the one that the others wait for.
-        have_said = all(rank.member and rank.member.sheet.is_detailed for rank in ranks.values())
-        tells = is_down or (is_overdue and have_said) or round(rhythm.quiet, 1) >= _TELL_AFTER_SECONDS
-        pulse = Heartbeat(
+        have_said = all(rank.member and rank.member.record.is_detailed for rank in ranks.values())
+        tells = is_down or (is_overdue and have_said) or round(tracker.quiet, 1) >= _TELL_AFTER_SECONDS
+        heartbeat = Heartbeat(
             activity=activity,
-            quiet_seconds=round(rhythm.quiet, 1),
-            pauses=rhythm.pauses,
-            longest_quiet_seconds=round(rhythm.longest_quiet, 1),
-            longest_idle_seconds=round(rhythm.longest_idle, 1),
+            quiet_seconds=round(tracker.quiet, 1),
+            pauses=tracker.pauses,
+            longest_quiet_seconds=round(tracker.longest_quiet, 1),
+            longest_idle_seconds=round(tracker.longest_idle, 1),
             ranks=shortlist(states) if tells else (),
             overdue=is_overdue,
         )
-        return self._with_totals(pulse)
+        return self._with_totals(heartbeat)
 
     def _describe(self, ranks: Mapping[int, _Rank], now: float) -> list[RankState]:
         is_whole = not (self._has_exits or has_lost_a_rank(self._members.values()))
         states = []
         for pid, rank in ranks.items():
-            state, member = rank.watch.state(rank.number, rank.member, now, self._rhythm.quiet), rank.member
+            state, member = rank.watch.state(rank.number, rank.member, now, self._stalls.quiet), rank.member
             root = self._roots.get(member.slot) if member else None
             if member and root and (member.trains or pid == root.pid):
                 # A script that called `sys.exit` has no traceback.
                 traceback = (traceback_of(member) or root.stderr.tail()) if rank.has_failed else ""
-                state = replace(state, in_loop=is_whole and is_looping(member.sheet), traceback=traceback)
+                state = replace(state, in_loop=is_whole and is_looping(member.record), traceback=traceback)
             else:  # it may be a helper that the command can do without
                 state = replace(state, blocked_seconds=0.0, exit_code=0, failed_seconds=0.0)
             states.append(state)
         return states
 
-    def _with_totals(self, pulse: Heartbeat | None) -> Heartbeat | None:
+    def _with_totals(self, heartbeat: Heartbeat | None) -> Heartbeat | None:
         """Add what stays true when the ranks are gone."""
         if not (members := self._members.values()):
-            return pulse
+            return heartbeat
         counted = self._at_failure or members
         first_step_at, last_step_at = step_times(counted)
         world_size, joined_ranks = world_of(members)
         return replace(
-            pulse or Heartbeat(),
+            heartbeat or Heartbeat(),
             steps=steps_of(counted),
             training_seconds=self._training_seconds(),
             first_step_at=first_step_at,
             last_step_at=last_step_at,
             world_size=world_size,
             joined_ranks=joined_ranks,
-            collective_timeout_seconds=max(member.sheet.timeout_seconds for member in members),
+            collective_timeout_seconds=max(member.record.timeout_seconds for member in members),
             spans_pods=spans_pods(members),
         )
 
@@ -241,8 +241,8 @@ class HeartbeatMonitor:
             known = self._members.get(name)
             if (known is None or known.alive) and (parts := _SHEET_NAME.fullmatch(name)):
                 path = os.path.join(self._folder, name)
-                if sheet := sheets.read_heartbeat(path):
-                    self._members[name] = TorchProcess(int(parts[1]), int(parts[2]), int(parts[3]), path, sheet)
+                if record := sheets.read_heartbeat(path):
+                    self._members[name] = TorchProcess(int(parts[1]), int(parts[2]), int(parts[3]), path, record)
 
     def _check_lives(self) -> dict[int, usage.Liveness]:
         lives = {}
@@ -253,24 +253,26 @@ class HeartbeatMonitor:
                 lives[member.pid] = life
                 continue
             member.alive = False
-            member.sheet = sheets.read_heartbeat(member.path) or member.sheet
+            member.record = sheets.read_heartbeat(member.path) or member.record
             for suffix in _SUFFIXES:
                 with contextlib.suppress(OSError):
                     os.unlink(member.path + suffix)
         return lives
 
     def _note_beats(self, now: float, elapsed: float, activity: Activity, steps: int) -> None:
-        all_sheets = [member.sheet for member in self._members.values()]
-        beat_at = max((sheet.beat_at for sheet in all_sheets), default=0.0)
-        stepped_at = max((sheet.stepped_at for sheet in all_sheets), default=0.0)
+        all_sheets = [member.record for member in self._members.values()]
+        progress_at = max((record.progress_at for record in all_sheets), default=0.0)
+        stepped_at = max((record.stepped_at for record in all_sheets), default=0.0)
         if activity == Activity.STEPPING and not self._looping_since:
-            self._looping_since = beat_at
-        self._rhythm.advance(now, elapsed, beat_at, steps, stepped_at, begun=bool(steps or self._looping_since))
+            self._looping_since = progress_at
+        self._stalls.advance(now, elapsed, progress_at, steps, stepped_at, begun=bool(steps or self._looping_since))
 
     def _training_seconds(self) -> float:
-        all_sheets = [member.sheet for member in self._members.values()]
-        first = min((sheet.first_step_at for sheet in all_sheets if sheet.first_step_at), default=self._looping_since)
-        return round(max(sheet.beat_at for sheet in all_sheets) - first, 2) if first else 0.0
+        all_sheets = [member.record for member in self._members.values()]
+        first = min(
+            (record.first_step_at for record in all_sheets if record.first_step_at), default=self._looping_since
+        )
+        return round(max(record.progress_at for record in all_sheets) - first, 2) if first else 0.0
 
     def _find_ranks(
         self, lives: Mapping[int, usage.Liveness], processes: Sequence[Process], elapsed: float
@@ -285,7 +287,7 @@ class HeartbeatMonitor:
         for pid, (number, member) in found.items():
             if life := lives.get(pid) or usage.liveness_of(pid):
                 ranks[pid] = _Rank(number, self._watches.get(pid) or RankObserver(pid), member)
-                ranks[pid].watch.look(life, member.sheet if member else sheets.HeartbeatRecord(), elapsed)
+                ranks[pid].watch.look(life, member.record if member else sheets.HeartbeatRecord(), elapsed)
         self._watches = {pid: rank.watch for pid, rank in ranks.items()}
         return ranks
 
@@ -293,9 +295,9 @@ class HeartbeatMonitor:
         children: defaultdict[int, list[int]] = defaultdict(list)
         for process in processes:
             children[process.parent].append(process.pid)
-        samplers = {int(member.sheet.sampler_tid) for member in self._members.values() if member.alive}
+        samplers = {int(member.record.sampler_tid) for member in self._members.values() if member.alive}
         for pid, rank in ranks.items():
-            if not processes or self._rhythm.quiet <= elapsed:
+            if not processes or self._stalls.quiet <= elapsed:
                 rank.watch.forget_spell()
             if processes:
                 rank.watch.measure(_tree(pid, children, others=ranks), samplers, elapsed)
@@ -327,21 +329,23 @@ class StallTracker:
         self._step_seconds: deque[float] = deque(maxlen=_WINDOW)
         self._spells: deque[float] = deque(maxlen=_WINDOW)
 
-    def advance(self, now: float, elapsed: float, beat_at: float, steps: int, stepped_at: float, begun: bool) -> None:
+    def advance(
+        self, now: float, elapsed: float, progress_at: float, steps: int, stepped_at: float, begun: bool
+    ) -> None:
         """Take in a sample. `elapsed` is the watched time since the last, and `begun` that the first step is over."""
         self.quiet += elapsed
-        if beat_at > self._beat_at:
-            age = min(max(now - beat_at, 0.0), elapsed)
+        if progress_at > self._beat_at:
+            age = min(max(now - progress_at, 0.0), elapsed)
             if self._has_begun:
                 self._end_spell(self.quiet - age, steps - self._steps)
-            self.quiet, self._beat_at, self._idle = age, beat_at, 0.0
+            self.quiet, self._beat_at, self._idle = age, progress_at, 0.0
         if steps != self._steps:
             if 0 < self._steps < steps:
                 self._step_seconds.append((stepped_at - self._stepped_at) / (steps - self._steps))
             self._steps, self._stepped_at = steps, stepped_at
         self._has_begun = begun
 
-    def seconds_to_look(self, limit: float) -> float:
+    def seconds_to_next_sample(self, limit: float) -> float:
         """When to sample next, so that a sample falls on the moment at which the spell has lasted `limit` seconds.
 
         None comes hard upon another: over so short a time, a rank that is idle can't be told from one at work.

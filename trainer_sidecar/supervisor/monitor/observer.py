@@ -58,7 +58,7 @@ class RankObserver:
         self._details = DetailsReader(pid)
         self.stopped_seconds = self._failed_seconds = 0.0
         self._stop: object = None
-        self._sheet = HeartbeatRecord()
+        self._record = HeartbeatRecord()
         self._silent_seconds = 0.0  # how long the process has been free to run, and its sampler has not
         self._gil_waiters: set[int] = set()
         self._transfers = 0  # samples at which it had moved data in bulk
@@ -69,22 +69,22 @@ class RankObserver:
         self._idle_seconds = 0.0
         self._wait, self._standstill, self._blockage = _Stopwatch(), _Stopwatch(), _Stopwatch()
 
-    def look(self, life: usage.Liveness, sheet: HeartbeatRecord, elapsed: float) -> None:
+    def look(self, life: usage.Liveness, record: HeartbeatRecord, elapsed: float) -> None:
         is_still_stopped = life.stop is not None and life.stop == self._stop
         self.stopped_seconds = self.stopped_seconds + elapsed if is_still_stopped else 0.0
-        if sheet.sampled_at != self._sheet.sampled_at or life.stop is not None:
+        if record.sampled_at != self._record.sampled_at or life.stop is not None:
             self._silent_seconds, self._gil_waiters = 0.0, set()
             self._details.forget_dump()
         elif self._stop is None:
             self._silent_seconds += elapsed
-        self._failed_seconds += elapsed if self._sheet.exit_code else 0.0
-        self._stop, self._sheet = life.stop, sheet
+        self._failed_seconds += elapsed if self._record.exit_code else 0.0
+        self._stop, self._record = life.stop, record
 
     def measure(self, pids: Iterable[int], samplers: Collection[int], elapsed: float) -> None:
         before = self._usage
         self._usage = {pid: usage.usage_of(pid, samplers, before.get(pid)) for pid in pids}
         if own := self._usage.get(self._pid):
-            self._usage[self._pid] = replace(own, socket_bytes=int(self._sheet.socket_bytes))
+            self._usage[self._pid] = replace(own, socket_bytes=int(self._record.socket_bytes))
         if elapsed and not did_work(before, self._usage, elapsed, self._pid if self._silent_seconds else None):
             self._idle_seconds += elapsed
         else:
@@ -96,16 +96,16 @@ class RankObserver:
         state = RankState(rank, round(self.stopped_seconds, 1), round(self._idle_seconds, 1))
         if member is None:
             return state
-        sheet, details = member.sheet, self._details.read(member, now, self._silent_seconds)
-        position = cuda.read_gpu_position(self._pid, int(sheet.device_fd)) if sheet.device_fd else None
-        on_gpu, stalled_seconds = self._judge_gpu(sheet, position, details, quiet)
+        record, details = member.record, self._details.read(member, now, self._silent_seconds)
+        position = cuda.read_gpu_position(self._pid, int(record.gpu_page_fd)) if record.gpu_page_fd else None
+        on_gpu, stalled_seconds = self._judge_gpu(record, position, details, quiet)
         waiting = on_gpu or details.waiting
         may_go_on = waiting and self._may_go_on(details, on_gpu)
         # A host that moves on is not stuck. One that only runs ahead of its GPU is soon blocked.
         main = self._usage.get(self._pid, ProcessUsage()).threads.get(self._pid)
         wakes = main.wakes if main and not (on_gpu or may_go_on) else 0
         waited = self._wait.read((details.stack, may_go_on, wakes, self._transfers) if waiting else None, quiet)
-        blocker, mark = (None, None) if position and position.is_behind else self._find_blocker(sheet, details)
+        blocker, mark = (None, None) if position and position.is_behind else self._find_blocker(record, details)
         return replace(
             state,
             waiting=waiting,
@@ -117,15 +117,15 @@ class RankObserver:
             stalled_seconds=0.0 if may_go_on else round(stalled_seconds, 1),
             blocked_seconds=round(self._blockage.read(mark, quiet), 1),
             blocker=blocker or Blocker.LOCK,
-            exit_code=int(sheet.exit_code),
+            exit_code=int(record.exit_code),
             failed_seconds=round(self._failed_seconds, 1),
         )
 
     def _judge_gpu(
-        self, sheet: HeartbeatRecord, position: cuda.GpuPosition | None, details: StallDetails, quiet: float
+        self, record: HeartbeatRecord, position: cuda.GpuPosition | None, details: StallDetails, quiet: float
     ) -> tuple[bool, float]:
         """Return whether the rank waits for another on its GPU, and for how long it is stalled outside such a wait."""
-        has_open_work = bool(sheet.device_waits)
+        has_open_work = bool(record.device_waits)
         if position is None:
             return has_open_work, 0.0
         standstill = (position, details.stack) if position.is_behind or details.is_launching else None
@@ -146,19 +146,17 @@ class RankObserver:
         is_recorded = any(each.queued > each.finished for each in details.sequences)
         return not is_in_host_collective(main, usage, is_recorded)
 
-    def _find_blocker(self, sheet: HeartbeatRecord, details: StallDetails) -> tuple[Blocker | None, object]:
+    def _find_blocker(self, record: HeartbeatRecord, details: StallDetails) -> tuple[Blocker | None, object]:
         usage = self._usage.get(self._pid, ProcessUsage())
         if details.awaits_workers:
             workers = {pid: each for pid, each in self._usage.items() if pid != self._pid}
             return find_blocked_worker(workers) or (None, None)
-        if details.bystanders is not None:
-            return Blocker.LOCK, deadlock_fingerprint(self._pid, usage, details.bystanders)
-        if self._silent_seconds >= FRESH_SECONDS and not sheet.is_closed:  # native code has kept the GIL
-            self._gil_waiters |= gil_waiters(usage, int(sheet.sampler_tid))  # they wake all the time
+        if details.unrelated_tids is not None:
+            return Blocker.LOCK, deadlock_fingerprint(self._pid, usage, details.unrelated_tids)
+        if self._silent_seconds >= FRESH_SECONDS and not record.is_closed:  # native code has kept the GIL
+            self._gil_waiters |= gil_waiters(usage, int(record.sampler_tid))  # they wake all the time
             if self._gil_waiters:
-                return Blocker.LOCK, deadlock_fingerprint(
-                    self._pid, usage, {*self._gil_waiters, *details.service_threads}
-                )
+                return Blocker.LOCK, deadlock_fingerprint(self._pid, usage, {*self._gil_waiters, *details.service_tids})
         return None, None
 
 
@@ -172,34 +170,32 @@ class DetailsReader:
 
     def read(self, member: TorchProcess, now: float, silent_seconds: float) -> StallDetails:
         """`silent_seconds` is how long the process has been free to run, and its sampler has not."""
-        sheet, last = member.sheet, StallDetails()
+        record, last = member.record, StallDetails()
         with contextlib.suppress(OSError, ProtocolError):
             last = decode(read_at_most(member.path + DETAILS_SUFFIX, MAX_MESSAGE_BYTES), StallDetails)
-        if not sheet.is_detailed or sheet.is_closed:
-            last = StallDetails(service_threads=last.service_threads)
-        elif now - sheet.detailed_at < FRESH_SECONDS:
+        if not record.is_detailed or record.is_closed:
+            last = StallDetails(service_tids=last.service_tids)
+        elif now - record.detailed_at < FRESH_SECONDS:
             return last
         frames = self._dump(member) if silent_seconds >= FRESH_SECONDS else []
         if not frames:
-            return replace(last, sequences=(), bystanders=None)
+            return replace(last, sequences=(), unrelated_tids=None)
         waiting = last.waiting or stacks.is_waiting(frames, has_peers=False)
         launching = stacks.is_launching(frames)
-        return StallDetails(
-            waiting, (), stacks.render(frames), is_launching=launching, service_threads=last.service_threads
-        )
+        return StallDetails(waiting, (), stacks.render(frames), is_launching=launching, service_tids=last.service_tids)
 
     def forget_dump(self) -> None:
         self._has_asked = False
 
     def _dump(self, member: TorchProcess) -> list[stacks.Frame]:
         """Ask once, and read from the next sample on: no frame can change until the GIL is let go."""
-        sheet, path = member.sheet, member.path + DUMP_SUFFIX
+        record, path = member.record, member.path + DUMP_SUFFIX
         with contextlib.suppress(OSError):
             if self._has_asked:
                 dump = read_at_most(path, stacks.MAX_DUMP_BYTES).decode(errors="replace")
-                return stacks.parse_dump(dump, int(sheet.main_thread))
-            tid = int(sheet.sampler_tid)
-            if os.path.exists(f"/proc/{self._pid}/task/{tid}") and usage.has_open(self._pid, int(sheet.dump_fd), path):
+                return stacks.parse_dump(dump, int(record.main_thread))
+            tid = int(record.sampler_tid)
+            if os.path.exists(f"/proc/{self._pid}/task/{tid}") and usage.has_open(self._pid, int(record.dump_fd), path):
                 os.truncate(path, 0)
                 send_signal(tid, DUMP_SIGNAL)  # Linux offers it to that thread first
                 self._has_asked = True

@@ -44,7 +44,7 @@ class ProfilingMonitor:
         self._has_wrapped = False
         self._problem: Diagnostic | None = None
         self.env = {constants.PROFILE_ENV: str(folder)}  # for every process that is started as a rank
-        self.follow(order)
+        self.set_request(order)
 
     @property
     def warnings(self) -> tuple[Diagnostic, ...]:
@@ -52,7 +52,7 @@ class ProfilingMonitor:
         refusal = _NSYS_FAILED if self._has_wrapped and os.path.exists(self._refused) else None
         return tuple(remark for remark in (self._problem, refusal) if remark)
 
-    def follow(self, order: ProfileRequest | None) -> None:
+    def set_request(self, order: ProfileRequest | None) -> None:
         """Called at each pass."""
         if order == self._order:
             return
@@ -68,7 +68,7 @@ class ProfilingMonitor:
         else:
             self._order, self._problem = order, None
 
-    def wrapper(self, rank: int, env: Mapping[str, str]) -> Sequence[str]:
+    def command_prefix(self, rank: int, env: Mapping[str, str]) -> Sequence[str]:
         """Return the words to put before this rank's command, which then starts cold."""
         order = self._order
         if not (order and order.may_wrap and matches(order.workers, rank)):

@@ -38,7 +38,7 @@ class ProgressTracker:
         self._fresh_folders: list[str] = []
         self._non_finite_step: int | None = None
 
-    def note(self, message: ProgressMessage, now: float, sender: Hashable = None) -> bool:
+    def record(self, message: ProgressMessage, now: float, sender: Hashable = None) -> bool:
         """Take in a message, and say whether the operator should hear of it at once.
 
         `sender` is its connection, of which a rank has one for each `Training`.
@@ -71,7 +71,7 @@ class ProgressTracker:
             self._progress = replace(progress, stopped_step=message.step)
         return self._progress is not progress
 
-    def snapshot(self) -> TrainingProgress | None:
+    def report(self) -> TrainingProgress | None:
         if self._progress is None:
             return None
         return replace(

@@ -95,7 +95,7 @@ class TimingAggregator:
             for _, source in ranks:
                 source.steps.clear()
         elif ranks:
-            origin = min((each.sheet.first_step_at for each in members if each.sheet.first_step_at), default=now)
+            origin = min((each.record.first_step_at for each in members if each.record.first_step_at), default=now)
             end = origin + (now - origin) // seconds * seconds
             if end > self._looked_until:
                 self._looked_until = end
@@ -106,7 +106,7 @@ class TimingAggregator:
     def _read(self, members: Collection[TorchProcess]) -> list[tuple[int, _Source]]:
         earlier: Counter[tuple[int, int]] = Counter()  # a shell may have run other scripts as this rank
         for member in members:
-            earlier[member.slot, member.rank] += 0 if member.alive else int(member.sheet.steps)
+            earlier[member.slot, member.rank] += 0 if member.alive else int(member.record.steps)
         ranks = sorted(ranks_among(members), key=lambda member: member.rank)
         self._sources = {each.path: self._sources.get(each.path) or _Source(each.path) for each in ranks}
         return [
@@ -135,8 +135,10 @@ class TimingAggregator:
         first = min(steps[0].number for steps in taken)
         if self.newest:
             first = min(first, self.newest.last_step + 1)  # not every step is timed
-        blind = next((source.notes.blind for _, source in ranks if source.notes.blind), "")
-        return fit(Timings(first, last, tuple(reports), blind))
+        unreliable_reason = next(
+            (source.notes.unreliable_reason for _, source in ranks if source.notes.unreliable_reason), ""
+        )
+        return fit(Timings(first, last, tuple(reports), unreliable_reason))
 
 
 def fit(timings: Timings) -> Timings:

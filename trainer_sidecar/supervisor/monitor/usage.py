@@ -212,9 +212,9 @@ _GLOO_WORKER = "pt_gloo_runloop"
 _FUTEX_SPAN_BYTES = 48  # a condition variable has several words to wait on
 
 
-def deadlock_fingerprint(pid: int, usage: ProcessUsage, bystanders: Collection[int]) -> object:
+def deadlock_fingerprint(pid: int, usage: ProcessUsage, unrelated_tids: Collection[int]) -> object:
     """Return a mark if every thread that matters waits, with no timeout, for another thread of this process."""
-    threads = {tid: each for tid, each in usage.threads.items() if tid == pid or tid not in bystanders}
+    threads = {tid: each for tid, each in usage.threads.items() if tid == pid or tid not in unrelated_tids}
     if pid not in threads or usage.handles_alarms or any(each.wait is not WaitKind.LOCK for each in threads.values()):
         return None
     return {tid: each.wakes for tid, each in threads.items()} if threads[pid].wakes else None

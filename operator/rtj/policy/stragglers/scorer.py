@@ -181,7 +181,7 @@ class StragglerScorer:
         latest = self._latest = self._latest if self._latest.attempt == attempt else _Latest(attempt)
         latest.add(entries, ranks)
         self._rounds_known += 1
-        blind = next((entry.timings.blind for entry in entries if entry.timings.blind), "")
+        blind = next((entry.timings.unreliable_reason for entry in entries if entry.timings.unreliable_reason), "")
         sections = {rank: self._sections_of(each, bool(blind)) for rank, each in ranks.items()}
         gpu_seconds = basket_seconds({rank: each.kernels for rank, each in ranks.items()})
         latest.gpu_seconds |= gpu_seconds

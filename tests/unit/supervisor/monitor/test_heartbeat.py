@@ -39,38 +39,38 @@ from trainer_sidecar.supervisor.monitor.usage import (
 
 
 def hear(step_times, until, other_beats=()):
-    rhythm = StallTracker()
+    tracker = StallTracker()
     for now in range(1, until + 1):
         steps = [time for time in step_times if time <= now]
-        beat_at = max([0, *steps, *(time for time in other_beats if time <= now)])
-        rhythm.advance(now, 1.0, beat_at, len(steps), max(steps, default=0), begun=bool(steps))
-    return rhythm
+        progress_at = max([0, *steps, *(time for time in other_beats if time <= now)])
+        tracker.advance(now, 1.0, progress_at, len(steps), max(steps, default=0), begun=bool(steps))
+    return tracker
 
 
 def test_quick_steps_and_a_slow_start_are_no_quiet_spells():
-    rhythm = hear([60 + number / 10 for number in range(100)], until=80)
-    assert (rhythm.pauses, rhythm.quiet) == (0, pytest.approx(10.1))
-    assert rhythm.longest_quiet <= 1
+    tracker = hear([60 + number / 10 for number in range(100)], until=80)
+    assert (tracker.pauses, tracker.quiet) == (0, pytest.approx(10.1))
+    assert tracker.longest_quiet <= 1
 
 
 def test_a_pause_is_learned_when_it_ends():
     steps = [number / 10 for number in range(1, 53)] + [35.2 + number / 10 for number in range(50)]
     assert hear(steps, until=35).pauses == 0
-    rhythm = hear(steps, until=40)
-    assert (rhythm.pauses, rhythm.longest_quiet) == (1, pytest.approx(30))
+    tracker = hear(steps, until=40)
+    assert (tracker.pauses, tracker.longest_quiet) == (1, pytest.approx(30))
 
 
 def test_long_steps_are_no_pauses_even_if_their_collectives_come_in_bursts():
-    rhythm = hear(range(20, 201, 20), until=200, other_beats=[time for time in range(200) if time % 20 > 14])
-    assert (rhythm.pauses, rhythm.longest_quiet) == (0, 15)
+    tracker = hear(range(20, 201, 20), until=200, other_beats=[time for time in range(200) if time % 20 > 14])
+    assert (tracker.pauses, tracker.longest_quiet) == (0, 15)
 
 
 def test_idleness_is_learned_only_from_a_spell_that_ended():
-    rhythm = hear([1, 2, 3], until=20)
-    rhythm.note_idle(15)
-    assert rhythm.longest_idle == 0
-    rhythm.advance(21, 1.0, 20.5, 4, 20.5, begun=True)
-    assert rhythm.longest_idle == 15
+    tracker = hear([1, 2, 3], until=20)
+    tracker.note_idle(15)
+    assert tracker.longest_idle == 0
+    tracker.advance(21, 1.0, 20.5, 4, 20.5, begun=True)
+    assert tracker.longest_idle == 15
 
 
 ASLEEP = ThreadUsage(cpu_seconds=5, queued_seconds=5, wakes=100)
@@ -120,9 +120,9 @@ def test_nothing_is_idle_on_a_kernel_without_counters():
     assert did_work(usage(ThreadUsage()), usage(ThreadUsage()), 1.0, None)
 
 
-def member(pid, standing=RankEvidence.JOINED, alive=True, **sheet):
+def member(pid, evidence=RankEvidence.JOINED, alive=True, **record):
     return TorchProcess(
-        0, pid, 0, "", HeartbeatRecord(standing=standing, **{"born_at": pid, "sampled_at": 50, **sheet}), alive
+        0, pid, 0, "", HeartbeatRecord(evidence=evidence, **{"born_at": pid, "sampled_at": 50, **record}), alive
     )
 
 
@@ -221,9 +221,14 @@ def stepped(sleeper, tmp_path, monkeypatch):
     monkeypatch.setattr(heartbeat, "time", clock)
     watcher = heartbeat.HeartbeatMonitor(tmp_path / "pulse/1")
     prefix = watcher.add(SimpleNamespace(rank=0, pid=sleeper))
-    sheet = MappedHeartbeatRecord(f"{prefix}-{sleeper}-{liveness_of(sleeper).started}")
-    sheet.standing, sheet.steps, sheet.first_step_at, sheet.stepped_at = RankEvidence.TRAINS, 1, clock.now, clock.now
-    return watcher, clock, sheet
+    record = MappedHeartbeatRecord(f"{prefix}-{sleeper}-{liveness_of(sleeper).started}")
+    record.evidence, record.steps, record.first_step_at, record.stepped_at = (
+        RankEvidence.TRAINS,
+        1,
+        clock.now,
+        clock.now,
+    )
+    return watcher, clock, record
 
 
 def test_time_that_the_supervisor_did_not_see_is_no_evidence(sleeper, stepped):
@@ -232,105 +237,107 @@ def test_time_that_the_supervisor_did_not_see_is_no_evidence(sleeper, stepped):
 
     for seconds in (1, 1, 600, 1):
         clock.now += seconds
-        pulse = watcher.pulse(is_live=True)
+        heartbeat = watcher.heartbeat(is_live=True)
 
-    assert pulse.quiet_seconds == 3
-    assert 0 < pulse.ranks[0].stopped_seconds <= 2
+    assert heartbeat.quiet_seconds == 3
+    assert 0 < heartbeat.ranks[0].stopped_seconds <= 2
 
 
 @pytest.mark.parametrize("is_aborted", [False, True])
 def test_the_steps_since_the_last_sample_are_in_the_last_pulse(stepped, is_aborted):
-    watcher, clock, sheet = stepped
+    watcher, clock, record = stepped
     clock.now += 1
-    watcher.pulse(is_live=True)
-    sheet.steps, sheet.first_step_time, sheet.last_step_time = 7, 5000.5, 5003.25
+    watcher.heartbeat(is_live=True)
+    record.steps, record.first_step_time, record.last_step_time = 7, 5000.5, 5003.25
     if not is_aborted:
-        watcher.exited(SimpleNamespace(rank=0), failed=False)
+        watcher.record_exit(SimpleNamespace(rank=0), failed=False)
 
-    pulse = watcher.pulse(is_live=not is_aborted)
+    heartbeat = watcher.heartbeat(is_live=not is_aborted)
 
-    assert (pulse.steps, pulse.first_step_at, pulse.last_step_at) == (7, 5000.5, 5003.25)
+    assert (heartbeat.steps, heartbeat.first_step_at, heartbeat.last_step_at) == (7, 5000.5, 5003.25)
 
 
 def pulses_as_the_supervisor_asks(watcher, clock, hang_seconds):
     pulses = []
     for _ in range(12):
-        clock.now += min(1.0, watcher.seconds_to_look)
-        pulses.append(watcher.pulse(is_live=True, hang_seconds=hang_seconds))
+        clock.now += min(1.0, watcher.seconds_to_next_sample)
+        pulses.append(watcher.heartbeat(is_live=True, hang_seconds=hang_seconds))
     return pulses
 
 
 @pytest.mark.parametrize("timeout", [3, 8])
 @pytest.mark.parametrize("lateness", [0, 0.1, 0.5, 0.9])
 def test_a_pulse_is_overdue_at_the_moment_that_the_timeout_runs_out(stepped, timeout, lateness):
-    watcher, clock, sheet = stepped
-    sheet.stepped_at += lateness
+    watcher, clock, record = stepped
+    record.stepped_at += lateness
 
     pulses = pulses_as_the_supervisor_asks(watcher, clock, timeout)
 
-    assert next(pulse.quiet_seconds for pulse in pulses if pulse.overdue) == timeout
+    assert next(heartbeat.quiet_seconds for heartbeat in pulses if heartbeat.overdue) == timeout
     assert min(later.quiet_seconds - earlier.quiet_seconds for earlier, later in pairwise(pulses)) > 0.39
 
 
 @pytest.mark.parametrize("steps", range(8))
 def test_a_timeout_of_one_second_is_kept_to_wherever_the_last_step_falls(stepped, steps):
-    watcher, clock, sheet = stepped
-    due, pulse, ends = clock.now + 1, None, [clock.now + 1 + 0.13 * step for step in range(steps + 1)]
+    watcher, clock, record = stepped
+    due, heartbeat, ends = clock.now + 1, None, [clock.now + 1 + 0.13 * step for step in range(steps + 1)]
 
-    while not (pulse and pulse.overdue):
+    while not (heartbeat and heartbeat.overdue):
         clock.now = due
-        sheet.stepped_at = max(end for end in ends if end <= clock.now)
-        pulse = watcher.pulse(is_live=True, hang_seconds=1)
-        due = clock.now + min(1.0, watcher.seconds_to_look)
+        record.stepped_at = max(end for end in ends if end <= clock.now)
+        heartbeat = watcher.heartbeat(is_live=True, hang_seconds=1)
+        due = clock.now + min(1.0, watcher.seconds_to_next_sample)
 
     assert clock.now - ends[-1] == pytest.approx(1, abs=0.05)
 
 
 @pytest.mark.parametrize(("has_said", "seconds"), [(True, 1.5), (False, 3.5)])
 def test_a_short_timeout_brings_the_ranks_states_as_soon_as_they_have_said_where_they_are(stepped, has_said, seconds):
-    watcher, clock, sheet = stepped
-    sheet.detailed_at = clock.now + 0.75 * has_said
+    watcher, clock, record = stepped
+    record.detailed_at = clock.now + 0.75 * has_said
 
     pulses = pulses_as_the_supervisor_asks(watcher, clock, 1.5)
 
-    assert next(pulse.quiet_seconds for pulse in pulses if pulse.ranks) == seconds
+    assert next(heartbeat.quiet_seconds for heartbeat in pulses if heartbeat.ranks) == seconds
 
 
 @pytest.mark.parametrize(("timeout", "phase"), [(0, LoopPhase.STEPPING), (3, LoopPhase.SAVING)])
 def test_no_pulse_is_overdue_without_a_timeout_or_outside_the_loop(stepped, timeout, phase):
-    watcher, clock, sheet = stepped
-    sheet.phase = phase
+    watcher, clock, record = stepped
+    record.phase = phase
 
     pulses = pulses_as_the_supervisor_asks(watcher, clock, timeout)
 
-    assert [(pulse.quiet_seconds, pulse.overdue) for pulse in pulses] == [(second, False) for second in range(1, 13)]
+    assert [(heartbeat.quiet_seconds, heartbeat.overdue) for heartbeat in pulses] == [
+        (second, False) for second in range(1, 13)
+    ]
 
 
 @pytest.mark.parametrize("lateness", [0.2, 0.7])
 def test_timings_are_reported_as_their_interval_ends_and_not_at_the_next_sample(stepped, lateness):
-    watcher, clock, sheet = stepped
-    sheet.first_step_at += lateness
+    watcher, clock, record = stepped
+    record.first_step_at += lateness
     [path] = watcher._folder.iterdir()
     Writer(str(path)).add(TimedStep(3, clock.now + 2, False, 1.0, (0.1, 0.3, 0.5, 0.1)))
 
     while watcher.timings is None and clock.now < 110:
-        clock.now += min(1.0, watcher.seconds_to_look)
-        watcher.pulse(is_live=True, report_seconds=3)
+        clock.now += min(1.0, watcher.seconds_to_next_sample)
+        watcher.heartbeat(is_live=True, report_seconds=3)
 
-    assert clock.now - sheet.first_step_at == pytest.approx(3, abs=0.02)
-    watcher.pulse(is_live=False, report_seconds=3)
-    assert watcher.seconds_to_look == math.inf
+    assert clock.now - record.first_step_at == pytest.approx(3, abs=0.02)
+    watcher.heartbeat(is_live=False, report_seconds=3)
+    assert watcher.seconds_to_next_sample == math.inf
 
 
 def test_no_look_is_asked_for_once_the_run_is_aborted(stepped):
     watcher, clock, _ = stepped
     clock.now += 1.5
-    watcher.pulse(is_live=True, hang_seconds=3)
-    assert watcher.seconds_to_look == 0.75
+    watcher.heartbeat(is_live=True, hang_seconds=3)
+    assert watcher.seconds_to_next_sample == 0.75
 
-    watcher.pulse(is_live=False, hang_seconds=3)
+    watcher.heartbeat(is_live=False, hang_seconds=3)
 
-    assert watcher.seconds_to_look == math.inf
+    assert watcher.seconds_to_next_sample == math.inf
 
 
 class Watched:
@@ -343,7 +350,7 @@ class Watched:
     def at(self, now, details=None):
         if details:
             self._file.write_bytes(encode(details))
-            self.member.sheet.detailed_at = now
+            self.member.record.detailed_at = now
         return self.watch.state(0, self.member, now, quiet=now)
 
 
@@ -351,7 +358,7 @@ def test_what_is_known_of_a_rank_outlasts_a_held_gil_but_not_a_beat(tmp_path):
     rank = Watched(tmp_path)
     rank.at(2, StallDetails(stack="in save"))
     assert rank.at(5).stack == "in save"
-    rank.member.sheet.stepped_at = 6
+    rank.member.record.stepped_at = 6
     assert rank.at(7) == RankState(0)
 
 

@@ -61,13 +61,13 @@ def test_intervals_end_at_multiples_of_their_length_and_stay_until_the_next(pod)
 
 
 def test_compute_is_the_median_of_sums_and_a_section_counts_where_it_ran(pod):
-    pod.writers[0].note(TimingMetadata((*BUILT_IN_SECTIONS, "rare", "never"), blind="why"))
+    pod.writers[0].note(TimingMetadata((*BUILT_IN_SECTIONS, "rare", "never"), unreliable_reason="why"))
     pod.step(3, 1, (9, 1, 1, 1, math.nan))
     pod.step(4, 2, (1, 9, 1, 1, 5))
     pod.step(5, 3, (1, 1, 9, 1, math.nan))
     pod.look(10)
     assert pod.timings.ranks[0] == RankTimings(8, 3, 20, 12, {**dict.fromkeys(BUILT_IN_SECTIONS, 1), "rare": 5})
-    assert (pod.timings.ranks[1].rank, pod.timings.blind) == (9, "why")
+    assert (pod.timings.ranks[1].rank, pod.timings.unreliable_reason) == (9, "why")
 
 
 def test_an_interval_waits_for_a_step_of_every_rank(pod):
