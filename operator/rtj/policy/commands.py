@@ -41,20 +41,20 @@ def follow(observed: ObservedState, decision: Decision) -> None:
 
 
 def with_command_state(
-    observed: ObservedState, status: JobStatus, pod: Pod, orders: DesiredPodState, waits: bool
+    observed: ObservedState, status: JobStatus, pod: Pod, desired: DesiredPodState, waits: bool
 ) -> DesiredPodState:
     """`waits` is what `may_old_ranks_write` says."""
     if pod.template_hash != status.template_hash:
-        return orders
+        return desired
     state = status.commands
-    orders = replace(
-        orders, prestart=status.reaches_torchrun, per_pod=state.per_pod, cold=state.cold, own_store=state.own_store
+    desired = replace(
+        desired, prestart=status.reaches_torchrun, per_pod=state.per_pod, cold=state.cold, own_store=state.own_store
     )
     if _resumes_through_rtj(status):
-        return orders
+        return desired
     has_started = status.live is not None and state.started == status.attempt
-    attempt = orders.attempt and replace(orders.attempt, waits_for_old_ranks=waits and not has_started)
-    return replace(orders, attempt=attempt, round=0 if waits or has_started else state.round)
+    attempt = desired.attempt and replace(desired.attempt, waits_for_old_ranks=waits and not has_started)
+    return replace(desired, attempt=attempt, round=0 if waits or has_started else state.round)
 
 
 def may_start(observed: ObservedState, status: JobStatus, members: Members) -> bool:
@@ -168,13 +168,13 @@ def find_pods_training_alone(observed: ObservedState, status: JobStatus, has_fin
         or launcher.kind in (LauncherKind.MPI, LauncherKind.XLA)
     ):
         return None
-    pulses = observed.pulses(status.attempt)
-    spans = [each.last_step_at - each.first_step_at for each in pulses if each.first_step_at and each.last_step_at]
-    if len(spans) < live.size or any(each.spans_pods for each in pulses):
+    heartbeats = observed.heartbeats(status.attempt)
+    spans = [each.last_step_at - each.first_step_at for each in heartbeats if each.first_step_at and each.last_step_at]
+    if len(spans) < live.size or any(each.spans_pods for each in heartbeats):
         return None
     if not has_finished and min(spans) < _SECONDS_TO_JOIN:
         return None
-    size = max(each.world_size for each in pulses)
+    size = max(each.world_size for each in heartbeats)
     groups = f"its process group has only its own {size} rank(s)" if size else "its ranks form no process group"
     return JobFailure(
         "PodsTrainAlone",

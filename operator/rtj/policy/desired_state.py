@@ -58,7 +58,7 @@ def desired_states(observed: ObservedState, status: JobStatus) -> dict[str, Desi
     shared = live and DesiredAttempt(
         status.attempt, live.master_addr, live.master_port, may_start, live.stop is not None
     )
-    orders = {}
+    desired = {}
     for pod in observed.pods:
         attempt = None
         if shared and pod.uid in member_uids:
@@ -90,8 +90,8 @@ def desired_states(observed: ObservedState, status: JobStatus) -> dict[str, Desi
             snapshots=snapshotting if in_memory.enabled else None,
             write_snapshot=write_snapshot,
         )
-        orders[pod.uid] = commands.with_command_state(observed, status, pod, plain, waits)
-    return orders
+        desired[pod.uid] = commands.with_command_state(observed, status, pod, plain, waits)
+    return desired
 
 
 def scores_for(observed: ObservedState, status: JobStatus) -> Scores | None:

@@ -110,7 +110,7 @@ def step_of(observed: ObservedState, status: JobStatus) -> int:
     """Without `Training`, steps count from the attempt's start."""
     if observed.progresses(status.attempt):
         return status.step or 0
-    return max((heartbeat.steps for heartbeat in observed.pulses(status.attempt)), default=0)
+    return max((heartbeat.steps for heartbeat in observed.heartbeats(status.attempt)), default=0)
 
 
 def hangs_at_this_step(observed: ObservedState, status: JobStatus) -> int:
@@ -171,8 +171,8 @@ def _has_visible_checkpoints(observed: ObservedState, status: JobStatus) -> bool
 def _training_seconds(observed: ObservedState, status: JobStatus) -> float:
     """Of a program whose steps can't be seen, only its running time is known."""
     runs = observed.runs(status.attempt)
-    if pulses := [run.heartbeat for run in runs if run.heartbeat]:
-        return max(heartbeat.training_seconds for heartbeat in pulses)
+    if heartbeats := [run.heartbeat for run in runs if run.heartbeat]:
+        return max(heartbeat.training_seconds for heartbeat in heartbeats)
     starts = [run.started_at for run in runs if run.started_at is not None]
     return observed.now - max(starts) if starts else 0.0
 

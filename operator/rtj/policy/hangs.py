@@ -33,10 +33,10 @@ _Limit = tuple[float, float]  # how long something has been so, and how long it 
 
 
 def record_pauses(observed: ObservedState, status: JobStatus) -> None:
-    if pulses := observed.pulses(status.attempt):
+    if heartbeats := observed.heartbeats(status.attempt):
         pauses = status.pauses
-        quiet, idle = max(p.longest_quiet_seconds for p in pulses), max(p.longest_idle_seconds for p in pulses)
-        pauses.count = max(pauses.count, *(heartbeat.pauses for heartbeat in pulses))
+        quiet, idle = max(p.longest_quiet_seconds for p in heartbeats), max(p.longest_idle_seconds for p in heartbeats)
+        pauses.count = max(pauses.count, *(heartbeat.pauses for heartbeat in heartbeats))
         pauses.longest_seconds = max(pauses.longest_seconds, round(quiet, 1))
         pauses.longest_idle_seconds = max(pauses.longest_idle_seconds, round(idle, 1))
 
@@ -52,7 +52,7 @@ def find_hang(observed: ObservedState, decision: Decision, members: Members) -> 
         return fault
     if not stall.has_all_heartbeats:
         return None
-    if any(heartbeat.stale_seconds for heartbeat in stall.pulses):
+    if any(heartbeat.stale_seconds for heartbeat in stall.heartbeats):
         return _find_frozen_pod(observed, decision, stall)
     if fault := _find_blocked_rank(observed, decision, stall):
         return fault
@@ -137,7 +137,7 @@ def _nearest_limit(observed: ObservedState, status: JobStatus, stall: Stall) -> 
 
 
 def _limits_without_proof(status: JobStatus, stall: Stall, doubt: int) -> list[_Limit]:
-    pauses, scripts_own = status.pauses, max(heartbeat.collective_timeout_seconds for heartbeat in stall.pulses)
+    pauses, scripts_own = status.pauses, max(heartbeat.collective_timeout_seconds for heartbeat in stall.heartbeats)
     # Before the first step, one rank may prepare the data for hours.
     waited = stall.idle_seconds if stall.is_starting else stall.held_up_seconds
     limits = [(waited, max(_LONGEST_SECONDS, _MARGIN * pauses.longest_seconds))]
@@ -156,7 +156,7 @@ def _limit_of_deadlock(status: JobStatus, stall: Stall, doubt: int) -> _Limit:
         limit = _SETTING_UP_SECONDS if stall.is_starting else _DEADLOCK_SECONDS
         return min(stall.quiet, seconds + _DEADLOCK_SECONDS - _PROOF_SECONDS), limit
     # A GPU that is only slow looks the same, so the job's own pauses count.
-    knows_a_step = stall.steps > 1 or any(heartbeat.training_seconds for heartbeat in stall.pulses)
+    knows_a_step = stall.steps > 1 or any(heartbeat.training_seconds for heartbeat in stall.heartbeats)
     least = _STUCK_GPU_SECONDS if stall.stalled else _DEADLOCK_SECONDS
     least = least if knows_a_step else _SETTING_UP_SECONDS
     return seconds, doubt * max(least, _MARGIN_WITH_EVIDENCE * status.pauses.longest_seconds)

@@ -50,7 +50,7 @@ def end_recovery_if_training(observed: ObservedState, decision: Decision) -> Non
         return
     stepping = [(progress, progress.first) for progress in observed.progresses(status.attempt) if progress.first]
     starts = [run.started_at for run in observed.runs(status.attempt) if run.started_at is not None]
-    firsts = [heartbeat.first_step_at for heartbeat in observed.pulses(status.attempt) if heartbeat.first_step_at]
+    firsts = [heartbeat.first_step_at for heartbeat in observed.heartbeats(status.attempt) if heartbeat.first_step_at]
     earlier = [link.report.earlier for link in observed.links.values() if link.report.earlier]
     doubt = ""
     if stepping:

@@ -133,7 +133,7 @@ def _report_unwatched_and_stopped(
 
 def _record_steps(observed: ObservedState, status: JobStatus) -> None:
     told = [each.latest.step for each in observed.progresses(_ATTEMPT) if each.latest]
-    status.step = max(told or [heartbeat.steps for heartbeat in observed.pulses(_ATTEMPT)], default=status.step)
+    status.step = max(told or [heartbeat.steps for heartbeat in observed.heartbeats(_ATTEMPT)], default=status.step)
     saved = [each.saved_step for each in observed.progresses(_ATTEMPT) if each.saved_step is not None]
     status.checkpoint_step = max(saved, default=status.checkpoint_step)
 

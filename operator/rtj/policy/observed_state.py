@@ -161,7 +161,7 @@ class ObservedState:
     def progresses(self, attempt: int) -> list[TrainingProgress]:
         return list(self._progresses.get(attempt, ()))
 
-    def pulses(self, attempt: int) -> list[Heartbeat]:
+    def heartbeats(self, attempt: int) -> list[Heartbeat]:
         return [run.heartbeat for run in self.runs(attempt) if run.heartbeat]
 
     def failed_preflight(self, pod: Pod) -> bool:

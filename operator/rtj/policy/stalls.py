@@ -41,7 +41,7 @@ class Stall:
         return cls([run for _, run in runs], live, len(runs) == len(members)) if live else None
 
     @cached_property
-    def pulses(self) -> list[Heartbeat]:
+    def heartbeats(self) -> list[Heartbeat]:
         return [heartbeat for _, heartbeat in self.live]
 
     @cached_property
@@ -62,11 +62,11 @@ class Stall:
 
     @cached_property
     def quiet(self) -> float:
-        return min(heartbeat.quiet_seconds for heartbeat in self.pulses)
+        return min(heartbeat.quiet_seconds for heartbeat in self.heartbeats)
 
     @property
     def steps(self) -> int:
-        return max(heartbeat.steps for heartbeat in self.pulses)
+        return max(heartbeat.steps for heartbeat in self.heartbeats)
 
     @property
     def has_all_heartbeats(self) -> bool:
@@ -75,13 +75,17 @@ class Stall:
 
     @cached_property
     def sees_all_ranks(self) -> bool:
-        return self.all_connected and all(heartbeat.ranks and not heartbeat.stale_seconds for heartbeat in self.pulses)
+        return self.all_connected and all(
+            heartbeat.ranks and not heartbeat.stale_seconds for heartbeat in self.heartbeats
+        )
 
     @property
     def has_outside_ranks(self) -> bool:
         """Whether the process group has ranks that no pod reports, such as an inference server's."""
-        pulses = [run.heartbeat for run in self.runs if run and run.heartbeat]
-        return sum(heartbeat.joined_ranks for heartbeat in pulses) < max(heartbeat.world_size for heartbeat in pulses)
+        heartbeats = [run.heartbeat for run in self.runs if run and run.heartbeat]
+        return sum(heartbeat.joined_ranks for heartbeat in heartbeats) < max(
+            heartbeat.world_size for heartbeat in heartbeats
+        )
 
     @property
     def someone_waits(self) -> bool:
@@ -89,7 +93,7 @@ class Stall:
 
     @property
     def is_starting(self) -> bool:
-        return any(heartbeat.activity is Activity.STARTING for heartbeat in self.pulses)
+        return any(heartbeat.activity is Activity.STARTING for heartbeat in self.heartbeats)
 
     @cached_property
     def loop_seconds(self) -> float | None:
@@ -97,12 +101,12 @@ class Stall:
 
         Ranks that have gone on to a save, and only wait there for one that has not, leave the job in the loop.
         """
-        outside = [heartbeat for heartbeat in self.pulses if heartbeat.activity is not Activity.STEPPING]
+        outside = [heartbeat for heartbeat in self.heartbeats if heartbeat.activity is not Activity.STEPPING]
         has_exits = not all(run and run.alive for run in self.runs)
         if has_exits or any(heartbeat.stale_seconds or not heartbeat.ranks for heartbeat in outside):
             return None
         ahead = [(heartbeat, state) for heartbeat in outside for state in heartbeat.ranks if not state.in_loop]
-        is_any_inside = len(outside) < len(self.pulses) or any(rank.state.in_loop for rank in self.ranks)
+        is_any_inside = len(outside) < len(self.heartbeats) or any(rank.state.in_loop for rank in self.ranks)
         if not (is_any_inside and all(state.waiting for _, state in ahead)):
             return None
         return min([self.quiet, *(heartbeat.quiet_seconds - state.waiting_from for heartbeat, state in ahead)])
