@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rtj.cli.doctor.installation import OLDEST_KUBERNETES
+from rtj.cli.doctor.cluster import OLDEST_KUBERNETES
 from rtj.sandbox import Sandbox
 from tests.packages import REPOSITORY, run
 

@@ -1,115 +1,310 @@
-"""The commands that act on one job. Register them with `cls=Command`, for kubectl's `--wait=false`."""
+"""One job, to change and to wait for.
 
-from typing import TYPE_CHECKING, Annotated, Any
+`rtj checkpoint`.
 
-import typer
-from typer.core import TyperCommand
+`rtj restart`, `rtj suspend` and `rtj resume`.
 
-from rtj.cli.options import Context, JobName, Kubeconfig, Namespace
+Whether a job is in a state to do what is asked of it. Pure.
+"""
 
-if TYPE_CHECKING:
-    from rtj.cli.acting.handle import Handle
+import math
+import secrets
+import time
+from collections.abc import Iterator
 
-_SPELLINGS = {"--wait=true": "--wait", "--wait=false": "--no-wait"}
-_TIMEOUT = "10m"
+from pydantic import ValidationError
 
+from rtj.api import names
+from rtj.api.model import Json
+from rtj.api.policy_state import TimeBucket
+from rtj.api.status import Condition, JobStatus, Phase
+from rtj.cli import jobs, output
+from rtj.cluster.jobs import Job, RestartRequest
+from rtj.errors import RtjError
+from rtj.kube.errors import ApiError, is_transient
+from rtj.kube.protocol import EVENTS, JOBS
+from rtj.kube.sync_client import SyncClient
+from rtj.plurals import plural
+from rtj.policy import stopping
+from rtj.text import Tone, clause, duration, one_line
+from trainer_sidecar.protocol.durations import parse_duration
 
-class Command(TyperCommand):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, [_SPELLINGS.get(each.lower(), each) for each in args])
-
-
-Wait = Annotated[bool, typer.Option("--wait/--no-wait", help="Wait until it is done. --wait=false is --no-wait.")]
-Timeout = Annotated[str, typer.Option(metavar="DURATION", help="How long to wait, such as 90s or 1h. 0 is for ever.")]
-
-
-def checkpoint(
-    job: JobName,
-    wait: Wait = True,
-    timeout: Timeout = _TIMEOUT,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
-) -> None:
-    """Save a checkpoint now, and train on."""
-    from rtj.cli.acting import saving
-
-    saving.checkpoint(_open(job, timeout, namespace, context, kubeconfig), wait)
+_SHORTEST_PAUSE_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 2.0
+_PAUSE_SHARE = 0.05  # of the time waited so far
 
 
-def restart(
-    job: JobName,
-    now: Annotated[bool, typer.Option("--now", help="End the ranks at once, without a save.")] = False,
-    wait: Wait = True,
-    timeout: Timeout = _TIMEOUT,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
-) -> None:
-    """Save, and start the ranks again in the same pods. It costs no retry."""
-    from rtj.cli.acting import lifecycle
-
-    lifecycle.restart(_open(job, timeout, namespace, context, kubeconfig), now, wait)
+def parse_timeout(timeout: str) -> float:
+    try:
+        return (0.0 if timeout == "0" else parse_duration(timeout)) or math.inf
+    except ValueError:
+        raise RtjError(f"--timeout {timeout} is no duration: write it as 90s, 10m or 1h, or 0 for ever.") from None
 
 
-def suspend(
-    job: JobName,
-    wait: Wait = True,
-    timeout: Timeout = _TIMEOUT,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
-) -> None:
-    """Save, and give the job's pods back."""
-    from rtj.cli.acting import lifecycle
-
-    lifecycle.suspend(_open(job, timeout, namespace, context, kubeconfig), wait)
+def read_job(body: Json) -> Job:
+    jobs.status_of(body)
+    try:
+        return Job.from_json(body)
+    except ValidationError:
+        name = body["metadata"]["name"]
+        raise RtjError(f"This rtj can't read the spec of {name}: upgrade it to the operator's version.") from None
 
 
-def resume(
-    job: JobName,
-    wait: Wait = True,
-    timeout: Timeout = _TIMEOUT,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
-) -> None:
-    """Go on with a suspended job."""
-    from rtj.cli.acting import lifecycle
+class JobHandle:
+    def __init__(self, cluster: SyncClient, name: str, timeout_seconds: float) -> None:
+        self._cluster, self._timeout_seconds = cluster, timeout_seconds
+        self._path = cluster.within(JOBS, name)
+        self._began, self._has_asked = time.monotonic(), False
+        self.job = read_job(jobs.fetch(cluster, name))
 
-    lifecycle.resume(_open(job, timeout, namespace, context, kubeconfig), wait)
+    def annotate(self, key: str, value: str) -> None:
+        self._patch({"metadata": {"uid": self.job.uid, "annotations": {key: value}}})
+
+    def change(self, **spec: object) -> None:
+        self._patch({"metadata": {"uid": self.job.uid}, "spec": spec})
+
+    def messages(self, reason: str) -> dict[str, str]:
+        """Of the job's events, by their names. There are none for a user who may not read them."""
+        selector = f"involvedObject.uid={self.job.uid},reason={reason}"
+        try:
+            events = self._cluster.get(self._cluster.within(EVENTS), fieldSelector=selector)["items"]
+        except RtjError:
+            return {}
+        return {each["metadata"]["name"]: each.get("message", "") for each in events}
+
+    def follow(self, goal: str) -> Iterator[Job]:
+        """Yield the job as it is, again and again. `goal` completes "has yet to"."""
+        reason = None
+        while True:
+            yield self.job
+            waiting = self.job.status.waiting
+            if waiting and waiting.reason != reason:
+                output.stderr(f"Waiting: {one_line(waiting.message)}", Tone.WARY)
+            reason = waiting and waiting.reason
+            waited = time.monotonic() - self._began
+            if waited >= self._timeout_seconds:
+                request = "the request stands" if self._has_asked else "nothing was changed"
+                raise RtjError(
+                    f"After {duration(self._timeout_seconds)}, {self.job.name} has yet to {goal}, and {request}: "
+                    f"look with `rtj status {self.job.name}`, or with `rtj doctor` if nothing moves."
+                )
+            time.sleep(min(max(_SHORTEST_PAUSE_SECONDS, _PAUSE_SHARE * waited), _LONGEST_PAUSE_SECONDS))
+            self._refresh()
+
+    def _patch(self, patch: Json) -> None:
+        self.job = read_job(self._cluster.request("PATCH", self._path, patch))
+        self._has_asked = True
+
+    def _refresh(self) -> None:
+        try:
+            job = read_job(self._cluster.get(self._path))
+        except RtjError as error:
+            if is_transient(error) and time.monotonic() < self._began + self._timeout_seconds:
+                return
+            if not (isinstance(error, ApiError) and error.code == 404):
+                raise
+            job = None
+        if job is None or job.uid != self.job.uid:
+            raise RtjError(f"{self.job.name} was deleted meanwhile: `rtj status` lists the jobs that there are.")
+        self.job = job
 
 
-def profile(
-    job: JobName,
-    rank: Annotated[
-        list[str] | None,
-        typer.Option(metavar="RANKS", help="Such as 3, 0,8 or '1*'. It can be repeated.", show_default="0"),
-    ] = None,
-    steps: Annotated[int, typer.Option(min=1, help="How many steps to capture.")] = 3,
-    start: Annotated[
-        int | None, typer.Option(min=1, help="The first of them.", show_default="a few seconds from now")
-    ] = None,
-    path: Annotated[
-        str | None,
-        typer.Option(metavar="FOLDER", help="Where the pods write the traces.", show_default="the job's own"),
-    ] = None,
-    wait: Wait = True,
-    timeout: Timeout = _TIMEOUT,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
-) -> None:
-    """Trace a few steps of a running job, and say where the traces are."""
-    from rtj.cli.acting import profiling
-
-    wish = profiling.Wish(profiling.workers_in(rank or ["0"]), steps, start, path)
-    profiling.profile(_open(job, timeout, namespace, context, kubeconfig), wish, wait)
+_SAVE_FAILED_REASON = "CheckpointFailed"
 
 
-def _open(job: str, timeout: str, namespace: str | None, context: str | None, kubeconfig: str | None) -> "Handle":
-    from rtj.cli.acting.handle import Handle, seconds_in
-    from rtj.kube import sync_client
+def checkpoint(handle: JobHandle, wait: bool) -> None:
+    before: JobStatus | None = None
+    failures = handle.messages(_SAVE_FAILED_REASON) if wait else {}
+    for job in handle.follow("save"):
+        status = job.status
+        if before and _has_saved(before, status):
+            place = f" in {job.spec.checkpoint.path}" if job.spec.checkpoint.path else ""
+            output.stdout(f"{job.name} saved step {status.checkpoint_step}{place}.")
+            return
+        require_started(job, "save")
+        if before and (
+            new := [text for name, text in handle.messages(_SAVE_FAILED_REASON).items() if name not in failures]
+        ):
+            raise RtjError(f"{job.name} trains on unsaved ({clause(new[0])}): mend its storage, and ask again.")
+        # A request goes with the attempt that it was made of.
+        if is_training(status) and (before is None or before.attempt != status.attempt):
+            _require_able_to_save(job)
+            handle.annotate(names.SAVE_REQUEST_ANNOTATION, secrets.token_hex(8))
+            before = status
+            (output.stderr if wait else output.stdout)(f"Asked {job.name} to save.")
+        if not wait:
+            if before is None:
+                raise RtjError(f"The ranks of {job.name} are starting or stopping: ask again, or let rtj wait.")
+            return
 
-    seconds = seconds_in(timeout)
-    return Handle(sync_client.connect(namespace, context, kubeconfig), job, seconds)
+
+def _has_saved(before: JobStatus, status: JobStatus) -> bool:
+    """A save that was already under way is of an earlier step."""
+    return status.checkpoint_step != before.checkpoint_step and (status.checkpoint_step or 0) >= (before.step or 1)
+
+
+def restart(handle: JobHandle, at_once: bool, wait: bool) -> None:
+    before = handle.job
+    name, attempt = before.name, before.status.attempt
+    require_started(before, "restart")
+    if before.status.live is None:
+        raise RtjError(f"{name} is restarting already: follow it with `rtj status {name} --watch`.")
+    handle.annotate(names.RESTART_REQUEST_ANNOTATION, RestartRequest(attempt, at_once).to_annotation(before.uid))
+    (output.stderr if wait else output.stdout)(
+        f"Asked {name} to {'restart at once' if at_once else 'save and restart'}."
+    )
+    if not at_once:
+        _warn_about_stop(before)
+    if not wait:
+        return
+    job = _wait_until_training(handle, "train again", after_attempt=attempt)
+    why = _condition_of(job.status, Phase.RESTARTING)
+    if why and before.status.phase is Phase.RUNNING and job.status.attempt > attempt:
+        outcome = (
+            why.message.removeprefix(stopping.RESTART_MESSAGE) if why.reason == stopping.RESTART_REASON else why.message
+        )
+        if outcome:
+            output.stdout(one_line(outcome))
+    _print_training_state(job)
+
+
+def suspend(handle: JobHandle, wait: bool) -> None:
+    name = handle.job.name
+    require_unfinished(handle.job, "be suspended")
+    if not handle.job.spec.suspend:
+        _warn_about_stop(handle.job)
+        handle.change(suspend=True)
+    if handle.job.status.phase is not Phase.SUSPENDED:
+        (output.stderr if wait else output.stdout)(f"Asked {name} to save and give its pods back.")
+        if not wait:
+            return
+    for job in handle.follow("be suspended"):
+        require_unfinished(job, "be suspended")
+        if not job.spec.suspend:
+            raise RtjError(f"{name} was resumed meanwhile: see who manages spec.suspend, and try again.")
+        if job.status.phase is Phase.SUSPENDED:
+            break
+    step, saved = job.status.step, job.status.saved_step
+    if job.status.has_training and step and step != saved and not job.status.stored_snapshot_step:
+        output.stdout(
+            f"{name} is suspended at step {step}, which is not saved. {_describe_newest_checkpoint(job.status)}"
+        )
+    else:
+        output.stdout(f"{name} is suspended{f', saved at step {saved}' if saved else ''}.")
+
+
+def resume(handle: JobHandle, wait: bool) -> None:
+    job = handle.job
+    require_unfinished(job, "be resumed")
+    tell = output.stderr if wait else output.stdout
+    if job.spec.suspend:
+        handle.change(suspend=False)
+        tell(f"Asked {job.name} to go on{f' from step {step}' if (step := job.status.saved_step) else ''}.")
+    else:
+        tell(f"{job.name} is not suspended.")
+    if wait:
+        _print_training_state(_wait_until_training(handle, "train", after_attempt=0))
+
+
+def _warn_about_stop(job: Job) -> None:
+    if doubt := _stop_warning(job):
+        output.stderr(doubt, Tone.WARY)
+
+
+def _wait_until_training(handle: JobHandle, goal: str, after_attempt: int) -> Job:
+    for job in handle.follow(goal):
+        status = job.status
+        if status.phase is Phase.SUCCEEDED or (status.finished and status.phase is Phase.RUNNING):
+            break
+        require_active(job, goal)
+        # Of a script without `Training`, only the start of its ranks is sure to be seen.
+        is_back = is_training(status) if status.has_training else _is_running(status)
+        if is_back and status.attempt > after_attempt:
+            break
+    return job
+
+
+def _print_training_state(job: Job) -> None:
+    status = job.status
+    if status.live:
+        output.stdout(f"{job.name} is running attempt {status.attempt} on {plural(status.replicas, 'pod')}.")
+    else:
+        output.stdout(f"{job.name} has finished training.")
+
+
+def _condition_of(status: JobStatus, phase: Phase) -> Condition | None:
+    return next((each for each in status.conditions if each.type == phase), None)
+
+
+def _is_running(status: JobStatus) -> bool:
+    return status.phase is Phase.RUNNING and status.live is not None and status.live.stop is None
+
+
+def is_training(status: JobStatus) -> bool:
+    """Its ranks are past their start. By then a script that uses `Training` has a step."""
+    return _is_running(status) and (
+        status.time_cursor.bucket is TimeBucket.KEPT if status.time_cursor else status.step is not None
+    )
+
+
+def require_unfinished(job: Job, deed: str) -> None:
+    """`deed` completes "so it can't"."""
+    name, status = job.name, job.status
+    if job.deleting:
+        raise RtjError(f"{name} is being deleted, so it can't {deed}: apply it again once it is gone.")
+    if status.is_over:
+        ending = "succeeded" if status.phase is Phase.SUCCEEDED else f"failed (`rtj status {name}` says why)"
+        sequel = f"go on from step {status.saved_step}" if status.saved_step else "run it again"
+        raise RtjError(f"{name} has {ending}, so it can't {deed}: to {sequel}, delete it and apply it again.")
+
+
+def require_active(job: Job, deed: str) -> None:
+    require_unfinished(job, deed)
+    if job.spec.suspend:
+        raise RtjError(f"{job.name} is suspended, so it can't {deed}: go on with `rtj resume {job.name}`.")
+
+
+def require_started(job: Job, deed: str) -> None:
+    """It has ranks, or is about to have them again."""
+    require_active(job, deed)
+    name, status = job.name, job.status
+    if status.live:
+        return
+    if status.finished:
+        raise RtjError(f"{name} has finished training, so it can't {deed}: wait for the rest of its command.")
+    if status.waiting:
+        why = status.waiting.reason
+        raise RtjError(f"{name} is waiting for pods ({why}), so it can't {deed}: `rtj status {name}` says what to do.")
+    if status.phase is None:
+        raise RtjError(f"The operator has yet to take {name} up, so it can't {deed}: if that lasts, run `rtj doctor`.")
+    if status.phase is not Phase.RESTARTING:
+        raise RtjError(f"{name} is still starting, so it can't {deed}: try again once it trains.")
+
+
+def _require_able_to_save(job: Job) -> None:
+    name, status = job.name, job.status
+    if not status.has_training:
+        raise RtjError(
+            f"The script of {name} has entered no `Training`, so it saves only by its own logic: "
+            "use that or one of rtj's callbacks in it, or ask again once it has got there."
+        )
+    # The script may name a path itself.
+    if not (job.spec.checkpoint.path or status.checkpoint_step or status.saves_on_stop is not False):
+        raise RtjError(f"{name} has nowhere to save to: suspend it, and set spec.checkpoint.path.")
+
+
+def _stop_warning(job: Job) -> str | None:
+    """Return why a stop may lose steps."""
+    status = job.status
+    if not is_training(status):
+        return None
+    if not status.has_training:
+        return f"The script has no `Training`: it gets {job.spec.preemption.signal}, and saves by its own logic."
+    if status.saves_on_stop is False:
+        return f"The script may be unable to save as it stops. {_describe_newest_checkpoint(status)}"
+    return None
+
+
+def _describe_newest_checkpoint(status: JobStatus) -> str:
+    step = status.checkpoint_step
+    return f"Its newest checkpoint is of step {step}." if step else "It has no checkpoint."

@@ -23,7 +23,7 @@ class Shell(enum.StrEnum):
     POWERSHELL = "powershell"
 
 
-def script(shell: Annotated[Shell, typer.Argument(help="Your shell.")]) -> None:
+def completion_command(shell: Annotated[Shell, typer.Argument(help="Your shell.")]) -> None:
     """Print the script for a shell's completion.
 
     For bash, add this to ~/.bashrc: source <(rtj completion bash)

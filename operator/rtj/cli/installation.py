@@ -18,12 +18,12 @@ _QUERY = {"labelSelector": names.OPERATOR_SELECTOR, "fieldSelector": "metadata.n
 
 def find_operators(cluster: SyncClient) -> list[Json] | None:
     """Return None if the user may not look where it could be."""
-    if (everywhere := items_or_none(cluster, _DEPLOYMENTS, **_QUERY)) is not None:
+    if (everywhere := list_if_allowed(cluster, _DEPLOYMENTS, **_QUERY)) is not None:
         return everywhere
-    return items_or_none(cluster, cluster.within(_DEPLOYMENTS, namespace=USUAL_NAMESPACE), **_QUERY) or None
+    return list_if_allowed(cluster, cluster.within(_DEPLOYMENTS, namespace=USUAL_NAMESPACE), **_QUERY) or None
 
 
-def items_or_none(cluster: SyncClient, path: str, **query: str) -> list[Json] | None:
+def list_if_allowed(cluster: SyncClient, path: str, **query: str) -> list[Json] | None:
     """Return None if the user may not list them."""
     try:
         return list(cluster.each(path, **query))
@@ -34,7 +34,7 @@ def items_or_none(cluster: SyncClient, path: str, **query: str) -> list[Json] | 
 
 
 @dataclass(frozen=True)
-class Values:
+class ChartValues:
     settings: PolicySettings = field(default_factory=PolicySettings)
     job_defaults: Json = field(default_factory=dict)
     sidecar: Json = field(default_factory=dict)

@@ -1,7 +1,13 @@
-"""Reading a job and its history from the cluster."""
+"""Reading a job and its history from the cluster.
+
+Watches that last for days, through the API server's restarts and a laptop's sleep.
+"""
 
 import difflib
 import re
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from pydantic import ValidationError
 
@@ -9,12 +15,13 @@ from rtj.api import history, names
 from rtj.api.history import History
 from rtj.api.model import Json, parse_time
 from rtj.api.status import JobStatus
+from rtj.cli import output
 from rtj.cluster.jobs import Job
 from rtj.errors import RtjError
-from rtj.kube.errors import ApiError
+from rtj.kube.errors import ApiError, is_transient
 from rtj.kube.protocol import JOBS
 from rtj.kube.sync_client import SyncClient
-from rtj.text import listing
+from rtj.text import Tone, listing
 
 HISTORIES = f"/apis/{names.API_VERSION}/{history.PLURAL}"
 _NAME = re.compile(r"[a-z0-9.-]+")
@@ -40,7 +47,7 @@ def status_of(job: Json) -> JobStatus:
         raise RtjError(f"This rtj can't read status.{field} of {name}: upgrade it to the operator's version.") from None
 
 
-def parsed(job: Json) -> Job:
+def parse(job: Json) -> Job:
     try:
         return Job.from_json(job)
     except ValidationError as error:
@@ -85,3 +92,47 @@ def _hint(cluster: SyncClient, name: str) -> str:
     if near := difflib.get_close_matches(name, known) or [each for each in known if name in each]:
         return f"did you mean {listing(near, 'or')}?"
     return f"it has {listing(known)}." if known else "it has none at all, so look for yours with `rtj status -A`."
+
+
+FIRST_PAUSE_SECONDS = 0.25
+LONGEST_PAUSE_SECONDS = 8.0
+RENEW_SECONDS = 10  # a stalled stream looks like a quiet one, so small ones are asked for anew this often
+
+Item = TypeVar("Item")
+
+
+def retry_stream(once: Callable[[], Iterator[Item]], is_quiet: bool = False) -> Iterator[Item]:
+    pause = FIRST_PAUSE_SECONDS
+    while True:
+        try:
+            for item in once():
+                pause = FIRST_PAUSE_SECONDS
+                yield item
+        except RtjError as error:
+            if not is_transient(error):
+                raise
+            if pause == 4 * FIRST_PAUSE_SECONDS and not is_quiet:  # once, and not for a hiccup
+                output.stderr("rtj: lost touch with the cluster, and keeps trying.", Tone.WARY)
+            pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+        time.sleep(pause)
+
+
+def watch_job(cluster: SyncClient, job: Json) -> Iterator[Json]:
+    """Yield the job whenever it changes, until it is deleted."""
+    name, uid = job["metadata"]["name"], job["metadata"]["uid"]
+
+    def once() -> Iterator[Json | None]:
+        try:
+            yield cluster.get(cluster.within(JOBS, name))  # a watch would not tell of a deletion before it
+        except ApiError as error:
+            if error.code != 404:
+                raise
+            yield None
+        for event in cluster.watch(cluster.within(JOBS), RENEW_SECONDS, fieldSelector=f"metadata.name={name}"):
+            yield None if event["type"] == "DELETED" else event["object"]
+
+    for version in retry_stream(once):
+        if version is None or version["metadata"]["uid"] != uid:
+            return
+        if version != job:
+            yield (job := version)

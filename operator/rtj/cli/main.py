@@ -1,28 +1,19 @@
-"""The entry point. Commands import what they need when they run, so that `rtj --help` stays quick."""
+"""The entry point. Commands import what they need when they run, so that `rtj --help` stays quick.
 
+kubectl takes its connection's options anywhere on the line. Commands here declare their own.
+"""
+
+import itertools
 import os
 import sys
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import typer
 from typer.core import TyperGroup
 
-from rtj.cli import (
-    actions,
-    arguments,
-    completion,
-    convert,
-    doctor_command,
-    logs,
-    nodes,
-    output,
-    report,
-    sandbox,
-    shipped,
-    status,
-    stragglers,
-)
+from rtj.cli import commands, completion, convert, output, report, sandbox, shipped
 from rtj.errors import RtjError
 from rtj.text import clause
 
@@ -33,7 +24,7 @@ class _Commands(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         args = ["version"] if args == ["--version"] else args
         groups = [name for name, command in self.commands.items() if isinstance(command, TyperGroup)]
-        return super().parse_args(ctx, arguments.reordered(args, groups))
+        return super().parse_args(ctx, move_global_options(args, groups))
 
 
 app = typer.Typer(
@@ -46,19 +37,19 @@ app = typer.Typer(
     rich_markup_mode=None,  # importing rich would double the time that --help takes
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-app.command("status")(status.status)
-app.command("logs")(logs.logs)
+app.command("status")(commands.status_command)
+app.command("logs")(commands.logs_command)
 app.command("report")(report.report)
-app.command("checkpoint", cls=actions.Command)(actions.checkpoint)
-app.command("restart", cls=actions.Command)(actions.restart)
-app.command("suspend", cls=actions.Command)(actions.suspend)
-app.command("resume", cls=actions.Command)(actions.resume)
-app.command("profile", cls=actions.Command)(actions.profile)
-app.add_typer(nodes.app, name="nodes")
-app.command("doctor")(doctor_command.doctor)
+app.command("checkpoint", cls=commands.WaitingCommand)(commands.checkpoint_command)
+app.command("restart", cls=commands.WaitingCommand)(commands.restart_command)
+app.command("suspend", cls=commands.WaitingCommand)(commands.suspend_command)
+app.command("resume", cls=commands.WaitingCommand)(commands.resume_command)
+app.command("profile", cls=commands.WaitingCommand)(commands.profile_command)
+app.add_typer(commands.nodes_app, name="nodes")
+app.command("doctor")(commands.doctor_command)
 app.command("convert")(convert.convert)
-app.command("stragglers")(stragglers.stragglers)
-app.command("completion")(completion.script)
+app.command("stragglers")(commands.stragglers_command)
+app.command("completion")(completion.completion_command)
 app.add_typer(sandbox.app, name="sandbox")
 app.command("demo")(shipped.demo)
 app.command("files")(shipped.files)
@@ -69,7 +60,7 @@ def version() -> None:
     """Print this command's version."""
     from importlib import metadata
 
-    output.say(f"rtj {metadata.version('rtj')}")
+    output.stdout(f"rtj {metadata.version('rtj')}")
 
 
 def run(words: list[str], name: str = "rtj") -> int:
@@ -82,12 +73,12 @@ def run(words: list[str], name: str = "rtj") -> int:
     except KeyboardInterrupt:
         return 130
     except RtjError as error:
-        output.note(str(error))
+        output.stderr(str(error))
     except Exception as error:
         if os.environ.get(_DEBUG_ENV):
             raise
         what = clause(f"{type(error).__name__}: {error}")
-        output.note(f"rtj failed unexpectedly ({what}): run it again with {_DEBUG_ENV}=1, and report what it prints.")
+        output.stderr(f"rtj failed unexpectedly ({what}): run it again with {_DEBUG_ENV}=1, and report what it prints.")
     return 1
 
 
@@ -97,4 +88,28 @@ def main() -> None:
 
 def complete_for_kubectl() -> None:
     """`kubectl_complete-rtj`, which kubectl calls with the words after `kubectl rtj`."""
-    output.say("\n".join(completion.for_kubectl(app, sys.argv[1:])))
+    output.stdout("\n".join(completion.for_kubectl(app, sys.argv[1:])))
+
+
+_WITH_VALUE = ("-n", "--namespace", "--context", "--kubeconfig", "-o", "--output")
+_JOINED = ("-n", "-o", "--namespace=", "--context=", "--kubeconfig=", "--output=")
+_FLAGS = ("-A", "--all-namespaces")
+
+
+def move_global_options(words: Sequence[str], groups: Collection[str]) -> list[str]:
+    """Move such options from before a command to behind it. `groups` are the commands that have subcommands."""
+    rest, command, moved = iter(words), list[str](), list[str]()
+    for word in rest:
+        if word in _WITH_VALUE:
+            moved += [word, *itertools.islice(rest, 1)]
+        elif word in _FLAGS or word.startswith(_JOINED):
+            moved.append(word)
+        elif word.startswith("-") and command:
+            return [*command, *moved, word, *rest]
+        else:
+            command.append(word)
+            if word not in groups:
+                break
+    if not command or command[0].startswith("-"):
+        return [*command, *rest]  # all that is left to do is to show the help
+    return [*command, *moved, *rest]

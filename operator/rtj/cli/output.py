@@ -20,20 +20,20 @@ def is_terminal(stream: TextIO) -> bool:
     return stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
-def say(text: str, tone: Tone = Tone.PLAIN) -> None:
+def stdout(text: str, tone: Tone = Tone.PLAIN) -> None:
     """To stdout."""
     _write(sys.stdout, text, tone)
 
 
-def note(text: str, tone: Tone = Tone.PLAIN) -> None:
+def stderr(text: str, tone: Tone = Tone.PLAIN) -> None:
     """To stderr."""
     _write(sys.stderr, text, tone)
 
 
-def show(lines: Iterable[Line]) -> None:
+def print_lines(lines: Iterable[Line]) -> None:
     """On a terminal, a long line goes on under its `indent`. In a pipe it stays whole, for grep."""
-    for line in _fitted(lines) if is_terminal(sys.stdout) else lines:
-        say(line.text, line.tone)
+    for line in _wrapped(lines) if is_terminal(sys.stdout) else lines:
+        stdout(line.text, line.tone)
 
 
 @contextlib.contextmanager
@@ -47,14 +47,14 @@ def redrawing() -> Iterator[Callable[[Sequence[Line]], None]]:
 
     def draw(lines: Sequence[Line]) -> None:
         last[:] = lines
-        painted = "\n".join(_painted(sys.stdout, line.text, line.tone) for line in _fitted(lines))
+        painted = "\n".join(_styled(sys.stdout, line.text, line.tone) for line in _wrapped(lines))
         live.update(Text.from_ansi(painted), refresh=True)
 
     try:
         with Live(console=Console(), auto_refresh=False, transient=True, redirect_stdout=False) as live:
             yield draw
     finally:
-        show(last)
+        print_lines(last)
 
 
 def dump(data: object, form: Format, is_one_of_many: bool = False) -> None:
@@ -68,7 +68,7 @@ def dump(data: object, form: Format, is_one_of_many: bool = False) -> None:
     sys.stdout.flush()
 
 
-def _fitted(lines: Iterable[Line]) -> Iterator[Line]:
+def _wrapped(lines: Iterable[Line]) -> Iterator[Line]:
     width = min(_WIDEST, max(_NARROWEST, shutil.get_terminal_size().columns))
     for line in lines:
         if line.indent is None:
@@ -78,7 +78,7 @@ def _fitted(lines: Iterable[Line]) -> Iterator[Line]:
         yield from (Line(part, line.tone) for part in parts)
 
 
-def _painted(stream: TextIO, text: str, tone: Tone) -> str:
+def _styled(stream: TextIO, text: str, tone: Tone) -> str:
     encoding = stream.encoding or "utf-8"
     text = safe(text).encode(encoding, "backslashreplace").decode(encoding)
     if tone in _ESCAPES and is_terminal(stream) and not os.environ.get("NO_COLOR"):
@@ -87,5 +87,5 @@ def _painted(stream: TextIO, text: str, tone: Tone) -> str:
 
 
 def _write(stream: TextIO, text: str, tone: Tone) -> None:
-    stream.write(_painted(stream, text, tone) + "\n")
+    stream.write(_styled(stream, text, tone) + "\n")
     stream.flush()

@@ -36,13 +36,13 @@ def report(
 
     cluster = sync_client.connect(namespace, context, kubeconfig)
     body = jobs.fetch(cluster, job)
-    case = JobView(jobs.parsed(body), jobs.created_at(body), time.time(), jobs.history_of(cluster, body))
+    case = JobView(jobs.parse(body), jobs.created_at(body), time.time(), jobs.history_of(cluster, body))
     page = render(case).encode()
     if file == _STDOUT:
         sys.stdout.buffer.write(page)
         sys.stdout.flush()
     else:
-        output.say(f"Wrote {_save(page, file, f'{job}-report.html')}")
+        output.stdout(f"Wrote {_save(page, file, f'{job}-report.html')}")
 
 
 def _save(page: bytes, file: str | None, default_name: str) -> Path:

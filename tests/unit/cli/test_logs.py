@@ -126,7 +126,7 @@ def test_following_outlasts_a_stalled_watch_and_a_stalled_log_of_the_new_pod(ser
 
     server.stalls = stalls_once
     server.put(JOBS, job(status=world.status))
-    code = "from rtj.cli import main, watching; watching.RENEW_SECONDS = 0.2; main.main()"
+    code = "from rtj.cli import jobs, main; jobs.RENEW_SECONDS = 0.2; main.main()"
     with out.open("w") as file, subprocess.Popen([sys.executable, "-c", code, "logs", "gpt", "-f"], stdout=file) as rtj:
         try:
             wait_for(lambda: any(path.endswith("/pods") for path in stalled), "the watch")

@@ -6,9 +6,8 @@ import sys
 
 import pytest
 
-from rtj.cli.arguments import reordered
 from rtj.cli.completion import for_kubectl
-from rtj.cli.main import app
+from rtj.cli.main import app, move_global_options
 from tests.unit.cli.api_server import job, pod
 
 
@@ -30,7 +29,7 @@ def test_help_imports_nothing_heavy():
     ],
 )
 def test_options_move_behind_the_command(typed, meant):
-    assert reordered(typed.split(), ["nodes"]) == meant.split()
+    assert move_global_options(typed.split(), ["nodes"]) == meant.split()
 
 
 def test_completion_for_kubectl(server):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from rtj.cli import timings, verdicts
+from rtj.cli import stragglers
 from rtj.cluster.error_patterns import ErrorPatterns
 from rtj.cluster.signals import NodeSignal, SignalKind, SignalTable
 from rtj.cluster.tables import TableError
@@ -58,7 +58,7 @@ def test_timings_come_back(file, steps, form, encoding):
     rows = [(index, rank, "nœud", seconds) for index, step in enumerate(steps) for rank, seconds in step.items()]
     lines = [form[0].join(map(str, row)).replace(".", form[1]) for row in [("step", "rank", "node", "seconds"), *rows]]
     file.write_text("\r\n".join(lines), encoding=encoding)
-    assert [*timings.read_steps(file)] == [{rank: ("nœud", each) for rank, each in step.items()} for step in steps]
+    assert [*stragglers.read_steps(file)] == [{rank: ("nœud", each) for rank, each in step.items()} for step in steps]
 
 
 @seeded(50)
@@ -67,11 +67,11 @@ def test_timings_come_back(file, steps, form, encoding):
 def test_any_trace_is_judged_or_refused_with_its_line(file, data):
     file.write_bytes(data)
     try:
-        steps = timings.read_steps(file)
-    except timings.BadTimingsError as error:
+        steps = stragglers.read_steps(file)
+    except stragglers.BadTimingsError as error:
         assert ", line " in str(error)
     else:
-        assert verdicts.as_text(replay(steps, Thresholds(0.7, 0.7)), steps)
+        assert stragglers.as_text(replay(steps, Thresholds(0.7, 0.7)), steps)
 
 
 @seeded(20)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rtj.cli import log_backlog
+from rtj.cli import logs
 from rtj.errors import RtjError
 from rtj.report.log_filter import LogEntry
 from rtj.text import Line
@@ -10,7 +10,7 @@ from tests.capped import run_capped
 
 SETUP = """
 import contextlib, sys
-import rtj.cli.doctor.examination, rtj.cli.timings, rtj.convert.documents
+import rtj.cli.doctor.cluster, rtj.cli.stragglers, rtj.convert.documents
 from rtj.cli.main import main
 def rtj(*words):
     sys.argv[1:] = words
@@ -63,7 +63,7 @@ def test_a_tail_of_a_long_log_takes_little_memory():
 
 
 def test_logs_that_are_too_long_to_order_are_refused(monkeypatch):
-    monkeypatch.setattr(log_backlog, "MAX_MEBIBYTES", 1)
+    monkeypatch.setattr(logs, "MAX_BACKLOG_MEBIBYTES", 1)
 
     with pytest.raises(RtjError, match=r"limit of 1 MiB.*--tail"):
-        log_backlog.Backlog(tail=-1).add(LogEntry(n, Line("x" * 1000)) for n in range(10**9))
+        logs.Backlog(tail=-1).add(LogEntry(n, Line("x" * 1000)) for n in range(10**9))

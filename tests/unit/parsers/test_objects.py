@@ -63,7 +63,7 @@ def test_a_status_and_a_history_come_back(status, history):
 @given(status=mutated(JOB["status"]))
 def test_any_status_is_told_or_its_field_is_named(status):
     try:
-        job = jobs.parsed(JOB | {"status": status})
+        job = jobs.parse(JOB | {"status": status})
     except RtjError as error:
         assert "can't read" in str(error)
     else:

@@ -10,8 +10,7 @@ from rtj.api import guests, names, units
 from rtj.api.model import format_time, parse_time
 from rtj.api.profiling import ProfilingSpec
 from rtj.api.spec import ElasticPolicy
-from rtj.cli import arguments, options
-from rtj.cli.acting import handle, profiling
+from rtj.cli import actions, main, options, profile
 from rtj.cluster import jobs
 from rtj.cluster.jobs import RestartRequest
 from rtj.errors import RtjError
@@ -37,7 +36,7 @@ def test_any_text_is_a_usable_duration_or_is_named(text):
     except ValueError as error:
         assert "is not a duration" in str(error)
     try:
-        assert handle.seconds_in(text) > 0
+        assert actions.parse_timeout(text) > 0
     except RtjError as error:
         assert "is no duration" in str(error)
     policies, problems = guests.policies_in({names.REPORT_INTERVAL_ANNOTATION: text})
@@ -95,7 +94,7 @@ def test_any_annotation_is_understood_or_ignored(text):
 @given(text=spliced("0", "12", ",", "*", "[0-3]", "rank-", "-", "/", "rtj/", ".", max_size=4))
 def test_any_option_is_usable_or_refused(text):
     try:
-        ProfilingSpec(workers=profiling.workers_in([text]))
+        ProfilingSpec(workers=profile.parse_ranks([text]))
     except RtjError as error:
         assert "names no rank" in str(error)
     try:
@@ -107,5 +106,5 @@ def test_any_option_is_usable_or_refused(text):
 @seeded(40)
 @given(words=st.lists(st.sampled_from(["-n", "-nx", "-A", "--", "-h", "nodes", "status", "x", ""]), max_size=6))
 def test_moving_options_loses_no_word_of_a_command(words):
-    moved = arguments.reordered(words, ["nodes"])
+    moved = main.move_global_options(words, ["nodes"])
     assert sorted(moved) == sorted(words) or not moved or moved[0].startswith("-")

@@ -1,4 +1,7 @@
-"""The files of `-f`, as kubectl would send them."""
+"""The files of `-f`, as kubectl would send them.
+
+Checks of a job's manifest by itself.
+"""
 
 import json
 import re
@@ -8,15 +11,20 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import ValidationError
 
 from rtj.api import names
 from rtj.api.model import Json
+from rtj.api.status import Phase
 from rtj.cli import inputs
+from rtj.cli.doctor.results import CheckResult, failed, warning
+from rtj.cluster.jobs import Job
 from rtj.convert import documents
 from rtj.convert.documents import Document, Loader
 from rtj.convert.yaml_limits import MAX_MEBIBYTES
 from rtj.errors import RtjError
-from rtj.text import listing
+from rtj.manifests.validation import errors_at_apply, errors_in, warnings_about
+from rtj.text import listing, sentence
 
 _STDIN = "-"
 _SUFFIXES = (".json", ".yaml", ".yml")
@@ -24,7 +32,7 @@ _SET_BY_THE_CLUSTER = ("uid", "resourceVersion", "creationTimestamp", "generatio
 _TAG = "tag:yaml.org,2002:"
 
 
-class _Literal(Loader):
+class _KubectlLoader(Loader):
     """`rtj convert` mends a number where text is due. kubectl does not, so it must be seen here."""
 
     bool_values = {**Loader.bool_values, "y": True, "n": False}  # noqa: RUF012
@@ -34,12 +42,12 @@ class _Literal(Loader):
         return {str(key): value for key, value in pairs if value is not None}
 
 
-_Literal.add_implicit_resolver(f"{_TAG}bool", re.compile(r"^[yYnN]$"), list("yYnN"))
-_Literal.add_implicit_resolver(f"{_TAG}float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789"))
+_KubectlLoader.add_implicit_resolver(f"{_TAG}bool", re.compile(r"^[yYnN]$"), list("yYnN"))
+_KubectlLoader.add_implicit_resolver(f"{_TAG}float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789"))
 
 
 @dataclass(frozen=True)
-class Entry:
+class ManifestObject:
     document: Document
     body: Json
 
@@ -50,8 +58,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Manifest:
-    jobs: list[Entry]
-    others: list[Entry]
+    jobs: list[ManifestObject]
+    others: list[ManifestObject]
 
 
 def read(files: Sequence[str]) -> Manifest:
@@ -63,7 +71,7 @@ def parse(sources: Sequence[documents.Source]) -> Manifest:
         found = [item for source in sources for document in documents.read(source) for item in document.items()]
     except documents.BadManifestError as error:
         raise RtjError(str(error).replace("rtj convert -", "rtj doctor -f -")) from None
-    entries = [_entry(each) for each in found if each.value is not None]
+    entries = [_manifest_object(each) for each in found if each.value is not None]
     jobs = [each for each in entries if _is_job(each.document)]
     if not jobs:
         kinds = list(dict.fromkeys(each.body["kind"] for each in entries))
@@ -102,12 +110,12 @@ def _is_job(document: Document) -> bool:
     return is_ours or document.field("kind").strip().lower() == names.KIND.lower()
 
 
-def _entry(document: Document) -> Entry:
+def _manifest_object(document: Document) -> ManifestObject:
     place = f"{document.file}:{document.line_of(())}"
     if not document.field("kind"):
         raise RtjError(f"{place}: this document has no kind: check its indentation, or remove it.")
     try:
-        body = json.loads(json.dumps(yaml.load(document.text, _Literal), allow_nan=False))
+        body = json.loads(json.dumps(yaml.load(document.text, _KubectlLoader), allow_nan=False))
     except (TypeError, ValueError, yaml.YAMLError):
         raise RtjError(f"{place}: this document holds a value that JSON can't: put that in quotes.") from None
     metadata = body.get("metadata", {})
@@ -117,4 +125,46 @@ def _entry(document: Document) -> Entry:
         raise RtjError(f"{place}: metadata's name and namespace must be text: check its indentation, or use quotes.")
     body["metadata"] = {key: value for key, value in metadata.items() if key not in _SET_BY_THE_CLUSTER}
     body.pop("status", None)
-    return Entry(document, body)
+    return ManifestObject(document, body)
+
+
+def check_document(entry: ManifestObject, given_namespace: str | None) -> Iterator[CheckResult]:
+    document, namespace = entry.document, entry.body["metadata"].get("namespace")
+    for line, key in document.repeated_keys:
+        yield warning(f"Line {line}: {key} is given again below, and only the last counts.", "Remove one of them.")
+    for field, right in (("apiVersion", names.API_VERSION), ("kind", names.KIND)):
+        if document.field(field) != right:
+            yield failed(f"Its {field} is {document.field(field)!r}.", f"Write {field}: {right}")
+    if given_namespace and namespace and namespace != given_namespace:
+        yield failed(f"It names the namespace {namespace}, and -n names {given_namespace}.", "Leave one of them out.")
+
+
+def check_stored(stored: Json | None) -> Iterator[CheckResult]:
+    if (phase := (stored or {}).get("status", {}).get("phase")) in (Phase.SUCCEEDED, Phase.FAILED):
+        message = f"The job of that name has {phase.lower()}, and applying this would not run it again."
+        yield warning(message, "Delete that first. Its checkpoints stay, and the new job goes on from them.")
+
+
+def job_of(entry: ManifestObject, namespace: str, defaults: Json) -> Job:
+    metadata = entry.body["metadata"]
+    name = metadata.get("name") or f"{metadata.get('generateName', '')}x"
+    named = {**metadata, "name": name, "namespace": namespace}
+    return Job.from_json({**entry.body, "metadata": named, "status": {"defaults": defaults}})
+
+
+def check_spec(job: Job, said: str) -> Iterator[CheckResult]:
+    """The webhook makes these checks too, if it is there. What it has `said` is not repeated."""
+    for error in (*errors_in(job), *errors_at_apply(job)):
+        if error not in said:
+            yield failed(f"{error}.", "Correct the manifest.")
+    for text in warnings_about(job.spec):
+        if not text.startswith("spec.checkpoint.path"):  # that has a check of its own
+            problem, _, remedy = text.partition("; ")
+            yield warning(f"{problem}.", sentence(remedy) or "Change or remove that.")
+
+
+def describe_error(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        return f"spec.{'.'.join(map(str, first['loc']))}: {first['msg']}"
+    return f"it lacks {error}" if isinstance(error, KeyError) else "a field of spec.template has the wrong type"

@@ -9,7 +9,7 @@ from typing import Any
 
 from rtj.api.model import Json
 from rtj.api.spec import JobSpec
-from rtj.cli.doctor.findings import Finding, failed, ok, skipped, warning
+from rtj.cli.doctor.results import CheckResult, failed, ok, skipped, warning
 from rtj.cluster.volumes import problem_with_folder
 from rtj.text import listing
 
@@ -67,7 +67,7 @@ def pull_secrets_of(pod_spec: Json) -> list[Reference]:
     return [Reference(SECRET, str(each["name"])) for each in pod_spec.get("imagePullSecrets") or ()]
 
 
-def check_objects(pod_spec: Json, found: Found, namespace: str) -> Iterator[Finding]:
+def check_objects(pod_spec: Json, found: Found, namespace: str) -> Iterator[CheckResult]:
     needed, there = needed_by(pod_spec), []
     for reference, body in found.items():
         where = "" if reference.kind.endswith("Class") else f" in the namespace {namespace}"
@@ -85,7 +85,7 @@ def check_objects(pod_spec: Json, found: Found, namespace: str) -> Iterator[Find
         yield ok(f"Found {listing(there)}.")
 
 
-def check_claims(spec: JobSpec, found: Found, late_binders: set[str]) -> Iterator[Finding]:
+def check_claims(spec: JobSpec, found: Found, late_binders: set[str]) -> Iterator[CheckResult]:
     """`late_binders` are the storage classes that bind a claim only for its first pod."""
     for reference, claim in found.items():
         if reference.kind != CLAIM or isinstance(claim, Absence):
@@ -107,7 +107,7 @@ def check_claims(spec: JobSpec, found: Found, late_binders: set[str]) -> Iterato
             yield ok(f"The claim {name} is {listing(modes)}.")
 
 
-def check_checkpoints(spec: JobSpec) -> Finding:
+def check_checkpoints(spec: JobSpec) -> CheckResult:
     path = spec.checkpoint.path
     if path is None:
         remedy = "Set it to a folder on a volume that every pod shares, unless the script saves by itself."

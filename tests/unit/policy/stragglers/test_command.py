@@ -96,7 +96,7 @@ def test_a_bad_file_gets_one_sentence(run, content, message):
 def test_a_long_file_takes_a_few_times_its_size_in_memory(tmp_path):
     rows = (f"{s},{r},n{r},{0.02 if r == 2 and s > 5000 else 0.01}\n" for r in range(8) for s in range(10_000))
     (path := tmp_path / "timings.csv").write_text(HEADER + "".join(rows))
-    setup = "import pathlib, rtj.cli.timings, rtj.cli.verdicts; from rtj.cli.stragglers import stragglers"
+    setup = "import pathlib, rtj.cli.stragglers; from rtj.cli.commands import stragglers_command as stragglers"
 
     said = run_capped(f"stragglers(pathlib.Path({str(path)!r}))", setup=setup, megabytes=16)
 
@@ -106,6 +106,6 @@ def test_a_long_file_takes_a_few_times_its_size_in_memory(tmp_path):
 def test_the_policy_is_imported_late_and_needs_no_numpy():
     script = (
         "import sys, rtj.cli.main; assert 'rtj.policy' not in sys.modules;"
-        "import rtj.cli.timings, rtj.cli.verdicts; assert not {'numpy', 'torch'} & set(sys.modules)"
+        "import rtj.cli.stragglers; assert not {'numpy', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -8,7 +8,7 @@ import pytest
 from rtj.api.model import format_time
 from rtj.cluster.signals import SignalTable
 from rtj.control.cache import Cache
-from tests.unit.actions.pretend import FORBIDDEN, merge, run
+from tests.unit.cli.fake_cluster import FORBIDDEN, merge, run
 
 GPU = "nvidia.com/gpu"
 

@@ -1,14 +1,23 @@
-"""Checks of the cluster and of rtj's installation. None stands for what the user may not read."""
+"""Checks of the cluster and of rtj's installation. None stands for what the user may not read.
+
+Fetches what the checks of the installation need. Whatever it sends is a dry run or a question.
+"""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from importlib import metadata
 from typing import NamedTuple
 
 from rtj.api import crd, history, names
 from rtj.api.model import Json
 from rtj.api.units import Amounts, amounts_in, in_words
-from rtj.cli.doctor.findings import Finding, failed, ok, skipped, warning
-from rtj.cli.installation import USUAL_NAMESPACE
+from rtj.cli.doctor import dry_runs
+from rtj.cli.doctor.job import JobChecker, dry_run
+from rtj.cli.doctor.manifests import Manifest
+from rtj.cli.doctor.results import CheckResult, CheckSection, failed, ok, skipped, warning
+from rtj.cli.installation import USUAL_NAMESPACE, ChartValues, find_operators, list_if_allowed
+from rtj.kube.protocol import JOBS, NODES, PODS
+from rtj.kube.sync_client import SyncClient
 from rtj.plurals import plural
 from rtj.text import clause, listing
 
@@ -18,28 +27,28 @@ _APPLY_CRDS = "Helm does not upgrade them: kubectl apply -f crds/"
 _ACCELERATORS = ("nvidia.com/gpu", "amd.com/gpu", "aws.amazon.com/neuron", "google.com/tpu")
 
 
-class Right(NamedTuple):
+class Permission(NamedTuple):
     verb: str
     group: str
     resource: str
     purpose: str
 
 
-RIGHTS = (
-    Right("get", names.GROUP, names.PLURAL, "rtj status"),
-    Right("list", names.GROUP, names.PLURAL, "rtj nodes"),
-    Right("watch", names.GROUP, names.PLURAL, "rtj status --watch"),
-    Right("create", names.GROUP, names.PLURAL, "applying a job"),
-    Right("patch", names.GROUP, names.PLURAL, "the commands that act on a job"),
-    Right("delete", names.GROUP, names.PLURAL, "deleting a job"),
-    Right("get", names.GROUP, history.PLURAL, "a full rtj report"),
-    Right("list", "", "pods", "rtj logs"),
-    Right("get", "", "pods/log", "rtj logs"),
-    Right("list", "", "events", "a job's events"),
+PERMISSIONS = (
+    Permission("get", names.GROUP, names.PLURAL, "rtj status"),
+    Permission("list", names.GROUP, names.PLURAL, "rtj nodes"),
+    Permission("watch", names.GROUP, names.PLURAL, "rtj status --watch"),
+    Permission("create", names.GROUP, names.PLURAL, "applying a job"),
+    Permission("patch", names.GROUP, names.PLURAL, "the commands that act on a job"),
+    Permission("delete", names.GROUP, names.PLURAL, "deleting a job"),
+    Permission("get", names.GROUP, history.PLURAL, "a full rtj report"),
+    Permission("list", "", "pods", "rtj logs"),
+    Permission("get", "", "pods/log", "rtj logs"),
+    Permission("list", "", "events", "a job's events"),
 )
 
 
-def check_version(version: Json | None) -> Finding:
+def check_version(version: Json | None) -> CheckResult:
     match = re.match(r"v?(\d+)\.(\d+)", name := str((version or {}).get("gitVersion", "")))
     if match is None:
         return skipped("The API server does not tell its version.")
@@ -49,7 +58,7 @@ def check_version(version: Json | None) -> Finding:
     return ok(f"Kubernetes {name}.")
 
 
-def check_definitions(served: Collection[str], openapi: Json | None) -> Iterator[Finding]:
+def check_crds(served: Collection[str], openapi: Json | None) -> Iterator[CheckResult]:
     """Every user may read the API's schemas, but few may read the CRDs themselves."""
     if not served:
         yield failed("The cluster does not know rtj's kinds.", _INSTALL)
@@ -62,13 +71,13 @@ def check_definitions(served: Collection[str], openapi: Json | None) -> Iterator
             yield failed(f"{name} is missing.", _APPLY_CRDS)
         elif theirs is None:
             yield skipped(f"{name} is there, but its schema can't be read.")
-        elif lacking := list(_lacking(spec["versions"][0]["schema"]["openAPIV3Schema"], theirs)):
+        elif lacking := list(_missing_fields(spec["versions"][0]["schema"]["openAPIV3Schema"], theirs)):
             yield failed(f"{name} is older than this command: it lacks {listing(lacking)}.", _APPLY_CRDS)
         else:
             yield ok(f"{name} is current.")
 
 
-def check_operator(operators: Sequence[Json] | None, pods: Sequence[Json], own_version: str) -> Iterator[Finding]:
+def check_operator(operators: Sequence[Json] | None, pods: Sequence[Json], own_version: str) -> Iterator[CheckResult]:
     if operators is None:
         yield skipped("You may not read its Deployment. If the webhooks answer, it runs.")
     elif not operators:
@@ -79,7 +88,7 @@ def check_operator(operators: Sequence[Json] | None, pods: Sequence[Json], own_v
         if deployment["spec"].get("replicas") == 0:
             yield failed("It is scaled to 0.", f"Start it: kubectl scale -n {namespace} deployment/rtj --replicas=2")
         elif not deployment.get("status", {}).get("readyReplicas"):
-            why = next(filter(None, map(_trouble_of, (*pods, deployment))), "")
+            why = next(filter(None, map(_why_not_ready, (*pods, deployment))), "")
             remedy = f"See why: kubectl describe -n {namespace} pods; kubectl logs -n {namespace} deployment/rtj"
             yield failed(f"It is not ready{why and f' ({clause(why)})'}.", remedy)
         elif _lacks_leader(pods):
@@ -91,7 +100,7 @@ def check_operator(operators: Sequence[Json] | None, pods: Sequence[Json], own_v
             yield ok(f"Version {version} is ready, in the namespace {namespace}.")
 
 
-def check_rights(denied: Sequence[Right], namespace: str) -> Finding:
+def check_permissions(denied: Sequence[Permission], namespace: str) -> CheckResult:
     if not denied:
         return ok(f"You may use every command in the namespace {namespace}.")
     deeds = listing([f"{each.verb} {each.resource}" for each in denied])
@@ -102,7 +111,7 @@ def check_rights(denied: Sequence[Right], namespace: str) -> Finding:
     )
 
 
-def check_nodes(nodes: Sequence[Json] | None) -> Iterator[Finding]:
+def check_nodes(nodes: Sequence[Json] | None) -> Iterator[CheckResult]:
     if nodes is None:
         yield skipped("You may not list nodes.")
         return
@@ -121,16 +130,16 @@ def check_nodes(nodes: Sequence[Json] | None) -> Iterator[Finding]:
         yield warning(f"{unfit}.", "See why: kubectl describe node NAME")
 
 
-def _lacking(ours: Json, theirs: Json, path: str = "") -> Iterator[str]:
+def _missing_fields(ours: Json, theirs: Json, path: str = "") -> Iterator[str]:
     if "items" in ours:
-        yield from _lacking(ours["items"], theirs.get("items", {}), path)
+        yield from _missing_fields(ours["items"], theirs.get("items", {}), path)
     if theirs.get("x-kubernetes-preserve-unknown-fields"):
         return
     for name, child in ours.get("properties", {}).items():
         if name not in theirs.get("properties", {}):
             yield path + name
         elif path or name != "metadata":  # the API server puts its own schema there
-            yield from _lacking(child, theirs["properties"][name], f"{path}{name}.")
+            yield from _missing_fields(child, theirs["properties"][name], f"{path}{name}.")
 
 
 def _lacks_leader(pods: Sequence[Json]) -> bool:
@@ -139,7 +148,7 @@ def _lacks_leader(pods: Sequence[Json]) -> bool:
     return roles == {names.STANDBY}
 
 
-def _trouble_of(body: Json) -> str | None:
+def _why_not_ready(body: Json) -> str | None:
     status = body.get("status", {})
     states = [each.get("state", {}).get("waiting") for each in status.get("containerStatuses", ())]
     bad = (("PodScheduled", "False"), ("ReplicaFailure", "True"))
@@ -160,3 +169,50 @@ def _problem_of(node: Json) -> str | None:
         return "is cordoned"
     lost = _accelerators(node, "capacity") - _accelerators(node, "allocatable")
     return next((f"has lost {in_words(name, amount)}" for name, amount in lost.items()), None)
+
+
+_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+
+
+def run_checks(cluster: SyncClient, manifest: Manifest | None, given_namespace: str | None) -> list[CheckSection]:
+    namespace = (
+        given_namespace or (manifest and manifest.jobs[0].body["metadata"].get("namespace")) or cluster.namespace
+    )
+    version = cluster.find("/version")
+    served = [each["name"] for each in (cluster.find(f"/apis/{names.API_VERSION}") or {}).get("resources", ())]
+    schemas = cluster.find(f"/openapi/v3/apis/{names.API_VERSION}")
+    operators, nodes = find_operators(cluster), list_if_allowed(cluster, NODES)
+    operator_pods = [
+        pod
+        for each in operators or ()
+        for path in [cluster.within(PODS, namespace=each["metadata"]["namespace"])]
+        for pod in list_if_allowed(cluster, path, labelSelector=names.OPERATOR_SELECTOR) or ()
+    ]
+    denied = [right for right in PERMISSIONS if not _is_allowed(cluster, right, namespace)]
+    checks = {
+        "version": [check_version(version)],
+        "CRDs": [*check_crds(served, schemas)],
+        "operator": [*check_operator(operators, operator_pods, metadata.version("rtj"))],
+        "webhooks": _check_webhooks(cluster, namespace) if served else [skipped("rtj is not installed.")],
+        "rights": [check_permissions(denied, namespace)],
+        "GPUs": [*check_nodes(nodes)],
+    }
+    sections = [CheckSection(f"Cluster {cluster.context or cluster.server}", checks)]
+    if manifest:
+        applying = JobChecker(cluster, manifest, given_namespace, ChartValues.of(operators), nodes)
+        sections += [applying.examine(job) for job in manifest.jobs]
+    return sections
+
+
+def _check_webhooks(cluster: SyncClient, namespace: str) -> list[CheckResult]:
+    """They fail open, so only what they do to a request shows that they answer."""
+    job_answer = dry_run(cluster, "POST", cluster.within(JOBS, namespace=namespace), dry_runs.BAD_JOB)
+    pod_answer = dry_run(cluster, "POST", cluster.within(PODS, namespace=namespace), dry_runs.INJECTED_POD)
+    return dry_runs.check_webhooks(job_answer, pod_answer, namespace)
+
+
+def _is_allowed(cluster: SyncClient, right: Permission, namespace: str) -> bool:
+    resource, _, subresource = right.resource.partition("/")
+    asked = {"namespace": namespace, "verb": right.verb, "group": right.group, "resource": resource}
+    review = {"spec": {"resourceAttributes": {**asked, "subresource": subresource}}}
+    return bool(cluster.request("POST", _REVIEWS, review)["status"]["allowed"])

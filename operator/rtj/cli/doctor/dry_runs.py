@@ -6,18 +6,18 @@ from collections.abc import Collection
 from rtj.api import names
 from rtj.api.guests import has_sidecar
 from rtj.api.model import Json
-from rtj.cli.doctor.findings import Finding, failed, ok, skipped, warning
-from rtj.cli.installation import Values
+from rtj.cli.doctor.results import CheckResult, failed, ok, skipped, warning
+from rtj.cli.installation import ChartValues
 from rtj.cluster.jobs import Job
 from rtj.kube.errors import ApiError
 from rtj.manifests.pod import build_pod
 from rtj.manifests.sidecar import SHARED_VOLUME, SidecarConfig
 from rtj.text import clause, one_line
 
-Answer = Json | ApiError
+DryRunResult = Json | ApiError
 
 CHART_SIDECAR_RESOURCES = {"requests": {"cpu": "50m", "memory": "64Mi"}, "limits": {"memory": "256Mi"}}
-_NO_RIGHT = re.compile(r'User "[^"]*" cannot \w+ resource')
+_FORBIDDEN = re.compile(r'User "[^"]*" cannot \w+ resource')
 _OWN_DENIAL = f'admission webhook "jobs.{names.GROUP}" denied the request: '
 _PREAMBLE = re.compile(
     rf'^({_OWN_DENIAL}|.* cannot be handled as a \w+: (strict decoding error: )?|\S+ "[^"]*" is \w+: )'
@@ -48,7 +48,7 @@ BAD_JOB: Json = {
     "metadata": _METADATA,
     "spec": {"replicas": 1, "template": {"spec": {"containers": [_CONTAINER], "volumes": [{"name": SHARED_VOLUME}]}}},
 }
-GUEST: Json = {
+INJECTED_POD: Json = {
     "apiVersion": "v1",
     "kind": "Pod",
     "metadata": {**_METADATA, "labels": {f"{names.GROUP}/inject": "true"}},
@@ -56,46 +56,46 @@ GUEST: Json = {
 }
 
 
-def lacks_right(answer: Answer) -> bool:
-    return isinstance(answer, ApiError) and answer.code == 403 and bool(_NO_RIGHT.search(answer.message))
+def is_forbidden(answer: DryRunResult) -> bool:
+    return isinstance(answer, ApiError) and answer.code == 403 and bool(_FORBIDDEN.search(answer.message))
 
 
-def check_webhooks(job_answer: Answer, pod_answer: Answer, namespace: str) -> list[Finding]:
+def check_webhooks(job_answer: DryRunResult, pod_answer: DryRunResult, namespace: str) -> list[CheckResult]:
     if isinstance(job_answer, ApiError) and names.UNSERVED in job_answer.message:
         return [failed(f"{names.UNSERVED} {namespace}.", "Pass another with -n, or add it to the chart's namespaces.")]
     return [check_validation(job_answer), check_injection(pod_answer)]
 
 
-def check_validation(answer: Answer) -> Finding:
+def check_validation(answer: DryRunResult) -> CheckResult:
     if not isinstance(answer, ApiError):
         return failed("The one that checks jobs does not answer, so a bad job is let in and fails later.", _REACH)
     if answer.code == 404 and answer.about_object:
-        return warning(f"They can't be tried: {_gist(answer)}.", "Create the namespace, or pass another with -n.")
-    return ok("The one that checks jobs answers.") if _OWN_DENIAL in answer.message else _untried("job", answer)
+        return warning(f"They can't be tried: {_refusal(answer)}.", "Create the namespace, or pass another with -n.")
+    return ok("The one that checks jobs answers.") if _OWN_DENIAL in answer.message else _webhook_skipped("job", answer)
 
 
-def check_injection(answer: Answer) -> Finding:
+def check_injection(answer: DryRunResult) -> CheckResult:
     if isinstance(answer, ApiError):
-        return _untried("pod", answer)
+        return _webhook_skipped("pod", answer)
     if has_sidecar(answer["spec"]):
         return ok("The one that injects the sidecar answers.")
     return failed("The one that injects the sidecar does not answer, so labelled pods run without rtj.", _REACH)
 
 
-def check_job(answer: Answer, exists: bool) -> Finding:
+def check_job(answer: DryRunResult, exists: bool) -> CheckResult:
     if not isinstance(answer, ApiError):
         return ok(f"The cluster would take it{', as a change to the job of that name' if exists else ''}.")
-    if lacks_right(answer):
+    if is_forbidden(answer):
         return skipped(f"You may not {'change' if exists else 'create'} jobs there, even in a dry run.")
     if answer.code == 404 and answer.about_object:
-        return failed(f"The cluster would refuse it: {_gist(answer)}.", "Create that, or name another namespace.")
+        return failed(f"The cluster would refuse it: {_refusal(answer)}.", "Create that, or name another namespace.")
     if answer.code == 404:
         return skipped("The cluster does not know this kind yet.")
     remedy = _remedy(answer) or "Correct the manifest; `kubectl explain rtj.spec` lists the fields."
-    return failed(f"The cluster would refuse it: {_gist(answer)}.", remedy)
+    return failed(f"The cluster would refuse it: {_refusal(answer)}.", remedy)
 
 
-def pod_of(job: Job, values: Values) -> Json:
+def pod_of(job: Job, values: ChartValues) -> Json:
     own = {
         name: value for name, value in values.sidecar.items() if name in ("image", "resources", "image_pull_secrets")
     }
@@ -105,13 +105,13 @@ def pod_of(job: Job, values: Values) -> Json:
     return {**pod, "metadata": {**metadata, **_METADATA}}
 
 
-def check_pod(answer: Answer, absent: Collection[str]) -> Finding:
+def check_pod(answer: DryRunResult, absent: Collection[str]) -> CheckResult:
     """`absent` has the names of what the pod needs and the cluster is known to lack, so far."""
     if not isinstance(answer, ApiError):
         return ok("The cluster would take its pods.")
-    if lacks_right(answer):
+    if is_forbidden(answer):
         return skipped("You may not create pods there, even in a dry run.")
-    gist = _gist(answer)
+    gist = _refusal(answer)
     is_about_absent = re.search("(?i)not found|was found", gist) and set(re.findall(r"[\w.-]+", gist)) & set(absent)
     if answer.code == 404 or "exceeded quota" in gist or is_about_absent:  # other checks tell of these
         return skipped(f"Its pods can't be tried yet: {gist}.")
@@ -127,11 +127,11 @@ def _remedy(error: ApiError) -> str | None:
     return None
 
 
-def _untried(kind: str, error: ApiError) -> Finding:
-    why = f"you may not create {kind}s" if lacks_right(error) else clause(_gist(error) or f"HTTP {error.code}")
+def _webhook_skipped(kind: str, error: ApiError) -> CheckResult:
+    why = f"you may not create {kind}s" if is_forbidden(error) else clause(_refusal(error) or f"HTTP {error.code}")
     return skipped(f"The one for {kind}s is tried by a dry run, but {why}.")
 
 
-def _gist(error: ApiError) -> str:
+def _refusal(error: ApiError) -> str:
     gist = _NOISE.sub("", _PREAMBLE.sub("", one_line(error.message)))
     return (gist[1:].removesuffix("]") if gist.startswith("[") else gist).rstrip(".")

@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from rtj.api import crd
-from rtj.cli.doctor import installation, trials
-from tests.unit.actions.pretend import FORBIDDEN, run
+from rtj.cli.doctor import cluster, dry_runs
+from tests.unit.cli.fake_cluster import FORBIDDEN, run
 
 CHART = Path(__file__).parents[3] / "charts/rtj"
 GPU = "nvidia.com/gpu"
@@ -82,7 +82,7 @@ class Scene:
             "/storageclasses": [],
             "/persistentvolumeclaims/shared": claim(),
             "POST/selfsubjectaccessreviews": {"status": {"allowed": True}},
-            "POST/resilienttrainingjobs": lambda body: (400, DENIED) if body == trials.BAD_JOB else body,
+            "POST/resilienttrainingjobs": lambda body: (400, DENIED) if body == dry_runs.BAD_JOB else body,
             "PATCH/gpt": lambda body: body,
             "POST/pods": lambda body: {"spec": {"initContainers": [{"name": "rtj-sidecar"}], **body["spec"]}},
         }
@@ -129,9 +129,11 @@ def test_a_sound_cluster_and_manifest_pass(scene):
 
 
 def test_its_constants_are_the_charts():
-    assert yaml.safe_load((CHART / "values.yaml").read_text())["sidecar"]["resources"] == trials.CHART_SIDECAR_RESOURCES
+    assert (
+        yaml.safe_load((CHART / "values.yaml").read_text())["sidecar"]["resources"] == dry_runs.CHART_SIDECAR_RESOURCES
+    )
     oldest = yaml.safe_load((CHART / "Chart.yaml").read_text())["kubeVersion"]
-    assert oldest == ">={}.{}.0-0".format(*installation.OLDEST_KUBERNETES)
+    assert oldest == ">={}.{}.0-0".format(*cluster.OLDEST_KUBERNETES)
 
 
 def older_schemas():
@@ -157,7 +159,7 @@ CRASHING = {"status": {"containerStatuses": [{"state": {"waiting": {"reason": "C
         ({"/deployments": []}, "failed operator: There is no operator"),
         ({"/deployments": [operator(0)], "/pods": [CRASHING]}, "failed operator: It is not ready (CrashLoopBackOff)"),
         ({"POST/resilienttrainingjobs": {}}, "failed webhooks: The one that checks jobs does not answer"),
-        ({"POST/pods": trials.GUEST}, "failed webhooks: The one that injects the sidecar does not answer"),
+        ({"POST/pods": dry_runs.INJECTED_POD}, "failed webhooks: The one that injects the sidecar does not answer"),
         ({"POST/selfsubjectaccessreviews": {"status": {"allowed": False}}}, "warning rights: In the namespace ns"),
         ({"/nodes": [node("n1", gpus="0")]}, "warning GPUs: None of the 1 node has a GPU"),
         ({"/nodes": [node("n1"), node("n2", ready="Unknown")]}, "warning GPUs: n2 is not ready"),

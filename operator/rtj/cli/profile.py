@@ -10,9 +10,8 @@ from pathlib import PurePosixPath
 
 from rtj.api.profiling import ProfilePhase, ProfilingStatus, StepRange
 from rtj.api.status import JobStatus
-from rtj.cli import output
-from rtj.cli.acting import standing
-from rtj.cli.acting.handle import Handle
+from rtj.cli import actions, output
+from rtj.cli.actions import JobHandle
 from rtj.cluster.jobs import Job
 from rtj.cluster.volumes import problem_with_folder
 from rtj.errors import RtjError
@@ -27,7 +26,7 @@ _LAST_STEP = 2**53 - 1
 
 
 @dataclass(frozen=True)
-class Wish:
+class ProfileOptions:
     workers: list[str]
     steps: int
     start: int | None
@@ -38,7 +37,7 @@ class Wish:
             raise RtjError(f"--path {self.path} is a folder in the pods: begin it with /, on one of their volumes.")
 
 
-def workers_in(options: Sequence[str]) -> list[str]:
+def parse_ranks(options: Sequence[str]) -> list[str]:
     workers = []
     for word in (word.strip() for option in options for word in option.split(",")):
         if not (match := _RANKS.fullmatch(word)) or re.search(r"^[^\[]*-", match[1]):
@@ -47,42 +46,42 @@ def workers_in(options: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(workers))
 
 
-def profile(handle: Handle, wish: Wish, wait: bool) -> None:
-    standing.require_unfinished(handle.job, "be profiled")
+def capture(handle: JobHandle, wish: ProfileOptions, wait: bool) -> None:
+    actions.require_unfinished(handle.job, "be profiled")
     if wish.start is None:
-        _await_pace(handle)
+        _wait_for_step_time(handle)
     steps = _steps_for(handle.job, wish, time.time())
     path = {"path": wish.path} if wish.path else {}
     handle.change(profiling={"workers": wish.workers, "steps": steps.to_json(), **path})
     spec = handle.job.spec
     folder = spec.profiling.folder(spec.checkpoint.path)
     asked = f"Asked {', '.join(wish.workers)} to trace steps {steps.start} to {steps.stop - 1} into {folder}."
-    (output.note if wait else output.say)(asked)
+    (output.stderr if wait else output.stdout)(asked)
     if problem := problem_with_folder(spec, folder, "traces"):
-        output.note(f"That folder {problem}. Choose another with --path.", Tone.WARY)
+        output.stderr(f"That folder {problem}. Choose another with --path.", Tone.WARY)
     if not wait:
         return
     for job in handle.follow(f"trace steps {steps.start} to {steps.stop - 1}"):
         if (job.spec.profiling.workers, job.spec.profiling.steps) != (wish.workers, steps):
             raise RtjError(f"Another profile of {job.name} was asked for meanwhile: ask again when that is done.")
         record = job.status.profiling
-        if record and (record.workers, record.steps) == (wish.workers, steps) and _is_settled(record):
-            _tell(job, record)
+        if record and (record.workers, record.steps) == (wish.workers, steps) and _is_final(record):
+            _print_traces(job, record)
             return
-        standing.require_active(job, "be profiled")
+        actions.require_active(job, "be profiled")
 
 
-def _await_pace(handle: Handle) -> None:
+def _wait_for_step_time(handle: JobHandle) -> None:
     for job in handle.follow("take a step"):
-        standing.require_started(job, "be profiled without --start")
+        actions.require_started(job, "be profiled without --start")
         status = job.status
-        if standing.is_training(status) and (not status.has_training or status.goodput_inputs.step_seconds is not None):
+        if actions.is_training(status) and (not status.has_training or status.goodput_inputs.step_seconds is not None):
             return
 
 
-def _steps_for(job: Job, wish: Wish, now: float) -> StepRange:
+def _steps_for(job: Job, wish: ProfileOptions, now: float) -> StepRange:
     name, status = job.name, job.status
-    start = wish.start or _soon(job, status, now)
+    start = wish.start or _default_start(job, status, now)
     reached = status.step if status.live else status.saved_step
     if start <= (reached or 0):
         raise RtjError(f"{name} is past step {start}, at {reached}: give a later --start, or none.")
@@ -93,11 +92,11 @@ def _steps_for(job: Job, wish: Wish, now: float) -> StepRange:
         raise RtjError(f"No job gets to step {start}: give an earlier --start.")
     ranks = max(job.spec.replicas, status.replicas) * job.spec.ranks_per_pod
     if not any(matches(wish.workers, rank) for rank in range(ranks)):  # a flag to torchrun may make more
-        output.note(f"By its spec, {name} has only {worker_name(0)} to {worker_name(ranks - 1)}.", Tone.WARY)
+        output.stderr(f"By its spec, {name} has only {worker_name(0)} to {worker_name(ranks - 1)}.", Tone.WARY)
     return StepRange(start=start, stop=min(start + wish.steps, (status.total_steps or _LAST_STEP - 1) + 1))
 
 
-def _soon(job: Job, status: JobStatus, now: float) -> int:
+def _default_start(job: Job, status: JobStatus, now: float) -> int:
     if not status.has_training:
         raise RtjError(
             f"The script of {job.name} has no `Training`, so its step is not known: "
@@ -108,25 +107,25 @@ def _soon(job: Job, status: JobStatus, now: float) -> int:
     return (status.step or 0) + 1 + math.ceil((age + _LEAD_SECONDS) / step_seconds)
 
 
-def _is_settled(record: ProfilingStatus) -> bool:
+def _is_final(record: ProfilingStatus) -> bool:
     """The message of a request that still waits says why it will never be met."""
     return record.phase is not ProfilePhase.CAPTURING and (
         record.phase is not ProfilePhase.WAITING or bool(record.message)
     )
 
 
-def _tell(job: Job, record: ProfilingStatus) -> None:
+def _print_traces(job: Job, record: ProfilingStatus) -> None:
     if not record.traces:
         raise RtjError(f"{job.name} wrote no trace ({clause(record.message or '')}): ask for other ranks or steps.")
     rows = [(each.worker, f"{each.first_step}-{each.last_step}", each.pod, each.path) for each in record.traces]
     for line in table([("WORKER", "STEPS", "POD", "FILE"), *rows]):
-        output.say(line)
+        output.stdout(line)
     if (unlisted := record.traced_workers - len(record.traces)) > 0:
-        output.say(f"There are {plural(unlisted, 'more trace')} beside them, in {record.path}.")
+        output.stdout(f"There are {plural(unlisted, 'more trace')} beside them, in {record.path}.")
     first = record.traces[0]
     source, target = f"{job.namespace}/{first.pod}:{first.path}", f"./{PurePosixPath(first.path).name}"
-    output.note(f"To fetch one: {shlex.join(['kubectl', 'cp', source, target])}")
+    output.stderr(f"To fetch one: {shlex.join(['kubectl', 'cp', source, target])}")
     if record.phase is ProfilePhase.INTERRUPTED:
         raise RtjError(f"The traces are cut short ({clause(record.message or '')}): ask again for whole ones.")
     if record.message:
-        output.note(one_line(record.message), Tone.WARY)
+        output.stderr(one_line(record.message), Tone.WARY)

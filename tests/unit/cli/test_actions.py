@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from rtj.api import names
-from rtj.cli.acting import handle, profiling
-from tests.unit.actions.pretend import merge, run
+from rtj.cli import actions, profile
+from tests.unit.cli.fake_cluster import merge, run
 from tests.unit.policy.asked import Asked
 from trainer_sidecar.protocol.profiling import Trace
 
@@ -26,8 +26,8 @@ class Scene:
         self.world.step(6)
         self._request = ""
         clock = SimpleNamespace(sleep=self._pause, monotonic=lambda: self.world.now, time=lambda: self.world.now)
-        patch.setattr(handle, "time", clock)
-        patch.setattr(profiling, "time", clock)
+        patch.setattr(actions, "time", clock)
+        patch.setattr(profile, "time", clock)
 
     def rtj(self, *arguments):
         return run(self._answer, arguments[0], "job", *arguments[1:])

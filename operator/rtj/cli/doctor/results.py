@@ -9,50 +9,55 @@ from rtj.plurals import plural
 from rtj.text import Line, Tone, one_line
 
 
-class Verdict(StrEnum):
+class CheckOutcome(StrEnum):
     OK = "ok"
     WARNING = "warning"
     FAILED = "failed"
     SKIPPED = "skipped"
 
 
-_TONES = {Verdict.OK: Tone.PLAIN, Verdict.WARNING: Tone.WARY, Verdict.FAILED: Tone.BAD, Verdict.SKIPPED: Tone.FAINT}
+_TONES = {
+    CheckOutcome.OK: Tone.PLAIN,
+    CheckOutcome.WARNING: Tone.WARY,
+    CheckOutcome.FAILED: Tone.BAD,
+    CheckOutcome.SKIPPED: Tone.FAINT,
+}
 
 
 @dataclass(frozen=True)
-class Finding:
-    verdict: Verdict
+class CheckResult:
+    verdict: CheckOutcome
     message: str
     remedy: str = ""
 
 
 @dataclass(frozen=True)
-class Section:
+class CheckSection:
     title: str
-    checks: dict[str, list[Finding]]
+    checks: dict[str, list[CheckResult]]
 
 
-def ok(message: str) -> Finding:
-    return Finding(Verdict.OK, message)
+def ok(message: str) -> CheckResult:
+    return CheckResult(CheckOutcome.OK, message)
 
 
-def warning(message: str, remedy: str) -> Finding:
-    return Finding(Verdict.WARNING, message, remedy)
+def warning(message: str, remedy: str) -> CheckResult:
+    return CheckResult(CheckOutcome.WARNING, message, remedy)
 
 
-def failed(message: str, remedy: str) -> Finding:
-    return Finding(Verdict.FAILED, message, remedy)
+def failed(message: str, remedy: str) -> CheckResult:
+    return CheckResult(CheckOutcome.FAILED, message, remedy)
 
 
-def skipped(message: str) -> Finding:
-    return Finding(Verdict.SKIPPED, message)
+def skipped(message: str) -> CheckResult:
+    return CheckResult(CheckOutcome.SKIPPED, message)
 
 
-def number_of(sections: Sequence[Section], verdict: Verdict) -> int:
+def number_of(sections: Sequence[CheckSection], verdict: CheckOutcome) -> int:
     return sum(each.verdict is verdict for section in sections for found in section.checks.values() for each in found)
 
 
-def lines_of(sections: Sequence[Section]) -> Iterator[Line]:
+def lines_of(sections: Sequence[CheckSection]) -> Iterator[Line]:
     width = max(len(check) for section in sections for check in section.checks)
     for section in sections:
         yield Line(one_line(section.title), Tone.STRONG)
@@ -63,12 +68,12 @@ def lines_of(sections: Sequence[Section]) -> Iterator[Line]:
                 if each.remedy:
                     yield Line(" " * len(head) + one_line(each.remedy))
         yield Line()
-    failures, warnings = number_of(sections, Verdict.FAILED), number_of(sections, Verdict.WARNING)
+    failures, warnings = number_of(sections, CheckOutcome.FAILED), number_of(sections, CheckOutcome.WARNING)
     summary = f"{plural(failures, 'failure')}, {plural(warnings, 'warning')}"
-    yield Line(f"{summary}, {number_of(sections, Verdict.SKIPPED)} skipped.", Tone.BAD if failures else Tone.GOOD)
+    yield Line(f"{summary}, {number_of(sections, CheckOutcome.SKIPPED)} skipped.", Tone.BAD if failures else Tone.GOOD)
 
 
-def to_json(sections: Sequence[Section]) -> Json:
+def to_json(sections: Sequence[CheckSection]) -> Json:
     items = [
         {"about": section.title, "check": check, **asdict(each), "verdict": each.verdict.value}
         for section in sections
