@@ -1,1 +1,0 @@
-"""What `rtj nodes` does."""
