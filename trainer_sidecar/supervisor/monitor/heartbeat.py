@@ -23,6 +23,7 @@ from typing import Protocol
 from trainer_sidecar.protocol import rank_file
 from trainer_sidecar.protocol import rank_file as sheets
 from trainer_sidecar.protocol.heartbeat import Activity, Heartbeat, RankState
+from trainer_sidecar.protocol.pod import Diagnostic
 from trainer_sidecar.protocol.timings import Timings
 from trainer_sidecar.protocol.wire import encode
 from trainer_sidecar.supervisor.monitor import usage
@@ -81,6 +82,7 @@ class HeartbeatMonitor:
     def __init__(self, folder: Path) -> None:
         """The folder's parent is cleared of what earlier runs left."""
         self._folder = folder
+        self._warnings: list[Diagnostic] = []
         self._roots: dict[int, SpawnedProcess] = {}
         self._members: dict[str, TorchProcess] = {}
         self._watches: dict[int, RankObserver] = {}
@@ -125,6 +127,14 @@ class HeartbeatMonitor:
     def timings(self) -> Timings | None:
         """The newest interval, as of the last call of `pulse`."""
         return self._intervals.newest if self._intervals else None
+
+    @property
+    def rank_files(self) -> list[str]:
+        return [member.path for member in self._members.values()]
+
+    @property
+    def warnings(self) -> tuple[Diagnostic, ...]:
+        return tuple(self._warnings)
 
     @property
     def seconds_to_next_sample(self) -> float:

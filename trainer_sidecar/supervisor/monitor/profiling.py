@@ -79,7 +79,7 @@ class ProfilingMonitor:
         self._has_wrapped = True
         return nsys_prefix(program, order, rank, str(self._folder / f"started-{rank}"), self._refused)
 
-    def traces(self) -> tuple[Trace, ...]:
+    def traces(self, rank_files: Sequence[str] = ()) -> tuple[Trace, ...]:
         try:
             return tuple(self._mailbox.traces(*self._steps)) if self._steps else ()
         except OSError:
