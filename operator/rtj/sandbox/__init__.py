@@ -1,8 +1,14 @@
-"""A real multi-node Kubernetes on one Linux machine, with no Docker and no privilege.
+"""A real multi-node Kubernetes cluster on one Linux machine, without Docker or privileges.
 
-`Sandbox` runs in the caller's process. It starts `launch`, which makes the namespaces and leaves `hub` running in them.
-The hub runs the control plane and the network, and one `node` process for each machine. Only `sharing` stays on
-the host.
+The modules are arranged by the process that runs them:
+
+- `sandbox` and `faults` run in the caller's process. They reach the cluster through its API server and through `rpc`.
+- `launch` is a short-lived process that creates the user namespace and starts `control_plane` in it.
+- `control_plane` runs etcd, the API server, the controllers and the network, and starts one `node` process per node.
+- `node` runs containerd, the kubelet and kube-proxy, in a further set of namespaces.
+- `sharing` is the only process that stays on the host. It makes files in the shared folder writable for pods.
+
+The last four are started with `python -m`, so nothing that this package imports may import them.
 """
 
 from rtj.sandbox.errors import SandboxError

@@ -1,4 +1,4 @@
-"""Installing rtj's Helm chart, with the operator running from the workspace image on its own node."""
+"""Installs rtj's Helm chart, with the operator running from the workspace image on a node of its own."""
 
 import json
 import os
@@ -25,6 +25,7 @@ VALUES = {
 
 
 def check_request(chart: Path | None, overrides: Sequence[str]) -> None:
+    """Reject a bad `--chart` or `--set` before anything is started."""
     if chart is None and overrides:
         raise SandboxError("--set changes the chart's values, so it can't be used with --no-chart.")
     if chart is not None and not chart.exists():
@@ -35,6 +36,7 @@ def check_request(chart: Path | None, overrides: Sequence[str]) -> None:
 
 
 def install(chart: Path, overrides: Sequence[str], exports: Mapping[str, str]) -> None:
+    """Run `helm install` and wait for the operator. `exports` are the variables that point Helm at the sandbox."""
     # HELM_KUBEAPISERVER and its like would send the release to another cluster.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HELM_")} | dict(exports)
     options = ["--namespace", NAMESPACE, "--create-namespace", "--wait", "--timeout", _TIMEOUT, "--values", "-"]
@@ -44,11 +46,12 @@ def install(chart: Path, overrides: Sequence[str], exports: Mapping[str, str]) -
     except SandboxError as error:
         raise SandboxError(
             f"The chart did not install ({error}{_operator_log(environment)}): "
-            "correct that, or pass --no-chart and install it by hand to look closer."
+            "correct that, or pass --no-chart and install it by hand to investigate."
         ) from error
 
 
 def _operator_log(environment: Mapping[str, str]) -> str:
+    """Return the end of the operator's log as a clause for an error message, or "" if there is no log."""
     try:
         log = run("kubectl", "logs", "--namespace", NAMESPACE, f"deployment/{RELEASE}", "--tail=20", env=environment)
     except SandboxError:

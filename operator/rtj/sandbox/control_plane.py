@@ -1,4 +1,10 @@
-"""The sandbox's main process: it runs the control plane and the network, and switches nodes on and off."""
+"""The sandbox's main process: runs the Kubernetes control plane and the network, and powers nodes on and off.
+
+    python -m rtj.sandbox.control_plane FD
+
+`launch` starts it inside the sandbox's namespaces, with the host's listening socket for the API server as FD. It exits
+when one of its daemons does, and the kernel then ends every other process of the sandbox.
+"""
 
 import json
 import os
@@ -20,23 +26,23 @@ from rtj.sandbox.layout import (
     INNER_RUNC_WRAPPER,
     INNER_STATE,
     ClusterConfig,
-    SandboxNode,
+    Machine,
 )
 from rtj.sandbox.network import start_relay
 from rtj.sandbox.processes import Daemons, last_log_line, spawn
 
 
 class NodeProcesses:
-    """The power switches of the nodes."""
+    """Starts and kills the `rtj.sandbox.node` process of each machine."""
 
     def __init__(self) -> None:
-        self._running: dict[SandboxNode, subprocess.Popen[bytes]] = {}
-        self._boot_ids: dict[SandboxNode, str] = {}
+        self._running: dict[Machine, subprocess.Popen[bytes]] = {}
+        self._boot_ids: dict[Machine, str] = {}
 
-    def is_on(self, machine: SandboxNode) -> bool:
+    def is_on(self, machine: Machine) -> bool:
         return machine in self._running and self._running[machine].poll() is None
 
-    def power_on(self, machine: SandboxNode) -> None:
+    def power_on(self, machine: Machine) -> None:
         if self.is_on(machine):
             return
         self._boot_ids[machine] = str(uuid.uuid4())
@@ -47,16 +53,16 @@ class NodeProcesses:
             log=INNER_STATE.log(machine.name),
         )
 
-    def power_off(self, machine: SandboxNode) -> None:
-        # With the cable out first, peers get no FIN or RST, as from a machine that really died.
+    def power_off(self, machine: Machine) -> None:
+        # Disconnect first, so that peers get no FIN or RST, as when a real machine loses power.
         network.disconnect(machine)
         if self.is_on(machine):
             unshare = self._running.pop(machine)
-            # Killing the node's first process, and not its parent, lets us wait until the whole node is gone.
+            # Kill the node's PID 1 rather than unshare, which then exits only when the whole node is gone.
             os.kill(_child_of(unshare.pid) or unshare.pid, signal.SIGKILL)
             unshare.wait()
 
-    def boot_id(self, machine: SandboxNode) -> str:
+    def boot_id(self, machine: Machine) -> str:
         """Return the id that the node's kubelet will report, or raise with the reason why the node is down."""
         if not self.is_on(machine):
             raise SandboxError(f"Node {machine.name} is down: {last_log_line(INNER_STATE.log(machine.name))}")
@@ -74,6 +80,7 @@ def _child_of(parent: int) -> int | None:
 
 
 def _write_common_files(config: ClusterConfig) -> None:
+    """Write what all nodes use: the kubeconfig, the runc wrapper, and the pause and workspace images."""
     server = f"https://{CONTROL_PLANE_ADDRESS}:{API_PORT}"
     INNER_KUBECONFIG.write_text(json.dumps(settings.kubeconfig(server, INNER_STATE.pki / "ca.crt", config.token)))
     runc = str(INNER_PROGRAMS / "conda/bin/runc")

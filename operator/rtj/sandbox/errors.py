@@ -1,5 +1,5 @@
-"""The one error that the sandbox raises on purpose."""
+"""The sandbox's exception type."""
 
 
 class SandboxError(Exception):
-    """Something that the user can put right. The message says what, and how."""
+    """A failure that the user can fix. The message gives the cause and the remedy."""

@@ -1,11 +1,8 @@
-"""The harm that can be done to a node, and its undoing.
+"""Injects faults into the sandbox's nodes, and undoes them.
 
-Fewer allocatable GPUs than the node's capacity, as a device plugin reports after an XID.
-
-Pretend GPUs have no plugin, so the kubelet would reset allocatable to capacity within 10 s. An admission policy refuses
-that write. The node stays Ready, by its lease.
-
-Strategic merge patches that say of a node or a pod what a kubelet or a health monitor would.
+`Faults` runs in the caller's process. It acts through the API server where a cloud or a health monitor would, and calls
+the control plane's or the node's process for power, network and signals. Where the real mechanism needs something that
+the sandbox lacks, such as systemd or a device plugin, it writes the status that the kubelet would write.
 """
 
 import signal
@@ -26,13 +23,33 @@ SPOT_TAINT = {"key": "aws-node-termination-handler/spot-itn", "value": "sandbox"
 _CORDON_TAINT_KEY = "node.kubernetes.io/unschedulable"
 _EVICTION_RETRY_SECONDS = 0.5
 
+_PIN_ANNOTATION = "sandbox.rtj.dev/allocatable-gpus"
+_POLICY_NAME = "rtj-sandbox-gpus"
+_POLICY_RULE = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["nodes/status"]}
+_MATCHES_PIN = (
+    f"!has(object.metadata.annotations) || !('{_PIN_ANNOTATION}' in object.metadata.annotations)"
+    f" || dyn(object.status).allocatable['{GPU_RESOURCE}'] == object.metadata.annotations['{_PIN_ANNOTATION}']"
+)
+_POLICY = {
+    "validatingadmissionpolicies": {
+        "matchConstraints": {"resourceRules": [_POLICY_RULE]},
+        "validations": [{"expression": _MATCHES_PIN}],
+    },
+    "validatingadmissionpolicybindings": {"policyName": _POLICY_NAME, "validationActions": ["Deny"]},
+}
+
+_KUBELET_CONDITIONS = {"Ready", "MemoryPressure", "DiskPressure", "PIDPressure"}
+_SHUTDOWN_MESSAGE = "Pod was terminated in response to imminent node shutdown."
+
 
 class Faults:
+    """The faults of one running sandbox, as `Sandbox.faults`. Nodes are given by name."""
+
     def __init__(self, client: SandboxClient) -> None:
         self._client = client
 
     def preempt(self, node: str, notice: float = 30) -> bool:
-        """Taint and drain the node, and power it off after `notice` seconds. False if it was healed before that."""
+        """Taint and drain the node, and power it off after `notice` seconds. Return False if it was healed first."""
         deadline = time.monotonic() + notice
         self.announce_preemption(node)
         drained = False
@@ -50,18 +67,20 @@ class Faults:
         self._set_preempted(node, True)
 
     def drain(self, node: str) -> bool:
-        """Evict the node's pods, without waiting for them to end. False if a disruption budget held one back."""
+        """Evict the node's pods without waiting for them. Return False if a disruption budget refused one."""
         accepted = [self._evict(pod["metadata"]) for pod in self._pods_on(node) if needs_eviction(pod["metadata"])]
         return all(accepted)
 
     def power_off(self, node: str) -> None:
+        """Disconnect the node, then kill everything on it. Its disk stays."""
         self._client.call_control_plane("power_off", node)
 
     def partition(self, node: str) -> None:
-        """Cut the node off from all others. Its pods run on, and still reach the shared folder."""
+        """Disconnect the node from all others. Its pods keep running, and still reach the shared folder."""
         self._client.call_control_plane("disconnect", node)
 
     def slow(self, node: str, speed: float = 0.5) -> None:
+        """Let the node's containers run for only the share `speed` of the time."""
         if not 0 < speed <= 1:
             raise SandboxError(f"The speed must be above 0 and at most 1, not {speed:g}.")
         self._require_on(node)
@@ -81,19 +100,19 @@ class Faults:
         self._call_worker(node, "hold_gpus", self._client.config.gpus)
 
     def set_condition(self, node: str, kind: str, status: bool, reason: str = "Sandbox", message: str = "") -> None:
-        """Report a condition as a health monitor does. The kubelet soon overwrites its own, such as Ready."""
+        """Set a node condition, as a health monitor does. The kubelet soon overwrites its own, such as Ready."""
         patch = _node_condition_patch(kind, status, reason, message, _now())
         self._client.api.patch_by_key(f"/api/v1/nodes/{self._client.config.machine(node).name}/status", patch)
 
     def drop_gpus(self, node: str, left: int = 0) -> None:
-        """Lower the node's allocatable GPUs. Its capacity stays, and its pods run on."""
+        """Lower the node's allocatable GPUs to `left`. Its capacity stays, and its pods keep running."""
         self._require_worker(node)
         if not 0 <= left < self._client.config.gpus:
             raise SandboxError(f"Node {node} can't drop to {left} GPUs: it has {self._client.config.gpus}.")
         _pin_allocatable_gpus(self._client, node, left)
 
     def kill_container(self, node: str, pod: str, container: str, number: int = signal.SIGKILL) -> None:
-        """Signal a container's first process. It may be a sidecar."""
+        """Send the signal `number` to a container's first process. The container may be a sidecar."""
         self._require_on(node)
         self._client.call_node(node, "kill_container", self._container_id(node, pod, container), int(number))
 
@@ -103,7 +122,7 @@ class Faults:
         return str(lease["spec"].get("holderIdentity", "")) if lease else ""
 
     def kill_operator(self, pod: str, number: int = signal.SIGKILL) -> None:
-        """The kubelet soon starts a killed one again. With SIGSTOP it looks as if its node had lost power."""
+        """Signal one of the operator's pods. The kubelet restarts a killed one, and SIGSTOP imitates a lost node."""
         self.kill_container(OPERATOR_NODE, pod, "operator", number)
 
     def kill_for_memory(self, node: str, pod: str, container: str) -> None:
@@ -111,17 +130,18 @@ class Faults:
         self._call_worker(node, "kill_for_memory", self._container_id(node, pod, container))
 
     def shut_down(self, node: str, grace: float = 15) -> None:
-        """Act out a kubelet's graceful node shutdown. The real one needs systemd."""
+        """Imitate the kubelet's graceful node shutdown. The real one needs systemd."""
         self.announce_shutdown(node)
         self.stop_containers(node, grace)
         self.finish_shutdown(node)
 
     def announce_shutdown(self, node: str) -> None:
+        """Freeze the kubelet, and report the node as not Ready because it is shutting down."""
         self._call_worker(node, "freeze_kubelet")
         self.set_condition(node, "Ready", False, "KubeletNotReady", "node is shutting down")
 
     def stop_containers(self, node: str, grace: float = 0) -> None:
-        """End all containers, with SIGTERM first if there is grace. Peers see it, and the API server does not."""
+        """End all containers, with SIGTERM first if `grace` is above 0. The frozen kubelet reports none of it."""
         self._call_worker(node, "freeze_kubelet")
         pods = self._pods_on(node)
         mains, sidecars = (
@@ -185,7 +205,7 @@ class Faults:
         raise SandboxError(f"Node {node} runs no container {container} of a pod {pod}.")
 
     def _wait_for_lease_renewal(self, node: str) -> None:
-        """Ready alone proves nothing: it lingers for most of a minute after a node falls silent."""
+        """Wait until the kubelet reaches the API server again. Ready stays True for most of a minute without that."""
         since, path = datetime.now(UTC), f"/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{node}"
 
         def has_reported() -> bool:
@@ -233,9 +253,9 @@ def _running_containers(pod: Mapping[str, Any], key: str) -> dict[str, str]:
 
 
 def preemption_patch(node: Mapping[str, Any], preempted: bool) -> dict[str, Any]:
-    """Return the patch that sets or lifts the spot taint and the cordon, and keeps other people's taints."""
-    lifted = {SPOT_TAINT["key"]} if preempted else {SPOT_TAINT["key"], _CORDON_TAINT_KEY}
-    taints = [taint for taint in node["spec"].get("taints", []) if taint["key"] not in lifted]
+    """Return the patch that adds or removes the spot taint and the cordon. It leaves other taints in place."""
+    removed = {SPOT_TAINT["key"]} if preempted else {SPOT_TAINT["key"], _CORDON_TAINT_KEY}
+    taints = [taint for taint in node["spec"].get("taints", []) if taint["key"] not in removed]
     return {
         "metadata": {"resourceVersion": node["metadata"]["resourceVersion"]},
         "spec": {"taints": [*taints, SPOT_TAINT] if preempted else taints, "unschedulable": preempted},
@@ -243,27 +263,17 @@ def preemption_patch(node: Mapping[str, Any], preempted: bool) -> dict[str, Any]
 
 
 def needs_eviction(metadata: Mapping[str, Any]) -> bool:
+    """Return whether a drain evicts the pod. It skips DaemonSet pods and pods that are being deleted."""
     owners = {owner["kind"] for owner in metadata.get("ownerReferences", [])}
     return "DaemonSet" not in owners and "deletionTimestamp" not in metadata
 
 
-_PIN_ANNOTATION = "sandbox.rtj.dev/allocatable-gpus"
-_POLICY_NAME = "rtj-sandbox-gpus"
-_POLICY_RULE = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["nodes/status"]}
-_MATCHES_PIN = (
-    f"!has(object.metadata.annotations) || !('{_PIN_ANNOTATION}' in object.metadata.annotations)"
-    f" || dyn(object.status).allocatable['{GPU_RESOURCE}'] == object.metadata.annotations['{_PIN_ANNOTATION}']"
-)
-_POLICY = {
-    "validatingadmissionpolicies": {
-        "matchConstraints": {"resourceRules": [_POLICY_RULE]},
-        "validations": [{"expression": _MATCHES_PIN}],
-    },
-    "validatingadmissionpolicybindings": {"policyName": _POLICY_NAME, "validationActions": ["Deny"]},
-}
-
-
 def _pin_allocatable_gpus(client: SandboxClient, node: str, count: int) -> None:
+    """Set the node's allocatable GPUs below its capacity, as a device plugin does after an XID error.
+
+    The sandbox's GPUs have no device plugin, so the kubelet would reset the number within 10 s. An admission policy
+    refuses any status write that disagrees with an annotation on the node. The node stays Ready through its lease.
+    """
     for resource, spec in _POLICY.items():
         path = f"/apis/admissionregistration.k8s.io/v1/{resource}"
         if client.api.get(f"{path}/{_POLICY_NAME}") is None:
@@ -277,6 +287,7 @@ def _unpin_allocatable_gpus(client: SandboxClient, node: str) -> None:
 
 
 def _is_pin_enforced(api: Api, node: str) -> bool:
+    """Return whether the admission policy is in force yet, by a dry run of a write that it must refuse."""
     try:
         api.patch(f"/api/v1/nodes/{node}/status?dryRun=All", _pin_patch(pinned=0, allocatable=1))
     except ApiError as error:
@@ -293,21 +304,21 @@ def _pin_patch(pinned: int, allocatable: int) -> dict[str, object]:
     }
 
 
-_KUBELET_CONDITIONS = {"Ready", "MemoryPressure", "DiskPressure", "PIDPressure"}
-_SHUTDOWN_MESSAGE = "Pod was terminated in response to imminent node shutdown."
-
-
 def _node_condition_patch(kind: str, status: bool, reason: str, message: str, now: str) -> dict[str, Any]:
+    """Return a strategic merge patch that sets one condition of a node."""
     condition = _condition(kind, status, reason, message, now) | {"lastHeartbeatTime": now}
     return {"status": {"conditions": [condition]}}
 
 
 def _remove_added_conditions_patch(node: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a strategic merge patch that deletes all conditions but the kubelet's own."""
     added = {condition["type"] for condition in node["status"].get("conditions", [])} - _KUBELET_CONDITIONS
     return {"status": {"conditions": [{"type": kind, "$patch": "delete"} for kind in sorted(added)]}}
 
 
 def _pod_shutdown_patch(pod: Mapping[str, Any], now: str) -> dict[str, Any]:
+    """Return a strategic merge patch with the status that the kubelet gives a pod in a node shutdown."""
+
     def ended(container: Mapping[str, Any]) -> Mapping[str, Any]:
         if "running" not in container["state"]:
             return container

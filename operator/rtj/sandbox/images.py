@@ -1,9 +1,9 @@
-"""The two images that the sandbox makes itself, so that it needs no registry.
+"""Builds the pause image and the workspace image, so that the sandbox needs no registry.
 
-The workspace image is nearly empty. A wrapper around runc mounts the caller's Python into each container that carries
-the image's marker, and into no other, so one pod can mix it with real images.
-
-Which of the host's folders make up the caller's Python environment.
+The workspace image stands for the caller's Python environment, and is nearly empty. A wrapper around runc mounts the
+environment's folders, read-only, into each container that has the image's marker variable. Other containers get no such
+mounts, so one pod can mix the workspace image with real ones. The functions from `example_links` on find out which of
+the host's folders those are.
 """
 
 import hashlib
@@ -30,8 +30,13 @@ ETC_FILES = {
     "etc/nsswitch.conf": b"passwd: files\ngroup: files\nhosts: files dns\n",
 }
 
+# Links into /usr on a current system, and folders of their own on an older one.
+_USR_ALIASES = ("/bin", "/sbin", "/lib", "/lib64")
+_SYSTEM_PATHS = ("/usr", *_USR_ALIASES, "/etc/alternatives", "/etc/ld.so.cache", "/etc/ssl/certs", "/etc/protocols")
+
 
 def pause_image(catatonit: bytes, architecture: str) -> bytes:
+    """Return an image archive in which the program `catatonit` serves as the pause container."""
     return _image(PAUSE_IMAGE, architecture, _tar({"pause": catatonit}), {"Entrypoint": ["/pause", "-P"]})
 
 
@@ -43,6 +48,7 @@ def workspace_image(
     name: str = WORKSPACE_IMAGE,
     entrypoint: Sequence[str] = (),
 ) -> bytes:
+    """Return an image archive with a minimal /etc, the symbolic `links`, and the runc wrapper's marker."""
     environment = [f"PATH={python_bin}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin", "LANG=C.UTF-8", _MARKER]
     if python_path:
         environment.append(f"PYTHONPATH={python_path}")
@@ -52,10 +58,11 @@ def workspace_image(
 
 
 def runc_wrapper(runc: str, system_paths: Iterable[str], python_folders: Iterable[str]) -> str:
-    """Return a shell script to stand in for runc. It runs several times per container, so it starts no interpreter.
+    """Return a shell script that adds the workspace's mounts to a container's config.json, and then runs runc.
 
-    The system's paths go before the pod's volumes, which may lie inside them. The Python folders go after, since they
-    may lie inside a volume such as /tmp.
+    It runs several times for each container, so it uses sed rather than Python. `system_paths` are mounted before the
+    pod's volumes, which may lie inside them. `python_folders` are mounted after, since they may lie inside a volume
+    such as /tmp.
     """
     first = "".join(f"{_read_only_mount(path)}," for path in system_paths)
     last = "".join(f",{_read_only_mount(path)}" for path in python_folders)
@@ -80,6 +87,7 @@ def _sed_literal(text: str) -> str:
 
 
 def _image(name: str, architecture: str, layer: bytes, config: Mapping[str, Sequence[str]]) -> bytes:
+    """Return a one-layer image in the format of `docker save`."""
     description = {
         "os": "linux",
         "architecture": architecture,
@@ -116,22 +124,18 @@ def _tar(
     return packed.getvalue()
 
 
-# Links into /usr on a current system, and folders of their own on an older one.
-_USR_ALIASES = ("/bin", "/sbin", "/lib", "/lib64")
-_SYSTEM_PATHS = ("/usr", *_USR_ALIASES, "/etc/alternatives", "/etc/ld.so.cache", "/etc/ssl/certs", "/etc/protocols")
-
-
 def example_links() -> dict[str, str]:
-    """The examples are in the image, so that their manifests run as they are."""
+    """Return the link that puts rtj's examples at /examples, where their manifests expect them."""
     return {"/examples": str(shipped.EXAMPLES)} if shipped.EXAMPLES.is_dir() else {}
 
 
 def system_paths() -> list[str]:
-    """Return what the interpreter and a shell need from the host."""
+    """Return the host's paths that the interpreter and a shell need."""
     return [path for path in _SYSTEM_PATHS if os.path.exists(path) and not os.path.islink(path)]
 
 
 def usr_links() -> dict[str, str]:
+    """Return the targets of /bin, /lib and the like, where the host has them as links into /usr."""
     return {path: os.readlink(path) for path in _USR_ALIASES if os.path.islink(path)}
 
 

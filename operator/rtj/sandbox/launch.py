@@ -1,8 +1,8 @@
-"""The steps that need a fresh user namespace, and so a process without threads.
+"""The steps that enter a new user namespace. That needs a process without threads, so they are a program.
 
-python -m rtj.sandbox.launch probe              try out what a cluster needs from the kernel
-python -m rtj.sandbox.launch start FOLDER FD    leave the hub running, with the listening socket FD
-python -m rtj.sandbox.launch remove PATH        delete a tree that holds the files of the sandbox's users
+python -m rtj.sandbox.launch probe              check that the kernel allows what a cluster needs
+python -m rtj.sandbox.launch start FOLDER FD    start the control plane, with the listening socket FD
+python -m rtj.sandbox.launch remove PATH        delete a tree that holds files of the sandbox's uids
 """
 
 import functools
@@ -28,6 +28,7 @@ def probe() -> None:
 
 
 def start(folder: SandboxFolder, listener: str) -> None:
+    """Fork the sandbox's PID 1, record its identity in the folder, and return while it runs on."""
     config = ClusterConfig.read(folder.state.config)
     paths = {path: path for path in ["/dev", "/sys", *images.system_paths(), *config.python_folders]}
     paths[str(INNER_STATE.path)] = str(folder.state.path)
@@ -37,8 +38,8 @@ def start(folder: SandboxFolder, listener: str) -> None:
     recorded_read, recorded_write = os.pipe()
 
     def control_plane() -> None:
-        # Wait to be recorded, so that `down` can find us: our change of root also hides the host's /proc from
-        # the parent.
+        # Wait until the parent has recorded this process for `down`. Changing the root also hides the host's /proc
+        # from the parent, which needs it for that.
         os.close(recorded_write)
         if os.read(recorded_read, 1):
             _exec_control_plane(sources, listener)
@@ -53,6 +54,7 @@ def start(folder: SandboxFolder, listener: str) -> None:
 
 
 def _exec_control_plane(sources: dict[str, int], listener: str) -> None:
+    """Switch to the sandbox's root file system, and replace this process with the control plane."""
     os.umask(0o022)
     log = os.open("logs/control-plane.log", os.O_WRONLY | os.O_CREAT, 0o644, dir_fd=sources[str(INNER_STATE.path)])
     os.dup2(log, 1)
@@ -67,7 +69,7 @@ def _exec_control_plane(sources: dict[str, int], listener: str) -> None:
         "PYTHONPATH": images.python_path(),
         "HOME": "/tmp",
     }
-    # catatonit reaps orphans, and ends with the hub.
+    # catatonit reaps orphans, and exits when the control plane does.
     os.execvpe(
         "catatonit", ["catatonit", "--", sys.executable, "-m", "rtj.sandbox.control_plane", listener], environment
     )

@@ -1,7 +1,4 @@
-"""Where things are: files as the host and the sandbox see them, and addresses inside the sandbox.
-
-What `up` decided, written down for the sandbox's own processes and for later commands.
-"""
+"""The sandbox's addresses, its paths as seen from the host and from inside, and the configuration that `up` chose."""
 
 import dataclasses
 import json
@@ -25,8 +22,8 @@ GPU_RESOURCE = "nvidia.com/gpu"
 
 
 @dataclass(frozen=True)
-class SandboxNode:
-    """A node's place on the network. Number 0 is the operator's node, and the workers count from 1."""
+class Machine:
+    """The name and addresses of one node. Number 0 is the operator's node, and the workers count from 1."""
 
     number: int
 
@@ -49,7 +46,7 @@ class SandboxNode:
 
 @dataclass(frozen=True)
 class StateFolder:
-    """The files of one running cluster. They belong to the sandbox's root and go with it."""
+    """The files of one running cluster. They belong to the sandbox's root user, and `down` deletes them."""
 
     path: Path
 
@@ -73,10 +70,10 @@ class StateFolder:
     def control_plane_socket(self) -> Path:
         return self.path / "control-plane.sock"
 
-    def node_socket(self, machine: SandboxNode) -> Path:
+    def node_socket(self, machine: Machine) -> Path:
         return self.path / f"{machine.name}.sock"
 
-    def disk(self, machine: SandboxNode) -> Path:
+    def disk(self, machine: Machine) -> Path:
         return self.path / "disks" / machine.name
 
     def log(self, name: str) -> Path:
@@ -110,7 +107,7 @@ class SandboxFolder:
         return self.state.path / "process"
 
 
-# The sandbox has a root of its own, so these hold wherever the host keeps the folders.
+# Paths inside the sandbox. It has its own root file system, so they don't depend on where the host has the folders.
 INNER_STATE = StateFolder(Path("/sandbox/state"))
 INNER_SHARED = Path("/sandbox/shared")
 INNER_PROGRAMS = Path("/sandbox/programs")
@@ -120,6 +117,8 @@ INNER_RUNC_WRAPPER = Path("/sandbox/runc")
 
 @dataclass(frozen=True)
 class ClusterConfig:
+    """What `up` chose. It is stored in the state folder, for the sandbox's processes and for later commands."""
+
     workers: int
     gpus: int
     port: int
@@ -128,10 +127,10 @@ class ClusterConfig:
     python_folders: list[str]
 
     @property
-    def machines(self) -> list[SandboxNode]:
-        return [SandboxNode(number) for number in range(self.workers + 1)]
+    def machines(self) -> list[Machine]:
+        return [Machine(number) for number in range(self.workers + 1)]
 
-    def machine(self, name: str) -> SandboxNode:
+    def machine(self, name: str) -> Machine:
         by_name = {machine.name: machine for machine in self.machines}
         if name not in by_name:
             raise SandboxError(f"The sandbox has no node {name!r}: choose one of {', '.join(by_name)}.")

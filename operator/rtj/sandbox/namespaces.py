@@ -1,8 +1,10 @@
-"""User namespaces whose root has no power over the host.
+"""Creates the sandbox's user namespace and its root file system.
 
-The sandbox's own root file system, which holds only what the cluster needs.
+The namespace's root user has no privilege on the host. It is the caller's own uid, or an unused uid if the caller is
+root.
 
-Inside it, a folder that the host keeps under a private home is as reachable as any other.
+The root file system is a tmpfs into which only what the cluster needs is mounted. A folder that the host keeps under a
+private home directory is therefore reachable for every uid inside.
 """
 
 import contextlib
@@ -17,19 +19,25 @@ from pathlib import Path
 
 from rtj.sandbox.errors import SandboxError
 from rtj.sandbox.images import ETC_FILES, usr_links
-from rtj.sandbox.layout import MAX_WORKERS, SandboxNode
+from rtj.sandbox.layout import MAX_WORKERS, Machine
 from rtj.sandbox.processes import run
 
 NEW_MOUNTS, NEW_UTS, NEW_IPC, NEW_PIDS, NEW_NETWORK = 0x20000, 0x4000000, 0x8000000, 0x20000000, 0x40000000
 _NEW_USERS = 0x10000000
 ID_COUNT = 65536
-# Root needs no grant, and neither useradd nor systemd hands out ids this high.
+# The ids of a sandbox that root starts. Root needs no grant, and neither useradd nor systemd hands out ids this high.
 _SPARE_IDS = 1_900_000_000
 
 libc = ctypes.CDLL(None, use_errno=True)
 
+_BIND, _RECURSIVE, _PRIVATE, _SHARED = 0x1000, 0x4000, 0x40000, 0x100000
+_NO_SUID_DEV_EXEC = 0x2 | 0x4 | 0x8
+_DETACH = 0x2
+_PIVOT_ROOT_SYSCALL = {"x86_64": 155, "aarch64": 41}
+
 
 def check_errno(result: int, action: str) -> None:
+    """Raise with errno's text if a libc call returned a `result` other than 0."""
     if result:
         raise SandboxError(f"Could not {action}: {os.strerror(ctypes.get_errno())}.")
 
@@ -45,14 +53,14 @@ def find_grant(table: str, user: str, uid: int) -> int | None:
 
 
 def granted_ids(kind: str) -> int | None:
-    """Look up the caller's range of `kind`, which is "uid" or "gid"."""
+    """Return the first id of the caller's subordinate range, or None. `kind` is "uid" or "gid"."""
     with contextlib.suppress(OSError, KeyError):
         return find_grant(Path(f"/etc/sub{kind}").read_text(), pwd.getpwuid(os.geteuid()).pw_name, os.geteuid())
     return None
 
 
 def chown_to_sandbox_root(*paths: Path) -> None:
-    """Give files to the sandbox's root. An ordinary caller is that root already."""
+    """Give files to the sandbox's root user. A caller other than root is that user already."""
     if os.geteuid() == 0:
         for path in paths:
             os.chown(path, _SPARE_IDS, _SPARE_IDS, follow_symlinks=False)
@@ -94,13 +102,14 @@ def fork(work: Callable[[], None]) -> int:
 
 
 def become_root() -> None:
+    """Take the uid and gid 0 of the current user namespace."""
     os.setgroups([])
     os.setresgid(0, 0, 0)
     os.setresuid(0, 0, 0)
 
 
 def refuse_host_root() -> None:
-    """A kubelet with the host's root would rewrite the host's sysctls and cgroups."""
+    """Raise if this process is the host's root, as which a kubelet would rewrite the host's sysctls and cgroups."""
     if os.stat("/proc/sys/kernel/panic").st_uid == os.geteuid():
         raise SandboxError("This program must not run as the host's root: start it with `rtj sandbox up`.")
 
@@ -113,13 +122,8 @@ def _map_ids(pid: int) -> None:
             run(f"new{kind}map", *map(str, (pid, 0, own_id, 1, 1, granted_ids(kind), ID_COUNT)))
 
 
-_BIND, _RECURSIVE, _PRIVATE, _SHARED = 0x1000, 0x4000, 0x40000, 0x100000
-_NO_SUID_DEV_EXEC = 0x2 | 0x4 | 0x8
-_DETACH = 0x2
-_PIVOT_ROOT_SYSCALL = {"x86_64": 155, "aarch64": 41}
-
-
 def bind(source: str | Path, target: Path) -> None:
+    """Bind-mount `source` at `target`, which is created if need be."""
     target.parent.mkdir(parents=True, exist_ok=True)
     if stat.S_ISDIR(os.stat(source).st_mode):
         target.mkdir(exist_ok=True)
@@ -133,13 +137,14 @@ def mount_tmpfs(target: Path) -> None:
 
 
 def share_mounts() -> None:
+    """Give every mount shared propagation."""
     _mount("", Path("/"), "", _SHARED | _RECURSIVE)
 
 
 def enter_new_root(sources: Mapping[str, int]) -> None:
-    """Switch to a root in memory that shows each open file of `sources` at its path."""
+    """Switch to a new root file system in memory. `sources` maps each path in it to an open file to show there."""
     _mount("", Path("/"), "", _PRIVATE | _RECURSIVE)
-    # Any folder would do: it is covered only in this namespace, and the sources are open already.
+    # Any mount point would do: the tmpfs hides it only in this namespace, and the sources are open already.
     root = Path("/tmp")
     mount_tmpfs(root)
     for folder in ("etc", "proc", "run", "tmp", "var/lib", "var/log"):
@@ -164,8 +169,8 @@ def enter_new_root(sources: Mapping[str, int]) -> None:
 
 
 def _hosts() -> bytes:
-    """A pod on its node's network must resolve the node's name, or gloo offers its peers the loopback address."""
-    machines = map(SandboxNode, range(MAX_WORKERS + 1))
+    """Return /etc/hosts. A hostNetwork pod must resolve its node's name, or gloo offers its peers 127.0.0.1."""
+    machines = map(Machine, range(MAX_WORKERS + 1))
     return ("127.0.0.1 localhost\n" + "".join(f"{machine.address} {machine.name}\n" for machine in machines)).encode()
 
 

@@ -1,8 +1,8 @@
-"""The sandbox's network: a switch in the hub, a cable to each node, and no way out.
+"""The sandbox's network: a bridge in the control plane's namespace, a veth pair to each node, and no route out.
 
-Carries connections from a loopback port of the host to the API server.
-
-A socket stays in the network in which it was made. So the hub accepts on one that `up` opened, and dials from inside.
+The host reaches only the API server, through a relay. A socket stays in the network namespace in which it was created.
+So the control plane's process accepts connections on a loopback socket that `up` opened on the host, and connects to
+the API server from inside.
 """
 
 import contextlib
@@ -11,14 +11,15 @@ import threading
 from collections.abc import Iterable
 from pathlib import Path
 
-from rtj.sandbox.layout import CONTROL_PLANE_ADDRESS, CONTROL_PLANE_MAC, SandboxNode
+from rtj.sandbox.layout import CONTROL_PLANE_ADDRESS, CONTROL_PLANE_MAC, Machine
 from rtj.sandbox.processes import run
 
 _BRIDGE = "switch"
 _NFT_TABLE = "ip cuts"
 
 
-def create_bridge(machines: Iterable[SandboxNode]) -> None:
+def create_bridge(machines: Iterable[Machine]) -> None:
+    """Create the bridge, and a route to each machine's pods. Call it in the control plane's namespace."""
     _become_router()
     _ip(
         f"link add {_BRIDGE} address {CONTROL_PLANE_MAC} up type bridge",
@@ -28,8 +29,8 @@ def create_bridge(machines: Iterable[SandboxNode]) -> None:
         _ip(_neighbour(machine.address, machine.mac, _BRIDGE), f"route add {machine.pod_range} via {machine.address}")
 
 
-def create_namespace(machine: SandboxNode) -> Path:
-    """Make a new network namespace for the machine, with its cable plugged in."""
+def create_namespace(machine: Machine) -> Path:
+    """Create a new network namespace for the machine, connected to the bridge, and return its path."""
     name = machine.name
     path = Path("/run/netns", name)
     if path.exists():
@@ -39,8 +40,8 @@ def create_namespace(machine: SandboxNode) -> Path:
     return path
 
 
-def configure_node(machine: SandboxNode) -> None:
-    """Run inside the machine's namespace."""
+def configure_node(machine: Machine) -> None:
+    """Set the machine's address and default route. Call it inside the machine's namespace."""
     _become_router()
     _ip(
         f"address add {machine.address}/24 dev eth0",
@@ -50,19 +51,21 @@ def configure_node(machine: SandboxNode) -> None:
     )
 
 
-def connect(machine: SandboxNode) -> bool:
-    """Return whether the cable was out."""
-    was_out = machine.name not in run("ip", "-brief", "link", "show", "master", _BRIDGE).replace("@", " ").split()
+def connect(machine: Machine) -> bool:
+    """Attach the machine to the bridge. Return whether it was disconnected."""
+    was_disconnected = (
+        machine.name not in run("ip", "-brief", "link", "show", "master", _BRIDGE).replace("@", " ").split()
+    )
     _ip(f"link set {machine.name} master {_BRIDGE}")
-    return was_out
+    return was_disconnected
 
 
-def disconnect(machine: SandboxNode) -> None:
+def disconnect(machine: Machine) -> None:
     _ip(f"link set {machine.name} nomaster")
 
 
 def block_traffic(here: str, there: str) -> None:
-    """Run on a node: drop all that it would forward between two addresses or ranges."""
+    """Drop all that this node would forward between two addresses or ranges. Call it in the node's namespace."""
     _nft(
         f"add table {_NFT_TABLE}",
         f"add chain {_NFT_TABLE} forward {{ type filter hook forward priority 0; }}",
@@ -77,12 +80,12 @@ def unblock_traffic() -> None:
 
 
 def _neighbour(address: str, mac: str, device: str) -> str:
-    # A failed ARP lookup would tell peers at once that a node is gone. In a cloud they meet only silence.
+    # A failed ARP lookup would tell peers at once that a node is gone. In a cloud their packets just go unanswered.
     return f"neighbour add {address} lladdr {mac} dev {device} nud permanent"
 
 
 def _become_router() -> None:
-    """These settings belong to the current network namespace, not to the host."""
+    """Turn on forwarding. These sysctls belong to the current network namespace, not to the host."""
     _ip("link set lo up")
     for setting, value in (("ip_forward", 1), ("conf/all/send_redirects", 0), ("conf/default/send_redirects", 0)):
         Path("/proc/sys/net/ipv4", setting).write_text(str(value))
@@ -97,6 +100,8 @@ def _ip(*commands: str) -> None:
 
 
 def start_relay(listener: socket.socket, target: tuple[str, int]) -> None:
+    """Forward every connection to `listener` to `target`, in background threads."""
+
     def accept() -> None:
         while True:
             with contextlib.suppress(ConnectionError):

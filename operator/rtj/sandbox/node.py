@@ -1,10 +1,9 @@
-"""Ends a node's containers behind the kubelet's back. Runs on the node.
+"""One node: runs containerd, the kubelet and kube-proxy, and carries out the faults that act inside the node.
 
-A static pod that holds a node's GPUs where the scheduler can't see it. Runs on the node.
+    python -m rtj.sandbox.node NAME BOOT_ID
 
-Slows a node without cgroups, by stopping and continuing the processes of its containers.
-
-One node, from boot on: containerd, its images, the kubelet and kube-proxy. Only its disk outlives a power-off.
+The control plane's process starts it in new namespaces at each power-on. Only the node's disk survives a power-off.
+`Faults` calls it through `rpc` to signal containers without the kubelet, to hold the GPUs, or to slow the node down.
 """
 
 import contextlib
@@ -31,22 +30,30 @@ from rtj.sandbox.layout import (
     INNER_KUBECONFIG,
     INNER_STATE,
     ClusterConfig,
-    SandboxNode,
+    Machine,
 )
 from rtj.sandbox.processes import Daemons, run, wait_until
 from rtj.sandbox.settings import CONTAINERD_SOCKET, STATIC_PODS
 
 _TASKS = CONTAINERD_SOCKET.with_name("io.containerd.runtime.v2.task") / "k8s.io"
 
+_GPU_HOLDER_MANIFEST = STATIC_PODS / "gpu-holder.json"
+_GPU_HOLDER_TIMEOUT_SECONDS = 60
+
+_THROTTLE_PERIOD_SECONDS = 0.02
+_PERIODS_PER_SCAN = 10
+
+_ON_DISK = ("var/lib/cni", "var/lib/containerd", "var/lib/kubelet", "var/log")
+
 
 def stop_containers(mains: Sequence[str], sidecars: Sequence[str], grace: float) -> None:
-    """Send SIGTERM to the main containers, and kill all when they have ended or `grace` seconds have passed."""
+    """Send SIGTERM to the main containers, and kill all containers once those have ended or `grace` seconds pass."""
     deadline = time.monotonic() + grace
     if grace:
         _signal_containers(mains, signal.SIGTERM)
     while time.monotonic() < deadline and any(map(_container_pid, mains)):
         time.sleep(0.05)
-    # Sidecars first, so that none lives to report the others' end.
+    # Sidecars first, so that none can report the end of a main container.
     _signal_containers([*sidecars, *mains], signal.SIGKILL)
 
 
@@ -56,7 +63,7 @@ def kill_container(container: str, number: int = signal.SIGKILL) -> None:
 
 
 def kill_for_memory(container: str) -> None:
-    """Without cgroups the kernel can't do this, so containerd gets the event that its shim would have sent."""
+    """Imitate an OOM kill, which needs cgroups: publish the event that the shim would send, and kill the container."""
     _require_running(container)
     event = _protobuf_field(1, b"containerd.events.TaskOOM") + _protobuf_field(
         2, _protobuf_field(1, container.encode())
@@ -69,13 +76,13 @@ def kill_for_memory(container: str) -> None:
 
 
 def _require_running(container: str) -> None:
-    """A pod's status lags behind its containers."""
+    """Raise if the container has ended. The pod's status, which the caller read, may lag behind."""
     if _container_pid(container) is None:
         raise SandboxError("The container has ended already.")
 
 
 def _protobuf_field(number: int, value: bytes) -> bytes:
-    """A protobuf field of fewer than 128 bytes."""
+    """Encode a length-delimited protobuf field of fewer than 128 bytes."""
     return bytes([number << 3 | 2, len(value)]) + value
 
 
@@ -93,14 +100,11 @@ def _signal_containers(containers: Sequence[str], number: signal.Signals) -> Non
             os.kill(pid, number)
 
 
-_GPU_HOLDER_MANIFEST = STATIC_PODS / "gpu-holder.json"
-_GPU_HOLDER_TIMEOUT_SECONDS = 60
-
-
 def hold_gpus(gpus: int) -> None:
+    """Start a static pod that takes the node's GPUs, and that the scheduler can't see."""
     if not _GPU_HOLDER_MANIFEST.exists():
         container = {"name": "gpu-holder", "image": PAUSE_IMAGE, "resources": {"limits": {GPU_RESOURCE: gpus}}}
-        # In a namespace that does not exist, the kubelet can make no mirror pod.
+        # The namespace does not exist, so the kubelet can't create a mirror pod for the scheduler to see.
         metadata = {"name": "gpu-holder", "namespace": "rtj-sandbox-nowhere", "uid": str(uuid.uuid4())}
         spec = {"containers": [container], "hostNetwork": True, "terminationGracePeriodSeconds": 1}
         draft = STATIC_PODS / ".draft"
@@ -117,15 +121,13 @@ def release_gpus() -> None:
 
 
 def _gpu_holder_folder() -> Path:
-    """It exists from the pod's admission until its resources are free."""
+    """Return the kubelet's folder for that pod. It exists from the pod's admission until its resources are free."""
     return Path("/var/lib/kubelet/pods", json.loads(_GPU_HOLDER_MANIFEST.read_text())["metadata"]["uid"])
 
 
-_PERIOD_SECONDS = 0.02
-_PERIODS_PER_SCAN = 10
-
-
 class Throttle:
+    """Slows a node down without cgroups, by stopping and continuing its containers' processes every 20 ms."""
+
     def __init__(self) -> None:
         self._released = threading.Event()
         self._thread: threading.Thread | None = None
@@ -146,13 +148,16 @@ class Throttle:
             pids = _container_processes()
             for _ in range(_PERIODS_PER_SCAN):
                 _signal_processes(pids, signal.SIGSTOP)
-                time.sleep(_PERIOD_SECONDS * (1 - speed))
+                time.sleep(_THROTTLE_PERIOD_SECONDS * (1 - speed))
                 _signal_processes(pids, signal.SIGCONT)
-                time.sleep(_PERIOD_SECONDS * speed)
+                time.sleep(_THROTTLE_PERIOD_SECONDS * speed)
 
 
 def is_container_process(status: str) -> bool:
-    """Judge a /proc/PID/status as the node sees it. A container's process has a second pid, in its own namespace."""
+    """Return whether a /proc/PID/status is that of a process in a container, other than the pause container.
+
+    Such a process has a second pid, in its container's namespace.
+    """
     fields = dict(line.split(":", 1) for line in status.splitlines() if ":" in line)
     return len(fields["NSpid"].split()) > 1 and fields["Name"].strip() != "pause"
 
@@ -172,17 +177,15 @@ def _signal_processes(pids: Iterable[int], number: signal.Signals) -> None:
             os.kill(pid, number)
 
 
-_ON_DISK = ("var/lib/cni", "var/lib/containerd", "var/lib/kubelet", "var/log")
-
-
-def _prepare(machine: SandboxNode, boot_id: str) -> None:
+def _prepare(machine: Machine, boot_id: str) -> None:
+    """Set up the node's hostname, network and mounts."""
     socket.sethostname(machine.name)
     network.configure_node(machine)
     namespaces.mount_tmpfs(Path("/run"))
     for name in _ON_DISK:
         (INNER_STATE.disk(machine) / name).mkdir(parents=True, exist_ok=True)
         namespaces.bind(INNER_STATE.disk(machine) / name, Path("/", name))
-    # All nodes share the host's kernel, yet Kubernetes must see a reboot as one.
+    # All nodes share the host's kernel and its boot id, but Kubernetes must see a new id after each power-on.
     namespaces.bind(_write("/run/boot_id", boot_id), Path("/proc/sys/kernel/random/boot_id"))
     namespaces.share_mounts()
     settings.STATIC_PODS.mkdir()
@@ -195,7 +198,7 @@ def _write(path: str | Path, text: str) -> Path:
     return Path(path)
 
 
-def _import_new_images(machine: SandboxNode) -> None:
+def _import_new_images(machine: Machine) -> None:
     for archive in sorted(INNER_STATE.images.glob("*.tar")):
         marker = INNER_STATE.disk(machine) / f"imported-{archive.stem}"
         if not marker.exists():

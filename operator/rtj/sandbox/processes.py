@@ -1,8 +1,7 @@
-"""Running a program to its end, and waiting for a condition.
+"""Runs and tracks processes: short commands, long-running daemons, and the sandbox's PID 1.
 
-The long-running programs of the hub or of one node.
-
-A durable handle on the sandbox's first process. When that process ends, the kernel ends everything else.
+`up` records the identity of PID 1 in a file, so that any later command can tell whether the sandbox runs, and can kill
+it without hitting a process that has reused the pid. When PID 1 ends, the kernel ends the whole sandbox.
 """
 
 import contextlib
@@ -20,9 +19,13 @@ from typing import NoReturn
 from rtj.sandbox.errors import SandboxError
 from rtj.sandbox.layout import INNER_STATE
 
+_START_TIMEOUT_SECONDS = 120
+
+_EXIT_TIMEOUT_SECONDS = 60
+
 
 def run(*command: str | Path, stdin: str = "", cwd: Path | None = None, env: Mapping[str, str] | None = None) -> str:
-    """Return the command's output, or raise with its last words."""
+    """Run a command to its end and return its stdout. If it fails, raise with the last lines of its output."""
     name = Path(command[0]).name
     try:
         result = subprocess.run(command, input=stdin, cwd=cwd, env=env, capture_output=True, text=True, check=False)
@@ -45,10 +48,9 @@ def wait_until(condition: Callable[[], object], timeout: float, what: str) -> No
         time.sleep(0.1)
 
 
-_START_TIMEOUT_SECONDS = 120
-
-
 class Daemons:
+    """The long-running programs of the control plane or of one node. The exit of any of them is an error."""
+
     def __init__(self, log_prefix: str = "") -> None:
         self._log_prefix = log_prefix
         self._exits: queue.SimpleQueue[str] = queue.SimpleQueue()
@@ -67,7 +69,7 @@ class Daemons:
         threading.Thread(target=watch, daemon=True).start()
 
     def restart(self, command: Sequence[str], down_for: float) -> None:
-        """Kill the program now, which does not count as a death, and start it again in the background."""
+        """Kill the program, and start it again in the background after `down_for` seconds. This exit is no error."""
         if (process := self._processes.pop(command[0], None)) is None:
             raise SandboxError(f"{command[0]} is down already: wait until it is back.")
         process.kill()
@@ -81,16 +83,22 @@ class Daemons:
             process.send_signal(number)
 
     def wait_for(self, condition: Callable[[], object], what: str) -> None:
+        """Wait for `condition`, and raise if a daemon exits first."""
         wait_until(lambda: not self._exits.empty() or condition(), _START_TIMEOUT_SECONDS, what)
         if not self._exits.empty():
             self.raise_on_first_exit()
 
     def raise_on_first_exit(self) -> NoReturn:
+        """Block until a daemon exits, and raise with the last line of its log."""
         raise SandboxError(self._exits.get())
 
 
 def spawn(*command: str | Path, log: Path) -> subprocess.Popen[bytes]:
-    """Linux shares time between sessions first. Each container is one, so busy pods would starve a shared one."""
+    """Start a program in a session of its own, with its output appended to `log`.
+
+    Linux shares CPU time between sessions first. Each container is a session, so busy pods would starve daemons that
+    shared one.
+    """
     with log.open("ab") as output:
         return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True)
 
@@ -99,11 +107,8 @@ def last_log_line(log: Path) -> str:
     return last_lines(log.read_text(errors="replace") if log.exists() else "")
 
 
-_EXIT_TIMEOUT_SECONDS = 60
-
-
 def identity(pid: int) -> str | None:
-    """Return a text that no other process ever has, even with the same pid. None if the process has ended."""
+    """Return a string that identifies the process even if its pid is reused, or None if it has ended."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except OSError:
@@ -114,6 +119,7 @@ def identity(pid: int) -> str | None:
 
 
 def live_pid(record: Path) -> int | None:
+    """Return the pid of the process whose identity is in the file `record`, or None if it has ended."""
     try:
         recorded = record.read_text()
         pid = int(recorded.split()[0])
@@ -123,11 +129,11 @@ def live_pid(record: Path) -> int | None:
 
 
 def kill_recorded(record: Path) -> None:
-    """End the recorded process, if it still lives, and wait until it is gone."""
+    """Kill the process whose identity is in the file `record`, if it still runs, and wait until it is gone."""
     if (pid := live_pid(record)) is None:
         return
     with contextlib.suppress(ProcessLookupError), os.fdopen(os.pidfd_open(pid)) as handle:
-        # Checked again now that the handle pins one process.
+        # Check again: the pid may have been reused before the pidfd was opened.
         if live_pid(record) is None:
             return
         signal.pidfd_send_signal(handle.fileno(), signal.SIGKILL)

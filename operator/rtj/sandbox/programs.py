@@ -1,9 +1,8 @@
-"""The cluster's programs, fetched once into a cache that all of a user's sandboxes share.
+"""Fetches the cluster's programs, once, into a cache that all of a user's sandboxes share.
 
-The programs that conda-forge lacks, unpacked from the machine's own apt sources without root.
-
-apt checks each download against the archive's signed index. Archives drop superseded builds, so only containerd's
-release series can be pinned.
+Kubernetes and its tools come from conda-forge, at pinned versions. What conda-forge lacks is downloaded from the
+machine's own apt sources and unpacked without root. apt checks each download against the archive's signed index.
+Archives drop superseded builds, so only containerd's release series can be pinned.
 """
 
 import contextlib
@@ -36,8 +35,14 @@ _OTHER_PINS = (
 )
 USER_TOOLS = ("kubectl", "helm")
 
+# containerd 2 can no longer run without cgroups.
+CONTAINERD_SERIES = ("1.6.", "1.7.")
+PAUSE_PACKAGE = "catatonit"
+NETWORK_PACKAGES = ("nftables", "iproute2")
+
 
 def conda_pins() -> tuple[str, ...]:
+    """Return the conda packages to fetch, with their exact versions."""
     return (_pin("kubernetes-server", _kubernetes()), _pin("kubernetes-client", _kubernetes()), *_OTHER_PINS)
 
 
@@ -66,6 +71,7 @@ def are_fetched(folder: Path) -> bool:
 
 
 def fetch(folder: Path, report: Callable[[str], None]) -> None:
+    """Fill `folder` with the programs, unless that is done. `report` is told of each step. A failure leaves nothing."""
     if are_fetched(folder):
         return
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -133,12 +139,6 @@ def _install_conda_packages(prefix: Path, pins: Sequence[str]) -> None:
         asyncio.run(install(Path(downloads)))
 
 
-# containerd 2 can no longer run without cgroups.
-CONTAINERD_SERIES = ("1.6.", "1.7.")
-PAUSE_PACKAGE = "catatonit"
-NETWORK_PACKAGES = ("nftables", "iproute2")
-
-
 def _unpack_debs(target: Path) -> None:
     with tempfile.TemporaryDirectory(dir=target.parent) as name:
         scratch = Path(name)
@@ -152,7 +152,7 @@ def _unpack_debs(target: Path) -> None:
 
 
 def pick_containerd(madison_output: str) -> str:
-    """Return the newest usable version. apt-cache lists the newest first."""
+    """Return the newest usable version in the output of `apt-cache madison`, which lists the newest first."""
     versions = [line.split("|")[1].strip() for line in madison_output.splitlines() if "|" in line]
     for version in versions:
         if version.startswith(CONTAINERD_SERIES):
@@ -169,6 +169,7 @@ def _download_debs(folder: Path, options: Sequence[str]) -> None:
 
 
 def fetch_private_apt_lists(folder: Path) -> list[str]:
+    """Download apt's package lists into `folder`, and return the options that make apt use them."""
     (folder / "lists/partial").mkdir(parents=True)
     settings = folder / "apt.conf"
     settings.write_text(

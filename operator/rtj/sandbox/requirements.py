@@ -1,4 +1,4 @@
-"""Everything that this machine lacks for a sandbox, found before anything is fetched or started."""
+"""Checks that this machine can run a sandbox, before anything is fetched or started."""
 
 import importlib.util
 import os
@@ -19,7 +19,7 @@ from rtj.sandbox.processes import run
 _OLDEST_KERNEL = (5, 11)
 _PACKAGE_OF = {"openssl": "openssl", "unshare": "util-linux", "nsenter": "util-linux", "mount": "mount"}
 _ID_MAPPERS = {"newuidmap": "uidmap", "newgidmap": "uidmap"}
-# Setting: the value that forbids user namespaces, and one that allows them.
+# For each sysctl: the value that forbids user namespaces, and one that allows them.
 _NAMESPACE_SWITCHES = {
     "user.max_user_namespaces": ("0", "15000"),
     "kernel.unprivileged_userns_clone": ("0", "1"),
@@ -28,6 +28,7 @@ _NAMESPACE_SWITCHES = {
 
 
 def require_capable_machine(cache: Path, python_folders: Sequence[str]) -> None:
+    """Raise one `SandboxError` that lists everything that is missing, each with its remedy."""
     if sys.platform != "linux" or platform.machine() not in ARCHITECTURES:
         raise SandboxError(
             "The sandbox needs Linux on x86-64 or Arm64: use a Linux VM, or the chart on a kind cluster."

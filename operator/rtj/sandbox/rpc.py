@@ -1,6 +1,7 @@
-"""Calls into the sandbox: one JSON line each way, on a Unix socket that only the sandbox's owner can reach.
+"""How the caller's process reaches the processes inside a running sandbox.
 
-The caller's ways into a running sandbox: its API server, its hub and its nodes.
+A call is one JSON line each way, on a Unix socket in the state folder, which only the sandbox's owner can reach. The
+control plane's process and each node's process `serve` one socket. `SandboxClient` joins those with the API server.
 """
 
 import json
@@ -19,13 +20,16 @@ from rtj.sandbox.processes import wait_until
 
 _CALL_TIMEOUT_SECONDS = 600
 
+READY_TIMEOUT_SECONDS = 120
+_NOT_READY_TAINTS = {"node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"}
+
 
 class RpcUnreachable(SandboxError):
     """Nothing listens on the socket, or the listener ended before it answered."""
 
 
 def serve(path: Path, handlers: Mapping[str, Callable[..., object]]) -> None:
-    """Answer calls one at a time, in the background."""
+    """Answer calls on the socket `path`, one at a time, in a background thread."""
 
     class Handler(socketserver.StreamRequestHandler):
         def handle(self) -> None:
@@ -42,6 +46,7 @@ def serve(path: Path, handlers: Mapping[str, Callable[..., object]]) -> None:
 
 
 def call(path: Path, name: str, *arguments: object) -> Any:
+    """Call the handler `name` of the process that serves `path`, and return its result."""
     folder = os.open(path.parent, os.O_PATH)
     try:
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile() as replies:
@@ -62,11 +67,9 @@ def call(path: Path, name: str, *arguments: object) -> Any:
     return reply["result"]
 
 
-READY_TIMEOUT_SECONDS = 120
-_NOT_READY_TAINTS = {"node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"}
-
-
 class SandboxClient:
+    """A client of one running sandbox: its API server, its control plane's process and its nodes' processes."""
+
     def __init__(self, state: StateFolder) -> None:
         self.state = state
         self.config = ClusterConfig.read(state.config)
@@ -79,6 +82,7 @@ class SandboxClient:
         return call(self.state.node_socket(self.config.machine(node)), request, *arguments)
 
     def node(self, name: str) -> Any:
+        """Return the Node object, or None if it has been deleted."""
         return self.api.get(f"/api/v1/nodes/{self.config.machine(name).name}")
 
     def wait_for(self, condition: Callable[[], object], what: str) -> None:
@@ -96,7 +100,7 @@ class SandboxClient:
 
 
 def is_ready_since_boot(boot_id: str, node: Mapping[str, Any] | None) -> bool:
-    """A node that was off only briefly still shows Ready, from its previous boot."""
+    """Return whether the node is Ready in the boot `boot_id`. One that was off briefly still shows the last boot."""
     if node is None or node["status"]["nodeInfo"]["bootID"] != boot_id:
         return False
     conditions = {condition["type"]: condition["status"] for condition in node["status"].get("conditions", [])}

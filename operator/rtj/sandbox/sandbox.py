@@ -1,6 +1,7 @@
-"""The sandbox as the command line, tests and benchmarks use it.
+"""`Sandbox`, through which the CLI, tests and benchmarks start, use and stop a cluster.
 
-From a prepared folder to a cluster that can run pods.
+`up` checks the machine, fetches the programs, fills the sandbox's folder, launches the control plane's process, waits
+until a pod could run, and installs the chart. `down` kills the sandbox's PID 1 and clears the folder.
 """
 
 import os
@@ -26,6 +27,8 @@ from rtj.sandbox.processes import last_lines, last_log_line, run
 from rtj.sandbox.rpc import SandboxClient
 
 _LONGEST_OUTAGE_SECONDS = 86400
+
+_DEFAULT_NAMESPACE = "/api/v1/namespaces/default"
 
 
 class Sandbox:
@@ -65,7 +68,7 @@ class Sandbox:
 
     @property
     def api(self) -> Api:
-        """A light client, for those who poll: kubectl takes far more CPU."""
+        """A minimal client of the API server. Use it for polling, where kubectl would take far more CPU."""
         return self._client().api
 
     def env(self) -> dict[str, str]:
@@ -75,6 +78,7 @@ class Sandbox:
         return {"KUBECONFIG": str(self.kubeconfig), "PATH": ":".join([tools, *others]), "RTJ_SHARED": str(self.shared)}
 
     def kubectl(self, *arguments: str | Path, stdin: str = "") -> str:
+        """Run kubectl against this sandbox, and return its stdout."""
         return run("kubectl", *arguments, stdin=stdin, env=os.environ | self.env())
 
     def up(
@@ -141,13 +145,13 @@ class Sandbox:
         if not 0 <= down_for <= _LONGEST_OUTAGE_SECONDS:
             raise SandboxError(f"The API server can be down for 0 to {_LONGEST_OUTAGE_SECONDS} s, not {down_for:g}.")
         client = self._client()
-        # The hub keeps the time, so the server comes back even if the caller is interrupted.
+        # The control plane's process runs the timer, so the server comes back even if the caller is interrupted.
         client.call_control_plane("restart_api_server", down_for)
         time.sleep(down_for)
         _wait_for_api_server(self._folder, client, "The API server did not come back")
 
     def freeze_controllers(self) -> None:
-        """Stop the scheduler and the controllers for good, so that nodes and pods can be simulated."""
+        """Stop the scheduler and the controller manager for good, so that nodes and pods can be simulated."""
         for program, *_ in (settings.CONTROLLER_MANAGER, settings.SCHEDULER):
             self._client().call_control_plane("freeze", program)
 
@@ -156,7 +160,7 @@ class Sandbox:
         folders.remove_tree(self._folder.state.path)
         folders.populate(self._folder, config)
         _launch_control_plane(self._folder, listener)
-        # Only the hub may hold the port, so that connections fail at once if it dies.
+        # Only the control plane's process may hold the port, so that connections fail at once if it dies.
         listener.close()
         client = SandboxClient(self._folder.state)
         _wait_for_api_server(self._folder, client, "The sandbox did not start")
@@ -192,9 +196,6 @@ def _require_image_archive(path: Path) -> None:
         )
 
 
-_DEFAULT_NAMESPACE = "/api/v1/namespaces/default"
-
-
 def _launch_control_plane(folder: SandboxFolder, listener: socket.socket) -> None:
     command = [sys.executable, "-P", "-m", "rtj.sandbox.launch", "start", str(folder.path), str(listener.fileno())]
     launcher = subprocess.Popen(
@@ -209,13 +210,14 @@ def _launch_control_plane(folder: SandboxFolder, listener: socket.socket) -> Non
     try:
         stderr = launcher.communicate()[1]
     finally:
-        # Also on Ctrl-C: only a launcher that has finished has recorded the process to kill.
+        # Wait even on Ctrl-C: the launcher must record the sandbox's PID 1 before that can be killed.
         launcher.wait()
     if launcher.returncode:
         raise SandboxError(f"The sandbox did not start: {last_lines(stderr)}")
 
 
 def start_share_watcher(folder: SandboxFolder) -> None:
+    """Start `rtj.sandbox.sharing` on the host. It exits when the sandbox does."""
     if control_plane := processes.live_pid(folder.process_record):
         run(sys.executable, "-P", "-m", "rtj.sandbox.sharing", folder.shared, str(control_plane))
 
@@ -230,7 +232,7 @@ def _wait_for_api_server(folder: SandboxFolder, client: SandboxClient, failure: 
 
 
 def _prepare_for_pods(client: SandboxClient) -> None:
-    """Create the shared claim, and wait for all that a first pod needs."""
+    """Create the shared claim, and wait for the nodes and for the objects that a first pod needs."""
     api = client.api
     api.create("/api/v1/persistentvolumes", settings.SHARED_VOLUME)
     api.create(f"{_DEFAULT_NAMESPACE}/persistentvolumeclaims", settings.SHARED_CLAIM)

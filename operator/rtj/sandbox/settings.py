@@ -16,7 +16,7 @@ from rtj.sandbox.layout import (
     OPERATOR_TAINT,
     POD_RANGE,
     SERVICE_RANGE,
-    SandboxNode,
+    Machine,
 )
 
 CONTEXT = "rtj-sandbox"
@@ -49,7 +49,7 @@ API_SERVER = (
     f"--kubelet-client-certificate={_PKI}/server.crt",
     f"--kubelet-client-key={_PKI}/server.key",
     "--kubelet-preferred-address-types=InternalIP",
-    # The hub runs no kube-proxy, so webhooks are dialled at their pods.
+    # No kube-proxy runs beside the API server, so it must connect to a webhook's pods rather than to its Service.
     "--enable-aggregator-routing",
 )
 CONTROLLER_MANAGER = (
@@ -70,7 +70,7 @@ cluster.local in-addr.arpa {{
         kubeconfig {INNER_KUBECONFIG} {CONTEXT}
     }}
 }}
-# There is no way out, so every other name fails at once.
+# There is no route out, so every other name fails at once.
 . {{
     bind {CONTROL_PLANE_ADDRESS}
     template ANY ANY {{
@@ -130,7 +130,8 @@ SHARED_CLAIM = {
 }
 
 
-def kubelet(machine: SandboxNode) -> dict[str, Any]:
+def kubelet(machine: Machine) -> dict[str, Any]:
+    """Return the node's KubeletConfiguration."""
     return {
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
@@ -157,7 +158,8 @@ def kubelet(machine: SandboxNode) -> dict[str, Any]:
     }
 
 
-def pod_network(machine: SandboxNode) -> dict[str, Any]:
+def pod_network(machine: Machine) -> dict[str, Any]:
+    """Return the node's CNI configuration."""
     addresses = {"type": "host-local", "subnet": machine.pod_range, "routes": [{"dst": "0.0.0.0/0"}]}
     return {"cniVersion": "1.0.0", "name": "sandbox", "plugins": [{"type": "ptp", "ipam": addresses}]}
 

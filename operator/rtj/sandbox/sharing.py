@@ -1,9 +1,9 @@
-"""Keeps the caller's files in the shared folder open to pods, from a process on the host that ends with the sandbox.
+"""Makes the caller's files in the shared folder writable for pods. It runs on the host until the sandbox ends.
 
     python -m rtj.sandbox.sharing FOLDER PID
 
-The folder's default ACL overrides a umask, but `cp`, `tar` and `git` name the modes that they want, such as 0755.
-Pods can change the tree at any time, so no link in it is ever followed.
+The folder's default ACL overrides a umask, but `cp`, `tar` and `git` set explicit modes such as 0755. So this process
+watches the tree with inotify and widens those modes. Pods can change the tree at any time, so it never follows a link.
 """
 
 import contextlib
@@ -24,20 +24,26 @@ _Names = tuple[bytes, ...]
 
 
 def shared_mode(mode: int) -> int:
-    """Whoever may read a file may write to it, if its owner may. A private or read-only one stays so."""
+    """Return `mode` with write permission for all, if all may read the file and its owner may write to it.
+
+    Private, read-only, setuid and setgid files keep their mode.
+    """
     runs_as_owner = stat.S_ISREG(mode) and mode & (stat.S_ISUID | stat.S_ISGID)
     is_shared = mode & stat.S_IROTH and mode & stat.S_IWUSR and not runs_as_owner
     return stat.S_IMODE(mode) | (stat.S_IWGRP | stat.S_IWOTH if is_shared else 0)
 
 
 class _SharedTree:
+    """The shared folder, with an inotify watch on each folder in it."""
+
     def __init__(self, root: str) -> None:
         self._root = os.open(root, os.O_PATH | os.O_DIRECTORY)
         self._device = os.fstat(self._root).st_dev
-        self._folders: dict[int, _Names] = {}  # by watch
+        self._folders: dict[int, _Names] = {}  # by watch descriptor
         self.events: int = libc.inotify_init1(os.O_CLOEXEC)
 
     def share(self, top: _Names = ()) -> None:
+        """Widen the modes of `top` and of everything below it, and watch its folders."""
         pending = [top]
         while pending:
             names = pending.pop()
@@ -45,6 +51,7 @@ class _SharedTree:
                 pending += [(*names, name) for name in self._share_one(descriptor, names)]
 
     def read_events(self) -> None:
+        """Read the pending inotify events, and share what they name."""
         data, at = os.read(self.events, 1 << 16), 0
         changed: dict[_Names, None] = {}
         while at < len(data):
@@ -60,7 +67,7 @@ class _SharedTree:
             self.share(names)
 
     def _share_one(self, descriptor: int, names: _Names) -> list[bytes]:
-        """Return what a folder holds."""
+        """Widen the mode of one of the caller's files. If it is a folder, watch it and return its entries."""
         status, path = os.fstat(descriptor), f"/proc/self/fd/{descriptor}".encode()
         mode, is_folder = status.st_mode, stat.S_ISDIR(status.st_mode)
         is_only_here = status.st_dev == self._device and (is_folder or (stat.S_ISREG(mode) and status.st_nlink == 1))
@@ -83,7 +90,7 @@ class _SharedTree:
 
 
 def main(folder: str, pid: str) -> None:
-    """Return once the files that are there are open. A child goes on until the process `pid` ends."""
+    """Share the files that are there, and return. A forked child goes on watching until the process `pid` ends."""
     end, tree = os.pidfd_open(int(pid)), _SharedTree(folder)
     tree.share()
     if tree.events < 0 or os.fork():
