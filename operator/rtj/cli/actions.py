@@ -33,6 +33,8 @@ _SHORTEST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 2.0
 _PAUSE_SHARE = 0.05  # of the time waited so far
 
+_SAVE_FAILED_REASON = "CheckpointFailed"
+
 
 def parse_timeout(timeout: str) -> float:
     try:
@@ -107,9 +109,6 @@ class JobHandle:
         if job is None or job.uid != self.job.uid:
             raise RtjError(f"{self.job.name} was deleted meanwhile: `rtj status` lists the jobs that there are.")
         self.job = job
-
-
-_SAVE_FAILED_REASON = "CheckpointFailed"
 
 
 def checkpoint(handle: JobHandle, wait: bool) -> None:

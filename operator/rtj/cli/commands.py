@@ -21,6 +21,22 @@ from typer.core import TyperCommand
 from rtj.cli.options import AllNamespaces, Context, Format, JobName, Kubeconfig, Namespace, OptionalJobName, Output
 from rtj.errors import RtjError
 
+if TYPE_CHECKING:
+    from rtj.cli.actions import JobHandle
+
+
+_SPELLINGS = {"--wait=true": "--wait", "--wait=false": "--no-wait"}
+_TIMEOUT = "10m"
+
+
+class WaitingCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, [_SPELLINGS.get(each.lower(), each) for each in args])
+
+
+Wait = Annotated[bool, typer.Option("--wait/--no-wait", help="Wait until it is done. --wait=false is --no-wait.")]
+Timeout = Annotated[str, typer.Option(metavar="DURATION", help="How long to wait, such as 90s or 1h. 0 is for ever.")]
+
 
 def status_command(
     job: OptionalJobName = None,
@@ -77,20 +93,25 @@ def logs_command(
     logs.show(sync_client.connect(namespace, context, kubeconfig), job, wish, tail, follow)
 
 
-if TYPE_CHECKING:
-    from rtj.cli.actions import JobHandle
+def report_command(
+    job: JobName,
+    file: Annotated[
+        str | None,
+        typer.Option(
+            "--file",
+            metavar="PATH",
+            help="A file, a folder, or - for stdout. By default JOB-report.html, in this folder.",
+        ),
+    ] = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Write one HTML page: what happened to a job, whose fault it was, and what it cost."""
+    from rtj.cli import report
+    from rtj.kube import sync_client
 
-_SPELLINGS = {"--wait=true": "--wait", "--wait=false": "--no-wait"}
-_TIMEOUT = "10m"
-
-
-class WaitingCommand(TyperCommand):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, [_SPELLINGS.get(each.lower(), each) for each in args])
-
-
-Wait = Annotated[bool, typer.Option("--wait/--no-wait", help="Wait until it is done. --wait=false is --no-wait.")]
-Timeout = Annotated[str, typer.Option(metavar="DURATION", help="How long to wait, such as 90s or 1h. 0 is for ever.")]
+    report.write(sync_client.connect(namespace, context, kubeconfig), job, file)
 
 
 def checkpoint_command(
@@ -177,16 +198,6 @@ def profile_command(
     profile.capture(_job_handle(job, timeout, namespace, context, kubeconfig), wish, wait)
 
 
-def _job_handle(
-    job: str, timeout: str, namespace: str | None, context: str | None, kubeconfig: str | None
-) -> "JobHandle":
-    from rtj.cli.actions import JobHandle, parse_timeout
-    from rtj.kube import sync_client
-
-    seconds = parse_timeout(timeout)
-    return JobHandle(sync_client.connect(namespace, context, kubeconfig), job, seconds)
-
-
 nodes_app = typer.Typer(help="List the nodes that jobs keep off, or release one.")
 
 
@@ -246,6 +257,21 @@ def doctor_command(
         raise typer.Exit(1)
 
 
+def convert_command(
+    files: Annotated[
+        list[str], typer.Argument(metavar="FILE...", help="YAML or JSON manifests, or - for standard input.")
+    ],
+) -> None:
+    """Print a ResilientTrainingJob for each PyTorchJob, MPIJob, TrainJob, JobSet or HyperPodPyTorchJob.
+
+    Other documents pass through. What can't carry over gets a warning on stderr. A TrainJob's runtime may be in any of
+    the files.
+    """
+    from rtj.cli import convert
+
+    convert.print_converted(files)
+
+
 class StragglersFormat(enum.StrEnum):
     TEXT = "text"
     JSON = "json"
@@ -281,3 +307,38 @@ def stragglers_command(
         raise typer.Exit(1) from None
     verdict = replay(steps, Thresholds(relative_threshold, individual_threshold))
     typer.echo(stragglers.as_json(verdict) if output is StragglersFormat.JSON else stragglers.as_text(verdict, steps))
+
+
+def demo_command() -> None:
+    """Train a small GPT through three faults, on a sandbox of its own."""
+    from rtj.cli import shipped
+
+    shipped.exec_demo()
+
+
+def files_command(
+    path: Annotated[str, typer.Argument(help="Such as charts/rtj, crds or examples/gpt/job.yaml.")] = ".",
+) -> None:
+    """Print where the chart, the CRDs and the examples are."""
+    from rtj.cli import shipped
+
+    shipped.print_path(path)
+
+
+def version_command() -> None:
+    """Print this command's version."""
+    from importlib import metadata
+
+    from rtj.cli import output
+
+    output.stdout(f"rtj {metadata.version('rtj')}")
+
+
+def _job_handle(
+    job: str, timeout: str, namespace: str | None, context: str | None, kubeconfig: str | None
+) -> "JobHandle":
+    from rtj.cli.actions import JobHandle, parse_timeout
+    from rtj.kube import sync_client
+
+    seconds = parse_timeout(timeout)
+    return JobHandle(sync_client.connect(namespace, context, kubeconfig), job, seconds)

@@ -1,27 +1,18 @@
 """`rtj convert`: other operators' jobs as ResilientTrainingJobs."""
 
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import NoReturn
 
 import typer
 
+from rtj import convert as converter
 from rtj.cli import inputs
+from rtj.convert.yaml_limits import MAX_MEBIBYTES
 
 _STDIN = "-"
 
 
-def convert(
-    files: Annotated[
-        list[str], typer.Argument(metavar="FILE...", help="YAML or JSON manifests, or - for standard input.")
-    ],
-) -> None:
-    """Print a ResilientTrainingJob for each PyTorchJob, MPIJob, TrainJob, JobSet or HyperPodPyTorchJob.
-
-    Other documents pass through. What can't carry over gets a warning on stderr. A TrainJob's runtime may be in any of
-    the files.
-    """
-    from rtj import convert as converter
-
+def print_converted(files: list[str]) -> None:
     try:
         conversion = converter.convert([converter.Source(_name(file), _read(file)) for file in files])
     except converter.BadManifestError as error:
@@ -36,8 +27,6 @@ def _name(file: str) -> str:
 
 
 def _read(file: str) -> str:
-    from rtj.convert.yaml_limits import MAX_MEBIBYTES
-
     try:
         return inputs.read_text(None if file == _STDIN else Path(file), MAX_MEBIBYTES)
     except inputs.TooLongError as error:

@@ -26,6 +26,12 @@ from rtj.text import Tone, listing
 HISTORIES = f"/apis/{names.API_VERSION}/{history.PLURAL}"
 _NAME = re.compile(r"[a-z0-9.-]+")
 
+FIRST_PAUSE_SECONDS = 0.25
+LONGEST_PAUSE_SECONDS = 8.0
+RENEW_SECONDS = 10  # a stalled stream looks like a quiet one, so small ones are asked for anew this often
+
+Item = TypeVar("Item")
+
 
 def fetch(cluster: SyncClient, name: str) -> Json:
     try:
@@ -92,13 +98,6 @@ def _hint(cluster: SyncClient, name: str) -> str:
     if near := difflib.get_close_matches(name, known) or [each for each in known if name in each]:
         return f"did you mean {listing(near, 'or')}?"
     return f"it has {listing(known)}." if known else "it has none at all, so look for yours with `rtj status -A`."
-
-
-FIRST_PAUSE_SECONDS = 0.25
-LONGEST_PAUSE_SECONDS = 8.0
-RENEW_SECONDS = 10  # a stalled stream looks like a quiet one, so small ones are asked for anew this often
-
-Item = TypeVar("Item")
 
 
 def retry_stream(once: Callable[[], Iterator[Item]], is_quiet: bool = False) -> Iterator[Item]:

@@ -41,6 +41,21 @@ _STAMP = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(\.\d+)?(Z|[+-]\d\d:\d\d) 
 _READ_TIMEOUT_SECONDS = 10.0  # the API server waits far longer for a node that is gone
 _NO_LOG = (400, 404)  # its container has not started, or it is gone
 
+MAX_PODS = 32
+_PEEK_BYTES = str(1 << 18)
+
+MAX_BACKLOG_MEBIBYTES = 1024
+_BYTES_AROUND_A_LINE = 200
+
+_QUEUE_SIZE = 1000  # a slow reader holds up the streams, and fills no memory
+_LAST_LINES_SECONDS = 3.0  # a pod on a lost node never ends its stream
+_MIXED = (
+    "rtj: this pod's ranks write to one stream, so other ranks' lines may be here."
+    f' With {TAG_RANKS_ENV}="true" in the trainer\'s env, the ranks that rtj starts are told apart.'
+)
+
+Item = TypeVar("Item")
+
 
 class PodLog:
     def __init__(self, cluster: SyncClient, pod: Pod, body: Json) -> None:
@@ -103,10 +118,6 @@ class PodLog:
         return self._time, text
 
 
-MAX_PODS = 32
-_PEEK_BYTES = str(1 << 18)
-
-
 def _selector(job: Job, node_rank: int | None) -> str:
     of_job = f"{names.JOB_NAME_LABEL}={job.name}"
     return of_job if node_rank is None else f"{of_job},{names.NODE_RANK_LABEL}={node_rank}"
@@ -152,10 +163,6 @@ def _read_ranks_per_pod(cluster: SyncClient, job: Job) -> int | None:
     return None
 
 
-MAX_BACKLOG_MEBIBYTES = 1024
-_BYTES_AROUND_A_LINE = 200
-
-
 class Backlog:
     def __init__(self, tail: int) -> None:
         """A negative `tail` keeps all."""
@@ -187,16 +194,6 @@ class Backlog:
 
 def _size(entry: LogEntry) -> int:
     return len(entry.line.text) + _BYTES_AROUND_A_LINE
-
-
-_QUEUE_SIZE = 1000  # a slow reader holds up the streams, and fills no memory
-_LAST_LINES_SECONDS = 3.0  # a pod on a lost node never ends its stream
-_MIXED = (
-    "rtj: this pod's ranks write to one stream, so other ranks' lines may be here."
-    f' With {TAG_RANKS_ENV}="true" in the trainer\'s env, the ranks that rtj starts are told apart.'
-)
-
-Item = TypeVar("Item")
 
 
 def show(cluster: SyncClient, name: str, wish: LogQuery, tail: int, follow: bool) -> None:

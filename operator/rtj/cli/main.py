@@ -13,11 +13,15 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from rtj.cli import commands, completion, convert, output, report, sandbox, shipped
+from rtj.cli import commands, completion, output, sandbox
 from rtj.errors import RtjError
 from rtj.text import clause
 
 _DEBUG_ENV = "RTJ_DEBUG"
+
+_WITH_VALUE = ("-n", "--namespace", "--context", "--kubeconfig", "-o", "--output")
+_JOINED = ("-n", "-o", "--namespace=", "--context=", "--kubeconfig=", "--output=")
+_FLAGS = ("-A", "--all-namespaces")
 
 
 class _Commands(TyperGroup):
@@ -39,7 +43,7 @@ app = typer.Typer(
 )
 app.command("status")(commands.status_command)
 app.command("logs")(commands.logs_command)
-app.command("report")(report.report)
+app.command("report")(commands.report_command)
 app.command("checkpoint", cls=commands.WaitingCommand)(commands.checkpoint_command)
 app.command("restart", cls=commands.WaitingCommand)(commands.restart_command)
 app.command("suspend", cls=commands.WaitingCommand)(commands.suspend_command)
@@ -47,20 +51,13 @@ app.command("resume", cls=commands.WaitingCommand)(commands.resume_command)
 app.command("profile", cls=commands.WaitingCommand)(commands.profile_command)
 app.add_typer(commands.nodes_app, name="nodes")
 app.command("doctor")(commands.doctor_command)
-app.command("convert")(convert.convert)
+app.command("convert")(commands.convert_command)
 app.command("stragglers")(commands.stragglers_command)
 app.command("completion")(completion.completion_command)
 app.add_typer(sandbox.app, name="sandbox")
-app.command("demo")(shipped.demo)
-app.command("files")(shipped.files)
-
-
-@app.command()
-def version() -> None:
-    """Print this command's version."""
-    from importlib import metadata
-
-    output.stdout(f"rtj {metadata.version('rtj')}")
+app.command("demo")(commands.demo_command)
+app.command("files")(commands.files_command)
+app.command("version")(commands.version_command)
 
 
 def run(words: list[str], name: str = "rtj") -> int:
@@ -89,11 +86,6 @@ def main() -> None:
 def complete_for_kubectl() -> None:
     """`kubectl_complete-rtj`, which kubectl calls with the words after `kubectl rtj`."""
     output.stdout("\n".join(completion.for_kubectl(app, sys.argv[1:])))
-
-
-_WITH_VALUE = ("-n", "--namespace", "--context", "--kubeconfig", "-o", "--output")
-_JOINED = ("-n", "-o", "--namespace=", "--context=", "--kubeconfig=", "--output=")
-_FLAGS = ("-A", "--all-namespaces")
 
 
 def move_global_options(words: Sequence[str], groups: Collection[str]) -> list[str]:

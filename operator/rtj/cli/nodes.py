@@ -27,6 +27,8 @@ from rtj.policy import preemption, quarantine
 from rtj.policy.observed_state import ObservedState, PolicySettings
 from rtj.text import Tone, duration, listing, table
 
+_TRIES = 5  # the operator writes a running job every few seconds
+
 
 class NodeState(StrEnum):
     QUARANTINED = "Quarantined"
@@ -152,7 +154,6 @@ def _signal_entries(cache: Cache) -> Iterator[NodeEntry]:
                 break
 
 
-_TRIES = 5  # the operator writes a running job every few seconds
 _STRIKE_STATES = (NodeState.QUARANTINED, NodeState.OVER_CAP, NodeState.SUSPECT)
 
 

@@ -3,38 +3,17 @@
 import sys
 import time
 from pathlib import Path
-from typing import Annotated
 
-import typer
-
-from rtj.cli import output
-from rtj.cli.options import Context, JobName, Kubeconfig, Namespace
+from rtj.cli import jobs, output
 from rtj.errors import RtjError
+from rtj.kube.sync_client import SyncClient
+from rtj.report.html.page import render
+from rtj.report.job_view import JobView
 
 _STDOUT = "-"
 
-File = Annotated[
-    str | None,
-    typer.Option(
-        "--file", metavar="PATH", help="A file, a folder, or - for stdout. By default JOB-report.html, in this folder."
-    ),
-]
 
-
-def report(
-    job: JobName,
-    file: File = None,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
-) -> None:
-    """Write one HTML page: what happened to a job, whose fault it was, and what it cost."""
-    from rtj.cli import jobs
-    from rtj.kube import sync_client
-    from rtj.report.html.page import render
-    from rtj.report.job_view import JobView
-
-    cluster = sync_client.connect(namespace, context, kubeconfig)
+def write(cluster: SyncClient, job: str, file: str | None) -> None:
     body = jobs.fetch(cluster, job)
     case = JobView(jobs.parse(body), jobs.created_at(body), time.time(), jobs.history_of(cluster, body))
     page = render(case).encode()

@@ -4,9 +4,6 @@ import importlib.util
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from rtj import shipped
 from rtj.errors import RtjError
@@ -14,10 +11,7 @@ from rtj.errors import RtjError
 _DEMO_NEEDS = ("torch", "numpy")
 
 
-def files(
-    path: Annotated[str, typer.Argument(help="Such as charts/rtj, crds or examples/gpt/job.yaml.")] = ".",
-) -> None:
-    """Print where the chart, the CRDs and the examples are."""
+def print_path(path: str) -> None:
     _require(shipped.CHART)
     found = Path(os.path.normpath(shipped.ROOT / path))
     if not found.is_relative_to(shipped.ROOT) or not os.path.exists(found):
@@ -27,8 +21,7 @@ def files(
     sys.stdout.flush()
 
 
-def demo() -> None:
-    """Train a small GPT through three faults, on a sandbox of its own."""
+def exec_demo() -> None:
     script = _require(shipped.EXAMPLES / "demo.py")
     if missing := [name for name in _DEMO_NEEDS if importlib.util.find_spec(name) is None]:
         raise RtjError(f"The demo trains in this Python environment, so it needs: pip install {' '.join(missing)}")

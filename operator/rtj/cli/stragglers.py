@@ -30,6 +30,18 @@ _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _Row = tuple[int, list[str]]
 """A line number, and the cells."""
 
+_MAX_LISTED = 8
+_WHY = {
+    SlowReason.GOT_SLOWER: "It got slower and stayed so, while the other nodes did not.",
+    SlowReason.GOT_SLOWER_WITH_OTHERS: "It got slower and stayed so. Another node did too, so look for a shared cause.",
+    SlowReason.STAYS_WITH_NODE: "The slowness stayed with the node when its ranks changed.",
+    SlowReason.STANDS_OUT: "No pattern across ranks explains it. Swap its ranks with another node's to be sure.",
+    SlowReason.STAGE: "They form a regular set, as the ranks of a heavier pipeline stage do.",
+    SlowReason.STAGE_OR_NODE: "That fits a heavier pipeline stage. If the job has none, swap ranks to test the node.",
+    SlowReason.SHARED: "Too many ranks are equally slow for faults to explain it.",
+    SlowReason.FOLLOWS_RANK: "The slowness followed the rank from one node to another.",
+}
+
 
 class BadTimingsError(Exception):
     """The message is one sentence, for whoever made the file."""
@@ -199,19 +211,6 @@ def _number(cell: str, decimal: str, grouped: bool = False) -> float:
 
 def _bad_line(line: int, problem: str) -> BadTimingsError:
     return BadTimingsError(f"line {line}: {problem}.")
-
-
-_MAX_LISTED = 8
-_WHY = {
-    SlowReason.GOT_SLOWER: "It got slower and stayed so, while the other nodes did not.",
-    SlowReason.GOT_SLOWER_WITH_OTHERS: "It got slower and stayed so. Another node did too, so look for a shared cause.",
-    SlowReason.STAYS_WITH_NODE: "The slowness stayed with the node when its ranks changed.",
-    SlowReason.STANDS_OUT: "No pattern across ranks explains it. Swap its ranks with another node's to be sure.",
-    SlowReason.STAGE: "They form a regular set, as the ranks of a heavier pipeline stage do.",
-    SlowReason.STAGE_OR_NODE: "That fits a heavier pipeline stage. If the job has none, swap ranks to test the node.",
-    SlowReason.SHARED: "Too many ranks are equally slow for faults to explain it.",
-    SlowReason.FOLLOWS_RANK: "The slowness followed the rank from one node to another.",
-}
 
 
 def as_json(verdict: StragglerVerdict) -> str:

@@ -31,6 +31,10 @@ TITLES = {
 }
 _CRASH_TITLES = {Cause.CODE: "Script error", Cause.MEMORY: "Memory shortage"}
 
+_SIGKILL_EXIT_CODE = 128 + signal.SIGKILL
+_CANNOT_RUN_EXIT_CODES = (126, 127)
+_MISSED_SAVE = "so training falls back to"
+
 
 @dataclass(frozen=True)
 class Explanation:
@@ -153,11 +157,6 @@ def _cost(incident: Incident) -> str:
 
 def _joined(*sentences: str) -> str:
     return " ".join(filter(None, sentences))
-
-
-_SIGKILL_EXIT_CODE = 128 + signal.SIGKILL
-_CANNOT_RUN_EXIT_CODES = (126, 127)
-_MISSED_SAVE = "so training falls back to"
 
 
 class _Blame(NamedTuple):

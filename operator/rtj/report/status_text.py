@@ -21,6 +21,8 @@ _IN_FULL = 5
 _IN_BRIEF = 15
 _EVIDENCE_LINES = 6
 
+_NONE = "-"
+
 
 def job_lines(case: JobView, full: bool = False) -> list[Line]:
     lines = [
@@ -143,9 +145,6 @@ def _incident_lines(case: JobView, incident: Incident, attempt: int, full: bool)
         cut = f" ({len(shown)} of {len(evidence)}; --full shows all)" if len(shown) < len(evidence) else ""
         yield Line(f"  {what}{cut}:")
         yield from (Line(f"    | {line}", Tone.FAINT) for line in shown)
-
-
-_NONE = "-"
 
 
 def list_header(with_namespace: bool) -> list[str]:

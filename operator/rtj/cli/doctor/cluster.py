@@ -26,6 +26,8 @@ _INSTALL = f"Install the chart: helm install rtj charts/rtj -n {USUAL_NAMESPACE}
 _APPLY_CRDS = "Helm does not upgrade them: kubectl apply -f crds/"
 _ACCELERATORS = ("nvidia.com/gpu", "amd.com/gpu", "aws.amazon.com/neuron", "google.com/tpu")
 
+_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+
 
 class Permission(NamedTuple):
     verb: str
@@ -169,9 +171,6 @@ def _problem_of(node: Json) -> str | None:
         return "is cordoned"
     lost = _accelerators(node, "capacity") - _accelerators(node, "allocatable")
     return next((f"has lost {in_words(name, amount)}" for name, amount in lost.items()), None)
-
-
-_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
 def run_checks(cluster: SyncClient, manifest: Manifest | None, given_namespace: str | None) -> list[CheckSection]:

@@ -39,6 +39,8 @@ _IN_THE_CLUSTER = {
     "RuntimeClass": "/apis/node.k8s.io/v1/runtimeclasses",
 }
 
+_QUOTA_REMEDY = "Raise the quota, free some of it, or ask for less."
+
 
 def dry_run(cluster: SyncClient, method: str, path: str, body: Json) -> dry_runs.DryRunResult:
     try:
@@ -177,9 +179,6 @@ class JobChecker:
 
 def _has_failed(found: list[CheckResult]) -> bool:
     return any(each.verdict is CheckOutcome.FAILED for each in found)
-
-
-_QUOTA_REMEDY = "Raise the quota, free some of it, or ask for less."
 
 
 def check_room(

@@ -27,6 +27,15 @@ _TICK_SECONDS = [
 ]
 _WEEK = 7 * DAY
 
+_MAX_INCIDENT_LINES = 20  # more would hide the curve
+
+SHADES = ("under 0.3", "0.3 to 0.5", "0.5 to 0.7", "0.7 to 0.8", "0.8 to 0.9", "0.9 to 1")
+_FLOORS = (30, 50, 70, 80, 90)  # of each shade but the first
+_COLUMNS = 1000
+_NARROWEST = 3  # columns, or a frame of one round would not show
+_MOST_LISTED = 5
+_MOST_RANKS_APART = 32
+
 
 class ChartWidth(NamedTuple):
     """The page has ticks and marks for each, and its style sheet shows one set."""
@@ -89,9 +98,6 @@ def _time_label(time: int, every: int) -> str:
 
 def _count_label(value: int, every: int) -> str:
     return f"{value // 10**6:,}M" if value and every >= 10**6 else f"{value:,}"
-
-
-_MAX_INCIDENT_LINES = 20  # more would hide the curve
 
 
 class Curve(NamedTuple):
@@ -190,14 +196,6 @@ def _mark_title(group: Sequence[NumberedIncident]) -> str:
     what = first.words.title if len(group) == 1 else count_kind(len(group), first.incident.kind)
     when = f"{'at' if len(group) == 1 else 'from'} {formats.day_and_time(first.incident.time)}"
     return f"{what} {when}" + (f": {duration(downtime)} without training" if downtime else "")
-
-
-SHADES = ("under 0.3", "0.3 to 0.5", "0.5 to 0.7", "0.7 to 0.8", "0.8 to 0.9", "0.9 to 1")
-_FLOORS = (30, 50, 70, 80, 90)  # of each shade but the first
-_COLUMNS = 1000
-_NARROWEST = 3  # columns, or a frame of one round would not show
-_MOST_LISTED = 5
-_MOST_RANKS_APART = 32
 
 
 class LowScore(NamedTuple):

@@ -29,6 +29,8 @@ from rtj.text import listing, one_line
 _MOST_UNFOLDED = 10
 _COSTLIEST = 3
 
+_MOST_APART = 2
+
 
 def render(case: JobView) -> str:
     job, now = case.job, case.now
@@ -92,9 +94,6 @@ def _by_day(entries: list[NumberedIncident]) -> dict[str, list[NumberedIncident]
     for entry in entries:
         days.setdefault(formats.date(entry.incident.time), []).append(entry)
     return days
-
-
-_MOST_APART = 2
 
 
 class CulpritRow(NamedTuple):
