@@ -7,7 +7,6 @@ round differently. We save the order, and play it to the new reducer before that
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from trainer_sidecar.checkpoint.state_dicts import Stateful
+from trainer_sidecar.training.state.unsaved import instances_of
 
 _REDUCER_METHODS = ("_autograd_hook", "_get_zeros_like_grad_buckets", "_rebuild_buckets")
 
@@ -85,7 +85,7 @@ def find_wrappers(state: Mapping[str, Stateful]) -> dict[str, DistributedDataPar
     is_sharded = any(isinstance(each, DTensor) for module in modules.values() for each in module.parameters())
     if modules and not found and not is_sharded:
         # Scripts often hand over `ddp.module`, or a part of it, which has no reference to its wrapper.
-        wrappers = [each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)]
+        wrappers = instances_of(DistributedDataParallel)
         for name, module in modules.items():
             own = set(module.parameters())
             around = [each for each in wrappers if hasattr(each, "module") and not own.isdisjoint(each.parameters())]

@@ -1,8 +1,10 @@
-"""The state of the global random generators of Python, numpy and torch, in built-in types.
+"""Saves, restores and seeds the random generators of Python, numpy and torch.
 
-Random generators of any library, one by one: the global ones, and those that the data's objects hold.
+A generator is read and written in its library's own form by `_get_state` and `_set_state`. Checkpoints hold only
+built-in types, and store that form in one of two encodings:
 
-States are in built-in types and compact, since they are taken for every batch.
+- `RandomState`, of all global generators at once, is taken once for each save and epoch. numpy's arrays become lists.
+- `GeneratorState`, of a single generator, is taken for every batch, so its arrays are packed into bytes.
 """
 
 from __future__ import annotations
@@ -13,137 +15,96 @@ import hashlib
 import importlib
 import random
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from trainer_sidecar.checkpoint.state_dicts import from_bytes, to_bytes
-from trainer_sidecar.training.data.introspection import objects_in
 
 RandomState = dict[str, Any]
+"""By the name of a global generator ("python", "torch" or "numpy"), or by the type of an accelerator."""
+GeneratorState = tuple[str, Any]
+"""The generator's kind, as `kind_of` gives it, and its packed state."""
+GeneratorStates = dict[str, GeneratorState]
 
 
 def capture(accelerator: torch.device | None = None) -> RandomState:
-    state: RandomState = {"python": random.getstate(), "torch": to_bytes(torch.get_rng_state())}
-    if numpy_random := sys.modules.get("numpy.random"):
-        state["numpy"] = _plain(numpy_random.get_state(legacy=False))
+    """Return the state of the global generators, and of the generator of `accelerator`."""
+    state = {name: _get_state(name, _global(name)) for name in _global_names()}
+    if "numpy" in state:
+        state["numpy"] = _map_arrays(state["numpy"], lambda values: values.tolist())
     if accelerator and hasattr(module := getattr(torch, accelerator.type, None), "get_rng_state"):
         state[accelerator.type] = to_bytes(module.get_rng_state(accelerator))  # type: ignore[union-attr]
     return state
 
 
 def restore(state: RandomState, accelerator: torch.device | None = None) -> None:
-    random.setstate(state["python"])
-    torch.set_rng_state(from_bytes(state["torch"]))
+    """Set the generators to a state from `capture`."""
+    for name in ("python", "torch"):
+        _set_state(name, _global(name), state[name])
     if "numpy" in state:
         with contextlib.suppress(ImportError):
-            importlib.import_module("numpy.random").set_state(state["numpy"])
+            _set_state("numpy", _global("numpy"), state["numpy"])
     if accelerator and accelerator.type in state:
         getattr(torch, accelerator.type).set_rng_state(from_bytes(state[accelerator.type]), accelerator)
 
 
 def resume(state: RandomState, step: int, rank: int, saved_world_size: int, accelerator: torch.device | None) -> None:
+    """Restore a checkpoint's `state`, or derive a seed from it on a rank that the saved run did not have."""
     if rank < saved_world_size:
         restore(state, accelerator)
     else:
-        # It has another rank's state, and must not draw that rank's numbers. But where lenders drew alike, as those of
-        # a tensor-parallel group must, so do the ranks that they lend to.
+        # A new rank has loaded the state of rank `rank % saved_world_size`, and must not repeat that rank's numbers.
+        # Saved ranks with equal states, as in a tensor-parallel group, still give their new ranks equal states.
         seed(derive_seed(state["torch"], step, rank // saved_world_size), accelerator)
 
 
 @contextlib.contextmanager
 def rewound_to(state: RandomState) -> Iterator[None]:
-    now = capture()
+    """Run the block with the global generators in `state`, and then put them back as they were."""
+    before = capture()
     restore(state)
     try:
         yield
     finally:
-        restore(now)
+        restore(before)
 
 
 def derive_seed(*parts: object) -> int:
+    """Return a seed that depends on `parts` alone, and so is the same in every process."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "big")
 
 
 def seed(value: int, accelerator: torch.device | None = None) -> None:
-    random.seed(value)
+    """Seed all global generators. Those of devices are left alone unless there is an `accelerator`."""
+    for name in _global_names():
+        seed_global(name, value)
     if accelerator:
         torch.manual_seed(value)
-    else:
-        torch.default_generator.manual_seed(value)
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed(divmod(value, 2**32))  # as two words, or numpy would draw the same stream as torch
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-GeneratorState = tuple[str, Any]  # the kind of generator, and what it holds
-GeneratorStates = dict[str, GeneratorState]
-
-
-def capture_global() -> GeneratorStates:
-    states = {"python": _capture("python", random), "torch": _capture("torch", torch.default_generator)}
-    if numpy_random := sys.modules.get("numpy.random"):
-        states["numpy"] = _capture("numpy", numpy_random)
-    return states
-
-
-def restore_global(states: Mapping[str, GeneratorState]) -> None:
-    for name, state in states.items():
-        _restore(_global(name), state)
 
 
 def seed_global(name: str, value: int) -> None:
+    """Seed one global generator."""
     if name == "torch":
         torch.default_generator.manual_seed(value)
-    else:
+    else:  # numpy gets two words, or it would draw the same stream as torch
         _global(name).seed(divmod(value, 2**32) if name == "numpy" else value)
 
 
-class AttributeGenerators:
-    """Those that are attributes of `root`, or of anything in it. `find` looks for any that were made since."""
-
-    def __init__(self, root: object) -> None:
-        self._root = root
-        self.find()
-
-    def find(self) -> None:
-        self._places = [
-            (f"{path}.{name}", owner, name)
-            for path, owner in objects_in(self._root).items()
-            for name, value in list(vars(owner).items())
-            if _kind_of(value)
-        ]
-
-    def capture(self) -> GeneratorStates:
-        found = ((path, vars(owner).get(name)) for path, owner, name in self._places)
-        return {path: _capture(kind, each) for path, each in found if (kind := _kind_of(each))}
-
-    def restore(self, states: Mapping[str, GeneratorState]) -> None:
-        owners = objects_in(self._root) if states else {}
-        for path, state in states.items():
-            parent, _, name = path.rpartition(".")
-            if parent in owners:
-                attributes = vars(owners[parent])
-                if attributes.get(name) is None:  # it was made on its first use
-                    attributes[name] = _make(state)
-                if _kind_of(attributes[name]) == state[0]:
-                    _restore(attributes[name], state)
-        self.find()
+def capture_global() -> GeneratorStates:
+    """Return the packed state of each global generator, by name."""
+    return {name: capture_generator(name, _global(name)) for name in _global_names()}
 
 
-def _global(name: str) -> Any:
-    if name == "numpy":
-        return importlib.import_module("numpy.random")
-    return torch.default_generator if name == "torch" else random
+def restore_global(states: Mapping[str, GeneratorState]) -> None:
+    """Set those global generators that `states` names."""
+    for name, state in states.items():
+        restore_generator(_global(name), state)
 
 
-def _kind_of(value: object) -> str | None:
+def kind_of(value: object) -> str | None:
+    """Return the kind of generator that `value` is. A global generator, or one without a state, has none."""
     if isinstance(value, torch.Generator):
         return "torch" if value is not torch.default_generator else None
     if isinstance(value, random.Random):
@@ -156,44 +117,70 @@ def _kind_of(value: object) -> str | None:
     return None
 
 
-def _capture(kind: str, generator: Any) -> GeneratorState:
-    if kind == "torch":
-        return kind, to_bytes(generator.get_state())
+def capture_generator(kind: str, generator: Any) -> GeneratorState:
+    state = _get_state(kind, generator)
     if kind == "python":
-        version, words, gauss = generator.getstate()
+        version, words, gauss = state
         return kind, (version, array.array("I", words).tobytes(), gauss)
-    return kind, _packed(generator.get_state(legacy=False) if kind == "numpy" else generator.bit_generator.state)
+    return kind, _map_arrays(state, lambda values: (values.dtype.str, values.tobytes()))
 
 
-def _restore(generator: Any, state: GeneratorState) -> None:
-    kind, content = state
-    if kind == "torch":
-        generator.set_state(from_bytes(content))
-    elif kind == "python":
-        version, words, gauss = content
-        generator.setstate((version, tuple(array.array("I", words)), gauss))
-    elif kind == "numpy":
-        generator.set_state(_unpacked(content))
+def restore_generator(generator: Any, state: GeneratorState) -> None:
+    kind, packed = state
+    if kind == "python":
+        version, words, gauss = packed
+        _set_state(kind, generator, (version, tuple(array.array("I", words)), gauss))
     else:
-        generator.bit_generator.state = _unpacked(content)
+        _set_state(kind, generator, _unpack_arrays(packed))
 
 
-def _make(state: GeneratorState) -> Any:
-    kind, content = state
+def new_generator(state: GeneratorState) -> Any:
+    """Return a generator of the kind that can take `state`."""
+    kind, packed = state
     if kind in ("torch", "python"):
         return torch.Generator() if kind == "torch" else random.Random()
     numpy_random = _global("numpy")
-    bits = getattr(numpy_random, content["bit_generator"])()
+    bits = getattr(numpy_random, packed["bit_generator"])()
     return numpy_random.RandomState(bits) if kind == "numpy" else numpy_random.Generator(bits)
 
 
-def _packed(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _packed(item) for key, item in value.items()}
-    return (value.dtype.str, value.tobytes()) if hasattr(value, "tobytes") else value
+def _global_names() -> tuple[str, ...]:
+    """numpy counts only once the script has imported it."""
+    return ("python", "torch", "numpy") if sys.modules.get("numpy.random") else ("python", "torch")
 
 
-def _unpacked(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _unpacked(item) for key, item in value.items()}
-    return importlib.import_module("numpy").frombuffer(value[1], value[0]) if isinstance(value, tuple) else value
+def _global(name: str) -> Any:
+    if name == "numpy":
+        return importlib.import_module("numpy.random")
+    return torch.default_generator if name == "torch" else random
+
+
+def _get_state(kind: str, generator: Any) -> Any:
+    if kind == "torch":
+        return to_bytes(generator.get_state())
+    if kind == "python":
+        return generator.getstate()
+    return generator.get_state(legacy=False) if kind == "numpy" else generator.bit_generator.state
+
+
+def _set_state(kind: str, generator: Any, state: Any) -> None:
+    if kind == "torch":
+        generator.set_state(from_bytes(state))
+    elif kind == "python":
+        generator.setstate(state)
+    elif kind == "numpy":
+        generator.set_state(state)
+    else:
+        generator.bit_generator.state = state
+
+
+def _map_arrays(state: Any, encode: Callable[[Any], Any]) -> Any:
+    if isinstance(state, dict):
+        return {key: _map_arrays(item, encode) for key, item in state.items()}
+    return encode(state) if hasattr(state, "tobytes") else state
+
+
+def _unpack_arrays(packed: Any) -> Any:
+    if isinstance(packed, dict):
+        return {key: _unpack_arrays(item) for key, item in packed.items()}
+    return importlib.import_module("numpy").frombuffer(packed[1], packed[0]) if isinstance(packed, tuple) else packed

@@ -26,6 +26,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from trainer_sidecar.checkpoint.state_dicts import from_bytes, to_bytes
+from trainer_sidecar.training import rng
 
 _MOST_OBJECTS = 500
 _MOST_MEMBERS = 64  # a longer list holds samples, not parts
@@ -150,6 +151,39 @@ def _members(value: Any) -> Iterator[tuple[object, Any]]:
         yield from (("func", value.func), ("args", value.args), ("keywords", value.keywords))
     elif isinstance(attributes := getattr(value, "__dict__", None), dict):
         yield from list(attributes.items())
+
+
+class AttributeGenerators:
+    """Saves and restores the random generators that `root`, or any object inside it, has as attributes."""
+
+    def __init__(self, root: object) -> None:
+        self._root = root
+        self.rescan()
+
+    def rescan(self) -> None:
+        """Search `root` again, for generators that were created since the last search."""
+        self._locations = [
+            (f"{path}.{name}", owner, name)
+            for path, owner in objects_in(self._root).items()
+            for name, value in list(vars(owner).items())
+            if rng.kind_of(value)
+        ]
+
+    def capture(self) -> rng.GeneratorStates:
+        found = ((path, vars(owner).get(name)) for path, owner, name in self._locations)
+        return {path: rng.capture_generator(kind, each) for path, each in found if (kind := rng.kind_of(each))}
+
+    def restore(self, states: Mapping[str, rng.GeneratorState]) -> None:
+        owners = objects_in(self._root) if states else {}
+        for path, state in states.items():
+            parent, _, name = path.rpartition(".")
+            if parent in owners:
+                attributes = vars(owners[parent])
+                if attributes.get(name) is None:  # the owner creates it on first use
+                    attributes[name] = rng.new_generator(state)
+                if rng.kind_of(attributes[name]) == state[0]:
+                    rng.restore_generator(attributes[name], state)
+        self.rescan()
 
 
 Change = tuple[str, Any, bool]  # its form, its content, and whether it was made in place

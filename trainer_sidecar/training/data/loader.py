@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset
 from trainer_sidecar.checkpoint.state_dicts import from_bytes
 from trainer_sidecar.training import rng
 from trainer_sidecar.training.data import introspection
-from trainer_sidecar.training.data.introspection import AttributeTracker
+from trainer_sidecar.training.data.introspection import AttributeGenerators, AttributeTracker
 from trainer_sidecar.training.data.sampling import (
     BatchSplit,
     DataPosition,
@@ -27,7 +27,6 @@ from trainer_sidecar.training.data.sampling import (
     skip,
 )
 from trainer_sidecar.training.data.workers import LoaderWorkers
-from trainer_sidecar.training.rng import AttributeGenerators
 
 _NOTHING: Any = object()
 _SHARED_WITH_STEPS = (".generator", ".sampler.generator")  # a script that made one may well draw from it too
@@ -152,7 +151,7 @@ class ResumableLoader:
             for path, workers in self._workers.items():
                 position.workers = {path: {**position.workers.get(path, {}), **workers.after_batch(position.batches)}}
         if not (position.batches or position.epoch):
-            self._generators.find()
+            self._generators.rescan()
         position.batches += 1
         if self._samples_per_step and position.samples is not None and not self._deal:
             position.samples += self._samples_per_step
@@ -185,7 +184,7 @@ class ResumableLoader:
 
     def record_epoch_start(self) -> None:
         """Keep all from which the epoch's order is about to be drawn."""
-        self._generators.find()
+        self._generators.rescan()
         self.position.random_state = rng.capture()
         self.position.at_start = self._capture()
 

@@ -24,7 +24,7 @@ from torch.utils.data import IterableDataset, _DatasetKind, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
 from trainer_sidecar.training import rng
-from trainer_sidecar.training.data.introspection import AttributeTracker, drop_iterator, parts_of
+from trainer_sidecar.training.data.introspection import AttributeGenerators, AttributeTracker, drop_iterator, parts_of
 
 _THREAD_NAME = "rtj-shield"
 
@@ -214,7 +214,7 @@ class _Reporting:
         self._state = state
         self._info = cast(Any, get_worker_info())
         self._attributes = AttributeTracker(parts_of(self._info.dataset) if is_persistent else {})
-        self._own: rng.AttributeGenerators | None = None
+        self._own: AttributeGenerators | None = None
         self._has_reported = False
 
     def install(self) -> None:
@@ -234,7 +234,7 @@ class _Reporting:
             vars(torch_worker)["_IterableDatasetStopIteration"] = lambda _: self._report(_End)
 
     def _start(self, collate: Any) -> None:
-        self._own = rng.AttributeGenerators((self._info.dataset, collate))
+        self._own = AttributeGenerators((self._info.dataset, collate))
         if self._state:
             rng.restore_global(self._state["global"])
             self._own.restore(self._state["own"])
@@ -244,7 +244,7 @@ class _Reporting:
         assert self._own is not None
         if not self._has_reported:
             self._has_reported = True
-            self._own.find()
+            self._own.rescan()
         attributes = self._attributes.numbers_set_by_epoch()  # the rank's later calls never reach a persistent worker
         if isinstance(self._info.dataset, IterableDataset):
             attributes |= self._attributes.changes()

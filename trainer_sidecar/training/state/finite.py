@@ -13,9 +13,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from trainer_sidecar.checkpoint import inventory
+from trainer_sidecar.checkpoint.dtensors import local_part
 from trainer_sidecar.distributed.control_group import ControlGroup
 from trainer_sidecar.errors import NonFiniteError
 from trainer_sidecar.protocol.rank import NonFinite
@@ -183,7 +183,7 @@ def _is_plainly_finite(weight: torch.Tensor) -> bool:
 
 def _values_of(weight: torch.Tensor) -> torch.Tensor | None:
     """None for a tensor that has no floating-point values on this rank."""
-    values = weight._local_tensor if isinstance(weight, DTensor) else weight
+    values = local_part(weight)
     if type(values) not in (torch.Tensor, torch.nn.Parameter) or values.layout != torch.strided:
         return None
     if values.is_meta or values.is_nested or not values.numel():

@@ -120,7 +120,7 @@ class TrackedState(Mapping[str, Stateful]):
             return
         self._step, saved = restored.step, restored.progress.get("script")
         for zero in self._zeros:
-            zero._sync_param_groups(zero.optim.param_groups, zero.param_groups)
+            _copy_group_settings(zero.optim.param_groups, zero.param_groups)
         with self._refusing():
             self._schedules.resume(saved and saved["schedules"], restored.step)
         self._reruns.resume(saved and saved["reruns"])
@@ -199,7 +199,7 @@ class TrackedState(Mapping[str, Stateful]):
     def record(self) -> dict[str, Any]:
         """Call this before each save and snapshot. It returns what `prepare` and `resume` need, as plain data."""
         for zero in self._zeros:  # schedulers act on the wrapper, which passes that on only as it steps
-            zero._sync_param_groups(zero.param_groups, zero.optim.param_groups)
+            _copy_group_settings(zero.param_groups, zero.optim.param_groups)
         with self._refusing():
             added = {name: found for name, groups in self._groups.items() if (found := groups.record())}
         return {
@@ -261,6 +261,11 @@ class TrackedState(Mapping[str, Stateful]):
                 note_between_graphs(optimizer)
 
         self._cleanup.callback(register_optimizer_step_pre_hook(before_update).remove)
+
+
+def _copy_group_settings(sources: Sequence[dict[str, Any]], targets: Sequence[dict[str, Any]]) -> None:
+    for source, target in zip(sources, targets, strict=True):
+        target.update({key: value for key, value in source.items() if key != "params"})
 
 
 def _outermost(optimizers: Mapping[str, Any], zeros: Sequence[Any]) -> dict[str, Any]:
