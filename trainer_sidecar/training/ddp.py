@@ -1,8 +1,11 @@
-"""Giving a resumed DDP model the gradient buckets that it had.
+"""Saves and restores the state of DistributedDataParallel that is in no `state_dict`.
 
-DDP lays out its buckets again after its first backward pass, in the order in which the gradients arrived. With three
-ranks or more, where a gradient lies decides the order in which it is summed, so the first step after a resume would
-round differently. We save the order, and play it to the new reducer before that step. This needs DDP's private API.
+DDP rebuilds its gradient buckets after its first backward pass, in the order in which the gradients arrived. With three
+ranks or more, a gradient's place in its bucket decides the order in which it is summed, so the first step after a
+resume would round differently. `DdpWrappers` saves the order, and replays it to the new reducer before that step. DDP
+has no public API for either, so the order is not restored where the private methods are missing.
+
+The wrappers also say which parameters should be equal on all ranks, which checkpoints and snapshots store only once.
 """
 
 from __future__ import annotations
@@ -27,15 +30,18 @@ class DdpWrappers:
         self._world_size = world_size
         self._wrappers: dict[str, Any] = find_wrappers(state) if world_size > 1 else {}
         self._orders: dict[str, list[int]] = {}
-        self.unlike: set[str] = set()  # the objects of `state` that a save has found to differ between ranks
-        self._has_updated_alone = False
+        self.unlike: set[str] = set()  # names in `state` whose tensors a save found to differ between ranks
+        self._has_stepped_unsynced = False
 
-    def note_update(self) -> None:
-        """An optimizer steps. After a pass under `no_sync`, as in local SGD, the replicas then drift apart."""
-        self._has_updated_alone |= not all(wrapper.require_forward_param_sync for wrapper in self._wrappers.values())
+    def before_optimizer_step(self) -> None:
+        """Remember a step that follows a pass under `no_sync`, as in local SGD: the ranks' weights then diverge."""
+        self._has_stepped_unsynced |= not all(wrapper.require_forward_param_sync for wrapper in self._wrappers.values())
 
     def buffer_syncs(self) -> dict[str, bool]:
-        """Whether the next forward pass broadcasts rank 0's buffers. After one without gradients, it does not."""
+        """Return whether each wrapper's next forward pass broadcasts rank 0's buffers.
+
+        It does not after a forward pass without gradients.
+        """
         return {name: bool(wrapper.require_forward_param_sync) for name, wrapper in self._wrappers.items()}
 
     def set_buffer_syncs(self, syncs: Mapping[str, bool]) -> None:
@@ -43,24 +49,24 @@ class DdpWrappers:
             self._wrappers[name].require_forward_param_sync = syncs[name]
 
     def are_alike(self, name: str) -> bool:
-        """Only a guess, which spares snapshots some work. Checksums decide."""
-        return not self._has_updated_alone and name not in self.unlike
+        """Guess whether `state[name]` is equal on all ranks. That only spares snapshots work; checksums decide."""
+        return not self._has_stepped_unsynced and name not in self.unlike
 
     def addresses(self) -> dict[int, str]:
-        """Where the parameters lie that should be equal on all ranks, and what all ranks call them."""
+        """Map the address of each parameter that should be equal on all ranks to a name that all ranks share."""
         return {
             parameter.data_ptr(): f"{owner}/{name}"
             for owner, wrapper in self._wrappers.items()
-            # A communication hook may let the replicas drift apart, as local SGD does.
+            # A communication hook may let the ranks' weights diverge, as local SGD does.
             if wrapper.process_group.size() == self._world_size and not getattr(wrapper, "_comm_hooks", None)
             for name, parameter in wrapper.module.named_parameters()
             if parameter.requires_grad and name not in wrapper.parameters_to_ignore
         }
 
     def gradient_orders(self) -> dict[str, list[int]]:
-        """A collective call, if the buckets are due to be laid out again."""
+        """Return each wrapper's parameter indices in bucket order. A collective call if buckets are due a rebuild."""
         for name, wrapper in self._wrappers.items():
-            if name not in self._orders and _can_replay(wrapper) and _settle(wrapper):
+            if name not in self._orders and _can_replay(wrapper) and _rebuild_buckets_if_due(wrapper):
                 index_of = {id(parameter): index for index, parameter in enumerate(_reduced_parameters(wrapper))}
                 buckets = wrapper.reducer._get_zeros_like_grad_buckets()
                 order = [index_of.get(id(parameter), -1) for bucket in buckets for parameter in bucket.parameters()]
@@ -68,15 +74,16 @@ class DdpWrappers:
         return self._orders
 
     def replay(self, orders: Mapping[str, list[int]]) -> None:
-        """A collective call, which all-reduces one set of zeros."""
+        """Rebuild the buckets from saved `gradient_orders`. A collective call, which all-reduces one set of zeros."""
         for name, wrapper in self._wrappers.items():
-            if name in orders and _can_replay(wrapper) and not _settle(wrapper):
+            if name in orders and _can_replay(wrapper) and not _rebuild_buckets_if_due(wrapper):
                 count = len(_reduced_parameters(wrapper))
-                if sorted(orders[name]) == list(range(count)):  # unless other parameters are frozen now
-                    _play(wrapper, orders[name])
+                if sorted(orders[name]) == list(range(count)):  # it differs if other parameters are frozen now
+                    _run_fake_backward(wrapper, orders[name])
 
 
 def find_wrappers(state: Mapping[str, Stateful]) -> dict[str, DistributedDataParallel]:
+    """Return the DDP wrappers of the modules in `state`, under names that are the same in every start."""
     found: dict[str, DistributedDataParallel] = {}
     modules = {name: holder for name, holder in sorted(state.items()) if isinstance(holder, torch.nn.Module)}
     for name, module in modules.items():
@@ -84,7 +91,8 @@ def find_wrappers(state: Mapping[str, Stateful]) -> dict[str, DistributedDataPar
         found.update({f"{name}/{index}": wrapper for index, wrapper in enumerate(inside)})
     is_sharded = any(isinstance(each, DTensor) for module in modules.values() for each in module.parameters())
     if modules and not found and not is_sharded:
-        # Scripts often hand over `ddp.module`, or a part of it, which has no reference to its wrapper.
+        # Scripts often pass `ddp.module`, or a part of it. torch keeps no reference from a module to its wrapper, and
+        # its registration hooks would have to be installed before the script wraps the model.
         wrappers = instances_of(DistributedDataParallel)
         for name, module in modules.items():
             own = set(module.parameters())
@@ -101,8 +109,8 @@ def _can_replay(wrapper: Any) -> bool:
     return hasattr(wrapper, "_build_params_for_reducer") and all(hasattr(reducer, name) for name in _REDUCER_METHODS)
 
 
-def _settle(wrapper: Any) -> bool:
-    """Do now what the next forward pass would do first. Return whether the buckets have their final layout."""
+def _rebuild_buckets_if_due(wrapper: Any) -> bool:
+    """Rebuild the buckets now if the next forward pass would. Return whether they have their final layout."""
     if wrapper.reducer._rebuild_buckets():
         wrapper._has_rebuilt_buckets = True
     return bool(wrapper._has_rebuilt_buckets)
@@ -113,13 +121,15 @@ def _reduced_parameters(wrapper: Any) -> list[torch.Tensor]:
     return list(parameters)
 
 
-def _play(wrapper: Any, order: list[int]) -> None:
+def _run_fake_backward(wrapper: Any, order: list[int]) -> None:
+    """Have the reducer see zero gradients arrive in `order`, and rebuild its buckets from that."""
+
     def announce_gradients(_: torch.Tensor) -> None:
         for index in order:
             wrapper.reducer._autograd_hook(index)
 
     parameters, sparse = wrapper._build_params_for_reducer()
-    kept = [parameter.grad for parameter in parameters]
+    gradients = [parameter.grad for parameter in parameters]
     for parameter, is_sparse in zip(parameters, sparse, strict=True):
         zeros = torch.zeros_like(parameter)
         parameter.grad = zeros.to_sparse(1) if is_sparse else zeros
@@ -129,6 +139,6 @@ def _play(wrapper: Any, order: list[int]) -> None:
         trigger = torch.zeros((), requires_grad=True, device=parameters[0].device)
         trigger.register_hook(announce_gradients)
         trigger.clone().backward()
-    for parameter, gradient in zip(parameters, kept, strict=True):
+    for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = gradient
-    _settle(wrapper)
+    _rebuild_buckets_if_due(wrapper)

@@ -1,6 +1,7 @@
-"""One step's micro-batches, for a global batch that is the same at any size.
+"""Gradient accumulation for `Training.steps`, whose global batch is the same at any world size.
 
-How many different batches the ranks take at once, as the model's wrappers and meshes tell it.
+`MicroBatches` is what the script iterates over in each step. `count_replicas` reads from the model how many
+data-parallel replicas share that global batch, for data whose sampler doesn't say.
 """
 
 from __future__ import annotations
@@ -19,39 +20,39 @@ from trainer_sidecar.training.ddp import find_wrappers
 
 
 class MicroBatches:
-    """This rank's part of a step. Each is loaded when it is wanted, and the loop must take them all.
+    """This rank's micro-batches of one step. Each is loaded on demand, and the loop must take them all.
 
         for batch in micro_batches:
             (mean_loss_of(model, batch) * micro_batches.weight).backward()
 
-    `replicas` are the DDP wrappers that are to exchange their gradients only after the last one.
+    The DDP `wrappers` synchronize their gradients only in the last micro-batch's backward pass.
     """
 
-    def __init__(self, feed: ResumableLoader, deal: BatchSplit, replicas: Sequence[Any]) -> None:
-        self._feed = feed
-        self._deal = deal
-        self._replicas = replicas
-        self._held_back: list[Any] = []
+    def __init__(self, loader: ResumableLoader, split: BatchSplit, wrappers: Sequence[Any]) -> None:
+        self._loader = loader
+        self._split = split
+        self._wrappers = wrappers
+        self._deferred: list[Any] = []
         self._taken = 0
-        self._was_weighed = self._is_in_loop = False
-        feed.use_split(deal)
-        self._start = dataclasses.replace(feed.position)
+        self._was_weight_read = self._is_in_loop = False
+        loader.use_split(split)
+        self._start = dataclasses.replace(loader.position)
 
     def __len__(self) -> int:
-        return len(self._deal.sizes)
+        return len(self._split.sizes)
 
     def __iter__(self) -> Iterator[Any]:
         if self._taken:
-            raise RuntimeError("a step's micro-batches can be run through only once")
-        return self._each()
+            raise RuntimeError("a step's micro-batches can be iterated only once")
+        return self._iterate()
 
     @property
     def weight(self) -> float:
         """The factor for the current micro-batch's mean loss. It is `1 / len(self)` if all are of one size."""
-        if not (self._is_in_loop or self._deal.is_even):
+        if not (self._is_in_loop or self._split.is_even):
             raise RuntimeError("at this size each micro-batch has its own weight: read it in the loop over them")
-        self._was_weighed = True
-        return self._deal.weight(self._taken - 1)
+        self._was_weight_read = True
+        return self._split.weight(self._taken - 1)
 
     @property
     def is_last(self) -> bool:
@@ -59,47 +60,51 @@ class MicroBatches:
 
     @property
     def defers_gradient_sync(self) -> bool:
-        return bool(self._held_back)
+        return bool(self._deferred)
 
     @property
     def is_weight_ignored(self) -> bool:
-        return not (self._deal.is_even or self._was_weighed)
+        """Whether the micro-batches differ in size, and the loop has not read `weight`."""
+        return not (self._split.is_even or self._was_weight_read)
 
     def finish(self) -> None:
-        self._let_gradients_go()
+        """End the step, and move the loader past its global batch. Raises if the loop skipped a micro-batch."""
+        self._enable_gradient_sync()
         if not self.is_last:
             raise RuntimeError(f"the step ended after {self._taken} of its {len(self)} micro-batches: take them all")
-        self._feed.finish_split_step()
+        self._loader.finish_split_step()
 
     def abandon(self) -> None:
-        self._let_gradients_go()
-        self._feed.rewind(self._start)
+        """Rewind the loader to the start of this step, which the script has left before its update."""
+        self._enable_gradient_sync()
+        self._loader.rewind(self._start)
 
-    def _each(self) -> Iterator[Any]:
-        self._held_back = [each for each in self._replicas if each.require_backward_grad_sync]
-        for replica in self._held_back:
-            replica.require_backward_grad_sync = False
+    def _iterate(self) -> Iterator[Any]:
+        self._deferred = [each for each in self._wrappers if each.require_backward_grad_sync]
+        for wrapper in self._deferred:
+            wrapper.require_backward_grad_sync = False
         while not self.is_last:
-            batch = self._feed.peek()
-            self._feed.advance()
+            batch = self._loader.peek()
+            self._loader.advance()
             self._taken += 1
             if self.is_last:
-                self._let_gradients_go()
+                self._enable_gradient_sync()
             self._is_in_loop = True
             yield batch
             self._is_in_loop = False
             del batch
 
-    def _let_gradients_go(self) -> None:
-        for replica in self._held_back:
-            replica.require_backward_grad_sync = True
-        self._held_back = []
+    def _enable_gradient_sync(self) -> None:
+        for wrapper in self._deferred:
+            wrapper.require_backward_grad_sync = True
+        self._deferred = []
 
 
 _DATA_DIMENSION = re.compile(r"dp|data|batch|replic|shard", re.IGNORECASE)
 
 
 def count_replicas(state: Mapping[str, Any], world_size: int) -> int:
+    """Return how many different batches the ranks take at once, going by DDP, FSDP2 or the DTensors' meshes."""
     modules = [holder for holder in state.values() if isinstance(holder, torch.nn.Module)]
     averaged_over = [wrapper.process_group.size() for wrapper in find_wrappers(state).values()]
     averaged_over += [size for module in modules for each in module.modules() for size in _fsdp_sizes(each)]
@@ -110,6 +115,7 @@ def count_replicas(state: Mapping[str, Any], world_size: int) -> int:
 
 
 def _fsdp_sizes(module: Any) -> Iterator[int]:
+    """Yield the sizes of the meshes over which FSDP2 averages the gradients of `module`. No public API has them."""
     if hasattr(type(module), "_get_fsdp_state"):
         state = module._get_fsdp_state()
         groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
@@ -117,6 +123,7 @@ def _fsdp_sizes(module: Any) -> Iterator[int]:
 
 
 def _ranks_of_a_replica(mesh: Any) -> int:
+    """Return the product of the mesh's dimensions that are not data-parallel, going by their names."""
     ranks = 1
     for name, size in zip(mesh.mesh_dim_names or [""] * mesh.ndim, mesh.shape, strict=True):
         ranks *= 1 if _DATA_DIMENSION.search(name) else size

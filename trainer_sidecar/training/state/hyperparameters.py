@@ -1,7 +1,9 @@
-"""Letting a hyperparameter that the user changed between two starts take effect.
+"""Works out the effect of a hyperparameter that the user has edited between two starts.
 
-Loading puts the checkpoint's values over the script's. So each start records what the script set before any loading,
-and the next compares: a value that is the same as then is left as the run made it.
+Loading overwrites the script's values with the checkpoint's. So each start records what the script set before loading,
+and the next start does a three-way merge of the old script's values, the new script's and the saved ones. A value that
+the user did not edit stays as the run left it. Where a scheduler derives values from an edited one, the scheduler is
+stepped from the start with the new settings. `schedules` decides when all this happens.
 """
 
 from __future__ import annotations
@@ -27,23 +29,24 @@ _SCALARS = frozenset((bool, int, float, str, type(None)))
 _CONTAINERS = (list, tuple, dict, collections.Counter)
 _NOT_PLAIN = object()
 _SCHEDULED = frozenset(("lr", "initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum"))
-DERIVED = frozenset(("last_epoch", "_step_count", "_last_lr", "base_lrs"))  # of a scheduler
-_NEED_MORE_STATE = ("amsgrad", "centered", "momentum")  # when they are turned on
-_CODE = " (code)"  # ends the name of an owner whose values are only read
-_LARGEST = 1e8  # a greater number is a time
+DERIVED = frozenset(("last_epoch", "_step_count", "_last_lr", "base_lrs"))  # the attributes that a scheduler computes
+_NEED_MORE_STATE = ("amsgrad", "centered", "momentum")  # turning one on needs new optimizer state
+_CODE_SUFFIX = " (code)"  # marks an owner whose values are compared but can't be written
+_TIMESTAMPS_FROM = 1e8  # a larger float is taken for a timestamp
 
 
 class Outdated(float):
-    """A value that the run derived from one that has changed. So is whatever is computed from it.
+    """Marks a saved value that the run derived from an edited one. Arithmetic on it gives an `Outdated` too.
 
-    A script that sets the value anew in each step, from the step's number, replaces it before the next update.
+    A script that computes the value afresh in each step replaces it before the next update. If the mark is still there
+    at that update, the right value can't be known, and the run is refused.
     """
 
     def __reduce__(self) -> tuple[Any, ...]:
         return float, (float.__float__(self),)
 
 
-def _spreading(name: str) -> Any:
+def _propagating(name: str) -> Any:
     def operate(self: float, other: Any) -> Any:
         result = getattr(float, name)(self, other)
         return Outdated(result) if type(result) is float else result
@@ -53,20 +56,22 @@ def _spreading(name: str) -> Any:
 
 for _operation in ("add", "sub", "mul", "truediv", "pow"):
     for _name in (f"__{_operation}__", f"__r{_operation}__"):
-        setattr(Outdated, _name, _spreading(_name))
+        setattr(Outdated, _name, _propagating(_name))
 
 
 @dataclass
-class Merge:
+class MergeResult:
+    """The values to assign, and the keys that both the user and the run have changed."""
+
     writes: Values = field(default_factory=dict)
     conflicts: list[Key] = field(default_factory=list)
 
 
-def merge(old: Values, new: Values, saved: Values) -> Merge:
-    """`old` and `new` are what each script would have by now, as far as that is known. `saved` is what the run has."""
-    merged = Merge()
+def merge(old: Values, new: Values, saved: Values) -> MergeResult:
+    """Merge three ways. `old` and `new` are what each script would have by now, and `saved` what the run has."""
+    merged = MergeResult()
     for key, value in new.items():
-        if key[0].endswith(_CODE) or (key in old and same(old[key], value)):
+        if key[0].endswith(_CODE_SUFFIX) or (key in old and same(old[key], value)):
             continue
         if key not in saved or (key in old and same(saved[key], old[key])) or same(saved[key], value):
             merged.writes[key] = value
@@ -76,36 +81,40 @@ def merge(old: Values, new: Values, saved: Values) -> Merge:
 
 
 def changed(before: Values, now: Values) -> list[Key]:
+    """Return the keys that both have, with different values."""
     return [key for key, value in now.items() if key in before and not same(before[key], value)]
 
 
 def describe(keys: list[Key], before: Values, now: Values) -> str:
-    """Leaves out what follows from another change, and tells a change to several groups once."""
+    """Describe the changes for the user, once for all groups, and without those that follow from another."""
     has_base = {owner for owner, name in keys if name == "initial_lr"}
     causes = [key for key in keys if key[1] not in DERIVED and not (key[1] == "lr" and key[0] in has_base)] or keys
-    told: dict[tuple[str, str], str] = {}
+    descriptions: dict[tuple[str, str], str] = {}
     for owner, name in causes:
         change = f"from {before[owner, name]!r:.80} to {now[owner, name]!r:.80}"
-        told.setdefault(
-            (name, change), f"{'lr' if name == 'initial_lr' else name} of {owner.removesuffix(_CODE)} {change}"
+        descriptions.setdefault(
+            (name, change), f"{'lr' if name == 'initial_lr' else name} of {owner.removesuffix(_CODE_SUFFIX)} {change}"
         )
-    return ", ".join(told.values())
+    return ", ".join(descriptions.values())
 
 
 def same(one: Any, other: Any) -> bool:
+    """Like `==`, except that NaN equals NaN."""
     return bool(one == other) or repr(one) == repr(other)
 
 
 def plain_values(owner: str, source: Mapping[Any, Any], reads_tensors: bool = True) -> Values:
-    """Copies that another pod can load. Reading a tensor may wait for its device."""
+    """Return copies of those values of `source` that are plain data. Reading a tensor may wait for its device."""
     values = (
-        (key, _plain(value, reads_tensors)) for key, value in source.items() if key not in ("params", "param_names")
+        (key, _plain_copy(value, reads_tensors))
+        for key, value in source.items()
+        if key not in ("params", "param_names")
     )
     return {(owner, key): value for key, value in values if value is not _NOT_PLAIN and type(key) is str}
 
 
 def assign(target: dict[Any, Any], name: str, value: Any) -> None:
-    """A tensor stays the same tensor: a CUDA graph may have captured it."""
+    """Set `target[name]`. A tensor is filled in place, since a CUDA graph may have captured it."""
     old = target.get(name)
     if isinstance(old, torch.Tensor):
         old.detach().fill_(value)
@@ -118,14 +127,14 @@ def assign(target: dict[Any, Any], name: str, value: Any) -> None:
 
 
 class OptimizerSchedule:
-    """An optimizer's groups, with the schedulers that act on them."""
+    """An optimizer's parameter groups and the schedulers that act on them, read and written as `Values`."""
 
     def __init__(self, name: str, optimizer: Any) -> None:
         self.name, self.optimizer = name, optimizer
-        self.schedulers: dict[str, Any] = {}  # the outermost
+        self.schedulers: dict[str, Any] = {}  # without those nested in another
 
     def groups(self) -> dict[str, dict[str, Any]]:
-        return {f"{self.name}.param_groups[{at}]": group for at, group in enumerate(self.optimizer.param_groups)}
+        return {f"{self.name}.param_groups[{index}]": group for index, group in enumerate(self.optimizer.param_groups)}
 
     def read(self) -> Values:
         values: Values = {}
@@ -134,13 +143,15 @@ class OptimizerSchedule:
         return values
 
     def read_code(self) -> Values:
-        """What decides the schedule and is in no `state_dict`: classes, and the numbers that its functions use."""
+        """Return what shapes the schedule but is in no `state_dict`: classes, and the numbers in `lr_lambdas`."""
         values: Values = {}
         for name, outermost in self.schedulers.items():
-            for owner, scheduler in parts_of(name, outermost):
-                values[owner + _CODE, "class"] = type(scheduler).__name__
-                for at, function in enumerate(getattr(scheduler, "lr_lambdas", ())):
-                    values |= plain_values(f"{owner}.lr_lambdas[{at}]{_CODE}", _numbers_in(function), False)
+            for owner, scheduler in nested_schedulers(name, outermost):
+                values[owner + _CODE_SUFFIX, "class"] = type(scheduler).__name__
+                for index, function in enumerate(getattr(scheduler, "lr_lambdas", ())):
+                    values |= plain_values(
+                        f"{owner}.lr_lambdas[{index}]{_CODE_SUFFIX}", _numbers_used_by(function), False
+                    )
         return values
 
     def write(self, values: Values) -> None:
@@ -149,8 +160,8 @@ class OptimizerSchedule:
             if owner in owners:
                 assign(owners[owner], name, value)
 
-    def follow(self, before: Values, now: Values) -> Merge:
-        """Give the loaded objects the values that the script has `now`, where it had others `before`."""
+    def apply_changes(self, before: Values, now: Values) -> MergeResult:
+        """Apply the script's edits from `before` to `now` to the loaded objects. On any conflict, write nothing."""
         keys, saved, groups = changed(before, now), self.read(), self.groups()
         old, new = before, now
         is_scheduled = any(
@@ -158,16 +169,19 @@ class OptimizerSchedule:
         )
         if is_scheduled and self.schedulers and all(map(_can_replay, self.schedulers.values())):
             try:
-                old, new = self._replays(before, now, saved)
+                old, new = self._replay_both(before, now, saved)
             except Exception:  # such as a schedule that now ends before this step
-                return Merge(conflicts=keys)
+                return MergeResult(conflicts=keys)
             finally:
                 self.write(saved)
         merged = merge(old, new, saved)
         if old is before:
             merged.conflicts = [key for key in merged.conflicts if key[1] != "_last_lr"]
-            if any(owner not in groups and name != "_last_lr" for owner, name in keys) and not self._follows_a_metric():
-                merged.conflicts += [(owner, "lr") for owner in groups]  # the old schedule has set it
+            if (
+                any(owner not in groups and name != "_last_lr" for owner, name in keys)
+                and not self._is_driven_by_metric()
+            ):
+                merged.conflicts += [(owner, "lr") for owner in groups]  # the rate comes from the old schedule
         settable = [key for key in merged.conflicts if key[0] in groups and type(groups[key[0]].get(key[1])) is float]
         merged.writes |= {key: Outdated(saved[key]) for key in settable}
         merged.conflicts = [key for key in merged.conflicts if key not in settable]
@@ -186,10 +200,12 @@ class OptimizerSchedule:
             owners |= attributes_of(name, scheduler)
         return owners
 
-    def _replays(self, before: Values, now: Values, saved: Values) -> tuple[Values, Values]:
-        """Step the schedulers from the start to where they are, with the old values and with the new."""
-        counts = [_position(name, saved) - _position(name, before) for name in self.schedulers]
-        if any(owner.endswith(_CODE) for owner, _ in changed(before, now)):  # the old code is gone
+    def _replay_both(self, before: Values, now: Values, saved: Values) -> tuple[Values, Values]:
+        """Return the values that the schedulers reach at their saved step, from the old start and from the new."""
+        counts = [_steps_taken(name, saved) - _steps_taken(name, before) for name in self.schedulers]
+        if any(
+            owner.endswith(_CODE_SUFFIX) for owner, _ in changed(before, now)
+        ):  # so the old schedule can't be replayed
             rates = [saved[owner, "lr"] for owner in self.groups()]
             if not any(saved.get((name, "_last_lr")) == rates for name in self.schedulers):
                 raise ValueError("something else has set the rate")
@@ -200,10 +216,11 @@ class OptimizerSchedule:
         return self._replay(before, counts, in_turn) if in_turn else old, self._replay(now, counts, in_turn)
 
     def _replay(self, start: Values, counts: list[int], in_turn: bool) -> Values:
+        """Step each scheduler its `counts` times from `start`: side by side, or with `in_turn` one after another."""
         self.write(start)
         schedulers = list(zip(self.schedulers.values(), counts, strict=True))
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that the optimizer has not stepped
+            warnings.simplefilter("ignore")  # torch warns that the optimizer has not stepped
             for together in (
                 [[each] for each in sorted(schedulers, key=lambda each: each[1])] if in_turn else [schedulers]
             ):
@@ -213,8 +230,8 @@ class OptimizerSchedule:
                             scheduler.step()
         return {key: value for key, value in self.read().items() if key in start}
 
-    def _follows_a_metric(self) -> bool:
-        """Such a scheduler's settings say what it will do, and not what the rate is by now."""
+    def _is_driven_by_metric(self) -> bool:
+        """ReduceLROnPlateau's settings affect only future rates, so editing them leaves the current rate valid."""
         return all(isinstance(each, ReduceLROnPlateau) for each in self.schedulers.values())
 
     def _needs_more_state(self, key: Key, before: Values, now: Values) -> bool:
@@ -222,6 +239,7 @@ class OptimizerSchedule:
         return is_turned_on and bool(self.optimizer.state) and not isinstance(self.optimizer, torch.optim.SGD)
 
     def _move_step_counts(self, writes: Values) -> None:
+        """An optimizer that is now `fused` or `capturable` needs its step counts on the parameters' device."""
         for owner, group in self.groups().items():
             if writes.get((owner, "fused")) or writes.get((owner, "capturable")):
                 for parameter in group["params"]:
@@ -229,26 +247,28 @@ class OptimizerSchedule:
                         state["step"] = state["step"].to(parameter.device, torch.float32)
 
 
-def parts_of(name: str, scheduler: Any) -> Iterator[tuple[str, Any]]:
+def nested_schedulers(name: str, scheduler: Any) -> Iterator[tuple[str, Any]]:
+    """Yield `scheduler` and those inside it, as in SequentialLR, with their names."""
     yield name, scheduler
-    for at, child in enumerate(getattr(scheduler, "_schedulers", ())):
-        yield from parts_of(f"{name}._schedulers[{at}]", child)
+    for index, child in enumerate(getattr(scheduler, "_schedulers", ())):
+        yield from nested_schedulers(f"{name}._schedulers[{index}]", child)
 
 
 def attributes_of(name: str, outermost: Any) -> dict[str, dict[str, Any]]:
+    """Return the `__dict__` of each nested scheduler and of its `lr_lambdas`, by owner."""
     found = {}
-    for owner, scheduler in parts_of(name, outermost):
+    for owner, scheduler in nested_schedulers(name, outermost):
         found[owner] = vars(scheduler)
-        for at, function in enumerate(getattr(scheduler, "lr_lambdas", ())):
+        for index, function in enumerate(getattr(scheduler, "lr_lambdas", ())):
             if attributes := getattr(function, "__dict__", None):
-                found[f"{owner}.lr_lambdas[{at}]"] = attributes
+                found[f"{owner}.lr_lambdas[{index}]"] = attributes
     return found
 
 
 def arguments_of(name: str, holder: object) -> Values:
-    """Of any other object: the fractions that it was made with, such as an average's decay.
+    """Return the float arguments that an object such as an average was created with, or a GradScaler's settings.
 
-    Its other values may differ from start to start and still be state, as a seed, an id or a time is.
+    Other values are left out: a seed, an id or a time may differ from start to start and still be state.
     """
     attributes = getattr(holder, "__dict__", {})
     if isinstance(holder, torch.amp.GradScaler):
@@ -256,7 +276,9 @@ def arguments_of(name: str, holder: object) -> Values:
         return {(name, key): value for key, value in attributes.items() if key in names}
     with contextlib.suppress(TypeError, ValueError):
         names = set(inspect.signature(type(holder)).parameters)
-        fractions = {key: value for key, value in attributes.items() if type(value) is float and abs(value) < _LARGEST}
+        fractions = {
+            key: value for key, value in attributes.items() if type(value) is float and abs(value) < _TIMESTAMPS_FROM
+        }
         return {(name, key): value for key, value in fractions.items() if key.lstrip("_") in names}
     return {}
 
@@ -265,14 +287,14 @@ def _can_replay(scheduler: object) -> bool:
     return isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau)
 
 
-def _position(name: str, values: Values) -> int:
-    """A ChainedScheduler does not count its steps."""
+def _steps_taken(name: str, values: Values) -> int:
+    """Return a scheduler's `last_epoch`. A ChainedScheduler has none, so its first child's is used."""
     while (name, "last_epoch") not in values and any(owner.startswith(f"{name}.") for owner, _ in values):
         name += "._schedulers[0]"
     return int(values[name, "last_epoch"])
 
 
-def _numbers_in(function: Any) -> dict[str, Any]:
+def _numbers_used_by(function: Any) -> dict[str, Any]:
     variables = dict(captured_variables(function))
     code = getattr(getattr(function, "func", function), "__code__", None)
     numbers = {name: value for name, value in variables.items() if type(value) in (int, float)}
@@ -285,7 +307,7 @@ def _numbers_in(function: Any) -> dict[str, Any]:
     return numbers
 
 
-def _plain(value: Any, reads_tensors: bool) -> Any:
+def _plain_copy(value: Any, reads_tensors: bool) -> Any:
     kind = type(value)
     if kind in _SCALARS or (kind.__module__ == "numpy" and kind.__name__.startswith(("float", "int"))):
         return value
@@ -294,8 +316,8 @@ def _plain(value: Any, reads_tensors: bool) -> Any:
     if kind not in _CONTAINERS:
         return _NOT_PLAIN
     is_mapping = isinstance(value, dict)
-    items = [_plain(each, reads_tensors) for each in (value.values() if is_mapping else value)]
-    keys = [_plain(each, False) for each in value] if is_mapping else []
+    items = [_plain_copy(each, reads_tensors) for each in (value.values() if is_mapping else value)]
+    keys = [_plain_copy(each, False) for each in value] if is_mapping else []
     if any(each is _NOT_PLAIN for each in (*keys, *items)):
         return _NOT_PLAIN
     return kind(dict(zip(keys, items, strict=True)) if is_mapping else items)

@@ -1,4 +1,17 @@
-"""The `state` of a `Training`: what may be in it, and all that it takes for a resumed run to be exact."""
+"""Everything about a `Training`'s `state` that must be saved besides the objects' own `state_dict`s.
+
+A restarted script builds its objects anew, and runs its code before and between the loops again. `TrackedState` makes
+the result equal to an undisturbed run's, through one tracker for each kind of difference:
+
+- `structure`: tensor shapes, `requires_grad` and training modes, added parameter groups, and unowned parameters
+- `schedules`: learning rates and other hyperparameters, including those that the user has edited
+- `reruns`: what the code outside the loops does a second time to restored objects
+- `unsaved`: state that no checkpoint would have, for which the run is refused
+- `training.ddp`: DDP's gradient buckets and buffer broadcasts
+
+The *saved loop* is the call of `batches` or `steps` in which, or at whose end, the checkpoint was written. A restarted
+script skips the loops before it.
+"""
 
 from __future__ import annotations
 
@@ -23,10 +36,11 @@ from trainer_sidecar.training.state.structure import AddedParamGroups, ModuleFla
 from trainer_sidecar.training.state.unsaved import InstanceFinder, StateError, instances_of
 from trainer_sidecar.training.supervisor_client import SupervisorClient
 
-_LOOSE = f"{state_dicts.RTJ_PREFIX}weights"
+_UNOWNED_PARAMETERS = f"{state_dicts.RTJ_PREFIX}weights"
 
 
 def check_state(state: Mapping[str, Stateful]) -> None:
+    """Raise TypeError unless `state` maps strings to objects with `state_dict` and `load_state_dict`."""
     if not isinstance(state, Mapping):
         raise TypeError(f'state must be a dict such as {{"model": model}}, not {type(state).__name__}')
     for name, holder in state.items():
@@ -40,58 +54,63 @@ def check_state(state: Mapping[str, Stateful]) -> None:
 
 
 class TrackedState(Mapping[str, Stateful]):
-    """The objects to save, by name. Any method may refuse the run: it tells the supervisor, and raises `StateError`.
+    """The objects to save, by name: those of `state`, and any parameters that only an optimizer holds.
 
-    Without a checkpoint path nothing is kept, so nothing is looked at or refused.
+    Any method may refuse the run, by reporting `StateRefused` to the supervisor and raising `StateError`. Without a
+    checkpoint path, `is_kept` is False, and nothing is inspected or refused.
     """
 
     def __init__(
-        self, state: Mapping[str, Stateful], world_size: int, reporter: SupervisorClient, is_kept: bool
+        self, state: Mapping[str, Stateful], world_size: int, supervisor: SupervisorClient, is_kept: bool
     ) -> None:
-        self._given, self._reporter = state, reporter
+        self._given, self._supervisor = state, supervisor
         self._entered = dict(state)
         self._holders = dict(state) if is_kept else {}
-        self._is_kept = is_kept
+        self._is_checkpointed = is_kept
         self._cleanup = contextlib.ExitStack()
         self._step = 0
-        self._buffer_syncs: dict[str, bool] | None = None  # outside the loop
+        self._buffer_syncs: dict[str, bool] | None = None  # as the last loop left them, until the next begins
         self._is_resuming = self._was_at_loop_end = False
         held = inventory.take_inventory(self._holders)
         self._has_weights = bool(held.modules or held.optimizers)
-        self._nearby = InstanceFinder()
-        nearby = self._nearby.find() if self._has_weights else []
-        with self._refusing():
-            engines = [each for each in nearby if isinstance(each, torch.nn.Module) and hasattr(each, "optimizer")]
+        self._finder = InstanceFinder()
+        instances = self._finder.find() if self._has_weights else []
+        with self._reporting_refusal():
+            engines = [each for each in instances if isinstance(each, torch.nn.Module) and hasattr(each, "optimizer")]
             unsaved.check_classes(self._holders, held, engines)
         self._optimizers = list(held.optimizers.values())
         inner = {id(each) for each in self._optimizers}
-        self._zeros = [
-            each for each in nearby if state_dicts.is_zero_optimizer(each) and id(getattr(each, "optim", None)) in inner
+        self._zero_optimizers = [
+            each
+            for each in instances
+            if state_dicts.is_zero_optimizer(each) and id(getattr(each, "optim", None)) in inner
         ]
-        # Whether another size would not go on exactly, as far as rank 0 has seen.
-        self.fixes_size = world_size > 1 and (bool(self._zeros) or inventory.sums_gradients(held.modules.values()))
-        optimizers = _outermost(held.optimizers, self._zeros)
-        if loose := _loose_weights(self._holders):
-            self._holders[_LOOSE] = UnownedParameters(loose, instances_of(torch.nn.Module))
+        # Whether the run could not continue exactly at another world size, as far as rank 0 knows.
+        self.fixes_size = world_size > 1 and (
+            bool(self._zero_optimizers) or inventory.sums_gradients(held.modules.values())
+        )
+        optimizers = _outermost(held.optimizers, self._zero_optimizers)
+        if unowned := _unowned_parameters(self._holders):
+            self._holders[_UNOWNED_PARAMETERS] = UnownedParameters(unowned, instances_of(torch.nn.Module))
         self.ddp = DdpWrappers(self._holders, world_size)
         modules = {name: state_dicts.unwrap(each) for name, each in held.modules.items()}
         parameters = {f"{name}/{key}": each for name, one in modules.items() for key, each in one.named_parameters()}
         self._shapes = TensorShapes({name: module for name, module in modules.items() if name in self._holders})
         self._flags = ModuleFlags(modules)
-        self._schedules = HyperparameterTracker(self._holders, held, optimizers, nearby, reporter.warn)
+        self._schedules = HyperparameterTracker(self._holders, held, optimizers, instances, supervisor.warn)
         self._groups = {
-            name: AddedParamGroups(name, each, parameters, self._tell, self._refusing)
+            name: AddedParamGroups(name, each, parameters, self._warn_of_change, self._reporting_refusal)
             for name, each in optimizers.items()
         }
         named = [each for each in self._holders.values() if isinstance(each, Optimizer)]
-        self._updates = unsaved.UnsavedOptimizerCheck(
-            self._holders, [*named, *map(state_dicts.unwrap, named), *self._zeros_in(named)]
+        self._unsaved = unsaved.UnsavedOptimizerCheck(
+            self._holders, [*named, *map(state_dicts.unwrap, named), *self._zero_optimizers_around(named)]
         )
-        self._reruns = RerunUndo(self._holders, self._optimizers, self._put_groups_back)
+        self._reruns = RerunUndo(self._holders, self._optimizers, self._reattach_groups)
         for groups in self._groups.values():
             self._cleanup.callback(groups.close)
         if is_kept:
-            self._watch_updates()
+            self._install_optimizer_hook()
 
     def __getitem__(self, name: str) -> Stateful:
         return (self._holders or self._entered)[name]
@@ -103,91 +122,97 @@ class TrackedState(Mapping[str, Stateful]):
         return len(self._holders or self._entered)
 
     def prepare(self, progress: Mapping[str, Any], entries: Mapping[str, PackedState]) -> Sequence[Any]:
-        """See `restoring.Prepare`."""
+        """Before loading, give the objects the shapes and parameter groups that the checkpoint's have.
+
+        Return the optimizers whose state must keep its saved dtypes, instead of being cast to their weights'.
+        """
         saved = progress.get("script")
         self._shapes.prepare(saved["shapes"] if saved else {}, entries)
         for name, groups in self._groups.items():
             groups.prepare(saved["groups"].get(name, ()) if saved else ())
-        if not saved:  # torch's own optimizers need state of their weights' type, whatever that was
+        if not saved:  # the weights' saved dtypes are unknown, and torch's own optimizers need the cast
             return [each for each in self._optimizers if not inventory.has_torch_state_dict(each)]
-        return self._optimizers if saved["types"] == self._types() else ()
+        return self._optimizers if saved["types"] == self._weight_types() else ()
 
     def resume(self, restored: Restored | None) -> None:
-        """Call this when `state` is loaded, or when there was nothing to load."""
+        """Restore the trackers from `restored`. Call this after loading, or with None if there was nothing to load."""
         if restored is None:
-            self.prepare({}, {})  # a snapshot may have been tried
+            self.prepare({}, {})  # undoes the preparation for a snapshot that was then rejected
             self._reruns.resume(None)
             return
         self._step, saved = restored.step, restored.progress.get("script")
-        for zero in self._zeros:
+        for zero in self._zero_optimizers:
             _copy_group_settings(zero.optim.param_groups, zero.param_groups)
-        with self._refusing():
+        with self._reporting_refusal():
             self._schedules.resume(saved and saved["schedules"], restored.step)
         self._reruns.resume(saved and saved["reruns"])
         if saved:
             self._is_resuming, self._was_at_loop_end = True, restored.progress["at_loop_end"]
-            self._flags.held, self._buffer_syncs = saved["flags"], saved["buffer_syncs"]
+            self._flags.outside_loop, self._buffer_syncs = saved["flags"], saved["buffer_syncs"]
             self.ddp.set_buffer_syncs(saved["buffer_syncs"])
-            before, now = (sorted({each.split()[0] for each in types}) for types in (saved["types"], self._types()))
+            before, now = (
+                sorted({each.split()[0] for each in types}) for types in (saved["types"], self._weight_types())
+            )
             if before and now and before != now:
-                self._tell(f"the weights' dtype from {' and '.join(before)} to {' and '.join(now)}")
+                self._warn_of_change(f"the weights' dtype from {' and '.join(before)} to {' and '.join(now)}")
             self.fixes_size |= saved["fixes_size"] or restored.progress.get("fixes_size", False)
             self.ddp.unlike |= set(saved["unlike"])
             for groups in self._groups.values():
                 groups.step = restored.step
-                groups.take_out()
+                groups.detach_late_groups()
 
     def enter_loop(self, last_step: int, step: int) -> None:
-        if not self._is_kept:
+        """Call this as a loop up to `last_step` begins at `step`, even if it has no step left to run."""
+        if not self._is_checkpointed:
             return
         trains = last_step > step
-        is_the_saved_loop = self._is_resuming and (trains or (last_step == step and self._was_at_loop_end))
-        self._is_resuming &= not is_the_saved_loop
+        is_saved_loop = self._is_resuming and (trains or (last_step == step and self._was_at_loop_end))
+        self._is_resuming &= not is_saved_loop
         for groups in self._groups.values():
             groups.is_in_loop = trains
-            if is_the_saved_loop and trains:
-                groups.put_back()
-        nearby = self._nearby.find() if self._has_weights else []
-        with self._refusing():
+            if is_saved_loop and trains:
+                groups.reattach()
+        instances = self._finder.find() if self._has_weights else []
+        with self._reporting_refusal():
             if trains:
                 self._reruns.enter_loop()
             else:
-                self._reruns.skip_loop(is_the_saved_loop)
-            self._schedules.enter_loop(last_step, step, nearby)
-        if trains or is_the_saved_loop:
-            self._flags.enter_loop(apply=is_the_saved_loop)
-        if is_the_saved_loop:
+                self._reruns.skip_loop(is_saved_loop)
+            self._schedules.enter_loop(last_step, step, instances)
+        if trains or is_saved_loop:
+            self._flags.enter_loop(apply=is_saved_loop)
+        if is_saved_loop:
             self.ddp.set_buffer_syncs(self._buffer_syncs or {})
         if trains:
-            self._check()
-            self._flags.held = self._buffer_syncs = None
-            self._updates.enter_loop(each for each in nearby if isinstance(each, Optimizer))
+            self._check_loadable()
+            self._flags.outside_loop = self._buffer_syncs = None
+            self._unsaved.enter_loop(each for each in instances if isinstance(each, Optimizer))
 
     def leave_loop(self, step: int, is_early: bool = False) -> None:
-        """What the script does from here on, a restart does again."""
-        self._flags.held, self._buffer_syncs = self._flags.changes(), self.ddp.buffer_syncs()
+        """Record the state as the loop leaves it, since a restart runs the code that follows again."""
+        self._flags.outside_loop, self._buffer_syncs = self._flags.changes(), self.ddp.buffer_syncs()
         self._schedules.leave_loop(step)
         self._reruns.leave_loop(is_early)
         for groups in self._groups.values():
             groups.is_in_loop = False
 
     def finish_step(self) -> None:
-        if self._is_kept:
-            try:  # not `_refusing`, which is too slow for every step
-                self._updates.finish_step()
+        if self._is_checkpointed:
+            try:  # a context manager would be too slow for every step
+                self._unsaved.finish_step()
                 self._schedules.finish_step()
             except StateError as error:
-                self._reporter.fatal("StateRefused", str(error))
+                self._supervisor.fatal("StateRefused", str(error))
                 raise
 
     def before_save(self) -> None:
-        self._check()
-        with self._refusing():
+        self._check_loadable()
+        with self._reporting_refusal():
             self._reruns.before_save()
 
-    def _check(self) -> None:
-        """Refuse to save what this script could not load as it starts."""
-        with self._refusing():
+    def _check_loadable(self) -> None:
+        """Refuse to save a state that this script could not load as it starts."""
+        with self._reporting_refusal():
             self._shapes.check()
             for name in self._given.keys() | self._entered.keys():
                 if self._given.get(name) is not self._entered.get(name):
@@ -197,15 +222,15 @@ class TrackedState(Mapping[str, Stateful]):
                     )
 
     def record(self) -> dict[str, Any]:
-        """Call this before each save and snapshot. It returns what `prepare` and `resume` need, as plain data."""
-        for zero in self._zeros:  # schedulers act on the wrapper, which passes that on only as it steps
+        """Return what `prepare` and `resume` need, in built-in types. Call this before each save and snapshot."""
+        for zero in self._zero_optimizers:  # schedulers change the wrapper's groups, which it copies only as it steps
             _copy_group_settings(zero.param_groups, zero.optim.param_groups)
-        with self._refusing():
+        with self._reporting_refusal():
             added = {name: found for name, groups in self._groups.items() if (found := groups.record())}
         return {
             "shapes": self._shapes.digests,
             "groups": added,
-            "types": self._types(),
+            "types": self._weight_types(),
             "flags": self._flags.changes(),
             "buffer_syncs": self._buffer_syncs or self.ddp.buffer_syncs(),
             "fixes_size": self.fixes_size,
@@ -215,52 +240,57 @@ class TrackedState(Mapping[str, Stateful]):
         }
 
     def after_save(self, save: Save) -> None:
+        """Remember what `save` found to differ between the ranks."""
         self.ddp.unlike |= save.diverged
-        self.fixes_size |= save.rank_specific_weight is not None  # local SGD's replicas are equal only now and then
+        self.fixes_size |= save.rank_specific_weight is not None  # with local SGD, only some saves find equal weights
 
     def close(self) -> None:
         self._cleanup.close()
 
     @contextlib.contextmanager
-    def _refusing(self) -> Iterator[None]:
+    def _reporting_refusal(self) -> Iterator[None]:
         try:
             yield
         except StateError as error:
-            self._reporter.fatal("StateRefused", str(error))
+            self._supervisor.fatal("StateRefused", str(error))
             raise
 
-    def _put_groups_back(self) -> None:
+    def _reattach_groups(self) -> None:
         for groups in self._groups.values():
-            groups.put_back()
+            groups.reattach()
 
-    def _tell(self, change: str) -> None:
-        self._schedules.tell(change, self._step)
+    def _warn_of_change(self, change: str) -> None:
+        self._schedules.warn_of_change(change, self._step)
 
-    def _types(self) -> list[str]:
+    def _weight_types(self) -> list[str]:
         firsts = (group["params"][0] for each in self._optimizers for group in each.param_groups if group["params"])
         return sorted({f"{each.dtype} {each.device.type}" for each in firsts})
 
-    def _zeros_in(self, named: Sequence[Any]) -> list[Any]:
-        return [zero for zero in self._zeros if any(zero.optim is each for each in named)]
+    def _zero_optimizers_around(self, named: Sequence[Any]) -> list[Any]:
+        return [zero for zero in self._zero_optimizers if any(zero.optim is each for each in named)]
 
-    def _watch_updates(self) -> None:
-        def note(optimizer: object) -> None:
-            self._updates.note(optimizer)
-            self.ddp.note_update()
-            if error := self._schedules.objection_to_update(optimizer):
-                with self._refusing():
+    def _install_optimizer_hook(self) -> None:
+        """Run the checks before the step of any optimizer in the process."""
+
+        def on_step(optimizer: object) -> None:
+            self._unsaved.on_optimizer_step(optimizer)
+            self.ddp.before_optimizer_step()
+            if error := self._schedules.error_before_step(optimizer):
+                with self._reporting_refusal():
                     raise error
 
-        note_between_graphs: Any = _disable_dynamo(note)  # too slow for a step that isn't compiled
+        # The public `torch.compiler.disable` would import dynamo at once, which takes seconds. The wrapper is too slow
+        # for a step that isn't compiled.
+        on_step_outside_graph: Any = _disable_dynamo(on_step)
         is_compiling = torch.compiler.is_compiling
 
-        def before_update(optimizer: object, *_: object) -> None:
+        def hook(optimizer: object, *_: object) -> None:
             if not is_compiling():
-                note(optimizer)
-            elif type(optimizer).__module__.startswith("torch.optim."):  # with others, a break may be an error
-                note_between_graphs(optimizer)
+                on_step(optimizer)
+            elif type(optimizer).__module__.startswith("torch.optim."):  # others may forbid a graph break
+                on_step_outside_graph(optimizer)
 
-        self._cleanup.callback(register_optimizer_step_pre_hook(before_update).remove)
+        self._cleanup.callback(register_optimizer_step_pre_hook(hook).remove)
 
 
 def _copy_group_settings(sources: Sequence[dict[str, Any]], targets: Sequence[dict[str, Any]]) -> None:
@@ -268,9 +298,9 @@ def _copy_group_settings(sources: Sequence[dict[str, Any]], targets: Sequence[di
         target.update({key: value for key, value in source.items() if key != "params"})
 
 
-def _outermost(optimizers: Mapping[str, Any], zeros: Sequence[Any]) -> dict[str, Any]:
-    """One for each list of groups: a ZeroRedundancyOptimizer for its part, and what a wrapper stands for."""
-    wrappers = {id(zero.optim): zero for zero in zeros}
+def _outermost(optimizers: Mapping[str, Any], zero_optimizers: Sequence[Any]) -> dict[str, Any]:
+    """Return one optimizer for each list of groups: the ZeRO wrapper of a shard, and never a mere proxy."""
+    wrappers = {id(zero.optim): zero for zero in zero_optimizers}
     found: dict[int, tuple[str, Any]] = {}
     for name, each in optimizers.items():
         optimizer = wrappers.get(id(each), each)
@@ -279,7 +309,8 @@ def _outermost(optimizers: Mapping[str, Any], zeros: Sequence[Any]) -> dict[str,
     return dict(found.values())
 
 
-def _loose_weights(state: Mapping[str, Stateful]) -> list[torch.Tensor]:
+def _unowned_parameters(state: Mapping[str, Stateful]) -> list[torch.Tensor]:
+    """Return the tensors that an optimizer of `state` trains, and that no other object of `state` saves."""
     held = inventory.take_inventory({name: each for name, each in state.items() if not isinstance(each, Optimizer)})
     known = {id(each) for module in held.modules.values() for each in module.parameters()}
     known |= {id(each) for each in held.tensors.values()}

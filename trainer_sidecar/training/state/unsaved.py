@@ -1,6 +1,8 @@
-"""Finding, at the start of a run, state that no checkpoint would have.
+"""Finds state that no checkpoint would have, so that the run is refused at its start and not at its first fault.
 
-Finding the optimizers, schedulers, GradScalers and DeepSpeed engines that nothing in `state` refers to.
+`check_classes` refuses, on entry, objects whose `state_dict` is known to be incomplete. `UnsavedOptimizerCheck`
+refuses, after a step, an optimizer whose state is not saved. Both need objects that nothing in `state` refers to, which
+`InstanceFinder` gets from the garbage collector, since torch has no registry of them.
 """
 
 from __future__ import annotations
@@ -23,7 +25,7 @@ from trainer_sidecar.checkpoint.dtensors import local_part
 from trainer_sidecar.checkpoint.inventory import Inventory, is_instance_named
 from trainer_sidecar.checkpoint.state_dicts import Stateful
 
-_ADAPTER = (
+_DEEPSPEED_REMEDY = (
     "Put the engine in `state`, and beside it an object whose state_dict returns optimizer.state_dict(), and whose "
     "load_state_dict calls optimizer.load_state_dict([state] * world_size, load_from_fp32_weights=True). Or leave "
     "Training out, and use engine.save_checkpoint"
@@ -35,11 +37,11 @@ class StateError(Exception):
 
 
 def check_classes(state: Mapping[str, Stateful], held: Inventory, engines: Iterable[Any]) -> None:
-    """Refuse objects whose `state_dict` is known not to be their state. `engines` are the process's, of DeepSpeed."""
+    """Raise StateError for an object whose `state_dict` is incomplete. `engines` are all DeepSpeed engines."""
     for name, holder in state.items():
         what = f"state[{name!r}] is a {type(holder).__name__}"
         if is_instance_named(holder, "deepspeed.", "ZeROOptimizer", "DeepSpeedZeroOptimizer", "BF16_Optimizer"):
-            raise StateError(f"{what}, which can't load what its own state_dict returns. {_ADAPTER}")
+            raise StateError(f"{what}, which can't load what its own state_dict returns. {_DEEPSPEED_REMEDY}")
         parts = (
             [holder, *getattr(holder, "chained_optimizers", ())]
             if is_instance_named(holder, "megatron.", "MegatronOptimizer")
@@ -60,7 +62,7 @@ def check_classes(state: Mapping[str, Stateful], held: Inventory, engines: Itera
             if id(engine.optimizer) not in reached:
                 raise StateError(
                     "The model is in a DeepSpeed engine, whose optimizer keeps the fp32 weights and copies them over "
-                    f"the model's in each step. No state_dict in `state` has them. {_ADAPTER}"
+                    f"the model's in each step. No state_dict in `state` has them. {_DEEPSPEED_REMEDY}"
                 )
             partitioned |= {id(each) for each in engine.parameters() if each.requires_grad}
         if engine.lr_scheduler is not None and id(engine.lr_scheduler) not in reached:
@@ -69,7 +71,7 @@ def check_classes(state: Mapping[str, Stateful], held: Inventory, engines: Itera
         if (
             isinstance(holder, torch.nn.Module)
             and inventory.has_torch_state_dict(holder)
-            and _is_hollow(holder, partitioned)
+            and _has_only_empty_weights(holder, partitioned)
         ):
             raise StateError(
                 f"The trainable parameters of state[{name!r}] are empty, as under ZeRO-3, so its state_dict does not "
@@ -77,7 +79,7 @@ def check_classes(state: Mapping[str, Stateful], held: Inventory, engines: Itera
             )
 
 
-def _is_hollow(module: torch.nn.Module, saved_elsewhere: Collection[int]) -> bool:
+def _has_only_empty_weights(module: torch.nn.Module, saved_elsewhere: Collection[int]) -> bool:
     if any(is_instance_named(each, "torch.distributed.fsdp", "FullyShardedDataParallel") for each in module.modules()):
         return False
     trained = [each for each in module.parameters() if each.requires_grad and id(each) not in saved_elsewhere]
@@ -85,12 +87,15 @@ def _is_hollow(module: torch.nn.Module, saved_elsewhere: Collection[int]) -> boo
 
 
 class UnsavedOptimizerCheck:
-    """Watches which optimizers step. One that lives only within a step, as in meta-learning, has no state to keep."""
+    """Raises StateError after a step in which an optimizer has stepped whose state is not saved.
+
+    An optimizer that lives only within a step, as in meta-learning, has no state to save.
+    """
 
     def __init__(self, state: Mapping[str, Stateful], saved: Iterable[Any]) -> None:
         self._state = state
         self._saved = {id(each): each for each in saved}
-        self._earlier: weakref.WeakSet[Any] = weakref.WeakSet()  # the others that were there before this step
+        self._earlier: weakref.WeakSet[Any] = weakref.WeakSet()  # the optimizers that existed before this step
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
         self._unused: weakref.WeakSet[Any] = weakref.WeakSet()  # those of `_earlier` that have no state yet
         self._copies: dict[str, list[tuple[torch.Tensor, int]]] = {}
@@ -106,7 +111,7 @@ class UnsavedOptimizerCheck:
                 tensors = inventory.take_inventory({name: holder}).tensors.values()
                 self._copies[name] = [(each, each._version) for each in tensors if not each.is_inference()]
 
-    def note(self, optimizer: object) -> None:
+    def on_optimizer_step(self, optimizer: object) -> None:
         if id(optimizer) not in self._saved:
             self._stepped.add(optimizer)
 
@@ -115,49 +120,54 @@ class UnsavedOptimizerCheck:
             copies, self._copies = self._copies, {}
             for name, tensors in copies.items():
                 self._check_copies(name, [tensor for tensor, version in tensors if tensor._version != version])
-        if self._unused:  # no hook sees the step of one that is compiled whole
+        if self._unused:  # no hook sees a fully compiled step, but the optimizer then has state
             self._stepped |= [each for each in self._unused if each.state]
             self._unused -= self._stepped
         if self._stepped:
-            doubtful = [each for each in self._stepped if each in self._earlier]
+            persistent = [each for each in self._stepped if each in self._earlier]
             self._earlier |= self._stepped
             self._stepped.clear()
-            if doubtful and (lost := self._not_saved(doubtful)):
+            if persistent and (lost := self._not_saved(persistent)):
                 count = len(inventory.parameters_of(lost[0]))
                 raise StateError(
                     f"An optimizer that is not in `state` has stepped: {type(lost[0]).__name__}, with {count} "
                     "parameters. A restart would lose its state. Make it before entering Training, and put it there"
                 )
-            self._saved |= {id(each): each for each in doubtful}
+            self._saved |= {id(each): each for each in persistent}
 
     def _not_saved(self, optimizers: list[Any]) -> list[Any]:
-        """Ask the objects that may hold them, the likeliest first, and see what they give."""
+        """Return those `optimizers` that no object in `state` saves, by calling `state_dict` on the likely ones."""
         wrapped = {id(each.param_groups) for each in self._saved.values()}
-        kept = [tensor for each in self._saved.values() for tensor in _state_of(each)]
-        left = [each for each in optimizers if not _is_among(each, kept, id(each.param_groups) in wrapped, False)]
+        kept = [tensor for each in self._saved.values() for tensor in _state_tensors(each)]
+        remaining = [
+            each for each in optimizers if not _has_state_among(each, kept, id(each.param_groups) in wrapped, False)
+        ]
         holders = [
             each for each in map(state_dicts.unwrap, self._state.values()) if not inventory.has_torch_state_dict(each)
         ]
-        wanted = {id(each) for each in left}
+        wanted = {id(each) for each in remaining}
         holders.sort(
             key=lambda holder: wanted.isdisjoint(map(id, inventory.take_inventory({"": holder}).optimizers.values()))
         )
         for holder in holders:
-            if not left:
+            if not remaining:
                 break
-            with _noting_calls(left) as called, contextlib.suppress(Exception):  # a save will report that
+            with (
+                _recording_state_dict_calls(remaining) as called,
+                contextlib.suppress(Exception),
+            ):  # the first save will report the error
                 given = [tensor for _, tensor in state_dicts.tensors_in(holder.state_dict())]
-                called |= {id(each) for each in left if _is_among(each, given, False, True)}
-            wrapped = {id(each.param_groups) for each in left if id(each) in called}
-            left = [
+                called |= {id(each) for each in remaining if _has_state_among(each, given, False, True)}
+            wrapped = {id(each.param_groups) for each in remaining if id(each) in called}
+            remaining = [
                 each
-                for each in left
-                if id(each) not in called and (id(each.param_groups) not in wrapped or _state_of(each))
+                for each in remaining
+                if id(each) not in called and (id(each.param_groups) not in wrapped or _state_tensors(each))
             ]
-        return left
+        return remaining
 
     def _check_copies(self, name: str, changed: Sequence[torch.Tensor]) -> None:
-        """An optimizer of another kind may update weights of its own, and copy them over the model's."""
+        """Raise StateError if `state[name]` updates master weights of its own that its `state_dict` lacks."""
         if not changed:
             return
         weights = [
@@ -185,7 +195,7 @@ class UnsavedOptimizerCheck:
 
 
 def _has_encoded_numbers(value: object) -> bool:
-    """Whether it may hold weights as something else than tensors, such as bytes, lists or arrays."""
+    """Whether `value` may hold weights in another form than tensors, such as bytes, lists or arrays."""
     if isinstance(value, Mapping):
         return any(_has_encoded_numbers(each) for key, each in value.items() if key != "param_groups")
     if isinstance(value, (list, tuple)):
@@ -193,13 +203,14 @@ def _has_encoded_numbers(value: object) -> bool:
     return not isinstance(value, (torch.Tensor, int, float, str, type(None)))
 
 
-def _state_of(optimizer: Any) -> list[torch.Tensor]:
+def _state_tensors(optimizer: Any) -> list[torch.Tensor]:
     states = [*getattr(optimizer, "state", {}).values()]
     return [local_part(tensor) for _, tensor in state_dicts.tensors_in(states) if tensor.dim() and tensor.numel()]
 
 
-def _is_among(optimizer: Any, tensors: Sequence[torch.Tensor], if_empty: bool, may_be_copies: bool) -> bool:
-    if not (own := _state_of(optimizer)):
+def _has_state_among(optimizer: Any, tensors: Sequence[torch.Tensor], if_empty: bool, may_be_copies: bool) -> bool:
+    """Whether the optimizer's state tensors are among `tensors`. Return `if_empty` if it has none."""
+    if not (own := _state_tensors(optimizer)):
         return if_empty
     tensors = [*map(local_part, tensors)]
     return {*map(id, own)} <= {*map(id, tensors)} or (may_be_copies and _equals_one_of(own[-1], tensors))
@@ -211,10 +222,11 @@ def _equals_one_of(tensor: torch.Tensor, others: Iterable[torch.Tensor]) -> bool
 
 
 @contextlib.contextmanager
-def _noting_calls(optimizers: Sequence[Any]) -> Iterator[set[int]]:
+def _recording_state_dict_calls(optimizers: Sequence[Any]) -> Iterator[set[int]]:
+    """Yield a set that collects the ids of those `optimizers` whose `state_dict` is called in the block."""
     called: set[int] = set()
 
-    def noting(optimizer: Any) -> Any:
+    def recording(optimizer: Any) -> Any:
         method = optimizer.state_dict
 
         def state_dict(*arguments: Any, **keywords: Any) -> Any:
@@ -225,7 +237,7 @@ def _noting_calls(optimizers: Sequence[Any]) -> Iterator[set[int]]:
 
     own = [vars(each).get("state_dict") for each in optimizers]
     for each in optimizers:
-        vars(each)["state_dict"] = noting(each)
+        vars(each)["state_dict"] = recording(each)
     try:
         yield called
     finally:
@@ -236,7 +248,11 @@ def _noting_calls(optimizers: Sequence[Any]) -> Iterator[set[int]]:
 
 
 class InstanceFinder:
-    """A search takes some 50 ms, and less in a warm rank. It is made again only if there may be a new object."""
+    """Finds the process's optimizers, schedulers, GradScalers and DeepSpeed engines.
+
+    A search takes about 50 ms, and less in a warm rank. It is repeated only if the classes' reference counts show that
+    there may be a new instance.
+    """
 
     def __init__(self) -> None:
         self._found: list[weakref.ref[Any]] = []
@@ -253,12 +269,13 @@ class InstanceFinder:
 
 
 def instances_of(*bases: type) -> list[Any]:
+    """Return all live instances of `bases` and their subclasses, except those frozen by `gc.freeze`."""
     objects = gc.get_objects()
     return list(itertools.compress(objects, map(set(_with_subclasses(bases)).__contains__, map(type, objects))))
 
 
 def _count_other_references(bases: tuple[type, ...], found: list[Any]) -> list[int]:
-    """Each instance holds one reference to its class."""
+    """Return each class's reference count, less the one reference that each instance in `found` holds."""
     known = [id(type(each)) for each in found]
     return [sys.getrefcount(kind) - known.count(id(kind)) for kind in _with_subclasses(bases)]
 

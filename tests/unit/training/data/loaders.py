@@ -63,7 +63,7 @@ class Stream(IterableDataset):
 
 
 class Buffered(IterableDataset):
-    """Its order comes from the generators that the steps draw from too."""
+    """Draws its order from the global generators, which the steps use too."""
 
     def __iter__(self):
         rows = list(range(SAMPLES))
@@ -102,7 +102,7 @@ class Resumable(IterableDataset):
 
 
 class BufferShuffledExamplesIterable(Resumable):
-    """Named and built as the one in `datasets`: its state is its source's, without the rows in the buffer."""
+    """Mimics the class in `datasets`, whose state is its source's, without the rows in the buffer."""
 
     def __iter__(self):
         buffer, choices = [], random.Random(1)
@@ -130,7 +130,7 @@ class Buckets(Sampler):
 
 
 class Counting(Sampler):
-    """Saves its own place, as torchdata's StatefulDistributedSampler does."""
+    """Saves its own position, as torchdata's StatefulDistributedSampler does."""
 
     def __init__(self):
         self.yielded, self.start = 0, None
@@ -162,7 +162,7 @@ class Prefetcher:
 
 
 class Endless(DataLoader):
-    """As timm's MultiEpochsDataLoader."""
+    """Keeps one iterator across epochs, as timm's MultiEpochsDataLoader does."""
 
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
@@ -191,7 +191,7 @@ def distributed(replicas=2, rank=1):
     return DistributedSampler(range(SAMPLES), replicas, rank)
 
 
-LASTING = {"num_workers": 2, "persistent_workers": True}
+PERSISTENT = {"num_workers": 2, "persistent_workers": True}
 
 LOADERS = {
     "in order": lambda: DataLoader(Noisy(), 2),
@@ -217,18 +217,20 @@ LOADERS = {
 }
 WITH_WORKERS = {
     "workers": lambda: DataLoader(Noisy(), 2, shuffle=True, num_workers=2, worker_init_fn=set_up_worker),
-    "persistent workers": lambda: DataLoader(Transformed(), 2, shuffle=True, worker_init_fn=set_up_worker, **LASTING),
+    "persistent workers": lambda: DataLoader(
+        Transformed(), 2, shuffle=True, worker_init_fn=set_up_worker, **PERSISTENT
+    ),
     "choosing for workers": lambda: DataLoader(Noisy(), 2, sampler=Choosing(), num_workers=1, prefetch_factor=1),
-    "buckets for workers": lambda: DataLoader(Noisy(), batch_sampler=Buckets(), **LASTING),
+    "buckets for workers": lambda: DataLoader(Noisy(), batch_sampler=Buckets(), **PERSISTENT),
     "stream in workers": lambda: DataLoader(Stream(), 4, num_workers=2),
-    "shards in persistent workers": lambda: DataLoader(Shards(), 3, drop_last=True, **LASTING),
-    "wrapped persistent workers": lambda: Prefetcher(DataLoader(Noisy(), 2, shuffle=True, **LASTING)),
-    "accelerate's workers": lambda: prepared(DataLoader(Noisy(), 1, shuffle=True, **LASTING)),
+    "shards in persistent workers": lambda: DataLoader(Shards(), 3, drop_last=True, **PERSISTENT),
+    "wrapped persistent workers": lambda: Prefetcher(DataLoader(Noisy(), 2, shuffle=True, **PERSISTENT)),
+    "accelerate's workers": lambda: prepared(DataLoader(Noisy(), 1, shuffle=True, **PERSISTENT)),
 }
 
 
 def holders_in(data):
-    """What a script would put in `state`."""
+    """Return the parts of `data` that a script would put in `state`."""
     loader = getattr(data, "loader", data)
     found = (getattr(loader, "sampler", None), getattr(loader, "dataset", None))
     return [each for each in found if hasattr(each, "load_state_dict")]

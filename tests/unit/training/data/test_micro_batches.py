@@ -1,4 +1,4 @@
-"""`Training.steps` in one process. Other ranks are played by giving the sampler their numbers."""
+"""`Training.steps` in one process. Other ranks are simulated by passing their rank to the sampler."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, DistributedSampler
 
-from tests.unit.training.data.resuming import feed_of
+from tests.unit.training.data.resuming import resumable
 from trainer_sidecar import Training
 from trainer_sidecar.training.data.micro_batches import MicroBatches
 from trainer_sidecar.training.data.sampling import BatchSplit
@@ -29,26 +29,26 @@ def order(samples, epoch):
     samples=st.integers(1, 30),
     batch_size=st.integers(1, 5),
     global_batch=st.integers(1, 20),
-    stretches=st.lists(st.tuples(st.integers(1, 5), st.integers(1, 4)), min_size=1, max_size=4),
+    phases=st.lists(st.tuples(st.integers(1, 5), st.integers(1, 4)), min_size=1, max_size=4),
 )
-def test_at_any_sizes_each_step_has_the_same_samples_and_each_counts_alike(
-    samples, batch_size, global_batch, stretches
-):
+def test_at_any_sizes_each_step_has_the_same_samples_and_each_counts_alike(samples, batch_size, global_batch, phases):
     stream, position, steps = [], None, []
-    for replicas, count in stretches:
-        feeds = [feed_of(loader(samples, batch_size, replicas, rank), position, rank) for rank in range(replicas)]
+    for replicas, count in phases:
+        rank_loaders = [
+            resumable(loader(samples, batch_size, replicas, rank), position, rank) for rank in range(replicas)
+        ]
         for _ in range(count):
-            parts = [MicroBatches(feed, feed.plan_split(global_batch, replicas), []) for feed in feeds]
-            weighed = [(batch.tolist(), part.weight) for part in parts for batch in part]
+            parts = [MicroBatches(each, each.plan_split(global_batch, replicas), []) for each in rank_loaders]
+            weighted = [(batch.tolist(), part.weight) for part in parts for batch in part]
             for part in parts:
                 part.finish()
             assert len({len(part) for part in parts}) == 1
-            assert all(0 < len(batch) <= batch_size for batch, _ in weighed)
+            assert all(0 < len(batch) <= batch_size for batch, _ in weighted)
             assert all(
-                weight / len(batch) == pytest.approx(replicas / global_batch) for batch, weight in weighed if weight
+                weight / len(batch) == pytest.approx(replicas / global_batch) for batch, weight in weighted if weight
             )
-            steps.append(sorted(sample for batch, weight in weighed if weight for sample in batch))
-        position = feeds[0].position
+            steps.append(sorted(sample for batch, weight in weighted if weight for sample in batch))
+        position = rank_loaders[0].position
 
     for epoch in range(len(steps) * global_batch // samples + 1):
         stream += order(samples, epoch)
@@ -125,10 +125,10 @@ def test_a_step_that_is_left_before_its_update_comes_again(data):
         ([1, 2], 4, "needs data with a batch_size"),
         (loader(10, 2), 0, "global_batch must be a whole number, 1 or more"),
         (loader(3, 2, drop_last=True), 4, "3 samples, too few"),
-        (DataLoader(range(10), 3), 4, "no multiple of 1 replica"),
+        (DataLoader(range(10), 3), 4, "not a multiple of the replicas"),
     ],
 )
-def test_what_cannot_be_dealt_is_refused(data, global_batch, said):
+def test_what_cannot_be_split_is_refused(data, global_batch, said):
     with Training({}, data) as training, pytest.raises(ValueError, match=said):
         training.steps(1, global_batch=global_batch)
 
@@ -139,7 +139,7 @@ def test_a_loop_that_skips_micro_batches_is_an_error():
             next(iter(micro_batches))
 
 
-def test_uneven_micro_batches_that_are_not_weighed_get_one_warning(capfd):
+def test_uneven_micro_batches_that_are_not_weighted_get_one_warning(capfd):
     with Training({}, loader(10, 2)) as training:
         drawn(training.steps(3, global_batch=7))
 

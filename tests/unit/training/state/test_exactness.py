@@ -1,4 +1,4 @@
-"""Scripts in one process, stopped and started again: each ends as it does undisturbed, or is refused at once."""
+"""Scripts in one process, stopped and started again: each must end as it does undisturbed, or be refused at once."""
 
 import copy
 import functools
@@ -23,8 +23,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*lr_scheduler.step", "ignore:.*
 
 
 @pytest.fixture(autouse=True)
-def as_in_a_warm_rank():
-    """Where what was imported is not searched for optimizers."""
+def frozen_imports():
+    """Keep imported objects out of the search for optimizers, as in a warm rank. That makes the tests faster."""
     gc.freeze()
     yield
     gc.unfreeze()
@@ -34,7 +34,7 @@ class Fault(Exception):
     pass
 
 
-class Run:
+class ScriptRun:
     """One start of a script. It saves step `fault`, and fails in the next."""
 
     def __init__(self, path=None, fault=None):
@@ -66,9 +66,9 @@ class Run:
 
 
 def start(script, path=None, fault=None, **arguments):
-    run = Run(path, fault)
+    run = ScriptRun(path, fault)
     if fault is None:
-        run.more = script(run, **arguments)
+        run.result = script(run, **arguments)
     else:
         with pytest.raises(Fault):
             script(run, **arguments)
@@ -76,10 +76,10 @@ def start(script, path=None, fault=None, **arguments):
 
 
 def outcome(run):
-    return {name: (each.dtype, each.tolist()) for name, each in run.model.state_dict().items()}, run.more
+    return {name: (each.dtype, each.tolist()) for name, each in run.model.state_dict().items()}, run.result
 
 
-class Precise(torch.optim.Optimizer):
+class WithMasterWeights(torch.optim.Optimizer):
     def __init__(self, parameters):
         super().__init__(parameters, {"lr": 0.01})
 
@@ -108,7 +108,7 @@ class Wrapper:
             each.load_state_dict(state[name])
 
 
-def on_bf16(run, kind=Precise, is_wrapped=False):
+def on_bf16(run, kind=WithMasterWeights, is_wrapped=False):
     optimizer = kind(run.model.bfloat16().parameters())
     with run.training(optimizer=Wrapper(inner=optimizer) if is_wrapped else optimizer):
         for _ in run.steps(9):
@@ -125,24 +125,24 @@ def channels_last(run):
             run.update(optimizer)
 
 
-def thawing(run, where, rate=0.001):
+def unfreezing(run, where, rate=0.001):
     run.model[0].requires_grad_(False)
     optimizer = torch.optim.AdamW(run.model[1:].parameters(), lr=0.01)
 
-    def thaw():
+    def unfreeze():
         run.model[0].requires_grad_(True)
         run.model[1].eval()
         optimizer.add_param_group({"params": run.model[0].parameters(), "lr": rate})
 
-    is_thawed = False
+    is_unfrozen = False
     with run.training(optimizer=optimizer):
         for total in (3, 9):
             for step in run.steps(total):
-                if (where == "at a step" and step == 4) or (where == "by a flag" and step >= 4 and not is_thawed):
-                    is_thawed = not thaw()
+                if (where == "at a step" and step == 4) or (where == "by a flag" and step >= 4 and not is_unfrozen):
+                    is_unfrozen = not unfreeze()
                 run.update(optimizer)
             if (where == "between" and total == 3) or (where == "if missing" and len(optimizer.param_groups) == 1):
-                thaw()
+                unfreeze()
     return [group["lr"] for group in optimizer.param_groups]
 
 
@@ -158,7 +158,7 @@ def changing_buffers(run):
             run.model.first = loss if run.model.first is None else run.model.first
 
 
-def leaving_out(run, is_late=False):
+def unlisted_objects(run, is_late=False):
     temperature, norm = torch.ones((), requires_grad=True), nn.BatchNorm1d(2)
     optimizer = torch.optim.SGD([*run.model.parameters(), temperature, *norm.parameters()], lr=0.01, momentum=0.9)
 
@@ -246,10 +246,10 @@ def inner_optimizers(run):
         (on_bf16, {"is_wrapped": True}),
         (on_bf16, {"kind": torch.optim.NAdam}),
         (channels_last, {}),
-        *((thawing, {"where": where}) for where in ("between", "if missing", "at a step", "by a flag")),
+        *((unfreezing, {"where": where}) for where in ("between", "if missing", "at a step", "by a flag")),
         (changing_buffers, {}),
-        (leaving_out, {}),
-        (leaving_out, {"is_late": True}),
+        (unlisted_objects, {}),
+        (unlisted_objects, {"is_late": True}),
         *((between_loops, {"how": how}) for how in ("set", "multiply", "step", "step and save")),
         (changing_weights_between_loops, {}),
         (changing_weights_between_loops, {"saves": True}),
@@ -315,7 +315,7 @@ def tuned(run, kind="cosine", length=10, is_in_state=True, **settings):
 
 
 @pytest.mark.parametrize(
-    ("both", "change", "said"),
+    ("both", "change", "expected"),
     [
         *(pytest.param({"kind": kind}, {"length": 20}, "from", marks=pytest.mark.slow) for kind in SCHEDULES),
         ({"kind": "warm-up"}, {"lr": 1e-5}, "lr of optimizer.param_groups[0] from 0.01 to 1e-05"),
@@ -326,19 +326,21 @@ def tuned(run, kind="cosine", length=10, is_in_state=True, **settings):
     ],
     ids=str,
 )
-def test_a_changed_hyperparameter_is_from_then_on_as_if_it_had_always_been_so(tmp_path, capsys, both, change, said):
+def test_a_changed_hyperparameter_continues_as_if_it_had_been_set_from_the_start(
+    tmp_path, capsys, both, change, expected
+):
     always = start(tuned, **both, **change)
     start(tuned, tmp_path, 4, **both)
 
     second, third = start(tuned, tmp_path, 6, **both, **change), start(tuned, tmp_path, **both, **change)
 
     assert second.rates | third.rates == {step: always.rates[step] for step in range(4, 9)}
-    assert third.more == always.more
-    [told] = [line for line in capsys.readouterr().err.splitlines() if "The script changed" in line]
-    assert said in told
+    assert third.result == always.result
+    [warning] = [line for line in capsys.readouterr().err.splitlines() if "The script changed" in line]
+    assert expected in warning
 
 
-def by_hand(run, rate, how):
+def without_scheduler(run, rate, how):
     optimizer = torch.optim.SGD(run.model.parameters(), lr=torch.tensor(rate) if how == "tensor" else rate)
     with run.training(optimizer=optimizer):
         for step in run.steps(9):
@@ -351,27 +353,27 @@ def by_hand(run, rate, how):
 
 @pytest.mark.parametrize(("how", "rate"), [("from the step", 0.05), ("tensor", 0.25), ("constant", 0.25)])
 def test_a_changed_rate_takes_effect_without_a_scheduler(tmp_path, how, rate):
-    start(by_hand, tmp_path, 4, rate=0.125, how=how)
-    assert start(by_hand, tmp_path, rate=0.25, how=how).rates[4] == rate
+    start(without_scheduler, tmp_path, 4, rate=0.125, how=how)
+    assert start(without_scheduler, tmp_path, rate=0.25, how=how).rates[4] == rate
 
 
 def test_the_changed_rate_of_a_group_that_is_added_later_takes_effect(tmp_path):
-    start(thawing, tmp_path, 5, where="if missing")
-    assert start(thawing, tmp_path, where="if missing", rate=0.5).more == [0.01, 0.5]
+    start(unfreezing, tmp_path, 5, where="if missing")
+    assert start(unfreezing, tmp_path, where="if missing", rate=0.5).result == [0.01, 0.5]
 
 
 @pytest.mark.parametrize(
     ("script", "before", "change", "named"),
     [
-        (by_hand, {"rate": 0.1, "how": "from itself"}, {"rate": 0.2}, r"lr of .* from 0.1 to 0.2"),
+        (without_scheduler, {"rate": 0.1, "how": "from itself"}, {"rate": 0.2}, r"lr of .* from 0.1 to 0.2"),
         (tuned, {}, {"amsgrad": True}, "amsgrad of"),
         (tuned, {"kind": "one cycle"}, {"length": 2}, "total_steps of schedule from 10 to 2"),
     ],
 )
-def test_a_change_that_cannot_be_followed_stops_the_run_before_any_update(tmp_path, script, before, change, named):
+def test_a_change_that_cannot_be_applied_stops_the_run_before_any_update(tmp_path, script, before, change, named):
     start(script, tmp_path, 4, **before)
     with pytest.raises(StateError, match=named):
-        script(run := Run(tmp_path), **before | change)
+        script(run := ScriptRun(tmp_path), **before | change)
     assert not run.rates
     assert outcome(start(script, tmp_path, **before)) == outcome(start(script, **before))
 
@@ -393,7 +395,7 @@ def test_an_averages_decay_takes_effect_and_what_only_differs_between_starts_is_
     assert vars(average) == {"decay": 0.99, "seed": 1}
 
 
-def test_a_checkpoint_that_does_not_say_what_its_script_set_keeps_its_values_and_says_so(tmp_path, capsys):
+def test_a_checkpoint_without_its_scripts_values_keeps_its_own_and_warns(tmp_path, capsys):
     shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
     model = nn.Linear(1, 1, bias=False)
     optimizer = torch.optim.SGD(model.parameters(), lr=1, momentum=0.9)
@@ -416,7 +418,7 @@ class Forgetful(Wrapper):
     ],
 )
 def test_an_optimizer_that_is_not_saved_is_refused_in_the_first_step(tmp_path, others):
-    run = Run(tmp_path)
+    run = ScriptRun(tmp_path)
     optimizer = torch.optim.Adam(run.model.parameters())
     with pytest.raises(StateError, match="not in `state` has stepped: Adam"), run.training(**others(optimizer)):
         for _ in run.steps(9):
@@ -426,17 +428,17 @@ def test_an_optimizer_that_is_not_saved_is_refused_in_the_first_step(tmp_path, o
 
 
 def test_an_optimizer_whose_step_no_hook_sees_is_refused_by_its_new_state(tmp_path):
-    run = Run(tmp_path)
-    optimizer = Precise(run.model.parameters())
-    optimizer.step = functools.partial(Precise.step.__wrapped__, optimizer)
-    with pytest.raises(StateError, match="has stepped: Precise"), run.training():
+    run = ScriptRun(tmp_path)
+    optimizer = WithMasterWeights(run.model.parameters())
+    optimizer.step = functools.partial(WithMasterWeights.step.__wrapped__, optimizer)
+    with pytest.raises(StateError, match="has stepped: WithMasterWeights"), run.training():
         for _ in run.steps(1):
             run.update(optimizer)
 
 
 def test_a_changed_dtype_takes_effect_for_the_moments_too(tmp_path, capsys):
     start(tuned, tmp_path, 4)
-    (run := Run(tmp_path)).model.bfloat16()
+    (run := ScriptRun(tmp_path)).model.bfloat16()
     tuned(run)
     assert (list(run.rates), run.model[0].weight.dtype) == ([4, 5, 6, 7, 8], torch.bfloat16)
     assert "dtype from torch.float32 to torch.bfloat16" in capsys.readouterr().err
@@ -467,7 +469,7 @@ def of_library(module, name, base=Box):
     return type(name, (base,), {"__module__": module})
 
 
-def hollow():
+def with_empty_weights():
     model = nn.Linear(2, 2, bias=False)
     model.weight.data = torch.empty(0)
     return model
@@ -481,7 +483,7 @@ def hollow():
             of_library("megatron.core.optimizer", "DistributedOptimizer", of_library("megatron.", "MegatronOptimizer")),
             "neither the fp32 weights nor the moments",
         ),
-        (hollow, "are empty"),
+        (with_empty_weights, "are empty"),
     ],
 )
 def test_an_object_whose_state_dict_is_not_its_state_is_refused_on_entry(tmp_path, make, why):
@@ -505,13 +507,13 @@ def test_a_deepspeed_engine_is_refused_unless_its_optimizer_is_behind_an_object_
     ("change", "why"),
     [
         (lambda state: state["model"].append(nn.Linear(1, 1)), "gained or lost the parameter '4.bias'"),
-        (lambda state: state.update(more=Box()), "added, removed or replaced"),
+        (lambda state: state.update(result=Box()), "added, removed or replaced"),
         (lambda state: state["optimizer"].add_param_group({"params": nn.Parameter(torch.ones(1))}), "no module"),
         (lambda state: state["optimizer"].param_groups[0]["params"].pop(), "groups of optimizer have changed"),
     ],
 )
 def test_what_could_not_be_restored_is_not_saved(tmp_path, change, why):
-    model = Run().model
+    model = ScriptRun().model
     state = {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
     with pytest.raises(StateError, match=why), Training(state, path=tmp_path) as training:
         change(state)
@@ -541,7 +543,7 @@ def test_a_save_holds_few_copies_from_a_gpu_at_once(tmp_path, monkeypatch):
 @pytest.mark.parametrize("checksum", [dedup.checksum_on_host, dedup.checksum_on_device])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("rows", [3, 256])
-def test_a_checksum_tells_a_changed_number_a_sign_and_rows_that_changed_places(checksum, dtype, rows):
+def test_a_checksum_detects_a_changed_number_a_flipped_sign_and_swapped_rows(checksum, dtype, rows):
     tensor = torch.randn(rows, 256, generator=torch.Generator().manual_seed(0)).to(dtype)
     nudged = tensor.clone()
     nudged[1, 1] = torch.nextafter(nudged[1, 1], nudged[1, 1] + 1)
