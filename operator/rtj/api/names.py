@@ -1,6 +1,7 @@
 """The names that rtj puts on Kubernetes objects."""
 
 import hashlib
+import re
 
 GROUP = "rtj.dev"
 VERSION = "v1alpha1"
@@ -14,6 +15,7 @@ FIRST_ATTEMPT_LABEL = f"{GROUP}/first-attempt"  # the attempt that the pod was m
 TEMPLATE_HASH_LABEL = f"{GROUP}/template-hash"
 TRAINER_ANNOTATION = f"{GROUP}/trainer"  # a mesh may add containers later
 AVOIDED_NODES_ANNOTATION = f"{GROUP}/avoided-nodes"
+SIDECAR_IMAGE_ANNOTATION = f"{GROUP}/sidecar-image"  # as rtj asked for it, before any webhook rewrote it
 OPERATOR_CA_ANNOTATION = f"{GROUP}/operator-ca"
 SAVE_REQUEST_ANNOTATION = f"{GROUP}/save-request"  # on a job: each new value asks for a checkpoint
 RESTART_REQUEST_ANNOTATION = f"{GROUP}/restart-request"  # on a job, as is the next: see `rtj.cluster.jobs`
@@ -35,6 +37,10 @@ UNSERVED = "rtj does not serve the namespace"  # how the webhook's refusal begin
 
 TRAINER_CONTAINER = "trainer"
 SIDECAR_CONTAINER = "rtj-sidecar"
+
+# How torchrun is spelled in a command, as a program or as a module of Python.
+TORCHRUN_PATTERN = r"torchrun|torch\.distributed\.(?:run|launch)"
+TORCHRUN_CALL = re.compile(rf"(?<![\w.-])({TORCHRUN_PATTERN})(?![\w/-])")
 
 MAX_JOB_NAME_LENGTH = 63  # it is a label's value
 MAX_REPLICAS = 10_000

@@ -85,8 +85,8 @@ class Job:
         return {**kind, "name": self.name, "uid": self.uid, "controller": True}
 
     @property
-    def takes_new_defaults(self) -> bool:
-        """A job keeps the defaults that it started with, until it is suspended."""
+    def is_before_start(self) -> bool:
+        """Whether the job is new or suspended. Its next start takes the present defaults and sidecar image."""
         return self.status.phase in (None, Phase.SUSPENDED)
 
     @property

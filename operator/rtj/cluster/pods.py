@@ -95,6 +95,7 @@ class Pod:
     queue_group: str | None = None  # if rtj has put it in a Kueue pod group
     is_retired: bool = False  # Kueue was told that its group gets no more pods
     job_name: str = ""
+    sidecar_image: str = ""  # with its digest, if that is known
 
     @property
     def deleting(self) -> bool:
@@ -144,6 +145,7 @@ class Pod:
             queue_group=labels.get(spec.KUEUE_GROUP_LABEL) if is_grouped else None,
             is_retired=annotations.get(spec.KUEUE_RETRIABLE_ANNOTATION) == "false",
             job_name=sys.intern(labels.get(names.JOB_NAME_LABEL, "")),
+            sidecar_image=sys.intern(_sidecar_image(body)),
         )
 
 
@@ -163,3 +165,31 @@ def _ending(status: Json, exits: list[Json]) -> PodTermination | None:
 
 def _exits(container_statuses: list[Json]) -> list[Json]:
     return [item["state"]["terminated"] for item in container_statuses if "terminated" in item.get("state", {})]
+
+
+def _sidecar_image(body: Json) -> str:
+    """Return the image name that gives a new pod the same sidecar as this one.
+
+    A tag can be overwritten, so the digest from the kubelet's imageID is added, but only if it names the repository
+    that rtj asked for. Otherwise the image was loaded onto the node or came from a mirror, and the digest may not be
+    pullable under this name.
+    """
+    container = _sidecar_in(body["spec"].get("initContainers"))
+    image: str = body["metadata"].get("annotations", {}).get(names.SIDECAR_IMAGE_ANNOTATION) or container.get(
+        "image", ""
+    )
+    image_id = _sidecar_in(body.get("status", {}).get("initContainerStatuses")).get("imageID", "")
+    pulled_from, _, digest = image_id.rpartition("://")[2].partition("@")  # Docker adds docker-pullable://
+    if "@" in image or not digest or container.get("imagePullPolicy") == "Never":
+        return image
+    return f"{image}@{digest}" if _repository(pulled_from) == _repository(image) else image
+
+
+def _sidecar_in(containers: list[Json] | None) -> Json:
+    return next((each for each in containers or () if each.get("name") == names.SIDECAR_CONTAINER), {})
+
+
+def _repository(image: str) -> str:
+    """Strip the tag, and the prefix that container runtimes add to a short name."""
+    folder, slash, name = image.rpartition("/")  # a registry's port has a colon too
+    return f"{folder}{slash}{name.partition(':')[0]}".removeprefix("docker.io/").removeprefix("library/")

@@ -31,9 +31,9 @@ class CapacityScanner:
         self._namespaces = namespaces
         self._askers: set[str] = set()
         self._asked = asyncio.Event()
-        self.survey: ClusterCapacity | None = None
+        self.capacity: ClusterCapacity | None = None
 
-    def ask(self, job_uid: str) -> None:
+    def request_scan(self, job_uid: str) -> None:
         """The job gets another pass when the survey is there. All waiting jobs share one."""
         self._askers.add(job_uid)
         self._asked.set()
@@ -43,15 +43,15 @@ class CapacityScanner:
             self._asked.clear()
             askers, self._askers, began = self._askers, set(), time.time()
             try:
-                self.survey = ClusterCapacity(
+                self.capacity = ClusterCapacity(
                     began, await self._rooms(), await self._autoscales(), await self._complaints()
                 )
             except Exception as error:
                 log.warning("The cluster's room is unknown, so waiting jobs can only quote the scheduler: %r", error)
-                self.survey = ClusterCapacity(began)
+                self.capacity = ClusterCapacity(began)
             for job_uid in askers:
                 self._mark_job(job_uid)
-            await asyncio.sleep(pause_after(self.survey))
+            await asyncio.sleep(pause_after(self.capacity))
 
     async def _rooms(self) -> list[NodeCapacity] | None:
         if self._namespaces:  # others' pods take room too, and may not be read

@@ -42,7 +42,7 @@ class HistoryWriter:
         self._writer: asyncio.Task[None] | None = None
         self._last_problem = ""
 
-    def note(self, job: Job, before: JobStatus, assessment: Assessment | None, now: float, pace: float) -> None:
+    def record(self, job: Job, before: JobStatus, assessment: Assessment | None, now: float, pace: float) -> None:
         """Call this after each pass. `pace` is the time between writes of the job's progress."""
         status = job.status
         is_written = status.update_time != before.update_time

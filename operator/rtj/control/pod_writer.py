@@ -10,7 +10,7 @@ Changes to running pods' labels and annotations.
 import re
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rtj.api import names
 from rtj.api.model import Json
@@ -154,10 +154,11 @@ class PodCreator:
         self._groups.forget(job_uid)
         self._policies.forget(job_uid)
 
-    async def create(self, job: Job, pods: list[NewPod]) -> None:
+    async def create(self, job: Job, pods: list[NewPod], sidecar_image: str) -> None:
         """Call this in each pass, also with no pods: the group and the policy follow the job."""
         self._refusals.pop(job.uid, None)
         made: dict[str, str] = {}
+        sidecar = replace(self._sidecar, image=sidecar_image)
         try:
             if pods and (errors := errors_in(job)):  # it was applied while the webhook was away
                 self._refused(job, "; ".join(errors), invalid=True)
@@ -165,8 +166,8 @@ class PodCreator:
             await self._policies.follow(job)
             await self._groups.follow(job, for_new_pods=bool(pods))
             # One first, so that a refusal is met once and not by every pod.
-            if pods and await self._create_pod(job, pods[0], made):
-                await for_each(pods[1:], lambda new: self._create_pod(job, new, made))
+            if pods and await self._create_pod(job, pods[0], sidecar, made):
+                await for_each(pods[1:], lambda new: self._create_pod(job, new, sidecar, made))
         except (TypeError, AttributeError) as error:
             self._refused(job, f"spec.template is not a pod template: {error}", invalid=True)
         except ApiError as error:
@@ -176,10 +177,8 @@ class PodCreator:
         finally:
             self._events.emit_for_pods(job, "Created", made)
 
-    async def _create_pod(self, job: Job, new: NewPod, made: dict[str, str]) -> bool:
-        body = build_pod(
-            job, self._sidecar, new.name, new.node_rank, new.first_attempt, new.avoided_nodes, new.suspect_nodes
-        )
+    async def _create_pod(self, job: Job, new: NewPod, sidecar: SidecarConfig, made: dict[str, str]) -> bool:
+        body = build_pod(job, sidecar, new.name, new.node_rank, new.first_attempt, new.avoided_nodes, new.suspect_nodes)
         try:
             created = await self._api.request(
                 "POST", protocol.within(job.namespace, protocol.PODS), body, fieldValidation="Strict"
@@ -218,7 +217,7 @@ class PodPatcher:
             else:
                 store.remove(pod.uid)
 
-    async def hand_over_ca(self, pods: Iterable[Pod]) -> None:
+    async def update_operator_ca(self, pods: Iterable[Pod]) -> None:
         """After a rotation, or a new install. The sidecar reads the CA from this annotation."""
         distrustful = [pod for pod in pods if pod.operator_ca != self._ca and not pod.all_ended]
         annotations = {names.OPERATOR_CA_ANNOTATION: self._ca}

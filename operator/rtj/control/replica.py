@@ -23,7 +23,7 @@ from rtj.control.injected_reconciler import InjectedPodReconciler
 from rtj.control.kopf_watch import Watches
 from rtj.control.metrics_endpoint import Metrics
 from rtj.control.pod_writer import NetworkPolicies, PodCreator, PodGroups, PodPatcher
-from rtj.control.reconciler import JobReconciler
+from rtj.control.reconciler import JobReconciler, ReconcileContext
 from rtj.control.server import LifoAcceptor, Probes, listen_on
 from rtj.control.sidecar_server import SidecarServer
 from rtj.control.straggler_analyzer import StragglerAnalyzer
@@ -45,17 +45,10 @@ class RoleLabels:
         self._api, self._namespace, self._pod = api, namespace, pod
 
     async def stand_by(self) -> None:
-        """Return once this pod may stand for election."""
         await _insist(lambda: self._label(self._pod, names.STANDBY))
-        await _insist(self._outlast_those_without_a_lease)
 
     async def step_forward(self) -> None:
         await _insist(self._take_the_label)
-
-    async def _outlast_those_without_a_lease(self) -> None:
-        """The first release knew none, and acts until the rollout ends it."""
-        while any(_acts_without_a_lease(pod) for pod in await self._pods()):
-            await asyncio.sleep(_RETRY_SECONDS)
 
     async def _take_the_label(self) -> None:
         await self._label(self._pod, names.LEADER)
@@ -75,11 +68,6 @@ class RoleLabels:
 def _role_of(pod: Json) -> str | None:
     role: str | None = pod["metadata"]["labels"].get(names.ROLE_LABEL)
     return role
-
-
-def _acts_without_a_lease(pod: Json) -> bool:
-    is_running = pod["status"].get("phase") == "Running" and "deletionTimestamp" not in pod["metadata"]
-    return _role_of(pod) is None and is_running and pod["spec"]["containers"][0]["name"] == "operator"
 
 
 async def _insist(step: Callable[[], Awaitable[None]]) -> None:
@@ -113,8 +101,9 @@ class Replica:
         groups, policies = PodGroups(api, settings.sidecar_requests), NetworkPolicies(api, config.extra_job_ingress)
         patches = PodPatcher(api, cache, sidecar.operator_ca)
         maker = PodCreator(api, cache, events, groups, policies, sidecar)
-        self._reconciler = JobReconciler(api, cache, hub, events, speeds, surveyor, maker, patches, settings, defaults)
-        self._host = InjectedPodReconciler(api, cache, hub, events, speeds, patches, settings, defaults)
+        context = ReconcileContext(api, cache, hub, events, speeds, patches, settings, defaults)
+        self._reconciler = JobReconciler(context, surveyor, maker, sidecar.image)
+        self._host = InjectedPodReconciler(context)
         self._meter = Metrics(cache, queue, hub.links_of)
         self._measured_pass = self._meter.measuring(self._act)
         self._probes = Probes(self._watches.trouble)
@@ -189,7 +178,7 @@ class Replica:
     async def _act(self, key: str) -> float | None:
         group = self._cache.groups.by_key.get(key)
         logs.about(group.job if group else self._cache.jobs.get(key))  # each key has a task of its own
-        return await (self._host if is_group_key(key) else self._reconciler).run_pass(key)
+        return await (self._host if is_group_key(key) else self._reconciler).reconcile(key)
 
     def _take_signals(self) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._begin_to_leave)

@@ -11,6 +11,7 @@ import json
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 
 from aiohttp import web
 
@@ -18,6 +19,7 @@ from rtj.api import names
 from rtj.api.guests import group_key, owner_of
 from rtj.api.model import Json
 from rtj.cluster.jobs import Job
+from rtj.cluster.sidecar_image import image_for_injected_group
 from rtj.control.cache import InjectedGroups
 from rtj.control.pod_writer import PodGroups, explain_refusal
 from rtj.kube import protocol
@@ -53,7 +55,7 @@ class JobValidator:
 
     def _as_it_would_run(self, body: Json) -> Job:
         job = Job.from_json(body)
-        if job.takes_new_defaults:
+        if job.is_before_start:
             return Job.from_json({**body, "status": {**job.status.to_json(), "defaults": self._defaults}})
         return job
 
@@ -121,7 +123,9 @@ class SidecarInjector:
     async def respond(self, request: Json) -> Json:
         try:
             group = self._groups.by_key.get(group_key(request["namespace"], owner_of(request["object"]["metadata"])))
-            pod, warnings = inject(request["object"], self._sidecar, group.nodes_to_shun(time.time()) if group else ())
+            siblings = [each.pod for each in group.guests.values()] if group else []
+            sidecar = replace(self._sidecar, image=image_for_injected_group(siblings, self._sidecar.image))
+            pod, warnings = inject(request["object"], sidecar, group.nodes_to_shun(time.time()) if group else ())
         except Exception:  # most likely a pod that the API server is about to refuse, in better words
             log.exception("A pod of namespace %s was left alone", request["namespace"])
             pod, warnings = None, []

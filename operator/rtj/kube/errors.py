@@ -27,10 +27,6 @@ class ApiError(RtjError):
         self.about_object = bool(details.get("name"))  # in a 404: the object is missing, rather than its whole kind
         super().__init__(f"{code}: {self.message}")
 
-    @property
-    def status(self) -> int:
-        return self.code
-
     @classmethod
     def from_response(cls, code: int, data: bytes, retry_after: float = 0.0) -> Self:
         """Read a response's body. It need not be a Status, since a proxy may have answered."""

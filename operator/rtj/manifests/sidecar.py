@@ -35,7 +35,9 @@ class SidecarConfig:
 def add_sidecar(pod: Json, trainer: Json, sidecar: SidecarConfig) -> Json:
     """Return its container."""
     spec = pod["spec"]
-    ensure_dict(pod["metadata"], "annotations")[names.OPERATOR_CA_ANNOTATION] = sidecar.operator_ca
+    annotations = ensure_dict(pod["metadata"], "annotations")
+    annotations[names.OPERATOR_CA_ANNOTATION] = sidecar.operator_ca
+    annotations[names.SIDECAR_IMAGE_ANNOTATION] = sidecar.image
     ensure_list(trainer, "volumeMounts").append({"name": SHARED_VOLUME, "mountPath": constants.SHARED_MOUNT})
     ensure_list(spec, "volumes").append({"name": SHARED_VOLUME, "emptyDir": {}})
     security: Json = {

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rtj.kube import protocol
-from rtj.kube.errors import ApiError as ApiError
+from rtj.kube.errors import ApiError
 from rtj.sandbox.errors import SandboxError
 
 

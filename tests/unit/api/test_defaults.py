@@ -79,7 +79,7 @@ def test_a_job_has_the_defaults_in_its_status_and_one_from_before_defaults_keeps
 
     assert (plain.spec.run_policy.backoff_limit, laid.spec.run_policy.backoff_limit) == (3, 9)
     assert plain.spec.template_hash == laid.spec.template_hash
-    assert (Job.from_json(body).takes_new_defaults, plain.takes_new_defaults) == (True, False)
+    assert (Job.from_json(body).is_before_start, plain.is_before_start) == (True, False)
 
 
 @pytest.mark.parametrize(

@@ -68,12 +68,12 @@ def test_a_job_sees_the_signs_and_events_of_its_own_pool_while_they_last(cache):
     for name, gpus in (("n1", "8"), ("cpu", "0")):
         cache.nodes.nodes.put(node(name, gpus, [DEADLOCK]))
     cache.nodes.events.put({"metadata": metadata("e"), "involvedObject": {"name": "n2"}, "reason": "SpotInterrupted"})
-    assert around(cache, job("j")).findings.keys() == {"n1", "n2"}
+    assert around(cache, job("j")).node_signals.keys() == {"n1", "n2"}
 
     cache.nodes.nodes.put(node("n1"))
     cache.nodes.events.remove("e")
 
-    assert around(cache, job("j")).findings == {}
+    assert around(cache, job("j")).node_signals == {}
 
 
 def test_strikes_stay_within_their_namespace(cache):

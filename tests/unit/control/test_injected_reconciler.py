@@ -10,6 +10,7 @@ from rtj.api import names
 from rtj.control.cache import InjectedGroups
 from rtj.control.injected_reconciler import InjectedPodReconciler
 from rtj.control.pod_writer import PodPatcher
+from rtj.control.reconciler import ReconcileContext
 from rtj.manifests.injection import inject
 from tests.unit.control.api_server import answering, in_turn, refusal
 from tests.unit.control.bodies import metadata
@@ -54,7 +55,9 @@ def test_a_node_is_not_shunned_after_an_eviction_that_a_disruption_budget_refuse
         async with answering(in_turn(annotate, refuse, annotate)[0]) as api:
             cache = SimpleNamespace(pods=groups.guests, groups=groups)
             events = SimpleNamespace(emit=lambda job, event, occasion: reasons.append(event.reason))
-            host = InjectedPodReconciler(api, cache, None, events, None, PodPatcher(api, cache, ""), None, {})
+            host = InjectedPodReconciler(
+                ReconcileContext(api, cache, None, events, None, PodPatcher(api, cache, ""), None, {})
+            )
             await host._evict(None, group, groups.pod(*groups.guests.uids()))
 
     asyncio.run(evict())

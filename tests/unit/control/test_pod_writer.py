@@ -32,7 +32,7 @@ def making(extra_ingress, refused_kind=None):
     cache, policies = Cache(SignalTable(), lambda key: None), NetworkPolicies(api, extra_ingress)
     maker = PodCreator(api, cache, events, PodGroups(api, None), policies, SIDECAR)
     for node_rank in range(2):
-        asyncio.run(maker.create(JOB, [NewPod(f"gpt-{node_rank}", node_rank, 1)]))
+        asyncio.run(maker.create(JOB, [NewPod(f"gpt-{node_rank}", node_rank, 1)], SIDECAR.image))
     return written, maker.refusal_of(JOB)
 
 

@@ -185,7 +185,7 @@ async def flood(message):
 @pytest.mark.parametrize(
     ("message", "answer"),
     [
-        ("encode(Report())", "1002 a pod may send 50 messages a second True"),
+        ("encode(PodReport())", "1002 a pod may send 50 messages a second True"),
         (f"bytes({MAX_MESSAGE_BYTES + 1})", "1009  True"),
         ("b'[' * 100_000", "1002 not JSON that can be read: it is nested too deeply True"),
     ],

@@ -7,15 +7,16 @@ The specs, statuses, pods and reports come from the code on the path. What an AP
 
 import json
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 from rtj.api import names
 from rtj.api.defaults import with_defaults
+from rtj.api.history import KIND, History
 from rtj.api.model import format_time
 from rtj.cluster.jobs import Job
 from rtj.manifests.pod import build_pod
 from rtj.manifests.sidecar import SidecarConfig
+from rtj.policy import history
 from tests.unit.policy.timed import TimedWorld
 from trainer_sidecar.protocol.profiling import Trace, TraceState
 from trainer_sidecar.protocol.wire import encode
@@ -122,9 +123,6 @@ class Recorded(TimedWorld):
         return body | {"status": status | {"containerStatuses": [{"name": "trainer", "state": state}]}}
 
     def stored_history(self):
-        from rtj.api.history import KIND, History
-        from rtj.policy import history
-
         whole, last = History(), (None, None)
         for status, assessment, now in self.passes:
             if status.attempt and status.update_time != last[0]:
@@ -159,8 +157,7 @@ def main(folder):
         world.end(pod, 0, "Completed")
     world.settle()
     write("finished", world.stored())
-    if find_spec("rtj.api.history"):
-        write("history", world.stored_history())
+    write("history", world.stored_history())
 
 
 if __name__ == "__main__":

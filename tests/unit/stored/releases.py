@@ -10,7 +10,6 @@ from rtj.control.webhooks import JobValidator
 from tests.unit.stored.record import SIDECAR
 
 RELEASES = sorted(path.parent.name for path in Path(__file__).parent.glob("*/running.json"))
-WITH_HISTORY = sorted(path.parent.name for path in Path(__file__).parent.glob("*/history.json"))
 
 
 def load(release, name):
