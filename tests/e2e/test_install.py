@@ -102,7 +102,7 @@ def test_values_extend_and_override_the_tables_and_cloud_polling_is_off_by_defau
     env = rendered_env(cluster, signals=signals, quarantine={"duration": "10m"})
 
     settings = settings_from(env["RTJ_POLICY"])
-    assert [finding.meaning for finding in settings.signals.read(signs)] == ["Unhealthy", "Advice"]
+    assert [finding.meaning for finding in settings.signals.classify(signs)] == ["Unhealthy", "Advice"]
     assert (settings.quarantine_seconds, settings.quarantine_strikes) == (600, 3)
     assert "cloud_endpoint" not in env["RTJ_SIDECAR"]
 

@@ -178,7 +178,7 @@ class Rig:
         pods, now = list(self._pods.values()), time.time()
         links = {pod.uid: link for pod in pods if (link := self.nodes[pod.uid].link)}
         findings = {
-            node.name: self._settings.signals.read(node.signals) for node in self.nodes.values() if node.signals
+            node.name: self._settings.signals.classify(node.signals) for node in self.nodes.values() if node.signals
         }
         decision = decide(
             ObservedState(
@@ -213,7 +213,7 @@ class Rig:
         node = Node(self.folder, f"node{number}", self.spec.trainer["command"], self._env, self._news.set)
         self.nodes = {**self.nodes, uid: node}
         pod = Pod("rig", new.name, uid, self._uid, new.node_rank, new.first_attempt, self.spec.template_hash, now)
-        self._pods[uid] = replace(pod, node=node.name, ip=f"127.0.0.{number}", placed_at=now, started_at=now)
+        self._pods[uid] = replace(pod, node=node.name, ip=f"127.0.0.{number}", scheduled_at=now, started_at=now)
 
     def _sync_pods(self):
         """Do the kubelets' work on pods that are deleted or have exited. Return whether any pod changed."""

@@ -39,7 +39,7 @@ class Guest:
             owner=owner,
             policies=policies_in(annotations)[0],
             evicts_stragglers=annotations.get(names.EVICT_ANNOTATION) == "true",
-            lack=annotations.get(names.LACK_ANNOTATION, "")[:500],
+            lack=annotations.get(names.NOT_WATCHED_ANNOTATION, "")[:500],
             is_on_slow_node=names.SLOW_NODE_ANNOTATION in annotations,
         )
 

@@ -25,7 +25,7 @@ RELEASED_NODES_ANNOTATION = f"{GROUP}/released-nodes"
 EVICT_ANNOTATION = f"{GROUP}/evict-stragglers"
 REPORT_INTERVAL_ANNOTATION = f"{GROUP}/report-interval"
 HANG_TIMEOUT_ANNOTATION = f"{GROUP}/hang-timeout"
-LACK_ANNOTATION = f"{GROUP}/not-watched"
+NOT_WATCHED_ANNOTATION = f"{GROUP}/not-watched"
 SLOW_NODE_ANNOTATION = f"{GROUP}/slow-node"  # on a pod that is being evicted, for the replica that admits the next
 
 # On the operator's pods.
@@ -33,7 +33,7 @@ OPERATOR_SELECTOR = "app.kubernetes.io/name=rtj"
 ROLE_LABEL = f"{GROUP}/role"
 LEADER, STANDBY = "leader", "standby"
 
-UNSERVED = "rtj does not serve the namespace"  # how the webhook's refusal begins, for `rtj doctor`
+UNSERVED_NAMESPACE = "rtj does not serve the namespace"  # how the webhook's refusal begins, for `rtj doctor`
 
 TRAINER_CONTAINER = "trainer"
 SIDECAR_CONTAINER = "rtj-sidecar"

@@ -34,7 +34,7 @@ from rtj.api.units import (
 from trainer_sidecar.protocol.launching import LauncherKind
 
 
-class Mpi(Model):
+class MpiSpec(Model):
     processes: int | None = Field(None, ge=1, le=1_000_000)
     """The processes in all, spread evenly over the pods. By default nprocPerNode on each."""
 
@@ -42,7 +42,7 @@ class Mpi(Model):
     """Further arguments of mpirun, one word each."""
 
 
-class Launcher(Model):
+class LauncherSpec(Model):
     model_config = rules({"!has(self.mpi) || (has(self.kind) && self.kind == 'MPI')": "mpi needs kind: MPI"})
 
     kind: LauncherKind = LauncherKind.AUTO
@@ -55,7 +55,7 @@ class Launcher(Model):
     independent_pods: bool = False
     """The pods are meant to train apart, as in a sweep. Otherwise pods that each train alone fail the job."""
 
-    mpi: Mpi | None = None
+    mpi: MpiSpec | None = None
     """Options for the kind MPI."""
 
 
@@ -110,7 +110,7 @@ _QUANTITIES: Json = {
 }
 
 
-class Gang(Enum):
+class GangScheduler(Enum):
     """Each value is the API version of that scheduler's PodGroup."""
 
     VOLCANO = "scheduling.volcano.sh/v1beta1"
@@ -198,7 +198,7 @@ _TEMPLATE_SCHEMA: Json = {
 }
 
 
-class Snapshots(Model):
+class SnapshotSpec(Model):
     enabled: bool = True
     """Keep the state of `Training` in memory, on its own pod and on a peer, so that a fault costs few steps."""
 
@@ -214,7 +214,7 @@ class Snapshots(Model):
         return None if limit is None else min(limit // ONE, _MOST_BYTES)
 
 
-class Checkpoint(Model):
+class CheckpointSpec(Model):
     path: str | None = Field(None, pattern="^/", max_length=1024)
     """A folder on a volume that every pod mounts, for this job alone. Without one, rtj saves nothing."""
 
@@ -224,7 +224,7 @@ class Checkpoint(Model):
     keep: int = Field(3, ge=1, le=10_000)
     """How many of the newest checkpoints to keep."""
 
-    snapshots: Snapshots = Field(default_factory=Snapshots)
+    snapshots: SnapshotSpec = Field(default_factory=SnapshotSpec)
     """Recent state in memory. A change applies from the next attempt."""
 
     @property
@@ -232,12 +232,12 @@ class Checkpoint(Model):
         return seconds_in(self.interval)
 
 
-class Preemption(Model):
+class PreemptionSpec(Model):
     signal: Literal["SIGTERM", "SIGUSR1", "SIGUSR2", "SIGINT", "SIGHUP"] = "SIGTERM"
     """The signal that asks a rank to save and stop."""
 
 
-class Hangs(Model):
+class HangSpec(Model):
     timeout: Annotated[str, DurationField("auto", "never")] = "auto"
     """How long training may go without a step or a collective. auto reports a stall after 20 s, and
     restarts it early only on proof that it can't end."""
@@ -247,7 +247,7 @@ class Hangs(Model):
         return seconds_in(self.timeout)
 
 
-class Preflight(Model):
+class PreflightSpec(Model):
     enabled: bool = True
     """Check a pod's GPUs before it first trains, and before it is used again after a fault."""
 
@@ -262,7 +262,7 @@ class Preflight(Model):
         return bounded_seconds(self.timeout)
 
 
-class Rule(Model):
+class FailureRule(Model):
     model_config = rules({"has(self.exitCodes) || has(self.message)": "needs exitCodes, a message, or both"})
 
     action: Literal["Fail", "Restart", "RestartFree"]
@@ -282,7 +282,7 @@ class RunPolicy(Model):
     backoff_reset_after: Annotated[str, DurationField("never")] = "10m"
     """The job gets its restarts back after this long without a counted one, if it has made real progress."""
 
-    rules: list[Rule] = Field(default_factory=list, max_length=32)
+    rules: list[FailureRule] = Field(default_factory=list, max_length=32)
     """What to do about particular errors. The first rule that matches the culprit counts."""
 
     fail_on_repeated_error: bool = False
@@ -329,22 +329,22 @@ class JobSpec(Model):
     suspend: bool = False
     """Save, then give the pods back until this is false again."""
 
-    launcher: Launcher = Launcher()
+    launcher: LauncherSpec = LauncherSpec()
     """How the command becomes ranks."""
 
-    checkpoint: Checkpoint = Checkpoint()
+    checkpoint: CheckpointSpec = CheckpointSpec()
     """Where and how often `Training` saves."""
 
-    preemption: Preemption = Preemption()
+    preemption: PreemptionSpec = PreemptionSpec()
     """What the ranks get when a pod is about to be taken away."""
 
-    hangs: Hangs = Hangs()
+    hangs: HangSpec = HangSpec()
     """When a job that makes no headway is restarted."""
 
     stragglers: StragglerPolicy = StragglerPolicy()
     """When a rank counts as slow, and what is done about it."""
 
-    preflight: Preflight = Preflight()
+    preflight: PreflightSpec = PreflightSpec()
     """How a pod is checked before it trains."""
 
     profiling: ProfilingSpec = ProfilingSpec()
@@ -378,16 +378,16 @@ class JobSpec(Model):
         return self.sizes[index - 1] if index else 0
 
     @property
-    def gang(self) -> Gang | None:
+    def gang(self) -> GangScheduler | None:
         policy, scheduler = self.run_policy.scheduling_policy, self.template["spec"].get("schedulerName")
         if policy is None:
             return None
         if scheduler == VOLCANO or policy.queue:
-            return Gang.VOLCANO
-        return Gang.SCHEDULER_PLUGINS if scheduler else None
+            return GangScheduler.VOLCANO
+        return GangScheduler.SCHEDULER_PLUGINS if scheduler else None
 
     @property
-    def is_pinned(self) -> bool:
+    def has_node_name(self) -> bool:
         return bool(self.template["spec"].get("nodeName"))
 
     @property

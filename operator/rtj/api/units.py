@@ -101,7 +101,7 @@ def as_quantity(amount: int) -> str:
     return f"{amount}m" if amount % ONE else str(amount // ONE)
 
 
-def in_words(name: str, amount: int) -> str:
+def describe_amount(name: str, amount: int) -> str:
     """Return "8 GPUs" or "1.5Gi of memory"."""
     number = amount / ONE
     if name in _UNITS:
@@ -112,5 +112,5 @@ def in_words(name: str, amount: int) -> str:
     return f"{round(number / _BINARY.get(unit, 1), 2):g}{unit} of {name}"
 
 
-def kind_in_words(name: str) -> str:
+def describe_resource(name: str) -> str:
     return f"{_UNITS[name]}s" if name in _UNITS else name

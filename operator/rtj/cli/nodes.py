@@ -89,7 +89,7 @@ def _excluded(cache: Cache, jobs: Sequence[Job], settings: PolicySettings, now: 
     for is_over in (False, True):
         pools: set[str] = set()
         for job in (job for job in jobs if job.status.is_over == is_over and (job.strikes or not is_over)):
-            observed = ObservedState(job, (), now, cluster=cache.cluster_around(job, 0.0), settings=settings)
+            observed = ObservedState(job, (), now, cluster=cache.cluster_state_for(job, 0.0), settings=settings)
             status = job.status.model_copy(update={"strikes": job.strikes})
             excluded |= quarantine.quarantined_nodes(observed, status) - covered
             pools |= cache.nodes.pool_of(job.spec)
@@ -140,7 +140,7 @@ def _notice_entries(jobs: Sequence[Job], now: float) -> Iterator[NodeEntry]:
 
 
 def _signal_entries(cache: Cache) -> Iterator[NodeEntry]:
-    for node, found in cache.nodes.findings.items():
+    for node, found in cache.nodes.signals_by_node.items():
         # A node that never had such a device is not sick.
         telling = [
             each for each in found if (each.signal.kind, each.signal.value) != (SignalKind.ALLOCATABLE, "0 of 0")

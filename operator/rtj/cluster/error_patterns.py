@@ -5,12 +5,12 @@ from enum import StrEnum
 
 from rtj.api.model import Json
 from rtj.api.status import Cause
-from rtj.cluster.tables import Pattern, Row, load
+from rtj.cluster.tables import Pattern, TableRow, load_table
 
 _MAX_TAIL_CHARACTERS = 8192  # more than a supervisor or a kubelet sends
 
 
-class Role(StrEnum):
+class FailureRole(StrEnum):
     """In the order in which failed ranks are suspected."""
 
     CULPRIT = "Culprit"
@@ -18,20 +18,20 @@ class Role(StrEnum):
     VICTIM = "Victim"
 
 
-class ErrorPattern(Row):
+class ErrorPattern(TableRow):
     patterns: tuple[Pattern, ...] = ()
     exit_codes: tuple[int, ...] = ()
-    role: Role
+    role: FailureRole
     cause: Cause = Cause.UNKNOWN
     advice: str = ""
 
 
-_ANY_OTHER_ERROR = ErrorPattern(role=Role.CULPRIT, cause=Cause.CODE)
+_ANY_OTHER_ERROR = ErrorPattern(role=FailureRole.CULPRIT, cause=Cause.CODE)
 
 
-class ErrorPatterns:
+class ErrorPatternTable:
     def __init__(self, overrides: Mapping[str, Json] | None = None) -> None:
-        self.rows = load("errorPatterns", ErrorPattern, overrides or {})
+        self.rows = load_table("errorPatterns", ErrorPattern, overrides or {})
 
     def classify(self, exit_code: int | None, log_tail: str) -> ErrorPattern:
         """Return the first row that matches. What was printed before the last traceback may have been survived."""

@@ -66,7 +66,7 @@ class Job:
     deleting: bool = False
     save_request: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
-    stands_for: Owner | None = None  # set on what a group of guests is seen as
+    injected_owner: Owner | None = None  # set on what a group of guests is seen as
     restart_request: RestartRequest | None = None
     releases: Mapping[str, float] = field(default_factory=dict)  # by node: strikes up to then no longer count
     created_at: float = 0.0

@@ -14,7 +14,7 @@ from rtj.api.units import Amounts, amounts_in, requests_in
 from rtj.cluster.signals import NodeSignal, SignalKind, signals_of_node
 
 
-def admits(pod_spec: Json, node: str, labels: Mapping[str, str]) -> bool:
+def template_admits_node(pod_spec: Json, node: str, labels: Mapping[str, str]) -> bool:
     try:
         affinity = (pod_spec.get("affinity") or {}).get("nodeAffinity") or {}
         terms = (affinity.get("requiredDuringSchedulingIgnoredDuringExecution") or {}).get("nodeSelectorTerms")
@@ -27,7 +27,7 @@ def admits(pod_spec: Json, node: str, labels: Mapping[str, str]) -> bool:
         return True  # the API server will say what is wrong, when it refuses the pod
 
 
-def repels(signal: NodeSignal, pod_spec: Json) -> bool:
+def is_untolerated_taint(signal: NodeSignal, pod_spec: Json) -> bool:
     is_hard_taint = signal.kind is SignalKind.TAINT and signal.text != "PreferNoSchedule"
     return is_hard_taint and not any(_tolerates(each, signal) for each in pod_spec.get("tolerations") or ())
 
@@ -98,5 +98,5 @@ class NodeCapacity:
 class ClusterCapacity:
     time: float  # when it was begun
     nodes: Sequence[NodeCapacity] | None = None  # None if they could not be listed
-    autoscales: bool = False
-    complaints: Mapping[str, str] = field(default_factory=dict)  # kubelets' newest, by the uid of a pod
+    has_autoscaler: bool = False
+    setup_errors: Mapping[str, str] = field(default_factory=dict)  # kubelets' newest, by the uid of a pod

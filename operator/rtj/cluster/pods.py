@@ -90,7 +90,7 @@ class Pod:
     signals: tuple[NodeSignal, ...] = ()
     termination: PodTermination | None = None
     all_ended: bool = False  # no container is left running
-    placed_at: float | None = None
+    scheduled_at: float | None = None
     pending_reason: PendingReason | None = None
     queue_group: str | None = None  # if rtj has put it in a Kueue pod group
     is_retired: bool = False  # Kueue was told that its group gets no more pods
@@ -140,7 +140,7 @@ class Pod:
             signals=tuple(signals_of_pod(status)),
             termination=_ending(status, _exits(trainer)),
             all_ended=status.get("phase") in ("Succeeded", "Failed"),
-            placed_at=parse_time(placed) if placed else None,
+            scheduled_at=parse_time(placed) if placed else None,
             pending_reason=None if started else pending_reason_of(body["spec"], status),
             queue_group=labels.get(spec.KUEUE_GROUP_LABEL) if is_grouped else None,
             is_retired=annotations.get(spec.KUEUE_RETRIABLE_ANNOTATION) == "false",

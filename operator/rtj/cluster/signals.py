@@ -12,7 +12,7 @@ from enum import StrEnum
 from pydantic import Field
 
 from rtj.api.model import Json
-from rtj.cluster.tables import Pattern, Row, load
+from rtj.cluster.tables import Pattern, TableRow, load_table
 
 CORDON_TAINT = "node.kubernetes.io/unschedulable"
 _MAX_TEXT_CHARACTERS = 300
@@ -86,7 +86,7 @@ class SignalClass(StrEnum):
     IGNORE = "Ignore"
 
 
-class SignalRule(Row):
+class SignalRule(TableRow):
     kind: SignalKind
     keys: tuple[str, ...] = Field(min_length=1)
     value: Pattern | None = None
@@ -114,13 +114,13 @@ class ClassifiedSignal:
 
 class SignalTable:
     def __init__(self, overrides: Mapping[str, Json] | None = None) -> None:
-        self.rows = load("signals", SignalRule, overrides or {})
+        self.rows = load_table("signals", SignalRule, overrides or {})
         self._by_key: defaultdict[tuple[SignalKind, str], list[SignalRule]] = defaultdict(list)
         for row in self.rows.values():
             for key in row.keys:
                 self._by_key[row.kind, key].append(row)
 
-    def read(self, signals: Iterable[NodeSignal]) -> tuple[ClassifiedSignal, ...]:
+    def classify(self, signals: Iterable[NodeSignal]) -> tuple[ClassifiedSignal, ...]:
         """The first row that applies to a sign says what it means."""
         findings = []
         for signal in signals:

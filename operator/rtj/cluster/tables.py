@@ -25,20 +25,20 @@ def _compiled(pattern: object) -> object:
 Pattern = Annotated[re.Pattern[str], BeforeValidator(_compiled)]
 
 
-class Row(Model):
+class TableRow(Model):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     source: str = "the chart's values"
 
 
-AnyRow = TypeVar("AnyRow", bound=Row)
+AnyRow = TypeVar("AnyRow", bound=TableRow)
 
 
 class TableError(ValueError):
     """A row of the chart's values can't be used."""
 
 
-def load(table: str, kind: type[AnyRow], overrides: Mapping[str, Json]) -> dict[str, AnyRow]:
+def load_table(table: str, kind: type[AnyRow], overrides: Mapping[str, Json]) -> dict[str, AnyRow]:
     """Return the rows by name, new ones first. An override of a known row changes only the fields that it names."""
     text = resources.files(__package__).joinpath(f"{table}.yaml").read_text()
     known: dict[str, Json] = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))

@@ -10,12 +10,12 @@ from pathlib import PurePosixPath
 from rtj.api.model import Json
 from rtj.api.spec import JobSpec
 
-GONE_WITH_THE_POD = ("emptyDir", "ephemeral")
-_STAY_ON_THE_NODE = (*GONE_WITH_THE_POD, "hostPath")
+_EPHEMERAL_KINDS = ("emptyDir", "ephemeral")
+_STAY_ON_THE_NODE = (*_EPHEMERAL_KINDS, "hostPath")
 
 
 @dataclass(frozen=True)
-class Location:
+class VolumeLocation:
     kind: str  # of the volume, such as persistentVolumeClaim
     is_read_only: bool
     key: str | None  # equal wherever a namespace's pods mount this same folder; None if that can't be told
@@ -25,7 +25,7 @@ class Location:
         return self.kind not in _STAY_ON_THE_NODE
 
 
-def locate(spec: JobSpec, folder: str) -> Location | None:
+def locate(spec: JobSpec, folder: str) -> VolumeLocation | None:
     """Return None for a folder on no volume."""
     path = PurePosixPath(folder)
     mounts = [
@@ -41,7 +41,9 @@ def locate(spec: JobSpec, folder: str) -> Location | None:
     is_read_only = bool(source.pop("readOnly", False) or mount.get("readOnly"))
     within = PurePosixPath(mount.get("subPath") or "", path.relative_to(mount["mountPath"]))
     is_known = kind not in _STAY_ON_THE_NODE and not mount.get("subPathExpr")
-    return Location(kind, is_read_only, json.dumps([kind, source, str(within)], sort_keys=True) if is_known else None)
+    return VolumeLocation(
+        kind, is_read_only, json.dumps([kind, source, str(within)], sort_keys=True) if is_known else None
+    )
 
 
 def checkpoint_key(spec: JobSpec) -> str | None:
@@ -56,6 +58,6 @@ def problem_with_folder(spec: JobSpec, folder: str, contents: str) -> str | None
     location = locate(spec, folder)
     if location is None:
         return f"is on no volume, so {contents} are lost with the pod"
-    if location.kind in GONE_WITH_THE_POD:
+    if location.kind in _EPHEMERAL_KINDS:
         return f"is on an {location.kind} volume, so {contents} are lost with the pod"
     return "is on a read-only mount, so nothing can be saved" if location.is_read_only else None

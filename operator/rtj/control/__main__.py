@@ -9,13 +9,13 @@ import uvloop
 
 from rtj.cluster.tables import TableError
 from rtj.control import logs, process_tuning
-from rtj.control.config import BadDefaultsError, Config
+from rtj.control.config import BadDefaultsError, OperatorConfig
 from rtj.control.replica import Replica
 
 log = logging.getLogger("rtj.control")
 
 
-async def _operate(config: Config) -> None:
+async def _operate(config: OperatorConfig) -> None:
     sweeping = asyncio.create_task(process_tuning.sweep_for_ever())
     await Replica(config).run()
     sweeping.cancel()
@@ -25,9 +25,9 @@ async def _operate(config: Config) -> None:
 
 
 def main() -> None:
-    logs.set_up()
+    logs.configure()
     try:
-        config = Config.load(os.environ)
+        config = OperatorConfig.load(os.environ)
     except (TableError, BadDefaultsError) as error:
         log.critical("%s", error)
         sys.exit(1)

@@ -16,7 +16,7 @@ from rtj.api.guests import Guest
 from rtj.api.model import Json
 from rtj.api.spec import JobSpec
 from rtj.cluster.jobs import Job, Owner
-from rtj.cluster.nodes import ClusterCapacity, admits
+from rtj.cluster.nodes import ClusterCapacity, template_admits_node
 from rtj.cluster.pods import Pod
 from rtj.cluster.signals import ClassifiedSignal, SignalTable, signal_of_event, signals_of_node
 from rtj.cluster.volumes import checkpoint_key
@@ -39,7 +39,7 @@ class _View:
 
     uid: str
     node: str
-    findings: tuple[ClassifiedSignal, ...]
+    signals_by_node: tuple[ClassifiedSignal, ...]
     traits: _Traits | None = None
 
 
@@ -51,7 +51,7 @@ class NodeCache:
         self._pools: dict[str, frozenset[str]] = {}  # by template hash
         self.nodes = Store(self._read_node, self._node_changed)
         self.events = Store(self._read_event, self._view_changed)
-        self.findings: dict[str, tuple[ClassifiedSignal, ...]] = {}
+        self.signals_by_node: dict[str, tuple[ClassifiedSignal, ...]] = {}
 
     def pool_of(self, spec: JobSpec) -> frozenset[str]:
         """Return the nodes that have the job's kinds of device, and that its template admits."""
@@ -65,7 +65,8 @@ class NodeCache:
             self._pools[spec.template_hash] = frozenset(
                 node
                 for node, traits in newest.items()
-                if traits.devices.issuperset(spec.devices) and admits(spec.template["spec"], node, traits.labels)
+                if traits.devices.issuperset(spec.devices)
+                and template_admits_node(spec.template["spec"], node, traits.labels)
             )
         return self._pools[spec.template_hash]
 
@@ -73,12 +74,14 @@ class NodeCache:
         metadata, capacity = body["metadata"], body.get("status", {}).get("capacity", {})
         devices = frozenset(name for name, count in capacity.items() if "/" in name and count != "0")
         labels = {sys.intern(key): sys.intern(value) for key, value in metadata.get("labels", {}).items()}
-        findings = self._signals.read(signals_of_node(body))
-        return _View(metadata["uid"], metadata["name"], findings, _Traits(devices, labels))
+        signals_by_node = self._signals.classify(signals_of_node(body))
+        return _View(metadata["uid"], metadata["name"], signals_by_node, _Traits(devices, labels))
 
     def _read_event(self, body: Json) -> _View | None:
-        findings = self._signals.read([signal_of_event(body)])
-        return _View(body["metadata"]["uid"], body["involvedObject"]["name"], findings) if findings else None
+        signals_by_node = self._signals.classify([signal_of_event(body)])
+        return (
+            _View(body["metadata"]["uid"], body["involvedObject"]["name"], signals_by_node) if signals_by_node else None
+        )
 
     def _node_changed(self, before: _View | None, after: _View | None) -> None:
         self._view_changed(before, after)
@@ -91,13 +94,13 @@ class NodeCache:
         if after:
             self._views[after.node][after.uid] = after
         for node in {view.node for view in (before, after) if view}:
-            findings = tuple(finding for view in self._views[node].values() for finding in view.findings)
+            signals_by_node = tuple(finding for view in self._views[node].values() for finding in view.signals_by_node)
             if not self._views[node]:
                 del self._views[node]
-            if findings != self.findings.pop(node, ()):
+            if signals_by_node != self.signals_by_node.pop(node, ()):
                 self._on_findings_changed(node)
-            if findings:
-                self.findings[node] = findings
+            if signals_by_node:
+                self.signals_by_node[node] = signals_by_node
 
 
 _LINGER_SECONDS = 600.0  # a group's next pods keep off the nodes that its last were evicted from
@@ -205,10 +208,14 @@ class Cache:
         job = self.jobs.get(pod.job_uid) or self.groups.job_of(pod)
         return job if job and job.namespace == pod.namespace else None
 
-    def cluster_around(self, job: Job, listening_since: float, survey: ClusterCapacity | None = None) -> ClusterState:
+    def cluster_state_for(
+        self, job: Job, listening_since: float, survey: ClusterCapacity | None = None
+    ) -> ClusterState:
         pool = self.nodes.pool_of(job.spec)
         used = {pod.node for pod in self.pods_of(job)}
-        findings = {node: each for node, each in self.nodes.findings.items() if node in pool or node in used}
+        signals_by_node = {
+            node: each for node, each in self.nodes.signals_by_node.items() if node in pool or node in used
+        }
         # Only a namespace's own: a tenant's reports must not take nodes from another.
         strikes = [
             [strike for strike in other.strikes if strike.node in pool]
@@ -217,7 +224,7 @@ class Cache:
         ]
         pod_count = self.pods.count + self.groups.guests.count
         return ClusterState(
-            findings,
+            signals_by_node,
             len(pool),
             strikes,
             listening_since,

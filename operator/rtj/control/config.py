@@ -10,7 +10,7 @@ from typing import Self
 from rtj.api.defaults import problems_in
 from rtj.api.model import Json
 from rtj.api.units import requests_in
-from rtj.cluster.error_patterns import ErrorPatterns
+from rtj.cluster.error_patterns import ErrorPatternTable
 from rtj.cluster.signals import SignalTable
 from rtj.manifests.sidecar import SidecarConfig
 from rtj.policy.observed_state import PolicySettings
@@ -35,7 +35,10 @@ def settings_from(values: Json) -> PolicySettings:
     if given.get("autoscaler") == "auto":
         del given["autoscaler"]
     given["sidecar_requests"] = requests_in(given.pop("sidecar_resources", None))
-    signals, error_patterns = SignalTable(given.pop("signals", None)), ErrorPatterns(given.pop("error_patterns", None))
+    signals, error_patterns = (
+        SignalTable(given.pop("signals", None)),
+        ErrorPatternTable(given.pop("error_patterns", None)),
+    )
     return PolicySettings(signals=signals, error_patterns=error_patterns, **given)
 
 
@@ -59,7 +62,7 @@ def _tls() -> ssl.SSLContext:
 
 
 @dataclass(frozen=True)
-class Config:
+class OperatorConfig:
     sidecar: SidecarConfig
     settings: PolicySettings
     job_defaults: Json

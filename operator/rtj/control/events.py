@@ -27,7 +27,7 @@ def build_event(job: Job, key: str, reason: str, message: str, warning: bool, no
     if len(message) > _MAX_MESSAGE_CHARACTERS:  # a traceback's point is at its end
         half = _MAX_MESSAGE_CHARACTERS // 2 - 3
         message = f"{message[:half]} ... {message[-half:]}"
-    time, about = format_time(now), job.stands_for or Owner(names.API_VERSION, names.KIND, job.name, job.uid)
+    time, about = format_time(now), job.injected_owner or Owner(names.API_VERSION, names.KIND, job.name, job.uid)
     return {
         "apiVersion": "v1",
         "kind": "Event",
@@ -98,9 +98,9 @@ class EventRecorder:
                     log.warning("Event %s was not stored: %r", body["reason"], error, extra={"fields": fields})
 
 
-def _subject(job: Job, event: Event) -> logs.Subject:
+def _subject(job: Job, event: Event) -> logs.JobLogFields:
     """One write may record an incident and open the next attempt. The incident belongs to the one that it ended."""
-    at_the_start = logs.subject()
+    at_the_start = logs.current_job()
     if event.reason in _INCIDENTS and at_the_start and at_the_start.uid == job.uid:
         return at_the_start
-    return logs.Subject.of(job)
+    return logs.JobLogFields.of(job)

@@ -70,7 +70,7 @@ class HistoryWriter:
         while self._due:
             del self._due[uid := next(iter(self._due))]
             notes = self._notes[uid]
-            logs.about(notes.job)
+            logs.set_job(notes.job)
             news, notes.unwritten = notes.unwritten, History()
             try:
                 await self._write(notes.job, news)

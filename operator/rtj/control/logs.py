@@ -15,26 +15,26 @@ from rtj.cluster.jobs import Job
 log = logging.getLogger(__name__)
 
 
-class Subject(NamedTuple):
+class JobLogFields(NamedTuple):
     uid: str
     fields: Json
 
     @classmethod
     def of(cls, job: Job) -> Self:
-        if owner := job.stands_for:  # whose attempts are not rtj's
+        if owner := job.injected_owner:  # whose attempts are not rtj's
             return cls(job.uid, {"namespace": job.namespace, "job": owner.name, "owner_kind": owner.kind})
         return cls(job.uid, {"namespace": job.namespace, "job": job.name, "attempt": job.status.attempt})
 
 
-_subject: ContextVar[Subject | None] = ContextVar("subject", default=None)
+_subject: ContextVar[JobLogFields | None] = ContextVar("subject", default=None)
 
 
-def about(job: Job | None) -> None:
+def set_job(job: Job | None) -> None:
     """Have the lines of this task, and of those that it starts from now on, name the job."""
-    _subject.set(Subject.of(job) if job else None)
+    _subject.set(JobLogFields.of(job) if job else None)
 
 
-def subject() -> Subject | None:
+def current_job() -> JobLogFields | None:
     return _subject.get()
 
 
@@ -56,10 +56,10 @@ def _fields(record: logging.LogRecord) -> Json:
         return own
     if (kopfs := getattr(record, "k8s_ref", None)) and kopfs.get("kind") == names.KIND:
         return {"namespace": kopfs.get("namespace"), "job": kopfs.get("name")}
-    return current.fields if (current := subject()) else {}
+    return current.fields if (current := current_job()) else {}
 
 
-def set_up() -> None:
+def configure() -> None:
     """What Python itself would print goes the same way."""
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter())

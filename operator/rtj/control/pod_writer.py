@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 
 from rtj.api import names
 from rtj.api.model import Json
-from rtj.api.spec import Gang
+from rtj.api.spec import GangScheduler
 from rtj.api.status import Phase
 from rtj.api.units import Amounts
 from rtj.cluster.jobs import Job
@@ -31,7 +31,7 @@ from rtj.manifests.sidecar import SidecarConfig
 from rtj.manifests.validation import errors_in
 from rtj.policy.decision import Event, NewPod
 
-_PROJECTS = {Gang.VOLCANO: "Volcano", Gang.SCHEDULER_PLUGINS: "scheduler-plugins"}
+_PROJECTS = {GangScheduler.VOLCANO: "Volcano", GangScheduler.SCHEDULER_PLUGINS: "scheduler-plugins"}
 
 
 class PodGroups:
@@ -52,7 +52,7 @@ class PodGroups:
         if job.uid in self._written and wanted == self._written[job.uid] and not for_new_pods:
             return
         written = self._written.get(job.uid)
-        old = Gang(written["apiVersion"]) if written else job.spec.gang
+        old = GangScheduler(written["apiVersion"]) if written else job.spec.gang
         if old and (wanted is None or wanted["apiVersion"] != old.value):
             await self._delete(job, old)
         if wanted:
@@ -64,7 +64,7 @@ class PodGroups:
             await self._apply(job, wanted, dryRun="All")
 
     async def _apply(self, job: Job, body: Json, **query: str) -> None:
-        gang = Gang(body["apiVersion"])
+        gang = GangScheduler(body["apiVersion"])
         try:
             await self._api.apply(_path(job, gang), body, **query)
         except ApiError as error:
@@ -72,7 +72,7 @@ class PodGroups:
             cause = missing if error.code == 404 else error.message
             raise ApiError(error.code, {"message": f"spec.runPolicy.schedulingPolicy: {cause}"}) from error
 
-    async def _delete(self, job: Job, gang: Gang) -> None:
+    async def _delete(self, job: Job, gang: GangScheduler) -> None:
         try:
             await self._api.request("DELETE", _path(job, gang))
         except ApiError as error:
@@ -80,7 +80,7 @@ class PodGroups:
                 raise
 
 
-def _path(job: Job, gang: Gang) -> str:
+def _path(job: Job, gang: GangScheduler) -> str:
     return protocol.within(job.namespace, f"/apis/{gang.value}/podgroups", names.group_name(job.name, job.uid))
 
 
@@ -124,7 +124,7 @@ def explain_refusal(error: ApiError) -> str | None:
 
 
 @dataclass(frozen=True)
-class Refusal:
+class CreateRefusal:
     """The API server's answer to the last pod. No other is asked for until `retry_at`."""
 
     retry_at: float
@@ -144,9 +144,9 @@ class PodCreator:
     ) -> None:
         self._api, self._cache, self._events = api, cache, events
         self._groups, self._policies, self._sidecar = groups, policies, sidecar
-        self._refusals: dict[str, Refusal] = {}
+        self._refusals: dict[str, CreateRefusal] = {}
 
-    def refusal_of(self, job: Job) -> Refusal | None:
+    def refusal_of(self, job: Job) -> CreateRefusal | None:
         return self._refusals.get(job.uid)
 
     def forget(self, job_uid: str) -> None:
@@ -194,7 +194,7 @@ class PodCreator:
         return True
 
     def _refused(self, job: Job, message: str, invalid: bool) -> bool:
-        self._refusals[job.uid] = Refusal(time.time() + _REFUSAL_SECONDS, message, invalid)
+        self._refusals[job.uid] = CreateRefusal(time.time() + _REFUSAL_SECONDS, message, invalid)
         self._events.emit(job, Event("FailedCreate", message, warning=True))
         return False
 

@@ -50,7 +50,7 @@ class ReconcileContext:
     job_defaults: Json
 
     def observe(self, job: Job, pods: Sequence[Pod], capacity: ClusterCapacity | None = None) -> ObservedState:
-        cluster = self.cache.cluster_around(job, self.sidecars.listening_since, capacity)
+        cluster = self.cache.cluster_state_for(job, self.sidecars.listening_since, capacity)
         links, assessment = self.sidecars.links_of(pods), self.stragglers.assessment_of(job)
         return ObservedState(job, pods, time.time(), links, cluster, settings=self.settings, assessment=assessment)
 
@@ -60,7 +60,7 @@ class ReconcileContext:
         for event in decision.events:
             self.events.emit(job, event, occasion=observed.now)
         if images := conflicting_images(observed.pods):
-            remedy = "Restart all of them at once" if job.stands_for else "Suspend the job and resume it"
+            remedy = "Restart all of them at once" if job.injected_owner else "Suspend the job and resume it"
             message = f"The pods have different sidecar images, and may fail to train together: {listing(images)}."
             self.events.emit(job, Event("SidecarImagesDiffer", f"{message} {remedy}.", warning=True))
 

@@ -14,14 +14,14 @@ from aiohttp import web
 from rtj.api import names
 from rtj.api.guests import is_group_key
 from rtj.api.model import Json
-from rtj.control import logs, metrics_endpoint
+from rtj.control import logs, metrics
 from rtj.control.cache import Cache
 from rtj.control.capacity_scanner import CapacityScanner
-from rtj.control.config import PORT, Config
+from rtj.control.config import PORT, OperatorConfig
 from rtj.control.events import EventRecorder
 from rtj.control.injected_reconciler import InjectedPodReconciler
 from rtj.control.kopf_watch import Watches
-from rtj.control.metrics_endpoint import Metrics
+from rtj.control.metrics import Metrics
 from rtj.control.pod_writer import NetworkPolicies, PodCreator, PodGroups, PodPatcher
 from rtj.control.reconciler import JobReconciler, ReconcileContext
 from rtj.control.server import LifoAcceptor, Probes, listen_on
@@ -83,7 +83,7 @@ _MAX_REQUEST_BYTES = 8 * 1024 * 1024  # an admission review holds a job twice
 
 
 class Replica:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: OperatorConfig) -> None:
         self._config = config
         sidecar, settings, defaults = config.sidecar, config.settings, config.job_defaults
         # The Lease has connections of its own, so that no renewal waits behind a large job's requests.
@@ -141,9 +141,7 @@ class Replica:
         app = web.Application(client_max_size=_MAX_REQUEST_BYTES)
         app.router.add_get("/healthz", self._probes.liveness)
         app.router.add_get(constants.LINK_PATH, self._hub.serve)
-        app.router.add_get(
-            metrics_endpoint.PATH, metrics_endpoint.MetricsEndpoint(api, self._meter, lambda: self._is_acting).serve
-        )
+        app.router.add_get(metrics.PATH, metrics.MetricsEndpoint(api, self._meter, lambda: self._is_acting).serve)
         app.router.add_post("/validate/{token}", webhook(config.webhook_token, admission.respond))
         app.router.add_post("/inject/{token}", webhook(config.webhook_token, injector.respond))
         return app
@@ -177,7 +175,7 @@ class Replica:
 
     async def _act(self, key: str) -> float | None:
         group = self._cache.groups.by_key.get(key)
-        logs.about(group.job if group else self._cache.jobs.get(key))  # each key has a task of its own
+        logs.set_job(group.job if group else self._cache.jobs.get(key))  # each key has a task of its own
         return await (self._host if is_group_key(key) else self._reconciler).reconcile(key)
 
     def _take_signals(self) -> None:

@@ -211,7 +211,7 @@ class SidecarServer:
                     with contextlib.suppress(OSError):
                         await socket.pong(message.data)
         except ProtocolError as error:
-            logs.about(self._cache.job_of(pod))
+            logs.set_job(self._cache.job_of(pod))
             log.warning("Hanging up on pod %s/%s: %s", pod.namespace, pod.name, error)
             await socket.close(code=WSCloseCode.PROTOCOL_ERROR, message=str(error).encode("ascii", "replace")[:120])
         finally:

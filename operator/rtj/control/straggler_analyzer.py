@@ -55,7 +55,7 @@ class StragglerAnalyzer:
         try:
             assessment = await asyncio.to_thread(case.panel.assess, job.status.attempt, entries, job.spec.stragglers)
         except Exception:
-            logs.about(job)
+            logs.set_job(job)
             log.exception("The timings of %s/%s can't be judged, so its history starts again", job.namespace, job.name)
             case.panel, assessment = StragglerScorer(), None
         case.assessment, case.judging = assessment, None

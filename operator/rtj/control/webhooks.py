@@ -62,7 +62,7 @@ class JobValidator:
     async def _judge(self, body: Json, old: Json | None) -> tuple[list[str], list[str]]:
         job = self._as_it_would_run(body)
         if self._namespaces and job.namespace not in self._namespaces:
-            unserved = f"{names.UNSERVED} {job.namespace}: add it to the chart's value namespaces"
+            unserved = f"{names.UNSERVED_NAMESPACE} {job.namespace}: add it to the chart's value namespaces"
             return ([], [unserved]) if old else ([unserved], [])
         if old and _judged_parts(job) == _judged_parts(self._as_it_would_run(old)):
             return [], []

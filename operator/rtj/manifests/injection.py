@@ -65,7 +65,7 @@ def inject(pod: Json, sidecar: SidecarConfig, suspect_nodes: Collection[str] = (
     annotations[names.TRAINER_ANNOTATION] = trainer["name"]
     if lack := _wrap(trainer):
         _offer_library(trainer)
-        annotations[names.LACK_ANNOTATION] = lack
+        annotations[names.NOT_WATCHED_ANNOTATION] = lack
         warnings.append(lack)
     if spec.get("hostNetwork") and spec.get("dnsPolicy", "ClusterFirst") == "ClusterFirst":
         spec["dnsPolicy"] = "ClusterFirstWithHostNet"  # the sidecar finds the operator by name

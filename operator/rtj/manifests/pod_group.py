@@ -2,7 +2,7 @@
 
 from rtj.api import names, spec
 from rtj.api.model import Json
-from rtj.api.spec import Gang
+from rtj.api.spec import GangScheduler
 from rtj.api.units import Amounts, as_quantity
 from rtj.cluster.jobs import Job
 from rtj.cluster.nodes import requests_of
@@ -19,7 +19,7 @@ def build_pod_group(job: Job, sidecar_requests: Amounts) -> Json | None:
     members = min(policy.min_available or job.spec.sizes[0], job.spec.replicas)  # it may have been scaled down since
     needs = {name: as_quantity(members * each) for name, each in requests_of(pod_spec, sidecar_requests).items()}
     spec: Json = {"minMember": members, "minResources": policy.min_resources or needs}
-    if gang is Gang.VOLCANO:
+    if gang is GangScheduler.VOLCANO:
         spec |= {"queue": policy.queue, "priorityClassName": policy.priority_class or pod_spec.get("priorityClassName")}
     else:
         spec["scheduleTimeoutSeconds"] = policy.schedule_timeout_seconds
@@ -34,10 +34,10 @@ def build_pod_group(job: Job, sidecar_requests: Amounts) -> Json | None:
 
 
 def join_groups(job: Job, labels: Json, annotations: Json, pod_spec: Json) -> None:
-    if job.spec.gang is Gang.VOLCANO:
+    if job.spec.gang is GangScheduler.VOLCANO:
         annotations[_VOLCANO_ANNOTATION] = names.group_name(job.name, job.uid)
         pod_spec["schedulerName"] = pod_spec.get("schedulerName") or spec.VOLCANO
-    elif job.spec.gang is Gang.SCHEDULER_PLUGINS:
+    elif job.spec.gang is GangScheduler.SCHEDULER_PLUGINS:
         labels[_SCHEDULER_PLUGINS_LABEL] = names.group_name(job.name, job.uid)
     if group := job.status.scheduling.queue_group:
         labels.update({**group.labels, spec.KUEUE_GROUP_LABEL: group.name})

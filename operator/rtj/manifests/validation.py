@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 
 from rtj.api import names
 from rtj.api.model import MAX_DEPTH, is_too_deep
-from rtj.api.spec import MAX_RANKS_PER_POD, VOLCANO, Gang, JobSpec
+from rtj.api.spec import MAX_RANKS_PER_POD, VOLCANO, GangScheduler, JobSpec
 from rtj.cluster.jobs import Job
 from rtj.cluster.volumes import locate, problem_with_folder
 from rtj.manifests.pod import SHM_VOLUME, SNAPSHOTS_VOLUME
@@ -89,11 +89,11 @@ def _errors_in_gang(spec: JobSpec) -> list[str]:
         if policy.to_json().keys() == {"scheduleTimeoutSeconds"}:
             return []  # rtj's own timeout
         problem = f" needs spec.template.spec.schedulerName: {VOLCANO}, or the name of your scheduler-plugins scheduler"
-    elif spec.is_pinned:
+    elif spec.has_node_name:
         problem = " can't work with spec.template.spec.nodeName, which passes the scheduler by"
     elif policy.queue and pod.get("schedulerName") == "default-scheduler":
         problem = ".queue is Volcano's, but spec.template.spec.schedulerName is default-scheduler"
-    elif policy.priority_class and spec.gang is not Gang.VOLCANO:
+    elif policy.priority_class and spec.gang is not GangScheduler.VOLCANO:
         problem = ".priorityClass is Volcano's: use spec.template.spec.priorityClassName"
     else:
         return []

@@ -92,8 +92,8 @@ def report_size_and_spares(observed: ObservedState, decision: Decision, members:
 def record_warm_up_time(observed: ObservedState, status: JobStatus, members: Sequence[Pod]) -> None:
     """Call this as an attempt begins. Only one that has waited for all of its pods shows when they got warm."""
     if all(pod.first_attempt > status.attempt for pod in members):
-        placed_at = max(pod.placed_at or pod.created_at for pod in members)
-        status.scheduling.warm_up_seconds = round(max(0.0, observed.now - placed_at), 1)
+        scheduled_at = max(pod.scheduled_at or pod.created_at for pod in members)
+        status.scheduling.warm_up_seconds = round(max(0.0, observed.now - scheduled_at), 1)
 
 
 def record_warm_spares(observed: ObservedState, status: JobStatus, usable: Members) -> None:

@@ -10,7 +10,7 @@ Weights that are no longer finite. Hardware may be to blame, so the job goes bac
 import re
 
 from rtj.api import names
-from rtj.api.spec import Rule
+from rtj.api.spec import FailureRule
 from rtj.api.status import Action, Cause, Incident, IncidentKind, JobStatus
 from rtj.cluster.pods import Pod
 from rtj.cluster.signals import SHORTEST_NOTICE_SECONDS, SignalClass
@@ -147,7 +147,7 @@ def _is_similar(reach: int, other: int) -> bool:
     return max(reach, other) <= _SIMILAR_PROGRESS_RATIO * min(reach, other)
 
 
-def _rule_matches(rule: Rule, fault: Fault) -> bool:
+def _rule_matches(rule: FailureRule, fault: Fault) -> bool:
     if fault.external or fault.kind in (IncidentKind.PREEMPTION, *_PLANNED_KINDS):
         return False
     if fault.victim and rule.message is None and fault.exit_code in _VICTIM_EXIT_CODES:

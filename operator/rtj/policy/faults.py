@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rtj.api.status import Action, Cause, IncidentKind, JobStatus
-from rtj.cluster.error_patterns import ErrorPattern, Role
+from rtj.cluster.error_patterns import ErrorPattern, FailureRole
 from rtj.cluster.pods import Pod
 from rtj.cluster.signals import SignalClass
 from rtj.policy import preemption
@@ -75,7 +75,7 @@ def fault_of_pod(observed: ObservedState, status: JobStatus, pod: Pod) -> Fault:
     headline = f"Pod {pod.name} on {pod.node} {_how_it_ended(termination.exit_code or 0)} ({termination.reason})."
     pattern = _classify(observed, termination.exit_code, termination.message, termination.reason == _OOM_REASON)
     # Its peers are not in the habit of taking a whole container with them.
-    pattern = pattern.model_copy(update={"role": Role.CULPRIT})
+    pattern = pattern.model_copy(update={"role": FailureRole.CULPRIT})
     fault = replace(fault, exit_code=termination.exit_code, log_tail=termination.message)
     return _with_pattern(observed, fault, headline, pattern)
 
@@ -123,11 +123,11 @@ def _fault_of_ranks(
     ]
     if not failed:
         return None
-    pod, failure, pattern = min(failed, key=lambda item: (list(Role).index(item[2].role), item[1].time))
-    if own := [notice for notice in notices if notice.pod is pod and pattern.role is not Role.VICTIM]:
+    pod, failure, pattern = min(failed, key=lambda item: (list(FailureRole).index(item[2].role), item[1].time))
+    if own := [notice for notice in notices if notice.pod is pod and pattern.role is not FailureRole.VICTIM]:
         return fault_of_notice(observed, status, own[0])
     silent = [each for each in pods if each is not pod and silent_since(observed, each) is not None]
-    if pattern.role is not Role.CULPRIT:
+    if pattern.role is not FailureRole.CULPRIT:
         if notices:  # a node that is only sick may yet be cleared by a culprit elsewhere
             return replace(fault_of_notice(observed, status, notices[0]), certain=bool(with_deadline(notices)))
         if silent:
@@ -142,7 +142,7 @@ def _fault_of_ranks(
 
 def _fault_of_rank(observed: ObservedState, pod: Pod, failure: RankFailure, pattern: ErrorPattern) -> Fault:
     headline = f"Rank {failure.rank} on {pod.node} {_how_it_ended(failure.exit_code)}"
-    headline += " after losing touch with a peer." if pattern.role is Role.VICTIM else "."
+    headline += " after losing touch with a peer." if pattern.role is FailureRole.VICTIM else "."
     fault = Fault(
         IncidentKind.CRASH, "", Action.RESTART, failure.rank, pod.node, failure.exit_code, log_tail=failure.log_tail
     )
@@ -159,9 +159,9 @@ def _with_pattern(observed: ObservedState, fault: Fault, headline: str, pattern:
         fault,
         message=with_tail(f"{headline} {pattern.advice}".rstrip(), fault.log_tail),
         cause=pattern.cause,
-        blame=Blame.SUSPECTED if pattern.role is Role.UNCLEAR else Blame.NONE,
-        victim=pattern.role is Role.VICTIM,
-        certain=pattern.role is Role.CULPRIT,
+        blame=Blame.SUSPECTED if pattern.role is FailureRole.UNCLEAR else Blame.NONE,
+        victim=pattern.role is FailureRole.VICTIM,
+        certain=pattern.role is FailureRole.CULPRIT,
         lacked_memory=pattern.cause is Cause.MEMORY and pattern.patterns != gpu_memory.patterns,
     )
     if pattern.cause is Cause.NODE and not fault.victim:

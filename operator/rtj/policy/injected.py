@@ -57,7 +57,7 @@ def as_job(guest: Guest, owner: Owner, record: InjectedGroupState, defaults: Jso
     template = {"spec": {"containers": [{"name": names.TRAINER_CONTAINER}]}}
     policies: Json = {name: defaults[name] for name in ("stragglers", "hangs") if name in defaults}
     spec = JobSpec.model_validate(with_defaults({"replicas": 1, "template": template, **guest.policies}, policies))
-    return Job(guest.pod.namespace, owner.name, guest.pod.job_uid, spec, record.status, stands_for=owner)
+    return Job(guest.pod.namespace, owner.name, guest.pod.job_uid, spec, record.status, injected_owner=owner)
 
 
 def decide_for_group(

@@ -18,7 +18,7 @@ from operator import attrgetter
 
 from rtj.api.status import JobStatus, Strike
 from rtj.api.units import Amounts
-from rtj.cluster.error_patterns import ErrorPatterns
+from rtj.cluster.error_patterns import ErrorPatternTable
 from rtj.cluster.jobs import Job
 from rtj.cluster.nodes import ClusterCapacity
 from rtj.cluster.pods import Pod
@@ -45,7 +45,7 @@ class PolicySettings:
     sidecar_requests: Amounts = field(default_factory=Amounts)
     secret: bytes = field(default=b"", repr=False)  # jobs' keys are derived from it
     signals: SignalTable = field(default=SignalTable())
-    error_patterns: ErrorPatterns = field(default=ErrorPatterns())
+    error_patterns: ErrorPatternTable = field(default=ErrorPatternTable())
 
 
 @dataclass(frozen=True, slots=True)

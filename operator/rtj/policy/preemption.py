@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from rtj.api.model import Json
 from rtj.api.status import MAX_DOOMED_NODES, Action, Cause, DoomedNode, IncidentKind, JobStatus
-from rtj.cluster.nodes import repels
+from rtj.cluster.nodes import is_untolerated_taint
 from rtj.cluster.pods import Pod
 from rtj.cluster.signals import SHORTEST_NOTICE_SECONDS, ClassifiedSignal, NodeSignal, SignalClass, SignalKind
 from rtj.policy import checkpoints
@@ -52,7 +52,7 @@ def node_signals(observed: ObservedState, node: str | None) -> list[ClassifiedSi
         if signal.kind is SignalKind.ALLOCATABLE and signal.key not in observed.job.spec.devices:
             continue
         is_widespread = cluster.unhealthy_counts[signal.key] >= max(_MIN_WIDESPREAD_NODES, cluster.node_count // 2 + 1)
-        doubted = (is_widespread or observed.job.spec.is_pinned) and classified.meaning is SignalClass.UNHEALTHY
+        doubted = (is_widespread or observed.job.spec.has_node_name) and classified.meaning is SignalClass.UNHEALTHY
         signals.append(replace(classified, meaning=SignalClass.ADVICE) if doubted else classified)
     return signals
 
@@ -63,11 +63,11 @@ def _cloud_signals(observed: ObservedState, pod: Pod) -> Sequence[ClassifiedSign
     if not (report and report.cloud_notices):
         return ()
     signals = (NodeSignal(SignalKind.CLOUD, each.key, each.value[:100]) for each in report.cloud_notices)
-    return observed.settings.signals.read(signals)
+    return observed.settings.signals.classify(signals)
 
 
 def pod_signals(observed: ObservedState, pod: Pod) -> Sequence[ClassifiedSignal]:
-    return observed.settings.signals.read(pod.signals)
+    return observed.settings.signals.classify(pod.signals)
 
 
 def signals_about(observed: ObservedState, pod: Pod, *meanings: SignalClass) -> list[ClassifiedSignal]:
@@ -101,7 +101,11 @@ def unfit_nodes(observed: ObservedState, status: JobStatus) -> dict[str, str]:
 
 
 def _repels(signal: NodeSignal, pod_spec: Json) -> bool:
-    return signal.value.startswith("0 ") if signal.kind is SignalKind.ALLOCATABLE else repels(signal, pod_spec)
+    return (
+        signal.value.startswith("0 ")
+        if signal.kind is SignalKind.ALLOCATABLE
+        else is_untolerated_taint(signal, pod_spec)
+    )
 
 
 _MARGIN_SECONDS = 2.0

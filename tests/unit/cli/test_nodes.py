@@ -119,7 +119,7 @@ def test_a_release_reaches_the_operator_through_finished_jobs_and_keeps_earlier_
         cache.nodes.nodes.put(each)
     for each in scene.jobs.values():
         cache.jobs.put(each)
-    [strikes] = cache.cluster_around(cache.jobs.get("running"), 0).strikes
+    [strikes] = cache.cluster_state_for(cache.jobs.get("running"), 0).strikes
     assert [each.node for each in strikes] == ["n2"]
     assert scene.states() == {"n2": "Quarantined"}
 

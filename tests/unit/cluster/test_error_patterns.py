@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from rtj.cluster.error_patterns import ErrorPatterns
+from rtj.cluster.error_patterns import ErrorPatternTable
 from trainer_sidecar.supervisor import output
 
 ABORT = Path(__file__).with_name("logs").joinpath("illegal_access.log").read_text()
@@ -41,13 +41,13 @@ REMOTE = "ncclRemoteError: A call failed possibly due to a network error.\nLast 
 def test_an_error_is_known_behind_the_dumps_that_follow_it(text, role, cause, afterwards):
     tail = output.error_tail((ABORT.replace(ILLEGAL_ACCESS, text) + afterwards).encode())
 
-    row = ErrorPatterns().classify(134, tail)
+    row = ErrorPatternTable().classify(134, tail)
 
     assert (row.role, row.cause, text in tail) == (role, cause, True)
 
 
 def test_a_server_that_is_busy_is_not_taken_for_a_gpu():
-    patterns = ErrorPatterns()
+    patterns = ErrorPatternTable()
     assert patterns.classify(1, "OSError: the server is busy or unavailable") == patterns.classify(1, "OSError: no")
 
 

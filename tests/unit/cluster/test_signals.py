@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from rtj.cluster.error_patterns import ErrorPatterns
+from rtj.cluster.error_patterns import ErrorPatternTable
 from rtj.cluster.signals import NodeSignal, SignalKind, SignalTable, signal_of_event, signals_of_node, signals_of_pod
 from rtj.cluster.tables import TableError
 
@@ -19,7 +19,7 @@ BAD_IF_FALSE = "AcceleratedHardwareReady KernelReady NetworkingReady StorageRead
 
 
 def meanings(node, signals=SIGNALS):
-    return [finding.meaning for finding in signals.read(signals_of_node({"metadata": {}, **node}))]
+    return [finding.meaning for finding in signals.classify(signals_of_node({"metadata": {}, **node}))]
 
 
 def condition(kind, status, reason="", message=""):
@@ -94,7 +94,7 @@ def test_a_deadline_is_told_from_advice_and_from_a_false_alarm(node, meaning):
 
 def test_signs_on_pods_in_events_and_from_clouds():
     def read(*signs):
-        return [finding.meaning for finding in SIGNALS.read(signs)]
+        return [finding.meaning for finding in SIGNALS.classify(signs)]
 
     for name in ("DisruptionTarget", "TerminationTarget"):
         assert read(*signals_of_pod(condition(name, "True")["status"])) == ["Deadline"]
@@ -116,7 +116,9 @@ def test_the_charts_rows_add_change_and_switch_off():
     assert [meanings(label("acme.io/gpu", value), signals) for value in ("worse", "not-bad")] == [["Unhealthy"], []]
     assert meanings(taint("aws-node-termination-handler/rebalance-recommendation"), signals) == ["Deadline"]
     assert meanings({"spec": {"unschedulable": True}}, signals) == []
-    patterns = ErrorPatterns({"fabric": {"patterns": ["Read error on mlx5_\\d"], "role": "Culprit", "cause": "Node"}})
+    patterns = ErrorPatternTable(
+        {"fabric": {"patterns": ["Read error on mlx5_\\d"], "role": "Culprit", "cause": "Node"}}
+    )
     assert [patterns.classify(1, text).cause for text in ("Read error on mlx5_0", "Read error")] == ["Node", "Unknown"]
 
 
@@ -126,7 +128,7 @@ def test_a_bad_row_is_named(row):
         SignalTable({"cordon": row})
 
 
-@pytest.mark.parametrize(("value", "table"), [("signals", SIGNALS), ("errorPatterns", ErrorPatterns())])
+@pytest.mark.parametrize(("value", "table"), [("signals", SIGNALS), ("errorPatterns", ErrorPatternTable())])
 def test_every_row_has_a_source_and_is_known_to_the_chart(value, table):
     schema = json.loads((Path(__file__).parents[3] / "charts/rtj/values.schema.json").read_text())
     [names] = schema["properties"][value]["patternProperties"]

@@ -22,7 +22,7 @@ def cache():
 
 def around(cache, body):
     cache.jobs.put(body)
-    return cache.cluster_around(cache.jobs.get(body["metadata"]["uid"]), 0)
+    return cache.cluster_state_for(cache.jobs.get(body["metadata"]["uid"]), 0)
 
 
 def requiring(*terms):

@@ -45,7 +45,7 @@ def test_a_librarys_line_and_a_traceback_name_the_job_of_their_own_pass(lines):
         queue, both, failed = WorkQueue(), asyncio.Barrier(2), asyncio.Event()
 
         async def run_pass(key):
-            logs.about(in_attempt(key, len(key)))
+            logs.set_job(in_attempt(key, len(key)))
             await both.wait()
             logging.getLogger("aiohttp").warning("from %s", key)
             if key == "bert":
@@ -72,7 +72,7 @@ def test_events_are_logged_once_and_an_incident_under_the_attempt_that_it_ended(
     text = "Rank 1 failed:\n\x1b[31m\u202e100%s"
 
     async def run_pass():
-        logs.about(in_attempt("gpt", 1))
+        logs.set_job(in_attempt("gpt", 1))
         sender = EventRecorder(api=None)
         for event in (Event("Crash", text, warning=True), *[Event("AttemptStarted", "Attempt 2 starts.")] * 2):
             sender.emit(in_attempt("gpt", 2), event)
@@ -89,7 +89,7 @@ def test_an_event_that_finds_the_backlog_full_is_still_logged_and_injected_pods_
     monkeypatch.setattr(events, "_BACKLOG", 1)
     sender, guests = (
         EventRecorder(api=None),
-        replace(in_attempt("x", 7), stands_for=Owner("batch/v1", "Job", "theirs", "u")),
+        replace(in_attempt("x", 7), injected_owner=Owner("batch/v1", "Job", "theirs", "u")),
     )
 
     for reason in ("Hang", "HangEnded", "HangEnded"):

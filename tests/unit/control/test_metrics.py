@@ -14,7 +14,7 @@ from rtj.cluster.signals import SignalTable
 from rtj.control import job_metrics
 from rtj.control.cache import Cache
 from rtj.control.job_metrics import IncidentCounters, Measure
-from rtj.control.metrics_endpoint import Metrics
+from rtj.control.metrics import Metrics
 from rtj.control.work_queue import WorkQueue
 from tests import prometheus
 from tests.unit.control.bodies import job

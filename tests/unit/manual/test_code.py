@@ -13,7 +13,7 @@ from rtj.api import names
 from rtj.api.defaults import problems_in
 from rtj.api.spec import JobSpec
 from rtj.cli.main import app
-from rtj.cluster.error_patterns import ErrorPatterns
+from rtj.cluster.error_patterns import ErrorPatternTable
 from rtj.cluster.jobs import Job
 from rtj.cluster.signals import SignalTable
 from rtj.manifests.validation import errors_at_apply, errors_in, warnings_about
@@ -106,7 +106,7 @@ def test_yaml_is_sound_for_what_it_is(block, tmp_path):
         if manifests.is_values(document):
             assert problems_in(document.get("jobDefaults", {})) == []
             SignalTable(document.get("signals"))
-            ErrorPatterns(document.get("errorPatterns"))
+            ErrorPatternTable(document.get("errorPatterns"))
         elif "scrape_configs" in document:
             (tmp_path / "prometheus.yaml").write_text(block.text)
             prometheus.promtool("check", "config", "--syntax-only", tmp_path / "prometheus.yaml")

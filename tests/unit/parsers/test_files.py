@@ -7,7 +7,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from rtj.cli import stragglers
-from rtj.cluster.error_patterns import ErrorPatterns
+from rtj.cluster.error_patterns import ErrorPatternTable
 from rtj.cluster.signals import NodeSignal, SignalKind, SignalTable
 from rtj.cluster.tables import TableError
 from rtj.errors import RtjError
@@ -25,7 +25,7 @@ KUBECONFIG = {
 TRACE = "step,rank,node,seconds\n" + "".join(f"{step},{rank},n{rank},1.5\n" for step in range(4) for rank in range(3))
 PATTERN = {"patterns": ["a+b"], "exitCodes": [3], "role": "Culprit", "cause": "Node", "advice": "None."}
 SIGNAL = {"kind": "Event", "keys": ["k"], "value": ".*", "text": "a", "harmlessXids": [13], "meaning": "Deadline"}
-SHIPPED_SIGNALS, SHIPPED_PATTERNS = SignalTable(), ErrorPatterns()
+SHIPPED_SIGNALS, SHIPPED_PATTERNS = SignalTable(), ErrorPatternTable()
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +82,7 @@ def test_any_trace_is_judged_or_refused_with_its_line(file, data):
 def test_any_error_pattern_is_usable_or_is_named(rows, pattern):
     for overrides in (rows, {"new": {**PATTERN, "patterns": [pattern]}}):
         try:
-            assert ErrorPatterns(overrides).classify(1, "aab")
+            assert ErrorPatternTable(overrides).classify(1, "aab")
         except TableError as error:
             assert "the chart's value errorPatterns." in str(error)
 
@@ -91,7 +91,7 @@ def test_any_error_pattern_is_usable_or_is_named(rows, pattern):
 @given(rows=mutated({"new": SIGNAL}))
 def test_any_signal_is_usable_or_is_named(rows):
     try:
-        SignalTable(rows).read([NodeSignal(SignalKind.EVENT, "k", text="a Xid 79")])
+        SignalTable(rows).classify([NodeSignal(SignalKind.EVENT, "k", text="a Xid 79")])
     except TableError as error:
         assert "the chart's value signals.new" in str(error)
 
@@ -100,5 +100,5 @@ def test_any_signal_is_usable_or_is_named(rows):
 @given(text=spliced("Xid ", "(PCI:0): ", "13", "79", ", ", "Traceback (most recent call last)", "MemoryError"))
 @example(text="Xid " + "9" * 5000)
 def test_the_shipped_tables_read_any_text(text):
-    SHIPPED_SIGNALS.read(NodeSignal(row.kind, row.keys[0], "True", text) for row in SHIPPED_SIGNALS.rows.values())
+    SHIPPED_SIGNALS.classify(NodeSignal(row.kind, row.keys[0], "True", text) for row in SHIPPED_SIGNALS.rows.values())
     assert SHIPPED_PATTERNS.classify(None, text)

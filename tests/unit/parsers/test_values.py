@@ -55,7 +55,7 @@ def test_a_quantity_comes_back(amount):
 @example(text="9" * 400)
 def test_any_text_is_a_quantity_that_can_be_told_or_is_left_out(text):
     for name, amount in units.amounts_in(dict.fromkeys(("cpu", "memory", "a/b"), text)).items():
-        assert amount >= 0 and units.in_words(name, amount)
+        assert amount >= 0 and units.describe_amount(name, amount)
 
 
 @seeded(30)

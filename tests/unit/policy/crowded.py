@@ -93,7 +93,7 @@ class Crowd:
             if node is None:
                 world.change_pod(pod, pending_reason=NO_ROOM)
             elif self.broken:
-                world.change_pod(pod, node=node, placed_at=world.now, pending_reason=self.broken)
+                world.change_pod(pod, node=node, scheduled_at=world.now, pending_reason=self.broken)
             else:
                 world.warm_up(pod, node=node)
 

@@ -68,7 +68,7 @@ class World:
         job = Job("ns", "job", self.uid, JobSpec.model_validate(self.spec), self.status, labels=self.labels)
         job = replace(job, created_at=1_000_000.0)
         links = {uid: link for uid, link in links.items() if uid in pods}
-        findings = {node: self.settings.signals.read(each) for node, each in signals.items()}
+        findings = {node: self.settings.signals.classify(each) for node, each in signals.items()}
         cluster = ClusterState(findings, self.node_count, self.other_strikes, self.listening_since, self.survey)
         cluster = replace(cluster, path_sharers=self.path_sharers, predecessors=self.predecessors)
         return ObservedState(

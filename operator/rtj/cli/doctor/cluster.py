@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rtj.api import crd, history, names
 from rtj.api.model import Json
-from rtj.api.units import Amounts, amounts_in, in_words
+from rtj.api.units import Amounts, amounts_in, describe_amount
 from rtj.cli.doctor import dry_runs
 from rtj.cli.doctor.job import JobChecker, dry_run
 from rtj.cli.doctor.manifests import Manifest
@@ -125,7 +125,7 @@ def check_nodes(nodes: Sequence[Json] | None) -> Iterator[CheckResult]:
         return
     problems = {node["metadata"]["name"]: problem for node in equipped if (problem := _problem_of(node))}
     if usable := [each for name, each in devices.items() if each and name not in problems]:
-        total = [in_words(name, amount) for name, amount in sum(usable, Amounts()).items()]
+        total = [describe_amount(name, amount) for name, amount in sum(usable, Amounts()).items()]
         yield ok(f"{listing(total)} on {plural(len(usable), 'ready node')}.")
     if problems:
         unfit = listing([f"{name} {problem}" for name, problem in problems.items()])
@@ -170,7 +170,7 @@ def _problem_of(node: Json) -> str | None:
     if node.get("spec", {}).get("unschedulable"):
         return "is cordoned"
     lost = _accelerators(node, "capacity") - _accelerators(node, "allocatable")
-    return next((f"has lost {in_words(name, amount)}" for name, amount in lost.items()), None)
+    return next((f"has lost {describe_amount(name, amount)}" for name, amount in lost.items()), None)
 
 
 def run_checks(cluster: SyncClient, manifest: Manifest | None, given_namespace: str | None) -> list[CheckSection]:

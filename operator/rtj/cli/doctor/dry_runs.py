@@ -61,8 +61,12 @@ def is_forbidden(answer: DryRunResult) -> bool:
 
 
 def check_webhooks(job_answer: DryRunResult, pod_answer: DryRunResult, namespace: str) -> list[CheckResult]:
-    if isinstance(job_answer, ApiError) and names.UNSERVED in job_answer.message:
-        return [failed(f"{names.UNSERVED} {namespace}.", "Pass another with -n, or add it to the chart's namespaces.")]
+    if isinstance(job_answer, ApiError) and names.UNSERVED_NAMESPACE in job_answer.message:
+        return [
+            failed(
+                f"{names.UNSERVED_NAMESPACE} {namespace}.", "Pass another with -n, or add it to the chart's namespaces."
+            )
+        ]
     return [check_validation(job_answer), check_injection(pod_answer)]
 
 

@@ -187,18 +187,18 @@ def check_room(
     nodes: Sequence[Json] | None,
     used: Mapping[str, Amounts] | None,
     settings: PolicySettings,
-    autoscales: bool,
+    has_autoscaler: bool,
 ) -> CheckResult:
     """`used` has what other pods take of each node, if the user may know that."""
     if nodes is None:
         return skipped("You may not list nodes.")
     rooms = [replace(room, used=(used or {}).get(room.name, Amounts())) for room in map(NodeCapacity.from_json, nodes)]
-    troubled = [room.name for room in rooms if settings.signals.read(room.taints)]
+    troubled = [room.name for room in rooms if settings.signals.classify(room.taints)]
     room = measure_fit(rooms, pod_spec, requests_of(pod_spec), own={}, avoided={}, troubled=troubled)
     observed, spec = ObservedState(job, (), 0.0, settings=settings), job.spec
     if room.places < spec.sizes[0]:
         reason, remedy = reasons.explain_poor_fit(observed, room, spec.sizes[0])
-        if autoscales:
+        if has_autoscaler:
             return warning(f"{reason.message} An autoscaler may yet add nodes.", remedy)
         return (failed if reason.name == reasons.NEVER_FITS else warning)(reason.message, remedy)
     counts = reasons.describe_fit(observed, room)

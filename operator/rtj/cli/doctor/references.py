@@ -93,7 +93,7 @@ def check_claims(spec: JobSpec, found: Found, late_binders: set[str]) -> Iterato
         name, asked, status = reference.name, claim.get("spec", {}), claim.get("status", {})
         modes = status.get("accessModes") or asked.get("accessModes") or []
         is_shared = "ReadWriteMany" in modes or ("ReadOnlyMany" in modes and _is_only_read(spec, name))
-        is_on_one_node = spec.is_pinned and "ReadWriteOnce" in modes
+        is_on_one_node = spec.has_node_name and "ReadWriteOnce" in modes
         pods = spec.replicas + spec.spares
         if "deletionTimestamp" in claim["metadata"] or status.get("phase") == "Lost":
             yield failed(f"The claim {name} is being deleted, or has lost its volume.", "Make a new one.")

@@ -16,7 +16,7 @@ from rtj.api.model import Json
 from rtj.api.spec import KUEUE_GATE, KUEUE_QUEUE_LABEL
 from rtj.api.status import JobStatus
 from rtj.api.units import ONE, Amounts
-from rtj.cluster.nodes import ClusterCapacity, NodeCapacity, admits, repels, requests_of
+from rtj.cluster.nodes import ClusterCapacity, NodeCapacity, is_untolerated_taint, requests_of, template_admits_node
 from rtj.cluster.pods import PendingStage, Pod, shortened
 from rtj.cluster.signals import CORDON_TAINT
 from rtj.policy import kueue
@@ -43,7 +43,7 @@ def shortage_of(observed: ObservedState, status: JobStatus, roster: Members) -> 
     moments = [each.last_transition_time for each in status.conditions if each.type == status.phase]
     for pod in pods:
         if pod.node_rank < spec.replicas:
-            moments += filter(None, (pod.created_at, pod.placed_at, pod.started_at))
+            moments += filter(None, (pod.created_at, pod.scheduled_at, pod.started_at))
     return Shortage(needed, pods, unstarted, max(moments, default=observed.now))
 
 
@@ -111,11 +111,11 @@ def measure_fit(
 def _misfit(
     node: NodeCapacity, pod_spec: Json, requests: Amounts, free: Amounts, avoided: Mapping[str, str]
 ) -> tuple[Misfit | None, list[str]]:
-    if not admits(pod_spec, node.name, node.labels):
+    if not template_admits_node(pod_spec, node.name, node.labels):
         return Misfit.UNMATCHED, []
     if lacking := requests - node.allocatable:
         return Misfit.TOO_SMALL, list(lacking)
-    taints = [taint.key for taint in node.taints if repels(taint, pod_spec)]
+    taints = [taint.key for taint in node.taints if is_untolerated_taint(taint, pod_spec)]
     if foreign := [key for key in taints if not key.startswith(_OWN_TAINTS)]:
         return Misfit.TAINTED, foreign
     if taints:
@@ -199,14 +199,14 @@ def describe_fit(observed: ObservedState, room: JobFit) -> str:
     return f"{_asks(observed)}; {_count_nodes(room)}."
 
 
-def autoscales(observed: ObservedState, survey: ClusterCapacity) -> bool:
-    return survey.autoscales if observed.settings.autoscaler is None else observed.settings.autoscaler
+def has_autoscaler(observed: ObservedState, survey: ClusterCapacity) -> bool:
+    return survey.has_autoscaler if observed.settings.autoscaler is None else observed.settings.autoscaler
 
 
 def _is_stuck(pod: Pod, survey: ClusterCapacity) -> bool:
     if pod.pending_reason:
         return pod.pending_reason.stage is not PendingStage.PREEMPTING
-    return pod.node is None or (pod.ip is None and pod.uid in survey.complaints)
+    return pod.node is None or (pod.ip is None and pod.uid in survey.setup_errors)
 
 
 def _of_placed_pods(
@@ -220,9 +220,9 @@ def _of_placed_pods(
             f"{_pods(without_container)} can't start the container {pending_reason.subject}: {pending_reason.text}."
         )
         return WaitingReason("ContainerNotStarted", f"{message} Make what it lacks, or {_FIX_TEMPLATE}.")
-    if unprepared := [pod for pod in stuck if pod.node and pod.uid in survey.complaints]:
+    if unprepared := [pod for pod in stuck if pod.node and pod.uid in survey.setup_errors]:
         first = unprepared[0]
-        message = f"{_pods(unprepared)} can't be set up. {first.node} says: {survey.complaints[first.uid]}."
+        message = f"{_pods(unprepared)} can't be set up. {first.node} says: {survey.setup_errors[first.uid]}."
         return WaitingReason(
             "PodSetupFailed", f"{message} Check that each volume exists and can be mounted on many nodes."
         )
@@ -263,7 +263,7 @@ def _of_scheduler(
         message = f"{_pods(refused)} can't be placed for a claim: {verdict}."
         return WaitingReason("ClaimNotReady", f"{message} Create it, see that it is bound, or {_FIX_TEMPLATE}.")
     room = fit_of(observed, status, shortage.pods, survey)
-    hope = " An autoscaler may yet add nodes." if autoscales(observed, survey) else ""
+    hope = " An autoscaler may yet add nodes." if has_autoscaler(observed, survey) else ""
     if survey.nodes is None or room.places >= shortage.needed:
         message = f"{_asks(observed)}, and {len(refused)} can't be placed. The scheduler says: {verdict}."
         return WaitingReason("Unschedulable", f"{message}{hope} Check their affinities, ports, volumes and queue.")
@@ -275,7 +275,7 @@ def _asks(observed: ObservedState) -> str:
     spec = observed.job.spec
     requests = requests_of(spec.template["spec"])
     devices_first = sorted(requests, key=lambda name: ("/" not in name, name != "cpu", name))
-    each = _joined([units.in_words(name, requests[name]) for name in devices_first])
+    each = _joined([units.describe_amount(name, requests[name]) for name in devices_first])
     least = f" (at least {spec.sizes[0]})" if spec.sizes[0] < spec.replicas else ""
     return f"The job asks for {spec.replicas} pod{'s' * (spec.replicas > 1)}{least}{f' of {each}' if each else ''}"
 
@@ -293,15 +293,15 @@ def _details(observed: ObservedState, room: JobFit) -> str:
         return [cause for cause, _ in room.causes[misfit].most_common(_NAMED)]
 
     details = [
-        f" The {what} nodes lack {_joined([units.kind_in_words(name) for name in commonest(misfit)])}."
+        f" The {what} nodes lack {_joined([units.describe_resource(name) for name in commonest(misfit)])}."
         for misfit, what in ((Misfit.FULL, "full"), (Misfit.TOO_SMALL, "small"))
         if room.misfits[misfit]
     ]
     sidecar = observed.settings.sidecar_requests
     for name in requests_of(observed.job.spec.template["spec"], sidecar) - room.largest:
         if room.misfits[Misfit.TOO_SMALL]:
-            added = f", and rtj's sidecar takes {units.in_words(name, sidecar[name])}" if sidecar[name] else ""
-            details.append(f" No node has over {units.in_words(name, room.largest[name])}{added}.")
+            added = f", and rtj's sidecar takes {units.describe_amount(name, sidecar[name])}" if sidecar[name] else ""
+            details.append(f" No node has over {units.describe_amount(name, room.largest[name])}{added}.")
     if taints := commonest(Misfit.TAINTED):
         details.append(f" It doesn't tolerate {_joined(taints)}.")
     return "".join(details)

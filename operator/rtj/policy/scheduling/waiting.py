@@ -40,7 +40,7 @@ def update_condition(observed: ObservedState, decision: Decision, roster: Member
     )  # perhaps for days
     decision.wants_survey = not is_queued and now >= survey.time + _REFRESH_SECONDS
     explain_at = shortage.since + settings.explain_seconds_with_autoscaler
-    if reasons.autoscales(observed, survey) and not decision.due_or_requeue(explain_at, now):
+    if reasons.has_autoscaler(observed, survey) and not decision.due_or_requeue(explain_at, now):
         return
     if (reason := reasons.find_reason(observed, status, shortage, survey)) is None:
         clear_condition(status, now)
@@ -132,7 +132,7 @@ def _timeout(observed: ObservedState, decision: Decision, survey: ClusterCapacit
     """Nodes take minutes to come, and a job that has lost one should not lightly lose the rest."""
     status, settings = decision.status, observed.settings
     has_been_training = status.replicas > 0 and not (status.scheduling.releases and status.live is None)
-    is_patient = has_been_training or reasons.autoscales(observed, survey)
+    is_patient = has_been_training or reasons.has_autoscaler(observed, survey)
     default = settings.patient_release_seconds if is_patient else settings.release_seconds
     return observed.job.spec.run_policy.placement_seconds or default
 

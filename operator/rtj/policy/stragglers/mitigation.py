@@ -57,7 +57,7 @@ def plan_move(observed: ObservedState, status: JobStatus, members: Members, asse
         action = StragglerAction.RESTART
     elif not proven and (action is StragglerAction.STOP or (action is StragglerAction.RESTART and not is_suspect)):
         return MovePlan(slow, is_suspect, proven, obstacle="no swap of ranks can test its node")
-    elif action is StragglerAction.REPLACE and spec.is_pinned:
+    elif action is StragglerAction.REPLACE and spec.has_node_name:
         return MovePlan(slow, is_suspect, proven, obstacle="nodeName pins its pods to their node")
     elif action is StragglerAction.REPLACE and status.scheduling.queue_group:
         return MovePlan(slow, is_suspect, proven, obstacle="its Kueue pod group has no room to warm a replacement")

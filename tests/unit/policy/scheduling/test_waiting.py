@@ -116,12 +116,12 @@ def test_a_volume_that_cannot_be_mounted_is_told_and_a_long_pull_is_not():
     world = World()
     world.settle()
     for pod in list(world.pods.values()):
-        world.change_pod(pod, node=f"n{pod.node_rank}", placed_at=world.now)
+        world.change_pod(pod, node=f"n{pod.node_rank}", scheduled_at=world.now)
     world.survey = ClusterCapacity(world.now + 10, [])
     world.wait(3000)
     assert (world.status.waiting, len(world.pods)) == (None, 3)
 
-    world.survey = ClusterCapacity(world.now, [], complaints={world.pod(2).uid: "Multi-Attach error"})
+    world.survey = ClusterCapacity(world.now, [], setup_errors={world.pod(2).uid: "Multi-Attach error"})
     world.settle()
 
     assert "n2 says: Multi-Attach error" in world.status.waiting.message
@@ -144,7 +144,7 @@ def test_nothing_is_said_while_pods_keep_being_placed():
 def test_an_autoscaler_gets_a_minute(found, value):
     world = World(replicas=4, template=template(BIG))
     world.settings = replace(world.settings, autoscaler=value)
-    explained([], world=world, survey={"autoscales": found}).wait(48)
+    explained([], world=world, survey={"has_autoscaler": found}).wait(48)
     assert world.status.waiting is None
 
     world.wait(2)
