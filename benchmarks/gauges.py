@@ -1,4 +1,4 @@
-"""What a container's main process has used."""
+"""Reads the CPU time and the peak memory of a container's main process."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""The sandbox that a benchmark runs on."""
+"""Provides the sandbox that a benchmark runs on."""
 
 import compileall
 import contextlib
@@ -13,7 +13,7 @@ from rtj.sandbox import Sandbox
 
 @contextlib.contextmanager
 def given_or_temporary(folder: str | None, **settings: Any) -> Iterator[Sandbox]:
-    """The one that runs in `folder` is left running. Without a folder, `settings` are for `Sandbox.up`."""
+    """Yield the running sandbox in `folder`, and leave it up. Without a folder, start one with `settings`."""
     compileall.compile_dir(Path(trainer_sidecar.__file__).parent, quiet=1)  # as pip has done for the peers
     if folder:
         yield Sandbox(folder)

@@ -1,4 +1,4 @@
-"""Real Prometheus programs, unpacked into the cache, and the chart's queries."""
+"""Fetches real Prometheus programs into the cache, and lists the chart's queries."""
 
 import asyncio
 import fcntl

@@ -1,4 +1,4 @@
-"""The time that each way lost, by kind of fault, as a picture."""
+"""Draws the time that each way lost, by kind of fault."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Goodput, and what each fault cost, from nothing but the training's own log of steps. Pure."""
+"""Computes goodput and each fault's cost from the script's own log of steps, in the same way for rtj and its peers."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -30,10 +30,11 @@ class Result(NamedTuple):
 
 
 def tally(log: Sequence[Step], faults: Sequence[Fault], begin: float, end: float) -> Result:
-    """A step is valued at the mean of the undisturbed ones just before its fault, since the machine's speed drifts.
+    """Return the goodput of a run, and the time lost to each fault.
 
-    A step is disturbed if it is held up, done again or short of ranks, or if it ran on a slow node. It is charged to
-    the newest fault.
+    A step is valued at the mean of the undisturbed steps just before its fault, since the machine's speed drifts. A
+    step is disturbed if it is held up, done again or short of ranks, or if it ran on a slow node. Its excess is charged
+    to the newest fault.
     """
     log = [step for step in log if begin <= step.end <= end]
     usual = statistics.median(step.end - previous.end for previous, step in pairwise(log))

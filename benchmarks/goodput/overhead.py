@@ -1,4 +1,4 @@
-"""What rtj costs while nothing goes wrong, against plain torchrun with a script that keeps nothing."""
+"""Measures what rtj costs without faults, against plain torchrun with a script that saves nothing."""
 
 import statistics
 import sys

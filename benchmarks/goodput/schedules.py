@@ -1,4 +1,4 @@
-"""The faults, and how each is brought about."""
+"""The schedules of faults, and the code that injects each fault into a running job."""
 
 import random
 import sys
@@ -69,7 +69,7 @@ def _inject(run: Run, way: Way, kind: str, victim: Place, index: int) -> None:
 
 
 def _replace_lost_pod(run: Run, way: Way, victim: Place, index: int) -> None:
-    """A peer gets this at once. Kubernetes alone would take over five minutes."""
+    """Give a peer a replacement pod at once. Kubernetes alone would take over five minutes."""
     run.sandbox.kubectl("cordon", victim.node)
     if isinstance(way, RecreatePods):
         way.recreate(run, "--force")

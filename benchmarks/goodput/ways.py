@@ -1,4 +1,4 @@
-"""Each way at its best sensible settings for steps of a fifth of a second."""
+"""The settings of rtj and of each peer, tuned for steps of a fifth of a second."""
 
 from typing import Any, NamedTuple
 

@@ -1,3 +1,5 @@
+"""Runs the GPU benchmarks, prints their figures and records them in `benchmarks/results`."""
+
 import argparse
 import json
 

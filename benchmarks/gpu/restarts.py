@@ -1,4 +1,4 @@
-"""From a killed rank to the next finished step, and where the seconds go."""
+"""Times a restart, from a killed rank to the next finished step, and splits the time into its parts."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -62,7 +62,7 @@ def _under_rtj(arguments: Sequence[str], kills: int) -> list[Seconds]:
 
 
 def _is_settled(job: Rig, attempt: int) -> bool:
-    """Whether it has saved, and has a newer snapshot, as nearly all through a long run."""
+    """Return whether the job has a checkpoint and a newer snapshot, as it does for nearly all of a long run."""
     run = job.run
     if not (run and run.attempt == attempt and run.progress and run.progress.saved_step):
         return False

@@ -33,7 +33,7 @@ def measure(sandbox: Sandbox, tries: int) -> dict[str, list[float]]:
 
 
 def _replace(sandbox: Sandbox, pod: str) -> None:
-    """Or the kubelet would wait longer before each restart."""
+    """Replace the operator's pod, since the kubelet would wait longer before each restart of its container."""
     sandbox.kubectl("delete", "pod", pod, f"--namespace={NAMESPACE}", "--grace-period=1")
     sandbox.kubectl("rollout", "status", f"deployment/{RELEASE}", f"--namespace={NAMESPACE}")
     sandbox.kubectl("wait", "--for=condition=Ready", "pods", "--all", f"--namespace={NAMESPACE}")

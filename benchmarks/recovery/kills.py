@@ -11,7 +11,7 @@ Recovery = dict[str, float]  # seconds from the kill until the last rank had don
 
 
 def time_recoveries(sandbox: Sandbox, way: Way, kills: int, start_seconds: float) -> list[Recovery]:
-    """Return the recoveries. There are fewer than `kills` if the way gave out."""
+    """Return one `Recovery` for each kill, or fewer if the way stops recovering."""
     recoveries: list[Recovery] = []
     # Launchers end the survivors with SIGTERM, and a handler for it would slow them down.
     with contextlib.suppress(TimeoutError), way.running(sandbox, f"train.py {start_seconds} 1s SIGUSR1") as run:

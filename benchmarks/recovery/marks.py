@@ -1,4 +1,4 @@
-"""Inside a rank: tells the benchmark what happens, and takes its orders, through the working folder."""
+"""Runs in each rank: logs its progress to the working folder, and takes the benchmark's instructions from there."""
 
 import os
 import signal

@@ -41,7 +41,7 @@ def hang(run: Run, way: Way, victim: Place) -> Outage:
 def measure(
     sandbox: Sandbox, way: Way, fault: Callable[[Run, Way, Place], Outage], tries: int, script: str
 ) -> list[Outage]:
-    """There are fewer outages than `tries` if the way gave out."""
+    """Return one `Outage` for each try, or fewer if the way stops recovering."""
     outages: list[Outage] = []
     with contextlib.suppress(TimeoutError), way.running(sandbox, script) as run:
         began = 0.0

@@ -13,7 +13,7 @@ SCRIPT = "train.py 0 60s SIGTERM"
 
 
 def steps_lost(sandbox: Sandbox, way: Way, tries: int) -> list[int]:
-    """Return each try's loss. There are fewer than `tries` if the way gave out."""
+    """Return the steps lost in each try. There are fewer than `tries` if the way stops recovering."""
     losses: list[int] = []
     with contextlib.suppress(TimeoutError), way.running(sandbox, SCRIPT) as run:
         run.wait_for("settled", PODS, since=0)

@@ -25,7 +25,7 @@ class Step(NamedTuple):
 
 
 class Run:
-    """The namespace is its own, so that the faults of earlier runs quarantine no node."""
+    """A job in a namespace of its own, so that the faults of earlier runs quarantine no node."""
 
     def __init__(self, sandbox: Sandbox, way: str, script: str, **env: str) -> None:
         """`script` is a path from this file's folder, and its arguments."""
@@ -72,7 +72,7 @@ class Run:
         return sorted(times)[count - 1]
 
     def step_log(self) -> list[Step]:
-        """Rank 0's."""
+        """Return the steps that rank 0 has logged."""
         return [Step(int(step), float(end), float(share)) for step, end, share in map(str.split, self.lines("steps"))]
 
     def last_step_on(self, node: str) -> float:

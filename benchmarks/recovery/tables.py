@@ -36,7 +36,7 @@ def profile(results: dict[str, list[Recovery]]) -> str:
 
 
 def outages(results: dict[str, tuple[list[Outage], int]], with_culprit: bool) -> str:
-    """Each way has its outages, and the number that was asked for."""
+    """Tabulate each way's outages, beside the number of tries that was asked for."""
     rows = [["Way", "Tries", "Noticed after", "Next step after", "Culprit named"]]
     for name, (made, tries) in results.items():
         noticed, stepped = _spread([each.noticed for each in made]), _spread([each.stepped for each in made])
@@ -47,7 +47,7 @@ def outages(results: dict[str, tuple[list[Outage], int]], with_culprit: bool) ->
 
 
 def preemptions(results: dict[str, tuple[list[int], int]]) -> str:
-    """Each way has its losses, and the number of tries that was asked for."""
+    """Tabulate each way's lost steps, beside the number of tries that was asked for."""
     rows = []
     for name, (losses, tries) in results.items():
         recovered = f"{len(losses)} of {tries}" + (f", then {_GAVE_UP}" if len(losses) < tries else "")

@@ -53,7 +53,7 @@ class Way:
         pass
 
     def victim(self, run: Run, turn: int) -> Place:
-        """Each rank in turn, but not the pod with the rendezvous, whose loss no launcher survives."""
+        """Choose each rank in turn, except the pod with the rendezvous, whose loss no launcher survives."""
         places = [place for place in map(run.place, range(PODS)) if place.pod != f"{run.name}-0"]
         return places[turn % len(places)]
 
@@ -66,7 +66,9 @@ class Way:
         _apply(run, *self._objects(run))
 
     def first_sign(self, run: Run, kind: str, victim: Place, since: float) -> Sign | None:
-        """A healthy launcher prints nothing, so any line in a live pod counts but `Training`'s, as does a new rank."""
+        """Return the first sign that the launcher has noticed a fault: a new rank, or a log line that is not
+        `Training`'s.
+        """
         signs = [Sign(moment, "a rank started") for moment in run.times("started", since)]
         for pod in run.kubectl("get", "pods", "--output=jsonpath={.items[*].metadata.name}").split():
             if kind != "NodeLost" or pod != victim.pod:

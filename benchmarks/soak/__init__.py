@@ -1,1 +1,1 @@
-"""The soak: an hour of seeded faults over several jobs, after which nothing may be wrong. Start at `soak.py`."""
+"""The soak test: an hour of seeded faults over several jobs, whose results are then checked. Start at `soak.py`."""

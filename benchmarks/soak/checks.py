@@ -1,4 +1,4 @@
-"""What counts as wrong. Pure: each function returns its complaints, and none if all is well."""
+"""The soak's checks. Each is a pure function that returns its failures, or none if all is well."""
 
 import statistics
 from collections import Counter
@@ -27,7 +27,7 @@ class Sample(NamedTuple):
 
 
 class Life(NamedTuple):
-    """One process in one role: a standby that takes the lead has good reason to grow."""
+    """The memory samples of one process in one role. A standby that becomes the leader is expected to grow."""
 
     role: str
     pod: str
@@ -52,7 +52,7 @@ def wrong_weights(results: Sequence[Sequence[float]], reference: Sequence[float]
 
 
 def lost_checkpoints(commits: Iterable[Commit], claims: Mapping[int, float], resumes: Iterable[Resume]) -> list[str]:
-    """No start may go back behind a commit. One made after a later epoch's claim is fenced off by design."""
+    """Name each start that resumed from before a committed checkpoint, unless a later claim had fenced that one off."""
     binding = [
         commit
         for commit in commits

@@ -1,4 +1,4 @@
-"""Questions to an API server that may be down at any moment."""
+"""Reads from the API server, with retries, since the soak also kills that server."""
 
 import time
 from collections.abc import Callable

@@ -1,6 +1,7 @@
-"""How each kind of fault is brought about, and undone. Each calls `hit` once it has surely struck.
+"""Injects the schedule's faults into ranks, pods, nodes and the control plane, and heals the nodes afterwards.
 
-Deals out the schedule's faults. They overlap, and one that finds no victim or misses is tried again.
+Faults overlap. Each `inject_*` function calls `hit` once its fault has surely taken effect, and a fault that finds no
+victim or misses is tried again.
 """
 
 import contextlib
@@ -34,7 +35,7 @@ def inject_rank_fault(fault: Fault, victim: Victim, hit: Hit) -> None:
     try:
         order.unlink()
     except FileNotFoundError:
-        # The order also vanishes with the folder of a job that has finished.
+        # The instruction also vanishes with the folder of a job that has finished.
         if victim.folder.exists():
             hit(f"{victim.pod} on {victim.node}")
 

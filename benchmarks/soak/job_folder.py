@@ -1,4 +1,4 @@
-"""A job's folder on the shared volume: what its ranks did, read without asking rtj."""
+"""Reads what a job's ranks did from its folder on the shared volume, without relying on rtj's own account."""
 
 import contextlib
 import json
@@ -40,7 +40,7 @@ class JobFolder:
         shutil.copyfile(Path(__file__).with_name("train.py"), folder / "train.py")
 
     def scan(self) -> None:
-        """Note commits and claims before they are pruned."""
+        """Record the checkpoints' commits and fencing claims before they are pruned."""
         with contextlib.suppress(FileNotFoundError):
             for path in self._checkpoints.glob("epochs/*.claim"):
                 self.claims.setdefault(int(path.stem), path.stat().st_mtime)

@@ -1,4 +1,4 @@
-"""What happens, told as it happens, and the complaints for the end."""
+"""Logs what happens during the soak, and collects the failed checks for its report."""
 
 import threading
 import time
@@ -36,7 +36,7 @@ class Journal:
             self.log(f"WRONG {text}")
 
     def guarded(self, work: Callable[[], object]) -> None:
-        """A mistake of the soak's own fails the run, but must not cost the rest of its hour."""
+        """Run `work`. An error in the soak's own code fails the run, but does not end it early."""
         try:
             work()
         except Exception as error:

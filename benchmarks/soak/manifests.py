@@ -1,4 +1,4 @@
-"""The kinds of job. Pure."""
+"""Builds the manifest of each kind of job that the soak runs."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ _SPECS: dict[str, dict[str, Any]] = {
 
 
 def manifest(name: str, kind: str, steps: int, is_reference: bool) -> dict[str, Any]:
-    """A reference runs at full speed and at its full size, with nothing that could move it."""
+    """Return a job. A reference job runs at full speed and full size, with nothing that could move it."""
     pace = 0 if is_reference else _PACE_SECONDS
     launcher = "torchrun" if kind == "storage" else "python"
     script = ["train.py", f"--steps={steps}", f"--pace={pace}", *(["--elastic"] if kind == "elastic" else [])]

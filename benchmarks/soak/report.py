@@ -1,4 +1,4 @@
-"""The result in words and tables. Pure."""
+"""Formats the soak's result as Markdown."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

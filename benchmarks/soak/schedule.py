@@ -1,4 +1,4 @@
-"""Which fault is due when. Pure."""
+"""Plans, from a seed, which fault is due when."""
 
 import itertools
 import random
@@ -35,10 +35,10 @@ class Fault(NamedTuple):
 
 
 def plan(seed: int, count: int, seconds: float) -> list[Fault]:
-    """Return as many faults of each kind, one in each equal slot of the time.
+    """Return equally many faults of each kind, one in each equal slot of the time.
 
-    Either kind of control fault may end an operator. They keep to the first half, so that one lives long enough for a
-    leak to show.
+    Control-plane faults may end an operator, so they all come in the first half. One operator then lives long enough
+    for a leak to show.
     """
     chance = random.Random(seed)
     kinds = list(itertools.islice(itertools.cycle(KINDS), count))

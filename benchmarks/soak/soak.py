@@ -1,4 +1,4 @@
-"""The run: jobs without faults for their weights, then lanes of jobs under the storm, then a look at what is left."""
+"""Runs the soak: reference jobs without faults, then jobs under faults, then a check for leftovers."""
 
 import itertools
 import threading
@@ -88,7 +88,7 @@ class Soak:
         return Job(self._sandbox, self._journal, self._logs, name, kind, self._steps)
 
     def _leftovers(self) -> list[str]:
-        """Also those that no job's own check could tell for its own, such as a pod's pause process."""
+        """Return every pod and process that remains, even one that belongs to no job, such as a pause process."""
         deadline = time.monotonic() + _SETTLING_SECONDS
         while True:
             pods = retry(lambda: cluster.items(self._sandbox.api, cluster.PODS))

@@ -1,4 +1,4 @@
-"""The soak's training script. Its working folder tells the soak what it does, and brings it orders to fail."""
+"""The soak's training script. It logs to its working folder, and finds there the faults that it is to act out."""
 
 import argparse
 import json
@@ -33,7 +33,7 @@ class Pace(nn.Module):
         return batch
 
 
-def note(event: str, **details: object) -> None:
+def log_event(event: str, **details: object) -> None:
     entry = {"event": event, "time": time.time(), "pod": POD, "rank": dist.get_rank(), **details}
     with open("log", "a") as log:
         log.write(json.dumps(entry | {"attempt": os.environ.get("RTJ_ATTEMPT")}) + "\n")
@@ -46,11 +46,11 @@ def touch_heartbeat() -> None:
 def run_instruction(step: int) -> None:
     for order in Path().glob(f"order@{POD}@*"):
         try:
-            order.unlink()  # the soak withdraws an order in the same way, so just one of us succeeds
+            order.unlink()  # the soak withdraws it by unlinking too, so only one of the two succeeds
         except FileNotFoundError:
             continue
         kind = order.name.rpartition("@")[2]
-        note(kind, step=step)
+        log_event(kind, step=step)
         if kind == "rank-error":
             raise ValueError("ordered by the soak")
         if kind == "rank-hang":
@@ -77,7 +77,7 @@ def main(steps: int, pace: float, elastic: bool) -> None:
 
     began = time.time()
     with Training({"model": model, "optimizer": optimizer}, loader) as training:
-        note("resumed", began=began, step=training.step, size=dist.get_world_size())
+        log_event("resumed", began=began, step=training.step, size=dist.get_world_size())
         for done, work in enumerate(training.steps(steps, global_batch=12) if elastic else training.batches(steps)):
             if done >= SETTLED_STEPS:
                 touch_heartbeat()
@@ -86,7 +86,7 @@ def main(steps: int, pace: float, elastic: bool) -> None:
                 (nn.functional.mse_loss(model(x), y) * (work.weight if elastic else 1)).backward()
             optimizer.step()
             optimizer.zero_grad()
-    note("trained", weights=nn.utils.parameters_to_vector(net.parameters()).tolist())
+    log_event("trained", weights=nn.utils.parameters_to_vector(net.parameters()).tolist())
     dist.destroy_process_group()
 
 

@@ -87,7 +87,7 @@ def shared_job(request: pytest.FixtureRequest, cluster: Cluster) -> Iterator[Job
 
 @pytest.fixture
 def running_job(request: pytest.FixtureRequest, shared_job: Job) -> Iterator[Job]:
-    """The job of a class's `SPEC`, training, with a healthy node to spare. Sharing it spares each test a start."""
+    """The job of a class's `SPEC`, training, with one node free. Its tests share it, which saves each a start."""
     failures = request.session.testsfailed
     shared_job.wait_for_more_steps(shared_job.wait_for_phase("Running")["attempt"])
     yield shared_job

@@ -1,4 +1,4 @@
-"""The stop must produce a checkpoint."""
+"""Evictions, taints and deleted pods end in a checkpoint, and lose no step."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The group must form again, and crashes must be counted honestly."""
+"""Restarts that involve the kubelet or the operator: killed containers, deleted pods, partitions and memory."""
 
 import pytest
 

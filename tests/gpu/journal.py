@@ -1,4 +1,4 @@
-"""The other end of `gpt2.py`: what its ranks have noted, and running it without rtj."""
+"""Reads what the ranks of `gpt2.py` have logged, and runs that script under plain torchrun."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""A node with one pod, and what can be done to it."""
+"""A node of the rig: one real supervisor, which a test can freeze, kill or power off."""
 
 import contextlib
 import shutil
@@ -32,7 +32,7 @@ class Node:
 
     @property
     def exit_code(self):
-        """As its kubelet tells it."""
+        """The trainer container's exit code, as a kubelet would report it."""
         code = None if self.off_since else self.supervisor.process.poll()
         return code if code is None or code >= 0 else 128 - code
 

@@ -1,4 +1,4 @@
-"""One job. A thread carries out the policy's decisions, and each new pod gets a new node."""
+"""Runs one job on the rig. A thread carries out the policy's decisions, and each new pod gets a new node."""
 
 import signal
 import threading

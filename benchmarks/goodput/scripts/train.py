@@ -1,4 +1,4 @@
-"""Trains with `Training`. After the model's arguments come the save interval and gloo's timeout in seconds."""
+"""Trains with `Training`. Arguments: the model's (see work.py), the save interval, and gloo's timeout in seconds."""
 
 import sys
 from datetime import timedelta
