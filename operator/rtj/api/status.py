@@ -440,6 +440,14 @@ class JobStatus(Model):
         return self.step - self.step % self.snapshot_steps > (self.checkpoint_step or 0)
 
     @property
+    def open_incident(self) -> Incident:
+        """The newest incident, whose outcome and cost are still being filled in.
+
+        There is one whenever `recovery` is set, or `current.stop.incident` is.
+        """
+        return self.incidents[-1]
+
+    @property
     def waiting(self) -> Condition | None:
         return next((each for each in self.conditions if each.type == WAITING and each.status == "True"), None)
 

@@ -11,9 +11,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from rtj.api.status import JobStatus, StoredAttemptState
+from rtj.api.status import JobStatus
 from rtj.cluster.pods import Pod
-from rtj.policy import lifecycle
 from rtj.policy.decision import Decision, JobFailure
 from rtj.policy.observed_state import Members, ObservedState, members_of
 from trainer_sidecar.protocol.launching import LauncherKind
@@ -24,20 +23,41 @@ _MAX_FALSE_STARTS = 5  # in a row, and one more for each spare, since each may h
 _NUMBER = re.compile(r"([0-9]{1,18})")
 
 
-def follow(observed: ObservedState, decision: Decision) -> None:
-    status = decision.status
-    if status.live is None:
-        return
+def record_resuming_stage(observed: ObservedState, status: JobStatus) -> None:
+    """Record that the ranks of this call of torchrun resume through rtj, once they are seen to use its checkpoints."""
     if any(each.saves_on_stop or each.saved_step for each in observed.progresses(status.attempt)):
         status.commands.resuming_stage = status.stages_done + 1
-    runs = observed.runs(status.attempt)
-    if relaunch := next((run.relaunch for run in runs if run.relaunch), None):
-        _start_over(observed, decision, relaunch)
-        return
-    if any(run.last_mark for run in runs):
+
+
+def find_relaunch(observed: ObservedState, status: JobStatus) -> RelaunchRequest | None:
+    return next((run.relaunch for run in observed.runs(status.attempt) if run.relaunch), None)
+
+
+def record_relaunch(observed: ObservedState, decision: Decision, relaunch: RelaunchRequest) -> JobFailure | None:
+    """Record how the next attempt is to start the command. Return why the job must fail, if too many have tried."""
+    status, state = decision.status, decision.status.commands
+    if state.false_starts >= _MAX_FALSE_STARTS + observed.job.spec.spares:
+        return JobFailure("CommandCannotStart", relaunch.reason)
+    state.false_starts += 1
+    state.per_pod |= relaunch.remedy is RelaunchMode.PER_POD
+    state.cold |= relaunch.remedy is RelaunchMode.COLD
+    state.own_store |= relaunch.remedy is RelaunchMode.OWN_STORE
+    decision.emit("StartingAgain", f"Attempt {status.attempt} ends, and costs no retry. {relaunch.reason}")
+    return None
+
+
+def advance_round(observed: ObservedState, decision: Decision, members: Members) -> JobFailure | None:
+    """Let the ranks start once the pods' calls of torchrun agree, or have the commands run again if they differ.
+
+    Return why the job must fail, if they have differed too often.
+    """
+    status = decision.status
+    assert status.live
+    if any(run.last_mark for run in observed.runs(status.attempt)):
         status.commands.false_starts = 0
     if _needs_rounds(status) and status.commands.started != status.attempt and status.live.stop is None:
-        _compare_calls(observed, decision, members_of(observed, status))
+        return _compare_calls(observed, decision, members)
+    return None
 
 
 def with_command_state(
@@ -112,48 +132,33 @@ def _have_reached_torchrun(observed: ObservedState, status: JobStatus, members: 
     )
 
 
-def _compare_calls(observed: ObservedState, decision: Decision, members: Members) -> None:
+def _compare_calls(observed: ObservedState, decision: Decision, members: Members) -> JobFailure | None:
     status, state = decision.status, decision.status.commands
-    have_heard = all(observed.run(pod, status.attempt) for pod in members)
-    if not (have_heard and _have_reached_torchrun(observed, status, members)):
-        return
+    have_all_reported = all(observed.run(pod, status.attempt) for pod in members)
+    if not (have_all_reported and _have_reached_torchrun(observed, status, members)):
+        return None
     reports = [observed.report(pod) for pod in members]
     calls = {node_rank: report.call for node_rank, report in enumerate(reports) if report and report.call}
     if may_old_ranks_write(observed, status) or any(call.round != state.round for call in calls.values()):
-        return
+        return None
     # A file to write may have the time in its name, and one of the same name may be on one pod's disk alone.
     points, per_pod = {node_rank: call.named for node_rank, call in calls.items()}, observed.job.spec.ranks_per_pod
     pair = None if observed.job.spec.launcher.independent_pods else find_disagreement(points, per_pod)
     if pair is None or not find_disagreement({node_rank: call.found for node_rank, call in calls.items()}, per_pod):
         state.started, state.round, state.retry_time = status.attempt, state.round + 1, None
         state.disagreements = state.false_starts = 0
-        return
+        return None
     one, other = (f"node rank {each} from {' '.join(points[each]) or 'the start'}" for each in pair)
     problem = f"The pods' commands disagree about where to resume: {one}, and {other}."
     if state.disagreements >= len(_RETRY_SECONDS):
         remedy = "Keep checkpoints on a volume that all pods share, or have the script itself choose one."
-        lifecycle.fail(observed, decision, "CommandsDisagree", f"{problem} {remedy}")
-        return
+        return JobFailure("CommandsDisagree", f"{problem} {remedy}")
     if state.retry_time is None:
         state.retry_time = observed.now + _RETRY_SECONDS[state.disagreements]
         decision.warn("CommandsDisagree", f"{problem} They will run again.")
     if decision.due_or_requeue(state.retry_time, observed.now):
         state.round, state.disagreements, state.retry_time = state.round + 1, state.disagreements + 1, None
-
-
-def _start_over(observed: ObservedState, decision: Decision, relaunch: RelaunchRequest) -> None:
-    """End the attempt without an incident. The next one has the remedy."""
-    status, state = decision.status, decision.status.commands
-    assert status.live
-    if state.false_starts >= _MAX_FALSE_STARTS + observed.job.spec.spares:
-        lifecycle.fail(observed, decision, "CommandCannotStart", relaunch.reason)
-        return
-    status.live.state = StoredAttemptState.ENDED
-    state.false_starts += 1
-    state.per_pod |= relaunch.remedy is RelaunchMode.PER_POD
-    state.cold |= relaunch.remedy is RelaunchMode.COLD
-    state.own_store |= relaunch.remedy is RelaunchMode.OWN_STORE
-    decision.emit("StartingAgain", f"Attempt {status.attempt} ends, and costs no retry. {relaunch.reason}")
+    return None
 
 
 _SECONDS_TO_JOIN = 30.0  # a script may try out its model before it forms its group

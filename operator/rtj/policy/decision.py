@@ -79,6 +79,7 @@ class JobFailure:
 
     reason: str
     message: str
+    save_first: bool = False  # whether the ranks are healthy, and get to save before they end
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Fault:
     excused: bool = False  # it costs no retry, though it is a crash
     lacked_memory: bool = False  # the pod's, which snapshots use too
     pod: str | None = None  # the name of the culprit's
-    failure: JobFailure | None = None  # no restart can mend it
+    job_failure: JobFailure | None = None  # no restart can mend it
 
     @property
     def headline(self) -> str:

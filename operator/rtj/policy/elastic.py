@@ -45,13 +45,13 @@ def members_to_start(observed: ObservedState, decision: Decision, usable: Member
         observed, status, usable, lambda pod: is_back_soon(pod) or _is_starting(observed, pod)
     )
     if status.recovery:
-        has_newcomer = any((pod.started_at or 0) > status.incidents[-1].time for pod in warm)
+        has_newcomer = any((pod.started_at or 0) > status.open_incident.time for pod in warm)
         if not (has_newcomer and len(full) > len(warm)):
             full = pods.next_members_including(observed, status, usable, is_back_soon)
     return warm if full == warm or _start_or_check_timer(observed, decision, _GATHER_SECONDS) else []
 
 
-def reason_to_rescale(observed: ObservedState, decision: Decision, usable: Members) -> str | None:
+def plan_rescale(observed: ObservedState, decision: Decision, usable: Members) -> str | None:
     """Return why the live attempt is to stop for one of another size, if it is. The new pods are warm by then."""
     status, spec, live = decision.status, observed.job.spec, decision.status.live
     assert live
@@ -77,7 +77,7 @@ def report_size_and_spares(observed: ObservedState, decision: Decision, members:
     status, size, replicas = decision.status, len(members), observed.job.spec.replicas
     before = status.current.size if status.current and status.replicas else None
     if status.recovery and before != size:
-        status.incidents[-1].replicas = size
+        status.open_incident.replicas = size
     if size < (before or replicas) and size < replicas:
         decision.warn("Shrunk", f"The job trains with {size} of its {replicas} pods, and grows when more are warm.")
     if substitutes := [

@@ -2,14 +2,14 @@
 
 from rtj.api.status import Action, Cause, Incident, IncidentKind, JobStatus
 from rtj.cluster.pods import Pod
-from rtj.policy import checkpoints, failure_policy, lifecycle
-from rtj.policy.decision import Decision
+from rtj.policy import checkpoints, failure_policy
+from rtj.policy.decision import Decision, JobFailure
 from rtj.policy.observed_state import ObservedState
 
 _MAX_EVICTION_CHARACTERS = 500
 
 
-def count_self_inflicted_evictions(observed: ObservedState, decision: Decision) -> None:
+def count_self_inflicted_evictions(observed: ObservedState, decision: Decision) -> JobFailure | None:
     status = decision.status
     for pod in observed.pods:
         if not (pod.termination and pod.termination.reason == "Evicted" and (incident := _preemption_of(pod, status))):
@@ -29,8 +29,8 @@ def count_self_inflicted_evictions(observed: ObservedState, decision: Decision) 
         is_still_stopping = status.live is not None and incident.attempt == status.attempt  # it is charged at the end
         if not is_still_stopping and (failure := failure_policy._count_restart(observed, status, incident)):
             incident.action = Action.FAIL
-            lifecycle.fail(observed, decision, failure.reason, failure.message)
-            return
+            return failure
+    return None
 
 
 def _preemption_of(pod: Pod, status: JobStatus) -> Incident | None:

@@ -27,37 +27,53 @@ _EXCEPTION_LINE = re.compile(r"^(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception)\b.*
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
 
 
-def apply(observed: ObservedState, decision: Decision, fault: Fault) -> JobFailure | None:
-    """Charge the newest incident, once. Return why the job can't go on, if it can't."""
+def apply(observed: ObservedState, decision: Decision, fault: Fault | None) -> JobFailure | None:
+    """Apply `spec.runPolicy` to the open incident, which has ended an attempt: count the restart, and set its backoff.
+
+    `fault` has the evidence that an incident does not store. It is None after an orderly stop, which has none. Return
+    why the job must fail, if it must.
+    """
     status, policy = decision.status, observed.job.spec.run_policy
-    retries = status.retries
+    incident, retries = status.open_incident, status.retries
+    is_external = fault.external if fault else _moves_off_a_node(incident)
+    log_tail = fault.log_tail if fault else ""
     reset_backoff(observed, decision, at_fault=True)
-    _record_attempt_end(observed, status, fault)
-    if fault.failure:
-        return fault.failure
+    _record_attempt_end(observed, status, _error_digest(incident, log_tail), is_external)
+    if fault and fault.job_failure:
+        return fault.job_failure
 
-    rule = next((rule for rule in policy.rules if _rule_matches(rule, fault)), None)
+    rule = (
+        None if is_external else next((each for each in policy.rules if _rule_matches(each, incident, log_tail)), None)
+    )
     if rule and rule.action == "Fail":
-        return JobFailure("FailedByRule", f"runPolicy.rules[{policy.rules.index(rule)}] fails the job. {fault.message}")
-    is_repeat = fault.kind is IncidentKind.CRASH and not fault.victim and retries.repeats > 1
+        message = f"runPolicy.rules[{policy.rules.index(rule)}] fails the job. {incident.message}"
+        return JobFailure("FailedByRule", message)
+    is_repeat = incident.kind is IncidentKind.CRASH and not incident.victim and retries.repeats > 1
     if policy.fail_on_repeated_error and is_repeat and rule is None:
-        return JobFailure(
-            "RepeatedError", f"The job crashed in the same way at step {retries.step} twice. {fault.message}"
-        )
+        message = f"The job crashed in the same way at step {retries.step} twice. {incident.message}"
+        return JobFailure("RepeatedError", message)
 
-    is_the_jobs = fault.kind in (IncidentKind.CRASH, IncidentKind.HANG) and fault.cause is not Cause.NODE
-    counted = rule.action == "Restart" if rule else is_the_jobs and not fault.excused
-    if not counted and fault.kind not in _PLANNED_KINDS:
+    is_own_fault = incident.kind in (IncidentKind.CRASH, IncidentKind.HANG) and incident.cause is not Cause.NODE
+    counted = rule.action == "Restart" if rule else is_own_fault and not (fault and fault.excused)
+    if not counted and incident.kind not in _PLANNED_KINDS:
         retries.restarts_without_progress += 1
-        _back_off_after_free_restart(observed, decision, fault)
-        counted = is_crash_looping(status) and not fault.external
+        _back_off_after_free_restart(observed, decision, is_external)
+        counted = is_crash_looping(status) and not is_external
     if not counted:
         return None
-    if failure := _count_restart(observed, status, status.incidents[-1]):
+    if failure := _count_restart(observed, status, incident):
         return failure
     retries.restarts_without_step += 1
     _back_off_after_counted_restart(observed, decision, fault)
     return None
+
+
+def _moves_off_a_node(incident: Incident) -> bool:
+    """Return whether an orderly stop is one that the job can't have caused.
+
+    A stop that replaces no pod may come of the script's own signal. A crash here is an eviction for what the pod used.
+    """
+    return incident.action is Action.REPLACE and incident.kind is not IncidentKind.CRASH
 
 
 def _count_restart(observed: ObservedState, status: JobStatus, incident: Incident) -> JobFailure | None:
@@ -118,8 +134,8 @@ def hangs_at_this_step(observed: ObservedState, status: JobStatus) -> int:
     return retries.repeats if (retries.error, retries.step) == (IncidentKind.HANG, step_of(observed, status)) else 0
 
 
-def _record_attempt_end(observed: ObservedState, status: JobStatus, fault: Fault) -> None:
-    retries, step, error = status.retries, step_of(observed, status), _error_digest(fault)
+def _record_attempt_end(observed: ObservedState, status: JobStatus, error: str, is_external: bool) -> None:
+    retries, step = status.retries, step_of(observed, status)
     reach, is_long = _progress_of(observed, status), _training_seconds(observed, status) >= _MIN_TRAINING_SECONDS
     is_elsewhere = is_long and not _is_similar(reach, retries.reach)
     # Snapshots carry a job forward between its checkpoints.
@@ -127,7 +143,7 @@ def _record_attempt_end(observed: ObservedState, status: JobStatus, fault: Fault
     if _has_visible_checkpoints(observed, status):
         progressed = kept > (retries.checkpoint_step or 0)
     else:
-        progressed = is_elsewhere or (is_long and fault.external)
+        progressed = is_elsewhere or (is_long and is_external)
     if progressed:
         retries.restarts_without_progress = 0
     if is_long or any(run.last_mark and run.last_mark.step for run in observed.runs(status.attempt)):
@@ -147,21 +163,21 @@ def _is_similar(reach: int, other: int) -> bool:
     return max(reach, other) <= _SIMILAR_PROGRESS_RATIO * min(reach, other)
 
 
-def _rule_matches(rule: FailureRule, fault: Fault) -> bool:
-    if fault.external or fault.kind in (IncidentKind.PREEMPTION, *_PLANNED_KINDS):
+def _rule_matches(rule: FailureRule, incident: Incident, log_tail: str) -> bool:
+    if incident.kind in (IncidentKind.PREEMPTION, *_PLANNED_KINDS):
         return False
-    if fault.victim and rule.message is None and fault.exit_code in _VICTIM_EXIT_CODES:
+    if incident.victim and rule.message is None and incident.exit_code in _VICTIM_EXIT_CODES:
         return False
-    text_matches = rule.message is None or rule.message in fault.message or rule.message in fault.log_tail
-    return text_matches and (rule.exit_codes is None or fault.exit_code in rule.exit_codes)
+    text_matches = rule.message is None or rule.message in incident.message or rule.message in log_tail
+    return text_matches and (rule.exit_codes is None or incident.exit_code in rule.exit_codes)
 
 
-def _error_digest(fault: Fault) -> str:
-    """Addresses, sizes and ranks differ from one time to the next."""
-    if fault.kind is not IncidentKind.CRASH:
-        return fault.kind.value
-    exceptions = _EXCEPTION_LINE.findall(fault.log_tail)
-    return names.digest(fault.exit_code, _NUMBER.sub("", exceptions[-1]) if exceptions else "")
+def _error_digest(incident: Incident, log_tail: str) -> str:
+    """Return a value that is equal for repeats of one error. It ignores numbers, such as addresses, sizes and ranks."""
+    if incident.kind is not IncidentKind.CRASH:
+        return incident.kind.value
+    exceptions = _EXCEPTION_LINE.findall(log_tail)
+    return names.digest(incident.exit_code, _NUMBER.sub("", exceptions[-1]) if exceptions else "")
 
 
 def _has_visible_checkpoints(observed: ObservedState, status: JobStatus) -> bool:
@@ -185,11 +201,11 @@ _LONGEST_EXTERNAL_DELAY_SECONDS = 60.0
 _STEPLESS_DELAY_SECONDS = (0.0, 10.0, 60.0, 120.0, 240.0, _LONGEST_DELAY_SECONDS)
 
 
-def _back_off_after_free_restart(observed: ObservedState, decision: Decision, fault: Fault) -> None:
+def _back_off_after_free_restart(observed: ObservedState, decision: Decision, is_external: bool) -> None:
     retries = decision.status.retries
     doublings = retries.restarts_without_progress - _PROMPT_RESTARTS - 1
     if doublings >= 0:
-        longest = _LONGEST_EXTERNAL_DELAY_SECONDS if fault.external else _LONGEST_DELAY_SECONDS
+        longest = _LONGEST_EXTERNAL_DELAY_SECONDS if is_external else _LONGEST_DELAY_SECONDS
         delay = min(longest, _FIRST_DELAY_SECONDS * 2 ** min(doublings, 10))
         retries.retry_time = observed.now + delay
         decision.warn(
@@ -198,7 +214,7 @@ def _back_off_after_free_restart(observed: ObservedState, decision: Decision, fa
         )
 
 
-def _back_off_after_counted_restart(observed: ObservedState, decision: Decision, fault: Fault) -> None:
+def _back_off_after_counted_restart(observed: ObservedState, decision: Decision, fault: Fault | None) -> None:
     """What fails again before a step may be an outage, which takes time, or a dead mount, which takes a new pod."""
     status, retries = decision.status, decision.status.retries
     delay = _STEPLESS_DELAY_SECONDS[min(retries.restarts_without_step, len(_STEPLESS_DELAY_SECONDS)) - 1]
@@ -208,8 +224,8 @@ def _back_off_after_counted_restart(observed: ObservedState, decision: Decision,
     message = (
         f"{retries.restarts_without_step} faults have come with no step between them. The next start waits {delay:g} s"
     )
-    if pod := _pod_to_replace(observed, status, fault):
-        retries.pod_to_replace, status.incidents[-1].action = pod.name, Action.REPLACE
+    if fault and (pod := _pod_to_replace(observed, status, fault)):
+        retries.pod_to_replace, status.open_incident.action = pod.name, Action.REPLACE
         message += f", and {pod.name} is replaced"
     decision.warn("BackingOff", f"{message}.")
 
@@ -282,7 +298,7 @@ def check_non_finite_weights(observed: ObservedState, status: JobStatus) -> Faul
     kept = f"The checkpoint of step {status.checkpoint_step} is kept." if status.checkpoint_step else "None were saved."
     again = f"Training had already gone back once, from step {retries.non_finite_step}."
     failure = JobFailure("NonFiniteWeights", f"{message} {again} {kept}")
-    return Fault(IncidentKind.CRASH, message, Action.FAIL, cause=Cause.CODE, failure=failure)
+    return Fault(IncidentKind.CRASH, message, Action.FAIL, cause=Cause.CODE, job_failure=failure)
 
 
 def _is_well_past_non_finite_step(observed: ObservedState, status: JobStatus) -> bool:

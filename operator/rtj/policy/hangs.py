@@ -166,7 +166,7 @@ def _repeated_hangs(observed: ObservedState, status: JobStatus, stall: Stall) ->
     """A rank that "hangs" at the same step again may be in a pause that has never been let run to its end."""
     repeats = failure_policy.hangs_at_this_step(observed, status)
     awaited = {rank.state.rank for rank in stall.awaited or stall.stalled}
-    is_another_rank = repeats and awaited and status.incidents[-1].rank not in (None, *awaited)
+    is_another_rank = repeats and awaited and status.open_incident.rank not in (None, *awaited)
     return 0 if is_another_rank else repeats
 
 

@@ -1,7 +1,7 @@
 """Recording an incident, and later what it cost."""
 
 from rtj.api.status import MAX_INCIDENTS, Incident, IncidentKind, JobStatus, Recovery
-from rtj.policy import failure_policy, quarantine, time_accounting
+from rtj.policy import time_accounting
 from rtj.policy.decision import Decision, Fault
 from rtj.policy.observed_state import ObservedState
 from trainer_sidecar.protocol.pod import StepMark
@@ -11,26 +11,25 @@ _UNKNOWN_RESUME = " rtj can't tell whether the script resumed, or began again."
 
 
 def record(observed: ObservedState, decision: Decision, fault: Fault) -> None:
+    """Open an incident for `fault`, and emit its event. If the job was still recovering, close the last incident."""
     status = decision.status
-    failure_policy.refund_if_explained(observed, decision, fault)
-    if status.recovery:  # a fault in the middle of a restart takes over the steps that are still to be redone
+    if status.recovery:  # the new incident takes over the steps that are still to be redone
         _record_cost(status, observed.now, steps_lost=None if status.recovery.step is None else 0)
         status.recovery.since = observed.now
-    incident = Incident(
-        time=observed.now,
-        attempt=status.attempt,
-        kind=fault.kind,
-        cause=fault.cause,
-        rank=fault.rank,
-        victim=fault.victim or None,
-        node=fault.node,
-        exit_code=fault.exit_code,
-        message=fault.message,
-        action=fault.action,
-    )
-    status.incidents = [*status.incidents, incident][-MAX_INCIDENTS:]
+    status.incidents = [*status.incidents, _incident_of(observed, status, fault)][-MAX_INCIDENTS:]
     (decision.emit if fault.kind is IncidentKind.RESCALE else decision.warn)(fault.kind.value, fault.message)
-    quarantine.record_strike(observed, decision, fault)
+
+
+def reclassify(observed: ObservedState, decision: Decision, fault: Fault) -> None:
+    """Make the open incident that of `fault`, which has turned out to be its real cause, and emit its event."""
+    status = decision.status
+    status.incidents = [*status.incidents[:-1], _incident_of(observed, status, fault)]
+    decision.warn(fault.kind.value, fault.message)
+
+
+def add_outcome(status: JobStatus, outcome: str) -> None:
+    """Add a sentence to the open incident's message."""
+    status.open_incident.message = f"{status.open_incident.message} {outcome}".rstrip()
 
 
 def begin_recovery(observed: ObservedState, status: JobStatus) -> None:
@@ -72,7 +71,7 @@ def end_recovery_if_training(observed: ObservedState, decision: Decision) -> Non
         if status.steps_from_optimizer:
             decision.requeue_at(observed.now + _REQUEUE_SECONDS)  # its steps cause no pass
         return
-    decision.emit("Recovered", f"{outcome} after {status.incidents[-1].downtime_seconds} s.{doubt}")
+    decision.emit("Recovered", f"{outcome} after {status.open_incident.downtime_seconds} s.{doubt}")
     status.recovery = None
 
 
@@ -84,6 +83,21 @@ def abandon_recovery(status: JobStatus, now: float) -> None:
         status.recovery = None
 
 
+def _incident_of(observed: ObservedState, status: JobStatus, fault: Fault) -> Incident:
+    return Incident(
+        time=observed.now,
+        attempt=status.attempt,
+        kind=fault.kind,
+        cause=fault.cause,
+        rank=fault.rank,
+        victim=fault.victim or None,
+        node=fault.node,
+        exit_code=fault.exit_code,
+        message=fault.message,
+        action=fault.action,
+    )
+
+
 def _advance_to_latest_mark(recovery: Recovery, marks: list[StepMark]) -> None:
     for mark in marks:
         if mark.time > recovery.since and mark.step > (recovery.step or 0):
@@ -92,5 +106,5 @@ def _advance_to_latest_mark(recovery: Recovery, marks: list[StepMark]) -> None:
 
 def _record_cost(status: JobStatus, until: float, steps_lost: int | None) -> None:
     assert status.recovery
-    status.incidents[-1].steps_lost = steps_lost
-    status.incidents[-1].downtime_seconds = round(max(0.0, until - status.recovery.since), 2)
+    status.open_incident.steps_lost = steps_lost
+    status.open_incident.downtime_seconds = round(max(0.0, until - status.recovery.since), 2)

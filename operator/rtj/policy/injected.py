@@ -38,6 +38,7 @@ class InjectedGroupState:
 
     status: JobStatus = field(default_factory=lambda: JobStatus(attempt=_ATTEMPT))
     node_ranks: dict[str, int] = field(default_factory=dict)  # of the pods that train, by uid
+    members_digest: str | None = None  # of those pods, and of when their processes started
     is_hung: bool = False
     signals: frozenset[tuple[str, str]] = frozenset()  # each with its pod's uid
     save_request: str = ""
@@ -51,6 +52,7 @@ class InjectedGroupDecision:
     decision: Decision
     ongoing_events: list[Event] = field(default_factory=list)  # true for as long as they are repeated, and told once
     evict: Pod | None = None
+    members_changed: bool = False  # so the timings gathered so far are of other processes
 
 
 def as_job(guest: Guest, owner: Owner, record: InjectedGroupState, defaults: Json) -> Job:
@@ -66,8 +68,8 @@ def decide_for_group(
     record = copy.deepcopy(before)
     outcome = InjectedGroupDecision(record, Decision(record.status))
     members = _update_members(observed, record)
-    is_settled = record.status.template_hash == before.status.template_hash
-    observed = replace(observed, assessment=observed.assessment if is_settled else None)
+    outcome.members_changed = record.members_digest != before.members_digest
+    observed = replace(observed, assessment=None if outcome.members_changed else observed.assessment)
     if _have_duplicate_ranks(observed, members):
         message = "Several pods have the same rank, so they don't train together, and their speeds are not compared."
         outcome.ongoing_events.append(Event("SeparateRuns", message))
@@ -89,13 +91,14 @@ def _update_members(observed: ObservedState, record: InjectedGroupState) -> list
     runs = [(pod, observed.run(pod, _ATTEMPT)) for pod in sorted(observed.pods, key=lambda pod: pod.name)]
     training = [(pod, run) for pod, run in runs if run and run.alive and run.heartbeat and not pod.all_ended]
     status, identity = record.status, names.digest([(pod.uid, run.started_at) for pod, run in training])
-    if identity != status.template_hash:
-        status.template_hash, status.replicas = identity, len(training)
+    if identity != record.members_digest:
+        record.members_digest, status.replicas = identity, len(training)
         status.current = CurrentAttempt(
             state=StoredAttemptState.LIVE, size=len(training), master_addr="", master_port=0
         )
         status.stragglers = StragglerStatus()
         record.node_ranks = {pod.uid: index for index, (pod, _) in enumerate(training)}
+        status.template_hash = identity
         record.is_hung = False
     return [replace(pod, node_rank=record.node_ranks[pod.uid]) for pod, _ in training]
 

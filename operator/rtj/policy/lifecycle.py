@@ -1,13 +1,12 @@
 """How a job ends, and what is then left of it: `spec.runPolicy`."""
 
-from rtj.api.status import Phase, StoredAttemptState
-from rtj.policy import checkpoints, incidents, stopping, time_accounting
-from rtj.policy.decision import Decision, set_phase
+from rtj.api.status import Phase
+from rtj.policy import checkpoints, incidents, time_accounting
+from rtj.policy.decision import Decision, JobFailure, set_phase
 from rtj.policy.observed_state import ObservedState
 
 _EXIT_SECONDS = 15.0  # for an ended job's pods to exit by themselves, and so keep their logs
 _UNLINKED_EXIT_SECONDS = 60.0  # the sidecar ends last, and a busy kubelet is slow to tell that its pod has
-_LAST_SAVE_SECONDS = 3600.0
 
 
 def succeed(observed: ObservedState, decision: Decision) -> None:
@@ -16,35 +15,26 @@ def succeed(observed: ObservedState, decision: Decision) -> None:
     decision.emit("Succeeded", message)
 
 
-def fail(observed: ObservedState, decision: Decision, reason: str, message: str, save_first: bool = False) -> None:
-    if live := decision.status.live:
-        if save_first:
-            stopping.begin(observed, decision, live, None)
-            assert live.stop
-            longest = max(_LAST_SAVE_SECONDS, observed.job.spec.grace_seconds)  # nothing looks for hangs any more
-            live.stop.deadline = min(live.stop.deadline, observed.now + longest)
-        else:
-            live.state = StoredAttemptState.ENDED
-    _end(observed, decision, Phase.FAILED, reason, message)
-    decision.warn(reason, message)
+def fail(observed: ObservedState, decision: Decision, failure: JobFailure) -> None:
+    """Put the job in the phase Failed. Call `attempt.fail_job` instead, which also ends a live attempt."""
+    _end(observed, decision, Phase.FAILED, failure.reason, failure.message)
+    decision.warn(failure.reason, failure.message)
 
 
-def enforce_limits(observed: ObservedState, decision: Decision) -> bool:
-    """Fail a job that can't start or has run out of time, and say whether it did."""
+def check_limits(observed: ObservedState, decision: Decision) -> JobFailure | None:
+    """Return why the job must fail, if its template is invalid or its deadline has passed. Requeue for the deadline."""
     status, limit = decision.status, observed.job.spec.run_policy.active_deadline_seconds
     if observed.template_error and status.attempt == 0:
-        fail(observed, decision, "InvalidTemplate", observed.template_error)
-    elif limit and status.start_time and decision.due_or_requeue(status.start_time + limit, observed.now):
+        return JobFailure("InvalidTemplate", observed.template_error)
+    if limit and status.start_time and decision.due_or_requeue(status.start_time + limit, observed.now):
         message = f"The job was active for longer than its activeDeadlineSeconds of {limit}."
-        fail(observed, decision, "DeadlineExceeded", message, save_first=True)
-    return status.is_over
+        return JobFailure("DeadlineExceeded", message, save_first=True)
+    return None
 
 
 def clean_up(observed: ObservedState, decision: Decision) -> None:
     policy, now = observed.job.spec.run_policy, observed.now
     ended_at = decision.status.completion_time or now
-    if (live := decision.status.live) and live.stop and decision.due_or_requeue(live.stop.deadline, now):
-        live.state = StoredAttemptState.ENDED
     status = decision.status
     if status.live and status.saves_on_stop and any(run.alive for run in observed.runs(status.attempt)):
         return  # the last save is under way

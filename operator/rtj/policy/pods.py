@@ -154,7 +154,7 @@ def _is_blamed(pod: Pod, status: JobStatus) -> bool:
         return False
     if pod.name == status.retries.pod_to_replace:
         return True
-    incident = status.incidents[-1]
+    incident = status.open_incident
     is_of_node = incident.cause is Cause.NODE and incident.action is Action.REPLACE
     return is_of_node and pod.node is not None and incident.node == pod.node
 

@@ -155,6 +155,24 @@ def with_deadline(notices: Sequence[Notice]) -> list[Notice]:
     return [notice for notice in notices if notice.seconds < math.inf]
 
 
+def update_notice_time(observed: ObservedState, decision: Decision, notices: Sequence[Notice]) -> None:
+    """Record when a member first came under a notice with a deadline, and emit PreemptionNotice then."""
+    status, live = decision.status, decision.status.live
+    assert live
+    if not with_deadline(notices):
+        live.notice_time = None
+    elif live.notice_time is None:
+        live.notice_time = observed.now
+        remedy = "A spare takes its place" if status.spares else "Starting a replacement"
+        decision.warn("PreemptionNotice", f"{notices[0].what}. {remedy}.")
+
+
+def start_notice_timer(status: JobStatus, notices: Sequence[Notice], now: float) -> None:
+    """Record the time of a notice that is first seen when the ranks are already stopping. It gets no event."""
+    if status.live and with_deadline(notices):
+        status.live.notice_time = status.live.notice_time or now
+
+
 def fault_of_notice(observed: ObservedState, status: JobStatus, notice: Notice) -> Fault:
     kind, cause = (
         (IncidentKind.NODE_UNHEALTHY, Cause.NODE) if notice.unhealthy else (IncidentKind.PREEMPTION, Cause.PREEMPTION)

@@ -235,7 +235,7 @@ class _BucketCounter:
         elif before.live.stop:
             self.close(TimeBucket.KEPT, before.live.stop.since)
             self.close("saving", self._now)
-        elif status.incidents and status.incidents[-1].kind is not IncidentKind.CRASH:
+        elif status.incidents and status.open_incident.kind is not IncidentKind.CRASH:
             quiet = max((heartbeat.quiet_seconds for heartbeat in observed.heartbeats(before.attempt)), default=0.0)
             self.close(TimeBucket.KEPT, self._now - quiet)
             self.close("noticing", self._now)

@@ -1,5 +1,8 @@
 """What must always hold, for any faults, late, repeated and lost messages, and restarts in any order."""
 
+import os
+from unittest import mock
+
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -7,6 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from rtj.cluster.nodes import ClusterCapacity
 from rtj.cluster.pods import PendingReason, PendingStage
 from rtj.cluster.signals import NodeSignal, SignalKind
+from rtj.policy import attempt
 from rtj.policy.assessment import Assessment, SlowRank, SlowReason
 from rtj.policy.assessment import StragglerVerdict as Slowness
 from rtj.policy.observed_state import PodLink
@@ -84,8 +88,17 @@ class CheckedWorld(LaggingWorld):
 
     def run_pass(self, killed_after_status=False):
         before = self.status
-        changed = super().run_pass(killed_after_status)
+        with mock.patch.object(attempt, "_transition", wraps=attempt._transition) as transition:
+            changed = super().run_pass(killed_after_status)
         after = self.status
+
+        # The attempt's state changes only by listed transitions: replaying their triggers leads to the stored state.
+        state = attempt.state_of(before)
+        for call in transition.call_args_list:
+            state = attempt.TRANSITIONS[state][call.args[1]]
+        assert state is attempt.state_of(after)
+        starts = [call.args[1] for call in transition.call_args_list].count(attempt.Trigger.PODS_READY)
+        assert starts == (after.live is not None and after.attempt > before.attempt)
 
         assert after.attempt >= before.attempt
         ordered = [orders for orders in (self.sent.pop() if self.sent else {}).values() if orders.attempt]
@@ -261,12 +274,13 @@ class OperatorWithStragglers(Operator):
         slow = (SlowRank(rank, ranks[rank].node, "forward", reason, 0.5, 0.5, 1.0),) if reason else ()
         verdict = Slowness(suspects=slow) if reason and reason.suspects_node else Slowness(workload=slow)
         compute = {each: 2.0 if each == rank and slow else 1.0 for each in ranks}
-        attempt = world.run(ranks[rank]).attempt
-        world.assessment = Assessment(attempt, 9, 9, max(compute.values()), verdict, compute, {n: n for n in ranks})
+        number = world.run(ranks[rank]).attempt
+        world.assessment = Assessment(number, 9, 9, max(compute.values()), verdict, compute, {n: n for n in ranks})
         world.settle()
 
 
+_DEPTH = int(os.environ.get("RTJ_TEST_DEPTH", "1"))
 _SETTINGS = settings(stateful_step_count=40, database=None, suppress_health_check=list(HealthCheck))
 TestOperator, TestOperatorWithStragglers = Operator.TestCase, OperatorWithStragglers.TestCase
-TestOperator.settings = settings(_SETTINGS, max_examples=150)
-TestOperatorWithStragglers.settings = settings(_SETTINGS, max_examples=100)
+TestOperator.settings = settings(_SETTINGS, max_examples=150 * _DEPTH)
+TestOperatorWithStragglers.settings = settings(_SETTINGS, max_examples=100 * _DEPTH)
