@@ -18,13 +18,13 @@ from rich.table import Table
 from rtj.sandbox import Sandbox, SandboxError
 
 JOB = Path(__file__).parent / "gpt/job.yaml"
-# The command is not always beside the interpreter, as after `pip install --user`.
+# Run rtj through this interpreter: after `pip install --user`, its script is not in the interpreter's folder.
 RTJ = (sys.executable, "-P", "-c", "from rtj.cli.main import main; main()")
 NOTICE_SECONDS = 20
-SLOW_SPEED = 0.15  # the example pads its steps, so less would cost it nothing
-PATIENCE_SECONDS = 300
+SLOW_SPEED = 0.15  # the example pads its steps with sleep, which would hide a milder slowdown
+TIMEOUT_SECONDS = 300
 
-# Run in a pod. Under torchrun a rank is `python -u script`.
+# This runs in a pod. Under torchrun, a rank's command line is `python -u SCRIPT`.
 KILL_THE_RANK = """
 import glob, os
 for path in glob.glob("/proc/[0-9]*/cmdline"):
@@ -37,67 +37,70 @@ console = Console(highlight=False, markup=False, soft_wrap=True)
 started = time.monotonic()
 
 
-def say(text: str, style: str | None = None) -> None:
+def log(text: str, style: str | None = None) -> None:
     console.print(f"{time.monotonic() - started:4.0f} s  {text}", style=style)
 
 
 class Demo:
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox = sandbox
-        self.last_words = ""
-        self._followers: list[subprocess.Popen[str]] = []
+        self.closing_message = ""
+        self._streams: list[subprocess.Popen[str]] = []
 
     def run(self) -> None:
-        self.sandbox.up(nodes=5, report=say)
+        self.sandbox.up(nodes=5, report=log)
         self.train()
         self.report()
 
     def train(self) -> None:
-        say("kubectl apply -f examples/gpt/job.yaml", "bold")
+        """Run the job through the three faults, waiting for it to recover from each."""
+        log("kubectl apply -f examples/gpt/job.yaml", "bold")
         self.sandbox.kubectl("apply", "--filename", JOB)
-        quicker = {"spec": {"stragglers": {"reportInterval": "2s"}}}
-        self.sandbox.kubectl("patch", "rtj", "gpt", "--type=merge", f"--patch={json.dumps(quicker)}")
+        faster_scores = {"spec": {"stragglers": {"reportInterval": "2s"}}}
+        self.sandbox.kubectl("patch", "rtj", "gpt", "--type=merge", f"--patch={json.dumps(faster_scores)}")
         events = ("get", "events", "--watch", "--field-selector=involvedObject.name=gpt,reason!=CheckpointSaved")
-        self.follow("cyan", *events, '--output=jsonpath={.reason}: {.message}{"\\n"}')
-        self.wait(lambda status: status.get("phase") == "Running")
-        self.follow(None, "logs", "--follow", self.pod(0)["metadata"]["name"])
+        self.stream_kubectl("cyan", *events, '--output=jsonpath={.reason}: {.message}{"\\n"}')
+        self.wait_for_status(lambda status: status.get("phase") == "Running")
+        self.stream_kubectl(None, "logs", "--follow", self.pod(0)["metadata"]["name"])
 
-        self.wait(lambda status: status.get("step", 0) >= 80)
-        say("FAULT: killing rank 1", "bold red")
+        self.wait_for_status(lambda status: status.get("step", 0) >= 80)
+        log("FAULT: killing rank 1", "bold red")
         self.sandbox.kubectl("exec", self.pod(1)["metadata"]["name"], "--", "python", "-c", KILL_THE_RANK)
-        recovered_at = self.wait(lambda status: has_recovered(status, incidents=1))["step"]
+        recovered_at = self.wait_for_status(lambda status: has_recovered(status, incidents=1))["step"]
 
-        self.wait(lambda status: status["step"] >= recovered_at + 30)
+        self.wait_for_status(lambda status: status["step"] >= recovered_at + 30)
         node = self.pod(2)["spec"]["nodeName"]
-        say(f"FAULT: preempting {node}, with {NOTICE_SECONDS} s of notice", "bold red")
+        log(f"FAULT: preempting {node}, with {NOTICE_SECONDS} s of notice", "bold red")
         self.sandbox.faults.preempt(node, NOTICE_SECONDS)
-        say(f"FAULT: {node} has lost power", "bold red")
+        log(f"FAULT: {node} has lost power", "bold red")
 
-        self.wait(lambda status: has_recovered(status, incidents=2))
+        self.wait_for_status(lambda status: has_recovered(status, incidents=2))
         node = self.pod(1)["spec"]["nodeName"]
-        say(f"FAULT: slowing {node} to {SLOW_SPEED:.0%} of its speed", "bold red")
+        log(f"FAULT: slowing {node} to {SLOW_SPEED:.0%} of its speed", "bold red")
         self.sandbox.faults.slow(node, SLOW_SPEED)
 
-        status = self.wait(lambda status: status["phase"] == "Succeeded" and has_recovered(status, incidents=3))
+        status = self.wait_for_status(
+            lambda status: status["phase"] == "Succeeded" and has_recovered(status, incidents=3)
+        )
         table = self.sandbox.kubectl("get", "rtj", "gpt")
-        self.stop_following()
+        self.stop_streams()
         summarise(status, table)
 
     def report(self) -> None:
-        say("rtj report gpt", "bold")
+        log("rtj report gpt", "bold")
         done = subprocess.run(
             [*RTJ, "report", "gpt"], env=os.environ | self.sandbox.env(), capture_output=True, text=True
         )
         if done.returncode:
             raise SandboxError(f"The report could not be written: {done.stderr}")
-        self.last_words = f"{done.stdout.strip()}\nOpen it in a browser to see what happened, and what it cost."
+        self.closing_message = f"{done.stdout.strip()}\nOpen it in a browser to see what happened, and what it cost."
 
     def pod(self, node_rank: int) -> dict[str, Any]:
         selector = f"--selector=rtj.dev/job-name=gpt,rtj.dev/node-rank={node_rank}"
         return json.loads(self.sandbox.kubectl("get", "pods", selector, "--output=json"))["items"][0]
 
-    def wait(self, condition: Callable[[Status], bool]) -> Status:
-        deadline = time.monotonic() + PATIENCE_SECONDS
+    def wait_for_status(self, condition: Callable[[Status], bool]) -> Status:
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while True:
             status = json.loads(self.sandbox.kubectl("get", "rtj", "gpt", "--output=json")).get("status", {})
             if condition(status):
@@ -106,21 +109,22 @@ class Demo:
                 raise SandboxError(f"The demo went wrong. The job's status:\n{json.dumps(status, indent=2)}")
             time.sleep(1)
 
-    def follow(self, style: str | None, *arguments: str) -> None:
+    def stream_kubectl(self, style: str | None, *arguments: str) -> None:
+        """Run kubectl in the background and print its lines. Without a `style`, print only those about training."""
         process = subprocess.Popen(
             ["kubectl", *arguments], env=os.environ | self.sandbox.env(), stdout=subprocess.PIPE, text=True
         )
-        self._followers.append(process)
+        self._streams.append(process)
 
         def show() -> None:
             for line in process.stdout or ():
                 if style or line.startswith(("step ", "weights ")):
-                    say(line.rstrip(), style)
+                    log(line.rstrip(), style)
 
         threading.Thread(target=show, daemon=True).start()
 
-    def stop_following(self) -> None:
-        for process in self._followers:
+    def stop_streams(self) -> None:
+        for process in self._streams:
             process.kill()
             process.wait()
 
@@ -156,11 +160,11 @@ def main() -> int:
     finally:
         for number in ending_signals:
             signal.signal(number, signal.SIG_IGN)
-        demo.stop_following()
+        demo.stop_streams()
         demo.sandbox.down(purge=True)
-        say("The sandbox is removed.")
-        if demo.last_words:
-            console.print(f"\n{demo.last_words}", style="bold")
+        log("The sandbox is removed.")
+        if demo.closing_message:
+            console.print(f"\n{demo.closing_message}", style="bold")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,8 @@
-"""One job, to change and to wait for.
+"""`rtj checkpoint`, `restart`, `suspend` and `resume`.
 
-`rtj checkpoint`.
-
-`rtj restart`, `rtj suspend` and `rtj resume`.
-
-Whether a job is in a state to do what is asked of it. Pure.
+Users may not write a job's status, so each command only changes the job's spec or an annotation, and the operator acts
+on that. The command then polls the status until the change has had its effect. The `require_*` functions refuse a
+request that the job's state rules out. `rtj profile` shares them, and `JobHandle`.
 """
 
 import math
@@ -37,10 +35,11 @@ _SAVE_FAILED_REASON = "CheckpointFailed"
 
 
 def parse_timeout(timeout: str) -> float:
+    """Return the seconds in a value of `--timeout`. 0 means no limit."""
     try:
         return (0.0 if timeout == "0" else parse_duration(timeout)) or math.inf
     except ValueError:
-        raise RtjError(f"--timeout {timeout} is no duration: write it as 90s, 10m or 1h, or 0 for ever.") from None
+        raise RtjError(f"--timeout {timeout} is no duration: use 90s, 10m or 1h, or 0 for no limit.") from None
 
 
 def read_job(body: Json) -> Job:
@@ -53,20 +52,22 @@ def read_job(body: Json) -> Job:
 
 
 class JobHandle:
+    """One job that a command patches and polls. `job` is the newest version that was read."""
+
     def __init__(self, cluster: SyncClient, name: str, timeout_seconds: float) -> None:
         self._cluster, self._timeout_seconds = cluster, timeout_seconds
         self._path = cluster.within(JOBS, name)
-        self._began, self._has_asked = time.monotonic(), False
+        self._began, self._has_patched = time.monotonic(), False
         self.job = read_job(jobs.fetch(cluster, name))
 
     def annotate(self, key: str, value: str) -> None:
         self._patch({"metadata": {"uid": self.job.uid, "annotations": {key: value}}})
 
-    def change(self, **spec: object) -> None:
+    def patch_spec(self, **spec: object) -> None:
         self._patch({"metadata": {"uid": self.job.uid}, "spec": spec})
 
-    def messages(self, reason: str) -> dict[str, str]:
-        """Of the job's events, by their names. There are none for a user who may not read them."""
+    def event_messages(self, reason: str) -> dict[str, str]:
+        """Return the messages of the job's events with this reason, by event name. Empty if they can't be read."""
         selector = f"involvedObject.uid={self.job.uid},reason={reason}"
         try:
             events = self._cluster.get(self._cluster.within(EVENTS), fieldSelector=selector)["items"]
@@ -74,18 +75,21 @@ class JobHandle:
             return {}
         return {each["metadata"]["name"]: each.get("message", "") for each in events}
 
-    def follow(self, goal: str) -> Iterator[Job]:
-        """Yield the job as it is, again and again. `goal` completes "has yet to"."""
+    def poll(self, goal: str) -> Iterator[Job]:
+        """Yield the job now and after each poll, and raise at the timeout. Print why the job waits, if it does.
+
+        `goal` completes the error's "has yet to ...".
+        """
         reason = None
         while True:
             yield self.job
             waiting = self.job.status.waiting
             if waiting and waiting.reason != reason:
-                output.stderr(f"Waiting: {one_line(waiting.message)}", Tone.WARY)
+                output.stderr(f"Waiting: {one_line(waiting.message)}", Tone.WARNING)
             reason = waiting and waiting.reason
             waited = time.monotonic() - self._began
             if waited >= self._timeout_seconds:
-                request = "the request stands" if self._has_asked else "nothing was changed"
+                request = "the request stands" if self._has_patched else "nothing was changed"
                 raise RtjError(
                     f"After {duration(self._timeout_seconds)}, {self.job.name} has yet to {goal}, and {request}: "
                     f"look with `rtj status {self.job.name}`, or with `rtj doctor` if nothing moves."
@@ -95,7 +99,7 @@ class JobHandle:
 
     def _patch(self, patch: Json) -> None:
         self.job = read_job(self._cluster.request("PATCH", self._path, patch))
-        self._has_asked = True
+        self._has_patched = True
 
     def _refresh(self) -> None:
         try:
@@ -107,14 +111,15 @@ class JobHandle:
                 raise
             job = None
         if job is None or job.uid != self.job.uid:
-            raise RtjError(f"{self.job.name} was deleted meanwhile: `rtj status` lists the jobs that there are.")
+            raise RtjError(f"{self.job.name} was deleted meanwhile: `rtj status` lists the remaining jobs.")
         self.job = job
 
 
 def checkpoint(handle: JobHandle, wait: bool) -> None:
+    """Ask the job to save, once its ranks are training. With `wait`, return when it has saved."""
     before: JobStatus | None = None
-    failures = handle.messages(_SAVE_FAILED_REASON) if wait else {}
-    for job in handle.follow("save"):
+    failures = handle.event_messages(_SAVE_FAILED_REASON) if wait else {}
+    for job in handle.poll("save"):
         status = job.status
         if before and _has_saved(before, status):
             place = f" in {job.spec.checkpoint.path}" if job.spec.checkpoint.path else ""
@@ -122,10 +127,10 @@ def checkpoint(handle: JobHandle, wait: bool) -> None:
             return
         require_started(job, "save")
         if before and (
-            new := [text for name, text in handle.messages(_SAVE_FAILED_REASON).items() if name not in failures]
+            new := [text for name, text in handle.event_messages(_SAVE_FAILED_REASON).items() if name not in failures]
         ):
-            raise RtjError(f"{job.name} trains on unsaved ({clause(new[0])}): mend its storage, and ask again.")
-        # A request goes with the attempt that it was made of.
+            raise RtjError(f"{job.name} could not save ({clause(new[0])}): fix its storage, and try again.")
+        # A request is lost when its attempt ends, so ask again in a new attempt.
         if is_training(status) and (before is None or before.attempt != status.attempt):
             _require_able_to_save(job)
             handle.annotate(names.SAVE_REQUEST_ANNOTATION, secrets.token_hex(8))
@@ -133,12 +138,12 @@ def checkpoint(handle: JobHandle, wait: bool) -> None:
             (output.stderr if wait else output.stdout)(f"Asked {job.name} to save.")
         if not wait:
             if before is None:
-                raise RtjError(f"The ranks of {job.name} are starting or stopping: ask again, or let rtj wait.")
+                raise RtjError(f"The ranks of {job.name} are starting or stopping: try again, or leave out --no-wait.")
             return
 
 
 def _has_saved(before: JobStatus, status: JobStatus) -> bool:
-    """A save that was already under way is of an earlier step."""
+    """Return whether `status` shows the requested save. One that was under way in `before` is of an earlier step."""
     return status.checkpoint_step != before.checkpoint_step and (status.checkpoint_step or 0) >= (before.step or 1)
 
 
@@ -172,12 +177,12 @@ def suspend(handle: JobHandle, wait: bool) -> None:
     require_unfinished(handle.job, "be suspended")
     if not handle.job.spec.suspend:
         _warn_about_stop(handle.job)
-        handle.change(suspend=True)
+        handle.patch_spec(suspend=True)
     if handle.job.status.phase is not Phase.SUSPENDED:
-        (output.stderr if wait else output.stdout)(f"Asked {name} to save and give its pods back.")
+        (output.stderr if wait else output.stdout)(f"Asked {name} to save and release its pods.")
         if not wait:
             return
-    for job in handle.follow("be suspended"):
+    for job in handle.poll("be suspended"):
         require_unfinished(job, "be suspended")
         if not job.spec.suspend:
             raise RtjError(f"{name} was resumed meanwhile: see who manages spec.suspend, and try again.")
@@ -195,28 +200,28 @@ def suspend(handle: JobHandle, wait: bool) -> None:
 def resume(handle: JobHandle, wait: bool) -> None:
     job = handle.job
     require_unfinished(job, "be resumed")
-    tell = output.stderr if wait else output.stdout
+    print_line = output.stderr if wait else output.stdout
     if job.spec.suspend:
-        handle.change(suspend=False)
-        tell(f"Asked {job.name} to go on{f' from step {step}' if (step := job.status.saved_step) else ''}.")
+        handle.patch_spec(suspend=False)
+        print_line(f"Asked {job.name} to resume{f' from step {step}' if (step := job.status.saved_step) else ''}.")
     else:
-        tell(f"{job.name} is not suspended.")
+        print_line(f"{job.name} is not suspended.")
     if wait:
         _print_training_state(_wait_until_training(handle, "train", after_attempt=0))
 
 
 def _warn_about_stop(job: Job) -> None:
-    if doubt := _stop_warning(job):
-        output.stderr(doubt, Tone.WARY)
+    if warning := _stop_warning(job):
+        output.stderr(warning, Tone.WARNING)
 
 
 def _wait_until_training(handle: JobHandle, goal: str, after_attempt: int) -> Job:
-    for job in handle.follow(goal):
+    for job in handle.poll(goal):
         status = job.status
         if status.phase is Phase.SUCCEEDED or (status.finished and status.phase is Phase.RUNNING):
             break
         require_active(job, goal)
-        # Of a script without `Training`, only the start of its ranks is sure to be seen.
+        # A script without `Training` may never report a step, so the start of its ranks must do.
         is_back = is_training(status) if status.has_training else _is_running(status)
         if is_back and status.attempt > after_attempt:
             break
@@ -240,60 +245,63 @@ def _is_running(status: JobStatus) -> bool:
 
 
 def is_training(status: JobStatus) -> bool:
-    """Its ranks are past their start. By then a script that uses `Training` has a step."""
+    """Return whether the ranks are past their startup. By then a script that uses `Training` has reported a step."""
     return _is_running(status) and (
         status.time_cursor.bucket is TimeBucket.KEPT if status.time_cursor else status.step is not None
     )
 
 
-def require_unfinished(job: Job, deed: str) -> None:
-    """`deed` completes "so it can't"."""
+def require_unfinished(job: Job, action: str) -> None:
+    """Raise if the job has ended or is being deleted. `action` completes the error's "so it can't ..."."""
     name, status = job.name, job.status
     if job.deleting:
-        raise RtjError(f"{name} is being deleted, so it can't {deed}: apply it again once it is gone.")
+        raise RtjError(f"{name} is being deleted, so it can't {action}: apply it again once it is gone.")
     if status.is_over:
-        ending = "succeeded" if status.phase is Phase.SUCCEEDED else f"failed (`rtj status {name}` says why)"
-        sequel = f"go on from step {status.saved_step}" if status.saved_step else "run it again"
-        raise RtjError(f"{name} has {ending}, so it can't {deed}: to {sequel}, delete it and apply it again.")
+        outcome = "succeeded" if status.phase is Phase.SUCCEEDED else f"failed (`rtj status {name}` says why)"
+        next_step = f"go on from step {status.saved_step}" if status.saved_step else "run it again"
+        raise RtjError(f"{name} has {outcome}, so it can't {action}: to {next_step}, delete it and apply it again.")
 
 
-def require_active(job: Job, deed: str) -> None:
-    require_unfinished(job, deed)
+def require_active(job: Job, action: str) -> None:
+    """Raise if the job has ended, is being deleted or is suspended."""
+    require_unfinished(job, action)
     if job.spec.suspend:
-        raise RtjError(f"{job.name} is suspended, so it can't {deed}: go on with `rtj resume {job.name}`.")
+        raise RtjError(f"{job.name} is suspended, so it can't {action}: run `rtj resume {job.name}` first.")
 
 
-def require_started(job: Job, deed: str) -> None:
-    """It has ranks, or is about to have them again."""
-    require_active(job, deed)
+def require_started(job: Job, action: str) -> None:
+    """Raise unless the job has running ranks or is restarting them."""
+    require_active(job, action)
     name, status = job.name, job.status
     if status.live:
         return
     if status.finished:
-        raise RtjError(f"{name} has finished training, so it can't {deed}: wait for the rest of its command.")
+        raise RtjError(f"{name} has finished training, so it can't {action}: wait for the rest of its command.")
     if status.waiting:
         why = status.waiting.reason
-        raise RtjError(f"{name} is waiting for pods ({why}), so it can't {deed}: `rtj status {name}` says what to do.")
+        raise RtjError(
+            f"{name} is waiting for pods ({why}), so it can't {action}: `rtj status {name}` says what to do."
+        )
     if status.phase is None:
-        raise RtjError(f"The operator has yet to take {name} up, so it can't {deed}: if that lasts, run `rtj doctor`.")
+        raise RtjError(f"The operator has not seen {name} yet, so it can't {action}: if that lasts, run `rtj doctor`.")
     if status.phase is not Phase.RESTARTING:
-        raise RtjError(f"{name} is still starting, so it can't {deed}: try again once it trains.")
+        raise RtjError(f"{name} is still starting, so it can't {action}: try again once it trains.")
 
 
 def _require_able_to_save(job: Job) -> None:
     name, status = job.name, job.status
     if not status.has_training:
         raise RtjError(
-            f"The script of {name} has entered no `Training`, so it saves only by its own logic: "
-            "use that or one of rtj's callbacks in it, or ask again once it has got there."
+            f"The script of {name} has not entered a `Training`, so it saves only by its own logic: "
+            "use `Training` or one of rtj's callbacks in it, or try again once it has reached them."
         )
-    # The script may name a path itself.
+    # The script may pass a path to `Training` itself.
     if not (job.spec.checkpoint.path or status.checkpoint_step or status.saves_on_stop is not False):
         raise RtjError(f"{name} has nowhere to save to: suspend it, and set spec.checkpoint.path.")
 
 
 def _stop_warning(job: Job) -> str | None:
-    """Return why a stop may lose steps."""
+    """Return why stopping the ranks now may lose steps, or None."""
     status = job.status
     if not is_training(status):
         return None

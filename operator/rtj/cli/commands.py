@@ -1,14 +1,7 @@
-"""`rtj status`: how jobs are doing, and what has happened to one.
+"""The options and help of each top-level command. `main` registers these functions, and their docstrings are the help.
 
-`rtj logs`: a rank's output, through all the pods and attempts that it has had.
-
-The commands that act on one job. Register them with `cls=Command`, for kubectl's `--wait=false`.
-
-`rtj nodes`: the nodes that jobs keep off, and releasing one.
-
-`rtj doctor`. `examination` fetches, and the other modules judge what it fetched.
-
-`rtj stragglers`: the straggler policy, over recorded timings.
+Each function imports the module that does its work only when it runs. Those modules import pydantic and the Kubernetes
+client, which would make `rtj --help` and shell completion several times slower.
 """
 
 import enum
@@ -25,24 +18,28 @@ if TYPE_CHECKING:
     from rtj.cli.actions import JobHandle
 
 
-_SPELLINGS = {"--wait=true": "--wait", "--wait=false": "--no-wait"}
-_TIMEOUT = "10m"
+_WAIT_SPELLINGS = {"--wait=true": "--wait", "--wait=false": "--no-wait"}
+_DEFAULT_TIMEOUT = "10m"
 
 
 class WaitingCommand(TyperCommand):
+    """A command with `--wait`. It also accepts kubectl's spellings `--wait=true` and `--wait=false`."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, [_SPELLINGS.get(each.lower(), each) for each in args])
+        return super().parse_args(ctx, [_WAIT_SPELLINGS.get(each.lower(), each) for each in args])
 
 
 Wait = Annotated[bool, typer.Option("--wait/--no-wait", help="Wait until it is done. --wait=false is --no-wait.")]
-Timeout = Annotated[str, typer.Option(metavar="DURATION", help="How long to wait, such as 90s or 1h. 0 is for ever.")]
+Timeout = Annotated[str, typer.Option(metavar="DURATION", help="How long to wait, such as 90s or 1h. 0 has no limit.")]
 
 
 def status_command(
     job: OptionalJobName = None,
-    watch: Annotated[bool, typer.Option("--watch", "-w", help="Go on until the job ends; exit 1 if it fails.")] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", "-w", help="Update until the job ends; exit 1 if it fails.")
+    ] = False,
     full: Annotated[bool, typer.Option("--full", help="Show every incident, with all its evidence.")] = False,
-    form: Output = Format.TEXT,
+    fmt: Output = Format.TEXT,
     all_namespaces: AllNamespaces = False,
     namespace: Namespace = None,
     context: Context = None,
@@ -57,22 +54,22 @@ def status_command(
 
     cluster = sync_client.connect(namespace, context, kubeconfig)
     if job is None:
-        status.show_list(cluster, all_namespaces, form, watch)
+        status.show_list(cluster, all_namespaces, fmt, watch)
         return
     if all_namespaces:
         cluster.namespace = jobs.namespace_of(cluster, job)
     if not watch:
-        status.show_job(cluster, job, form, full)
-    elif not status.show_until_finished(cluster, job, form, full):
+        status.show_job(cluster, job, fmt, full)
+    elif not status.show_until_finished(cluster, job, fmt, full):
         raise typer.Exit(1)
 
 
 def logs_command(
     job: JobName,
-    rank: Annotated[int | None, typer.Option(min=0, metavar="N", help="This rank, and not rank 0.")] = None,
+    rank: Annotated[int | None, typer.Option(min=0, metavar="N", help="Show this rank instead of rank 0.")] = None,
     all_ranks: Annotated[bool, typer.Option("--all-ranks", help="Every rank, in a job of up to 32 pods.")] = False,
-    attempt: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only this attempt, from 1.")] = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job or the attempt ends.")] = False,
+    attempt: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only this attempt; the first is 1.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Stream until the job or attempt ends.")] = False,
     tail: Annotated[int, typer.Option(min=-1, metavar="N", show_default=False, help="Only the last N lines.")] = -1,
     timestamps: Annotated[bool, typer.Option("--timestamps", help="Begin each line with its time.")] = False,
     namespace: Namespace = None,
@@ -81,7 +78,7 @@ def logs_command(
 ) -> None:
     """Print a job's output, across restarts and replaced pods.
 
-    Incidents appear in their place, with the culprit's last lines, also after its pod is gone.
+    Each incident appears where it happened, with the culprit's last lines, even after that pod is gone.
     """
     from rtj.cli import logs
     from rtj.kube import sync_client
@@ -89,8 +86,8 @@ def logs_command(
 
     if all_ranks and rank is not None:
         raise RtjError("Pass either --rank or --all-ranks, not both.")
-    wish = LogQuery(None if all_ranks else rank or 0, attempt, every_culprit=rank is None, timestamps=timestamps)
-    logs.show(sync_client.connect(namespace, context, kubeconfig), job, wish, tail, follow)
+    query = LogQuery(None if all_ranks else rank or 0, attempt, every_culprit=rank is None, timestamps=timestamps)
+    logs.show(sync_client.connect(namespace, context, kubeconfig), job, query, tail, follow)
 
 
 def report_command(
@@ -107,7 +104,10 @@ def report_command(
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Write one HTML page: what happened to a job, whose fault it was, and what it cost."""
+    """Write a job's whole run as one HTML page.
+
+    It shows what happened, whose fault it was, and what it cost.
+    """
     from rtj.cli import report
     from rtj.kube import sync_client
 
@@ -117,12 +117,12 @@ def report_command(
 def checkpoint_command(
     job: JobName,
     wait: Wait = True,
-    timeout: Timeout = _TIMEOUT,
+    timeout: Timeout = _DEFAULT_TIMEOUT,
     namespace: Namespace = None,
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Save a checkpoint now, and train on."""
+    """Save a checkpoint now, and keep training."""
     from rtj.cli import actions
 
     actions.checkpoint(_job_handle(job, timeout, namespace, context, kubeconfig), wait)
@@ -130,14 +130,17 @@ def checkpoint_command(
 
 def restart_command(
     job: JobName,
-    now: Annotated[bool, typer.Option("--now", help="End the ranks at once, without a save.")] = False,
+    now: Annotated[bool, typer.Option("--now", help="Kill the ranks at once, without saving.")] = False,
     wait: Wait = True,
-    timeout: Timeout = _TIMEOUT,
+    timeout: Timeout = _DEFAULT_TIMEOUT,
     namespace: Namespace = None,
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Save, and start the ranks again in the same pods. It costs no retry."""
+    """Save, then restart the ranks in the same pods.
+
+    The restart does not count against backoffLimit.
+    """
     from rtj.cli import actions
 
     actions.restart(_job_handle(job, timeout, namespace, context, kubeconfig), now, wait)
@@ -146,12 +149,12 @@ def restart_command(
 def suspend_command(
     job: JobName,
     wait: Wait = True,
-    timeout: Timeout = _TIMEOUT,
+    timeout: Timeout = _DEFAULT_TIMEOUT,
     namespace: Namespace = None,
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Save, and give the job's pods back."""
+    """Save, then delete the job's pods until it is resumed."""
     from rtj.cli import actions
 
     actions.suspend(_job_handle(job, timeout, namespace, context, kubeconfig), wait)
@@ -160,12 +163,12 @@ def suspend_command(
 def resume_command(
     job: JobName,
     wait: Wait = True,
-    timeout: Timeout = _TIMEOUT,
+    timeout: Timeout = _DEFAULT_TIMEOUT,
     namespace: Namespace = None,
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Go on with a suspended job."""
+    """Resume a suspended job."""
     from rtj.cli import actions
 
     actions.resume(_job_handle(job, timeout, namespace, context, kubeconfig), wait)
@@ -179,33 +182,36 @@ def profile_command(
     ] = None,
     steps: Annotated[int, typer.Option(min=1, help="How many steps to capture.")] = 3,
     start: Annotated[
-        int | None, typer.Option(min=1, help="The first of them.", show_default="a few seconds from now")
+        int | None, typer.Option(min=1, help="The first step to capture.", show_default="a few seconds from now")
     ] = None,
     path: Annotated[
         str | None,
-        typer.Option(metavar="FOLDER", help="Where the pods write the traces.", show_default="the job's own"),
+        typer.Option(metavar="FOLDER", help="Where the pods write the traces.", show_default="as in the job's spec"),
     ] = None,
     wait: Wait = True,
-    timeout: Timeout = _TIMEOUT,
+    timeout: Timeout = _DEFAULT_TIMEOUT,
     namespace: Namespace = None,
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Trace a few steps of a running job, and say where the traces are."""
+    """Trace a few steps of a running job.
+
+    It prints where the traces are.
+    """
     from rtj.cli import profile
 
-    wish = profile.ProfileOptions(profile.parse_ranks(rank or ["0"]), steps, start, path)
-    profile.capture(_job_handle(job, timeout, namespace, context, kubeconfig), wish, wait)
+    options = profile.ProfileOptions(profile.parse_ranks(rank or ["0"]), steps, start, path)
+    profile.capture(_job_handle(job, timeout, namespace, context, kubeconfig), options, wait)
 
 
-nodes_app = typer.Typer(help="List the nodes that jobs keep off, or release one.")
+nodes_app = typer.Typer(help="List the nodes that jobs avoid, or release one.")
 
 
 @nodes_app.callback(invoke_without_command=True)
 def nodes_command(
     ctx: typer.Context,
     all_namespaces: AllNamespaces = False,
-    form: Output = Format.TEXT,
+    fmt: Output = Format.TEXT,
     namespace: Namespace = None,
     context: Context = None,
     kubeconfig: Kubeconfig = None,
@@ -214,7 +220,7 @@ def nodes_command(
         from rtj.cli import nodes
         from rtj.kube import sync_client
 
-        nodes.show(sync_client.connect(namespace, context, kubeconfig), all_namespaces, form)
+        nodes.show(sync_client.connect(namespace, context, kubeconfig), all_namespaces, fmt)
 
 
 @nodes_app.command("release")
@@ -224,7 +230,7 @@ def release_command(
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    """End a node's quarantine for the namespace."""
+    """End a node's quarantine for the jobs of one namespace."""
     from rtj.cli import nodes
     from rtj.kube import sync_client
 
@@ -237,22 +243,25 @@ def doctor_command(
         list[str] | None,
         typer.Option("--filename", "-f", metavar="FILE", help="A manifest, a folder of them, or - for standard input."),
     ] = None,
-    form: Output = Format.TEXT,
+    fmt: Output = Format.TEXT,
     namespace: Namespace = None,
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Check the installation, and a manifest against the cluster. It changes nothing."""
+    """Check the installation, and whether a manifest would run.
+
+    It changes nothing in the cluster.
+    """
     from rtj.cli import output
     from rtj.cli.doctor import cluster, manifests, results
     from rtj.kube import sync_client
 
     manifest = manifests.read(files) if files else None
     sections = cluster.run_checks(sync_client.connect(namespace, context, kubeconfig), manifest, namespace)
-    if form is Format.TEXT:
+    if fmt is Format.TEXT:
         output.print_lines(results.lines_of(sections))
     else:
-        output.dump(results.to_json(sections), form)
+        output.dump(results.to_json(sections), fmt)
     if results.number_of(sections, results.CheckOutcome.FAILED):
         raise typer.Exit(1)
 
@@ -262,10 +271,10 @@ def convert_command(
         list[str], typer.Argument(metavar="FILE...", help="YAML or JSON manifests, or - for standard input.")
     ],
 ) -> None:
-    """Print a ResilientTrainingJob for each PyTorchJob, MPIJob, TrainJob, JobSet or HyperPodPyTorchJob.
+    """Convert other operators' jobs to ResilientTrainingJobs.
 
-    Other documents pass through. What can't carry over gets a warning on stderr. A TrainJob's runtime may be in any of
-    the files.
+    It reads PyTorchJob, MPIJob, TrainJob, JobSet and HyperPodPyTorchJob, and prints other documents unchanged. A field
+    that can't be converted gets a warning on stderr. A TrainJob's runtime may be in any of the files.
     """
     from rtj.cli import convert
 
@@ -288,14 +297,17 @@ def stragglers_command(
     output: Annotated[StragglersFormat, typer.Option("--output", "-o", help="The format.")] = StragglersFormat.TEXT,
     relative_threshold: Annotated[
         float,
-        typer.Option(callback=_check_score, help="Slow is under this share of the fastest rank's speed. 0 is off."),
+        typer.Option(callback=_check_score, help="A rank is slow below this share of the fastest's speed. 0 is off."),
     ] = 0.7,
     individual_threshold: Annotated[
         float,
-        typer.Option(callback=_check_score, help="Slow is under this share of the rank's earlier speed. 0 is off."),
+        typer.Option(callback=_check_score, help="A rank is slow below this share of its earlier speed. 0 is off."),
     ] = 0.7,
 ) -> None:
-    """Find the slow ranks in recorded compute times, and say whether the node or the workload is the cause."""
+    """Find the slow ranks in recorded compute times.
+
+    For each, it says whether the node or the workload is the cause.
+    """
     from rtj.cli import stragglers
     from rtj.policy.assessment import Thresholds
     from rtj.policy.stragglers.detector import replay
@@ -310,7 +322,7 @@ def stragglers_command(
 
 
 def demo_command() -> None:
-    """Train a small GPT through three faults, on a sandbox of its own."""
+    """Train a small GPT through three faults, on a new sandbox."""
     from rtj.cli import shipped
 
     shipped.exec_demo()

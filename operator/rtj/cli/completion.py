@@ -1,4 +1,8 @@
-"""The shell's completion. When it asks the cluster for names, it never complains, and never waits long."""
+"""Shell completion, for `rtj` and for `kubectl rtj`.
+
+`jobs`, `namespaces` and `contexts` complete the values of options. They print no error and give up after 3 s, since the
+user is in the middle of typing.
+"""
 
 import enum
 import os
@@ -13,7 +17,7 @@ if TYPE_CHECKING:
 
 _TIMEOUT_SECONDS = 3.0
 _REQUEST_ENV = "_RTJ_COMPLETE"
-_NO_FILES, _FILES = ":4", ":0"  # cobra's directives
+_NO_FILES, _FILES = ":4", ":0"  # whether the shell should offer file names too
 
 
 class Shell(enum.StrEnum):
@@ -34,7 +38,7 @@ def completion_command(shell: Annotated[Shell, typer.Argument(help="Your shell."
 
 
 def prepare() -> None:
-    """Typer does this by itself only along with its own options for completion."""
+    """Set Typer up to answer if a shell is asking for completions. Typer does so only with `add_completion`."""
     if _REQUEST_ENV in os.environ:
         from typer._completion_classes import completion_init
 
@@ -42,6 +46,7 @@ def prepare() -> None:
 
 
 def for_kubectl(app: typer.Typer, words: list[str]) -> list[str]:
+    """Return the completions of the last of `words`, and then the cobra directive that kubectl expects."""
     from typer._completion_classes import BashComplete
 
     *before, incomplete = words or [""]

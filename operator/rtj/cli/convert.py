@@ -1,4 +1,4 @@
-"""`rtj convert`: other operators' jobs as ResilientTrainingJobs."""
+"""`rtj convert`: reads the files, and prints the manifests and the warnings that `rtj.convert` makes of them."""
 
 from pathlib import Path
 from typing import NoReturn

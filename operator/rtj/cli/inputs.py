@@ -1,4 +1,4 @@
-"""Reads files and streams up to a limit: a wrong path may be a checkpoint, and a pipe may never end."""
+"""Reads files and streams up to a size limit. A mistyped path may name a checkpoint, and a pipe may never end."""
 
 import json
 import sys
@@ -13,7 +13,7 @@ class _Stream(Protocol):
 
 
 class TooLongError(Exception):
-    """The message completes "... is"."""
+    """The input is over the limit. The message is written to follow "NAME is"."""
 
     def __init__(self, mebibytes: int) -> None:
         super().__init__(f"larger than the limit of {mebibytes:,} MiB")
@@ -29,7 +29,7 @@ def read_stream(stream: _Stream, mebibytes: int) -> bytes:
 
 
 def read_text(path: Path | None, mebibytes: int, errors: str = "strict") -> str:
-    """None is standard input. The text may be in any Unicode encoding."""
+    """Return the text of `path`, or of standard input if it is None. UTF-8, UTF-16 and UTF-32 are detected."""
     if path is None:
         data = read_stream(sys.stdin.buffer, mebibytes)
     elif path.stat().st_size > mebibytes << 20:

@@ -1,4 +1,7 @@
-"""The operator's Deployment and the chart's values in it, for the users who may read that."""
+"""Finds the operator's Deployment and reads the chart's values from it, for `rtj doctor` and `rtj nodes`.
+
+Many users may not read the Deployment. The commands then assume the chart's defaults.
+"""
 
 import json
 from dataclasses import dataclass, field
@@ -17,14 +20,14 @@ _QUERY = {"labelSelector": names.OPERATOR_SELECTOR, "fieldSelector": "metadata.n
 
 
 def find_operators(cluster: SyncClient) -> list[Json] | None:
-    """Return None if the user may not look where it could be."""
+    """Return the operator's Deployments, or None if the user may not list the namespaces that could hold one."""
     if (everywhere := list_if_allowed(cluster, _DEPLOYMENTS, **_QUERY)) is not None:
         return everywhere
     return list_if_allowed(cluster, cluster.within(_DEPLOYMENTS, namespace=USUAL_NAMESPACE), **_QUERY) or None
 
 
 def list_if_allowed(cluster: SyncClient, path: str, **query: str) -> list[Json] | None:
-    """Return None if the user may not list them."""
+    """Return the items at `path`, or None if the user may not list them."""
     try:
         return list(cluster.each(path, **query))
     except ApiError as error:
@@ -35,6 +38,8 @@ def list_if_allowed(cluster: SyncClient, path: str, **query: str) -> list[Json] 
 
 @dataclass(frozen=True)
 class ChartValues:
+    """The values that the operator was installed with. Unless `are_known`, these are the chart's defaults."""
+
     settings: PolicySettings = field(default_factory=PolicySettings)
     job_defaults: Json = field(default_factory=dict)
     sidecar: Json = field(default_factory=dict)
@@ -42,6 +47,7 @@ class ChartValues:
 
     @classmethod
     def of(cls, operators: list[Json] | None) -> Self:
+        """Read the values from the environment of the first Deployment."""
         containers = operators[0]["spec"]["template"]["spec"]["containers"] if operators else []
         env = {each["name"]: each.get("value", "") for container in containers for each in container.get("env", ())}
         try:
@@ -51,5 +57,5 @@ class ChartValues:
                 for name in ("RTJ_POLICY", "RTJ_JOB_DEFAULTS", "RTJ_SIDECAR")
             )
             return cls(settings_from(policy), defaults, sidecar, are_known=bool(policy))
-        except (ValueError, TypeError):  # those of another release
+        except (ValueError, TypeError):  # the values are in another release's format
             return cls()

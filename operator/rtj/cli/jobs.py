@@ -1,6 +1,6 @@
-"""Reading a job and its history from the cluster.
+"""Reads and watches jobs and their histories, and turns failures into messages with a remedy.
 
-Watches that last for days, through the API server's restarts and a laptop's sleep.
+A watch may last for days, so `retry_stream` carries it through restarts of the API server and a laptop's sleep.
 """
 
 import difflib
@@ -28,12 +28,13 @@ _NAME = re.compile(r"[a-z0-9.-]+")
 
 FIRST_PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 8.0
-RENEW_SECONDS = 10  # a stalled stream looks like a quiet one, so small ones are asked for anew this often
+RENEW_SECONDS = 10  # a stalled stream looks like a quiet one, so cheap ones are reopened this often
 
 Item = TypeVar("Item")
 
 
 def fetch(cluster: SyncClient, name: str) -> Json:
+    """Return the job's object. If there is none, raise with a hint about what the user may have meant."""
     try:
         return cluster.get(cluster.within(JOBS, name))
     except ApiError as error:
@@ -66,7 +67,7 @@ def created_at(job: Json) -> float:
 
 
 def namespace_of(cluster: SyncClient, name: str) -> str:
-    """For -A with a job's name."""
+    """Return the one namespace that has a job of this name, for `-A` with a name."""
     found = [each["metadata"]["namespace"] for each in cluster.each(JOBS, fieldSelector=f"metadata.name={name}")]
     if not found:
         raise RtjError(f"There is no job {name} in any namespace: `rtj status -A` lists them.")
@@ -76,11 +77,11 @@ def namespace_of(cluster: SyncClient, name: str) -> str:
 
 
 def history_of(cluster: SyncClient, job: Json) -> History:
-    """Return an empty one if there is none to be had. `with_incidents` adds those of the status."""
+    """Return the job's TrainingHistory, or an empty one if it is missing, forbidden or unreadable."""
     metadata = job["metadata"]
     body = cluster.find(cluster.within(HISTORIES, metadata["name"], namespace=metadata["namespace"]))
     if body is None or all(each["uid"] != metadata["uid"] for each in body["metadata"].get("ownerReferences", ())):
-        return History()  # an earlier job of that name may have left its own behind
+        return History()  # any that is there belongs to an earlier job of that name
     try:
         return History.model_validate(body.get("history", {}))
     except ValidationError:
@@ -101,6 +102,7 @@ def _hint(cluster: SyncClient, name: str) -> str:
 
 
 def retry_stream(once: Callable[[], Iterator[Item]], is_quiet: bool = False) -> Iterator[Item]:
+    """Yield the items of `once()` for ever. Call it again when it ends, and with backoff after a transient error."""
     pause = FIRST_PAUSE_SECONDS
     while True:
         try:
@@ -110,19 +112,19 @@ def retry_stream(once: Callable[[], Iterator[Item]], is_quiet: bool = False) -> 
         except RtjError as error:
             if not is_transient(error):
                 raise
-            if pause == 4 * FIRST_PAUSE_SECONDS and not is_quiet:  # once, and not for a hiccup
-                output.stderr("rtj: lost touch with the cluster, and keeps trying.", Tone.WARY)
+            if pause == 4 * FIRST_PAUSE_SECONDS and not is_quiet:  # only once, at the third failure in a row
+                output.stderr("rtj: lost the connection to the cluster; still trying.", Tone.WARNING)
             pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
         time.sleep(pause)
 
 
 def watch_job(cluster: SyncClient, job: Json) -> Iterator[Json]:
-    """Yield the job whenever it changes, until it is deleted."""
+    """Yield the job's object whenever it changes, until the job is deleted."""
     name, uid = job["metadata"]["name"], job["metadata"]["uid"]
 
     def once() -> Iterator[Json | None]:
         try:
-            yield cluster.get(cluster.within(JOBS, name))  # a watch would not tell of a deletion before it
+            yield cluster.get(cluster.within(JOBS, name))  # a new watch would miss an earlier deletion
         except ApiError as error:
             if error.code != 404:
                 raise

@@ -1,10 +1,9 @@
-"""One pod's log, read in as many requests as it takes, and no line twice.
+"""`rtj logs`: prints a rank's output through all of its pods and attempts, with the job's incidents in between.
 
-Finds the few pods that hold a rank's output, in a job of any size.
-
-The past lines of several pods, held until they can be put in order.
-
-Merges pods' logs and a job's incidents into one stream. Threads only fetch; the main one decides and prints.
+It finds the few pods that have held the rank, reads their logs into a `Backlog`, and prints the lines in order of time.
+With `--follow` it then streams the logs, and watches the job and its pods. Each stream has a thread that only fetches
+and puts tasks on a queue. The main thread runs the tasks, so it alone changes state and prints. `rtj.report.log_filter`
+decides which lines belong to the rank.
 """
 
 import contextlib
@@ -37,19 +36,19 @@ from trainer_sidecar.protocol import log_lines
 from trainer_sidecar.protocol.launching import LauncherKind
 from trainer_sidecar.protocol.log_lines import TAG_RANKS_ENV
 
-_STAMP = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(\.\d+)?(Z|[+-]\d\d:\d\d) ")
+_TIMESTAMP = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(\.\d+)?(Z|[+-]\d\d:\d\d) ")
 _READ_TIMEOUT_SECONDS = 10.0  # the API server waits far longer for a node that is gone
-_NO_LOG = (400, 404)  # its container has not started, or it is gone
+_NO_LOG_CODES = (400, 404)  # its container has not started, or it is gone
 
 MAX_PODS = 32
 _PEEK_BYTES = str(1 << 18)
 
 MAX_BACKLOG_MEBIBYTES = 1024
-_BYTES_AROUND_A_LINE = 200
+_LINE_OVERHEAD_BYTES = 200
 
-_QUEUE_SIZE = 1000  # a slow reader holds up the streams, and fills no memory
+_QUEUE_SIZE = 1000  # if stdout is read slowly, the streams block rather than fill memory
 _LAST_LINES_SECONDS = 3.0  # a pod on a lost node never ends its stream
-_MIXED = (
+_MIXED_RANKS_NOTE = (
     "rtj: this pod's ranks write to one stream, so other ranks' lines may be here."
     f' With {TAG_RANKS_ENV}="true" in the trainer\'s env, the ranks that rtj starts are told apart.'
 )
@@ -58,17 +57,19 @@ Item = TypeVar("Item")
 
 
 class PodLog:
+    """The log of one pod's trainer container. Each request continues where the last ended, and repeats no line."""
+
     def __init__(self, cluster: SyncClient, pod: Pod, body: Json) -> None:
         self.pod = pod
         self._cluster = cluster
         self._container = body["metadata"].get("annotations", {}).get(names.TRAINER_ANNOTATION, names.TRAINER_CONTAINER)
         self._time = 0.0
-        # A request can only begin at a whole second, so the lines of the newest are remembered.
+        # sinceTime takes whole seconds, so the next request repeats the lines of the newest second.
         self._second: str | None = None
-        self._seen: set[int] = set()  # their hashes
+        self._seen: set[int] = set()  # the hashes of those lines
 
     def read(self, **query: str) -> Generator[tuple[float, str], None, None]:
-        """Yield the lines that are new, with their times."""
+        """Make one request, and yield the time and text of each line that was not yielded before."""
         query = {"container": self._container, "timestamps": "true", **query}
         query |= {"sinceTime": self._second} if self._second else {}
         path, seen = self._cluster.within(PODS, self.pod.name, "log"), frozenset(self._seen)
@@ -76,21 +77,22 @@ class PodLog:
         try:
             for data in self._cluster.lines(path, silence_seconds, **query):
                 if hash(data) not in seen:
-                    yield self._take(data)
+                    yield self._parse_line(data)
         except ApiError as error:
-            if error.code not in _NO_LOG:
+            if error.code not in _NO_LOG_CODES:
                 raise
 
-    def follow(self) -> Iterator[tuple[float, str]]:
-        """Go on until the trainer has ended or the pod is gone.
+    def stream(self) -> Iterator[tuple[float, str]]:
+        """Yield new lines until the trainer has ended or the pod is gone.
 
-        A stream can stall for good, as on the API server's old connection to a node that has been away.
+        A quiet stream is reopened, since it may have stalled for good. That happens on the API server's old connection
+        to a node that has been unreachable.
         """
         pause = jobs.FIRST_PAUSE_SECONDS
         while True:
             began = time.monotonic()
             try:
-                # Asked first: the stream of a container that has ended is its last.
+                # Read the pod first: if its trainer had ended by then, the stream below has the whole log.
                 body = self._cluster.find(self._cluster.within(PODS, self.pod.name))
                 pod = Pod.from_json(body) if body else None
                 if pod is None or pod.uid != self.pod.uid:
@@ -107,10 +109,11 @@ class PodLog:
                 pause = jobs.FIRST_PAUSE_SECONDS if was_quiet else min(2 * pause, jobs.LONGEST_PAUSE_SECONDS)
             time.sleep(pause)
 
-    def _take(self, data: bytes) -> tuple[float, str]:
+    def _parse_line(self, data: bytes) -> tuple[float, str]:
+        """Split a line into its time and text, and remember it so that the next request can skip it."""
         text = data.decode(errors="replace")
-        if stamp := _STAMP.match(text):  # the rest of an overlong line has none
-            with contextlib.suppress(ValueError):  # but may begin with what looks like one
+        if stamp := _TIMESTAMP.match(text):  # the continuation of an overlong line has no timestamp
+            with contextlib.suppress(ValueError):  # but it may begin with text that looks like one
                 self._time, text = parse_time(stamp[0].rstrip()), text[stamp.end() :]
                 if (second := stamp[1] + stamp[3]) > (self._second or ""):
                     self._second, self._seen = second, set()
@@ -124,7 +127,7 @@ def _selector(job: Job, node_rank: int | None) -> str:
 
 
 def _node_rank_of(job: Job, rank: int | None, ranks_per_pod: int) -> int | None:
-    """None is all of them."""
+    """Return the node rank of the pod that has the output of `rank`, or None if all pods are needed."""
     if job.spec.launcher.kind is LauncherKind.MPI:
         return 0  # mpirun gathers the output of all
     return None if rank is None else rank // ranks_per_pod
@@ -136,7 +139,10 @@ def _logs_with_node_rank(cluster: SyncClient, job: Job, node_rank: int | None) -
 
 
 def _logs_formerly_with_node_rank(cluster: SyncClient, job: Job, node_rank: int | None) -> list[PodLog]:
-    """Pods trade node ranks in a swap or a resize. A pod's name has the one that it was made with."""
+    """Return the logs of a few pods whose node rank has changed, as in a swap or a resize.
+
+    A pod's name holds the node rank that it was created with. Pods that began with `node_rank` come first.
+    """
     if node_rank is None or job.status.attempt < 2:
         return []
     moved = []
@@ -150,7 +156,7 @@ def _logs_formerly_with_node_rank(cluster: SyncClient, job: Job, node_rank: int 
 
 
 def _read_ranks_per_pod(cluster: SyncClient, job: Job) -> int | None:
-    """A flag to torchrun overrides the spec, so only a log can tell."""
+    """Return the ranks per pod from the first pod's log. A flag to torchrun may override the number in the spec."""
     for log in _logs_with_node_rank(cluster, job, 0):
         try:
             with contextlib.closing(log.read(limitBytes=_PEEK_BYTES)) as lines:
@@ -164,15 +170,17 @@ def _read_ranks_per_pod(cluster: SyncClient, job: Job) -> int | None:
 
 
 class Backlog:
+    """The past lines of several pods, held in memory until they can be sorted by time."""
+
     def __init__(self, tail: int) -> None:
-        """A negative `tail` keeps all."""
+        """Keep the last `tail` lines, or all if `tail` is negative."""
         self._tail = tail
         self._logs: list[deque[LogEntry]] = []
         self._bytes = 0
         self.is_empty = True
 
     def add(self, entries: Iterable[LogEntry]) -> None:
-        """Take one pod's log. Its times can run backwards, and its own order is the true one."""
+        """Add one pod's log. Its order is kept even where its timestamps run backwards."""
         latest, log = 0.0, deque[LogEntry]()
         self._logs.append(log)
         for entry in entries:
@@ -187,124 +195,133 @@ class Backlog:
                     "ask for less with --tail, --rank or --attempt."
                 )
 
-    def merged_with(self, notices: Iterable[LogEntry]) -> list[LogEntry]:
-        entries = sorted([*(entry for log in self._logs for entry in log), *notices], key=lambda entry: entry.time)
+    def merged_with(self, incident_lines: Iterable[LogEntry]) -> list[LogEntry]:
+        """Return the lines and the `incident_lines` in order of time, cut to the tail."""
+        entries = sorted(
+            [*(entry for log in self._logs for entry in log), *incident_lines], key=lambda entry: entry.time
+        )
         return entries if self._tail < 0 else entries[max(0, len(entries) - self._tail) :]
 
 
 def _size(entry: LogEntry) -> int:
-    return len(entry.line.text) + _BYTES_AROUND_A_LINE
+    return len(entry.line.text) + _LINE_OVERHEAD_BYTES
 
 
-def show(cluster: SyncClient, name: str, wish: LogQuery, tail: int, follow: bool) -> None:
+def show(cluster: SyncClient, name: str, query: LogQuery, tail: int, follow: bool) -> None:
+    """Print the job's past output, and with `follow` its new output until the job or the queried attempt ends."""
     body = jobs.fetch(cluster, name)
-    case = JobView(jobs.parse(body), jobs.created_at(body), time.time(), jobs.history_of(cluster, body))
-    reader = _LogPrinter(cluster, case, wish, follow)
-    reader.show_the_past(tail)
+    view = JobView(jobs.parse(body), jobs.created_at(body), time.time(), jobs.history_of(cluster, body))
+    printer = _LogPrinter(cluster, view, query, follow)
+    printer.print_past(tail)
     if follow:
-        reader.follow(body)
+        printer.print_until_over(body)
 
 
 class _LogPrinter:
-    def __init__(self, cluster: SyncClient, case: JobView, wish: LogQuery, follow: bool) -> None:
-        self._cluster, self._case, self._wish, self._will_follow = cluster, case, wish, follow
-        self._seen_ranks_per_pod = _read_ranks_per_pod(cluster, case.job) if wish.rank != 0 else None
-        self._sieves: dict[str, PodLogFilter] = {}  # by pod's uid
+    """The state of one `rtj logs` command."""
+
+    def __init__(self, cluster: SyncClient, view: JobView, query: LogQuery, follow: bool) -> None:
+        self._cluster, self._view, self._query, self._follow = cluster, view, query, follow
+        self._seen_ranks_per_pod = _read_ranks_per_pod(cluster, view.job) if query.rank != 0 else None
+        self._filters: dict[str, PodLogFilter] = {}  # by pod's uid
         self._past: list[PodLog] = []
         self._streams = 0
         self._watched: set[int | None] = set()
-        self._told_until = 0.0
-        self._is_deleted = self._said_mixed = False
+        self._incidents_printed_until = 0.0
+        self._is_deleted = self._noted_mixed = False
         self._tasks: queue.Queue[Callable[[], None]] = queue.Queue(_QUEUE_SIZE)
-        self._check_wish()
+        self._validate_query()
 
-    def show_the_past(self, tail: int) -> None:
-        cluster, job, backlog = self._cluster, self._case.job, Backlog(tail)
+    def print_past(self, tail: int) -> None:
+        cluster, job, backlog = self._cluster, self._view.job, Backlog(tail)
         self._past = _logs_with_node_rank(cluster, job, self._node_rank)
         self._past += _logs_formerly_with_node_rank(cluster, job, self._node_rank)
         for log in self._past:
-            sieve = self._sieves[log.pod.uid] = PodLogFilter(self._wish, log.pod, self._case, self._ranks_per_pod)
+            log_filter = self._filters[log.pod.uid] = PodLogFilter(
+                self._query, log.pod, self._view, self._ranks_per_pod
+            )
             try:
-                backlog.add(entry for line in log.read() if (entry := sieve.sift(*line)))
+                backlog.add(entry for line in log.read() if (entry := log_filter.sift(*line)))
             except RtjError as error:
                 if not is_transient(error):
                     raise
-                output.stderr(f"rtj: the log of pod {log.pod.name} can't be had: {log.pod.node} does not answer.")
+                output.stderr(f"rtj: the log of pod {log.pod.name} can't be read: {log.pod.node} does not answer.")
         if backlog.is_empty:
             output.stderr(f"rtj: {self._why_empty()}")
-        self._print(backlog.merged_with(self._new_notices()))
+        self._print(backlog.merged_with(self._new_incident_entries()))
 
-    def follow(self, body: Json) -> None:
+    def print_until_over(self, body: Json) -> None:
         if self._is_over:
             return
         for log in self._past:
-            self._stream(log)
+            self._start_stream(log)
         self._watch_pods()
-        self._spawn(jobs.watch_job(self._cluster, body), self._on_job, self._on_deletion)
+        self._fetch_in_thread(jobs.watch_job(self._cluster, body), self._on_job, self._on_deletion)
         while not self._is_over:
             self._tasks.get()()
-        for log in _logs_with_node_rank(self._cluster, self._case.job, self._node_rank):
-            self._adopt(log)  # a short life may be over before the watch has told of it
+        for log in _logs_with_node_rank(self._cluster, self._view.job, self._node_rank):
+            self._stream_if_new(log)  # a short-lived pod may end before the watch reports it
         self._drain()
-        ending = f"{self._case.job.name} was deleted." if self._is_deleted else job_state.headline(self._case)
-        output.stderr(f"rtj: {ending}" if self._job_is_over else f"rtj: attempt {self._wish.attempt} has ended.")
-
-    # What is wanted.
+        ending = f"{self._view.job.name} was deleted." if self._is_deleted else job_state.headline(self._view)
+        output.stderr(f"rtj: {ending}" if self._job_is_over else f"rtj: attempt {self._query.attempt} has ended.")
 
     @property
     def _ranks_per_pod(self) -> int:
-        return self._seen_ranks_per_pod or self._case.job.spec.ranks_per_pod
+        return self._seen_ranks_per_pod or self._view.job.spec.ranks_per_pod
 
     @property
     def _node_rank(self) -> int | None:
-        return _node_rank_of(self._case.job, self._wish.rank, self._ranks_per_pod)
+        return _node_rank_of(self._view.job, self._query.rank, self._ranks_per_pod)
 
     @property
     def _job_is_over(self) -> bool:
-        return self._is_deleted or (self._case.status.is_over and not self._case.status.live)
+        return self._is_deleted or (self._view.status.is_over and not self._view.status.live)
 
     @property
     def _is_over(self) -> bool:
-        status, attempt = self._case.status, self._wish.attempt
+        status, attempt = self._view.status, self._query.attempt
         has_ended = attempt is not None and attempt <= status.attempt - (status.live is not None)
         return self._job_is_over or has_ended
 
-    def _check_wish(self) -> None:
-        job, wish, status = self._case.job, self._wish, self._case.status
+    def _validate_query(self) -> None:
+        """Raise if the query names too many pods, or an attempt or a rank that the job can't have."""
+        job, query, status = self._view.job, self._query, self._view.status
         if self._node_rank is None and job.spec.replicas > MAX_PODS:
             raise RtjError(
                 f"{job.name} has {job.spec.replicas:,} pods, too many for --all-ranks: pick one with --rank."
             )
-        may_come = self._will_follow and not status.is_over
-        if wish.attempt and wish.attempt > status.attempt and not may_come:
+        may_come = self._follow and not status.is_over
+        if query.attempt and query.attempt > status.attempt and not may_come:
             raise RtjError(f"{job.name} has had {plural(status.attempt, 'attempt')}: pass a lower --attempt, or none.")
-        pods = max(job.spec.replicas, *(each.replicas for each in self._case.history.points), status.replicas)
+        pods = max(job.spec.replicas, *(each.replicas for each in self._view.history.points), status.replicas)
         mpi = job.spec.launcher.mpi if job.spec.launcher.kind is LauncherKind.MPI else None
         ranks = (mpi and mpi.processes) or pods * self._ranks_per_pod
         is_sure = (
             self._seen_ranks_per_pod or not may_come or (status.phase is Phase.RUNNING and not status.reaches_torchrun)
         )
         if (
-            wish.rank
-            and wish.rank >= ranks
+            query.rank
+            and query.rank >= ranks
             and is_sure
-            and all(wish.rank != each.rank for each in self._case.incidents)
+            and all(query.rank != each.rank for each in self._view.incidents)
         ):
-            raise RtjError(f"{job.name} has no rank {wish.rank}: pass a --rank from 0 to {ranks - 1}.")
+            raise RtjError(f"{job.name} has no rank {query.rank}: pass a --rank from 0 to {ranks - 1}.")
 
     def _why_empty(self) -> str:
-        status, wish = self._case.status, self._wish
-        whose = "the job" if wish.rank is None else f"rank {wish.rank}"
-        if status.attempt < (wish.attempt or 1) and not status.is_over:
+        status, query = self._view.status, self._query
+        whose = "the job" if query.rank is None else f"rank {query.rank}"
+        if status.attempt < (query.attempt or 1) and not status.is_over:
             return f"{whose} has written nothing yet. `rtj status` says how far the job has got."
-        when = f" in attempt {wish.attempt}" if wish.attempt else ""
-        return f"no pod has a log of {whose}{when}. Kubernetes drops a log with its pod; rtj keeps what incidents hold."
+        when = f" in attempt {query.attempt}" if query.attempt else ""
+        return f"no pod has a log of {whose}{when}. A log is deleted with its pod, and only incidents keep some lines."
 
-    # Following.
+    # Streaming.
 
-    def _spawn(
+    def _fetch_in_thread(
         self, items: Iterator[Item], on_item: Callable[[Item], None], on_end: Callable[[], None] = lambda: None
     ) -> None:
+        """Iterate over `items` in a new thread. `on_item`, `on_end` and any error are run on the main thread."""
+
         def fetch() -> None:
             try:
                 for item in items:
@@ -318,52 +335,52 @@ class _LogPrinter:
     def _watch_pods(self) -> None:
         if (node_rank := self._node_rank) not in self._watched:
             self._watched.add(node_rank)
-            labels = _selector(self._case.job, node_rank)
+            labels = _selector(self._view.job, node_rank)
             path = self._cluster.within(PODS)
             once = partial(self._cluster.watch, path, jobs.RENEW_SECONDS, labelSelector=labels)
-            self._spawn(jobs.retry_stream(once, is_quiet=True), self._on_pod)
+            self._fetch_in_thread(jobs.retry_stream(once, is_quiet=True), self._on_pod)
 
     def _on_pod(self, event: Json) -> None:
         pod = Pod.from_json(event["object"])
-        if pod and pod.job_uid == self._case.job.uid and event["type"] != "DELETED":
-            self._adopt(PodLog(self._cluster, pod, event["object"]))
+        if pod and pod.job_uid == self._view.job.uid and event["type"] != "DELETED":
+            self._stream_if_new(PodLog(self._cluster, pod, event["object"]))
 
-    def _adopt(self, log: PodLog) -> None:
-        if log.pod.uid not in self._sieves and (log.pod.started_at or log.pod.termination):
-            self._sieves[log.pod.uid] = PodLogFilter(self._wish, log.pod, self._case, self._ranks_per_pod)
-            self._stream(log)
+    def _stream_if_new(self, log: PodLog) -> None:
+        if log.pod.uid not in self._filters and (log.pod.started_at or log.pod.termination):
+            self._filters[log.pod.uid] = PodLogFilter(self._query, log.pod, self._view, self._ranks_per_pod)
+            self._start_stream(log)
 
-    def _stream(self, log: PodLog) -> None:
-        sieve = self._sieves[log.pod.uid]
+    def _start_stream(self, log: PodLog) -> None:
+        log_filter = self._filters[log.pod.uid]
 
         def on_line(line: tuple[float, str]) -> None:
-            if entry := sieve.sift(*line):
+            if entry := log_filter.sift(*line):
                 self._print([entry])
 
         def on_end() -> None:
             self._streams -= 1
 
         self._streams += 1
-        self._spawn(log.follow(), on_line, on_end)
+        self._fetch_in_thread(log.stream(), on_line, on_end)
 
     def _on_job(self, body: Json) -> None:
-        self._case = replace(self._case, job=jobs.parse(body), now=time.time())
-        self._print(self._new_notices())
-        status = self._case.status
+        self._view = replace(self._view, job=jobs.parse(body), now=time.time())
+        self._print(self._new_incident_entries())
+        status = self._view.status
         if (
-            self._wish.rank
+            self._query.rank
             and not self._seen_ranks_per_pod
             and status.reaches_torchrun
             and status.phase is Phase.RUNNING
         ):
-            self._seen_ranks_per_pod = _read_ranks_per_pod(self._cluster, self._case.job) or self._ranks_per_pod
+            self._seen_ranks_per_pod = _read_ranks_per_pod(self._cluster, self._view.job) or self._ranks_per_pod
             self._watch_pods()
 
     def _on_deletion(self) -> None:
         self._is_deleted = True
 
     def _drain(self) -> None:
-        """Pods that go on to another attempt never fall silent."""
+        """Print the streams' last lines, with a deadline: a pod that joins the next attempt goes on writing."""
         deadline = time.monotonic() + _LAST_LINES_SECONDS
         while self._streams and (left := deadline - time.monotonic()) > 0:
             try:
@@ -375,17 +392,17 @@ class _LogPrinter:
 
     # Printing.
 
-    def _new_notices(self) -> Iterator[LogEntry]:
-        for incident, attempt in zip(self._case.incidents, self._case.attempts, strict=True):
-            if incident.time > self._told_until:
-                self._told_until, rank = incident.time, incident.rank
-                is_shown = rank is not None and any(each.has_shown(attempt, rank) for each in self._sieves.values())
-                yield from incident_entries(self._wish, incident, attempt, is_shown)
+    def _new_incident_entries(self) -> Iterator[LogEntry]:
+        for incident, attempt in zip(self._view.incidents, self._view.attempts, strict=True):
+            if incident.time > self._incidents_printed_until:
+                self._incidents_printed_until, rank = incident.time, incident.rank
+                is_shown = rank is not None and any(each.has_shown(attempt, rank) for each in self._filters.values())
+                yield from incident_entries(self._query, incident, attempt, is_shown)
 
     def _print(self, entries: Iterable[LogEntry]) -> None:
-        if not self._said_mixed and not self._wish.every_culprit and any(s.is_mixed for s in self._sieves.values()):
-            self._said_mixed = True
-            output.stderr(_MIXED, Tone.FAINT)
+        if not self._noted_mixed and not self._query.every_culprit and any(s.is_mixed for s in self._filters.values()):
+            self._noted_mixed = True
+            output.stderr(_MIXED_RANKS_NOTE, Tone.FAINT)
         output.print_lines(entry.line for entry in entries)
 
 

@@ -1,6 +1,6 @@
-"""The entry point. Commands import what they need when they run, so that `rtj --help` stays quick.
+"""The entry point: registers the commands, accepts kubectl's options anywhere on the line, and prints errors.
 
-kubectl takes its connection's options anywhere on the line. Commands here declare their own.
+Nothing that this module imports may be slow to import, since `rtj --help` and every completion go through it.
 """
 
 import itertools
@@ -19,12 +19,14 @@ from rtj.text import clause
 
 _DEBUG_ENV = "RTJ_DEBUG"
 
-_WITH_VALUE = ("-n", "--namespace", "--context", "--kubeconfig", "-o", "--output")
-_JOINED = ("-n", "-o", "--namespace=", "--context=", "--kubeconfig=", "--output=")
+_OPTIONS_WITH_VALUE = ("-n", "--namespace", "--context", "--kubeconfig", "-o", "--output")
+_OPTIONS_WITH_JOINED_VALUE = ("-n", "-o", "--namespace=", "--context=", "--kubeconfig=", "--output=")
 _FLAGS = ("-A", "--all-namespaces")
 
 
 class _Commands(TyperGroup):
+    """The top-level group. It rewrites `--version` and moves kubectl's options before Typer parses the line."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         args = ["version"] if args == ["--version"] else args
         groups = [name for name, command in self.commands.items() if isinstance(command, TyperGroup)]
@@ -61,7 +63,7 @@ app.command("version")(commands.version_command)
 
 
 def run(words: list[str], name: str = "rtj") -> int:
-    """Return the exit code. Typer itself is quiet about Ctrl-C and a broken pipe."""
+    """Run one command line and return its exit code. Typer handles Ctrl-C and a broken pipe without a message."""
     try:
         completion.prepare()
         app(words, prog_name=name)
@@ -84,17 +86,21 @@ def main() -> None:
 
 
 def complete_for_kubectl() -> None:
-    """`kubectl_complete-rtj`, which kubectl calls with the words after `kubectl rtj`."""
+    """The entry point of `kubectl_complete-rtj`, which kubectl calls with the words after `kubectl rtj`."""
     output.stdout("\n".join(completion.for_kubectl(app, sys.argv[1:])))
 
 
 def move_global_options(words: Sequence[str], groups: Collection[str]) -> list[str]:
-    """Move such options from before a command to behind it. `groups` are the commands that have subcommands."""
+    """Move options such as `-n` from before the command's name to after it.
+
+    kubectl takes them anywhere on the line, whereas each command here declares its own. `groups` are the commands that
+    have subcommands.
+    """
     rest, command, moved = iter(words), list[str](), list[str]()
     for word in rest:
-        if word in _WITH_VALUE:
+        if word in _OPTIONS_WITH_VALUE:
             moved += [word, *itertools.islice(rest, 1)]
-        elif word in _FLAGS or word.startswith(_JOINED):
+        elif word in _FLAGS or word.startswith(_OPTIONS_WITH_JOINED_VALUE):
             moved.append(word)
         elif word.startswith("-") and command:
             return [*command, *moved, word, *rest]
@@ -103,5 +109,5 @@ def move_global_options(words: Sequence[str], groups: Collection[str]) -> list[s
             if word not in groups:
                 break
     if not command or command[0].startswith("-"):
-        return [*command, *rest]  # all that is left to do is to show the help
+        return [*command, *rest]  # no command, so only the help can be shown
     return [*command, *moved, *rest]

@@ -1,6 +1,8 @@
-"""What stands against each node. Pure: the operator's own cache and policy are given what the user could read.
+"""`rtj nodes`: lists the nodes that jobs avoid and why, and releases a node from quarantine.
 
-Fetching for `rtj nodes`, and the annotation that releases a node.
+The operator stores no such list. Strikes are in the jobs' statuses, and node signals are on the nodes. So `entries_of`
+fills the operator's own cache with what the user may read, and asks the operator's own policy. `release` annotates each
+job that has a strike against the node.
 """
 
 import difflib
@@ -27,10 +29,12 @@ from rtj.policy import preemption, quarantine
 from rtj.policy.observed_state import ObservedState, PolicySettings
 from rtj.text import Tone, duration, listing, table
 
-_TRIES = 5  # the operator writes a running job every few seconds
+_TRIES = 5  # a patch may conflict with the operator, which writes a running job every few seconds
 
 
 class NodeState(StrEnum):
+    """Why jobs avoid a node, in the order of the listing."""
+
     QUARANTINED = "Quarantined"
     OVER_CAP = "OverCap"  # it would be quarantined, if newer ones did not fill the cap
     SUSPECT = "Suspect"
@@ -47,9 +51,11 @@ _STATES = {
 
 
 class NodeEntry(Model):
+    """One row of `rtj nodes`, and one item of its JSON."""
+
     node: str
     state: NodeState
-    namespace: str | None = None  # a sign on the node itself counts for all
+    namespace: str | None = None  # None for a node signal, which applies to all namespaces
     jobs: list[str]
     strikes: int = 0
     until: Timestamp | None = None
@@ -63,7 +69,7 @@ def entries_of(
     settings: PolicySettings,
     now: float,
 ) -> list[NodeEntry]:
-    """Without `nodes` the cap is unknown, and is taken to exclude none."""
+    """Return the sorted entries. `nodes` is None if the user may not list them; the cap is then not applied."""
     cache = Cache(settings.signals, lambda uid: None)
     for store, bodies in ((cache.jobs, job_bodies), (cache.nodes.nodes, nodes or ()), (cache.nodes.events, events)):
         for body in bodies:
@@ -81,7 +87,11 @@ def entries_of(
 
 
 def _excluded(cache: Cache, jobs: Sequence[Job], settings: PolicySettings, now: float) -> set[str]:
-    """The cap goes by the nodes that a job could use. A job that is over stands for the next one of its kind."""
+    """Return the nodes that the cap on quarantines lets the jobs avoid.
+
+    The cap is a share of the nodes that a job could use. A finished job stands in for the next job that will use the
+    same nodes, unless an unfinished job covers them.
+    """
     if not any(job.strikes for job in jobs):
         return set()
     excluded: set[str] = set()
@@ -123,6 +133,7 @@ def _strike_entries(
 
 
 def _notice_entries(jobs: Sequence[Job], now: float) -> Iterator[NodeEntry]:
+    """Yield the nodes on which a pod got a preemption notice from its cloud."""
     by_node = defaultdict(list)
     for job in jobs:
         for each in job.status.doomed_nodes:
@@ -140,13 +151,14 @@ def _notice_entries(jobs: Sequence[Job], now: float) -> Iterator[NodeEntry]:
 
 
 def _signal_entries(cache: Cache) -> Iterator[NodeEntry]:
+    """Yield each node that has a node signal, under the most serious class of its signals."""
     for node, found in cache.nodes.signals_by_node.items():
-        # A node that never had such a device is not sick.
-        telling = [
+        # A node that never had such a device is not unhealthy.
+        relevant = [
             each for each in found if (each.signal.kind, each.signal.value) != (SignalKind.ALLOCATABLE, "0 of 0")
         ]
         for meaning, state in _STATES.items():
-            if signals := [each.signal for each in telling if each.meaning is meaning]:
+            if signals := [each.signal for each in relevant if each.meaning is meaning]:
                 shown = ", ".join(
                     dict.fromkeys(f"{each.kind.lower()} {preemption.signal_name(each)}" for each in signals)
                 )
@@ -157,56 +169,57 @@ def _signal_entries(cache: Cache) -> Iterator[NodeEntry]:
 _STRIKE_STATES = (NodeState.QUARANTINED, NodeState.OVER_CAP, NodeState.SUSPECT)
 
 
-def show(cluster: SyncClient, everywhere: bool, form: Format) -> None:
+def show(cluster: SyncClient, all_namespaces: bool, fmt: Format) -> None:
     now = time.time()
-    entries, doubts = _fetch_entries(cluster, list(cluster.each(JOBS if everywhere else cluster.within(JOBS))), now)
-    if form is not Format.TEXT:
-        output.dump({"items": [each.to_json() for each in entries]}, form)
+    entries, notes = _fetch_entries(cluster, list(cluster.each(JOBS if all_namespaces else cluster.within(JOBS))), now)
+    if fmt is not Format.TEXT:
+        output.dump({"items": [each.to_json() for each in entries]}, fmt)
     elif entries:
         rows = [("NAMESPACE", "NODE", "STATE", "STRIKES", "ENDS IN", "JOBS", "WHY"), *(_row(e, now) for e in entries)]
-        for line in table([row[not everywhere :] for row in rows]):
+        for line in table([row[not all_namespaces :] for row in rows]):
             output.stdout(line)
     else:
-        where = "any namespace" if everywhere else f"the namespace {cluster.namespace}"
+        where = "any namespace" if all_namespaces else f"the namespace {cluster.namespace}"
         output.stderr(f"No node is quarantined, suspected or under notice for {where}.")
-    for doubt in doubts:
-        output.stderr(doubt, Tone.FAINT)
+    for note in notes:
+        output.stderr(note, Tone.FAINT)
 
 
 def release(cluster: SyncClient, node: str) -> None:
+    """Forgive the node's strikes in every job of the namespace."""
     bodies = list(cluster.each(cluster.within(JOBS)))
     entries, _ = _fetch_entries(cluster, bodies, time.time())
     struck = {each.node: each for each in entries if each.state in _STRIKE_STATES}
-    marks = [each for each in entries if each.node == node and each.state not in _STRIKE_STATES]
+    signalled = [each for each in entries if each.node == node and each.state not in _STRIKE_STATES]
     if node not in struck:
-        if marks:
-            remedy = f"it is {marks[0].state}, which ends when that sign goes (`rtj nodes` shows it)."
+        if signalled:
+            remedy = f"it is {signalled[0].state}, which ends when that signal is gone (`rtj nodes` shows it)."
         elif near := difflib.get_close_matches(node, struck):
             remedy = f"did you mean {listing(near, 'or')}?"
         else:
-            remedy = "`rtj nodes -A` lists the nodes that have some."
+            remedy = "`rtj nodes -A` lists the nodes that have strikes."
         raise RtjError(f"Node {node} has no strikes in the namespace {cluster.namespace}: {remedy}")
     for body in bodies:
         if body["metadata"]["name"] in struck[node].jobs:
             _release_from(cluster, body, node)
     output.stdout(f"Released {node}: its faults no longer keep the jobs of the namespace {cluster.namespace} off it.")
-    for mark in marks:
-        output.stderr(f"It is still {mark.state}, so they may go on avoiding it. {mark.reason}", Tone.WARY)
+    for entry in signalled:
+        output.stderr(f"It is still {entry.state}, so they may go on avoiding it. {entry.reason}", Tone.WARNING)
 
 
 def _fetch_entries(cluster: SyncClient, jobs: Sequence[Json], now: float) -> tuple[list[NodeEntry], list[str]]:
-    """Return the entries, and what they may lack."""
+    """Return the entries, and notes on what they may lack or how to read them."""
     nodes, values = list_if_allowed(cluster, NODES), ChartValues.of(find_operators(cluster))
     about_nodes = cluster.within(EVENTS, namespace="default")
     events = nodes and list_if_allowed(cluster, about_nodes, fieldSelector="involvedObject.kind=Node")
-    entries, doubts = entries_of(jobs, nodes, events or (), values.settings, now), []
+    entries, notes = entries_of(jobs, nodes, events or (), values.settings, now), []
     if nodes is None:
-        doubts.append("You may not list nodes, so their own signs are left out, and so is the cap on quarantines.")
+        notes.append("You may not list nodes, so node signals and the cap on quarantines are left out.")
     if entries and not values.are_known:
-        doubts.append("The operator's settings can't be read, so this goes by the chart's defaults.")
+        notes.append("The operator's settings can't be read, so the chart's defaults are assumed.")
     if any(each.state is NodeState.OVER_CAP for each in entries):
-        doubts.append("OverCap nodes may be used, since only a share of the nodes is kept off, the newest first.")
-    return entries, doubts
+        notes.append("OverCap nodes may be used, since only a share of the nodes can be quarantined, the newest first.")
+    return entries, notes
 
 
 def _row(entry: NodeEntry, now: float) -> tuple[str, ...]:
@@ -216,11 +229,12 @@ def _row(entry: NodeEntry, now: float) -> tuple[str, ...]:
 
 
 def _release_from(cluster: SyncClient, body: Json, node: str) -> None:
+    """Add the node to the job's annotation of released nodes, retrying on a conflict."""
     path = cluster.within(JOBS, body["metadata"]["name"])
     for tries_left in reversed(range(_TRIES)):
         job = read_job(body)
         releases = {each.node: each.time for each in job.status.strikes if each.node == node or job.has_released(each)}
-        # The version keeps two users' releases from undoing each other.
+        # With the resourceVersion, two users who release nodes at once can't undo each other's change.
         metadata = {
             "resourceVersion": body["metadata"]["resourceVersion"],
             "annotations": {names.RELEASED_NODES_ANNOTATION: releases_to_annotation(releases)},

@@ -1,4 +1,4 @@
-"""kubectl's options, for the commands that talk to a cluster."""
+"""The options that all commands share with kubectl, and the argument that names a job."""
 
 import enum
 from typing import Annotated
@@ -11,13 +11,15 @@ _KINDS = ("rtj", "rtjs", "resilienttrainingjob", "resilienttrainingjobs")
 
 
 class Format(enum.StrEnum):
+    """The values of `-o`."""
+
     TEXT = "text"
     JSON = "json"
     YAML = "yaml"
 
 
 def job_name(argument: str | None) -> str | None:
-    """Take NAME, rtj/NAME, and what `kubectl get -o name` prints."""
+    """Return the name in NAME, rtj/NAME, or a line of `kubectl get -o name`."""
     if argument is None:
         return None
     kind, slash, name = argument.rpartition("/")

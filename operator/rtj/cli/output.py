@@ -1,4 +1,8 @@
-"""Writing to the terminal, or to a pipe. Whatever goes through here is made safe to print."""
+"""Writes to a terminal or a pipe.
+
+All text goes through `rtj.text.safe`, since much of it comes from jobs and may hold escape sequences. Colours and line
+wrapping are used only on a terminal.
+"""
 
 import contextlib
 import json
@@ -13,7 +17,7 @@ from rtj.cli.options import Format
 from rtj.text import Line, Tone, safe
 
 _NARROWEST, _WIDEST = 40, 120
-_ESCAPES = {Tone.STRONG: "1", Tone.FAINT: "2", Tone.BAD: "1;31", Tone.GOOD: "1;32", Tone.WARY: "1;33"}
+_ESCAPES = {Tone.STRONG: "1", Tone.FAINT: "2", Tone.BAD: "1;31", Tone.GOOD: "1;32", Tone.WARNING: "1;33"}
 
 
 def is_terminal(stream: TextIO) -> bool:
@@ -21,24 +25,24 @@ def is_terminal(stream: TextIO) -> bool:
 
 
 def stdout(text: str, tone: Tone = Tone.PLAIN) -> None:
-    """To stdout."""
+    """Print one line to stdout."""
     _write(sys.stdout, text, tone)
 
 
 def stderr(text: str, tone: Tone = Tone.PLAIN) -> None:
-    """To stderr."""
+    """Print one line to stderr."""
     _write(sys.stderr, text, tone)
 
 
 def print_lines(lines: Iterable[Line]) -> None:
-    """On a terminal, a long line goes on under its `indent`. In a pipe it stays whole, for grep."""
+    """Print to stdout. A terminal gets long lines wrapped to their `indent`; a pipe gets them whole, for grep."""
     for line in _wrapped(lines) if is_terminal(sys.stdout) else lines:
         stdout(line.text, line.tone)
 
 
 @contextlib.contextmanager
 def redrawing() -> Iterator[Callable[[Sequence[Line]], None]]:
-    """Yield a function that replaces what it drew before. The last drawing stays, in full."""
+    """Yield a function that replaces the lines that it drew before. On exit, the last lines are printed in full."""
     from rich.console import Console
     from rich.live import Live
     from rich.text import Text
@@ -47,8 +51,8 @@ def redrawing() -> Iterator[Callable[[Sequence[Line]], None]]:
 
     def draw(lines: Sequence[Line]) -> None:
         last[:] = lines
-        painted = "\n".join(_styled(sys.stdout, line.text, line.tone) for line in _wrapped(lines))
-        live.update(Text.from_ansi(painted), refresh=True)
+        styled = "\n".join(_styled(sys.stdout, line.text, line.tone) for line in _wrapped(lines))
+        live.update(Text.from_ansi(styled), refresh=True)
 
     try:
         with Live(console=Console(), auto_refresh=False, transient=True, redirect_stdout=False) as live:
@@ -57,9 +61,12 @@ def redrawing() -> Iterator[Callable[[Sequence[Line]], None]]:
         print_lines(last)
 
 
-def dump(data: object, form: Format, is_one_of_many: bool = False) -> None:
-    """Print JSON or YAML. Both escape all but printable ASCII, so the data is exact and still safe."""
-    if form is Format.YAML:
+def dump(data: object, fmt: Format, is_one_of_many: bool = False) -> None:
+    """Print JSON or YAML. Both escape all but printable ASCII, so the data is exact and still safe for a terminal.
+
+    `is_one_of_many` starts a YAML document with `---`.
+    """
+    if fmt is Format.YAML:
         import yaml
 
         sys.stdout.write(yaml.safe_dump(data, sort_keys=False, width=sys.maxsize, explicit_start=is_one_of_many))

@@ -1,4 +1,8 @@
-"""`rtj profile`."""
+"""`rtj profile`: sets `spec.profiling` to the chosen ranks and steps, waits for the traces, and prints their paths.
+
+Without `--start`, the first step is estimated from the step time, so that the request reaches the ranks before they
+begin it.
+"""
 
 import math
 import re
@@ -20,13 +24,15 @@ from rtj.text import Tone, clause, one_line, table
 from trainer_sidecar.protocol.profiling import matches, worker_name
 
 _RANKS = re.compile(r"(?:rank-)?([0-9*?\[\]!-]{1,59})")
-_LEAD_SECONDS = 3.0  # for the order to reach the ranks
-_STALEST_SECONDS = 60.0  # a step that is older says that training stands still, or that a clock is wrong
+_LEAD_SECONDS = 3.0  # for the request to reach the ranks
+_MAX_STATUS_AGE_SECONDS = 60.0  # an older status means that training has stalled, or that a clock is wrong
 _LAST_STEP = 2**53 - 1
 
 
 @dataclass(frozen=True)
 class ProfileOptions:
+    """The options of `rtj profile`. `workers` are patterns as in `spec.profiling.workers`."""
+
     workers: list[str]
     steps: int
     start: int | None
@@ -38,6 +44,7 @@ class ProfileOptions:
 
 
 def parse_ranks(options: Sequence[str]) -> list[str]:
+    """Turn the values of `--rank` into patterns for `spec.profiling.workers`."""
     workers = []
     for word in (word.strip() for option in options for word in option.split(",")):
         if not (match := _RANKS.fullmatch(word)) or re.search(r"^[^\[]*-", match[1]):
@@ -46,69 +53,72 @@ def parse_ranks(options: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(workers))
 
 
-def capture(handle: JobHandle, wish: ProfileOptions, wait: bool) -> None:
+def capture(handle: JobHandle, options: ProfileOptions, wait: bool) -> None:
+    """Request the traces, and with `wait` print them once they are written."""
     actions.require_unfinished(handle.job, "be profiled")
-    if wish.start is None:
+    if options.start is None:
         _wait_for_step_time(handle)
-    steps = _steps_for(handle.job, wish, time.time())
-    path = {"path": wish.path} if wish.path else {}
-    handle.change(profiling={"workers": wish.workers, "steps": steps.to_json(), **path})
+    steps = _steps_for(handle.job, options, time.time())
+    path = {"path": options.path} if options.path else {}
+    handle.patch_spec(profiling={"workers": options.workers, "steps": steps.to_json(), **path})
     spec = handle.job.spec
     folder = spec.profiling.folder(spec.checkpoint.path)
-    asked = f"Asked {', '.join(wish.workers)} to trace steps {steps.start} to {steps.stop - 1} into {folder}."
+    asked = f"Asked {', '.join(options.workers)} to trace steps {steps.start} to {steps.stop - 1} into {folder}."
     (output.stderr if wait else output.stdout)(asked)
     if problem := problem_with_folder(spec, folder, "traces"):
-        output.stderr(f"That folder {problem}. Choose another with --path.", Tone.WARY)
+        output.stderr(f"That folder {problem}. Choose another with --path.", Tone.WARNING)
     if not wait:
         return
-    for job in handle.follow(f"trace steps {steps.start} to {steps.stop - 1}"):
-        if (job.spec.profiling.workers, job.spec.profiling.steps) != (wish.workers, steps):
+    for job in handle.poll(f"trace steps {steps.start} to {steps.stop - 1}"):
+        if (job.spec.profiling.workers, job.spec.profiling.steps) != (options.workers, steps):
             raise RtjError(f"Another profile of {job.name} was asked for meanwhile: ask again when that is done.")
         record = job.status.profiling
-        if record and (record.workers, record.steps) == (wish.workers, steps) and _is_final(record):
+        if record and (record.workers, record.steps) == (options.workers, steps) and _is_final(record):
             _print_traces(job, record)
             return
         actions.require_active(job, "be profiled")
 
 
 def _wait_for_step_time(handle: JobHandle) -> None:
-    for job in handle.follow("take a step"):
+    for job in handle.poll("take a step"):
         actions.require_started(job, "be profiled without --start")
         status = job.status
         if actions.is_training(status) and (not status.has_training or status.goodput_inputs.step_seconds is not None):
             return
 
 
-def _steps_for(job: Job, wish: ProfileOptions, now: float) -> StepRange:
+def _steps_for(job: Job, options: ProfileOptions, now: float) -> StepRange:
+    """Return the steps to trace. Raise if the job has passed them or will never reach them."""
     name, status = job.name, job.status
-    start = wish.start or _default_start(job, status, now)
+    start = options.start or _default_start(job, status, now)
     reached = status.step if status.live else status.saved_step
     if start <= (reached or 0):
         raise RtjError(f"{name} is past step {start}, at {reached}: give a later --start, or none.")
     if start > (status.total_steps or math.inf):
-        remedy = "give an earlier --start" if wish.start else "ask sooner in its next run"
+        remedy = "give an earlier --start" if options.start else "ask sooner in its next run"
         raise RtjError(f"{name} ends at step {status.total_steps}, before step {start}: {remedy}.")
     if start >= _LAST_STEP:
         raise RtjError(f"No job gets to step {start}: give an earlier --start.")
     ranks = max(job.spec.replicas, status.replicas) * job.spec.ranks_per_pod
-    if not any(matches(wish.workers, rank) for rank in range(ranks)):  # a flag to torchrun may make more
-        output.stderr(f"By its spec, {name} has only {worker_name(0)} to {worker_name(ranks - 1)}.", Tone.WARY)
-    return StepRange(start=start, stop=min(start + wish.steps, (status.total_steps or _LAST_STEP - 1) + 1))
+    if not any(matches(options.workers, rank) for rank in range(ranks)):  # a flag to torchrun may make more
+        output.stderr(f"By its spec, {name} has only {worker_name(0)} to {worker_name(ranks - 1)}.", Tone.WARNING)
+    return StepRange(start=start, stop=min(start + options.steps, (status.total_steps or _LAST_STEP - 1) + 1))
 
 
 def _default_start(job: Job, status: JobStatus, now: float) -> int:
+    """Return the first step that the job will not have begun when the request reaches its ranks."""
     if not status.has_training:
         raise RtjError(
             f"The script of {job.name} has no `Training`, so its step is not known: "
             "pass --start, counting the optimizer's steps since its ranks last started."
         )
-    age = min(max(now - (status.update_time or now), 0.0), _STALEST_SECONDS)
+    age = min(max(now - (status.update_time or now), 0.0), _MAX_STATUS_AGE_SECONDS)
     step_seconds = status.goodput_inputs.step_seconds or _LEAD_SECONDS
     return (status.step or 0) + 1 + math.ceil((age + _LEAD_SECONDS) / step_seconds)
 
 
 def _is_final(record: ProfilingStatus) -> bool:
-    """The message of a request that still waits says why it will never be met."""
+    """Return whether the request has its result. One that is Waiting with a message will never be met."""
     return record.phase is not ProfilePhase.CAPTURING and (
         record.phase is not ProfilePhase.WAITING or bool(record.message)
     )
@@ -121,11 +131,11 @@ def _print_traces(job: Job, record: ProfilingStatus) -> None:
     for line in table([("WORKER", "STEPS", "POD", "FILE"), *rows]):
         output.stdout(line)
     if (unlisted := record.traced_workers - len(record.traces)) > 0:
-        output.stdout(f"There are {plural(unlisted, 'more trace')} beside them, in {record.path}.")
+        output.stdout(f"There are {plural(unlisted, 'more trace')} in {record.path}.")
     first = record.traces[0]
     source, target = f"{job.namespace}/{first.pod}:{first.path}", f"./{PurePosixPath(first.path).name}"
     output.stderr(f"To fetch one: {shlex.join(['kubectl', 'cp', source, target])}")
     if record.phase is ProfilePhase.INTERRUPTED:
-        raise RtjError(f"The traces are cut short ({clause(record.message or '')}): ask again for whole ones.")
+        raise RtjError(f"The traces are incomplete ({clause(record.message or '')}): run the command again.")
     if record.message:
-        output.stderr(one_line(record.message), Tone.WARY)
+        output.stderr(one_line(record.message), Tone.WARNING)

@@ -1,4 +1,4 @@
-"""`rtj report`."""
+"""`rtj report`: fetches a job and its history, and writes the page that `rtj.report.html` renders."""
 
 import sys
 import time
@@ -14,9 +14,10 @@ _STDOUT = "-"
 
 
 def write(cluster: SyncClient, job: str, file: str | None) -> None:
+    """Write the report to `file`: a file, a folder, "-" for stdout, or None for the current folder."""
     body = jobs.fetch(cluster, job)
-    case = JobView(jobs.parse(body), jobs.created_at(body), time.time(), jobs.history_of(cluster, body))
-    page = render(case).encode()
+    view = JobView(jobs.parse(body), jobs.created_at(body), time.time(), jobs.history_of(cluster, body))
+    page = render(view).encode()
     if file == _STDOUT:
         sys.stdout.buffer.write(page)
         sys.stdout.flush()

@@ -1,4 +1,4 @@
-"""`rtj files` and `rtj demo`: what comes with rtj, for those who have no checkout."""
+"""`rtj files` and `rtj demo`: the chart, CRDs and examples that come with rtj, for users who have no checkout."""
 
 import importlib.util
 import os
@@ -12,6 +12,7 @@ _DEMO_NEEDS = ("torch", "numpy")
 
 
 def print_path(path: str) -> None:
+    """Print the absolute path of `path`, which is relative to the folder of rtj's files."""
     _require(shipped.CHART)
     found = Path(os.path.normpath(shipped.ROOT / path))
     if not found.is_relative_to(shipped.ROOT) or not os.path.exists(found):
@@ -22,6 +23,7 @@ def print_path(path: str) -> None:
 
 
 def exec_demo() -> None:
+    """Replace this process with `examples/demo.py`."""
     script = _require(shipped.EXAMPLES / "demo.py")
     if missing := [name for name in _DEMO_NEEDS if importlib.util.find_spec(name) is None]:
         raise RtjError(f"The demo trains in this Python environment, so it needs: pip install {' '.join(missing)}")

@@ -1,6 +1,7 @@
-"""Reads recorded timings from a CSV file, as a program writes it or as a spreadsheet saves it.
+"""`rtj stragglers`: reads recorded timings from a CSV file, and words the straggler detector's verdict on them.
 
-The judge's verdict, in words and as JSON.
+The reader accepts what programs write and what spreadsheets save: several delimiters, a title above the header,
+repeated headers, decimal commas and grouped digits. It refuses a number that could be read in two ways.
 """
 
 import csv
@@ -44,11 +45,11 @@ _WHY = {
 
 
 class BadTimingsError(Exception):
-    """The message is one sentence, for whoever made the file."""
+    """The file can't be used. The message is one sentence for whoever made it."""
 
 
 class _Steps(Sequence[RecordedStep]):
-    """A row takes 24 bytes here, and would take ten times that as objects. A step is made when it is asked for."""
+    """The file's steps in compact arrays: 24 bytes a row, a tenth of what objects take. A `Step` is built on access."""
 
     def __init__(self, rows: Iterable[tuple[int, int, int, str, float]]) -> None:
         """Each row is a line number, a step, a rank, a node and the seconds."""
@@ -87,13 +88,14 @@ class _Steps(Sequence[RecordedStep]):
             yield row, rank, (node, self._seconds[row])
 
     def _first_clash(self, index: int) -> tuple[int, int] | None:
+        """Return the first row, and its rank, that contradicts an earlier row of the same step and rank."""
         step: dict[int, tuple[str, float]] = {}
         rows = self._rows_of(index)
         return next(((row, rank) for row, rank, timing in rows if step.setdefault(rank, timing) != timing), None)
 
 
 def _order_of(numbers: Sequence[float]) -> Sequence[int]:
-    """The rows by their step, and within a step as in the file."""
+    """Return the row indices sorted by step. The rows of one step stay in the file's order."""
     rows = range(len(numbers))
     if all(earlier <= later for earlier, later in pairwise(numbers)):
         return rows
@@ -108,7 +110,7 @@ def _order_of(numbers: Sequence[float]) -> Sequence[int]:
 
 
 def read_steps(path: Path) -> Sequence[RecordedStep]:
-    """The file's steps, in the order of their numbers."""
+    """Return the file's steps, in the order of their numbers."""
     try:
         text = inputs.read_text(path, MAX_MEBIBYTES, errors="backslashreplace")
     except inputs.TooLongError as error:
@@ -135,7 +137,7 @@ def _timings(text: str) -> Iterator[tuple[int, int, int, str, float]]:
 
 
 def _table(text: str) -> Iterator[_Row]:
-    """The rows under the header, with only our columns, in our order."""
+    """Yield the rows below the header, each with only the `_COLUMNS`, in that order."""
     delimiter, header_line, header = _header(text)
     if missing := [column for column in _COLUMNS if column not in header]:
         raise _bad_line(
@@ -157,7 +159,7 @@ def _table(text: str) -> Iterator[_Row]:
 
 
 def _header(text: str) -> tuple[str, int, list[str]]:
-    """The delimiter, line and names of the early row that has most of our columns. A title may stand above it."""
+    """Return the delimiter, line number and names of the header: the early row with the most of the `_COLUMNS`."""
     candidates = [
         (delimiter, line, _names(cells))
         for delimiter in _DELIMITERS
@@ -184,7 +186,7 @@ def _names(cells: list[str]) -> list[str]:
 
 
 def _decimal_mark(rows: Iterable[_Row]) -> str:
-    """The mark that most times end with. A file has only one, so the other can't be mistaken for it."""
+    """Return the decimal mark that most of the times use. A file has only one, so the other is for grouping."""
     ends = ((cells[3].rfind(","), cells[3].rfind(".")) for _, cells in rows)
     return "," if sum((comma > point) - (point > comma) for comma, point in ends) > 0 else "."
 
@@ -199,7 +201,7 @@ def _whole_number(line: int, column: str, cell: str, decimal: str) -> int:
 
 
 def _number(cell: str, decimal: str, grouped: bool = False) -> float:
-    """NaN if it is none. A time like 1,234 among decimal points is refused: it could be read either way."""
+    """Parse a number, or return NaN. A time such as 1,234 in a file with decimal points is ambiguous, and refused."""
     other = "." if decimal == "," else ","
     if not cell.isdecimal() and (grouped or decimal in cell):
         cell = re.sub(rf"(?<=\d)[{other}\s'\u2019](?=\d{{3}}(?!\d))", "", cell)
@@ -250,6 +252,7 @@ def _speed(group: list[SlowRank]) -> str:
 
 
 def _listed(ranks: list[int]) -> str:
+    """Write ranks as in "0 to 3, 8 and 9"."""
     parts = []
     for _, pairs in groupby(enumerate(ranks), key=lambda pair: pair[1] - pair[0]):
         run = [str(rank) for _, rank in pairs]

@@ -1,6 +1,8 @@
-"""An incident, in plain words.
+"""Explains an incident: what happened, whose fault it was, what rtj did, and what it cost.
 
-Whose fault an incident was, and what the user can do about it. It claims no more than the operator knew.
+`explain` works from the incident's fields, and splits its message into the headline, the advice and the evidence. That
+relies on a few of the operator's phrases, which are in the patterns below, `_blame_preemption` and `_straggler_action`.
+The blame claims no more than the operator knew.
 """
 
 import re
@@ -14,7 +16,7 @@ from rtj.text import duration, last_redraw, one_line, safe, sentence, without_br
 
 _MAX_ERROR_CHARACTERS = 200
 _ERROR = re.compile(r"^(?:\[rank\d+\]: )?((?:[\w.]+\.)?\w*(?:Error|Exception)(?::.*)?)$", re.MULTILINE)
-_SAVE = re.compile(
+_SAVE_OUTCOME = re.compile(
     r" (All ranks saved at step \d+\.|The script resumes by its own logic\.|"
     r"rtj can't tell whether the script saved\.|The ranks [^\n.]+ falls back to [^\n.]+\.)$"
 )
@@ -38,7 +40,10 @@ _MISSED_SAVE = "so training falls back to"
 
 @dataclass(frozen=True)
 class Explanation:
-    """Plain text, safe for a terminal. HTML has yet to be escaped. All but `evidence` are single lines."""
+    """An incident in words, safe for a terminal but not escaped for HTML. All but `evidence` are single lines.
+
+    The field names are keys of `rtj status -o json`.
+    """
 
     title: str  # two or three words: "Script error"
     what: str  # sentences, like the next three
@@ -52,11 +57,11 @@ class Explanation:
 
 def explain(incident: Incident) -> Explanation:
     message, save = incident.message, ""
-    if incident.kind not in (IncidentKind.CRASH, IncidentKind.HANG) and (match := _SAVE.search(message)):
+    if incident.kind not in (IncidentKind.CRASH, IncidentKind.HANG) and (match := _SAVE_OUTCOME.search(message)):
         message, save = message[: match.start()], match[1]
     headline, _, tail = message.partition("\n")
     what, more = without_brackets(one_line(headline)).replace(" 1 rank wait ", " 1 rank waits "), ""
-    # After the first sentence comes the advice of the error's pattern, or the story of a straggler's move.
+    # After the first sentence comes the advice of the matching error pattern, or what was done about a straggler.
     if (incident.kind is IncidentKind.STRAGGLER or incident.exit_code is not None) and ". " in what:
         first, _, more = what.partition(". ")
         what = f"{first}."
@@ -90,7 +95,7 @@ def _title(incident: Incident) -> str:
 
 
 def _last_error(incident: Incident, evidence: str) -> str:
-    """A rank that was killed may have survived the errors that it printed before."""
+    """Quote the last exception in `evidence`. Not for a killed rank, which may have survived what it printed."""
     errors = _ERROR.findall(evidence) if incident.exit_code not in (None, _SIGKILL_EXIT_CODE) else []
     if not errors:
         return ""
@@ -116,11 +121,11 @@ def _action_taken(incident: Incident) -> str:
     return f"rtj {replaced} the pod, and {restarted.removeprefix('is ')} all ranks."
 
 
-def _straggler_action(incident: Incident, story: str) -> str:
-    """The story begins with what was planned, which is no news once it has been done."""
+def _straggler_action(incident: Incident, details: str) -> str:
+    """Say what rtj did about a straggler. `details` begins with the plan, which is dropped once carried out."""
     if incident.action is Action.REPORT or incident.step_seconds_before is None:
-        return story or _action_taken(incident)
-    plan, _, outcome = story.partition(". ")
+        return details or _action_taken(incident)
+    plan, _, outcome = details.partition(". ")
     if "swap pods" in plan:
         return _joined("rtj swapped its ranks with another pod's, to see if the slowness follows the rank.", outcome)
     if incident.action is Action.REPLACE and incident.replicas is None:
@@ -131,6 +136,7 @@ def _straggler_action(incident: Incident, story: str) -> str:
 
 
 def _backoff_note(incident: Incident) -> str:
+    """Say whether the restart counts against backoffLimit."""
     if incident.counted:
         return "That counts against the job's backoffLimit."
     is_restart = incident.action in (Action.RESTART, Action.REPLACE)
@@ -160,6 +166,8 @@ def _joined(*sentences: str) -> str:
 
 
 class _Blame(NamedTuple):
+    """The `culprit`, `fault` and `advice` of an `Explanation`."""
+
     culprit: str
     fault: str
     advice: str = ""
@@ -176,7 +184,7 @@ def _blame(incident: Incident) -> _Blame:
     if incident.kind is IncidentKind.NODE_LOST:
         return _Blame(node, f"The infrastructure's: {node} lost its power or its network.")
     if incident.cause is Cause.NODE and not incident.victim:
-        advice = f"Have {node} looked at. `rtj nodes` shows if jobs are kept off it."
+        advice = f"Have {node} looked at. `rtj nodes` shows whether jobs avoid it."
         return _Blame(node, f"The infrastructure's: {node} is at fault, not the script.", advice)
     return _blame_hang(incident, node) if incident.kind is IncidentKind.HANG else _blame_crash(incident, node)
 
@@ -210,7 +218,7 @@ def _blame_hang(incident: Incident, node: str) -> _Blame:
         fault = "Unknown: no one rank held up the others, as in a deadlock or a stalled network."
         return _Blame("unknown", fault, f"Check that all ranks call the same collectives in the same order. {pause}")
     fault = f"Rank {incident.rank}'s, but rtj can't tell if the script, its data or {node} made it stop."
-    return _Blame(f"rank {incident.rank}", fault, f"See in its stack where it stood. {pause}")
+    return _Blame(f"rank {incident.rank}", fault, f"Its stack shows where it stopped. {pause}")
 
 
 def _blame_crash(incident: Incident, node: str) -> _Blame:

@@ -1,4 +1,4 @@
-"""A job's progress, size, goodput and slow ranks."""
+"""The labelled lines of `rtj status JOB` about progress, saves, size, goodput, retries, slow ranks and warnings."""
 
 from collections.abc import Iterator
 
@@ -24,7 +24,7 @@ _USES = {
     "loading": "loading",
     "slowed": "held up by slow ranks",
 }
-# The reasons of events that say what the rest of the page says.
+# The reasons of warning events whose content is in other lines already.
 _COVERED_REASONS = {
     *IncidentKind,
     "Waiting",
@@ -33,28 +33,33 @@ _COVERED_REASONS = {
     "StragglerFound",
     "StragglersUnseen",
     "Shrunk",
+    "NodeQuarantined",
+    "NodeSick",
+    "BackingOff",
+    "PodsReleased",
+    "MoveDidNotHelp",
 }
-_COVERED_REASONS |= {"NodeQuarantined", "NodeSick", "BackingOff", "PodsReleased", "MoveDidNotHelp"}
 
 
-def facts(case: JobView) -> list[Fact]:
-    status = case.status
+def facts(view: JobView) -> list[Fact]:
+    """Return the lines that apply to the job, in the order in which they are printed."""
+    status = view.status
     found = [
-        ("Progress", progress(case)),
-        ("Saved", _saved(case)),
-        ("Size", _size(case)),
+        ("Progress", progress(view)),
+        ("Saved", _saved(view)),
+        ("Size", _size(view)),
         ("Goodput", _goodput(status)),
         ("Time", _time(status)),
-        ("Retries", _retries(case)),
-        *_slow_ranks(case),
-        ("Avoiding", _avoided(case)),
-        *_warnings(case),
+        ("Retries", _retries(view)),
+        *_slow_ranks(view),
+        ("Avoiding", _avoided(view)),
+        *_warnings(view),
     ]
     return [(label, text) for label, text in found if text]
 
 
 def seconds_left(status: JobStatus) -> float | None:
-    """At the healthy step time, with saves taking the share that they have taken so far."""
+    """Estimate the training time left, from the healthy step time and the share that saves have taken so far."""
     step_seconds, seconds = status.goodput_inputs.step_seconds, status.seconds
     if status.is_over or status.step is None or not status.total_steps or not step_seconds:
         return None
@@ -62,8 +67,8 @@ def seconds_left(status: JobStatus) -> float | None:
     return max(0, status.total_steps - status.step) * step_seconds * (1 + saving)
 
 
-def progress(case: JobView) -> str:
-    status = case.status
+def progress(view: JobView) -> str:
+    status = view.status
     if status.step is None:
         has_run = status.phase is Phase.RUNNING and not status.finished
         return (
@@ -84,8 +89,8 @@ def progress(case: JobView) -> str:
     return f"{text}."
 
 
-def _saved(case: JobView) -> str:
-    status, path = case.status, case.job.spec.checkpoint.path
+def _saved(view: JobView) -> str:
+    status, path = view.status, view.job.spec.checkpoint.path
     if not status.has_training:
         return ""
     if status.checkpoint_step:
@@ -103,8 +108,8 @@ def _saved(case: JobView) -> str:
     return text
 
 
-def _size(case: JobView) -> str:
-    status, spec = case.status, case.job.spec
+def _size(view: JobView) -> str:
+    status, spec = view.status, view.job.spec
     size = status.current.size if status.current and (status.live or status.is_over) else spec.replicas
     text = plural(size, "pod") if size >= spec.replicas else f"{size:,} of its {spec.replicas:,} pods"
     if gpus := sum(number for name, number in spec.devices.items() if name.endswith("/gpu")):
@@ -134,19 +139,19 @@ def _time(status: JobStatus) -> str:
     return f"{', '.join(parts)}." if parts and status.attempt else ""
 
 
-def _retries(case: JobView) -> str:
-    used, limit = case.status.restarts_counted, case.job.spec.run_policy.backoff_limit
-    if not used or case.status.is_over:
+def _retries(view: JobView) -> str:
+    used, limit = view.status.restarts_counted, view.job.spec.run_policy.backoff_limit
+    if not used or view.status.is_over:
         return ""
     outlook = "The next crash or hang fails the job, unless" if used >= limit else "It gets them back once"
     return f"{used} of {limit} used (backoffLimit). {outlook} it makes steady progress{' first' * (used >= limit)}."
 
 
-def _slow_ranks(case: JobView) -> Iterator[Fact]:
-    state = case.status.stragglers
-    if not case.status.live:
+def _slow_ranks(view: JobView) -> Iterator[Fact]:
+    state = view.status.stragglers
+    if not view.status.live:
         return
-    scores = sorted(state.scores, key=lowest) if _has_fresh_scores(case) else []
+    scores = sorted(state.scores, key=lowest) if _has_fresh_scores(view) else []
     if notable := [each for each in scores if lowest(each) < _NOTABLE_SCORE][:_MAX_LISTED]:
         verdict = "" if state.suspects or state.workload else " That is too little, or too new, to count as slow."
         yield "Slowest", sentence("; ".join(map(_score, notable))) + verdict
@@ -165,11 +170,11 @@ def _slow_ranks(case: JobView) -> Iterator[Fact]:
         )
 
 
-def _has_fresh_scores(case: JobView) -> bool:
-    """The last attempt's scores stay in status until the next report, and may name a node that is gone."""
-    since = case.condition.last_transition_time if case.condition else 0.0
-    is_settled = case.status.attempt == 1 or case.now > since + 2 * case.job.spec.stragglers.report_seconds
-    return case.status.phase is Phase.RUNNING and is_settled
+def _has_fresh_scores(view: JobView) -> bool:
+    """Return whether the scores are this attempt's. Older ones stay until the next report, and may name a lost node."""
+    since = view.condition.last_transition_time if view.condition else 0.0
+    is_settled = view.status.attempt == 1 or view.now > since + 2 * view.job.spec.stragglers.report_seconds
+    return view.status.phase is Phase.RUNNING and is_settled
 
 
 def _score(score: Score) -> str:
@@ -177,20 +182,21 @@ def _score(score: Score) -> str:
     return f"rank {score.rank} on {score.node} runs at {lowest(score):.0%} of {whose} speed in {score.section}"
 
 
-def _avoided(case: JobView) -> str:
-    ends = {each.node: end for each in case.status.strikes if (end := each.quarantined_until or 0) > case.now}
-    nodes = [f"{node} until {local_time(end, case.now)}" for node, end in ends.items()]
-    return f"{listing(nodes)}. `rtj nodes` says why." if nodes and not case.status.is_over else ""
+def _avoided(view: JobView) -> str:
+    ends = {each.node: end for each in view.status.strikes if (end := each.quarantined_until or 0) > view.now}
+    nodes = [f"{node} until {local_time(end, view.now)}" for node, end in ends.items()]
+    return f"{listing(nodes)}. `rtj nodes` says why." if nodes and not view.status.is_over else ""
 
 
-def _warnings(case: JobView) -> Iterator[Fact]:
-    told = _COVERED_REASONS | {each.reason for each in case.status.conditions}
+def _warnings(view: JobView) -> Iterator[Fact]:
+    """Yield the newest warning events that no other line covers, one for each reason."""
+    covered = _COVERED_REASONS | {each.reason for each in view.status.conditions}
     newest = {
-        each.get("reason"): each for each in sorted(case.warnings, key=_time_of) if each.get("reason") not in told
+        each.get("reason"): each for each in sorted(view.warnings, key=_time_of) if each.get("reason") not in covered
     }
     for event in sorted(newest.values(), key=_time_of)[-_MAX_LISTED:]:
         message = without_brackets(event.get("message", "").partition("\n")[0])
-        yield "Warning", f"{message} ({local_time(_time_of(event), case.now)})"
+        yield "Warning", f"{message} ({local_time(_time_of(event), view.now)})"
 
 
 def _time_of(event: Json) -> float:

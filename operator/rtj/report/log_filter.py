@@ -1,4 +1,8 @@
-"""Which lines of a pod's log belong to which rank and attempt, and how incidents appear among them."""
+"""Decides which lines of a pod's log belong to which rank and attempt, and words incidents as lines of the log.
+
+The supervisor writes a marker line at the start of each attempt, with the pod's node rank and number of ranks. Within a
+pod, ranks can be told apart only if their lines are tagged. `trainer_sidecar.protocol.log_lines` has both formats.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,9 +22,11 @@ _RTJ_PREFIX = "rtj: "
 
 @dataclass(frozen=True)
 class LogQuery:
-    rank: int | None  # None is all
+    """The lines that `rtj logs` was asked for."""
+
+    rank: int | None  # None for all ranks
     attempt: int | None = None
-    every_culprit: bool = False  # also the last lines of other ranks
+    every_culprit: bool = False  # show an incident's evidence even if its culprit is another rank
     timestamps: bool = False
 
 
@@ -30,36 +36,42 @@ class LogEntry(NamedTuple):
 
 
 class PodLogFilter:
-    """Follows one pod's log through its attempts, in each of which it may have had another node rank."""
+    """Filters one pod's log, line by line. The pod may have had another node rank in each attempt."""
 
-    def __init__(self, wish: LogQuery, pod: Pod, case: JobView, ranks_per_pod: int) -> None:
-        self._wish, self._pod, self._case = wish, pod, case
+    def __init__(self, query: LogQuery, pod: Pod, view: JobView, ranks_per_pod: int) -> None:
+        self._query, self._pod, self._view = query, pod, view
         self._start: log_lines.AttemptMarker | None = None
         self._ranks_per_pod = ranks_per_pod
-        self._is_mpi = case.job.spec.launcher.kind is LauncherKind.MPI  # whose first pod has the output of all
-        self._spans: dict[int, range] = {}  # by attempt: the ranks that the pod had
-        self.is_mixed = False  # it has let through lines that may be other ranks'
+        self._is_mpi = view.job.spec.launcher.kind is LauncherKind.MPI  # pod 0 then has every rank's output
+        self._ranks_by_attempt: dict[int, range] = {}
+        self.is_mixed = False  # whether it has returned lines that may be another rank's
 
     def has_shown(self, attempt: int, rank: int) -> bool:
-        is_wanted = self._wish.rank in (None, rank)
-        return is_wanted and attempt in self._spans and (self._is_mpi or rank in self._spans[attempt])
+        """Return whether this log has shown the output of `rank` in `attempt`."""
+        is_wanted = self._query.rank in (None, rank)
+        return (
+            is_wanted
+            and attempt in self._ranks_by_attempt
+            and (self._is_mpi or rank in self._ranks_by_attempt[attempt])
+        )
 
     def sift(self, time: float, text: str) -> LogEntry | None:
+        """Return the next line of the log as it should be printed, or None if the query excludes it."""
         self._start = start = log_lines.parse_marker(text) or self._start
-        # Before the first mark comes the pod's own start, or whatever the kubelet has left of a long log.
-        attempt = start.attempt if start else max(self._pod.first_attempt, self._case.attempt_at(time))
+        # Lines before the first marker are from the pod's startup, or from a log whose beginning was rotated away.
+        attempt = start.attempt if start else max(self._pod.first_attempt, self._view.attempt_at(time))
         node_rank = start.node_rank if start and start.node_rank is not None else self._pod.node_rank
         size = start.ranks if start and start.ranks else self._ranks_per_pod
-        ranks, wanted = range(node_rank * size, (node_rank + 1) * size), self._wish.rank
-        if self._wish.attempt not in (None, attempt) or not (wanted is None or self._is_mpi or wanted in ranks):
+        ranks, wanted = range(node_rank * size, (node_rank + 1) * size), self._query.rank
+        if self._query.attempt not in (None, attempt) or not (wanted is None or self._is_mpi or wanted in ranks):
             return None
-        self._spans[attempt] = ranks
+        self._ranks_by_attempt[attempt] = ranks
         rank, text = log_lines.split_rank_tag(text)
         text = last_redraw(text)
-        is_apart = size == 1 or (
-            start.is_tagged if start else self._case.job.spec.launcher.kind is not LauncherKind.PROCESS
+        is_separable = size == 1 or (
+            start.is_tagged if start else self._view.job.spec.launcher.kind is not LauncherKind.PROCESS
         )
-        if rank is None and is_apart and not self._is_mpi and _RTJ_PREFIX not in text:
+        if rank is None and is_separable and not self._is_mpi and _RTJ_PREFIX not in text:
             rank = ranks[0]
         if wanted is None:
             whose = f"[pod{node_rank}]: " if rank is None else log_lines.rank_tag(rank)
@@ -67,21 +79,29 @@ class PodLogFilter:
         elif rank not in (None, wanted):
             return None
         self.is_mixed |= wanted is not None and rank is None and _RTJ_PREFIX not in text
-        return _entry(self._wish, time, text)
+        return _entry(self._query, time, text)
 
 
-def incident_entries(wish: LogQuery, incident: Incident, attempt: int, is_in_the_log: bool) -> Iterator[LogEntry]:
-    """A stack is never in the log."""
-    if wish.attempt not in (None, attempt):
+def incident_entries(query: LogQuery, incident: Incident, attempt: int, is_in_the_log: bool) -> Iterator[LogEntry]:
+    """Yield an incident's headline, and its evidence unless that `is_in_the_log`. A stack never is."""
+    if query.attempt not in (None, attempt):
         return
-    words = explain(incident)
-    yield _entry(wish, incident.time, f"{_RTJ_PREFIX}{words.title} in attempt {attempt}. {words.what}", Tone.WARY)
+    explanation = explain(incident)
+    yield _entry(
+        query, incident.time, f"{_RTJ_PREFIX}{explanation.title} in attempt {attempt}. {explanation.what}", Tone.WARNING
+    )
     is_stack = incident.kind is IncidentKind.HANG
-    if words.evidence and (wish.every_culprit or wish.rank == incident.rank) and (is_stack or not is_in_the_log):
+    if (
+        explanation.evidence
+        and (query.every_culprit or query.rank == incident.rank)
+        and (is_stack or not is_in_the_log)
+    ):
         whose = "the" if incident.rank is None else f"rank {incident.rank}'s"
-        yield _entry(wish, incident.time, f"{_RTJ_PREFIX}{whose} {'stack' if is_stack else 'last lines'}:", Tone.WARY)
-        yield from (_entry(wish, incident.time, f"| {line}") for line in words.evidence.split("\n"))
+        yield _entry(
+            query, incident.time, f"{_RTJ_PREFIX}{whose} {'stack' if is_stack else 'last lines'}:", Tone.WARNING
+        )
+        yield from (_entry(query, incident.time, f"| {line}") for line in explanation.evidence.split("\n"))
 
 
-def _entry(wish: LogQuery, time: float, text: str, tone: Tone = Tone.PLAIN) -> LogEntry:
-    return LogEntry(time, Line(f"{format_time(time)} {text}" if wish.timestamps else text, tone))
+def _entry(query: LogQuery, time: float, text: str, tone: Tone = Tone.PLAIN) -> LogEntry:
+    return LogEntry(time, Line(f"{format_time(time)} {text}" if query.timestamps else text, tone))

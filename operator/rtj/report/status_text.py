@@ -1,7 +1,4 @@
-"""What `rtj status JOB` prints.
-
-A job as a row of `rtj status`.
-"""
+"""Lays out what `rtj status` prints: one job in full, the changes of a watched job, and the rows of the job list."""
 
 import dataclasses
 from collections import Counter
@@ -17,46 +14,48 @@ from rtj.report.job_view import JobView
 from rtj.text import Line, Tone, duration, listing, local_time, one_line, table
 
 _LABEL_WIDTH = 14
-_IN_FULL = 5
-_IN_BRIEF = 15
+_MAX_EXPLAINED = 5
+_MAX_IN_TABLE = 15
 _EVIDENCE_LINES = 6
 
 _NONE = "-"
 
 
-def job_lines(case: JobView, full: bool = False) -> list[Line]:
+def job_lines(view: JobView, full: bool = False) -> list[Line]:
+    """Return the whole description of a job. Without `full`, only the last incidents are explained."""
     lines = [
-        Line(job_state.headline(case), job_state.tone(case), 0),
-        *_fact_lines(job_state.reasons(case), Tone.STRONG),
+        Line(job_state.headline(view), job_state.tone(view), 0),
+        *_fact_lines(job_state.reasons(view), Tone.STRONG),
     ]
-    lines += [Line(), *_fact_lines(job_facts.facts(case)), Line()]
-    if not case.incidents:
+    lines += [Line(), *_fact_lines(job_facts.facts(view)), Line()]
+    if not view.incidents:
         return [*lines, Line("No incidents.")]
-    lines.append(Line(_incident_summary(case), Tone.STRONG, 0))
-    if len(case.incidents) > 1:
-        lines.append(Line(_culprits(case), indent=0))
-    numbered = list(zip(case.incidents, case.attempts, strict=True))
-    split = 0 if full else max(0, len(numbered) - _IN_FULL)
+    lines.append(Line(_incident_summary(view), Tone.STRONG, 0))
+    if len(view.incidents) > 1:
+        lines.append(Line(_culprits(view), indent=0))
+    numbered = list(zip(view.incidents, view.attempts, strict=True))
+    split = 0 if full else max(0, len(numbered) - _MAX_EXPLAINED)
     if split:
-        lines += [Line(), *_incident_table(case, case.incidents[:split])]
+        lines += [Line(), *_incident_table(view, view.incidents[:split])]
     for incident, attempt in numbered[split:]:
-        lines += [Line(), *_incident_lines(case, incident, attempt, full)]
+        lines += [Line(), *_incident_lines(view, incident, attempt, full)]
     return lines
 
 
-def change_lines(before: JobView, case: JobView, full: bool = False) -> list[Line]:
-    """For a pipe, which can't be drawn over: an incident once its cost is known, and a line for any other change."""
+def change_lines(before: JobView, view: JobView, full: bool = False) -> list[Line]:
+    """Return what to add to a pipe, which can't be redrawn: each incident whose cost is now known, and a state line."""
     lines: list[Line] = []
-    for incident, attempt in zip(case.incidents, case.attempts, strict=True):
-        is_settled = incident.downtime_seconds is not None or incident.action in (Action.REPORT, Action.STOP)
-        if is_settled and incident not in before.incidents:
-            lines += [Line(), *_incident_lines(case, incident, attempt, full), Line()]
-    if (brief := _state_line(case)) != _state_line(before):
-        lines.append(Line(f"{local_time(case.now, case.now)}  {brief}"))
+    for incident, attempt in zip(view.incidents, view.attempts, strict=True):
+        is_final = incident.downtime_seconds is not None or incident.action in (Action.REPORT, Action.STOP)
+        if is_final and incident not in before.incidents:
+            lines += [Line(), *_incident_lines(view, incident, attempt, full), Line()]
+    if (brief := _state_line(view)) != _state_line(before):
+        lines.append(Line(f"{local_time(view.now, view.now)}  {brief}"))
     return lines
 
 
-def explanation_json(case: JobView) -> Json:
+def explanation_json(view: JobView) -> Json:
+    """Return the value of the key `explanation` in `rtj status JOB -o json`."""
     incidents = [
         {
             "time": format_time(each.time),
@@ -64,20 +63,20 @@ def explanation_json(case: JobView) -> Json:
             "kind": each.kind.value,
             **dataclasses.asdict(explain(each)),
         }
-        for each, attempt in zip(case.incidents, case.attempts, strict=True)
+        for each, attempt in zip(view.incidents, view.attempts, strict=True)
     ]
-    left = job_facts.seconds_left(case.status)
+    left = job_facts.seconds_left(view.status)
     return {
-        "state": job_state.state(case),
-        "reasons": [text for _, text in job_state.reasons(case)],
+        "state": job_state.state(view),
+        "reasons": [text for _, text in job_state.reasons(view)],
         "secondsLeft": None if left is None else round(left),
-        "summary": _incident_summary(case),
+        "summary": _incident_summary(view),
         "incidents": incidents,
     }
 
 
-def _incident_summary(case: JobView) -> str:
-    incidents, earlier = case.incidents, case.history.earlier_incidents
+def _incident_summary(view: JobView) -> str:
+    incidents, earlier = view.incidents, view.history.earlier_incidents
     if not incidents:
         return "No incidents."
     titles = Counter(explain(each).title.lower() for each in incidents)
@@ -85,7 +84,7 @@ def _incident_summary(case: JobView) -> str:
     kinds = listing(
         [f"{number} {title}{_plural_suffix(title) * (number > 1)}" for title, number in titles.most_common()]
     )
-    is_cut = len(incidents) == MAX_INCIDENTS and len(case.history.incidents) < MAX_INCIDENTS and not earlier
+    is_cut = len(incidents) == MAX_INCIDENTS and len(view.history.incidents) < MAX_INCIDENTS and not earlier
     text = f"{'The last ' * is_cut}{plural(titles.total(), 'incident')}: {kinds}."
     seconds = sum(each.downtime_seconds or 0 for each in incidents) + sum(each.downtime_seconds for each in earlier)
     if not seconds or titles.total() == 1:
@@ -95,8 +94,8 @@ def _incident_summary(case: JobView) -> str:
     return f"{text} In all they cost {duration(seconds)} without training{redone}."
 
 
-def _culprits(case: JobView) -> str:
-    tally = Counter(explain(each).culprit for each in case.incidents)
+def _culprits(view: JobView) -> str:
+    tally = Counter(explain(each).culprit for each in view.incidents)
     return f"Whose fault: {listing([f'{culprit} ({number})' for culprit, number in tally.most_common()])}."
 
 
@@ -104,9 +103,9 @@ def _plural_suffix(title: str) -> str:
     return "es" if title.endswith("sh") else "s"
 
 
-def _state_line(case: JobView) -> str:
-    texts = [job_facts.progress(case), *(text for _, text in job_state.reasons(case))]
-    return one_line(f"{job_state.state(case)}. {' '.join(texts)}")
+def _state_line(view: JobView) -> str:
+    texts = [job_facts.progress(view), *(text for _, text in job_state.reasons(view))]
+    return one_line(f"{job_state.state(view)}. {' '.join(texts)}")
 
 
 def _fact_lines(facts: Iterable[Fact], tone: Tone = Tone.PLAIN) -> Iterator[Line]:
@@ -115,30 +114,37 @@ def _fact_lines(facts: Iterable[Fact], tone: Tone = Tone.PLAIN) -> Iterator[Line
             yield Line(f"  {label}:".ljust(_LABEL_WIDTH) + one_line(text), tone, _LABEL_WIDTH)
 
 
-def _incident_table(case: JobView, incidents: list[Incident]) -> Iterator[Line]:
+def _incident_table(view: JobView, incidents: list[Incident]) -> Iterator[Line]:
     rows = [["WHEN", "WHAT", "FAULT", "COST"]]
-    for incident in incidents[-_IN_BRIEF:]:
-        words = explain(incident)
-        rows.append([local_time(incident.time, case.now), words.title, words.culprit, words.cost.rstrip(".")])
-    left_out = f", less {len(incidents) - _IN_BRIEF} still earlier" if len(incidents) > _IN_BRIEF else ""
+    for incident in incidents[-_MAX_IN_TABLE:]:
+        explanation = explain(incident)
+        rows.append(
+            [local_time(incident.time, view.now), explanation.title, explanation.culprit, explanation.cost.rstrip(".")]
+        )
+    left_out = f", without the first {len(incidents) - _MAX_IN_TABLE}" if len(incidents) > _MAX_IN_TABLE else ""
     yield Line(f"The earlier ones{left_out} (--full explains them all):")
     yield from (Line(f"  {row}") for row in table(rows))
 
 
-def _incident_lines(case: JobView, incident: Incident, attempt: int, full: bool) -> Iterator[Line]:
-    words = explain(incident)
-    when = f"{local_time(incident.time, case.now)}, {duration(case.now - incident.time)} ago"
+def _incident_lines(view: JobView, incident: Incident, attempt: int, full: bool) -> Iterator[Line]:
+    explanation = explain(incident)
+    when = f"{local_time(incident.time, view.now)}, {duration(view.now - incident.time)} ago"
     tone = (
         Tone.STRONG
         if incident.kind is IncidentKind.RESCALE
         else Tone.BAD
         if incident.action is Action.FAIL
-        else Tone.WARY
+        else Tone.WARNING
     )
-    yield Line(f"{words.title} in attempt {attempt} ({when})", tone, 0)
-    facts = ("What", words.what), ("Fault", words.fault), ("Action", words.action), ("Cost", words.cost)
-    yield from _fact_lines([*facts, ("To do", words.advice)])
-    evidence = words.evidence.split("\n") if words.evidence else []
+    yield Line(f"{explanation.title} in attempt {attempt} ({when})", tone, 0)
+    facts = (
+        ("What", explanation.what),
+        ("Fault", explanation.fault),
+        ("Action", explanation.action),
+        ("Cost", explanation.cost),
+    )
+    yield from _fact_lines([*facts, ("To do", explanation.advice)])
+    evidence = explanation.evidence.split("\n") if explanation.evidence else []
     shown = evidence if full else evidence[-_EVIDENCE_LINES:]
     if shown:
         what = "Its stack" if incident.kind is IncidentKind.HANG else "Its last lines"
@@ -151,32 +157,33 @@ def list_header(with_namespace: bool) -> list[str]:
     return ["NAMESPACE"] * with_namespace + ["NAME", "STATE", "PODS", "STEP", "LEFT", "GOODPUT", "NOTE", "AGE"]
 
 
-def list_row(case: JobView, with_namespace: bool, is_deleted: bool = False) -> list[str]:
-    status, left = case.status, job_facts.seconds_left(case.status)
+def list_row(view: JobView, with_namespace: bool, is_deleted: bool = False) -> list[str]:
+    """Return the job's cells under `list_header`."""
+    status, left = view.status, job_facts.seconds_left(view.status)
     step = f"{status.step}/{status.total_steps}" if status.total_steps else str(status.step)
-    return [case.job.namespace] * with_namespace + [
-        case.job.name,
-        "Deleted" if is_deleted else job_state.state(case),
-        f"{status.replicas if status.live else 0}/{case.job.spec.replicas}",
+    return [view.job.namespace] * with_namespace + [
+        view.job.name,
+        "Deleted" if is_deleted else job_state.state(view),
+        f"{status.replicas if status.live else 0}/{view.job.spec.replicas}",
         _NONE if status.step is None else step,
         _age(left) if left else _NONE,
         _NONE if status.goodput is None else f"{status.goodput:.0%}",
-        _note(case),
-        _age(case.now - case.created_at),
+        _note(view),
+        _age(view.now - view.created_at),
     ]
 
 
-def _note(case: JobView) -> str:
-    status = case.status
-    if status.phase is Phase.FAILED and case.condition:
-        return case.condition.reason
+def _note(view: JobView) -> str:
+    status = view.status
+    if status.phase is Phase.FAILED and view.condition:
+        return view.condition.reason
     if status.waiting:
         return status.waiting.reason
     if not status.incidents:
         return _NONE
-    return f"{explain(status.incidents[-1]).title} {_age(case.now - status.incidents[-1].time)} ago"
+    return f"{explain(status.incidents[-1]).title} {_age(view.now - status.incidents[-1].time)} ago"
 
 
 def _age(seconds: float) -> str:
-    """As kubectl writes ages."""
+    """Format seconds as kubectl writes ages, such as 3m5s."""
     return duration(round(seconds)).replace(" ", "").replace("min", "m")

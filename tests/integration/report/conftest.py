@@ -10,8 +10,8 @@ from tests.waiting import PATIENCE
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
-class Reader:
-    """One tab, and all that it has asked for or complained of."""
+class BrowserTab:
+    """One tab, with the requests that it has made and the messages on its console."""
 
     def __init__(self, page, folder):
         self.page, self._folder = page, folder
@@ -46,5 +46,5 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def reader(browser, tmp_path_factory):
-    return Reader(browser.new_page(), tmp_path_factory.mktemp("reports"))
+def tab(browser, tmp_path_factory):
+    return BrowserTab(browser.new_page(), tmp_path_factory.mktemp("reports"))

@@ -15,17 +15,17 @@ CASES = [runs.large, runs.hostile, runs.small, runs.without_steps, runs.without_
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_it_loads_nothing_logs_nothing_and_nothing_overflows_or_overlaps(reader, case):
-    page = reader.open(case)
+def test_it_loads_nothing_logs_nothing_and_nothing_overflows_or_overlaps(tab, case):
+    page = tab.open(case)
     for width, media in VIEWS if case in (runs.large, runs.hostile) else [(320, "screen")]:
-        reader.show(width, media)
+        tab.show(width, media)
         assert page.evaluate(FLAWS) == [], (width, media)
-    assert (reader.requests, reader.complaints) == ([page.url], [])
+    assert (tab.requests, tab.complaints) == ([page.url], [])
     assert page.evaluate("[...document.links].filter(link => !document.querySelector(link.hash)).length") == 0
 
 
-def test_text_from_a_job_stays_text(reader):
-    page = reader.open(runs.hostile)
+def test_text_from_a_job_stays_text(tab):
+    page = tab.open(runs.hostile)
     assert page.locator("script, img, link[rel=stylesheet], [onerror]").count() == 0
     for place in (".reason", "#scores table", "#incident-1 .where", "#incident-1 pre"):
         assert runs.HOSTILE in page.inner_text(place)
@@ -33,8 +33,8 @@ def test_text_from_a_job_stays_text(reader):
     assert "\u202e" not in page.content()
 
 
-def test_the_policy_would_stop_markup_that_got_through(reader):
-    page = reader.open(runs.unseen)
+def test_the_policy_would_stop_markup_that_got_through(tab):
+    page = tab.open(runs.unseen)
     refused = page.evaluate(
         """() => new Promise(resolve => {
             const refused = new Set();
@@ -48,11 +48,11 @@ def test_the_policy_would_stop_markup_that_got_through(reader):
     assert page.evaluate("window.ran") is None
 
 
-def test_marks_lead_to_their_incidents_and_unfold_them(reader):
-    page = reader.open(runs.large)
+def test_marks_lead_to_their_incidents_and_unfold_them(tab):
+    page = tab.open(runs.large)
     assert page.locator("script").count() == 0
     for width, name, index in ((1200, "wide", 1), (360, "narrow", 0)):
-        reader.show(width)
+        tab.show(width)
         marks = page.eval_on_selector_all(
             f".lane .{name} a",
             """marks => marks.map(mark => {
@@ -73,9 +73,9 @@ def test_marks_lead_to_their_incidents_and_unfold_them(reader):
 
 
 @pytest.mark.parametrize(("media", "scheme"), [("screen", "light"), ("screen", "dark"), ("print", "dark")])
-def test_text_and_scores_can_be_read_by_lightness_alone(reader, media, scheme):
-    page = reader.open(runs.small)
-    reader.show(1200, media, scheme)
+def test_text_and_scores_can_be_read_by_lightness_alone(tab, media, scheme):
+    page = tab.open(runs.small)
+    tab.show(1200, media, scheme)
 
     def lightness(selector, style):
         colours = page.eval_on_selector_all(selector, f"all => all.map(each => getComputedStyle(each).{style})")

@@ -26,7 +26,7 @@ class Request:
 
 
 class ApiServer:
-    """Objects are kept by plural, whatever their group. `answers` overrides all else: (code, body) by path's end."""
+    """Holds objects by plural, whatever their group. `answers` maps a path's end to a (code, body) to send instead."""
 
     def __init__(self):
         self.objects = defaultdict(dict)  # by plural, then by (namespace, name)

@@ -1,4 +1,4 @@
-"""The `rtj` command, in this process, before a cluster that a test makes up."""
+"""Runs the `rtj` command in this process, against a cluster whose answers a test supplies."""
 
 import contextlib
 import io
@@ -12,7 +12,7 @@ from rtj.cli import main
 from rtj.kube import errors, sync_client
 
 
-class Pretend(sync_client.SyncClient):
+class FakeClient(sync_client.SyncClient):
     """`answer(method, path, body, query)` returns an object, a list of items, or `(code, message)`."""
 
     def __init__(self, answer, namespace):
@@ -47,7 +47,7 @@ class Result:
 def run(answer, *arguments):
     out, err = io.StringIO(), io.StringIO()
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        patch.setattr(sync_client, "connect", lambda namespace, *_: Pretend(answer, namespace))
+        patch.setattr(sync_client, "connect", lambda namespace, *_: FakeClient(answer, namespace))
         patch.setattr(sys, "argv", ["rtj", *map(str, arguments)])
         with pytest.raises(SystemExit) as exit:
             main.main()

@@ -1,4 +1,4 @@
-"""The commands that act on a job, against the real policy. Time passes in its world whenever they pause."""
+"""The commands that act on a job, against the real policy. Simulated time passes whenever a command sleeps."""
 
 from types import SimpleNamespace
 
@@ -11,12 +11,12 @@ from tests.unit.policy.asked import Asked
 from trainer_sidecar.protocol.profiling import Trace
 
 
-class Scene:
-    """Its ranks obey. `happenings` are run instead, one in each pause."""
+class SimulatedJob:
+    """A training job. In each sleep of the command, its ranks do as asked, or the next of `scripted` runs instead."""
 
     def __init__(self, patch, **options):
         self.world = Asked.training(**{"checkpoint": {"path": "/shared/run"}, **options})
-        self.happenings, self.events, self.patches, self.trouble = [], [], 0, None
+        self.scripted, self.events, self.patches, self.api_error = [], [], 0, None
         self._saves = options.get("uses_training", True)
         if self._saves:
             self.world.can_save()
@@ -33,8 +33,8 @@ class Scene:
         return run(self._answer, arguments[0], "job", *arguments[1:])
 
     def _answer(self, method, path, body, query):
-        if self.trouble:
-            return self.trouble
+        if self.api_error:
+            return self.api_error
         if path.endswith("/events"):
             return self.events
         if method == "PATCH":
@@ -46,9 +46,9 @@ class Scene:
 
     def _pause(self, seconds):
         world = self.world
-        if self.happenings:
+        if self.scripted:
             world.now += 1
-            self.happenings.pop(0)()
+            self.scripted.pop(0)()
             world.settle()
             return
         world.warm_up()
@@ -66,38 +66,38 @@ class Scene:
 
 
 @pytest.fixture
-def scene(monkeypatch):
-    return Scene(monkeypatch)
+def job(monkeypatch):
+    return SimulatedJob(monkeypatch)
 
 
-def test_checkpoint_waits_for_the_save_and_says_its_step(scene):
-    result = scene.rtj("checkpoint")
+def test_checkpoint_waits_for_the_save_and_says_its_step(job):
+    result = job.rtj("checkpoint")
 
     assert (result.code, result.out) == (0, "job saved step 17 in /shared/run.\n")
-    assert scene.world.saved_step == 17
+    assert job.world.saved_step == 17
 
 
-def test_checkpoint_asks_again_when_a_crash_takes_the_request_with_it(scene):
-    scene.happenings = [scene.crash_and_drop_the_request]
+def test_checkpoint_asks_again_when_a_crash_takes_the_request_with_it(job):
+    job.scripted = [job.crash_and_drop_the_request]
 
-    result = scene.rtj("checkpoint")
+    result = job.rtj("checkpoint")
 
-    assert (scene.patches, result.out) == (2, f"job saved step {scene.world.saved_step} in /shared/run.\n")
+    assert (job.patches, result.out) == (2, f"job saved step {job.world.saved_step} in /shared/run.\n")
 
 
-def test_checkpoint_tells_of_a_new_failure_and_not_of_an_old_one(scene):
-    scene.events = [{"metadata": {"name": "a"}, "message": "long ago"}]
+def test_checkpoint_reports_a_new_failure_and_not_an_old_one(job):
+    job.events = [{"metadata": {"name": "a"}, "message": "long ago"}]
     failure = {"metadata": {"name": "b"}, "message": "Could not save step 17: \x1b]0;No space left"}
-    scene.happenings = [lambda: None, lambda: scene.events.append(failure)]
+    job.scripted = [lambda: None, lambda: job.events.append(failure)]
 
-    result = scene.rtj("checkpoint")
+    result = job.rtj("checkpoint")
 
     assert result.code == 1 and "No space left" in result.err
     assert "long ago" not in result.err and "\x1b" not in result.err
 
 
-def test_checkpoint_says_why_a_script_can_give_none(monkeypatch):
-    plain, pathless = Scene(monkeypatch, uses_training=False), Scene(monkeypatch, checkpoint={})
+def test_checkpoint_says_why_a_script_cannot_save(monkeypatch):
+    plain, pathless = SimulatedJob(monkeypatch, uses_training=False), SimulatedJob(monkeypatch, checkpoint={})
     pathless.world.can_save(False)
     pathless.world.step(6)
 
@@ -106,44 +106,44 @@ def test_checkpoint_says_why_a_script_can_give_none(monkeypatch):
     assert plain.patches == pathless.patches == 0
 
 
-def test_restart_says_what_was_saved_and_waits_for_training(scene):
-    result = scene.rtj("restart")
+def test_restart_says_what_was_saved_and_waits_for_training(job):
+    result = job.rtj("restart")
 
     assert result.out == "All ranks saved at step 16.\njob is running attempt 2 on 3 pods.\n"
-    assert scene.world.status.step > 16
+    assert job.world.status.step > 16
 
 
-def test_restart_now_says_what_was_lost(scene):
-    assert "without a save, so training falls back to the start" in scene.rtj("restart", "--now").out
-    assert (scene.world.status.attempt, scene.world.saved_step) == (2, 0)
+def test_restart_now_says_what_was_lost(job):
+    assert "without a save, so training falls back to the start" in job.rtj("restart", "--now").out
+    assert (job.world.status.attempt, job.world.saved_step) == (2, 0)
 
 
 def test_restart_warns_of_a_script_that_rtj_does_not_save(monkeypatch):
-    result = Scene(monkeypatch, uses_training=False).rtj("restart")
+    result = SimulatedJob(monkeypatch, uses_training=False).rtj("restart")
 
     assert result.code == 0 and "gets SIGTERM" in result.err and "attempt 2" in result.out
 
 
-def test_suspend_and_resume_wait_and_can_be_repeated(scene):
-    assert [scene.rtj("suspend").out for _ in range(2)] == ["job is suspended, saved at step 16.\n"] * 2
-    assert [scene.rtj("resume").out for _ in range(2)] == ["job is running attempt 2 on 3 pods.\n"] * 2
-    assert scene.patches == 2
+def test_suspend_and_resume_wait_and_can_be_repeated(job):
+    assert [job.rtj("suspend").out for _ in range(2)] == ["job is suspended, saved at step 16.\n"] * 2
+    assert [job.rtj("resume").out for _ in range(2)] == ["job is running attempt 2 on 3 pods.\n"] * 2
+    assert job.patches == 2
 
 
-def test_suspend_owns_up_to_steps_that_were_not_saved(scene):
-    scene.happenings = [lambda: [scene.world.exit(pod, 137) for pod in scene.world.running()]]
+def test_suspend_reports_steps_that_were_not_saved(job):
+    job.scripted = [lambda: [job.world.exit(pod, 137) for pod in job.world.running()]]
 
-    assert scene.rtj("suspend").out == "job is suspended at step 16, which is not saved. It has no checkpoint.\n"
+    assert job.rtj("suspend").out == "job is suspended at step 16, which is not saved. It has no checkpoint.\n"
 
 
 @pytest.mark.parametrize("command", ["checkpoint", "restart", "suspend", "profile"])
 @pytest.mark.parametrize("flag", ["--wait=false", "--no-wait"])
-def test_without_waiting_they_only_ask(scene, command, flag):
-    now = scene.world.now
+def test_no_wait_only_makes_the_request(job, command, flag):
+    now = job.world.now
 
-    result = scene.rtj(command, flag)
+    result = job.rtj(command, flag)
 
-    assert (result.code, result.out[:6], scene.patches, scene.world.now) == (0, "Asked ", 1, now)
+    assert (result.code, result.out[:6], job.patches, job.world.now) == (0, "Asked ", 1, now)
 
 
 def suspended(world):
@@ -163,42 +163,42 @@ def short_of_a_pod(world):
         (short_of_a_pod, "restart", "restarting already"),
     ],
 )
-def test_a_job_in_no_state_for_it_is_left_alone_with_the_reason(scene, prepare, commands, words):
-    prepare(scene.world)
+def test_a_job_in_the_wrong_state_is_left_unchanged_and_the_reason_given(job, prepare, commands, words):
+    prepare(job.world)
 
     for command in commands.split():
-        result = scene.rtj(command)
-        assert (result.code, result.out, scene.patches) == (1, "", 0) and words in result.err
+        result = job.rtj(command)
+        assert (result.code, result.out, job.patches) == (1, "", 0) and words in result.err
 
 
-def test_a_timeout_fails_and_leaves_the_request(scene):
-    scene.happenings = [lambda: None] * 5
+def test_a_timeout_fails_and_leaves_the_request(job):
+    job.scripted = [lambda: None] * 5
 
-    result = scene.rtj("suspend", "--timeout", "3s")
+    result = job.rtj("suspend", "--timeout", "3s")
 
     assert result.code == 1 and "After 3 s, job has yet to be suspended" in result.err
-    assert scene.world.spec["suspend"]
+    assert job.world.spec["suspend"]
 
 
-def test_a_wait_outlasts_an_outage_but_not_the_job(scene):
-    scene.happenings = [lambda: setattr(scene, "trouble", (503, "busy")), lambda: setattr(scene, "trouble", None)]
-    assert scene.rtj("suspend").code == 0
+def test_a_wait_outlasts_an_outage_but_not_the_job(job):
+    job.scripted = [lambda: setattr(job, "api_error", (503, "busy")), lambda: setattr(job, "api_error", None)]
+    assert job.rtj("suspend").code == 0
 
-    scene.happenings = [lambda: setattr(scene, "trouble", (404, "gone"))]
-    assert "was deleted meanwhile" in scene.rtj("resume").err
+    job.scripted = [lambda: setattr(job, "api_error", (404, "gone"))]
+    assert "was deleted meanwhile" in job.rtj("resume").err
 
 
-def test_profile_picks_steps_to_come_and_says_where_the_traces_are(scene):
+def test_profile_picks_steps_to_come_and_says_where_the_traces_are(job):
     def trace():
-        steps = scene.world.spec["profiling"]["steps"]
+        steps = job.world.spec["profiling"]["steps"]
         written = Trace(1, steps["start"], steps["stop"], "/shared/run/profiles/a b.json", first_step=20, last_step=22)
-        scene.world.report_run(scene.world.pod(1), traces=(written,))
+        job.world.report_run(job.world.pod(1), traces=(written,))
 
-    scene.happenings = [trace]
+    job.scripted = [trace]
 
-    result = scene.rtj("profile", "--rank", "1")
+    result = job.rtj("profile", "--rank", "1")
 
-    steps, pod = scene.world.spec["profiling"]["steps"], scene.world.pod(1).name
+    steps, pod = job.world.spec["profiling"]["steps"], job.world.pod(1).name
     assert 16 + 3 < steps["start"] == steps["stop"] - 3 < 30
     assert result.out.split()[4:] == ["rank-1", "20-22", pod, "/shared/run/profiles/a", "b.json"]
     assert f"kubectl cp 'ns/{pod}:/shared/run/profiles/a b.json'" in result.err
@@ -215,15 +215,15 @@ def test_profile_picks_steps_to_come_and_says_where_the_traces_are(scene):
         (["--timeout", "soon"], "is no duration"),
     ],
 )
-def test_profile_names_what_is_wrong(scene, arguments, words):
-    result = scene.rtj("profile", *arguments)
+def test_profile_names_what_is_wrong(job, arguments, words):
+    result = job.rtj("profile", *arguments)
 
     assert result.code == 1 and words in result.err
 
 
 def test_profile_needs_a_start_where_steps_are_not_seen(monkeypatch):
-    scene = Scene(monkeypatch, uses_training=False)
+    job = SimulatedJob(monkeypatch, uses_training=False)
 
-    assert "pass --start" in scene.rtj("profile").err
-    assert scene.rtj("profile", "--start", "50", "--rank", "0,rank-2", "--no-wait").code == 0
-    assert scene.world.spec["profiling"] == {"workers": ["rank-0", "rank-2"], "steps": {"start": 50, "stop": 53}}
+    assert "pass --start" in job.rtj("profile").err
+    assert job.rtj("profile", "--start", "50", "--rank", "0,rank-2", "--no-wait").code == 0
+    assert job.world.spec["profiling"] == {"workers": ["rank-0", "rank-2"], "steps": {"start": 50, "stop": 53}}

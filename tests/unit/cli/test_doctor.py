@@ -60,17 +60,17 @@ def quota(hard, used="0", **scopes):
     return [{"metadata": {"name": "q"}, "spec": {"hard": {key: hard}, **scopes}, "status": {"used": {key: used}}}]
 
 
-def hog(node, job=""):
+def gpu_pod(node, job=""):
     spec = {"nodeName": node, "containers": [{"resources": {"limits": {GPU: 1}}}]}
     return {"metadata": {"namespace": "ns", "labels": {"rtj.dev/job-name": job}}, "spec": spec}
 
 
-class Scene:
-    """A sound cluster. `has` is keyed by how a path ends, with the method in front of all but GET."""
+class DoctorCluster:
+    """A healthy cluster. A key of `answers` is the end of a path, with the method in front unless that is GET."""
 
     def __init__(self, folder):
         self.file, self.sent = folder / "job.yaml", []
-        self.has = {
+        self.answers = {
             "/version": {"gitVersion": "v1.31.2-eks-7f9249a"},
             "/openapi/v3/apis/rtj.dev/v1alpha1": {"components": {"schemas": SCHEMAS}},
             "/apis/rtj.dev/v1alpha1": {"resources": [{"name": name} for name in crd.DEFINITIONS]},
@@ -92,8 +92,8 @@ class Scene:
             self.file.write_bytes(text if isinstance(text, bytes) else text.encode())
         return run(self._answer, "doctor", *(["-f", self.file] if text is not None else []), *arguments)
 
-    def troubles(self, text=JOB, *arguments):
-        """Return all that is not ok, as one text."""
+    def problems(self, text=JOB, *arguments):
+        """Run the doctor, and return every result other than ok as one text."""
         result = self.rtj(text, "-o", "json", *arguments)
         found = [each for each in json.loads(result.out)["items"] if each["verdict"] != "ok"]
         assert result.code == any(each["verdict"] == "failed" for each in found)
@@ -103,7 +103,7 @@ class Scene:
     def _answer(self, method, path, body, query):
         assert method == "GET" or query.get("dryRun") == "All" or path.endswith("reviews"), "it changes nothing"
         self.sent.append(body)
-        for key, answer in self.has.items():
+        for key, answer in self.answers.items():
             wanted, slash, ending = key.partition("/")
             if method == (wanted or "GET") and path.endswith(slash + ending):
                 return answer(body) if callable(answer) else answer
@@ -111,8 +111,8 @@ class Scene:
 
 
 @pytest.fixture
-def scene(tmp_path):
-    return Scene(tmp_path)
+def fake(tmp_path):
+    return DoctorCluster(tmp_path)
 
 
 def with_pod(**fields):
@@ -121,14 +121,14 @@ def with_pod(**fields):
     return yaml.safe_dump(job)
 
 
-def test_a_sound_cluster_and_manifest_pass(scene):
-    result = scene.rtj(JOB)
+def test_a_healthy_cluster_and_a_valid_manifest_pass(fake):
+    result = fake.rtj(JOB)
 
     assert result.code == 0 and result.out.endswith("0 failures, 0 warnings, 0 skipped.\n")
     assert "16 GPUs on 2 ready nodes" in result.out and "2 of 2 nodes fit" in result.out
 
 
-def test_its_constants_are_the_charts():
+def test_the_doctors_constants_match_the_chart():
     assert (
         yaml.safe_load((CHART / "values.yaml").read_text())["sidecar"]["resources"] == dry_runs.CHART_SIDECAR_RESOURCES
     )
@@ -158,35 +158,35 @@ CRASHING = {"status": {"containerStatuses": [{"state": {"waiting": {"reason": "C
         ({"/openapi/v3/apis/rtj.dev/v1alpha1": older_schemas()}, "it lacks status.incidents.cause."),
         ({"/deployments": []}, "failed operator: There is no operator"),
         ({"/deployments": [operator(0)], "/pods": [CRASHING]}, "failed operator: It is not ready (CrashLoopBackOff)"),
-        ({"POST/resilienttrainingjobs": {}}, "failed webhooks: The one that checks jobs does not answer"),
-        ({"POST/pods": dry_runs.INJECTED_POD}, "failed webhooks: The one that injects the sidecar does not answer"),
+        ({"POST/resilienttrainingjobs": {}}, "failed webhooks: The webhook for jobs does not answer"),
+        ({"POST/pods": dry_runs.INJECTED_POD}, "failed webhooks: The webhook for pods does not answer"),
         ({"POST/selfsubjectaccessreviews": {"status": {"allowed": False}}}, "warning rights: In the namespace ns"),
         ({"/nodes": [node("n1", gpus="0")]}, "warning GPUs: None of the 1 node has a GPU"),
         ({"/nodes": [node("n1"), node("n2", ready="Unknown")]}, "warning GPUs: n2 is not ready"),
     ],
 )
-def test_it_finds_what_is_wrong_with_an_installation(scene, changes, words):
-    scene.has |= changes
+def test_it_finds_what_is_wrong_with_an_installation(fake, changes, words):
+    fake.answers |= changes
 
-    assert words in scene.troubles(None)
+    assert words in fake.problems(None)
 
 
 @pytest.mark.parametrize(
     ("roles", "warns"), [(["standby", "standby"], True), (["standby", "leader"], False), ([None, "standby"], False)]
 )
-def test_it_warns_if_no_replica_leads(scene, roles, warns):
-    scene.has["/pods"] = [{"metadata": {"labels": {"rtj.dev/role": role} if role else {}}} for role in roles]
+def test_it_warns_if_no_replica_leads(fake, roles, warns):
+    fake.answers["/pods"] = [{"metadata": {"labels": {"rtj.dev/role": role} if role else {}}} for role in roles]
 
-    assert ("warning operator: Its pods are up, but none leads" in scene.troubles(None)) == warns
+    assert ("warning operator: Its pods are up, but none leads" in fake.problems(None)) == warns
 
 
-def test_what_the_user_may_not_see_is_skipped_and_fails_nothing(scene):
+def test_what_the_user_may_not_see_is_skipped_and_fails_nothing(fake):
     open_to_all = ("/version", "/v1alpha1", "reviews")
-    scene.has |= {key: FORBIDDEN for key in scene.has if not key.endswith(open_to_all)}
+    fake.answers |= {key: FORBIDDEN for key in fake.answers if not key.endswith(open_to_all)}
 
-    troubles = scene.troubles().splitlines()
+    problems = fake.problems().splitlines()
 
-    assert {line.split()[0] for line in troubles} == {"skipped"} and len(troubles) == 9
+    assert {line.split()[0] for line in problems} == {"skipped"} and len(problems) == 9
 
 
 ONLY_FOR_URGENT = {"matchExpressions": [{"scopeName": "PriorityClass", "operator": "In", "values": ["urgent"]}]}
@@ -203,10 +203,10 @@ INSECURE = 403, 'pods "x" is forbidden: violates PodSecurity "restricted:latest"
         ({SHARED: claim(phase="Pending")}, "warning claims: The claim shared is not bound"),
         ({"/nodes": [node("n1"), node("n2", gpus="4")]}, "failed room: The job asks for 2 pods of 8 GPUs; 1 of 2"),
         ({"/nodes": [node("n1")], "/apis/karpenter.sh": {"kind": "APIGroup"}}, "warning room"),
-        ({"/api/v1/pods": [hog("n1")]}, "The cluster is busy now"),
+        ({"/api/v1/pods": [gpu_pod("n1")]}, "The cluster is busy now"),
         (
             {"/resourcequotas": quota("8")},
-            f"failed quota: The quota q allows 1 of the 2 pod(s) that it needs, by requests.{GPU}",
+            f"failed quota: The quota q allows 1 of the 2 pods that it needs, by requests.{GPU}",
         ),
         ({"/resourcequotas": quota("24", used="16")}, "warning quota: The quota q has room for 1 of its 2"),
         ({"/resourcequotas": quota("16")}, "and no more"),
@@ -214,16 +214,16 @@ INSECURE = 403, 'pods "x" is forbidden: violates PodSecurity "restricted:latest"
         ({"/gpt": {"status": {"phase": "Failed"}}}, "applying this would not run it again"),
     ],
 )
-def test_it_finds_what_the_cluster_lacks_for_a_job(scene, changes, words):
-    scene.has = changes | {key: value for key, value in scene.has.items() if key not in changes}
+def test_it_finds_what_the_cluster_lacks_for_a_job(fake, changes, words):
+    fake.answers = changes | {key: value for key, value in fake.answers.items() if key not in changes}
 
-    assert words in scene.troubles()
+    assert words in fake.problems()
 
 
 @pytest.mark.parametrize(
     "changes",
     [
-        {"/api/v1/pods": [hog("n1", job="gpt")], "/gpt": {"status": {"phase": "Running"}}},
+        {"/api/v1/pods": [gpu_pod("n1", job="gpt")], "/gpt": {"status": {"phase": "Running"}}},
         {"/resourcequotas": quota("0", scopeSelector=ONLY_FOR_URGENT)},
         {"/resourcequotas": quota("0", scopes=["Terminating"])},
         {
@@ -232,14 +232,14 @@ def test_it_finds_what_the_cluster_lacks_for_a_job(scene, changes, words):
         },
     ],
 )
-def test_it_does_not_cry_wolf(scene, changes):
-    scene.has = changes | {key: value for key, value in scene.has.items() if key not in changes}
+def test_harmless_differences_bring_no_warning(fake, changes):
+    fake.answers = changes | {key: value for key, value in fake.answers.items() if key not in changes}
 
-    assert scene.troubles() == ""
+    assert fake.problems() == ""
 
 
-def test_it_looks_for_all_that_the_pod_refers_to_unless_optional_or_in_the_manifest(scene):
-    scene.has["/configmaps/settings"] = {"data": {"lr": "1"}}
+def test_it_looks_for_all_that_the_pod_refers_to_unless_optional_or_in_the_manifest(fake):
+    fake.answers["/configmaps/settings"] = {"data": {"lr": "1"}}
     env = [
         {"name": "A", "valueFrom": {"secretKeyRef": {"name": "token", "key": "k"}}},
         {"name": "B", "valueFrom": {"secretKeyRef": {"name": "extra", "key": "k", "optional": True}}},
@@ -250,9 +250,9 @@ def test_it_looks_for_all_that_the_pod_refers_to_unless_optional_or_in_the_manif
         initContainers=[init], serviceAccountName="sa", priorityClassName="high", imagePullSecrets=[{"name": "pull"}]
     )
 
-    troubles = scene.troubles(f"{job}---\nkind: ConfigMap\nmetadata: {{name: beside}}\n")
+    problems = fake.problems(f"{job}---\nkind: ConfigMap\nmetadata: {{name: beside}}\n")
 
-    assert [line.partition(".")[0] for line in troubles.splitlines()] == [
+    assert [line.partition(".")[0] for line in problems.splitlines()] == [
         "failed objects: There is no Secret token in the namespace ns",
         "failed objects: The ConfigMap settings has no key rate",
         "failed objects: There is no ServiceAccount sa in the namespace ns",
@@ -270,35 +270,38 @@ def test_it_looks_for_all_that_the_pod_refers_to_unless_optional_or_in_the_manif
         (JOB.replace("mountPath: /shared", "mountPath: /rtj"), "rtj needs /rtj for itself"),
         (JOB.replace("  replicas: 2", "  replicas: 1\n  replicas: 2"), "Line 5: replicas is given again"),
         (JOB.replace("v1alpha1", "v1"), "Write apiVersion: rtj.dev/v1alpha1"),
-        (JOB.replace("replicas: 2", "replicas: two"), "It is no valid job: spec.replicas"),
+        (JOB.replace("replicas: 2", "replicas: two"), "It is not a valid job: spec.replicas"),
         (with_pod(volumes="shared"), "has the wrong type"),
     ],
 )
-def test_it_finds_what_is_wrong_with_a_manifest(scene, text, words):
-    assert words in scene.troubles(text)
+def test_it_finds_what_is_wrong_with_a_manifest(fake, text, words):
+    assert words in fake.problems(text)
 
 
-def test_a_refusal_is_cut_to_what_the_user_can_mend(scene):
+def test_a_refusal_is_cut_to_what_the_user_can_fix(fake):
     wrong = 'spec.replicas: Invalid value: "string": spec.replicas in body must be of type integer: "string"'
     noise = "<nil>: Invalid value: null: some validation rules were not checked because the object was invalid"
-    scene.has["POST/resilienttrainingjobs"] = 422, f'ResilientTrainingJob.rtj.dev "gpt" is invalid: [{wrong}, {noise}]'
+    fake.answers["POST/resilienttrainingjobs"] = (
+        422,
+        f'ResilientTrainingJob.rtj.dev "gpt" is invalid: [{wrong}, {noise}]',
+    )
 
-    assert f"failed manifest: The cluster would refuse it: {wrong}. Correct" in scene.troubles()
+    assert f"failed manifest: The cluster would refuse it: {wrong}. Correct" in fake.problems()
 
 
-def test_a_namespace_in_the_manifest_counts_and_may_not_differ_from_the_option(scene):
-    scene.has["/namespaces/team/resourcequotas"] = quota("0")
-    del scene.has["/resourcequotas"]
+def test_a_namespace_in_the_manifest_counts_and_may_not_differ_from_the_option(fake):
+    fake.answers["/namespaces/team/resourcequotas"] = quota("0")
+    del fake.answers["/resourcequotas"]
     text = JOB.replace("{name: gpt}", "{name: gpt, namespace: team}")
 
-    assert "failed quota" in scene.troubles(text)
-    assert "and -n names other" in scene.troubles(text, "-n", "other")
+    assert "failed quota" in fake.problems(text)
+    assert "and -n names other" in fake.problems(text, "-n", "other")
 
 
-def test_values_are_sent_as_kubectl_would_send_them(scene):
-    scene.rtj(JOB + "          args: [1, 1e-4, y, '2', 2026-01-01, 1:30]\n")
+def test_values_are_sent_as_kubectl_would_send_them(fake):
+    fake.rtj(JOB + "          args: [1, 1e-4, y, '2', 2026-01-01, 1:30]\n")
 
-    [job] = [each for each in scene.sent if each and each.get("metadata", {}).get("name") == "gpt"]
+    [job] = [each for each in fake.sent if each and each.get("metadata", {}).get("name") == "gpt"]
     assert job["spec"]["template"]["spec"]["containers"][0]["args"] == [1, 0.0001, True, "2", "2026-01-01", "1:30"]
 
 
@@ -311,8 +314,8 @@ def test_values_are_sent_as_kubectl_would_send_them(scene):
         json.dumps({"kind": "List", "items": [yaml.safe_load(JOB) | {"status": {"phase": "?"}}]}),
     ],
 )
-def test_it_reads_files_as_people_save_them(scene, data):
-    assert scene.troubles(data) == ""
+def test_it_reads_files_as_people_save_them(fake, data):
+    assert fake.problems(data) == ""
 
 
 @pytest.mark.parametrize(
@@ -326,7 +329,7 @@ def test_it_reads_files_as_people_save_them(scene, data):
         (JOB.replace("name: gpt", "name: 7"), "must be text"),
     ],
 )
-def test_a_file_that_is_no_manifest_gets_one_sentence(scene, data, words):
-    result = scene.rtj(data)
+def test_a_file_that_is_no_manifest_gets_one_sentence(fake, data, words):
+    result = fake.rtj(data)
 
     assert (result.code, result.out, result.err.count("\n")) == (1, "", 1) and words in result.err

@@ -17,13 +17,13 @@ def start(attempt, node_rank, ranks=1):
     return f"rtj: {ranks_marker(attempt, ranks, node_rank, is_warm=True, is_tagged=ranks > 1)}"
 
 
-def said(result):
+def lines_of(result):
     assert result.code == 0, result.err
     return [line for line in result.out.splitlines() if not line.startswith("rtj: ")]
 
 
 def follow(name):
-    """In a process of its own: only its exit ends the watches, which would write into later tests' stderr."""
+    """Run `rtj logs -f` as a process. In this one, its watch threads would live on and write to later tests' stderr."""
     command = [sys.executable, "-c", "from rtj.cli.main import main; main()", "logs", name, "-f"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     return Result(done.returncode, done.stdout, done.stderr)
@@ -52,24 +52,24 @@ def crashed(server):
 
 def test_the_culprits_last_lines_outlive_its_pod(rtj, crashed):
     evidence = ["| Traceback:", r"| ValueError: \x1b[2Jbad batch"]
-    assert said(rtj("logs", "gpt")) == ["pip install", "loss 1", *evidence, " 20%", "loss 2"]
-    assert said(rtj("logs", "gpt", "--rank", 1)) == [*evidence, "again"]
-    assert said(rtj("logs", "gpt", "--rank", 1, "--attempt", 1)) == evidence
-    assert said(rtj("logs", "gpt", "--rank", 0, "--attempt", 1)) == ["pip install", "loss 1"]
-    assert said(rtj("logs", "gpt", "--attempt", 2)) == [" 20%", "loss 2"]
+    assert lines_of(rtj("logs", "gpt")) == ["pip install", "loss 1", *evidence, " 20%", "loss 2"]
+    assert lines_of(rtj("logs", "gpt", "--rank", 1)) == [*evidence, "again"]
+    assert lines_of(rtj("logs", "gpt", "--rank", 1, "--attempt", 1)) == evidence
+    assert lines_of(rtj("logs", "gpt", "--rank", 0, "--attempt", 1)) == ["pip install", "loss 1"]
+    assert lines_of(rtj("logs", "gpt", "--attempt", 2)) == [" 20%", "loss 2"]
 
 
-def test_they_are_not_repeated_while_the_pod_has_them(server, rtj, crashed):
+def test_the_culprits_last_lines_are_not_repeated_while_its_pod_has_them(server, rtj, crashed):
     server.put("pods", pod("gpt-1-a", 1))
     server.log("gpt-1-a", crashed.now - 9, start(1, 1), "ValueError: bad batch")
-    assert said(rtj("logs", "gpt", "--rank", 1)) == ["ValueError: bad batch", "again"]
+    assert lines_of(rtj("logs", "gpt", "--rank", 1)) == ["ValueError: bad batch", "again"]
 
 
 def test_tail_timestamps_and_all_ranks(rtj, crashed):
     assert rtj("logs", "gpt", "--tail", 1).out == "loss 2\n"
     assert rtj("logs", "gpt", "--tail", 0).out == ""
     assert rtj("logs", "gpt", "--tail", 1, "--timestamps").out.endswith("Z loss 2\n")
-    assert {"[rank0]: loss 2", "[rank1]: again"} <= set(said(rtj("logs", "gpt", "--all-ranks")))
+    assert {"[rank0]: loss 2", "[rank1]: again"} <= set(lines_of(rtj("logs", "gpt", "--all-ranks")))
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_what_does_not_exist_is_refused(rtj, crashed, options, words):
     assert result.code == 1 and words in result.err
 
 
-def test_a_node_that_does_not_answer_hides_nothing_else(server, rtj, crashed):
+def test_the_other_logs_are_shown_when_one_node_does_not_answer(server, rtj, crashed):
     server.answers["/gpt-1-b/log"] = 500, {"message": "dial tcp: no route to host"}
     result = rtj("logs", "gpt", "--rank", 1)
     assert "node1 does not answer" in result.err and "bad batch" in result.out
@@ -92,8 +92,8 @@ def test_ranks_in_one_pod_are_told_apart_by_the_logs_own_count(server, rtj):
     for node_rank in range(2):
         server.put("pods", pod(name := f"gpt-{node_rank}-a", node_rank))
         server.log(name, 10, start(1, node_rank, ranks=2), "first", f"[rank{2 * node_rank + 1}]: second of {name}")
-    assert said(rtj("logs", "gpt", "--rank", 2)) == ["first"]
-    assert said(rtj("logs", "gpt", "--rank", 3)) == ["second of gpt-1-a"]
+    assert lines_of(rtj("logs", "gpt", "--rank", 2)) == ["first"]
+    assert lines_of(rtj("logs", "gpt", "--rank", 3)) == ["second of gpt-1-a"]
 
 
 @pytest.mark.parametrize("mark", ["attempt 1: starting 2 rank(s) warm as node rank 0", command_marker(1, 0)])
@@ -101,7 +101,7 @@ def test_untagged_ranks_are_shown_together_with_a_note(server, rtj, mark):
     server.put(JOBS, job(status={"attempt": 1}, nprocPerNode=2))
     server.put("pods", pod("gpt-0-a", 0))
     server.log("gpt-0-a", 10, f"rtj: {mark}", "anyone's", "[rank0]: torch's own tag")
-    assert said(result := rtj("logs", "gpt", "--rank", 1)) == ["anyone's"]
+    assert lines_of(result := rtj("logs", "gpt", "--rank", 1)) == ["anyone's"]
     assert "other ranks' lines" in result.err
 
 
@@ -111,7 +111,7 @@ def test_a_rank_is_found_across_a_swap_with_few_requests_in_a_large_job(server, 
         server.put("pods", pod(f"gpt-{node_rank}-a", {7: 9, 9: 7}.get(node_rank, node_rank)))
     server.log("gpt-7-a", 10, start(1, 7), "7 before", f"killed in mid-line{start(2, 9)}", "9 after")
     server.log("gpt-9-a", 10, start(1, 9), "9 before", start(2, 7), "7 after")
-    assert said(rtj("logs", "gpt", "--rank", 7)) == ["7 before", "7 after"]
+    assert lines_of(rtj("logs", "gpt", "--rank", 7)) == ["7 before", "7 after"]
     assert len(server.requests) < 15
     assert "too many for --all-ranks" in rtj("logs", "gpt", "--all-ranks").err
 
@@ -140,7 +140,7 @@ def test_following_outlasts_a_stalled_watch_and_a_stalled_log_of_the_new_pod(ser
     assert out.read_text().splitlines()[1:] == ["one", "two"]
 
 
-def test_following_goes_through_a_cut_a_lost_pod_and_its_replacement(server):
+def test_following_survives_a_broken_connection_and_a_replaced_pod(server):
     world = World.training()
     server.put(JOBS, job(status=world.status))
     server.put("pods", pod("gpt-0-a", 0))
@@ -159,5 +159,5 @@ def test_following_goes_through_a_cut_a_lost_pod_and_its_replacement(server):
         finally:
             world.finish()
             server.put(JOBS, job(status=world.status))
-    assert sorted(said(result.result())) == ["one", "three", "two"]
+    assert sorted(lines_of(result.result())) == ["one", "three", "two"]
     assert "gpt succeeded" in result.result().err

@@ -34,7 +34,9 @@ def job(name, *strikes, namespace="ns", **status):
     return {"metadata": metadata(name, namespace=namespace), "spec": spec, "status": {"strikes": strikes, **status}}
 
 
-class Scene:
+class NodesCluster:
+    """A cluster of five nodes with the given jobs. The next `conflicts` patches fail with 409."""
+
     def __init__(self, *jobs, policy=None):
         self.jobs = {each["metadata"]["name"]: each for each in jobs}
         self.nodes = [*(node(f"n{number}") for number in range(4)), node("cpu", gpus="0")]
@@ -65,69 +67,69 @@ class Scene:
 
 
 def test_it_lists_each_node_with_its_jobs_reason_and_end():
-    doomed = [{"node": "n3", "until": format_time(time.time() + 100)}]
-    scene = Scene(
-        job("a", strike("n0", 600), strike("n1", 5, quarantined=False), strike("n2", 4000), doomedNodes=doomed),
+    noticed = [{"node": "n3", "until": format_time(time.time() + 100)}]
+    fake = NodesCluster(
+        job("a", strike("n0", 600), strike("n1", 5, quarantined=False), strike("n2", 4000), doomedNodes=noticed),
         job("b", strike("n0", 590, quarantined=False), strike("n0", 300, quarantined=False), phase="Failed"),
     )
-    scene.nodes[2] = node("n2", taint="aws-node-termination-handler/spot-itn")
+    fake.nodes[2] = node("n2", taint="aws-node-termination-handler/spot-itn")
 
-    assert scene.states() == {"n0": "Quarantined", "n1": "Suspect", "n2": "UnderNotice", "n3": "UnderNotice"}
-    first = scene.listed()[0]
+    assert fake.states() == {"n0": "Quarantined", "n1": "Suspect", "n2": "UnderNotice", "n3": "UnderNotice"}
+    first = fake.listed()[0]
     assert (first["jobs"], first["strikes"]) == (["a", "b"], 2), "one fault that hits two jobs strikes once"
-    assert first["until"] == scene.jobs["a"]["status"]["strikes"][0]["quarantinedUntil"]
-    text = scene.rtj().out
+    assert first["until"] == fake.jobs["a"]["status"]["strikes"][0]["quarantinedUntil"]
+    text = fake.rtj().out
     assert text.startswith("NODE ") and "Fault of n0." in text and "\x1b" not in text
 
 
 @pytest.mark.parametrize("phase", ["Running", "Failed"])
 @pytest.mark.parametrize(("share", "states"), [(0.25, "OverCap Quarantined"), (0.5, "Quarantined Quarantined")])
-def test_the_cap_is_the_operators_over_the_nodes_that_jobs_could_use(share, states, phase):
-    scene = Scene(job("a", strike("n0", 600), strike("n1", 5), phase=phase), policy={"quarantine_share": share})
+def test_the_operators_cap_applies_to_the_nodes_that_jobs_could_use(share, states, phase):
+    fake = NodesCluster(job("a", strike("n0", 600), strike("n1", 5), phase=phase), policy={"quarantine_share": share})
 
-    assert scene.states() == dict(zip(("n0", "n1"), states.split(), strict=True))
+    assert fake.states() == dict(zip(("n0", "n1"), states.split(), strict=True))
 
 
 def test_a_user_of_one_namespace_is_told_what_is_not_known():
-    scene = Scene(job("a", strike("n0", 600), strike("n1", 5)))
-    scene.nodes = scene.operators = FORBIDDEN
+    fake = NodesCluster(job("a", strike("n0", 600), strike("n1", 5)))
+    fake.nodes = fake.operators = FORBIDDEN
 
-    assert scene.states() == {"n0": "Quarantined", "n1": "Quarantined"}
-    assert "the cap" in scene.rtj().err and "chart's defaults" in scene.rtj().err
-    assert scene.rtj("release", "n0").code == 0
+    assert fake.states() == {"n0": "Quarantined", "n1": "Quarantined"}
+    assert "the cap" in fake.rtj().err and "chart's defaults" in fake.rtj().err
+    assert fake.rtj("release", "n0").code == 0
 
 
 def test_namespaces_have_their_own_quarantines():
-    scene = Scene(job("a", strike("n0", 5)), job("b", strike("n0", 5), strike("n1", 9), namespace="other"))
+    fake = NodesCluster(job("a", strike("n0", 5)), job("b", strike("n0", 5), strike("n1", 9), namespace="other"))
 
-    assert scene.rtj("-n", "other", "release", "node/n0").code == 0
+    assert fake.rtj("-n", "other", "release", "node/n0").code == 0
 
-    listed = [(each["namespace"], each["node"], each["state"]) for each in scene.listed("-A")]
+    listed = [(each["namespace"], each["node"], each["state"]) for each in fake.listed("-A")]
     assert listed == [("ns", "n0", "Quarantined"), ("other", "n1", "Quarantined")]
-    assert (scene.rtj("-n", "empty").out, scene.listed("-n", "empty")) == ("", [])
+    assert (fake.rtj("-n", "empty").out, fake.listed("-n", "empty")) == ("", [])
 
 
 def test_a_release_reaches_the_operator_through_finished_jobs_and_keeps_earlier_ones():
     over = job("over", strike("n0", 9), strike("n0", 5), strike("n1", 7), strike("n2", 8), phase="Failed")
-    scene = Scene(over, job("running"))
-    scene.conflicts = 2
+    fake = NodesCluster(over, job("running"))
+    fake.conflicts = 2
 
-    assert [scene.rtj("release", name).code for name in ("n0", "n1")] == [0, 0]
+    assert [fake.rtj("release", name).code for name in ("n0", "n1")] == [0, 0]
 
     cache = Cache(SignalTable(), lambda uid: None)
-    for each in scene.nodes:
+    for each in fake.nodes:
         cache.nodes.nodes.put(each)
-    for each in scene.jobs.values():
+    for each in fake.jobs.values():
         cache.jobs.put(each)
     [strikes] = cache.cluster_state_for(cache.jobs.get("running"), 0).strikes
     assert [each.node for each in strikes] == ["n2"]
-    assert scene.states() == {"n2": "Quarantined"}
+    assert fake.states() == {"n2": "Quarantined"}
 
 
-def test_releasing_what_has_no_strikes_says_what_is_so():
-    scene = Scene(job("a", strike("n0", 5)))
-    scene.nodes[2] = node("n2", taint="aws-node-termination-handler/spot-itn")
+def test_releasing_a_node_without_strikes_fails_with_a_hint():
+    fake = NodesCluster(job("a", strike("n0", 5)))
+    fake.nodes[2] = node("n2", taint="aws-node-termination-handler/spot-itn")
 
-    assert "did you mean n0?" in scene.rtj("release", "n00").err
-    assert "it is UnderNotice" in scene.rtj("release", "n2").err
-    assert scene.rtj("release", "elsewhere").code == 1
+    assert "did you mean n0?" in fake.rtj("release", "n00").err
+    assert "it is UnderNotice" in fake.rtj("release", "n2").err
+    assert fake.rtj("release", "elsewhere").code == 1

@@ -30,7 +30,7 @@ def test_the_history_of_an_earlier_job_of_that_name_is_not_used(rtj, server):
     assert "Steps over time" not in page
 
 
-def test_the_status_does_for_a_user_who_may_not_read_histories(rtj, server):
+def test_a_user_who_may_not_read_histories_gets_a_report_from_the_status(rtj, server):
     server.answers["/traininghistories/gpt"] = 403, {"message": "forbidden"}
     assert "3 incidents" in rtj("report", "gpt", "--file", "-").out
 
@@ -42,7 +42,7 @@ def test_file_names_a_file_or_a_folder(rtj, folder, given, written):
     assert (folder / written).stat().st_size
 
 
-def test_a_place_that_cannot_be_written_is_one_sentence(rtj):
+def test_an_unwritable_path_gets_a_one_line_error(rtj):
     sentence = "gone/gpt-report.html can't be written (No such file or directory): name another place with --file.\n"
     assert rtj("report", "gpt", "--file", "gone/") == (1, "", sentence)
 

@@ -1,4 +1,4 @@
-"""The command line, in every case that needs no cluster."""
+"""`rtj sandbox`, in every case that needs no cluster."""
 
 import subprocess
 import sys
@@ -23,7 +23,7 @@ def sandbox(arguments: str) -> Result:
     return CliRunner().invoke(app, ["sandbox", *arguments.split()])
 
 
-def leave_remains(folder: SandboxFolder, record: str) -> None:
+def leave_stale_sandbox(folder: SandboxFolder, record: str) -> None:
     folders.claim(folder)
     folder.state.path.mkdir()
     folder.process_record.write_text(record)
@@ -66,7 +66,7 @@ def test_a_folder_with_other_files_is_left_alone(folder: SandboxFolder) -> None:
 
 
 def test_down_keeps_shared_files_until_purged(folder: SandboxFolder) -> None:
-    leave_remains(folder, record="")
+    leave_stale_sandbox(folder, record="")
     folder.shared.mkdir()
     (folder.shared / "checkpoint").touch()
 
@@ -82,7 +82,7 @@ def test_down_keeps_shared_files_until_purged(folder: SandboxFolder) -> None:
 def test_down_kills_only_the_very_process_that_up_started(folder: SandboxFolder, pid_was_reused: bool) -> None:
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
         pid, start_time, boot = str(processes.identity(child.pid)).split()
-        leave_remains(folder, f"{pid} {int(start_time) - pid_was_reused} {boot}")
+        leave_stale_sandbox(folder, f"{pid} {int(start_time) - pid_was_reused} {boot}")
 
         assert sandbox("down").exit_code == 0
 

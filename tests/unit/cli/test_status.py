@@ -39,7 +39,7 @@ def test_the_list_is_read_in_pages(server, rtj, world):
 
 
 @pytest.mark.parametrize("form", ["text", "json", "yaml"])
-def test_a_jobs_text_stays_text(server, rtj, world, form):
+def test_escape_sequences_in_a_jobs_text_are_not_passed_on(server, rtj, world, form):
     server.put(JOBS, job(status=world.status))
     printed = rtj("status", "gpt", "-o", form).out
     assert "[bold]x[/bold]" in printed
@@ -50,7 +50,7 @@ def test_a_jobs_text_stays_text(server, rtj, world, form):
         assert data["explanation"]["incidents"][0]["culprit"] == "the script"
 
 
-def test_colour_is_for_terminals_that_want_it(server, rtj, world, monkeypatch):
+def test_colour_is_used_only_on_a_terminal_without_no_color(server, rtj, world, monkeypatch):
     server.put(JOBS, job(status=world.status))
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")

@@ -1,3 +1,5 @@
+"""The report's GPU-hours."""
+
 import pytest
 
 from rtj.api.history import History
@@ -36,7 +38,7 @@ def test_a_suspension_does_not_lower_the_size():
     assert costs([point(0, 4), point(10, 0), point(HOUR - 10, 4)]).mean_pods == 4
 
 
-def test_without_a_history_the_latest_size_stands_in():
+def test_without_a_history_the_latest_size_is_assumed():
     spent = costs(current=CurrentAttempt(state=StoredAttemptState.LIVE, size=3, master_addr="", master_port=1))
     assert (spent.mean_pods, spent.is_size_known) == (3, False)
 
@@ -51,7 +53,7 @@ def test_a_wait_is_counted_up_to_now_although_the_operator_does_not_write_it():
     assert (costs_of(run).seconds, run.end) == (HOUR, START + HOUR)
 
 
-def test_spares_are_apart():
+def test_spares_are_listed_apart():
     spent = costs(spec={"spares": 2})
     assert (spent.lost_hours, spent.spare_hours) == (16, 16)
 

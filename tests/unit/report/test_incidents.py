@@ -1,4 +1,4 @@
-"""Most incidents here come from the real policy, so the wording follows its messages."""
+"""The explanations of incidents. Most incidents here come from the real policy, whose messages `explain` must parse."""
 
 import itertools
 
@@ -11,9 +11,14 @@ from tests.unit.policy.world import VICTIM, World
 
 def test_every_kind_cause_and_action_has_whole_sentences():
     for kind, cause, action, seconds in itertools.product(IncidentKind, [None, *Cause], Action, [None, 3.0]):
-        words = explain(Incident(time=0, kind=kind, cause=cause, action=action, message="M.", downtime_seconds=seconds))
-        assert words.title and words.culprit
-        assert all(each.endswith(".") and "None" not in each for each in (words.fault, words.action, words.cost))
+        explanation = explain(
+            Incident(time=0, kind=kind, cause=cause, action=action, message="M.", downtime_seconds=seconds)
+        )
+        assert explanation.title and explanation.culprit
+        assert all(
+            each.endswith(".") and "None" not in each
+            for each in (explanation.fault, explanation.action, explanation.cost)
+        )
 
 
 @pytest.mark.parametrize(
@@ -33,24 +38,24 @@ def test_crashes(code, tail, title, culprit, advice):
     node = world.pod(1).node
     world.exit(world.pod(1), code, tail)
     world.wait(6)
-    words = explain(world.status.incidents[0])
-    assert (words.title, words.culprit, words.evidence) == (title, culprit.format(node=node), tail)
-    assert advice in words.advice
-    assert (tail.splitlines()[-1] in words.what) == (code == 1)
+    explanation = explain(world.status.incidents[0])
+    assert (explanation.title, explanation.culprit, explanation.evidence) == (title, culprit.format(node=node), tail)
+    assert advice in explanation.advice
+    assert (tail.splitlines()[-1] in explanation.what) == (code == 1)
 
 
 def test_the_tense_and_the_cost_follow_the_recovery():
     world = World.training()
     world.crash()
-    words = explain(world.status.incidents[0])
-    assert words.action.startswith("rtj is restarting all ranks") and words.cost == "Not known yet."
+    explanation = explain(world.status.incidents[0])
+    assert explanation.action.startswith("rtj is restarting all ranks") and explanation.cost == "Not known yet."
     world.step()
-    words = explain(world.status.incidents[0])
-    assert words.action == "rtj restarted all ranks in the same pods. That counts against the job's backoffLimit."
-    assert words.cost == "1 s without training, and 10 steps to do again."
+    explanation = explain(world.status.incidents[0])
+    assert explanation.action == "rtj restarted all ranks in the same pods. That counts against the job's backoffLimit."
+    assert explanation.cost == "1 s without training, and 10 steps to do again."
 
 
-def test_a_preemption_tells_of_its_save():
+def test_a_preemption_reports_its_save():
     world = World.training()
     world.taint(world.pod(1))
     world.settle()
@@ -58,21 +63,24 @@ def test_a_preemption_tells_of_its_save():
     world.save_and_stop()
     world.settle()
     world.step()
-    words = explain(world.status.incidents[0])
-    assert words.fault.startswith("Not the job's") and "saved" not in words.what
-    assert words.action.startswith("All ranks saved at step 10. rtj replaced the pod") and "not count" in words.action
-    assert words.cost.endswith("no step lost.")
+    explanation = explain(world.status.incidents[0])
+    assert explanation.fault.startswith("Not the job's") and "saved" not in explanation.what
+    assert (
+        explanation.action.startswith("All ranks saved at step 10. rtj replaced the pod")
+        and "not count" in explanation.action
+    )
+    assert explanation.cost.endswith("no step lost.")
 
 
 def test_a_hang_names_the_rank_and_keeps_its_stack():
     world = World.training()
     world.deadlock(600, culprit=2)
-    words = explain(world.status.incidents[0])
-    assert (words.culprit, words.evidence) == ("rank 2", '  File "train.py", line 2, in <module>')
-    assert words.what.endswith("2 ranks wait for it.")
+    explanation = explain(world.status.incidents[0])
+    assert (explanation.culprit, explanation.evidence) == ("rank 2", '  File "train.py", line 2, in <module>')
+    assert explanation.what.endswith("2 ranks wait for it.")
 
 
-def test_a_stragglers_plan_gives_way_to_its_result():
+def test_a_stragglers_plan_is_replaced_by_its_result():
     what, plan = "Rank 1 on n3 runs at 28% of its earlier speed in forward.", "It moves once a pod is warm there."
     fields = {"kind": "Straggler", "cause": "Node", "node": "n3", "action": "Replace"}
     incident = Incident(time=0, message=f"{what} {plan}", **fields)

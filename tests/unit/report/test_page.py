@@ -1,3 +1,5 @@
+"""The text of the HTML report."""
+
 import html
 import re
 
@@ -62,18 +64,18 @@ def test_a_failed_job_says_why():
 
 
 @pytest.mark.parametrize(
-    ("case", "said", "unsaid"),
+    ("case", "present", "absent"),
     [
         (runs.unseen, ["Not started", "rtj doctor"], "over time"),
         (runs.waiting, ["Not started yet", "9 are full", "It waited 1 h for nodes", "up to 24.0"], "Rank scores"),
         (runs.without_steps, ["Pods over time", "no steps", "no scores", "0.11 pod-hours", "no GPUs"], "GPU-hours"),
-        (runs.without_history, ["No history", "the latest stands for", "0.50 3 node4 backward"], "Steps over"),
+        (runs.without_history, ["No history", "the latest is assumed for", "0.50 3 node4 backward"], "Steps over"),
     ],
 )
-def test_what_is_missing_is_explained(case, said, unsaid):
+def test_what_is_missing_is_explained(case, present, absent):
     text = text_of(*case())
-    assert [each for each in said if each not in text] == []
-    assert unsaid not in text
+    assert [each for each in present if each not in text] == []
+    assert absent not in text
     assert "None" not in text
 
 

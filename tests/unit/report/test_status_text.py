@@ -1,3 +1,5 @@
+"""What `rtj status JOB` prints, for statuses that the real policy wrote."""
+
 from dataclasses import replace
 
 from rtj.api.policy_state import TimeBreakdown
@@ -8,12 +10,12 @@ from rtj.report.job_view import JobView
 from tests.unit.policy.world import World
 
 
-def case_of(world, **more):
+def view_of(world, **more):
     return JobView(world.observed().job, 1_000_000.0, world.now, **more)
 
 
-def text_of(case, **options):
-    return "\n".join(" ".join(line.text.split()) for line in status_text.job_lines(case, **options))
+def text_of(view, **options):
+    return "\n".join(" ".join(line.text.split()) for line in status_text.job_lines(view, **options))
 
 
 def crash(world, times=1):
@@ -22,14 +24,14 @@ def crash(world, times=1):
         world.step(12)
 
 
-def test_a_night_of_restarts_is_summed_up_and_only_the_last_are_in_full():
+def test_many_incidents_are_summed_up_and_only_the_last_are_explained():
     world = World.training(runPolicy={"backoffLimit": 9})
     crash(world, 7)
-    text = text_of(case_of(world))
+    text = text_of(view_of(world))
     assert "7 incidents: 7 killed ranks. In all they cost 7.1 s without training, and 82 steps to do again." in text
     assert "Whose fault: unknown (7)." in text
     assert "Retries: 7 of 9 used" in text
-    assert [text.count("Fault:"), text_of(case_of(world), full=True).count("Fault:")] == [5, 7]
+    assert [text.count("Fault:"), text_of(view_of(world), full=True).count("Fault:")] == [5, 7]
 
 
 def test_time_left_allows_for_saves():
@@ -37,25 +39,25 @@ def test_time_left_allows_for_saves():
     world.report_run(world.pod(0), progress=replace(world.run(world.pod(0)).progress, last_step=1000))
     world.step(10)
     world.status.step, world.status.seconds = 400, TimeBreakdown(kept=400, saving=40)
-    assert job_facts.progress(case_of(world)) == "Step 400 of 1,000 (40%), 1 s a step. About 11 min left."
+    assert job_facts.progress(view_of(world)) == "Step 400 of 1,000 (40%), 1 s a step. About 11 min left."
 
 
-def test_a_job_that_has_stopped_stepping_does_not_just_look_well():
+def test_a_long_time_without_a_step_is_mentioned():
     world = World.training()
-    assert "No step has finished" not in text_of(case_of(world))
+    assert "No step has finished" not in text_of(view_of(world))
     world.wait(130)
-    assert "No step has finished for 2 min" in text_of(case_of(world))
+    assert "No step has finished for 2 min" in text_of(view_of(world))
 
 
 def test_slow_ranks_are_named_but_not_by_the_scores_of_an_attempt_that_is_over():
     world = World.training()
     world.status.stragglers.scores = [Score(rank=2, node="node7", section="forward", relative=0.4, individual=0.9)]
     world.status.stragglers.suspects = [Suspect(rank=2, node="node7", section="forward", proven=True)]
-    text = text_of(case_of(world))
+    text = text_of(view_of(world))
     assert "Slowest: Rank 2 on node7 runs at 40% of the fastest rank's speed in forward.\n" in text
     assert "Slow nodes: node7 (rank 2, proven)." in text
     crash(world)
-    assert "Slowest" not in text_of(case_of(world))
+    assert "Slowest" not in text_of(view_of(world))
 
 
 def test_a_failed_job_says_why_and_how_to_go_on():
@@ -63,33 +65,33 @@ def test_a_failed_job_says_why_and_how_to_go_on():
     world.save()
     world.exit(world.pod(1), 1, "Traceback:\nValueError: bad")
     world.settle()
-    why, remedy = text_of(case_of(world)).splitlines()[1:3]
+    why, remedy = text_of(view_of(world)).splitlines()[1:3]
     assert why.startswith("Why: The job crashed with its 0 restarts used up. Rank 1 on") and "ValueError: bad" in why
     assert "`kubectl delete rtj job -n ns`" in remedy and remedy.endswith("the checkpoint of step 10.")
 
 
-def test_a_job_that_waits_is_suspended_or_is_not_looked_after_says_so():
+def test_waiting_suspension_and_a_missing_operator_are_explained():
     world = World()
-    assert "rtj doctor" in text_of(replace(case_of(world), now=world.now + 60))
+    assert "rtj doctor" in text_of(replace(view_of(world), now=world.now + 60))
     world.settle()
     waiting = Condition(type="Waiting", status="True", reason="NeverFits", message="Add nodes.", last_transition_time=0)
     world.status.conditions.insert(0, waiting)
-    assert text_of(case_of(world)).splitlines()[1] == "Waiting: Add nodes."
+    assert text_of(view_of(world)).splitlines()[1] == "Waiting: Add nodes."
     world.spec["suspend"] = True
     world.settle()
-    assert "`rtj resume job -n ns`" in text_of(case_of(world))
+    assert "`rtj resume job -n ns`" in text_of(view_of(world))
     world = World.training()
-    assert "This is 1 h old" in text_of(replace(case_of(world), now=world.status.update_time + 3600))
+    assert "This status is 1 h old" in text_of(replace(view_of(world), now=world.status.update_time + 3600))
 
 
-def test_a_pipe_hears_of_an_incident_once_it_is_settled():
+def test_a_pipe_gets_an_incident_once_its_cost_is_known():
     world = World.training()
-    cases = [case_of(world)]
+    views = [view_of(world)]
     for change in (world.crash, world.step, world.settle):
         change()
-        cases.append(case_of(world))
+        views.append(view_of(world))
     during, after, quiet = (
-        "\n".join(line.text for line in status_text.change_lines(*cases[n : n + 2])) for n in range(3)
+        "\n".join(line.text for line in status_text.change_lines(*views[n : n + 2])) for n in range(3)
     )
     assert "Restarting." in during and "Cost:" not in during
     assert "Cost:" in after and quiet == ""
@@ -110,6 +112,6 @@ def test_incidents_are_matched_to_attempts_also_across_a_suspension():
     world.step(3)
     world.power_off(world.pod(1))
     world.wait(20)
-    assert (world.status.attempt, case_of(world).attempts) == (3, [1, 3])
+    assert (world.status.attempt, view_of(world).attempts) == (3, [1, 3])
     world.warm_up()
-    assert (world.status.attempt, case_of(world).attempts) == (4, [1, 3])
+    assert (world.status.attempt, view_of(world).attempts) == (4, [1, 3])

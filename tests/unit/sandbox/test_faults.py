@@ -1,3 +1,5 @@
+"""The pure parts of the sandbox's faults and of its readiness check."""
+
 from typing import Any
 
 import pytest
@@ -36,7 +38,7 @@ def test_a_drain_skips_daemons_and_pods_that_are_ending() -> None:
     assert not needs_eviction({"deletionTimestamp": "2030-01-01T00:00:00Z"})
 
 
-def test_a_node_serves_only_when_this_boot_is_ready() -> None:
+def test_a_node_counts_as_ready_only_in_its_current_boot() -> None:
     assert is_ready_since_boot("this boot", node(OWN_TAINT))
     assert not is_ready_since_boot("next boot", node())
     assert not is_ready_since_boot("this boot", node(ready="Unknown"))

@@ -1,3 +1,5 @@
+"""The runc wrapper that mounts the workspace."""
+
 import json
 import subprocess
 from pathlib import Path

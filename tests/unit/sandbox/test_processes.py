@@ -1,4 +1,4 @@
-"""Which ends of a program end the sandbox."""
+"""Which exits of a daemon count as errors."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from rtj.sandbox.layout import StateFolder
 from tests.waiting import wait_for
 
 
-def test_a_restart_is_no_death_and_the_new_process_is_watched(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_a_restart_is_no_error_and_the_new_process_is_watched(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(processes, "INNER_STATE", StateFolder(tmp_path))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "logs").mkdir()

@@ -48,7 +48,7 @@ def shared(tmp_path):
     wait_for(lambda: not watchers_of(folder.shared), "the watcher to end with the sandbox")
 
 
-def test_what_is_copied_in_is_opened_and_nothing_else(shared, tmp_path):
+def test_only_files_that_are_copied_in_become_writable(shared, tmp_path):
     modes = {"train.py": 0o644, "deep/er/run.sh": 0o755, "key": 0o600, "frozen": 0o444}
     for name, mode in modes.items():
         make(tmp_path / "project" / name, mode)

@@ -1,6 +1,7 @@
-"""Checks of the cluster and of rtj's installation. None stands for what the user may not read.
+"""The checks of the cluster and of rtj's installation: version, CRDs, operator, webhooks, permissions and GPUs.
 
-Fetches what the checks of the installation need. Whatever it sends is a dry run or a question.
+`run_checks` fetches everything, and then goes on to the manifest's jobs. An argument of None stands for something that
+the user may not read, and the check is then skipped.
 """
 
 import re
@@ -30,6 +31,8 @@ _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
 class Permission(NamedTuple):
+    """Something that the user must be allowed to do, and the command that needs it."""
+
     verb: str
     group: str
     resource: str
@@ -53,7 +56,7 @@ PERMISSIONS = (
 def check_version(version: Json | None) -> CheckResult:
     match = re.match(r"v?(\d+)\.(\d+)", name := str((version or {}).get("gitVersion", "")))
     if match is None:
-        return skipped("The API server does not tell its version.")
+        return skipped("The API server does not report its version.")
     if (int(match[1]), int(match[2])) < OLDEST_KUBERNETES:
         oldest = ".".join(map(str, OLDEST_KUBERNETES))
         return failed(f"Kubernetes {name} is too old for native sidecars.", f"Upgrade it to {oldest} or newer.")
@@ -61,7 +64,7 @@ def check_version(version: Json | None) -> CheckResult:
 
 
 def check_crds(served: Collection[str], openapi: Json | None) -> Iterator[CheckResult]:
-    """Every user may read the API's schemas, but few may read the CRDs themselves."""
+    """Compare the served schemas with this release's. Every user may read the OpenAPI schemas, but few the CRDs."""
     if not served:
         yield failed("The cluster does not know rtj's kinds.", _INSTALL)
         return
@@ -73,8 +76,8 @@ def check_crds(served: Collection[str], openapi: Json | None) -> Iterator[CheckR
             yield failed(f"{name} is missing.", _APPLY_CRDS)
         elif theirs is None:
             yield skipped(f"{name} is there, but its schema can't be read.")
-        elif lacking := list(_missing_fields(spec["versions"][0]["schema"]["openAPIV3Schema"], theirs)):
-            yield failed(f"{name} is older than this command: it lacks {listing(lacking)}.", _APPLY_CRDS)
+        elif missing := list(_missing_fields(spec["versions"][0]["schema"]["openAPIV3Schema"], theirs)):
+            yield failed(f"{name} is older than this rtj command: it lacks {listing(missing)}.", _APPLY_CRDS)
         else:
             yield ok(f"{name} is current.")
 
@@ -95,7 +98,7 @@ def check_operator(operators: Sequence[Json] | None, pods: Sequence[Json], own_v
             yield failed(f"It is not ready{why and f' ({clause(why)})'}.", remedy)
         elif _lacks_leader(pods):
             remedy = f"If that lasts, see why: kubectl logs -n {namespace} -l {names.OPERATOR_SELECTOR} --prefix"
-            yield warning("Its pods are up, but none leads, so no job is looked after.", remedy)
+            yield warning("Its pods are up, but none leads, so no job is managed.", remedy)
         elif version != own_version:
             yield warning(f"It is version {version}, and this command is {own_version}.", "Upgrade the older one.")
         else:
@@ -105,10 +108,10 @@ def check_operator(operators: Sequence[Json] | None, pods: Sequence[Json], own_v
 def check_permissions(denied: Sequence[Permission], namespace: str) -> CheckResult:
     if not denied:
         return ok(f"You may use every command in the namespace {namespace}.")
-    deeds = listing([f"{each.verb} {each.resource}" for each in denied])
+    operations = listing([f"{each.verb} {each.resource}" for each in denied])
     purposes = listing(list(dict.fromkeys(each.purpose for each in denied)))
     return warning(
-        f"In the namespace {namespace} you may not {deeds}, which rules out {purposes}.",
+        f"In the namespace {namespace} you may not {operations}, which rules out {purposes}.",
         "Pass another with -n, or ask an administrator to bind you to the role edit there.",
     )
 
@@ -128,11 +131,12 @@ def check_nodes(nodes: Sequence[Json] | None) -> Iterator[CheckResult]:
         total = [describe_amount(name, amount) for name, amount in sum(usable, Amounts()).items()]
         yield ok(f"{listing(total)} on {plural(len(usable), 'ready node')}.")
     if problems:
-        unfit = listing([f"{name} {problem}" for name, problem in problems.items()])
-        yield warning(f"{unfit}.", "See why: kubectl describe node NAME")
+        unusable = listing([f"{name} {problem}" for name, problem in problems.items()])
+        yield warning(f"{unusable}.", "See why: kubectl describe node NAME")
 
 
 def _missing_fields(ours: Json, theirs: Json, path: str = "") -> Iterator[str]:
+    """Yield the paths of the fields that the schema `ours` has and `theirs` lacks."""
     if "items" in ours:
         yield from _missing_fields(ours["items"], theirs.get("items", {}), path)
     if theirs.get("x-kubernetes-preserve-unknown-fields"):
@@ -145,12 +149,13 @@ def _missing_fields(ours: Json, theirs: Json, path: str = "") -> Iterator[str]:
 
 
 def _lacks_leader(pods: Sequence[Json]) -> bool:
-    """A standby is ready too, and answers the webhooks."""
+    """Return whether all pods are standbys. Readiness can't show that, since a standby is ready too."""
     roles = {pod["metadata"].get("labels", {}).get(names.ROLE_LABEL) for pod in pods}
     return roles == {names.STANDBY}
 
 
 def _why_not_ready(body: Json) -> str | None:
+    """Return the reason that a pod's or a Deployment's status gives for not running, if any."""
     status = body.get("status", {})
     states = [each.get("state", {}).get("waiting") for each in status.get("containerStatuses", ())]
     bad = (("PodScheduled", "False"), ("ReplicaFailure", "True"))
@@ -174,6 +179,7 @@ def _problem_of(node: Json) -> str | None:
 
 
 def run_checks(cluster: SyncClient, manifest: Manifest | None, given_namespace: str | None) -> list[CheckSection]:
+    """Return a section for the cluster, and one for each job in `manifest`."""
     namespace = (
         given_namespace or (manifest and manifest.jobs[0].body["metadata"].get("namespace")) or cluster.namespace
     )
@@ -187,7 +193,7 @@ def run_checks(cluster: SyncClient, manifest: Manifest | None, given_namespace: 
         for path in [cluster.within(PODS, namespace=each["metadata"]["namespace"])]
         for pod in list_if_allowed(cluster, path, labelSelector=names.OPERATOR_SELECTOR) or ()
     ]
-    denied = [right for right in PERMISSIONS if not _is_allowed(cluster, right, namespace)]
+    denied = [permission for permission in PERMISSIONS if not _is_allowed(cluster, permission, namespace)]
     checks = {
         "version": [check_version(version)],
         "CRDs": [*check_crds(served, schemas)],
@@ -198,20 +204,20 @@ def run_checks(cluster: SyncClient, manifest: Manifest | None, given_namespace: 
     }
     sections = [CheckSection(f"Cluster {cluster.context or cluster.server}", checks)]
     if manifest:
-        applying = JobChecker(cluster, manifest, given_namespace, ChartValues.of(operators), nodes)
-        sections += [applying.examine(job) for job in manifest.jobs]
+        checker = JobChecker(cluster, manifest, given_namespace, ChartValues.of(operators), nodes)
+        sections += [checker.check(job) for job in manifest.jobs]
     return sections
 
 
 def _check_webhooks(cluster: SyncClient, namespace: str) -> list[CheckResult]:
-    """They fail open, so only what they do to a request shows that they answer."""
+    """Send each webhook a dry run that it must change or refuse. They fail open, so nothing else shows them down."""
     job_answer = dry_run(cluster, "POST", cluster.within(JOBS, namespace=namespace), dry_runs.BAD_JOB)
     pod_answer = dry_run(cluster, "POST", cluster.within(PODS, namespace=namespace), dry_runs.INJECTED_POD)
     return dry_runs.check_webhooks(job_answer, pod_answer, namespace)
 
 
-def _is_allowed(cluster: SyncClient, right: Permission, namespace: str) -> bool:
-    resource, _, subresource = right.resource.partition("/")
-    asked = {"namespace": namespace, "verb": right.verb, "group": right.group, "resource": resource}
+def _is_allowed(cluster: SyncClient, permission: Permission, namespace: str) -> bool:
+    resource, _, subresource = permission.resource.partition("/")
+    asked = {"namespace": namespace, "verb": permission.verb, "group": permission.group, "resource": resource}
     review = {"spec": {"resourceAttributes": {**asked, "subresource": subresource}}}
     return bool(cluster.request("POST", _REVIEWS, review)["status"]["allowed"])

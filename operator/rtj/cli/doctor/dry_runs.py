@@ -1,4 +1,4 @@
-"""Dry runs: what is sent, and what the answer means."""
+"""The objects that `rtj doctor` sends as dry runs, and the checks that interpret the API server's answers."""
 
 import re
 from collections.abc import Collection
@@ -23,15 +23,15 @@ _PREAMBLE = re.compile(
     rf'^({_OWN_DENIAL}|.* cannot be handled as a \w+: (strict decoding error: )?|\S+ "[^"]*" is \w+: )'
 )
 _NOISE = re.compile(r", (\S+ Invalid value: 0: \S+ accessor error|<nil>: Invalid value).*(?=\]$)")
-_REACH = (
-    "See that the operator is ready, and that the API server may reach its pods on port 8443 (firewall, NetworkPolicy)."
+_WEBHOOK_REMEDY = (
+    "Check that the operator is ready, and that the API server can reach it on port 8443 (firewall, NetworkPolicy)."
 )
 _METADATA = {"generateName": "rtj-doctor-"}
 _CONTAINER = {
     "name": names.TRAINER_CONTAINER,
     "image": "none",
     "command": ["python"],
-    # So that Pod Security and quotas let it pass.
+    # With these, Pod Security and quotas admit the pod.
     "resources": {"limits": {"cpu": "1m", "memory": "8Mi"}},
     "securityContext": {
         "runAsNonRoot": True,
@@ -41,7 +41,7 @@ _CONTAINER = {
     },
 }
 
-# The schema lets its volume pass, so only the webhook can refuse it.
+# Its volume has a name that rtj reserves. The schema allows that, so only the webhook can refuse it.
 BAD_JOB: Json = {
     "apiVersion": names.API_VERSION,
     "kind": names.KIND,
@@ -71,24 +71,31 @@ def check_webhooks(job_answer: DryRunResult, pod_answer: DryRunResult, namespace
 
 
 def check_validation(answer: DryRunResult) -> CheckResult:
+    """Interpret the answer to `BAD_JOB`, which the validating webhook must refuse."""
     if not isinstance(answer, ApiError):
-        return failed("The one that checks jobs does not answer, so a bad job is let in and fails later.", _REACH)
+        return failed(
+            "The webhook for jobs does not answer, so a bad job is admitted and fails later.", _WEBHOOK_REMEDY
+        )
     if answer.code == 404 and answer.about_object:
-        return warning(f"They can't be tried: {_refusal(answer)}.", "Create the namespace, or pass another with -n.")
-    return ok("The one that checks jobs answers.") if _OWN_DENIAL in answer.message else _webhook_skipped("job", answer)
+        return warning(
+            f"The webhooks can't be tested: {_refusal(answer)}.", "Create the namespace, or pass another with -n."
+        )
+    return ok("The webhook for jobs answers.") if _OWN_DENIAL in answer.message else _webhook_skipped("job", answer)
 
 
 def check_injection(answer: DryRunResult) -> CheckResult:
+    """Interpret the answer to `INJECTED_POD`, to which the mutating webhook must add the sidecar."""
     if isinstance(answer, ApiError):
         return _webhook_skipped("pod", answer)
     if has_sidecar(answer["spec"]):
-        return ok("The one that injects the sidecar answers.")
-    return failed("The one that injects the sidecar does not answer, so labelled pods run without rtj.", _REACH)
+        return ok("The webhook for pods answers.")
+    return failed("The webhook for pods does not answer, so labelled pods run without rtj.", _WEBHOOK_REMEDY)
 
 
 def check_job(answer: DryRunResult, exists: bool) -> CheckResult:
+    """Interpret the answer to the user's job. `exists` says that the dry run was a change to a stored job."""
     if not isinstance(answer, ApiError):
-        return ok(f"The cluster would take it{', as a change to the job of that name' if exists else ''}.")
+        return ok(f"The cluster would accept it{', as a change to the job of that name' if exists else ''}.")
     if is_forbidden(answer):
         return skipped(f"You may not {'change' if exists else 'create'} jobs there, even in a dry run.")
     if answer.code == 404 and answer.about_object:
@@ -100,6 +107,7 @@ def check_job(answer: DryRunResult, exists: bool) -> CheckResult:
 
 
 def pod_of(job: Job, values: ChartValues) -> Json:
+    """Return the job's first pod as the operator would build it, without an owner and with a generated name."""
     own = {
         name: value for name, value in values.sidecar.items() if name in ("image", "resources", "image_pull_secrets")
     }
@@ -110,17 +118,17 @@ def pod_of(job: Job, values: ChartValues) -> Json:
 
 
 def check_pod(answer: DryRunResult, absent: Collection[str]) -> CheckResult:
-    """`absent` has the names of what the pod needs and the cluster is known to lack, so far."""
+    """Interpret the answer to that pod. `absent` names the objects that it needs and that don't exist yet."""
     if not isinstance(answer, ApiError):
-        return ok("The cluster would take its pods.")
+        return ok("The cluster would accept its pods.")
     if is_forbidden(answer):
         return skipped("You may not create pods there, even in a dry run.")
-    gist = _refusal(answer)
-    is_about_absent = re.search("(?i)not found|was found", gist) and set(re.findall(r"[\w.-]+", gist)) & set(absent)
-    if answer.code == 404 or "exceeded quota" in gist or is_about_absent:  # other checks tell of these
-        return skipped(f"Its pods can't be tried yet: {gist}.")
+    reason = _refusal(answer)
+    is_about_absent = re.search("(?i)not found|was found", reason) and set(re.findall(r"[\w.-]+", reason)) & set(absent)
+    if answer.code == 404 or "exceeded quota" in reason or is_about_absent:  # other checks report these
+        return skipped(f"Its pods can't be tried yet: {reason}.")
     remedy = _remedy(answer) or "Change spec.template, or the policy that refuses it."
-    return failed(f"The cluster would refuse its pods: {gist}.", remedy)
+    return failed(f"The cluster would refuse its pods: {reason}.", remedy)
 
 
 def _remedy(error: ApiError) -> str | None:
@@ -133,9 +141,10 @@ def _remedy(error: ApiError) -> str | None:
 
 def _webhook_skipped(kind: str, error: ApiError) -> CheckResult:
     why = f"you may not create {kind}s" if is_forbidden(error) else clause(_refusal(error) or f"HTTP {error.code}")
-    return skipped(f"The one for {kind}s is tried by a dry run, but {why}.")
+    return skipped(f"The webhook for {kind}s is tested by a dry run, but {why}.")
 
 
 def _refusal(error: ApiError) -> str:
-    gist = _NOISE.sub("", _PREAMBLE.sub("", one_line(error.message)))
-    return (gist[1:].removesuffix("]") if gist.startswith("[") else gist).rstrip(".")
+    """Return the API server's reason for a refusal, without its boilerplate."""
+    reason = _NOISE.sub("", _PREAMBLE.sub("", one_line(error.message)))
+    return (reason[1:].removesuffix("]") if reason.startswith("[") else reason).rstrip(".")

@@ -1,6 +1,7 @@
-"""Fetches what the checks of a manifest's jobs need.
+"""The checks of one job against the cluster: would it be admitted, and would its pods be created and fit?
 
-Whether a job's pods fit the nodes and the namespace's quotas.
+`JobChecker` fetches what the checks need, and caches what all jobs of a manifest share. The checks of capacity and
+quotas are at the end of this module; the others are in `manifests`, `dry_runs` and `references`.
 """
 
 from collections import Counter, defaultdict
@@ -22,6 +23,7 @@ from rtj.cluster.nodes import AUTOSCALERS, SCHEDULED_PODS_SELECTOR, NodeCapacity
 from rtj.kube.errors import ApiError, is_transient
 from rtj.kube.protocol import JOBS, PODS
 from rtj.kube.sync_client import SyncClient
+from rtj.plurals import plural
 from rtj.policy.observed_state import ObservedState, PolicySettings
 from rtj.policy.scheduling import reasons
 from rtj.policy.scheduling.reasons import measure_fit
@@ -43,6 +45,7 @@ _QUOTA_REMEDY = "Raise the quota, free some of it, or ask for less."
 
 
 def dry_run(cluster: SyncClient, method: str, path: str, body: Json) -> dry_runs.DryRunResult:
+    """Send a request as a strict dry run. Return the object, or the error if the cluster refuses it."""
     try:
         return cluster.request(method, path, body, dryRun="All", fieldValidation="Strict")
     except ApiError as error:
@@ -52,6 +55,8 @@ def dry_run(cluster: SyncClient, method: str, path: str, body: Json) -> dry_runs
 
 
 class JobChecker:
+    """Checks the jobs of one manifest."""
+
     def __init__(
         self,
         cluster: SyncClient,
@@ -63,7 +68,7 @@ class JobChecker:
         self._cluster, self._manifest, self._given_namespace = cluster, manifest, namespace
         self._values, self._nodes = values, nodes
 
-    def examine(self, entry: ManifestObject) -> CheckSection:
+    def check(self, entry: ManifestObject) -> CheckSection:
         section = CheckSection(f"{entry.document.title} ({entry.place})", {})
         checks, namespace = section.checks, self._namespace_of(entry)
         checks["manifest"] = found = [*manifests.check_document(entry, self._given_namespace)]
@@ -71,21 +76,23 @@ class JobChecker:
             return section
         name = entry.body["metadata"].get("name")
         stored = self._cluster.find(self._cluster.within(JOBS, name, namespace=namespace)) if name else None
-        found += [self._try_job(entry, namespace, exists=stored is not None), *manifests.check_stored(stored)]
+        found += [self._dry_run_job(entry, namespace, exists=stored is not None), *manifests.check_stored(stored)]
         try:
             job = manifests.job_of(entry, namespace, self._values.job_defaults)
-            found += manifests.check_spec(job, said=" ".join(each.message for each in found))
-            checks.update(self._examine_pods(job, is_refused=_has_failed(found)))
+            found += manifests.check_spec(job, reported=" ".join(each.message for each in found))
+            checks.update(self._check_pods(job, is_refused=_has_failed(found)))
         except (TypeError, AttributeError, LookupError, ValueError) as error:  # a field of the wrong type
             if not _has_failed(found):
-                found.append(failed(f"It is no valid job: {manifests.describe_error(error)}.", "Correct the manifest."))
+                found.append(
+                    failed(f"It is not a valid job: {manifests.describe_error(error)}.", "Correct the manifest.")
+                )
             checks["the rest"] = [skipped("Those checks need a valid manifest.")]
         return section
 
     def _namespace_of(self, entry: ManifestObject) -> str:
         return str(entry.body["metadata"].get("namespace") or self._cluster.namespace)
 
-    def _try_job(self, entry: ManifestObject, namespace: str, exists: bool) -> CheckResult:
+    def _dry_run_job(self, entry: ManifestObject, namespace: str, exists: bool) -> CheckResult:
         name = [entry.body["metadata"]["name"]] if exists else []
         path = self._cluster.within(JOBS, *name, namespace=namespace)
         answer = dry_run(self._cluster, "PATCH" if exists else "POST", path, entry.body)
@@ -93,7 +100,7 @@ class JobChecker:
             return skipped(f"The cluster can try it only once the namespace {namespace} exists.")
         return dry_runs.check_job(answer, exists)
 
-    def _examine_pods(self, job: Job, is_refused: bool) -> Iterator[tuple[str, list[CheckResult]]]:
+    def _check_pods(self, job: Job, is_refused: bool) -> Iterator[tuple[str, list[CheckResult]]]:
         cluster, namespace, pod = self._cluster, job.namespace, dry_runs.pod_of(job, self._values)
         wanted = dict.fromkeys([*references.needed_by(pod["spec"]), *references.pull_secrets_of(pod["spec"])])
         in_cluster = {each: self._look_up(each, namespace) for each in wanted}
@@ -106,7 +113,7 @@ class JobChecker:
         yield "objects", [*references.check_objects(pod["spec"], found, namespace)]
         yield "claims", [*references.check_claims(job.spec, found, self._late_binders)]
         yield "checkpoints", [references.check_checkpoints(job.spec)]
-        used, settings = self._used_beside(job), self._values.settings
+        used, settings = self._used_by_others(job), self._values.settings
         yield "room", [check_room(job, pod["spec"], self._nodes, used, settings, self._autoscales)]
         quotas = list_if_allowed(cluster, cluster.within(_QUOTAS, namespace=namespace))
         selectors = {"labelSelector": f"{names.JOB_NAME_LABEL}={job.name}", "fieldSelector": SCHEDULED_PODS_SELECTOR}
@@ -118,6 +125,7 @@ class JobChecker:
         yield "quota", [*check_quotas(job, pod["spec"], quotas, len(own or ()))]
 
     def _declared(self, reference: Reference, namespace: str | None = None) -> Json | None:
+        """Return the object that `reference` names, if the manifest itself declares it."""
         for each in self._manifest.others:
             is_here = namespace is None or self._namespace_of(each) == namespace
             if is_here and Reference(each.body["kind"], each.body["metadata"].get("name", "")) == reference:
@@ -125,14 +133,15 @@ class JobChecker:
         return None
 
     def _as_applied(self, reference: Reference, stored: Json | Absence, namespace: str) -> Json | Absence:
+        """Return the referenced object as it will be once the manifest is applied."""
         if reference.kind == references.CLAIM and not isinstance(stored, Absence):
-            return stored  # its modes can't be changed
+            return stored  # applying can't change a claim's access modes
         return self._declared(reference, namespace if reference.kind in _IN_NAMESPACES else None) or stored
 
     def _look_up(self, reference: Reference, namespace: str) -> Json | Absence:
         cluster, (kind, name) = self._cluster, (reference.kind, reference.name)
         try:
-            if kind == references.SECRET:  # by its name alone: what it holds is not needed here
+            if kind == references.SECRET:  # list its metadata only, so that its data is never fetched
                 path = cluster.within(_IN_NAMESPACES[kind], namespace=namespace)
                 return {} if cluster.names(path, fieldSelector=f"metadata.name={name}") else Absence.MISSING
             if kind in _IN_THE_CLUSTER:
@@ -143,36 +152,38 @@ class JobChecker:
                 raise
             return Absence.FORBIDDEN if error.code == 403 else Absence.MISSING
 
-    def _used_beside(self, job: Job) -> dict[str, Amounts] | None:
-        if self._takings is None:
+    def _used_by_others(self, job: Job) -> dict[str, Amounts] | None:
+        """Return what other pods than the job's request on each node, or None if the user may not list pods."""
+        if self._pod_requests is None:
             return None
         used: dict[str, Amounts] = defaultdict(Amounts)
-        for (node, owner), amounts in self._takings.items():
+        for (node, owner), amounts in self._pod_requests.items():
             if owner != (job.namespace, job.name):
                 used[node] += amounts
         return used
 
     @cached_property
-    def _takings(self) -> dict[tuple[str, tuple[str, str | None]], Amounts] | None:
-        """What pods take, by node and job. A large cluster's pods would not fit in memory."""
-        takings: dict[tuple[str, tuple[str, str | None]], Amounts] = defaultdict(Amounts)
+    def _pod_requests(self) -> dict[tuple[str, tuple[str, str | None]], Amounts] | None:
+        """Sum the pods' requests by node and job, page by page: a large cluster's pods would not fit in memory."""
+        requests: dict[tuple[str, tuple[str, str | None]], Amounts] = defaultdict(Amounts)
         try:
             for pod in self._cluster.each(PODS, fieldSelector=SCHEDULED_PODS_SELECTOR) if self._nodes else ():
                 owner = pod["metadata"]["namespace"], pod["metadata"].get("labels", {}).get(names.JOB_NAME_LABEL)
-                takings[pod["spec"]["nodeName"], owner].update(requests_of(pod["spec"]), pods=ONE)
+                requests[pod["spec"]["nodeName"], owner].update(requests_of(pod["spec"]), pods=ONE)
         except ApiError as error:
             if error.code != 403:
                 raise
             return None
-        return takings
+        return requests
 
     @cached_property
     def _autoscales(self) -> bool:
-        said = self._values.settings.autoscaler
-        return any(self._cluster.find(path) for path in AUTOSCALERS) if said is None else said
+        configured = self._values.settings.autoscaler
+        return any(self._cluster.find(path) for path in AUTOSCALERS) if configured is None else configured
 
     @cached_property
     def _late_binders(self) -> set[str]:
+        """Return the storage classes that bind a claim only when its first pod is scheduled."""
         classes = list_if_allowed(self._cluster, _STORAGE_CLASSES) or ()
         return {each["metadata"]["name"] for each in classes if each.get("volumeBindingMode") == "WaitForFirstConsumer"}
 
@@ -189,7 +200,7 @@ def check_room(
     settings: PolicySettings,
     has_autoscaler: bool,
 ) -> CheckResult:
-    """`used` has what other pods take of each node, if the user may know that."""
+    """Check that the job's pods fit the nodes. `used` is what other pods request on each, if the user may see it."""
     if nodes is None:
         return skipped("You may not list nodes.")
     rooms = [replace(room, used=(used or {}).get(room.name, Amounts())) for room in map(NodeCapacity.from_json, nodes)]
@@ -203,13 +214,14 @@ def check_room(
         return (failed if reason.name == reasons.NEVER_FITS else warning)(reason.message, remedy)
     counts = reasons.describe_fit(observed, room)
     if room.places < spec.replicas + spec.spares:
-        message = f"{counts} It would start with {min(room.places, spec.replicas)} pod(s), and lack the rest."
+        pods = plural(min(room.places, spec.replicas), "pod")
+        message = f"{counts} It would start with {pods}, and lack the rest."
         return warning(message, "Add nodes, or lower replicas or spares.")
     return ok(counts if used is not None else f"{counts} You may not see what other pods take of them.")
 
 
 def check_quotas(job: Job, pod_spec: Json, quotas: Sequence[Json] | None, own_pods: int) -> Iterator[CheckResult]:
-    """`own_pods` are those that the job has already, which the quotas count as used."""
+    """Check the tightest of the namespace's quotas. `own_pods` exist already, so the quotas count them as used."""
     if quotas is None:
         yield skipped("You may not list the namespace's quotas.")
         return
@@ -226,18 +238,20 @@ def check_quotas(job: Job, pod_spec: Json, quotas: Sequence[Json] | None, own_po
         return
     _, now, ever, quota_name, key = min(limits)
     if ever < least:
-        yield failed(f"{quota_name} allows {ever} of the {least} pod(s) that it needs, by {key}.", _QUOTA_REMEDY)
+        yield failed(
+            f"{quota_name} allows {ever} of the {plural(least, 'pod')} that it needs, by {key}.", _QUOTA_REMEDY
+        )
     elif now < most:
-        yield warning(f"{quota_name} has room for {now} of its {most} pod(s) at present, by {key}.", _QUOTA_REMEDY)
+        yield warning(f"{quota_name} has room for {now} of its {plural(most, 'pod')} now, by {key}.", _QUOTA_REMEDY)
     elif now == most and not job.spec.spares:
-        message = f"{quota_name} has room for its {most} pod(s) and no more, by {key}."
+        message = f"{quota_name} has room for its {plural(most, 'pod')} and no more, by {key}."
         yield warning(message, "Allow one more, so that a replacement need not wait for the old pod to be gone.")
     else:
         yield ok(f"{quota_name} has room for {now} of its pods.")
 
 
 def _charges(pod_spec: Json) -> Amounts:
-    """What one pod counts for, by a quota's keys."""
+    """Return what one pod counts against each key of a ResourceQuota."""
 
     def by_limits(part: Json) -> Json:
         return {**part, "resources": {"limits": (part.get("resources") or {}).get("limits")}}
@@ -252,7 +266,7 @@ def _charges(pod_spec: Json) -> Amounts:
 
 
 def _applies(quota_spec: Json, pod_spec: Json) -> bool:
-    """The sidecar has requests, so no pod is BestEffort."""
+    """Return whether the quota's scopes match the pod. The sidecar has requests, so no pod is BestEffort."""
     priority, has_deadline = pod_spec.get("priorityClassName"), "activeDeadlineSeconds" in pod_spec
     traits = {"Terminating": has_deadline, "NotTerminating": not has_deadline, "NotBestEffort": True}
     traits["PriorityClass"] = bool(priority)

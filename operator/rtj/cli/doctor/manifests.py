@@ -1,7 +1,4 @@
-"""The files of `-f`, as kubectl would send them.
-
-Checks of a job's manifest by itself.
-"""
+"""Reads the files of `-f` as kubectl would send them, and has the checks that need only the manifest."""
 
 import json
 import re
@@ -33,7 +30,7 @@ _TAG = "tag:yaml.org,2002:"
 
 
 class _KubectlLoader(Loader):
-    """`rtj convert` mends a number where text is due. kubectl does not, so it must be seen here."""
+    """Reads scalars as kubectl does. `rtj convert`'s loader turns numbers into text where due, hiding the mistake."""
 
     bool_values = {**Loader.bool_values, "y": True, "n": False}  # noqa: RUF012
 
@@ -48,6 +45,8 @@ _KubectlLoader.add_implicit_resolver(f"{_TAG}float", re.compile(r"^[-+]?\d+\.?\d
 
 @dataclass(frozen=True)
 class ManifestObject:
+    """One object of the manifest: its YAML `document`, and the JSON `body` that kubectl would send."""
+
     document: Document
     body: Json
 
@@ -58,6 +57,8 @@ class ManifestObject:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The objects of all the files: the ResilientTrainingJobs, and the others that they may refer to."""
+
     jobs: list[ManifestObject]
     others: list[ManifestObject]
 
@@ -105,7 +106,7 @@ def _text_of(name: str, path: Path | None) -> str:
 
 
 def _is_job(document: Document) -> bool:
-    """A misspelt one is for the cluster to refuse."""
+    """Return whether the document is meant as a job, even with a misspelt kind or apiVersion, which a check reports."""
     is_ours = document.field("apiVersion").strip().lower().startswith(f"{names.GROUP}/")
     return is_ours or document.field("kind").strip().lower() == names.KIND.lower()
 
@@ -132,33 +133,35 @@ def check_document(entry: ManifestObject, given_namespace: str | None) -> Iterat
     document, namespace = entry.document, entry.body["metadata"].get("namespace")
     for line, key in document.repeated_keys:
         yield warning(f"Line {line}: {key} is given again below, and only the last counts.", "Remove one of them.")
-    for field, right in (("apiVersion", names.API_VERSION), ("kind", names.KIND)):
-        if document.field(field) != right:
-            yield failed(f"Its {field} is {document.field(field)!r}.", f"Write {field}: {right}")
+    for field, expected in (("apiVersion", names.API_VERSION), ("kind", names.KIND)):
+        if document.field(field) != expected:
+            yield failed(f"Its {field} is {document.field(field)!r}.", f"Write {field}: {expected}")
     if given_namespace and namespace and namespace != given_namespace:
         yield failed(f"It names the namespace {namespace}, and -n names {given_namespace}.", "Leave one of them out.")
 
 
 def check_stored(stored: Json | None) -> Iterator[CheckResult]:
+    """Warn if a finished job of the same name exists."""
     if (phase := (stored or {}).get("status", {}).get("phase")) in (Phase.SUCCEEDED, Phase.FAILED):
         message = f"The job of that name has {phase.lower()}, and applying this would not run it again."
-        yield warning(message, "Delete that first. Its checkpoints stay, and the new job goes on from them.")
+        yield warning(message, "Delete that job first. Its checkpoints stay, and the new job resumes from them.")
 
 
 def job_of(entry: ManifestObject, namespace: str, defaults: Json) -> Job:
+    """Return the job as the operator would see it, with the chart's `defaults`."""
     metadata = entry.body["metadata"]
     name = metadata.get("name") or f"{metadata.get('generateName', '')}x"
     named = {**metadata, "name": name, "namespace": namespace}
     return Job.from_json({**entry.body, "metadata": named, "status": {"defaults": defaults}})
 
 
-def check_spec(job: Job, said: str) -> Iterator[CheckResult]:
-    """The webhook makes these checks too, if it is there. What it has `said` is not repeated."""
+def check_spec(job: Job, reported: str) -> Iterator[CheckResult]:
+    """Run the webhook's checks locally, in case it is down. Errors that are in the text `reported` are left out."""
     for error in (*errors_in(job), *errors_at_apply(job)):
-        if error not in said:
+        if error not in reported:
             yield failed(f"{error}.", "Correct the manifest.")
     for text in warnings_about(job.spec):
-        if not text.startswith("spec.checkpoint.path"):  # that has a check of its own
+        if not text.startswith("spec.checkpoint.path"):  # `check_checkpoints` covers this
             problem, _, remedy = text.partition("; ")
             yield warning(f"{problem}.", sentence(remedy) or "Change or remove that.")
 

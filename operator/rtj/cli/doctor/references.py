@@ -1,4 +1,4 @@
-"""The objects that a job's pods need, and whether they are there and will do."""
+"""The checks of what a job's pods refer to: claims, Secrets, ConfigMaps, the service account and classes."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,7 @@ from rtj.text import listing
 
 CLAIM, SECRET, CONFIG_MAP = "PersistentVolumeClaim", "Secret", "ConfigMap"
 _SHARE = "Use a claim with the access mode ReadWriteMany, such as one on EFS, Filestore, Azure Files or NFS."
-# A field that refers to an object: its kind, and the field within that has its name.
+# For each field that refers to an object: the object's kind, and the subfield that holds its name.
 _SOURCES = {
     "persistentVolumeClaim": (CLAIM, "claimName"),
     "secret": (SECRET, "secretName"),
@@ -34,6 +34,8 @@ _NAMED = {
 
 @dataclass(frozen=True, order=True)
 class Reference:
+    """The kind and name of an object that a pod refers to."""
+
     kind: str
     name: str
 
@@ -42,6 +44,8 @@ class Reference:
 
 
 class Absence(Enum):
+    """Why a referenced object could not be read."""
+
     MISSING = "missing"
     FORBIDDEN = "forbidden"
 
@@ -50,7 +54,7 @@ Found = Mapping[Reference, Json | Absence]
 
 
 def needed_by(pod_spec: Json) -> dict[Reference, set[str]]:
-    """Return what no pod starts without, each with the keys that it must have."""
+    """Return the objects that the pod can't start without, each with the keys that it must have."""
     needed: dict[Reference, set[str]] = defaultdict(set)
     for field, source in _sources_in([pod_spec.get(key) for key in ("volumes", "initContainers", "containers")]):
         kind, name_field = _SOURCES[field]
@@ -68,6 +72,7 @@ def pull_secrets_of(pod_spec: Json) -> list[Reference]:
 
 
 def check_objects(pod_spec: Json, found: Found, namespace: str) -> Iterator[CheckResult]:
+    """Check that each referenced object exists, and that a ConfigMap has the keys that are used."""
     needed, there = needed_by(pod_spec), []
     for reference, body in found.items():
         where = "" if reference.kind.endswith("Class") else f" in the namespace {namespace}"
@@ -86,7 +91,7 @@ def check_objects(pod_spec: Json, found: Found, namespace: str) -> Iterator[Chec
 
 
 def check_claims(spec: JobSpec, found: Found, late_binders: set[str]) -> Iterator[CheckResult]:
-    """`late_binders` are the storage classes that bind a claim only for its first pod."""
+    """Check that all pods can mount each claim. `late_binders` are the classes that bind only for a first pod."""
     for reference, claim in found.items():
         if reference.kind != CLAIM or isinstance(claim, Absence):
             continue
@@ -108,6 +113,7 @@ def check_claims(spec: JobSpec, found: Found, late_binders: set[str]) -> Iterato
 
 
 def check_checkpoints(spec: JobSpec) -> CheckResult:
+    """Check that the checkpoint path is on a writable volume that all pods share."""
     path = spec.checkpoint.path
     if path is None:
         remedy = "Set it to a folder on a volume that every pod shares, unless the script saves by itself."
@@ -117,7 +123,9 @@ def check_checkpoints(spec: JobSpec) -> CheckResult:
     mounts = [each for each in spec.trainer["volumeMounts"] if PurePosixPath(path).is_relative_to(each["mountPath"])]
     name = max(mounts, key=lambda each: len(each["mountPath"]))["name"]
     if any(each["name"] == name and "hostPath" in each for each in spec.template["spec"]["volumes"]):
-        return warning(f"{path} is on a hostPath volume.", "See that every node mounts the same file system there.")
+        return warning(
+            f"{path} is on a hostPath volume.", "Make sure that every node mounts the same file system there."
+        )
     return ok(f"{path} is on the volume {name}.")
 
 

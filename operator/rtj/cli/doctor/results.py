@@ -1,4 +1,4 @@
-"""What a check found, and how that is shown."""
+"""The results of the checks, and how they are printed as text and as JSON."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -18,7 +18,7 @@ class CheckOutcome(StrEnum):
 
 _TONES = {
     CheckOutcome.OK: Tone.PLAIN,
-    CheckOutcome.WARNING: Tone.WARY,
+    CheckOutcome.WARNING: Tone.WARNING,
     CheckOutcome.FAILED: Tone.BAD,
     CheckOutcome.SKIPPED: Tone.FAINT,
 }
@@ -26,6 +26,8 @@ _TONES = {
 
 @dataclass(frozen=True)
 class CheckResult:
+    """One line of the output, with the remedy that is printed below it."""
+
     verdict: CheckOutcome
     message: str
     remedy: str = ""
@@ -33,6 +35,8 @@ class CheckResult:
 
 @dataclass(frozen=True)
 class CheckSection:
+    """The results for the cluster or for one job, by the name of the check."""
+
     title: str
     checks: dict[str, list[CheckResult]]
 

@@ -1,8 +1,7 @@
-"""Scales and their ticks. Places are in percent, so that a chart stretches and its text does not.
+"""The geometry of the page's SVG charts: the axes, the timeline of steps, pods and incidents, and the heat map.
 
-The charts of steps and of size over time, and the incidents' marks under them.
-
-The heat map of rank scores. Each shade is one path, so that thousands of cells stay small.
+Positions are in percent, so that a chart stretches with the window while its text does not. The heat map has one path
+for each shade, which keeps thousands of cells small.
 """
 
 import bisect
@@ -30,19 +29,19 @@ _WEEK = 7 * DAY
 _MAX_INCIDENT_LINES = 20  # more would hide the curve
 
 SHADES = ("under 0.3", "0.3 to 0.5", "0.5 to 0.7", "0.7 to 0.8", "0.8 to 0.9", "0.9 to 1")
-_FLOORS = (30, 50, 70, 80, 90)  # of each shade but the first
+_FLOORS = (30, 50, 70, 80, 90)  # the lowest percent of each shade but the first
 _COLUMNS = 1000
-_NARROWEST = 3  # columns, or a frame of one round would not show
-_MOST_LISTED = 5
-_MOST_RANKS_APART = 32
+_NARROWEST = 3  # columns; a narrower frame would be invisible
+_MAX_LOW_SCORES = 5
+_MAX_RANKS_WITH_SEPARATORS = 32
 
 
 class ChartWidth(NamedTuple):
-    """The page has ticks and marks for each, and its style sheet shows one set."""
+    """A wide or a narrow layout. The page has ticks and marks for both, and its style sheet shows one set."""
 
     name: str
     most_ticks: int
-    mark_gap: float  # that a mark needs in the narrowest chart of this width
+    mark_gap: float  # the percent of the width that a mark needs when this layout is at its narrowest
 
 
 WIDTHS = (ChartWidth("wide", 8, 3.6), ChartWidth("narrow", 3, 10.0))
@@ -55,6 +54,8 @@ class Tick(NamedTuple):
 
 @dataclass(frozen=True)
 class Scale:
+    """Maps values from `low` to `high` onto 0 to 100 percent."""
+
     low: float
     high: float
 
@@ -63,11 +64,12 @@ class Scale:
         return round(100 * min(max(share, 0.0), 1.0), 2)
 
     def height(self, value: float) -> float:
-        """SVG counts from the top."""
+        """Return the position from the top, as SVG counts it."""
         return round(100 - self.place(value), 2)
 
 
 def time_ticks(scale: Scale, most: int) -> list[Tick]:
+    """Return at most `most` ticks at round times."""
     lengths = itertools.chain(_TICK_SECONDS, (_WEEK * 2**power for power in itertools.count()))
     every = next(each for each in lengths if scale.high // each - math.ceil(scale.low / each) < most)
     times = range(math.ceil(scale.low / every) * every, int(scale.high) + 1, every)
@@ -75,7 +77,7 @@ def time_ticks(scale: Scale, most: int) -> list[Tick]:
 
 
 def count_axis(low: int, high: int, most: int) -> tuple[Scale, list[Tick]]:
-    """Return a scale that reaches from one round number to another, and the heights of those on it."""
+    """Return a scale from one round number to another that covers `low` to `high`, and its ticks."""
     strides = (factor * 10**power for power in itertools.count() for factor in (1, 2, 5))
     every = next(each for each in strides if math.ceil(high / each) - low // each <= most)
     bottom = low // every * every
@@ -85,7 +87,7 @@ def count_axis(low: int, high: int, most: int) -> tuple[Scale, list[Tick]]:
 
 
 def rank_ticks(ranks: int, most: int) -> list[Tick]:
-    """Rank 0 is at the top."""
+    """Return the ticks of the heat map, with rank 0 at the top."""
     every = next(2**power for power in itertools.count() if ranks <= most * 2**power)
     return [Tick(Scale(0, ranks).place(rank + 0.5), f"{rank}") for rank in range(0, ranks, every)]
 
@@ -107,7 +109,7 @@ class Curve(NamedTuple):
 
 
 class IncidentMark(NamedTuple):
-    """One incident, or several that are too close to tell apart."""
+    """The mark of one incident, or of several that are too close to draw apart."""
 
     place: float
     size: int
@@ -116,12 +118,16 @@ class IncidentMark(NamedTuple):
 
 
 class Lane(NamedTuple):
+    """The row of marks for one kind of incident."""
+
     kind: IncidentKind
     name: str
     marks: dict[str, list[IncidentMark]]  # by the name of the width
 
 
 class IncidentLine(NamedTuple):
+    """A vertical line through the charts at an incident's time."""
+
     place: float
     kind: IncidentKind
 
@@ -131,47 +137,52 @@ class Timeline:
     steps: Curve | None
     pods: Curve | None
     lanes: list[Lane]
-    rules: list[IncidentLine]
+    incident_lines: list[IncidentLine]
 
     @property
     def has_clusters(self) -> bool:
         return any(mark.size > 1 for lane in self.lanes for marks in lane.marks.values() for mark in marks)
 
 
-def timeline_of(run: JobRecord, times: Scale) -> Timeline:
-    steps = _steps_curve(run, times)
-    varies = len({point.replicas for point in run.points if point.time < run.end}) > 1  # a suspension too
+def timeline_of(record: JobRecord, times: Scale) -> Timeline:
+    steps = _steps_curve(record, times)
+    varies = (
+        len({point.replicas for point in record.points if point.time < record.end}) > 1
+    )  # a suspension counts as a change
     lanes = []
     for kind, (name, _) in KIND_NAMES.items():
-        if entries := [each for each in run.entries if each.incident.kind is kind]:
+        if entries := [each for each in record.entries if each.incident.kind is kind]:
             marks = {width.name: _marks(entries, times, width.mark_gap) for width in WIDTHS}
             lanes.append(Lane(kind, name.capitalize(), marks))
-    ruled = run.entries if len(run.entries) <= _MAX_INCIDENT_LINES else []
-    rules = [IncidentLine(times.place(each.incident.time), each.incident.kind) for each in ruled]
-    return Timeline(steps, _pods_curve(run, times) if run.points and (varies or not steps) else None, lanes, rules)
+    lined = record.entries if len(record.entries) <= _MAX_INCIDENT_LINES else []
+    incident_lines = [IncidentLine(times.place(each.incident.time), each.incident.kind) for each in lined]
+    return Timeline(
+        steps, _pods_curve(record, times) if record.points and (varies or not steps) else None, lanes, incident_lines
+    )
 
 
-def _steps_curve(run: JobRecord, times: Scale) -> Curve | None:
-    steps = [(point.time, point.step) for point in run.points if point.step is not None]
+def _steps_curve(record: JobRecord, times: Scale) -> Curve | None:
+    steps = [(point.time, point.step) for point in record.points if point.step is not None]
     if len(steps) < 2:
         return None
     scale, ticks = count_axis(min(step for _, step in steps), max(step for _, step in steps), most=5)
     return _curve(((times.place(time), scale.height(step)) for time, step in steps), ticks)
 
 
-def _pods_curve(run: JobRecord, times: Scale) -> Curve:
-    largest = max(1, *(point.replicas for point in run.points))
+def _pods_curve(record: JobRecord, times: Scale) -> Curve:
+    largest = max(1, *(point.replicas for point in record.points))
     scale = Scale(0, largest)
-    ends = [*(point.time for point in run.points[1:]), run.end]
+    ends = [*(point.time for point in record.points[1:]), record.end]
     corners = (
         (times.place(time), scale.height(point.replicas))
-        for point, end in zip(run.points, ends, strict=True)
+        for point, end in zip(record.points, ends, strict=True)
         for time in (point.time, end)
     )
     return _curve(corners, [Tick(0, f"{largest:,}"), Tick(100, "0")])
 
 
 def _curve(corners: Iterable[tuple[float, float]], ticks: list[Tick]) -> Curve:
+    """Return the path through `corners`, without the inner points of level stretches."""
     kept: list[tuple[float, float]] = []
     for _, level in itertools.groupby(corners, key=lambda corner: corner[1]):
         first, *rest = level
@@ -193,12 +204,14 @@ def _marks(entries: Sequence[NumberedIncident], times: Scale, gap: float) -> lis
 
 def _mark_title(group: Sequence[NumberedIncident]) -> str:
     first, downtime = group[0], sum(each.downtime for each in group)
-    what = first.words.title if len(group) == 1 else count_kind(len(group), first.incident.kind)
+    what = first.explanation.title if len(group) == 1 else count_kind(len(group), first.incident.kind)
     when = f"{'at' if len(group) == 1 else 'from'} {formats.day_and_time(first.incident.time)}"
     return f"{what} {when}" + (f": {duration(downtime)} without training" if downtime else "")
 
 
 class LowScore(NamedTuple):
+    """A rank's lowest score, and when it had it. The times are None without a history."""
+
     score: Score
     value: float
     since: float | None
@@ -219,17 +232,17 @@ class HeatMap:
         return min(max(24 * self.rows, 48), 384)
 
     @property
-    def seams(self) -> range:
-        """The ranks above which a line is drawn, where there is room."""
-        return range(1, self.ranks if self.ranks <= _MOST_RANKS_APART else 0)
+    def separators(self) -> range:
+        """The ranks above which a line is drawn. There are none if the rows are too thin."""
+        return range(1, self.ranks if self.ranks <= _MAX_RANKS_WITH_SEPARATORS else 0)
 
 
-def heat_map_of(run: JobRecord, times: Scale) -> HeatMap | None:
-    if not run.frames:
+def heat_map_of(record: JobRecord, times: Scale) -> HeatMap | None:
+    if not record.frames:
         return None
-    largest = max(run.frames, key=lambda frame: frame.ranks)
+    largest = max(record.frames, key=lambda frame: frame.ranks)
     paths: dict[int, str] = dict.fromkeys(reversed(range(len(SHADES))), "")
-    for frame, (left, right) in zip(run.frames, _extents(run, times), strict=True):
+    for frame, (left, right) in zip(record.frames, _extents(record, times), strict=True):
         for shade, top, bottom in _stripes(frame):
             paths[shade] += f"M{left} {top}H{right}V{bottom}H{left}"
     rows = len(largest.scores)
@@ -237,25 +250,28 @@ def heat_map_of(run: JobRecord, times: Scale) -> HeatMap | None:
     return HeatMap(largest.ranks, -(-largest.ranks // rows), rows, drawn, rank_ticks(largest.ranks, most=8))
 
 
-def lowest_scores(run: JobRecord) -> list[LowScore]:
-    """Each rank once, the worst first."""
-    lows = [LowScore(frame.worst, lowest(frame.worst), frame.since, frame.until) for frame in run.frames]
-    lows += [LowScore(score, lowest(score), None, None) for score in run.job.status.stragglers.scores if not run.frames]
+def lowest_scores(record: JobRecord) -> list[LowScore]:
+    """Return the lowest score of each of the worst ranks, the worst first."""
+    lows = [LowScore(frame.worst, lowest(frame.worst), frame.since, frame.until) for frame in record.frames]
+    lows += [
+        LowScore(score, lowest(score), None, None) for score in record.job.status.stragglers.scores if not record.frames
+    ]
     worst: dict[int, LowScore] = {}
     for low in sorted(lows, key=lambda low: low.value):
         worst.setdefault(low.score.rank, low)
-    return list(worst.values())[:_MOST_LISTED]
+    return list(worst.values())[:_MAX_LOW_SCORES]
 
 
 def shade_of(percent: float) -> int:
+    """Return the index in `SHADES` of a score in percent."""
     return bisect.bisect_right(_FLOORS, round(percent))
 
 
-def _extents(run: JobRecord, times: Scale) -> Iterator[tuple[int, int]]:
-    """A round of scores is about the time before it. A gap stays only where rounds are missing."""
-    usual = max(run.job.spec.stragglers.report_seconds, _usual_gap(run.frames))
+def _extents(record: JobRecord, times: Scale) -> Iterator[tuple[int, int]]:
+    """Yield each frame's first and last column. A frame covers the time before it, so only missing ones leave gaps."""
+    usual = max(record.job.spec.stragglers.report_seconds, _usual_gap(record.frames))
     previous = None
-    for frame in run.frames:
+    for frame in record.frames:
         start = previous if previous is not None and frame.since - previous <= 2 * usual else frame.since - usual
         left, right = (round(times.place(time) * _COLUMNS / 100) for time in (start, frame.until))
         right = max(right, _NARROWEST)
@@ -269,7 +285,7 @@ def _usual_gap(frames: Sequence[ScoreFrame]) -> float:
 
 
 def _stripes(frame: ScoreFrame) -> Iterator[tuple[int, int, int]]:
-    """Yield a shade, and the ranks from and up to which it reaches."""
+    """Yield the shade, the first rank and the end rank of each run of rows that have the same shade."""
     bands, band = len(frame.scores), 0
     for shade, alike in itertools.groupby(None if each == NO_SCORE else shade_of(each) for each in frame.scores):
         first, band = band, band + len(list(alike))

@@ -1,4 +1,4 @@
-"""Where the time went, and what that cost in GPU-hours."""
+"""Groups `status.seconds` by use, and converts the time to GPU-hours by the job's mean size."""
 
 import itertools
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class CostGroup(StrEnum):
     WAITING = "Waiting for nodes"
 
 
-# By the field of status.seconds.
+# The group and the label of each field of status.seconds.
 _USES = {
     "kept": (CostGroup.KEPT, "Steps that were kept"),
     "noticing": (CostGroup.FAULTS, "Noticing a fault"),
@@ -43,6 +43,8 @@ _UNITS = {
 
 
 class CostRow(NamedTuple):
+    """The time and the device-hours of one use, or of one group of uses."""
+
     name: str
     group: CostGroup
     seconds: float
@@ -52,13 +54,15 @@ class CostRow(NamedTuple):
 
 @dataclass(frozen=True)
 class Costs:
+    """The figures of the section "Where the time went"."""
+
     unit: str  # "GPU", or "pod" for a job with no devices
     per_pod: int
     mean_pods: float
     is_size_known: bool
     uses: list[CostRow]
     groups: list[CostRow]
-    # These three are not part of what was lost.
+    # These three are listed apart, and don't count as lost.
     waiting_hours: float
     spare_hours: float
     missing_hours: float
@@ -80,23 +84,23 @@ class Costs:
         return sum(each.hours or 0.0 for each in self.losses)
 
 
-def costs_of(run: JobRecord) -> Costs | None:
+def costs_of(record: JobRecord) -> Costs | None:
     """Return None for a job whose time has not been counted."""
-    spec = run.job.spec
-    seconds = {name: max(run.seconds.get(name, 0.0), 0.0) for name in _USES}
+    spec = record.job.spec
+    seconds = {name: max(record.seconds.get(name, 0.0), 0.0) for name in _USES}
     if not (total := sum(seconds.values())):
         return None
     unit, per_pod = devices_of(spec)
-    measured = _mean_pods(run)
-    pods = measured or (run.job.status.current.size if run.job.status.current else spec.replicas)
+    measured = _mean_pods(record)
+    pods = measured or (record.job.status.current.size if record.job.status.current else spec.replicas)
 
-    def spending(name: str, group: CostGroup, time: float) -> CostRow:
+    def row(name: str, group: CostGroup, time: float) -> CostRow:
         hours = None if group is CostGroup.WAITING else time * pods * per_pod / _HOUR
         return CostRow(name, group, time, time / total, hours)
 
-    uses = [spending(name, group, seconds[field]) for field, (group, name) in _USES.items() if seconds[field]]
+    uses = [row(name, group, seconds[field]) for field, (group, name) in _USES.items() if seconds[field]]
     groups = [
-        spending(group.value, group, sum(each.seconds for each in alike))
+        row(group.value, group, sum(each.seconds for each in alike))
         for group, alike in itertools.groupby(uses, key=lambda each: each.group)
     ]
     hours_per_pod = (total - seconds["waiting"]) * per_pod / _HOUR
@@ -115,16 +119,16 @@ def costs_of(run: JobRecord) -> Costs | None:
 
 
 def devices_of(spec: JobSpec) -> tuple[str, int]:
-    """Return what is counted, and how many of it a pod has."""
+    """Return the unit in which cost is counted, such as "GPU" or "pod", and how many of it a pod has."""
     for name, number in spec.devices.items():
         if unit := _UNITS.get(name) or ("GPU slice" if name.startswith("nvidia.com/mig-") else None):
             return unit, number
     return "pod", 1
 
 
-def _mean_pods(run: JobRecord) -> float | None:
-    """Over the time for which the job had any, so not while it was suspended."""
-    pairs = itertools.pairwise(run.points)
-    stretches = [(later.time - point.time, point.replicas) for point, later in pairs if point.replicas]
-    seconds = sum(length for length, _ in stretches)
-    return round(sum(length * pods for length, pods in stretches) / seconds, 6) if seconds else None
+def _mean_pods(record: JobRecord) -> float | None:
+    """Return the mean number of training pods over the time when there were any, or None without a history."""
+    pairs = itertools.pairwise(record.points)
+    intervals = [(later.time - point.time, point.replicas) for point, later in pairs if point.replicas]
+    seconds = sum(length for length, _ in intervals)
+    return round(sum(length * pods for length, pods in intervals) / seconds, 6) if seconds else None

@@ -1,4 +1,4 @@
-"""Numbers and times as the page writes them. Times are in UTC, since the page may be read anywhere."""
+"""Formats numbers and times for the page. Times are in UTC, since the page may be read anywhere."""
 
 from datetime import UTC, datetime
 
@@ -6,7 +6,7 @@ DAY = 86400
 
 
 def amount(number: float) -> str:
-    """Two or three digits that count, and never an exponent: 0.0042, 3.1, 1,250."""
+    """Format a number with two or three significant digits and no exponent: 0.0042, 3.1, 1,250."""
     if number >= 99.95:
         return f"{number:,.0f}"
     if number >= 0.995:

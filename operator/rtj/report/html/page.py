@@ -1,6 +1,7 @@
-"""Puts the page together. It has no script, and its policy allows nothing but its own style sheet.
+"""Renders the report from the templates, and works out its summary: the state, the incidents and the culprits.
 
-The top of the page: how the job stands, what happened, and whose fault it was.
+The page has no script, and its content security policy allows nothing but its own style sheet. Every value is escaped
+for HTML and passed through `rtj.text.safe`, since much of the text comes from the job.
 """
 
 import base64
@@ -26,35 +27,36 @@ from rtj.report.html.record import JobRecord, NumberedIncident, count_kind
 from rtj.report.job_view import JobView
 from rtj.text import listing, one_line
 
-_MOST_UNFOLDED = 10
+_MAX_UNFOLDED = 10
 _COSTLIEST = 3
 
-_MOST_APART = 2
+_MAX_SEPARATE_CULPRITS = 2
 
 
-def render(case: JobView) -> str:
-    job, now = case.job, case.now
-    run = JobRecord.of(job, case.history, now)
-    times = charts.Scale(run.start, max(run.end, run.start + 1))
+def render(view: JobView) -> str:
+    """Return the whole page."""
+    job, now = view.job, view.now
+    record = JobRecord.of(job, view.history, now)
+    times = charts.Scale(record.start, max(record.end, record.start + 1))
     style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
-    is_long = len(run.entries) > _MOST_UNFOLDED
-    costliest = run.costliest(_COSTLIEST) if is_long else []
+    is_long = len(record.entries) > _MAX_UNFOLDED
+    costliest = record.costliest(_COSTLIEST) if is_long else []
     template = _environment().get_template("page.html")
     return template.render(
         job=job,
         status=job.status,
-        run=run,
+        record=record,
         now=now,
-        summary=summary_of(run),
-        reasons=[each for each in job_state.reasons(case) if each[0] != "Now"],  # that is for a terminal: soon past
-        costs=costs_of(run),
-        timeline=timeline_of(run, times),
-        heat_map=charts.heat_map_of(run, times),
-        lows=charts.lowest_scores(run),
+        summary=summary_of(record),
+        reasons=[each for each in job_state.reasons(view) if each[0] != "Now"],  # stale by the time it is read
+        costs=costs_of(record),
+        timeline=timeline_of(record, times),
+        heat_map=charts.heat_map_of(record, times),
+        lows=charts.lowest_scores(record),
         time_ticks={width.name: charts.time_ticks(times, width.most_ticks) for width in charts.WIDTHS},
-        days=_by_day(run.entries),
+        days=_by_day(record.entries),
         costliest=costliest,
-        unfolded={each.number for each in ([*costliest, run.entries[-1]] if is_long else run.entries)},
+        unfolded={each.number for each in ([*costliest, record.entries[-1]] if is_long else record.entries)},
         style=Markup(style),
         style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
     )
@@ -72,10 +74,10 @@ def _environment() -> jinja2.Environment:
     environment.filters |= {
         "amount": formats.amount,
         "clock": formats.clock,
-        "count": plurals.plural,
+        "plural": plurals.plural,
         "count_kind": count_kind,
         "duration": text.duration,
-        "moment": formats.day_and_time,
+        "day_and_time": formats.day_and_time,
         "percent": formats.percent,
         "period": formats.period,
         "shade": charts.shade_of,
@@ -85,7 +87,7 @@ def _environment() -> jinja2.Environment:
 
 
 def _printable(value: object) -> object:
-    """Escaping leaves the characters that hide or reorder text."""
+    """Spell out the characters that hide or reorder text, which HTML escaping leaves alone."""
     return text.safe(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
@@ -97,6 +99,8 @@ def _by_day(entries: list[NumberedIncident]) -> dict[str, list[NumberedIncident]
 
 
 class CulpritRow(NamedTuple):
+    """One row of the table "Whose fault"."""
+
     name: str
     incidents: int
     downtime: float
@@ -106,7 +110,9 @@ class CulpritRow(NamedTuple):
 
 @dataclass(frozen=True)
 class PageSummary:
-    standing: str
+    """The figures at the top of the page."""
+
+    state: str
     size: str
     incidents: int
     may_be_more: bool
@@ -116,20 +122,20 @@ class PageSummary:
     culprits: list[CulpritRow]
 
 
-def summary_of(run: JobRecord) -> PageSummary:
-    kinds = Counter(each.incident.kind for each in run.entries)
-    for tally in run.earlier:
+def summary_of(record: JobRecord) -> PageSummary:
+    kinds = Counter(each.incident.kind for each in record.entries)
+    for tally in record.earlier:
         kinds[tally.kind] += tally.count
     *most, last = [count_kind(number, kind) for kind, number in kinds.most_common()] or [""]
     return PageSummary(
-        standing=_state(run.job.status),
-        size=_size(run),
+        state=_state(record.job.status),
+        size=_size(record),
         incidents=kinds.total(),
-        may_be_more=not run.points and len(run.entries) == MAX_INCIDENTS,
+        may_be_more=not record.points and len(record.entries) == MAX_INCIDENTS,
         kinds=f"{', '.join(most)} and {last}" if most else last,
-        downtime=sum(each.downtime for each in run.entries) + sum(each.downtime_seconds for each in run.earlier),
-        steps_lost=sum(each.incident.steps_lost or 0 for each in run.entries),
-        culprits=_culprits(run.entries),
+        downtime=sum(each.downtime for each in record.entries) + sum(each.downtime_seconds for each in record.earlier),
+        steps_lost=sum(each.incident.steps_lost or 0 for each in record.entries),
+        culprits=_culprits(record.entries),
     )
 
 
@@ -142,8 +148,8 @@ def _state(status: JobStatus) -> str:
     return f"{status.phase.value} at step {status.step:,}" + (f" of {status.total_steps:,}" if is_short else "")
 
 
-def _size(run: JobRecord) -> str:
-    spec = run.job.spec
+def _size(record: JobRecord) -> str:
+    spec = record.job.spec
     unit, per_pod = devices_of(spec)
     pods = plural(spec.replicas, "pod") if len(spec.sizes) == 1 else f"{spec.sizes[0]:,} to {spec.replicas:,} pods"
     pods += "" if unit == "pod" else f" of {plural(per_pod, unit)}"
@@ -151,24 +157,25 @@ def _size(run: JobRecord) -> str:
 
 
 def _culprits(entries: Sequence[NumberedIncident]) -> list[CulpritRow]:
-    """The costliest first. Many nodes share a row, which names those that failed again and again. So do ranks."""
-    sorts: dict[str, dict[str, list[NumberedIncident]]] = {}
+    """Return the rows, the costliest first. Many nodes share one row, which names the most frequent. So do ranks."""
+    kinds: dict[str, dict[str, list[NumberedIncident]]] = {}
     for each in entries:
-        sorts.setdefault(_culprit_kind(each), {}).setdefault(each.words.culprit, []).append(each)
+        kinds.setdefault(_culprit_kind(each), {}).setdefault(each.explanation.culprit, []).append(each)
     culprits = []
-    for sort, groups in sorts.items():
-        if sort and len(groups) > _MOST_APART:
+    for kind, groups in kinds.items():
+        if kind and len(groups) > _MAX_SEPARATE_CULPRITS:
             name, times = max(((name, len(group)) for name, group in groups.items()), key=lambda each: each[1])
-            remark = f"Of the {sort}s, {name} was at fault most often: {times} times." if times > 1 else ""
-            culprits.append(_culprit_row(plural(len(groups), sort), list(itertools.chain(*groups.values())), remark))
+            remark = f"Of the {kind}s, {name} was at fault most often: {times} times." if times > 1 else ""
+            culprits.append(_culprit_row(plural(len(groups), kind), list(itertools.chain(*groups.values())), remark))
         else:
             culprits += [_culprit_row(name, group) for name, group in groups.items()]
     return sorted(culprits, key=lambda each: (-each.downtime, -each.incidents))
 
 
 def _culprit_kind(entry: NumberedIncident) -> str:
-    sorts = {one_line(entry.incident.node or ""): "node", f"rank {entry.incident.rank}": "rank"}
-    return sorts.get(entry.words.culprit, "")
+    """Return "node" or "rank" if the culprit is one, or else ""."""
+    kinds = {one_line(entry.incident.node or ""): "node", f"rank {entry.incident.rank}": "rank"}
+    return kinds.get(entry.explanation.culprit, "")
 
 
 def _culprit_row(name: str, entries: Sequence[NumberedIncident], remark: str = "") -> CulpritRow:

@@ -1,4 +1,4 @@
-"""A job's status and history, joined into one account of its run."""
+"""Joins a job's status and its history into one record of the whole run, from which every chart is drawn."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -8,7 +8,7 @@ from rtj.api.status import Incident, IncidentKind
 from rtj.cluster.jobs import Job
 from rtj.report.incidents import Explanation, explain
 
-# One, and several.
+# The singular and the plural.
 KIND_NAMES = {
     IncidentKind.CRASH: ("crash", "crashes"),
     IncidentKind.HANG: ("hang", "hangs"),
@@ -22,9 +22,11 @@ KIND_NAMES = {
 
 @dataclass(frozen=True)
 class NumberedIncident:
-    number: int  # from 1, counting those that are only tallied
+    """An incident with its number on the page and its explanation."""
+
+    number: int  # from 1, including the earlier incidents of which only a count is left
     incident: Incident
-    words: Explanation
+    explanation: Explanation
 
     @property
     def anchor(self) -> str:
@@ -37,6 +39,8 @@ class NumberedIncident:
 
 @dataclass(frozen=True)
 class JobRecord:
+    """A job's run from `start` to `end`. `earlier` counts the incidents that the history no longer holds in full."""
+
     job: Job
     start: float
     end: float
@@ -51,12 +55,10 @@ class JobRecord:
         status = job.status
         points = sorted(history.points, key=lambda point: point.time)
         seconds, latest = dict(status.seconds or ()), status.update_time
-        if (
-            latest and status.time_cursor and not status.live and now > latest
-        ):  # time alone is not written for an idle job
+        if latest and status.time_cursor and not status.live and now > latest:  # an idle job's status is not rewritten
             seconds[status.time_cursor.bucket] = seconds.get(status.time_cursor.bucket, 0.0) + now - latest
             latest = now
-        if points and latest and latest > points[-1].time:  # a history is written less often
+        if points and latest and latest > points[-1].time:  # the status is newer than the history
             points.append(
                 ProgressPoint(time=latest, attempt=status.attempt, replicas=status.replicas, step=status.step)
             )
@@ -87,4 +89,5 @@ class JobRecord:
 
 
 def count_kind(number: int, kind: IncidentKind) -> str:
+    """Return a count such as "2 crashes" that won't be broken across lines."""
     return f"{number:,}\N{NO-BREAK SPACE}{KIND_NAMES[kind][number != 1]}"
