@@ -39,7 +39,7 @@ def parse_timeout(timeout: str) -> float:
     try:
         return (0.0 if timeout == "0" else parse_duration(timeout)) or math.inf
     except ValueError:
-        raise RtjError(f"--timeout {timeout} is no duration: use 90s, 10m or 1h, or 0 for no limit.") from None
+        raise RtjError(f"--timeout {timeout} is not a duration: use 90s, 10m or 1h, or 0 for no limit.") from None
 
 
 def read_job(body: Json) -> Job:

@@ -241,7 +241,7 @@ class _LogPrinter:
                 self._query, log.pod, self._view, self._ranks_per_pod
             )
             try:
-                backlog.add(entry for line in log.read() if (entry := log_filter.sift(*line)))
+                backlog.add(entry for line in log.read() if (entry := log_filter.filter_line(*line)))
             except RtjError as error:
                 if not is_transient(error):
                     raise
@@ -354,7 +354,7 @@ class _LogPrinter:
         log_filter = self._filters[log.pod.uid]
 
         def on_line(line: tuple[float, str]) -> None:
-            if entry := log_filter.sift(*line):
+            if entry := log_filter.filter_line(*line):
                 self._print([entry])
 
         def on_end() -> None:

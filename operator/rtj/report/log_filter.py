@@ -55,7 +55,7 @@ class PodLogFilter:
             and (self._is_mpi or rank in self._ranks_by_attempt[attempt])
         )
 
-    def sift(self, time: float, text: str) -> LogEntry | None:
+    def filter_line(self, time: float, text: str) -> LogEntry | None:
         """Return the next line of the log as it should be printed, or None if the query excludes it."""
         self._start = start = log_lines.parse_marker(text) or self._start
         # Lines before the first marker are from the pod's startup, or from a log whose beginning was rotated away.

@@ -212,7 +212,7 @@ def test_profile_picks_steps_to_come_and_says_where_the_traces_are(job):
         (["--rank", "first"], "names no rank"),
         (["--start", "5"], "is past step 5"),
         (["--path", "traces"], "begin it with /"),
-        (["--timeout", "soon"], "is no duration"),
+        (["--timeout", "soon"], "is not a duration"),
     ],
 )
 def test_profile_names_what_is_wrong(job, arguments, words):

@@ -42,7 +42,7 @@ def test_log_lines_come_back_with_their_times(lines):
 @example(line=b"0001-01-01T00:00:00+23:00 another", rank=None)
 def test_any_log_line_can_be_shown(line, rank):
     [(time, text)] = read([line])
-    assert PodLogFilter(LogQuery(rank, timestamps=True), POD, CASE, 2).sift(time, text) or rank is not None
+    assert PodLogFilter(LogQuery(rank, timestamps=True), POD, CASE, 2).filter_line(time, text) or rank is not None
 
 
 @seeded(20)

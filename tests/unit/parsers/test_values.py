@@ -38,7 +38,7 @@ def test_any_text_is_a_usable_duration_or_is_named(text):
     try:
         assert actions.parse_timeout(text) > 0
     except RtjError as error:
-        assert "is no duration" in str(error)
+        assert "is not a duration" in str(error)
     policies, problems = guests.policies_in({names.REPORT_INTERVAL_ANNOTATION: text})
     assert (bool(policies), bool(problems)) == (units.is_duration(text), not units.is_duration(text))
 
