@@ -6,7 +6,15 @@ from typing import Annotated, Literal
 from pydantic import Field, WithJsonSchema
 
 from rtj.api.model import OPEN_OBJECT, Json, Model, Timestamp
-from rtj.api.policy_state import CommandState, Pauses, SchedulingState, TimeBreakdown, TimeCursor
+from rtj.api.policy_state import CommandState, Pauses, SchedulingState, TimeCursor
+from rtj.api.policy_state import CurrentAttempt as CurrentAttempt
+from rtj.api.policy_state import DoomedNode as DoomedNode
+from rtj.api.policy_state import FixedSize as FixedSize
+from rtj.api.policy_state import GoodputInputs as GoodputInputs
+from rtj.api.policy_state import Recovery as Recovery
+from rtj.api.policy_state import RetryState as RetryState
+from rtj.api.policy_state import Stop as Stop
+from rtj.api.policy_state import StoredAttemptState as StoredAttemptState
 from rtj.api.profiling import ProfilingStatus
 from rtj.api.stragglers import StragglerStatus
 
@@ -49,12 +57,6 @@ class Action(StrEnum):
     FAIL = "Fail"
     STOP = "Stop"
     REPORT = "Report"
-
-
-class StoredAttemptState(StrEnum):
-    LIVE = "Live"
-    FINISHED = "Finished"
-    ENDED = "Ended"
 
 
 class Condition(Model):
@@ -127,131 +129,33 @@ class Incident(Model):
     """The step time after the move."""
 
 
-class Stop(Model):
-    incident: bool
-    """Whether the stop belongs to the newest incident."""
+class TimeBreakdown(Model):
+    kept: float = 0.0
+    """Steps that were kept, with whatever the script does between and after them."""
 
-    since: Timestamp
-    """When it began."""
+    redone: float = 0.0
+    """Steps that were lost, and had to be done again."""
 
-    deadline: Timestamp
-    """When the ranks are killed, saved or not."""
+    waiting: float = 0.0
+    """Waiting for capacity: a pod that the job needs had no node."""
 
+    starting: float = 0.0
+    """From placed pods to the first step, when the job is created or resumed, or reaches another torchrun."""
 
-class CurrentAttempt(Model):
-    state: StoredAttemptState
-    """Live while its ranks may run; then Finished, if they all trained to the end, or Ended."""
+    noticing: float = 0.0
+    """From the last step before a fault until rtj acted on it."""
 
-    size: int
-    """Its number of pods."""
+    restarting: float = 0.0
+    """From then until training went on, less waiting and loading."""
 
-    wanted: int | None = None
-    """What spec.replicas was when it began, if that was more."""
+    saving: float = 0.0
+    """Training held up by saves and snapshots."""
 
-    master_addr: str
-    """The address of its store."""
+    loading: float = 0.0
+    """Loading a snapshot or a checkpoint."""
 
-    master_port: int
-    """The port of its store."""
-
-    notice_time: Timestamp | None = None
-    """Since when a pod has been under notice of preemption."""
-
-    awaiting_culprit_since: Annotated[Timestamp | None, Field(alias="troubleTime")] = None
-    """Since when ranks have been down with no culprit in sight."""
-
-    warning_signs: int = 0
-    """How many signs on its nodes make this a good time to save."""
-
-    advised_saves: int = 0
-    """How many saves rtj has asked for: when more of them appeared, and before a straggler's move."""
-
-    stop: Stop | None = None
-    """Set once the ranks have been asked to save and stop."""
-
-    write_time: Timestamp | None = None
-    """Since when its pods have been kept only to write their snapshots out."""
-
-
-class Recovery(Model):
-    attempt: int
-    """The attempt that the incident ended."""
-
-    since: Timestamp
-    """When training paused."""
-
-    step: int | None = None
-    """The step that it had reached."""
-
-
-class GoodputInputs(Model):
-    since: Timestamp | None = None
-    """Since when wall time has been counting."""
-
-    earlier_seconds: float = 0.0
-    """The wall time before the last suspension."""
-
-    base_step: int | None = None
-    """The step from which steps are valued at stepSeconds."""
-
-    base_seconds: float = 0.0
-    """The value of the steps kept at earlier sizes."""
-
-    step_seconds: float | None = None
-    """The healthy step time: the lowest running median seen at this size."""
-
-    step_samples: int = 0
-    """How many steps that median is of."""
-
-    share: float = 1.0
-    """The part of its full size at which an elastic job trains."""
-
-    faults: int = 0
-    """The faults that have sent the job back to a checkpoint, from which the time between saves is derived."""
-
-    training: int = 1
-    """Which `Training` of the script the steps are of; 0 between two calls of torchrun."""
-
-
-class RetryState(Model):
-    step: int | None = None
-    """The step at which the last attempt ended."""
-
-    reach: int = 0
-    """How far it got: that step, or its seconds of training where steps can't be seen."""
-
-    checkpoint_step: int | None = None
-    """The newest step that had been saved or resumed from at that time."""
-
-    error: str | None = None
-    """A digest of what ended it."""
-
-    repeats: int = 0
-    """How many attempts in a row have ended with that error at that step."""
-
-    charge_time: Timestamp | None = None
-    """When a restart was last counted."""
-
-    charge_reach: int = 0
-    """How far the job had then got."""
-
-    restarts_without_progress: Annotated[int, Field(alias="fruitless")] = 0
-    """The free restarts since the job last made progress."""
-
-    restarts_without_step: Annotated[int, Field(alias="stepless")] = 0
-    """The counted restarts since the last finished step."""
-
-    pod_to_replace: str | None = None
-    """The pod whose rank has failed again without a step."""
-
-    non_finite_step: int | None = None
-    """The step at which the weights were found not finite, until the job has got well past it."""
-
-    non_finite_time: Timestamp | None = None
-    """When that was."""
-
-    retry_time: Timestamp | None = None
-    """Until when the next attempt is held back."""
+    slowed: float = 0.0
+    """What steps took beyond the healthy step time, in stretches in which a straggler was named."""
 
 
 class Strike(Model):
@@ -268,14 +172,6 @@ class Strike(Model):
     """Set if new pods of the namespace's jobs are to keep off the node."""
 
 
-class DoomedNode(Model):
-    node: str
-    """The node."""
-
-    until: Timestamp
-    """Until when the job's new pods keep off it."""
-
-
 class SavedFolder(Model):
     path: str
     """The folder."""
@@ -285,17 +181,6 @@ class SavedFolder(Model):
 
     attempt: int
     """The attempt in which it first had one."""
-
-
-class FixedSize(Model):
-    replicas: int
-    """The number of pods."""
-
-    checkpoints: str
-    """A digest of the template and the checkpoint path. With others, the size is free again."""
-
-    refused: int | None = None
-    """The value of spec.replicas of which the user was last told."""
 
 
 class JobStatus(Model):

@@ -9,8 +9,8 @@ Times from pods' clocks are kept between `until` and now.
 
 import math
 
-from rtj.api.policy_state import TimeBreakdown, TimeBucket, TimeCursor
-from rtj.api.status import GoodputInputs, IncidentKind, JobStatus, Phase
+from rtj.api.policy_state import TimeBucket, TimeCursor
+from rtj.api.status import GoodputInputs, IncidentKind, JobStatus, Phase, TimeBreakdown
 from rtj.policy.observed_state import ObservedState
 from trainer_sidecar.protocol.pod import StepMark, TrainingProgress
 
