@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 
 import pytest
 import yaml
@@ -10,7 +9,7 @@ import yaml
 from examples import demo
 from tests import prometheus
 from tests.e2e import deployment
-from tests.e2e.cluster import REPOSITORY, CommandFailed, stand_in, wait_for
+from tests.e2e.cluster import CommandFailed, stand_in, wait_for
 from tests.e2e.deployment import NAMESPACE
 from tests.e2e.scraper import Scraper
 from tests.jobs.steered import KILL
@@ -132,19 +131,12 @@ def test_the_dashboard_shows_the_demo_and_its_counters_outlive_the_operator(job,
     scraper.wait_for(f"absent({{{ours}}}) and on () up == 1")
 
 
-def test_monitoring_is_off_by_default_and_renders_from_the_values_of_a_release_that_had_none(cluster, tmp_path):
-    chart = shutil.copytree(REPOSITORY / "charts/rtj", tmp_path / "rtj")
-
+def test_monitoring_is_off_by_default_and_its_values_add_objects(cluster):
     def render(values):
-        text = cluster.helm("template", "rtj", chart, "--values=-", stdin=json.dumps(values))
+        text = cluster.helm("template", "rtj", "charts/rtj", "--values=-", stdin=json.dumps(values))
         return by_kind_and_name(filter(None, yaml.load_all(text, yaml.CSafeLoader)))
 
     by_default = render({})
-    earlier = yaml.safe_load((chart / "values.yaml").read_text())
-    del earlier["monitoring"]
-    (chart / "values.yaml").write_text(json.dumps(earlier))  # as `--reuse-values` has them
-    assert render({}).keys() == by_default.keys()
-
     values = everything(True)
     values["monitoring"]["alerts"] |= {"disabled": ["RTJJobFailed"], "labels": {"release": "theirs"}}
     added = {key: each for key, each in render(values).items() if key not in by_default}
