@@ -54,7 +54,7 @@ class CurrentAttempt(Model):
     awaiting_culprit_since: Annotated[Timestamp | None, Field(alias="troubleTime")] = None
     """Since when ranks have been down with no culprit in sight."""
 
-    warning_signs: int = 0
+    warning_signals: Annotated[int, Field(alias="warningSigns")] = 0
     """How many signs on its nodes make this a good time to save."""
 
     advised_saves: int = 0
@@ -111,7 +111,7 @@ class RetryState(Model):
     step: int | None = None
     """The step at which the last attempt ended."""
 
-    reach: int = 0
+    progress: Annotated[int, Field(alias="reach")] = 0
     """How far it got: that step, or its seconds of training where steps can't be seen."""
 
     checkpoint_step: int | None = None
@@ -123,10 +123,10 @@ class RetryState(Model):
     repeats: int = 0
     """How many attempts in a row have ended with that error at that step."""
 
-    charge_time: Timestamp | None = None
+    counted_time: Annotated[Timestamp | None, Field(alias="chargeTime")] = None
     """When a restart was last counted."""
 
-    charge_reach: int = 0
+    counted_progress: Annotated[int, Field(alias="chargeReach")] = 0
     """How far the job had then got."""
 
     restarts_without_progress: Annotated[int, Field(alias="fruitless")] = 0
@@ -148,7 +148,7 @@ class RetryState(Model):
     """Until when the next attempt is held back."""
 
 
-class DoomedNode(Model):
+class NoticedNode(Model):
     node: str
     """The node."""
 
@@ -277,35 +277,6 @@ class TimeBucket(StrEnum):
     WAITING = "waiting"
     STARTING = "starting"
     RESTARTING = "restarting"
-
-
-class TimeBreakdown(Model):
-    kept: float = 0.0
-    """Steps that were kept, with whatever the script does between and after them."""
-
-    redone: float = 0.0
-    """Steps that were lost, and had to be done again."""
-
-    waiting: float = 0.0
-    """Waiting for capacity: a pod that the job needs had no node."""
-
-    starting: float = 0.0
-    """From placed pods to the first step, when the job is created or resumed, or reaches another torchrun."""
-
-    noticing: float = 0.0
-    """From the last step before a fault until rtj acted on it."""
-
-    restarting: float = 0.0
-    """From then until training went on, less waiting and loading."""
-
-    saving: float = 0.0
-    """Training held up by saves and snapshots."""
-
-    loading: float = 0.0
-    """Loading a snapshot or a checkpoint."""
-
-    slowed: float = 0.0
-    """What steps took beyond the healthy step time, in stretches in which a straggler was named."""
 
 
 class TimeCursor(Model):

@@ -6,20 +6,24 @@ from typing import Annotated, Literal
 from pydantic import Field, WithJsonSchema
 
 from rtj.api.model import OPEN_OBJECT, Json, Model, Timestamp
-from rtj.api.policy_state import CommandState, Pauses, SchedulingState, TimeCursor
-from rtj.api.policy_state import CurrentAttempt as CurrentAttempt
-from rtj.api.policy_state import DoomedNode as DoomedNode
-from rtj.api.policy_state import FixedSize as FixedSize
-from rtj.api.policy_state import GoodputInputs as GoodputInputs
-from rtj.api.policy_state import Recovery as Recovery
-from rtj.api.policy_state import RetryState as RetryState
-from rtj.api.policy_state import Stop as Stop
-from rtj.api.policy_state import StoredAttemptState as StoredAttemptState
+from rtj.api.policy_state import (
+    CommandState,
+    CurrentAttempt,
+    FixedSize,
+    GoodputInputs,
+    NoticedNode,
+    Pauses,
+    Recovery,
+    RetryState,
+    SchedulingState,
+    StoredAttemptState,
+    TimeCursor,
+)
 from rtj.api.profiling import ProfilingStatus
 from rtj.api.stragglers import StragglerStatus
 
 MAX_INCIDENTS = 20
-MAX_DOOMED_NODES = 100
+MAX_NOTICED_NODES = 100
 WAITING = "Waiting"  # the one condition that is no phase
 
 
@@ -259,7 +263,7 @@ class JobStatus(Model):
     strikes: list[Strike] = Field(default_factory=list)
     """The recent faults of the job's nodes, oldest first."""
 
-    doomed_nodes: list[DoomedNode] = Field(default_factory=list)
+    noticed_nodes: Annotated[list[NoticedNode], Field(alias="doomedNodes")] = Field(default_factory=list)
     """The nodes whose cloud has given notice to a pod of this job."""
 
     start_time: Timestamp | None = None

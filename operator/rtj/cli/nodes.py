@@ -136,7 +136,7 @@ def _notice_entries(jobs: Sequence[Job], now: float) -> Iterator[NodeEntry]:
     """Yield the nodes on which a pod got a preemption notice from its cloud."""
     by_node = defaultdict(list)
     for job in jobs:
-        for each in job.status.doomed_nodes:
+        for each in job.status.noticed_nodes:
             if now < each.until:
                 by_node[each.node].append((job.name, each.until))
     for node, notices in by_node.items():

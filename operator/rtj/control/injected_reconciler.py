@@ -37,7 +37,7 @@ class InjectedPodReconciler:
         observed = context.observe(job, [each.pod for each in injected])
         outcome = decide_for_group(observed, injected, group.record)
 
-        if outcome.record.status.template_hash != group.record.status.template_hash:
+        if outcome.members_changed:
             context.stragglers.forget(key)
         group.record, group.job = outcome.record, as_job(injected[0], owner, outcome.record, context.job_defaults)
         context.publish(job, observed, outcome.decision)

@@ -18,15 +18,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from enum import Enum, auto
 
-from rtj.api.policy_state import CommandState
-from rtj.api.status import Action, CurrentAttempt, IncidentKind, JobStatus, Phase, Stop, StoredAttemptState
+from rtj.api.policy_state import CommandState, CurrentAttempt, Stop, StoredAttemptState
+from rtj.api.status import Action, IncidentKind, JobStatus, Phase
 from rtj.cluster.pods import Pod
 from rtj.plurals import plural
 from rtj.policy import (
     checkpoints,
     commands,
     elastic,
-    evictions,
     failure_policy,
     faults,
     hangs,
@@ -177,7 +176,7 @@ def advance(observed: ObservedState, decision: Decision) -> None:
         _while_stopping(observed, decision, members, notices)
     if not status.live and not status.is_over:
         _between_attempts(observed, decision)
-    if not status.is_over and (failure := evictions.count_self_inflicted_evictions(observed, decision)):
+    if not status.is_over and (failure := failure_policy.count_self_inflicted_evictions(observed, decision)):
         fail_job(observed, decision, failure)
 
 
@@ -341,7 +340,7 @@ def _start(observed: ObservedState, decision: Decision, members: Sequence[Pod], 
         wanted=replicas if size < replicas else None,
         master_addr=address,
         master_port=port,
-        warning_signs=len(preemption.warning_signals(observed, [*members])),
+        warning_signals=len(preemption.warning_signals(observed, [*members])),
     )
     _transition(status, Trigger.PODS_READY, new_attempt=new_attempt)
     status.retries.retry_time = status.retries.pod_to_replace = None

@@ -24,7 +24,6 @@ from rtj.policy import (
     profiling,
     quarantine,
     stopping,
-    suspension,
     time_accounting,
 )
 from rtj.policy.decision import Decision, set_phase
@@ -92,7 +91,7 @@ def _advance_job(observed: ObservedState, decision: Decision) -> None:
     status.selector = f"{names.JOB_NAME_LABEL}={observed.job.name}"
     attempt.track_template(observed, status)
     if not spec.suspend and status.phase in (None, Phase.SUSPENDED):
-        suspension.resume(observed, decision)
+        lifecycle.resume(observed, decision)
 
     # Fail rather than start over after losing the checkpoints, or overwrite those of another job.
     if failure := checkpoints.find_lost_checkpoint(observed, status):
@@ -131,9 +130,9 @@ def _advance_job(observed: ObservedState, decision: Decision) -> None:
         return
 
     # Suspend the job once its ranks have stopped, and its pods have written their snapshots out.
-    if spec.suspend and not status.live and not suspension.must_save_first(observed, status):
+    if spec.suspend and not status.live and not lifecycle.must_save_first(observed, status):
         if not checkpoints.wait_for_snapshot_writes(observed, decision):
-            suspension.suspend(observed, decision)
+            lifecycle.suspend(observed, decision)
             mitigation.reset(status)
         return
 

@@ -8,8 +8,9 @@ from dataclasses import replace
 from itertools import pairwise
 
 from rtj.api import names
+from rtj.api.policy_state import CurrentAttempt, FixedSize
 from rtj.api.spec import JobSpec
-from rtj.api.status import CurrentAttempt, FixedSize, Incident, IncidentKind, JobStatus
+from rtj.api.status import Incident, IncidentKind, JobStatus
 from rtj.cluster.pods import Pod
 from rtj.policy import pods
 from rtj.policy.decision import Decision

@@ -5,6 +5,8 @@ How long a restart waits, when the restarts before it have brought nothing.
 Taking a charge back, when the infrastructure turns out to have been behind the fault.
 
 Weights that are no longer finite. Hardware may be to blame, so the job goes back once.
+
+Evictions that the job brings on itself. They begin like any preemption: the kubelet says why only afterwards.
 """
 
 import re
@@ -14,7 +16,7 @@ from rtj.api.spec import FailureRule
 from rtj.api.status import Action, Cause, Incident, IncidentKind, JobStatus
 from rtj.cluster.pods import Pod
 from rtj.cluster.signals import SHORTEST_NOTICE_SECONDS, SignalClass
-from rtj.policy import preemption
+from rtj.policy import checkpoints, preemption
 from rtj.policy.decision import Decision, Fault, JobFailure
 from rtj.policy.observed_state import ObservedState
 
@@ -85,7 +87,7 @@ def _count_restart(observed: ObservedState, status: JobStatus, incident: Inciden
         )
     status.restarts_counted += 1
     incident.counted = True
-    status.retries.charge_time, status.retries.charge_reach = observed.now, status.retries.reach
+    status.retries.counted_time, status.retries.counted_progress = observed.now, status.retries.progress
     return None
 
 
@@ -103,13 +105,15 @@ def reset_backoff(observed: ObservedState, decision: Decision, at_fault: bool = 
         return
     seconds = observed.job.spec.run_policy.backoff_reset_seconds
     if _has_visible_checkpoints(observed, status):
-        is_past = (status.checkpoint_step or 0) > retries.charge_reach
-        earned = is_past and observed.now >= (retries.charge_time or status.start_time or 0) + seconds
+        is_past = (status.checkpoint_step or 0) > retries.counted_progress
+        earned = is_past and observed.now >= (retries.counted_time or status.start_time or 0) + seconds
     else:
-        reach = _progress_of(observed, status)
+        progress = _progress_of(observed, status)
         # An attempt that ends sooner may have resumed by the script's own logic. One that uses `Training` has not.
         may_be_shorter = at_fault and not status.has_training
-        is_past = not _is_similar(reach, retries.charge_reach) and (reach > retries.charge_reach or may_be_shorter)
+        is_past = not _is_similar(progress, retries.counted_progress) and (
+            progress > retries.counted_progress or may_be_shorter
+        )
         earned = is_past and _training_seconds(observed, status) >= seconds
     if earned:
         decision.emit(
@@ -136,8 +140,8 @@ def hangs_at_this_step(observed: ObservedState, status: JobStatus) -> int:
 
 def _record_attempt_end(observed: ObservedState, status: JobStatus, error: str, is_external: bool) -> None:
     retries, step = status.retries, step_of(observed, status)
-    reach, is_long = _progress_of(observed, status), _training_seconds(observed, status) >= _MIN_TRAINING_SECONDS
-    is_elsewhere = is_long and not _is_similar(reach, retries.reach)
+    progress, is_long = _progress_of(observed, status), _training_seconds(observed, status) >= _MIN_TRAINING_SECONDS
+    is_elsewhere = is_long and not _is_similar(progress, retries.progress)
     # Snapshots carry a job forward between its checkpoints.
     kept = max([status.checkpoint_step or 0, *(each.resumed_step for each in observed.progresses(status.attempt))])
     if _has_visible_checkpoints(observed, status):
@@ -150,7 +154,7 @@ def _record_attempt_end(observed: ObservedState, status: JobStatus, error: str, 
         retries.restarts_without_step = 0
     is_repeat = (error, step) == (retries.error, retries.step) and (step > 0 or not is_elsewhere)
     retries.repeats = retries.repeats + 1 if is_repeat else 1
-    retries.step, retries.reach, retries.error, retries.checkpoint_step = step, reach, error, kept or None
+    retries.step, retries.progress, retries.error, retries.checkpoint_step = step, progress, error, kept or None
 
 
 def _progress_of(observed: ObservedState, status: JobStatus) -> int:
@@ -159,8 +163,8 @@ def _progress_of(observed: ObservedState, status: JobStatus) -> int:
     return step_of(observed, status) or round(_training_seconds(observed, status))
 
 
-def _is_similar(reach: int, other: int) -> bool:
-    return max(reach, other) <= _SIMILAR_PROGRESS_RATIO * min(reach, other)
+def _is_similar(progress: int, other: int) -> bool:
+    return max(progress, other) <= _SIMILAR_PROGRESS_RATIO * min(progress, other)
 
 
 def _rule_matches(rule: FailureRule, incident: Incident, log_tail: str) -> bool:
@@ -305,3 +309,36 @@ def _is_well_past_non_finite_step(observed: ObservedState, status: JobStatus) ->
     retries, seconds = status.retries, observed.job.spec.run_policy.backoff_reset_seconds
     has_saved_since = (status.checkpoint_step or 0) > (retries.non_finite_step or 0)
     return has_saved_since and observed.now >= (retries.non_finite_time or 0) + seconds
+
+
+_MAX_EVICTION_CHARACTERS = 500
+
+
+def count_self_inflicted_evictions(observed: ObservedState, decision: Decision) -> JobFailure | None:
+    status = decision.status
+    for pod in observed.pods:
+        if not (pod.termination and pod.termination.reason == "Evicted" and (incident := _preemption_of(pod, status))):
+            continue
+        words = " ".join(pod.termination.message.split())[:_MAX_EVICTION_CHARACTERS]
+        # The kubelet leaves this condition off when a pod has passed a limit of its own.
+        is_under_pressure = any(signal.key == "DisruptionTarget" for signal in pod.signals)
+        if is_under_pressure and not is_crash_looping(status):
+            if words not in " ".join(incident.message.split()):
+                incident.message = f"The kubelet says: {words} {incident.message}"
+            continue
+        incident.kind, incident.cause = IncidentKind.CRASH, Cause.MEMORY if "memory" in words else Cause.WORKLOAD
+        incident.message = f"Pod {pod.name} on {pod.node} was evicted for what it used: {words}"
+        if incident.cause is Cause.MEMORY or "shm" in words:
+            checkpoints.turn_off_snapshots(decision)
+        decision.warn(IncidentKind.CRASH.value, incident.message)
+        is_still_stopping = status.live is not None and incident.attempt == status.attempt  # it is charged at the end
+        if not is_still_stopping and (failure := _count_restart(observed, status, incident)):
+            incident.action = Action.FAIL
+            return failure
+    return None
+
+
+def _preemption_of(pod: Pod, status: JobStatus) -> Incident | None:
+    """Return the incident that ended the pod's last attempt, while it still reads as a preemption."""
+    own = [each for each in status.incidents if each.node == pod.node and pod.name in each.message]
+    return own[-1] if own and own[-1].kind is IncidentKind.PREEMPTION and not own[-1].counted else None

@@ -1,6 +1,7 @@
 """Recording an incident, and later what it cost."""
 
-from rtj.api.status import MAX_INCIDENTS, Incident, IncidentKind, JobStatus, Recovery
+from rtj.api.policy_state import Recovery
+from rtj.api.status import MAX_INCIDENTS, Incident, IncidentKind, JobStatus
 from rtj.policy import time_accounting
 from rtj.policy.decision import Decision, Fault
 from rtj.policy.observed_state import ObservedState

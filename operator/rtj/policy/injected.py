@@ -12,8 +12,9 @@ from rtj.api import names
 from rtj.api.defaults import with_defaults
 from rtj.api.guests import Guest
 from rtj.api.model import Json
+from rtj.api.policy_state import CurrentAttempt, StoredAttemptState
 from rtj.api.spec import JobSpec
-from rtj.api.status import CurrentAttempt, JobStatus, StoredAttemptState
+from rtj.api.status import JobStatus
 from rtj.api.stragglers import StragglerStatus
 from rtj.cluster.jobs import Job, Owner
 from rtj.cluster.pods import Pod
@@ -98,7 +99,6 @@ def _update_members(observed: ObservedState, record: InjectedGroupState) -> list
         )
         status.stragglers = StragglerStatus()
         record.node_ranks = {pod.uid: index for index, (pod, _) in enumerate(training)}
-        status.template_hash = identity
         record.is_hung = False
     return [replace(pod, node_rank=record.node_ranks[pod.uid]) for pod, _ in training]
 

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rtj.api.model import Json
-from rtj.api.status import MAX_DOOMED_NODES, Action, Cause, DoomedNode, IncidentKind, JobStatus
+from rtj.api.policy_state import NoticedNode
+from rtj.api.status import MAX_NOTICED_NODES, Action, Cause, IncidentKind, JobStatus
 from rtj.cluster.nodes import is_untolerated_taint
 from rtj.cluster.pods import Pod
 from rtj.cluster.signals import SHORTEST_NOTICE_SECONDS, ClassifiedSignal, NodeSignal, SignalClass, SignalKind
@@ -79,18 +80,18 @@ def signals_about(observed: ObservedState, pod: Pod, *meanings: SignalClass) -> 
 
 def record_cloud_notices(observed: ObservedState, status: JobStatus) -> None:
     """A cloud's notice leaves no mark on the node, and goes with the pod that fetched it."""
-    doomed = {each.node: each for each in status.doomed_nodes if observed.now < each.until}
+    doomed = {each.node: each for each in status.noticed_nodes if observed.now < each.until}
     for pod in observed.pods_with_signals.values():
         for classified in _cloud_signals(observed, pod):
-            if pod.node and classified.meaning in UNFIT and len(doomed) < MAX_DOOMED_NODES:
+            if pod.node and classified.meaning in UNFIT and len(doomed) < MAX_NOTICED_NODES:
                 until = observed.now + classified.seconds + _SECONDS_TO_GO_DOWN
-                doomed.setdefault(pod.node, DoomedNode(node=pod.node, until=until))
-    status.doomed_nodes = list(doomed.values())
+                doomed.setdefault(pod.node, NoticedNode(node=pod.node, until=until))
+    status.noticed_nodes = list(doomed.values())
 
 
 def unfit_nodes(observed: ObservedState, status: JobStatus) -> dict[str, str]:
     """Return the nodes that are doomed or sick, and that the scheduler would still give to this job, with the sign."""
-    nodes = {each.node: "the cloud's notice" for each in status.doomed_nodes}
+    nodes = {each.node: "the cloud's notice" for each in status.noticed_nodes}
     pod_spec = observed.job.spec.template["spec"]
     for node in observed.cluster.node_signals:
         signals = node_signals(observed, node)
@@ -196,7 +197,7 @@ def request_save_on_warning(
     live = decision.status.live
     assert live
     signals = warning_signals(observed, members)
-    if len(signals) > live.warning_signs and not with_deadline(notices):
+    if len(signals) > live.warning_signals and not with_deadline(notices):
         live.advised_saves += 1
         pod, classified = max(signals, key=lambda item: item[1].meaning is SignalClass.UNHEALTHY)
         what = describe_signal(pod, classified)
@@ -205,7 +206,7 @@ def request_save_on_warning(
             decision.warn("NodeSick", f"{what}. {plan}")
         else:
             decision.emit("SaveAdvised", f"{what}. Asking for a save, and training on.")
-    live.warning_signs = len(signals)
+    live.warning_signals = len(signals)
 
 
 def seconds_to_stop(observed: ObservedState, status: JobStatus) -> float | None:

@@ -12,10 +12,11 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rtj.api.status import Action, Cause, IncidentKind, JobStatus, Stop
+from rtj.api.policy_state import Stop
+from rtj.api.status import Action, Cause, IncidentKind, JobStatus
 from rtj.cluster.jobs import RestartRequest
 from rtj.cluster.pods import Pod
-from rtj.policy import checkpoints, elastic, faults, hangs, pods, preemption, quarantine, suspension
+from rtj.policy import checkpoints, elastic, faults, hangs, lifecycle, pods, preemption, quarantine
 from rtj.policy.decision import Decision, Fault
 from rtj.policy.observed_state import Members, ObservedState, PodLink, first_rank
 from rtj.policy.preemption import Notice, fault_of_notice, with_deadline
@@ -88,7 +89,7 @@ def _plan_own_stop(
     deadlines = with_deadline(notices)
     if spec.suspend:
         has_resumed = bool(observed.progresses(status.attempt))
-        if not (has_resumed or deadlines) and suspension.must_save_first(observed, status):
+        if not (has_resumed or deadlines) and lifecycle.must_save_first(observed, status):
             return None
         decision.emit("Suspending", "Asking the ranks to save and stop.")
         return StopRequest()
@@ -271,7 +272,3 @@ def _has_lost_power(observed: ObservedState, decision: Decision, link: PodLink) 
         return False  # a link that was down before the notice says nothing about the node
     silence = max(_POWER_OFF_SECONDS, preemption.seconds_to_stop(observed, decision.status) or 0.0)
     return decision.due_or_requeue(link.lost_at + silence, observed.now)
-
-
-def begin(*_: object) -> None:
-    raise NotImplementedError

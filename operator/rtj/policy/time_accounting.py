@@ -9,8 +9,8 @@ Times from pods' clocks are kept between `until` and now.
 
 import math
 
-from rtj.api.policy_state import TimeBucket, TimeCursor
-from rtj.api.status import GoodputInputs, IncidentKind, JobStatus, Phase, TimeBreakdown
+from rtj.api.policy_state import GoodputInputs, TimeBucket, TimeCursor
+from rtj.api.status import IncidentKind, JobStatus, Phase, TimeBreakdown
 from rtj.policy.observed_state import ObservedState
 from trainer_sidecar.protocol.pod import StepMark, TrainingProgress
 
@@ -84,7 +84,7 @@ def _begin_training(status: JobStatus, progress: TrainingProgress) -> None:
     reset_step_time(status)
     status.goodput_inputs.training, status.goodput_inputs.base_step = progress.training, progress.resumed_step
     status.checkpoint_step = None
-    status.total_steps, status.retries.charge_reach, status.retries.checkpoint_step = None, 0, None
+    status.total_steps, status.retries.counted_progress, status.retries.checkpoint_step = None, 0, None
     if status.time_cursor:
         status.time_cursor.step = progress.resumed_step
     if status.recovery:

@@ -13,9 +13,8 @@ from rtj.api.history import (
     ProgressPoint,
     ScoreFrame,
 )
-from rtj.api.policy_state import TimeBreakdown
 from rtj.api.spec import JobSpec
-from rtj.api.status import Action, Cause, Condition, Incident, IncidentKind, JobStatus, Phase
+from rtj.api.status import Action, Cause, Condition, Incident, IncidentKind, JobStatus, Phase, TimeBreakdown
 from rtj.api.stragglers import Score
 from rtj.cluster.jobs import Job
 from rtj.report.html.page import render

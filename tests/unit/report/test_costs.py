@@ -3,8 +3,8 @@
 import pytest
 
 from rtj.api.history import History
-from rtj.api.policy_state import TimeBreakdown, TimeBucket, TimeCursor
-from rtj.api.status import CurrentAttempt, StoredAttemptState
+from rtj.api.policy_state import CurrentAttempt, StoredAttemptState, TimeBucket, TimeCursor
+from rtj.api.status import TimeBreakdown
 from rtj.report.html.costs import costs_of
 from rtj.report.html.record import JobRecord
 from tests.unit.report.runs import HOUR, START, point, running

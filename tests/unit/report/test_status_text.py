@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from rtj.api.policy_state import TimeBreakdown
-from rtj.api.status import Condition
+from rtj.api.status import Condition, TimeBreakdown
 from rtj.api.stragglers import Score, Suspect
 from rtj.report import job_facts, status_text
 from rtj.report.job_view import JobView

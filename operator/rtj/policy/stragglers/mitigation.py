@@ -10,7 +10,7 @@ Carries out a plan: one move at a time, after a save, and only when nothing more
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rtj.api import names
@@ -18,11 +18,10 @@ from rtj.api.policy_state import PodRank
 from rtj.api.spec import JobSpec
 from rtj.api.status import Action, JobStatus
 from rtj.api.stragglers import Move, ScaleDown, StragglerAction, StragglerStatus
-from rtj.policy import pods, quarantine, stopping
+from rtj.policy import pods, quarantine
 from rtj.policy.assessment import Assessment, SlowRank, SlowReason, StragglerVerdict
 from rtj.policy.decision import Decision
 from rtj.policy.observed_state import Members, ObservedState
-from rtj.policy.preemption import Notice
 from rtj.policy.stragglers import reporting, verification
 from rtj.policy.stragglers.scorer import thresholds_of
 
@@ -200,15 +199,6 @@ def _seconds_until_replaced(observed: ObservedState, status: JobStatus) -> float
 ROUNDS_TO_ACT = 2  # an attempt's first round may still carry the last attempt's verdict
 _ROUNDS_TO_FORGET = 5  # a judge that has just begun knows of no slow rank
 _STAYS = "It stays: no node can replace it, and the job would be no faster without it."
-
-
-def watch(observed: ObservedState, decision: Decision, members: Members, notices: Sequence[Notice]) -> None:
-    if advance(observed, decision, members, has_notice=bool(notices)):
-        live = decision.status.live
-        assert live
-        stopping.begin(observed, decision, live, None)
-        assert live.stop
-        live.stop.incident = True  # still the newest: any other would have cancelled the move
 
 
 def advance(observed: ObservedState, decision: Decision, members: Members, has_notice: bool) -> bool:

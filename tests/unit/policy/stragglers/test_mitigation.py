@@ -319,7 +319,7 @@ def test_a_waiting_move_and_its_proof_outlive_the_operator():
 def test_where_waits_cannot_be_told_apart_no_rank_is_named_and_the_job_says_so():
     world = TimedWorld.training()
     world.slow[1] = 2
-    world.rounds(6, blind="the model is compiled with its collectives")
+    world.rounds(6, unreliable_reason="the model is compiled with its collectives")
     assert world.reasons().count("StragglersUnseen") == 1
     assert "compiled" in world.status.stragglers.message
     assert (world.status.incidents, world.status.stragglers.scores) == ([], [])
