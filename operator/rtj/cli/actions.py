@@ -10,8 +10,6 @@ import secrets
 import time
 from collections.abc import Iterator
 
-from pydantic import ValidationError
-
 from rtj.api import names
 from rtj.api.model import Json
 from rtj.api.policy_state import TimeBucket
@@ -42,15 +40,6 @@ def parse_timeout(timeout: str) -> float:
         raise RtjError(f"--timeout {timeout} is not a duration: use 90s, 10m or 1h, or 0 for no limit.") from None
 
 
-def read_job(body: Json) -> Job:
-    jobs.status_of(body)
-    try:
-        return Job.from_json(body)
-    except ValidationError:
-        name = body["metadata"]["name"]
-        raise RtjError(f"This rtj can't read the spec of {name}: upgrade it to the operator's version.") from None
-
-
 class JobHandle:
     """One job that a command patches and polls. `job` is the newest version that was read."""
 
@@ -58,7 +47,7 @@ class JobHandle:
         self._cluster, self._timeout_seconds = cluster, timeout_seconds
         self._path = cluster.within(JOBS, name)
         self._began, self._has_patched = time.monotonic(), False
-        self.job = read_job(jobs.fetch(cluster, name))
+        self.job = jobs.parse(jobs.fetch(cluster, name))
 
     def annotate(self, key: str, value: str) -> None:
         self._patch({"metadata": {"uid": self.job.uid, "annotations": {key: value}}})
@@ -98,12 +87,12 @@ class JobHandle:
             self._refresh()
 
     def _patch(self, patch: Json) -> None:
-        self.job = read_job(self._cluster.request("PATCH", self._path, patch))
+        self.job = jobs.parse(self._cluster.request("PATCH", self._path, patch))
         self._has_patched = True
 
     def _refresh(self) -> None:
         try:
-            job = read_job(self._cluster.get(self._path))
+            job = jobs.parse(self._cluster.get(self._path))
         except RtjError as error:
             if is_transient(error) and time.monotonic() < self._began + self._timeout_seconds:
                 return

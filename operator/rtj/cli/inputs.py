@@ -19,7 +19,7 @@ class TooLongError(Exception):
         super().__init__(f"larger than the limit of {mebibytes:,} MiB")
 
 
-def read_stream(stream: _Stream, mebibytes: int) -> bytes:
+def _read_stream(stream: _Stream, mebibytes: int) -> bytes:
     pieces, size = [], 0
     while piece := stream.read(_PIECE_BYTES):
         pieces.append(piece)
@@ -31,10 +31,10 @@ def read_stream(stream: _Stream, mebibytes: int) -> bytes:
 def read_text(path: Path | None, mebibytes: int, errors: str = "strict") -> str:
     """Return the text of `path`, or of standard input if it is None. UTF-8, UTF-16 and UTF-32 are detected."""
     if path is None:
-        data = read_stream(sys.stdin.buffer, mebibytes)
+        data = _read_stream(sys.stdin.buffer, mebibytes)
     elif path.stat().st_size > mebibytes << 20:
         raise TooLongError(mebibytes)
     else:
         with path.open("rb") as file:
-            data = read_stream(file, mebibytes)
+            data = _read_stream(file, mebibytes)
     return data.decode(json.detect_encoding(data), errors)

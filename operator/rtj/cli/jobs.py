@@ -45,20 +45,13 @@ def fetch(cluster: SyncClient, name: str) -> Json:
         raise
 
 
-def status_of(job: Json) -> JobStatus:
-    try:
-        return JobStatus.model_validate(job.get("status") or {})
-    except ValidationError as error:
-        field = ".".join(map(str, error.errors()[0]["loc"]))
-        name = job["metadata"]["name"]
-        raise RtjError(f"This rtj can't read status.{field} of {name}: upgrade it to the operator's version.") from None
-
-
 def parse(job: Json) -> Job:
+    """Return the object as a `Job`. One that this release can't read was probably written by a newer operator."""
     try:
         return Job.from_json(job)
     except ValidationError as error:
-        field, name = ".".join(map(str, error.errors()[0]["loc"])), job["metadata"]["name"]
+        section = "status" if error.title == JobStatus.__name__ else "spec"
+        field, name = ".".join(map(str, [section, *error.errors()[0]["loc"]])), job["metadata"]["name"]
         raise RtjError(f"This rtj can't read {field} of {name}: upgrade it to the operator's version.") from None
 
 

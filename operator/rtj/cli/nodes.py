@@ -15,8 +15,8 @@ from rtj.api import names
 from rtj.api.model import Json, Model, Timestamp
 from rtj.api.status import Strike
 from rtj.cli import output
-from rtj.cli.actions import read_job
 from rtj.cli.installation import ChartValues, find_operators, list_if_allowed
+from rtj.cli.jobs import parse as parse_job
 from rtj.cli.options import Format
 from rtj.cluster.jobs import Job, releases_to_annotation
 from rtj.cluster.signals import SignalClass, SignalKind
@@ -232,7 +232,7 @@ def _release_from(cluster: SyncClient, body: Json, node: str) -> None:
     """Add the node to the job's annotation of released nodes, retrying on a conflict."""
     path = cluster.within(JOBS, body["metadata"]["name"])
     for tries_left in reversed(range(_TRIES)):
-        job = read_job(body)
+        job = parse_job(body)
         releases = {each.node: each.time for each in job.status.strikes if each.node == node or job.has_released(each)}
         # With the resourceVersion, two users who release nodes at once can't undo each other's change.
         metadata = {

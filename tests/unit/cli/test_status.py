@@ -112,3 +112,15 @@ def test_a_watch_ends_when_the_job_is_deleted(server, rtj, world):
             server.delete(JOBS, "gpt")
             server.cut_streams()  # so the deletion falls between two watches
     assert "was deleted before it ended" in result.result().err
+
+
+@pytest.mark.parametrize("command", ["status", "suspend"])
+@pytest.mark.parametrize(("section", "field"), [("spec", "replicas"), ("status", "attempt")])
+def test_an_unreadable_job_is_refused_with_the_fields_path(server, rtj, command, section, field):
+    body = job()
+    body[section] = {**body.get(section, {}), field: "many"}
+    server.put("resilienttrainingjobs", body)
+
+    result = rtj(command, "gpt")
+
+    assert result.code == 1 and f"can't read {section}.{field} of gpt" in result.err

@@ -14,7 +14,7 @@ from rtj.api.model import Json
 from rtj.api.units import Amounts, amounts_in, describe_amount
 from rtj.cli.doctor import dry_runs
 from rtj.cli.doctor.job import JobChecker, dry_run
-from rtj.cli.doctor.manifests import Manifest
+from rtj.cli.doctor.manifests import ManifestFiles
 from rtj.cli.doctor.results import CheckResult, CheckSection, failed, ok, skipped, warning
 from rtj.cli.installation import USUAL_NAMESPACE, ChartValues, find_operators, list_if_allowed
 from rtj.kube.protocol import JOBS, NODES, PODS
@@ -178,7 +178,7 @@ def _problem_of(node: Json) -> str | None:
     return next((f"has lost {describe_amount(name, amount)}" for name, amount in lost.items()), None)
 
 
-def run_checks(cluster: SyncClient, manifest: Manifest | None, given_namespace: str | None) -> list[CheckSection]:
+def run_checks(cluster: SyncClient, manifest: ManifestFiles | None, given_namespace: str | None) -> list[CheckSection]:
     """Return a section for the cluster, and one for each job in `manifest`."""
     namespace = (
         given_namespace or (manifest and manifest.jobs[0].body["metadata"].get("namespace")) or cluster.namespace

@@ -14,7 +14,7 @@ from rtj.api import names
 from rtj.api.model import Json
 from rtj.api.units import ONE, Amounts, amounts_in
 from rtj.cli.doctor import dry_runs, manifests, references
-from rtj.cli.doctor.manifests import Manifest, ManifestObject
+from rtj.cli.doctor.manifests import ManifestFiles, ManifestObject
 from rtj.cli.doctor.references import Absence, Reference
 from rtj.cli.doctor.results import CheckOutcome, CheckResult, CheckSection, failed, ok, skipped, warning
 from rtj.cli.installation import ChartValues, list_if_allowed
@@ -60,7 +60,7 @@ class JobChecker:
     def __init__(
         self,
         cluster: SyncClient,
-        manifest: Manifest,
+        manifest: ManifestFiles,
         namespace: str | None,
         values: ChartValues,
         nodes: list[Json] | None,
@@ -153,7 +153,7 @@ class JobChecker:
             return Absence.FORBIDDEN if error.code == 403 else Absence.MISSING
 
     def _used_by_others(self, job: Job) -> dict[str, Amounts] | None:
-        """Return what other pods than the job's request on each node, or None if the user may not list pods."""
+        """Return what all pods but the job's own request on each node, or None if the user may not list pods."""
         if self._pod_requests is None:
             return None
         used: dict[str, Amounts] = defaultdict(Amounts)

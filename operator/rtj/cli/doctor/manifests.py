@@ -56,18 +56,18 @@ class ManifestObject:
 
 
 @dataclass(frozen=True)
-class Manifest:
+class ManifestFiles:
     """The objects of all the files: the ResilientTrainingJobs, and the others that they may refer to."""
 
     jobs: list[ManifestObject]
     others: list[ManifestObject]
 
 
-def read(files: Sequence[str]) -> Manifest:
+def read(files: Sequence[str]) -> ManifestFiles:
     return parse([documents.Source(name, _text_of(name, path)) for file in files for name, path in _sources(file)])
 
 
-def parse(sources: Sequence[documents.Source]) -> Manifest:
+def parse(sources: Sequence[documents.Source]) -> ManifestFiles:
     try:
         found = [item for source in sources for document in documents.read(source) for item in document.items()]
     except documents.BadManifestError as error:
@@ -79,7 +79,7 @@ def parse(sources: Sequence[documents.Source]) -> Manifest:
         remedy = "`rtj convert` makes one of another operator's job" if "Job" in "".join(kinds) else "check the path"
         held = f"has only {listing(kinds)}" if kinds else "is empty"
         raise RtjError(f"There is no {names.KIND} in {listing([s.name for s in sources])}, which {held}: {remedy}.")
-    return Manifest(jobs, [each for each in entries if not _is_job(each.document)])
+    return ManifestFiles(jobs, [each for each in entries if not _is_job(each.document)])
 
 
 def _sources(file: str) -> Iterator[tuple[str, Path | None]]:

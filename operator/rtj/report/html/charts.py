@@ -133,7 +133,7 @@ class IncidentLine(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Timeline:
+class TimelineChart:
     steps: Curve | None
     pods: Curve | None
     lanes: list[Lane]
@@ -144,7 +144,7 @@ class Timeline:
         return any(mark.size > 1 for lane in self.lanes for marks in lane.marks.values() for mark in marks)
 
 
-def timeline_of(record: JobRecord, times: Scale) -> Timeline:
+def timeline_of(record: JobRecord, times: Scale) -> TimelineChart:
     steps = _steps_curve(record, times)
     varies = (
         len({point.replicas for point in record.points if point.time < record.end}) > 1
@@ -156,7 +156,7 @@ def timeline_of(record: JobRecord, times: Scale) -> Timeline:
             lanes.append(Lane(kind, name.capitalize(), marks))
     lined = record.entries if len(record.entries) <= _MAX_INCIDENT_LINES else []
     incident_lines = [IncidentLine(times.place(each.incident.time), each.incident.kind) for each in lined]
-    return Timeline(
+    return TimelineChart(
         steps, _pods_curve(record, times) if record.points and (varies or not steps) else None, lanes, incident_lines
     )
 
