@@ -54,7 +54,7 @@ def test_a_checkpoint_or_an_endless_stream_in_place_of_a_file(tmp_path):
 def test_a_tail_of_a_long_log_takes_little_memory():
     setup = "from tests.unit.parsers.test_limits import *"
     code = """
-        backlog = log_backlog.Backlog(tail=3)
+        backlog = logs.Backlog(tail=3)
         backlog.add(LogEntry(n, Line(f"{n:10000}")) for n in range(50_000))
         print(*(entry.line.text.strip() for entry in backlog.merged_with([])))
     """
