@@ -27,10 +27,10 @@ class Outcome:
 
 
 def run(job: traces.Job) -> Outcome:
-    panel, decision, outcome = StragglerScorer(), Decision(JobStatus(attempt=1)), Outcome()
+    scorer, decision, outcome = StragglerScorer(), Decision(JobStatus(attempt=1)), Outcome()
     status = decision.status
     for reports in job.reports():
-        assessment = panel.assess(status.attempt, _entries(job, reports), StragglerPolicy())
+        assessment = scorer.assess(status.attempt, _entries(job, reports), StragglerPolicy())
         assert assessment
         if assessment.rounds >= ROUNDS_TO_ACT:
             reporting.update_slow_ranks(decision, assessment, verification.verify_move(decision, assessment))

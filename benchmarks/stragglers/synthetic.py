@@ -4,8 +4,9 @@ import argparse
 from dataclasses import dataclass
 
 from benchmarks.stragglers import swapping, traces
-from rtj.policy.assessment import SectionScorer, Thresholds
+from rtj.policy.assessment import Thresholds
 from rtj.policy.stragglers.detector import StragglerDetector
+from rtj.policy.stragglers.scorer import SectionScore, SectionScorer
 
 _MIN_PRECISION = 0.99
 _MIN_RECALL = 0.95
@@ -18,41 +19,47 @@ class Tally:
 
     faulty: int = 0
     found: int = 0
-    wronged: int = 0
+    falsely_named: int = 0
 
     def add(self, faulty: set[str], named_by_report: list[set[str]]) -> None:
         self.faulty += len(faulty)
         self.found += len(faulty & named_by_report[-1])
-        self.wronged += len(set().union(*named_by_report) - faulty)
+        self.falsely_named += len(set().union(*named_by_report) - faulty)
 
     @property
     def precision(self) -> float:
-        return self.found / max(1, self.found + self.wronged)
+        return self.found / max(1, self.found + self.falsely_named)
 
     @property
     def recall(self) -> float:
         return self.found / self.faulty
 
     def cell(self) -> str:
-        return f"{self.found if self.faulty else '-'} / {self.wronged:,}"
+        return f"{self.found if self.faulty else '-'} / {self.falsely_named:,}"
+
+
+def is_low(score: SectionScore, thresholds: Thresholds) -> bool:
+    """NVRx's plain rule, which names a rank for any score under its threshold."""
+    pairs = (score.relative, thresholds.relative), (score.individual, thresholds.individual)
+    return any(value is not None and value < (threshold or 0) for value, threshold in pairs)
 
 
 def name_nodes(job: traces.Job) -> tuple[list[set[str]], list[set[str]], bool]:
-    """Whom the judge names after each report, whom the plain rule does, and whether a swap would ever be tried."""
+    """Return the nodes that rtj names after each report, those that the plain rule does, and if rtj might swap."""
     thresholds = Thresholds()
-    judge, scorer = StragglerDetector(thresholds), SectionScorer()
-    judged, flagged, is_doubtful = [], [], False
+    detector, scorer = StragglerDetector(thresholds), SectionScorer()
+    detected, flagged, may_need_swap = [], [], False
     for reports in job.reports():
-        judge.observe(reports)
-        verdict = judge.verdict()
-        judged.append({slow.node for slow in verdict.suspects})
-        is_doubtful |= any(slow.reason.may_be_node for slow in verdict.suspects + verdict.workload)
+        detector.observe(reports)
+        verdict = detector.verdict()
+        detected.append({slow.node for slow in verdict.suspects})
+        may_need_swap |= any(slow.reason.may_be_node for slow in verdict.suspects + verdict.workload)
         scores = scorer.score({rank: report.seconds for rank, report in reports.items()})
         flagged.append(
-            {job.node(rank) for rank, own in scores.items() if any(s.is_low(thresholds) for s in own.values())}
+            {job.node(rank) for rank, own in scores.items() if any(is_low(each, thresholds) for each in own.values())}
         )
-    flagged[0].clear()  # The plain rule is spared the warm-up.
-    return judged, flagged, is_doubtful
+    flagged[0].clear()  # don't count the warm-up against the plain rule
+    return detected, flagged, may_need_swap
 
 
 def main() -> None:
@@ -67,10 +74,10 @@ def main() -> None:
     for kind in traces.KINDS:
         row, swaps = [Tally() for _ in _RULES], 0
         for job in traces.jobs(kind, seed):
-            judged, flagged, is_doubtful = name_nodes(job)
-            tested = swapping.run(job) if is_doubtful else swapping.Outcome(judged)
+            detected, flagged, may_need_swap = name_nodes(job)
+            tested = swapping.run(job) if may_need_swap else swapping.Outcome(detected)
             swaps += tested.swaps
-            for tally, total, named in zip(row, totals, (tested.named, judged, flagged), strict=True):
+            for tally, total, named in zip(row, totals, (tested.named, detected, flagged), strict=True):
                 tally.add(job.faulty, named)
                 total.add(job.faulty, named)
         print(f"| {kind} | {' | '.join(tally.cell() for tally in row)} | {swaps} |", flush=True)

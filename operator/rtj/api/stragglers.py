@@ -26,10 +26,10 @@ class StragglerPolicy(Model):
     """What to do about a slow node, after a save: Replace it, Restart in place, Stop (suspend the job), or Report."""
 
     relative_threshold: float = Field(0.7, ge=0, le=0.95)
-    """A rank is slow below this share of the fastest rank's speed."""
+    """A rank is slow if its speed is below this share of the fastest rank's."""
 
     individual_threshold: float = Field(0.7, ge=0, le=0.95)
-    """A rank is slow below this share of its own earlier speed."""
+    """A rank is slow if its speed is below this share of its own earlier speed."""
 
     relative_scores: bool = True
     """Score each rank against the fastest."""
@@ -38,7 +38,7 @@ class StragglerPolicy(Model):
     """Score each rank against its own past."""
 
     report_interval: Annotated[str, DurationField()] = "10s"
-    """The time that one report covers: at least 1s, and one step. A slowdown must last for two."""
+    """The time that one report covers: at least 1s, and at least one step. A slowdown must last two reports."""
 
     scores_to_log: int = Field(5, ge=0, le=100)
     """How many of the worst scores, and of the best, the first pod logs for each report."""
@@ -49,7 +49,7 @@ class StragglerPolicy(Model):
 
     @property
     def report_seconds(self) -> float:
-        """0 if nothing is scored."""
+        """The report interval, or 0 if nothing is scored."""
         return max(_SHORTEST_REPORT_SECONDS, bounded_seconds(self.report_interval)) if self.is_scoring else 0.0
 
 
@@ -58,7 +58,7 @@ class RankSection(Model):
     """The rank."""
 
     node: str
-    """Its node."""
+    """The rank's node."""
 
     section: str
     """The part of the step: data, forward, backward, optimizer, gpu, or one that the script has named."""
@@ -66,13 +66,14 @@ class RankSection(Model):
 
 class Score(RankSection):
     relative: float | None = None
-    """From 0 to 1: the fastest rank's time in that section, over this rank's."""
+    """From 0 to 1: the fastest rank's time in that section, divided by this rank's."""
 
     individual: float | None = None
-    """From 0 to 1: this rank's best time in that section, over its present one."""
+    """From 0 to 1: this rank's best time in that section, divided by its present time."""
 
 
 def lowest(score: Score | RankScore) -> float:
+    """Return the lower of the two scores, or 1 if there is none."""
     return min(each for each in (score.relative, score.individual, 1.0) if each is not None)
 
 
@@ -83,21 +84,21 @@ class Suspect(RankSection):
 
 class Baseline(Model):
     step_seconds: float
-    """The step time with the slow rank."""
+    """The step time before the move."""
 
     cured_lag: float
-    """The rank's compute time over the typical rank's, below which it has made up half of its lag."""
+    """The move has helped if the rank's compute time, divided by the typical rank's, falls below this."""
 
 
 class ScaleDown(Model):
     size: int
-    """The number of pods that go on."""
+    """The number of pods that keep training."""
 
     from_size: int | None = None
-    """The number before."""
+    """The number of pods before the move."""
 
     even_step_seconds: float
-    """The step time at which they would be as fast as the job was with the slow node."""
+    """The step time at which the smaller job is as fast as the job was with the slow node."""
 
 
 class Move(RankSection):
@@ -108,7 +109,7 @@ class Move(RankSection):
     """The node rank of its pod."""
 
     proven: bool
-    """If not, the move is a test of the node."""
+    """Whether the node is known to be slow. If not, the move is a test of the node."""
 
     attempt: int
     """The attempt that the move ends."""
@@ -117,13 +118,13 @@ class Move(RankSection):
     """In a swap, the node rank of the other pod."""
 
     before: Baseline | None = None
-    """Set once the ranks have been asked to save and stop."""
+    """The figures before the move. Set once the ranks have been asked to save and stop."""
 
-    drop: ScaleDown | None = None
-    """Set if the job goes on smaller until the node is replaced."""
+    scale_down: ScaleDown | None = Field(default=None, alias="drop")
+    """Set if the job trains with fewer pods until the node is replaced."""
 
     swap: list[PodRank] = Field(default_factory=list)
-    """The node ranks that pods get once the ranks have stopped."""
+    """In a swap, the node ranks that the two pods get once the ranks have stopped."""
 
 
 class StragglerStatus(Model):
@@ -143,10 +144,10 @@ class StragglerStatus(Model):
     """Why rtj only reports a suspect, or can't name one."""
 
     move: Move | None = None
-    """Set from the decision to act until its result is known."""
+    """What rtj is doing about a slow node. Set from the decision to act until the result is known."""
 
     futile_moves: int = 0
     """How many moves in a row have not helped. After two, rtj only reports until the job is resumed or resized."""
 
     cleared_node_ranks: list[int] = Field(default_factory=list)
-    """The node ranks whose slowness has followed them to another node."""
+    """The node ranks that stayed slow on another node, so that their workload is the cause."""

@@ -1,4 +1,8 @@
-"""A job's Kueue pod group. Kueue admits a group once, for one size and one kind of pod, and deletes any extra pod."""
+"""Keeps a queued job's pods in one Kueue pod group.
+
+Kueue admits a group once, for one size and one pod template, and deletes any extra pod. So the job starts a new group
+when either changes, and creates a replacement pod only after the old one has ended.
+"""
 
 from collections.abc import Iterable
 
@@ -11,7 +15,10 @@ from rtj.policy.observed_state import ObservedState
 
 
 def update_group(observed: ObservedState, status: JobStatus) -> None:
-    """A label that is put on a job with pods waits until the job has none, or they would all be replaced for it."""
+    """Between attempts, start a new group if the job's size, template or queue labels have changed.
+
+    A new label waits until the job has no pods, and a changed one until none is placed, or it would replace them all.
+    """
     job, group = observed.job, status.scheduling.queue_group
     if status.live or status.finished:
         return
@@ -32,7 +39,7 @@ def is_in_current_group(pod: Pod, status: JobStatus) -> bool:
 
 
 def free_places(observed: ObservedState, status: JobStatus) -> int | None:
-    """Return how many pods may be made, if there is a limit. A pod keeps its place for as long as it may run."""
+    """Return how many more pods the group can take, or None without a group. A pod counts while it may run."""
     if (group := status.scheduling.queue_group) is None:
         return None
     in_group = (pod for pod in observed.pods if pod.queue_group == group.name)
@@ -40,7 +47,7 @@ def free_places(observed: ObservedState, status: JobStatus) -> int | None:
 
 
 def pods_to_retire(job: Job | None, pods: Iterable[Pod]) -> list[Pod]:
-    """Return the pods of groups that get no more pods. Until it is told so, Kueue keeps them and their quota."""
+    """Return the pods of finished groups. Kueue keeps them and their quota until they are marked as the last."""
     group = job.status.scheduling.queue_group if job and not (job.deleting or job.status.is_over) else None
     in_use = (None, group.name if group else None)
     return [pod for pod in pods if pod.queue_group not in in_use and not pod.is_retired]

@@ -97,7 +97,7 @@ def test_the_quota_is_given_back_on_suspension_failure_and_deletion():
     assert len(pods_to_retire(None, deleted.pods.values())) == 3
 
 
-def test_a_label_that_comes_to_a_running_job_moves_no_pod():
+def test_a_label_that_is_added_to_a_running_job_moves_no_pod():
     world = World.training()
     pods = set(world.pods)
 

@@ -1,5 +1,5 @@
-"""A job whose pods can't start.
+"""What a job does while its pods can't start.
 
-`shortages` says which pods it lacks, and `reasons` why, with `room` counting the nodes. `condition` tells the user, and
-`release` gives back the pods that stand idle meanwhile.
+`reasons` works out which pods it lacks and why. `waiting` shows that in the Waiting condition, and releases the pods
+that stand idle meanwhile.
 """

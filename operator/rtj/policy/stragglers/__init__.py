@@ -1,10 +1,9 @@
-"""Which ranks are slow, whether their node or their work is the cause, and what to do about it.
+"""Finds ranks that stay slow, decides whether the node or the work is the cause, and moves the job off a slow node.
 
-`rounds` gathers the pods' timings, and `panel` turns each round into an `assessment`, with `scores` (NVRx's
-definitions), the `judge` and the `docket`. The judge asks `history` whether a slowdown lasts, and `causes` whose it is.
-`replay` feeds it recorded steps. These keep their history in memory: a new leader learns it again.
+Analysis runs outside the reconcile, and keeps its history in memory, so a new leader has to learn it again. `scorer`
+collects the pods' timings into rounds and turns each round into an `rtj.policy.assessment.Assessment`. For that it
+calls `detector`, which asks `history` whether a slowdown lasts and `causes` whether the workload explains it.
 
-A pass over a job reads the newest assessment. `naming` puts it in status, `plans` chooses a move, `moves` carries it
-out, with `swaps` as the test of a node and `drops` where nothing can replace it, and `reviews` checks that it helped.
-`records` has their incidents and strikes. These keep all that they know in status.
+Each reconcile then acts on the newest assessment, and keeps all that it knows in the job's status. `mitigation` plans
+and carries out a move, `verification` checks that it helped, and `reporting` writes scores, incidents and strikes.
 """

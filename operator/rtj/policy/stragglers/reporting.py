@@ -1,7 +1,4 @@
-"""Puts an assessment into status, and tells what is new in it.
-
-What stragglers leave in status for good: incidents, and strikes against nodes.
-"""
+"""Writes what is known about stragglers into the job's status and events: scores, suspects, incidents and strikes."""
 
 import dataclasses
 from collections.abc import Collection, Sequence
@@ -13,6 +10,8 @@ from rtj.policy.assessment import Assessment, SlowRank
 from rtj.policy.decision import Blame, Decision, Fault
 from rtj.policy.observed_state import ObservedState
 
+_STRIKE_REASON = "It was persistently slow."  # stored in status, where it identifies these strikes
+
 
 def update_scores(state: StragglerStatus, assessment: Assessment) -> None:
     state.scores = [Score(**dataclasses.asdict(each)) for each in assessment.scores[:MAX_LISTED_RANKS]]
@@ -20,7 +19,11 @@ def update_scores(state: StragglerStatus, assessment: Assessment) -> None:
 
 
 def update_slow_ranks(decision: Decision, assessment: Assessment, proven_by_test: str | None = None) -> None:
-    """A proof stands for as long as the node stays slow, also when the operator has lost the history behind it."""
+    """Update `suspects` and `workload`, and emit an event for each change.
+
+    A node stays proven for as long as it stays slow, even if the operator has restarted and lost the history that
+    proved it. `proven_by_test` is a node that a move has just proven slow.
+    """
     state = decision.status.stragglers
     proven = {each.node for each in state.suspects if each.proven} | {proven_by_test}
     proven |= {slow.node for slow in assessment.verdict.suspects if slow.reason.blames_node}
@@ -35,10 +38,10 @@ def update_slow_ranks(decision: Decision, assessment: Assessment, proven_by_test
     listed = sorted(suspects.values(), key=lambda slow: slow.node not in proven)[:MAX_LISTED_RANKS]
     workload = sorted(workload, key=lambda slow: slow.rank)[:MAX_LISTED_RANKS]
 
-    _tell_news(decision, listed, workload, {slow.node for slow in assessment.slow_ranks})
-    # Ranks of one node take turns at being its slowest, which is no news.
-    places = {(slow.node, slow.rank) for slow in assessment.slow_ranks}
-    named = {each.node: each.rank for each in state.suspects if (each.node, each.rank) in places}
+    _emit_changes(decision, listed, workload, {slow.node for slow in assessment.slow_ranks})
+    # A node's ranks take turns at being its slowest. Keep the one that is listed, to avoid needless writes.
+    still_slow = {(slow.node, slow.rank) for slow in assessment.slow_ranks}
+    named = {each.node: each.rank for each in state.suspects if (each.node, each.rank) in still_slow}
     state.suspects = [
         Suspect(rank=named.get(slow.node, slow.rank), node=slow.node, section=slow.section, proven=slow.node in proven)
         for slow in sorted(listed, key=lambda slow: slow.node)
@@ -52,7 +55,7 @@ def describe(slow: SlowRank) -> str:
     return f"Rank {slow.rank} on {slow.node} runs at {score:.0%} of {whose} speed{where}."
 
 
-def _tell_news(
+def _emit_changes(
     decision: Decision, suspects: Sequence[SlowRank], workload: Sequence[SlowRank], slow_nodes: Collection[str]
 ) -> None:
     state = decision.status.stragglers
@@ -66,13 +69,13 @@ def _tell_news(
             decision.emit("StragglerRecovered", f"Rank {each.rank} is no longer slow.")
 
 
-_CHARGE = "It was persistently slow."
-
-
 def record_incident(
     observed: ObservedState, decision: Decision, slow: SlowRank, proven: bool, action: Action, intent: str
 ) -> None:
-    """Ranks that were only reported have one incident each, and crowd out no other."""
+    """Add an incident and emit its event. `intent` says what will be done.
+
+    A rank that is only reported has at most one incident, which is the first to go when the list is full.
+    """
     status = decision.status
     incident = Incident(
         time=observed.now,
@@ -85,7 +88,7 @@ def record_incident(
         message=f"{describe(slow)} {intent}",
         action=action,
     )
-    kept = [each for each in status.incidents if not _reports(each, slow)]
+    kept = [each for each in status.incidents if not _is_report_of(each, slow)]
     if len(kept) >= MAX_INCIDENTS:
         kept.remove(min(kept, key=lambda each: each.action is not Action.REPORT))
     status.incidents = [*kept, incident]
@@ -93,37 +96,42 @@ def record_incident(
 
 
 def is_reported(status: JobStatus, slow: SlowRank) -> bool:
-    return any(_reports(each, slow) for each in status.incidents)
+    """Whether the rank or its node already has an incident with the action Report."""
+    return any(_is_report_of(each, slow) for each in status.incidents)
 
 
 def incident_of_move(status: JobStatus) -> Incident | None:
-    """No other straggler is recorded while a move lasts."""
+    """Return the newest straggler incident. It is the move's, since no other is recorded while a move lasts."""
     return next((each for each in reversed(status.incidents) if each.kind is IncidentKind.STRAGGLER), None)
 
 
 def amend_incident(status: JobStatus, action: Action, remark: str) -> None:
+    """Change the action of the move's incident, and append `remark` to its message."""
     if incident := incident_of_move(status):
         incident.action, incident.message = action, f"{incident.message} {remark}"
 
 
 def strike_node(observed: ObservedState, decision: Decision, move: Move) -> None:
-    """A job that was stopped must be able to resume where there is no other node, so that never quarantines."""
+    """Record a strike against the move's node, in place of any earlier one for slowness.
+
+    Only Replace quarantines the node. A job that was stopped must be able to resume where there is no other.
+    """
     remove_strikes(decision.status, move)
     blame = Blame.PROVEN if move.action is StragglerAction.REPLACE else Blame.SUSPECTED
-    fault = Fault(IncidentKind.STRAGGLER, _CHARGE, Action(move.action.value), node=move.node, blame=blame)
+    fault = Fault(IncidentKind.STRAGGLER, _STRIKE_REASON, Action(move.action.value), node=move.node, blame=blame)
     quarantine.record_strike(observed, decision, fault)
 
 
 def remove_strikes(status: JobStatus, move: Move) -> bool:
-    """Say whether that has lifted a quarantine."""
+    """Remove the strikes for slowness against the move's node. Return whether that lifted a quarantine."""
     own = strikes_of(status, move)
     status.strikes = [each for each in status.strikes if each not in own]
     return any(each.quarantined_until for each in own)
 
 
 def strikes_of(status: JobStatus, move: Move) -> list[Strike]:
-    return [each for each in status.strikes if (each.node, each.reason) == (move.node, _CHARGE)]
+    return [each for each in status.strikes if (each.node, each.reason) == (move.node, _STRIKE_REASON)]
 
 
-def _reports(incident: Incident, slow: SlowRank) -> bool:
+def _is_report_of(incident: Incident, slow: SlowRank) -> bool:
     return incident.action is Action.REPORT and (incident.rank == slow.rank or incident.node == slow.node)

@@ -1,17 +1,21 @@
-"""Gathers the timings that one attempt's pods send, each in its own time, into rounds that cover the same steps.
+"""Turns the timings that a job's pods send into an `Assessment`.
 
-What the timings of a GPU's kernels say. They hold no waits, whatever the parallelism.
+`RoundCollector` groups the pods' timings into rounds that cover the same steps. `StragglerScorer` takes one round after
+another. It computes the scores that users see, from 0 to 1 and defined as in NVRx's `ReportGenerator`, and asks the
+detector which ranks are persistently slow.
 
-Scores and judges one round of a job's timings after another.
+A pod marks its timings unreliable if it can't separate computing from waiting, as when a torch patch is missing. A
+healthy rank that waits for a straggler would then look slow, so such a round is judged by its GPU kernels alone.
 """
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, median
 
 from rtj.api.stragglers import StragglerPolicy
-from rtj.policy.assessment import Assessment, SectionScore, SectionScorer, SlowRank, StragglerVerdict, Thresholds
+from rtj.policy.assessment import Assessment, SlowRank, StragglerVerdict, Thresholds
 from rtj.policy.stragglers.detector import RankInterval, StragglerDetector, SuspectHysteresis
 from trainer_sidecar.protocol.timings import (
     GPU_SECTION,
@@ -24,6 +28,17 @@ from trainer_sidecar.protocol.timings import (
     Timings,
 )
 
+_MAX_KERNEL_KEYS = 8 * MAX_KERNELS  # changing tensor shapes keep producing new keys
+_NVRX_PREFIX = "nvrx/"
+_MIN_SHARE_OF_STEP = 0.1  # a shorter section's score is mostly noise
+_MIN_LAG = 1.05
+_MAX_SECTION_NAMES = 4 * MAX_SECTIONS
+
+Medians = Mapping[int, Mapping[str, float]]
+"""Seconds, by rank and section."""
+Kernels = Mapping[int, Sequence[Kernel]]
+"""By rank."""
+
 
 @dataclass(frozen=True)
 class PodTimings:
@@ -33,6 +48,8 @@ class PodTimings:
 
 
 class RoundCollector:
+    """Groups the timings of one attempt's pods, which arrive independently, into rounds."""
+
     def __init__(self, attempt: int, pods: int) -> None:
         self.attempt = attempt
         self._pods = pods
@@ -41,51 +58,76 @@ class RoundCollector:
         self._entries: dict[int, PodTimings] = {}
 
     def offer(self, entry: PodTimings) -> list[PodTimings]:
-        """Take a pod's timings, which it repeats until it has newer ones. Return the round that they end, if any."""
+        """Take a pod's timings, which it repeats until it has newer ones. Return any round that they end."""
         if entry.timings.last_step <= self._last_steps.get(entry.node_rank, -1):
             return []
         self._last_steps[entry.node_rank] = entry.timings.last_step
-        entry = self._within_the_job(entry)
+        entry = self._without_unknown_ranks(entry)
         ended: list[PodTimings] = []
-        if entry.node_rank in self._entries:  # some pod has sent none for a whole interval
-            together, self._entries = self._together(), {}
-            ended = together if 2 * len(together) > self._pods else []
+        if entry.node_rank in self._entries:  # another pod has been silent for a whole interval
+            overlapping, self._entries = self._overlapping(), {}
+            ended = overlapping if 2 * len(overlapping) > self._pods else []
         self._entries[entry.node_rank] = entry
         if len(self._entries) == self._pods:
-            together = self._together()
-            if len(together) == self._pods:
-                ended, together = together, []
-            self._entries = {each.node_rank: each for each in together}
+            overlapping = self._overlapping()
+            if len(overlapping) == self._pods:
+                ended, overlapping = overlapping, []
+            self._entries = {each.node_rank: each for each in overlapping}
         return ended
 
-    def _within_the_job(self, entry: PodTimings) -> PodTimings:
-        """Or a pod that makes up ranks would grow the history without end."""
+    def _without_unknown_ranks(self, entry: PodTimings) -> PodTimings:
+        """Drop ranks that the job can't have, or a faulty pod could grow the history without bound."""
         self._ranks_per_pod = max(self._ranks_per_pod, len(entry.timings.ranks))
         ranks = tuple(each for each in entry.timings.ranks if 0 <= each.rank < self._pods * self._ranks_per_pod)
         return replace(entry, timings=replace(entry.timings, ranks=ranks))
 
-    def _together(self) -> list[PodTimings]:
-        """Leave out those that ended before another began."""
+    def _overlapping(self) -> list[PodTimings]:
+        """Return the collected timings, except those that ended before another began."""
         start = max(entry.timings.first_step for entry in self._entries.values())
         return [entry for entry in self._entries.values() if entry.timings.last_step >= start]
 
 
-Kernels = Mapping[int, Sequence[Kernel]]
-"""By rank."""
+@dataclass(frozen=True, slots=True)
+class SectionScore:
+    relative: float | None
+    """The fastest rank's median over this rank's. None, where NVRx has NaN, if some rank did not run the section."""
+    individual: float
+    """The rank's best median so far over its present one."""
 
-_MAX_KEYS = 8 * MAX_KERNELS  # changing shapes make new ones for ever
+
+class SectionScorer:
+    """Computes NVRx's section scores, report after report. It remembers each rank's best time in each section."""
+
+    def __init__(self) -> None:
+        self._own_best: dict[tuple[int, str], float] = {}
+
+    def score(self, medians: Medians) -> dict[int, dict[str, SectionScore]]:
+        sections = {section for own in medians.values() for section in own}
+        fastest = {
+            section: min(own[section] for own in medians.values())
+            for section in sections
+            if all(section in own for own in medians.values())
+        }
+        return {
+            rank: {section: self._score(rank, section, own[section], fastest.get(section)) for section in own}
+            for rank, own in medians.items()
+        }
+
+    def _score(self, rank: int, section: str, seconds: float, fastest: float | None) -> SectionScore:
+        best = self._own_best[rank, section] = min(seconds, self._own_best.get((rank, section), math.inf))
+        return SectionScore(None if fastest is None else _ratio(fastest, seconds), _ratio(best, seconds))
 
 
 class KernelScorer:
-    """NVRx's GPU scores: the mean of the kernels' scores, weighted by the time that each took."""
+    """Computes NVRx's GPU scores: the mean of the kernels' scores, weighted by the time that each took."""
 
     def __init__(self) -> None:
         self._scorer = SectionScorer()
         self._keys: dict[int, set[str]] = {}
 
     def score(self, kernels: Kernels) -> dict[int, SectionScore]:
-        kernels = {rank: _sound(own) for rank, own in kernels.items()}
-        if any(len(keys) > _MAX_KEYS for keys in self._keys.values()):
+        kernels = {rank: _valid_kernels(own) for rank, own in kernels.items()}
+        if any(len(keys) > _MAX_KERNEL_KEYS for keys in self._keys.values()):
             self._scorer, self._keys = SectionScorer(), {}
         scores = self._scorer.score(
             {rank: {each.key: each.median_seconds for each in own} for rank, own in kernels.items()}
@@ -100,9 +142,12 @@ class KernelScorer:
         return means
 
 
-def basket_seconds(kernels: Kernels) -> dict[int, float]:
-    """How long each rank's GPU takes for the calls that every rank makes. A heavier stage only makes more of them."""
-    by_key = {rank: {each.key: each for each in _sound(own)} for rank, own in kernels.items()}
+def _common_kernel_seconds(kernels: Kernels) -> dict[int, float]:
+    """Return how long each rank's GPU takes for the kernel calls that all ranks make.
+
+    Kernel times include no waits, whatever the parallelism, and a heavier pipeline stage only makes more calls.
+    """
+    by_key = {rank: {each.key: each for each in _valid_kernels(own)} for rank, own in kernels.items()}
     shared = set.intersection(*map(set, by_key.values())) if by_key else set()
     calls = {key: min(own[key].total_seconds / own[key].median_seconds for own in by_key.values()) for key in shared}
     if not calls:
@@ -110,7 +155,11 @@ def basket_seconds(kernels: Kernels) -> dict[int, float]:
     return {rank: sum(own[key].median_seconds * count for key, count in calls.items()) for rank, own in by_key.items()}
 
 
-def _sound(kernels: Sequence[Kernel]) -> list[Kernel]:
+def _ratio(reference: float, seconds: float) -> float:
+    return reference / seconds if seconds else 1.0
+
+
+def _valid_kernels(kernels: Sequence[Kernel]) -> list[Kernel]:
     return [each for each in kernels[:MAX_KERNELS] if each.median_seconds > 0 and each.total_seconds > 0]
 
 
@@ -118,12 +167,6 @@ def _mean(weighted: Sequence[tuple[float, float]]) -> float | None:
     return (
         sum(value * weight for value, weight in weighted) / sum(weight for _, weight in weighted) if weighted else None
     )
-
-
-_NVRX_PREFIX = "nvrx/"
-_MIN_SHARE_OF_STEP = 0.1  # a shorter section's score is mostly noise
-_MIN_LAG = 1.05
-_MAX_SECTIONS_EVER = 4 * MAX_SECTIONS
 
 
 def thresholds_of(policy: StragglerPolicy) -> Thresholds:
@@ -138,7 +181,7 @@ def _last_three() -> deque[float]:
 
 
 @dataclass
-class _Latest:
+class _AttemptTimings:
     """The newest figures of one attempt. A round may lack a pod, and most lack the kernels and NVRx's sections."""
 
     attempt: int
@@ -148,7 +191,7 @@ class _Latest:
     node_ranks: dict[int, int] = field(default_factory=dict)
     compute_seconds: defaultdict[int, deque[float]] = field(default_factory=lambda: defaultdict(_last_three))
     gpu_seconds: dict[int, float] = field(default_factory=dict)
-    docket: SuspectHysteresis = field(default_factory=SuspectHysteresis)
+    hysteresis: SuspectHysteresis = field(default_factory=SuspectHysteresis)
     worst_by_section: dict[str, RankScore] = field(default_factory=dict)
 
     def add(self, entries: Sequence[PodTimings], ranks: Mapping[int, RankTimings]) -> None:
@@ -162,31 +205,32 @@ class _Latest:
 
 
 class StragglerScorer:
-    """Keep one for as long as rank numbers mean the same work."""
+    """Assesses one job, round after round. Keep an instance for as long as each rank number does the same work."""
 
     def __init__(self) -> None:
-        self._judge, self._scorer, self._kernel_scorer = (
+        self._detector, self._scorer, self._kernel_scorer = (
             StragglerDetector(Thresholds()),
             SectionScorer(),
             KernelScorer(),
         )
-        self._rounds_known = 0
+        self._total_rounds = 0
         self._names: set[str] = set()
-        self._latest = _Latest(attempt=0)
+        self._latest = _AttemptTimings(attempt=0)
 
     def assess(self, attempt: int, entries: Sequence[PodTimings], policy: StragglerPolicy) -> Assessment | None:
+        """Add a round to the history, and return the job's assessment. Return None if the round has no steps."""
         ranks = {each.rank: each for entry in entries for each in entry.timings.ranks if each.steps > 0}
         if not ranks:
             return None
-        latest = self._latest = self._latest if self._latest.attempt == attempt else _Latest(attempt)
+        latest = self._latest = self._latest if self._latest.attempt == attempt else _AttemptTimings(attempt)
         latest.add(entries, ranks)
-        self._rounds_known += 1
-        blind = next((entry.timings.unreliable_reason for entry in entries if entry.timings.unreliable_reason), "")
-        sections = {rank: self._sections_of(each, bool(blind)) for rank, each in ranks.items()}
-        gpu_seconds = basket_seconds({rank: each.kernels for rank, each in ranks.items()})
+        self._total_rounds += 1
+        unreliable = next((entry.timings.unreliable_reason for entry in entries if entry.timings.unreliable_reason), "")
+        sections = {rank: self._sections_of(each, bool(unreliable)) for rank, each in ranks.items()}
+        gpu_seconds = _common_kernel_seconds({rank: each.kernels for rank, each in ranks.items()})
         latest.gpu_seconds |= gpu_seconds
         smoothed = {rank: median(seconds) for rank, seconds in latest.compute_seconds.items()}
-        nodes, compute = latest.nodes, dict(latest.gpu_seconds) if blind else smoothed
+        nodes, compute = latest.nodes, dict(latest.gpu_seconds) if unreliable else smoothed
 
         reports = {
             rank: RankInterval(
@@ -194,13 +238,13 @@ class StragglerScorer:
                 each.steps,
                 _evidence(sections[rank], gpu_seconds.get(rank)),
                 total_seconds=compute.get(rank),
-                whole_seconds=None if blind else each.compute_seconds,
+                whole_seconds=None if unreliable else each.compute_seconds,
             )
             for rank, each in ranks.items()
         }
-        self._judge.set_thresholds(thresholds_of(policy))
-        self._judge.observe(reports)
-        verdict = self._judge.verdict()
+        self._detector.set_thresholds(thresholds_of(policy))
+        self._detector.observe(reports)
+        verdict = self._detector.verdict()
         verdict = StragglerVerdict(
             _lagging(verdict.suspects, nodes, compute), _lagging(verdict.workload, nodes, compute)
         )
@@ -208,60 +252,64 @@ class StragglerScorer:
         return Assessment(
             attempt=attempt,
             rounds=latest.rounds,
-            rounds_known=self._rounds_known,
+            total_rounds=self._total_rounds,
             step_seconds=fmean(latest.step_seconds),
-            verdict=latest.docket.steady(verdict, compute, thresholds_of(policy)),
+            verdict=latest.hysteresis.apply(verdict, compute, thresholds_of(policy)),
             compute_seconds=compute,
             node_ranks=dict(latest.node_ranks),
             scores=scores,
             sections=sorted(latest.worst_by_section.values(), key=_lowest)[: MAX_SECTIONS + 1],
-            blind="" if latest.gpu_seconds else blind[:200].encode(errors="replace").decode(),
+            unreliable_reason="" if latest.gpu_seconds else unreliable[:200].encode(errors="replace").decode(),
             thresholds=thresholds_of(policy),
         )
 
-    def _sections_of(self, timings: RankTimings, is_blind: bool) -> dict[str, float]:
-        """A script that makes up new names for ever gets no more than so many."""
+    def _sections_of(self, timings: RankTimings, is_unreliable: bool) -> dict[str, float]:
+        """Return the rank's usable sections. Their names are capped, since a script may keep making up new ones."""
         kept = {}
         for name, seconds in timings.sections.items():
-            if len(name) <= MAX_SECTION_CHARACTERS and name.isprintable() and len(self._names) < _MAX_SECTIONS_EVER:
+            if len(name) <= MAX_SECTION_CHARACTERS and name.isprintable() and len(self._names) < _MAX_SECTION_NAMES:
                 self._names.add(name)
-            if name in self._names and seconds >= 0 and (name.startswith(_NVRX_PREFIX) or not is_blind):
+            if name in self._names and seconds >= 0 and (name.startswith(_NVRX_PREFIX) or not is_unreliable):
                 kept[name] = seconds
         return kept
 
     def _score(
         self, ranks: Mapping[int, RankTimings], sections: Mapping[int, Mapping[str, float]], policy: StragglerPolicy
     ) -> list[RankScore]:
-        """Return each rank's worst, and note each section's."""
+        """Return each rank's worst score, and update the worst score of each section."""
         scores, nodes = self._scorer.score(sections), self._latest.nodes
         for rank, score in self._kernel_scorer.score({rank: each.kernels for rank, each in ranks.items()}).items():
             scores[rank][GPU_SECTION] = score
         by_rank: list[RankScore] = []
         by_section: dict[str, RankScore] = {}
         for rank, own in scores.items():
-            shown = [each for name, score in own.items() if (each := _shown(rank, nodes[rank], name, score, policy))]
+            shown = [
+                each for name, score in own.items() if (each := _to_rank_score(rank, nodes[rank], name, score, policy))
+            ]
             for each in shown:
                 by_section[each.section] = min(by_section.get(each.section, each), each, key=_lowest)
             shortest = _MIN_SHARE_OF_STEP * ranks[rank].compute_seconds
-            if weighty := [each for each in shown if sections[rank].get(each.section, shortest) >= shortest]:
-                by_rank.append(min(weighty, key=_lowest))
+            if significant := [each for each in shown if sections[rank].get(each.section, shortest) >= shortest]:
+                by_rank.append(min(significant, key=_lowest))
         self._latest.worst_by_section |= by_section
         return sorted(by_rank, key=_lowest)
 
 
 def _evidence(sections: Mapping[str, float], gpu_seconds: float | None) -> dict[str, float]:
-    """NVRx's sections hold the waits too, so they are scored, but prove nothing."""
+    """Return the times for the detector. NVRx's sections include waits, so they are scored but prove nothing."""
     evidence = {name: seconds for name, seconds in sections.items() if not name.startswith(_NVRX_PREFIX)}
     return evidence if gpu_seconds is None else {GPU_SECTION: gpu_seconds, **evidence}
 
 
 def _lagging(slow: Sequence[SlowRank], nodes: Mapping[int, str], compute: Mapping[int, float]) -> tuple[SlowRank, ...]:
-    """A rank that computes no longer in all than the fastest holds none up. It may be waiting where we can't see."""
+    """Keep only ranks that compute longer in total than the fastest. Any other delays nobody, and may be waiting."""
     floor = _MIN_LAG * min(compute.values(), default=0.0)
     return tuple(each for each in slow if nodes.get(each.rank) == each.node and compute.get(each.rank, 0.0) > floor)
 
 
-def _shown(rank: int, node: str, section: str, score: SectionScore, policy: StragglerPolicy) -> RankScore | None:
+def _to_rank_score(
+    rank: int, node: str, section: str, score: SectionScore, policy: StragglerPolicy
+) -> RankScore | None:
     relative = round(score.relative, 3) if policy.relative_scores and score.relative is not None else None
     individual = round(score.individual, 3) if policy.individual_scores else None
     return None if relative is None and individual is None else RankScore(rank, node, section, relative, individual)

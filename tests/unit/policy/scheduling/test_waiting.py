@@ -46,7 +46,7 @@ def test_the_nodes_are_counted_by_what_is_wrong_with_them():
     assert (waiting.reason, waiting.message) == (
         "ClusterBusy",
         "The job asks for 4 pods of 8 GPUs and 96 CPUs; 3 of 12 nodes fit: 7 are full, 1 is tainted, 1 is quarantined. "
-        "The cluster is busy now: 1 more pod(s) must fit. The full nodes lack GPUs and CPUs. It doesn't tolerate team. "
+        "The cluster is busy now: 1 more pod must fit. The full nodes lack GPUs and CPUs. It doesn't tolerate team. "
         "Wait, or free nodes, or allow fewer pods with elasticPolicy.",
     )
 
@@ -66,7 +66,7 @@ def test_the_nodes_are_counted_by_what_is_wrong_with_them():
         (template(BIG, tolerations=[{"operator": "Exists"}]), {"taint": "team"}, "Unschedulable", NO_ROOM.text),
     ],
 )
-def test_never_is_told_from_not_now(pod, one_node, reason, said):
+def test_a_job_that_can_never_fit_is_distinguished_from_a_busy_cluster(pod, one_node, reason, said):
     waiting = explained([node(f"n{number}", **one_node) for number in range(4)], template=pod).status.waiting
 
     assert waiting.reason == reason
@@ -101,7 +101,7 @@ def test_the_sidecar_is_named_when_it_is_what_does_not_fit():
         (None, "NoScheduler", "had no answer from the scheduler"),
     ],
 )
-def test_each_holdup_has_its_reason_and_one_event(pending_reason, reason, said):
+def test_each_pending_reason_has_its_waiting_reason_and_one_event(pending_reason, reason, said):
     world = explained(pending_reason=pending_reason)
     writes = world.writes
     world.wait(1000)
@@ -112,7 +112,7 @@ def test_each_holdup_has_its_reason_and_one_event(pending_reason, reason, said):
     assert world.writes - writes < 35, "only its time is written, ever more seldom"
 
 
-def test_a_volume_that_cannot_be_mounted_is_told_and_a_long_pull_is_not():
+def test_a_volume_that_cannot_be_mounted_is_reported_and_a_long_pull_is_not():
     world = World()
     world.settle()
     for pod in list(world.pods.values()):

@@ -13,7 +13,7 @@ class Job:
     """Remembers every rank that was ever a suspect."""
 
     def __init__(self, ranks=8, per_node=1, steps=30, sections=None, **thresholds):
-        self.judge = StragglerDetector(Thresholds(**thresholds))
+        self.detector = StragglerDetector(Thresholds(**thresholds))
         self.nodes = {rank: f"node-{rank // per_node}" for rank in range(ranks)}
         self.steps, self.sections = steps, sections or {"step": 0.3}
         self.random = random.Random(0)
@@ -22,8 +22,8 @@ class Job:
     def run(self, reports, factors=None, section="step"):
         """Multiplies the time of a section, by rank. Returns the reason for each slow rank."""
         for _ in range(reports):
-            self.judge.observe({rank: self._report(rank, factors or {}, section) for rank in self.nodes})
-            self.verdict = self.judge.verdict()
+            self.detector.observe({rank: self._report(rank, factors or {}, section) for rank in self.nodes})
+            self.verdict = self.detector.verdict()
             self.ever_suspected |= {slow.rank for slow in self.verdict.suspects}
         return {slow.rank: slow.reason for slow in self.verdict.suspects + self.verdict.workload}
 
@@ -77,7 +77,7 @@ def test_the_section_is_named(section, factor):
 
 @pytest.mark.parametrize(("has_whole", "named"), [(True, [(1, "backward", SlowReason.GOT_SLOWER)]), (False, [])])
 def test_a_slow_node_shows_in_the_whole_step_while_its_sections_are_too_noisy(has_whole, named):
-    judge, chance = StragglerDetector(Thresholds()), random.Random(0)
+    detector, chance = StragglerDetector(Thresholds()), random.Random(0)
 
     def report(rank, is_slow):
         forward = 0.12 if is_slow else chance.uniform(0.02, 0.18)
@@ -85,10 +85,10 @@ def test_a_slow_node_shows_in_the_whole_step_while_its_sections_are_too_noisy(ha
         return RankInterval(f"node-{rank}", 5, seconds, whole_seconds=sum(seconds.values()) if has_whole else None)
 
     for slow_rank in [None] * 20 + [1] * 2:
-        assert judge.verdict().suspects == ()
-        judge.observe({rank: report(rank, rank == slow_rank) for rank in range(3)})
+        assert detector.verdict().suspects == ()
+        detector.observe({rank: report(rank, rank == slow_rank) for rank in range(3)})
 
-    assert [(slow.rank, slow.section, slow.reason) for slow in judge.verdict().suspects] == named
+    assert [(slow.rank, slow.section, slow.reason) for slow in detector.verdict().suspects] == named
 
 
 def test_a_section_too_short_to_matter_is_ignored():
@@ -108,7 +108,7 @@ PASSING = {
 
 @pytest.mark.parametrize("ranks", [4, 32])
 @pytest.mark.parametrize("kind", PASSING)
-def test_what_passes_is_never_suspected(kind, ranks):
+def test_a_transient_slowdown_is_never_suspected(kind, ranks):
     job = Job(ranks, steps=1)
     for report in range(30):
         found = job.run(1, PASSING[kind](job, report))
@@ -158,13 +158,13 @@ def test_a_slow_rank_is_found_beside_and_inside_a_heavy_stage(rank):
 
 
 @pytest.mark.parametrize(("factor", "reason"), [(1.6, SlowReason.STAGE_OR_NODE), (2.2, SlowReason.STANDS_OUT)])
-def test_a_node_that_could_be_a_stage_is_excused_up_to_a_point(factor, reason):
+def test_a_node_that_could_be_a_stage_is_a_suspect_only_if_slower_than_any_stage(factor, reason):
     slow = dict.fromkeys(range(8, 16), factor)
     assert Job(32, 8).run(4, slow) == dict.fromkeys(slow, reason)
 
 
 @pytest.mark.parametrize(("rank", "reason"), [(1, SlowReason.FOLLOWS_RANK), (2, SlowReason.STAYS_WITH_NODE)])
-def test_a_swap_settles_it(rank, reason):
+def test_a_swap_shows_whether_the_node_or_the_work_is_slow(rank, reason):
     job = Job(4)
     assert job.run(4, {1: 2}) == {1: SlowReason.STANDS_OUT}
     job.swap(1, 2)
@@ -183,23 +183,23 @@ def test_a_swap_settles_it(rank, reason):
 def test_thresholds_change_on_a_running_job(thresholds, expected):
     job = Job(16)
     job.run(4, {0: 2})
-    job.judge.set_thresholds(thresholds)
+    job.detector.set_thresholds(thresholds)
     assert job.run(3, {0: 2, 5: 2}) == expected
 
 
 def test_state_is_bounded():
     job, sizes = Job(4), []
     for report in range(400):
-        job.judge.observe(
+        job.detector.observe(
             {rank: RankInterval(f"node-{rank}", 9, {"step": 1.0, f"s{report}": 1.0}) for rank in range(4)}
         )
         if report in (199, 399):
-            sizes.append(len(pickle.dumps(job.judge)))
+            sizes.append(len(pickle.dumps(job.detector)))
     assert sizes[1] < 1.1 * sizes[0]
 
 
-def test_empty_and_senseless_reports_are_harmless():
-    judge = StragglerDetector(Thresholds())
+def test_empty_and_invalid_reports_are_harmless():
+    detector = StragglerDetector(Thresholds())
     for seconds in ({}, {"step": float("nan")}, {"step": -1.0}, *[{"step": 0.0}] * 4):
-        judge.observe({0: RankInterval("a", 9, seconds), 1: RankInterval("b", 9, seconds)})
-        assert judge.verdict() == StragglerVerdict()
+        detector.observe({0: RankInterval("a", 9, seconds), 1: RankInterval("b", 9, seconds)})
+        assert detector.verdict() == StragglerVerdict()

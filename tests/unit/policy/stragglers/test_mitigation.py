@@ -23,7 +23,7 @@ def slow_from_the_start(culprit, **options):
     return world
 
 
-def replace_and_review(world):
+def replace_and_verify(world):
     world.warm_up()
     world.obey_stop()
     world.rounds(3)
@@ -41,7 +41,7 @@ def test_a_slow_node_trains_on_until_its_replacement_is_warm_and_speed_comes_bac
     world.rounds(20)
     assert (world.status.attempt, quarantined(world), len(world.pending())) == (1, [], 1)
 
-    replace_and_review(world)
+    replace_and_verify(world)
     [incident] = world.status.incidents
     assert (incident.kind, incident.rank, incident.steps_lost, incident.counted) == ("Straggler", 1, 0, False)
     assert (incident.step_seconds_before, incident.step_seconds_after) == pytest.approx((2, 1), rel=0.03)
@@ -97,7 +97,7 @@ def test_slowness_that_stays_with_its_node_through_a_swap_is_the_nodes(operator_
         world.restart_operator()
     world.rounds(3)
     assert [pod.node_rank for pod in world.pending()] == [2]
-    replace_and_review(world)
+    replace_and_verify(world)
     assert actions(world) == [("Restart", "Node", node), ("Replace", "Node", node)]
     assert quarantined(world) == [node]
 
@@ -154,7 +154,7 @@ def test_where_pods_cannot_swap_a_move_to_another_node_is_the_test(is_the_node):
     assert quarantined(world) == [node] * is_the_node
 
 
-def test_a_rank_whose_work_grows_gets_no_node_quarantined_and_two_such_moves_end_the_moving():
+def test_a_rank_whose_work_grows_gets_no_node_quarantined_and_two_such_moves_are_the_last():
     world = TimedWorld.healthy(replicas=8)
     for rank in (1, 6):
         world.slow[rank] = 2 + rank
@@ -265,7 +265,7 @@ def test_a_node_that_is_not_the_slowest_is_not_worth_a_move():
         lambda world: world.spec.update(stragglers={"relativeScores": False, "individualScores": False}),
     ],
 )
-def test_a_waiting_move_is_called_off_when_its_reason_goes(change):
+def test_a_pending_move_is_cancelled_when_its_reason_goes(change):
     world, _ = with_slow_node()
     change(world)
     world.rounds(3)
@@ -306,13 +306,13 @@ def test_a_crash_during_the_wait_restarts_on_the_slow_node_and_the_move_is_plann
     assert len(world.pending()) == 1
 
 
-def test_a_waiting_move_and_its_proof_outlive_the_operator():
+def test_a_pending_move_and_its_proof_outlive_the_operator():
     world, node = with_slow_node()
     [replacement] = world.pending()
     world.restart_operator()
     world.rounds(6)
     assert (world.pending(), actions(world)) == ([replacement], [("Replace", "Node", node)])
-    replace_and_review(world)
+    replace_and_verify(world)
     assert (world.status.attempt, quarantined(world)) == (2, [node])
 
 
@@ -371,7 +371,7 @@ def test_a_move_waits_for_a_long_save_but_not_for_a_hang_or_under_notice():
         assert not (world.status.live and world.status.live.stop)
 
 
-def test_a_job_whose_replacement_is_lost_as_it_saves_goes_on_on_the_slow_node():
+def test_a_job_whose_replacement_is_lost_as_it_saves_continues_on_the_slow_node():
     world, node = with_slow_node()
     [replacement] = world.pending()
     world.warm_up()

@@ -3,7 +3,7 @@ from trainer_sidecar.protocol.timings import Timings
 
 
 def offer(rounds, *intervals):
-    """Each is a node rank, a first step and a last. Return the rounds that they end."""
+    """Offer timings, each given as (node rank, first step, last step). Return the rounds that they end."""
     ended = [rounds.offer(PodTimings("node", pod, Timings(first, last, ()))) for pod, first, last in intervals]
     return [{entry.node_rank: entry.timings.last_step for entry in entries} for entries in ended if entries]
 

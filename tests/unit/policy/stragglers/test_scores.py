@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from rtj.policy.assessment import SectionScore, SectionScorer, Thresholds
-from rtj.policy.stragglers.scorer import KernelScorer
+from benchmarks.stragglers.synthetic import is_low
+from rtj.policy.assessment import Thresholds
+from rtj.policy.stragglers.scorer import KernelScorer, SectionScore, SectionScorer
 from tests.waiting import PATIENCE
 from trainer_sidecar.protocol.timings import Kernel
 
@@ -42,19 +43,12 @@ def test_the_real_report_generator_gives_the_same_scores(tmp_path):
                 if not math.isnan(score)
             }
             assert {key: each for key in ours if (each := getattr(ours[key], kind))} == pytest.approx(expected)
-        assert {key for key in ours if ours[key].is_low(Thresholds())} == set(map(tuple, theirs["low"]))
+        assert {key for key in ours if is_low(ours[key], Thresholds())} == set(map(tuple, theirs["low"]))
 
         kernels = [[Kernel(name, seconds, seconds * len(name)) for name, seconds in own.items()] for own in medians]
         gpu = kernel_scorer.score(dict(enumerate(kernels)))
         for kind, expected in zip(("relative", "individual"), theirs["gpu"], strict=True):
             assert {str(rank): getattr(score, kind) for rank, score in gpu.items()} == pytest.approx(expected)
-
-
-def test_each_score_can_be_switched_off():
-    assert not SectionScore(0.5, 1).is_low(Thresholds(relative=None))
-    assert SectionScore(0.5, 1).is_low(Thresholds(individual=None))
-    assert not SectionScore(1, 0.5).is_low(Thresholds(individual=None))
-    assert SectionScore(1, 0.5).is_low(Thresholds(relative=None))
 
 
 def test_a_section_that_takes_no_time_scores_one():
