@@ -232,12 +232,12 @@ spec:
                     description: 'What to do about a slow node, after a save: Replace it, Restart in place, Stop (suspend
                       the job), or Report. Default: Replace.'
                   relativeThreshold:
-                    description: 'A rank is slow below this share of the fastest rank''s speed. Default: 0.7.'
+                    description: 'A rank is slow if its speed is below this share of the fastest rank''s. Default: 0.7.'
                     maximum: 0.95
                     minimum: 0
                     type: number
                   individualThreshold:
-                    description: 'A rank is slow below this share of its own earlier speed. Default: 0.7.'
+                    description: 'A rank is slow if its speed is below this share of its own earlier speed. Default: 0.7.'
                     maximum: 0.95
                     minimum: 0
                     type: number
@@ -248,8 +248,8 @@ spec:
                     description: 'Score each rank against its own past. Default: true.'
                     type: boolean
                   reportInterval:
-                    description: 'The time that one report covers: at least 1s, and one step. A slowdown must last for two.
-                      Default: 10s.'
+                    description: 'The time that one report covers: at least 1s, and at least one step. A slowdown must last
+                      two reports. Default: 10s.'
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
@@ -800,7 +800,7 @@ spec:
                           description: The rank.
                           type: integer
                         node:
-                          description: Its node.
+                          description: The rank's node.
                           type: string
                         section:
                           description: 'The part of the step: data, forward, backward, optimizer, gpu, or one that the script
@@ -808,10 +808,10 @@ spec:
                           type: string
                         relative:
                           type: number
-                          description: 'From 0 to 1: the fastest rank''s time in that section, over this rank''s.'
+                          description: 'From 0 to 1: the fastest rank''s time in that section, divided by this rank''s.'
                         individual:
                           type: number
-                          description: 'From 0 to 1: this rank''s best time in that section, over its present one.'
+                          description: 'From 0 to 1: this rank''s best time in that section, divided by its present time.'
                       required:
                       - rank
                       - node
@@ -826,7 +826,7 @@ spec:
                           description: The rank.
                           type: integer
                         node:
-                          description: Its node.
+                          description: The rank's node.
                           type: string
                         section:
                           description: 'The part of the step: data, forward, backward, optimizer, gpu, or one that the script
@@ -834,10 +834,10 @@ spec:
                           type: string
                         relative:
                           type: number
-                          description: 'From 0 to 1: the fastest rank''s time in that section, over this rank''s.'
+                          description: 'From 0 to 1: the fastest rank''s time in that section, divided by this rank''s.'
                         individual:
                           type: number
-                          description: 'From 0 to 1: this rank''s best time in that section, over its present one.'
+                          description: 'From 0 to 1: this rank''s best time in that section, divided by its present time.'
                       required:
                       - rank
                       - node
@@ -852,7 +852,7 @@ spec:
                           description: The rank.
                           type: integer
                         node:
-                          description: Its node.
+                          description: The rank's node.
                           type: string
                         section:
                           description: 'The part of the step: data, forward, backward, optimizer, gpu, or one that the script
@@ -876,7 +876,7 @@ spec:
                           description: The rank.
                           type: integer
                         node:
-                          description: Its node.
+                          description: The rank's node.
                           type: string
                         section:
                           description: 'The part of the step: data, forward, backward, optimizer, gpu, or one that the script
@@ -897,7 +897,7 @@ spec:
                         description: The rank.
                         type: integer
                       node:
-                        description: Its node.
+                        description: The rank's node.
                         type: string
                       section:
                         description: 'The part of the step: data, forward, backward, optimizer, gpu, or one that the script
@@ -915,7 +915,7 @@ spec:
                         description: The node rank of its pod.
                         type: integer
                       proven:
-                        description: If not, the move is a test of the node.
+                        description: Whether the node is known to be slow. If not, the move is a test of the node.
                         type: boolean
                       attempt:
                         description: The attempt that the move ends.
@@ -926,35 +926,35 @@ spec:
                       before:
                         properties:
                           stepSeconds:
-                            description: The step time with the slow rank.
+                            description: The step time before the move.
                             type: number
                           curedLag:
-                            description: The rank's compute time over the typical rank's, below which it has made up half
-                              of its lag.
+                            description: The move has helped if the rank's compute time, divided by the typical rank's, falls
+                              below this.
                             type: number
                         required:
                         - stepSeconds
                         - curedLag
                         type: object
-                        description: Set once the ranks have been asked to save and stop.
+                        description: The figures before the move. Set once the ranks have been asked to save and stop.
                       drop:
                         properties:
                           size:
-                            description: The number of pods that go on.
+                            description: The number of pods that keep training.
                             type: integer
                           fromSize:
                             type: integer
-                            description: The number before.
+                            description: The number of pods before the move.
                           evenStepSeconds:
-                            description: The step time at which they would be as fast as the job was with the slow node.
+                            description: The step time at which the smaller job is as fast as the job was with the slow node.
                             type: number
                         required:
                         - size
                         - evenStepSeconds
                         type: object
-                        description: Set if the job goes on smaller until the node is replaced.
+                        description: Set if the job trains with fewer pods until the node is replaced.
                       swap:
-                        description: The node ranks that pods get once the ranks have stopped.
+                        description: In a swap, the node ranks that the two pods get once the ranks have stopped.
                         items:
                           properties:
                             pod:
@@ -977,13 +977,13 @@ spec:
                     - proven
                     - attempt
                     type: object
-                    description: Set from the decision to act until its result is known.
+                    description: What rtj is doing about a slow node. Set from the decision to act until the result is known.
                   futileMoves:
                     description: How many moves in a row have not helped. After two, rtj only reports until the job is resumed
                       or resized.
                     type: integer
                   clearedNodeRanks:
-                    description: The node ranks whose slowness has followed them to another node.
+                    description: The node ranks that stayed slow on another node, so that their workload is the cause.
                     items:
                       type: integer
                     type: array

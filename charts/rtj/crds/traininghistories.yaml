@@ -75,7 +75,7 @@ spec:
                           description: The rank.
                           type: integer
                         node:
-                          description: Its node.
+                          description: The rank's node.
                           type: string
                         section:
                           description: 'The part of the step: data, forward, backward, optimizer, gpu, or one that the script
@@ -83,10 +83,10 @@ spec:
                           type: string
                         relative:
                           type: number
-                          description: 'From 0 to 1: the fastest rank''s time in that section, over this rank''s.'
+                          description: 'From 0 to 1: the fastest rank''s time in that section, divided by this rank''s.'
                         individual:
                           type: number
-                          description: 'From 0 to 1: this rank''s best time in that section, over its present one.'
+                          description: 'From 0 to 1: this rank''s best time in that section, divided by its present time.'
                       required:
                       - rank
                       - node

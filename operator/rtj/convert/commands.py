@@ -1,13 +1,20 @@
-"""Keeps the command's meaning: the other operators run it once per pod, and leave torchrun's options alone."""
+"""Makes the training command mean under rtj what it meant under the other operator.
+
+Those operators run the command once per pod, and leave torchrun's options alone. rtj by default runs a Python script
+once per rank, and overrides torchrun's size and restart limit. So this sets the launcher, and copies those options
+into the spec.
+"""
 
 import re
 from pathlib import PurePosixPath
 
+from rtj.api.names import TORCHRUN_CALL
 from rtj.api.units import requests_in
 from rtj.convert import roles
 from rtj.convert.draft import Draft
 from rtj.convert.fields import is_number, texts_in
 from rtj.convert.roles import Role
+from rtj.plurals import plural
 from trainer_sidecar.protocol.launching import LauncherKind
 
 _PYTHON = re.compile(r"python[0-9.]*t?")
@@ -15,20 +22,21 @@ _PROGRAM = re.compile(rf"{_PYTHON.pattern}|torchrun|mpirun|mpiexec|horovodrun|ac
 _NEEDS_SSH = re.compile(r"(?:^|[;&|]|\bexec)[^\S\n]*(deepspeed|horovodrun)\s", re.MULTILINE)
 _PYTHON_TARGET = re.compile(r"\S+\n(?:-[WX]\n.*\n|-(?!m.).*\n)*(?:-m)?(.*)")  # in a command line, a word a line
 _TPU = "google.com/tpu"
-_LEFT_TO_AUTO = ("nvidia.com/gpu", "amd.com/gpu", "aws.amazon.com/neuron", "aws.amazon.com/neuroncore", _TPU)
+_COUNTED_BY_RTJ = ("nvidia.com/gpu", "amd.com/gpu", "aws.amazon.com/neuron", "aws.amazon.com/neuroncore", _TPU)
 
 
 def adapt_command(draft: Draft) -> None:
+    """Choose the launcher and the ranks per pod, and warn of commands that can't work under rtj."""
     role = draft.role
     if draft.launcher == LauncherKind.MPI.value:
-        _find_command(role, is_auto_unsafe=False)
+        _ensure_command(role, is_auto_unsafe=False)
         return
     asked = +requests_in(role.trainer.get("resources"))
-    if role.accelerators > 1 and not asked.keys() & _LEFT_TO_AUTO:
+    if role.accelerators > 1 and not asked.keys() & _COUNTED_BY_RTJ:
         draft.spec.setdefault("nprocPerNode", role.accelerators)
     has_several = draft.spec.get("nprocPerNode", 1) > 1 or role.accelerators > 1 or "aws.amazon.com/neuron" in asked
     is_auto_unsafe = has_several or any("PET_" in text for text in texts_in(role.trainer))
-    _find_command(role, is_auto_unsafe)
+    _ensure_command(role, is_auto_unsafe)
     if is_auto_unsafe:
         keep_one_process_per_pod(draft)
     if role.pods > 1 and _TPU in asked:
@@ -42,18 +50,18 @@ def adapt_command(draft: Draft) -> None:
 
 
 def keep_one_process_per_pod(draft: Draft) -> None:
-    """The launcher Auto would take `python train.py` for one rank of several."""
+    """Set the launcher Process for `python train.py`, which the launcher Auto would run once per rank."""
     words, call = draft.role.words, _PYTHON_TARGET.match(draft.role.command_line)
     if not (call and _PYTHON.fullmatch(PurePosixPath(words[0]).name)):
         return
-    if not (roles.TORCHRUN_CALL.search(call[1]) or call[1].startswith("accelerate.commands")):
+    if not (TORCHRUN_CALL.search(call[1]) or call[1].startswith("accelerate.commands")):
         draft.spec["launcher"] = {"kind": LauncherKind.PROCESS.value}
 
 
 def warn_about_ranks_per_cpu(draft: Draft) -> None:
     role, line = draft.role, draft.role.command_line
     is_counted = "nprocPerNode" in draft.spec or role.accelerators or roles.torchrun_option(line, "nproc-per-node")
-    if not is_counted and (call := roles.TORCHRUN_CALL.search(line)):
+    if not is_counted and (call := TORCHRUN_CALL.search(line)):
         role.warn(
             "with no GPUs, torchrun's `auto` started a rank for each CPU of the node, and rtj starts one per pod: "
             "set nprocPerNode for more",
@@ -62,9 +70,9 @@ def warn_about_ranks_per_cpu(draft: Draft) -> None:
 
 
 def read_torchrun_options(draft: Draft) -> None:
-    """rtj overrides these, so the spec has to say what they said."""
+    """Copy `--max-restarts` and `--nnodes` into the spec, since rtj overrides them."""
     role, line = draft.role, draft.role.command_line
-    if draft.launcher or not roles.TORCHRUN_CALL.search(line):
+    if draft.launcher or not TORCHRUN_CALL.search(line):
         return
     if (restarts := _value_of(role, "max-restarts")) and is_number(restarts):
         draft.allow_restarts(int(restarts), "torchrun")
@@ -74,7 +82,7 @@ def read_torchrun_options(draft: Draft) -> None:
     fewest, most = int(match[1]), int(match[2] or match[1])
     if not fewest <= role.pods <= most and "elasticPolicy" not in draft.spec:
         role.warn(
-            f"torchrun was told to use {nodes} node(s), and rtj makes it use all {role.pods} pod(s): "
+            f"torchrun's number of nodes was {nodes}, and rtj makes it use {plural(role.pods, 'pod')}: "
             "change replicas if that is wrong",
             near="--standalone" if "--standalone" in line else "nnodes",
         )
@@ -83,7 +91,7 @@ def read_torchrun_options(draft: Draft) -> None:
 
 
 def _value_of(role: Role, option: str) -> str | None:
-    """Return the value of one of torchrun's options, also by way of the template's variables."""
+    """Return the value of one of torchrun's options, following a reference to a variable of the template."""
     value = roles.torchrun_option(role.command_line, option) or f"$PET_{option.upper().replace('-', '_')}"
     if reference := re.fullmatch(r"\$[({]?(\w+)[)}]?", value):
         text: str | None = (role.variable(reference[1]) or {}).get("value")
@@ -91,7 +99,7 @@ def _value_of(role: Role, option: str) -> str | None:
     return value
 
 
-def _find_command(role: Role, is_auto_unsafe: bool) -> None:
+def _ensure_command(role: Role, is_auto_unsafe: bool) -> None:
     trainer = role.trainer
     if trainer.get("command"):
         return

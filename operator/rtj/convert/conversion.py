@@ -1,6 +1,7 @@
-"""Which documents are converted, and which pass through.
+"""Converts each job in the input, and passes all other documents through.
 
-From a draft to a manifest, with a warning for whatever `kubectl apply` would say about it.
+A kind's `translate` fills in a `Draft`, and `_to_manifest` does what all kinds share. The result is checked with the
+operator's own validation, so that the user is warned of anything that `kubectl apply` would refuse.
 """
 
 import re
@@ -35,6 +36,15 @@ _TRANSLATORS: dict[str, Callable[[Draft, Fields], None]] = {
     "JobSet": job_set.translate,
     "HyperPodPyTorchJob": hyperpod_job.translate,
 }
+_ORDER = ("replicas", "nprocPerNode", "elasticPolicy", "spares", "suspend", "launcher", "runPolicy", "template")
+_QUEUE_LABELS = (spec.KUEUE_QUEUE_LABEL, spec.KUEUE_PRIORITY_LABEL)
+_ADVICE_BY_PREFIX = {
+    "alpha.jobset.sigs.k8s.io/": "use pod affinity and anti-affinity in the template",
+    "kueue.x-k8s.io/": "Kueue sees only the pods, so move it to the template's metadata",
+    "sagemaker.amazonaws.com/": "rtj does its own restarting, so you can remove it",
+}
+_UNRENDERED = re.compile(r"\{\{-?\s*(\.Values|\.Release|\.Chart|include )[^}]*\}\}")
+_DNS_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?")
 
 
 @dataclass(frozen=True)
@@ -47,26 +57,26 @@ class Conversion:
 class _Result:
     draft: Draft
     texts: list[str]
-    notices: list[ManifestWarning]
+    warnings: list[ManifestWarning]
 
 
 def convert(sources: Sequence[Source]) -> Conversion:
-    """Raise BadManifestError for a document that is not YAML, or for a job that makes no sense."""
+    """Convert the jobs in `sources`. Raise BadManifestError for a document that is not YAML, or an invalid job."""
     everything = [each for source in sources for document in documents.read(source) for each in _unpacked(document)]
     jobs = [document for document in everything if _is_job(document)]
     runtimes = {job: train_job.runtime_of(job, everything) for job in jobs if _kind_of(job) == _TRAIN_JOB}
-    results = {job: _converted(job, runtimes.get(job)) for job in jobs}
+    results = {job: _convert_job(job, runtimes.get(job)) for job in jobs}
     drafts = [result.draft for result in results.values()]
     texts: list[str] = []
-    notices: list[ManifestWarning] = []
+    found: list[ManifestWarning] = []
     for document in everything:
         if result := results.get(document):
             texts += result.texts
-            notices += result.notices + _about_namesakes(result.draft, drafts)
+            found += result.warnings + _warn_of_same_name(result.draft, drafts)
         elif document not in runtimes.values():
             texts.append(document.text)
-            notices += _about_passing(document) + references.stale_references(document, drafts)
-    warnings = list(dict.fromkeys(map(str, notices)))
+            found += _warn_of_passing_through(document) + references.stale_references(document, drafts)
+    warnings = list(dict.fromkeys(map(str, found)))
     if not jobs:
         files = ", ".join(source.name for source in sources)
         warnings.append(f"{files}: warning: there is no {_KINDS_IN_WORDS} to convert.")
@@ -87,13 +97,13 @@ def _group_of(document: Document) -> str:
 
 
 def _unpacked(document: Document) -> list[Document]:
-    """A list with nothing to convert stays as it is."""
+    """Return the items of a List, or the List itself if it has nothing to convert."""
     items = document.items()
     matters = any(_kind_of(item) or item.field("kind") in train_job.RUNTIME_KINDS for item in items)
     return items if matters else [document]
 
 
-def _converted(job: Document, runtime: Document | None) -> _Result:
+def _convert_job(job: Document, runtime: Document | None) -> _Result:
     found: list[ManifestWarning] = []
     roots = [Fields(document, found, document.value) for document in (job, runtime) if document]
     draft, kind = new_draft(roots[0]), _kind_of(job)
@@ -105,14 +115,14 @@ def _converted(job: Document, runtime: Document | None) -> _Result:
     for root in roots:
         root.warn_about_leftovers()
         for line, key in root.document.repeated_keys:
-            root.say(f"{key} is given again below, and only the last one counts: remove one of them", line)
+            root.warn_at_line(f"{key} is given again below, and only the last one counts: remove one of them", line)
     origin = f"# Converted from the {' and the '.join(root.document.title for root in roots)}.\n"
-    texts = [*map(dump, draft.companions), job.leading_comments + origin + dump(manifest)]
+    texts = [*map(dump, draft.extra_objects), job.leading_comments + origin + dump(manifest)]
     return _Result(draft, texts, sorted(found))
 
 
-def _about_namesakes(draft: Draft, drafts: Sequence[Draft]) -> list[ManifestWarning]:
-    """Jobs of different kinds could share a name."""
+def _warn_of_same_name(draft: Draft, drafts: Sequence[Draft]) -> list[ManifestWarning]:
+    """Jobs of different kinds may have had the same name."""
     document, identity = draft.source.document, [draft.metadata.get(key) for key in ("name", "namespace")]
     first = next(each for each in drafts if [each.metadata.get(key) for key in ("name", "namespace")] == identity)
     if first is draft or "name" not in draft.metadata:
@@ -121,7 +131,7 @@ def _about_namesakes(draft: Draft, drafts: Sequence[Draft]) -> list[ManifestWarn
     return [ManifestWarning(document.file, document.line_of(("metadata", "name")), message)]
 
 
-def _about_passing(document: Document) -> list[ManifestWarning]:
+def _warn_of_passing_through(document: Document) -> list[ManifestWarning]:
     if kind := _kind_of(document):
         problem = f"its apiVersion is not of {_GROUPS[kind][0]}; correct that to have it converted"
     elif document.field("kind") in train_job.RUNTIME_KINDS:
@@ -136,30 +146,19 @@ def _about_passing(document: Document) -> list[ManifestWarning]:
     return [ManifestWarning(document.file, document.line_of(()), message)]
 
 
-_ORDER = ("replicas", "nprocPerNode", "elasticPolicy", "spares", "suspend", "launcher", "runPolicy", "template")
-_QUEUE_LABELS = (spec.KUEUE_QUEUE_LABEL, spec.KUEUE_PRIORITY_LABEL)
-_ADVICE_BY_PREFIX = {
-    "alpha.jobset.sigs.k8s.io/": "use pod affinity and anti-affinity in the template",
-    "kueue.x-k8s.io/": "Kueue sees only the pods, so move it to the template's metadata",
-    "sagemaker.amazonaws.com/": "rtj does its own restarting, so you can remove it",
-}
-_UNRENDERED = re.compile(r"\{\{-?\s*(\.Values|\.Release|\.Chart|include )[^}]*\}\}")
-_DNS_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?")
-
-
 def _to_manifest(draft: Draft) -> Json:
     role = draft.role
     commands.read_torchrun_options(draft)
     references.rewrite_references(draft)
     commands.adapt_command(draft)
-    _name_the_trainer(role)
-    _settle_suspension(draft)
+    _rename_trainer_container(role)
+    _adapt_suspend(draft)
     _warn_about_metadata(draft)
     if draft.fails_at_once:
         draft.run_policy.setdefault("backoffLimit", 0)
     parts = {**draft.spec, "replicas": role.pods, "runPolicy": draft.run_policy, "template": role.template}
     spec = {key: parts[key] for key in sorted(parts, key=_ORDER.index) if parts[key]}
-    for problem in _refusals(draft, spec):
+    for problem in _validation_errors(draft, spec):
         role.warn(f"kubectl apply will refuse the new job until this is put right: {problem}")
     metadata = {key: value for key, value in draft.metadata.items() if value}
     manifest = {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": metadata, "spec": spec}
@@ -168,7 +167,8 @@ def _to_manifest(draft: Draft) -> Json:
     return manifest
 
 
-def _name_the_trainer(role: Role) -> None:
+def _rename_trainer_container(role: Role) -> None:
+    """Of several containers, rtj runs the one named `trainer`. One that already has that name swaps with it."""
     if len(role.pod["containers"]) == 1 or role.trainer["name"] == names.TRAINER_CONTAINER:
         return
     renamed = {role.trainer["name"]: names.TRAINER_CONTAINER, names.TRAINER_CONTAINER: role.trainer["name"]}
@@ -186,11 +186,11 @@ def _rename_in_references(value: object, renamed: dict[str, str]) -> None:
         _rename_in_references(child, renamed)
 
 
-def _settle_suspension(draft: Draft) -> None:
+def _adapt_suspend(draft: Draft) -> None:
     if draft.is_queued and draft.spec.pop("suspend", False):
         advice = "Kueue holds the pods instead, and would never resume the job; set it again to pause the job yourself"
         draft.role.warn(f"suspend is left out: {advice}", near="suspend")
-    if any(each["kind"] == "Job" for each in draft.companions):
+    if any(each["kind"] == "Job" for each in draft.extra_objects):
         draft.spec["suspend"] = True
 
 
@@ -201,7 +201,7 @@ def _warn_about_metadata(draft: Draft) -> None:
                 draft.role.warn(f"{key} has no effect on the new job: {advice}", near=key)
 
 
-def _refusals(draft: Draft, spec: Json) -> list[str]:
+def _validation_errors(draft: Draft, spec: Json) -> list[str]:
     role, problems = draft.role, []
     if len(draft.name) > names.MAX_JOB_NAME_LENGTH or not _DNS_NAME.fullmatch(draft.name):
         problems.append(f"metadata.name must be at most {names.MAX_JOB_NAME_LENGTH} small letters, digits and dashes")

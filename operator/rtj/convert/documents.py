@@ -1,6 +1,7 @@
-"""YAML as kubectl reads it, where PyYAML would differ.
+"""Reads and writes manifests as kubectl does, and keeps each document's text and line numbers.
 
-The documents of a file, each with its own text and the lines of its fields.
+The text lets a document pass through unchanged, and the line numbers go into warnings. `Loader` and `dump` adjust
+PyYAML where it would read or write a value differently from kubectl.
 """
 
 import contextlib
@@ -18,14 +19,30 @@ from rtj.convert.yaml_limits import SafeLoader, TooLargeError, YamlSizeLimit
 _TAG = "tag:yaml.org,2002:"
 _LISTS_OF_TEXT = ("command", "args")
 _MAPS_OF_TEXT = ("labels", "annotations", "nodeSelector", "matchLabels")
-_NO_TEXT_TO_KUBECTL = re.compile(r"[yYnN]|[-+]?(0[oOxXbB][\da-fA-F_]+|\.?\d[\d_.]*([eE][-+]?\d+)?)")
+_NOT_A_STRING_TO_KUBECTL = re.compile(r"[yYnN]|[-+]?(0[oOxXbB][\da-fA-F_]+|\.?\d[\d_.]*([eE][-+]?\d+)?)")
 _RARE_LINE_BREAK = re.compile(r"[\x85\u2028\u2029]")
+_SEPARATOR = re.compile(r"^---(?=\s|\Z)", re.MULTILINE)
+_DIRECTIVE_OR_END = re.compile(r"^(%(YAML|TAG) .*|\.\.\.[ \t]*)$", re.MULTILINE)
+_TEMPLATE_ACTION = re.compile(r"^[^#\n\"']*(\{\{|\{%)", re.MULTILINE)
+_JSON_OPENING = re.compile(r"\s*[{\[]")
+_SURROGATE_PAIR = re.compile(r"\\ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}", re.IGNORECASE)
+_ADVICE_BY_MISTAKE = {
+    re.compile(r" *\t"): "indent with spaces, not tabs",
+    re.compile(r" *```"): "remove the lines with Markdown's ```",
+    re.compile(r" *(//|/\*)"): "remove the comment, or begin it with #",
+    re.compile(r" *([\w\"./-]+:|-)?\u00a0"): "replace the no-break spaces with plain ones",
+}
+_LEADING_COMMENTS = re.compile(r"([ \t]*(#.*)?\n)*")
+
+FieldPath = tuple[str | int, ...]
 
 
 class Loader(SafeLoader):
+    """Loads YAML as kubectl would."""
+
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
-        """A null is an absent field, and what Kubernetes takes only as text is kept as it was spelled."""
-        if not isinstance(node, yaml.MappingNode):  # it is only tagged as one
+        """Drop null fields, and keep the spelling of values that Kubernetes accepts only as strings."""
+        if not isinstance(node, yaml.MappingNode):  # another node with a mapping's tag
             return super().construct_mapping(node, deep)
         self.flatten_mapping(node)
         node.value = [(_as_text(key), _with_text(key.value, value)) for key, value in node.value]
@@ -83,7 +100,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 def _represent_text(dumper: _Dumper, text: str) -> yaml.Node:
-    needs_quotes = _NO_TEXT_TO_KUBECTL.fullmatch(text) or _RARE_LINE_BREAK.search(text)
+    needs_quotes = _NOT_A_STRING_TO_KUBECTL.fullmatch(text) or _RARE_LINE_BREAK.search(text)
     style = '"' if needs_quotes else "|" if "\n" in text else None
     return dumper.represent_scalar(f"{_TAG}str", text, style)
 
@@ -100,34 +117,22 @@ def dump(value: object) -> str:
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=10_000)
 
 
-FieldPath = tuple[str | int, ...]
-
-_SEPARATOR = re.compile(r"^---(?=\s|\Z)", re.MULTILINE)
-_DIRECTIVE_OR_END = re.compile(r"^(%(YAML|TAG) .*|\.\.\.[ \t]*)$", re.MULTILINE)
-_TEMPLATE_ACTION = re.compile(r"^[^#\n\"']*(\{\{|\{%)", re.MULTILINE)
-_JSON_OPENING = re.compile(r"\s*[{\[]")
-_SURROGATE_PAIR = re.compile(r"\\ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}", re.IGNORECASE)
-_ADVICE_BY_SLIP = {
-    re.compile(r" *\t"): "indent with spaces, not tabs",
-    re.compile(r" *```"): "remove the lines with Markdown's ```",
-    re.compile(r" *(//|/\*)"): "remove the comment, or begin it with #",
-    re.compile(r" *([\w\"./-]+:|-)?\u00a0"): "replace the no-break spaces with plain ones",
-}
-_LEADING_COMMENTS = re.compile(r"([ \t]*(#.*)?\n)*")
-
-
 class BadManifestError(Exception):
     """The message is one sentence, for whoever wrote the file."""
 
 
 @dataclass(frozen=True)
 class Source:
+    """An input file's name and content."""
+
     name: str
     text: str
 
 
 @dataclass(frozen=True, eq=False)
 class Document:
+    """One YAML or JSON document: its text, its parsed `node` with positions, and its `value`."""
+
     file: str
     first_line: int
     text: str
@@ -136,7 +141,7 @@ class Document:
     repeated_keys: Sequence[tuple[int, str]] = ()
 
     def field(self, *path: str) -> str:
-        """Return the text at a path, or nothing."""
+        """Return the string at `path`, or an empty string."""
         value = self.value
         for key in path:
             value = value.get(key) if isinstance(value, dict) else None
@@ -154,7 +159,7 @@ class Document:
         return match[0].lstrip() if match else ""
 
     def line_of(self, path: FieldPath) -> int:
-        """Return the line of a field, or of the nearest one around it."""
+        """Return the line of a field, or of its nearest parent that exists."""
         node, line = self.node, self.node.start_mark.line if self.node else 0
         for step in path:
             if not (found := _child(node, step)):
@@ -193,15 +198,16 @@ class Document:
 
 
 def read(source: Source) -> list[Document]:
+    """Split a file into documents and parse them. Raises BadManifestError."""
     text = re.sub(r"\r\n?", "\n", source.text.removeprefix("\ufeff"))
     pieces = _json_pieces(text) or _SEPARATOR.split(_DIRECTIVE_OR_END.sub("", text))
-    texts, line, gauge = [], 1, YamlSizeLimit()
+    texts, line, size_limit = [], 1, YamlSizeLimit()
     for piece in pieces:
         body = re.sub(r"\A([ \t]*\n)+|\A[ \t]+(?=#)", "", piece)
         if body.strip():
             texts.append((line + piece.count("\n") - body.count("\n"), body))
-            with _explained(source.name, *texts[-1]):
-                gauge.add(body)
+            with _as_manifest_error(source.name, *texts[-1]):
+                size_limit.add(body)
         line += piece.count("\n")
     return [_parse(source.name, *each) for each in texts]
 
@@ -213,20 +219,20 @@ def join(texts: Sequence[str]) -> str:
 
 
 def _json_pieces(text: str) -> list[str] | None:
-    """JSON documents follow each other with no separator."""
+    """Split JSON documents, which follow each other with no separator. Return None if `text` is not JSON."""
     pieces, start, decoder = [], 0, json.JSONDecoder()
     while opening := _JSON_OPENING.match(text, start):
         try:
             _, end = decoder.raw_decode(text, opening.end() - 1)
         except (ValueError, RecursionError):
             return None
-        pieces.append(_SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), text[start:end]))  # YAML has none
+        pieces.append(_SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), text[start:end]))  # not in YAML
         start = end
     return None if text[start:].strip() else pieces
 
 
 def _parse(file: str, first_line: int, text: str) -> Document:
-    with _explained(file, first_line, text):
+    with _as_manifest_error(file, first_line, text):
         loader = Loader(text)
         node = loader.get_single_node()
         repeated = [(first_line + key.start_mark.line, key.value) for key in _repeated_keys(node)]
@@ -234,7 +240,7 @@ def _parse(file: str, first_line: int, text: str) -> Document:
 
 
 @contextlib.contextmanager
-def _explained(file: str, first_line: int, text: str) -> Iterator[None]:
+def _as_manifest_error(file: str, first_line: int, text: str) -> Iterator[None]:
     try:
         yield
     except TooLargeError as error:
@@ -245,6 +251,7 @@ def _explained(file: str, first_line: int, text: str) -> Iterator[None]:
 
 
 def _explain(error: Exception, text: str) -> tuple[int, str]:
+    """Return the line of a parsing error, and what to tell the user."""
     last_line = text.rstrip().count("\n")
     mark = error.problem_mark if isinstance(error, yaml.MarkedYAMLError) else None
     line = min(mark.line, last_line) if mark else 0
@@ -253,13 +260,13 @@ def _explain(error: Exception, text: str) -> tuple[int, str]:
     if isinstance(error, yaml.reader.ReaderError):
         return text.encode()[: error.position].count(b"\n"), "this is not YAML: remove the control character"
     lines = text.split("\n")
-    for near in (line, max(line - 1, 0), 0):  # some slips show only further down
-        for slip, advice in _ADVICE_BY_SLIP.items():
-            if slip.match(lines[near]):
+    for near in (line, max(line - 1, 0), 0):  # the parser may notice a mistake only further down
+        for mistake, advice in _ADVICE_BY_MISTAKE.items():
+            if mistake.match(lines[near]):
                 return near, f"this is not YAML: {advice}"
     if isinstance(error, yaml.MarkedYAMLError):
         began = error.context_mark
-        if began and error.context and "scanning" in error.context:  # an open quote shows only far below
+        if began and error.context and "scanning" in error.context:  # an unclosed quote is noticed far below
             line = began.line
         return line, f"this is not YAML: {' '.join(filter(None, (error.problem, error.context)))}"
     return 0, f"this document is not YAML: {error}"

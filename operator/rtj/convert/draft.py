@@ -1,4 +1,4 @@
-"""A ResilientTrainingJob in the making."""
+"""The ResilientTrainingJob that a kind's `translate` fills in, with what the later steps need to know of the source."""
 
 from dataclasses import dataclass, field
 
@@ -21,18 +21,18 @@ class Draft:
     metadata: Json
     role: Role = field(init=False)
     spec: Json = field(default_factory=dict)
-    """All but the size, the template and the run policy."""
+    """The spec, without replicas, template and runPolicy."""
     run_policy: Json = field(default_factory=dict)
     fails_at_once: bool = False
-    """The source restarts nothing, unless it gives a limit."""
+    """Whether the source job never restarts, unless it gives a limit."""
     hostnames: str = ""
-    """A pattern for the DNS names that the pods had."""
+    """A regular expression for the DNS names of the source job's pods."""
     index_keys: set[str] = field(default_factory=set)
     """The labels and annotations whose value was the pod's node rank."""
     constants: dict[str, str] = field(default_factory=dict)
-    """Those that had one value for all pods."""
-    companions: list[Json] = field(default_factory=list)
-    """Other objects that the other operator would have made."""
+    """The labels and annotations that had one value for all pods, with that value."""
+    extra_objects: list[Json] = field(default_factory=list)
+    """Objects such as claims that the other operator would have created, to print beside the job."""
 
     @property
     def name(self) -> str:
@@ -49,12 +49,13 @@ class Draft:
         return bool(labels.get(KUEUE_QUEUE_LABEL))
 
     def add_metadata(self, metadata: Fields) -> None:
-        """The job's own labels and annotations win."""
+        """Add labels and annotations, except those that the job already has."""
         metadata.ignore("creationTimestamp")
         for key in ("labels", "annotations"):
             self.metadata[key] = metadata.texts_by_name(key) | self.metadata[key]
 
     def allow_restarts(self, count: int | None, origin: str) -> None:
+        """Raise `backoffLimit` to `count`, with a warning if the source has two different limits."""
         if count is None:
             return
         earlier = self.run_policy.get("backoffLimit", count)
@@ -67,7 +68,7 @@ class Draft:
             )
 
     def allow_resizing(self, key: str, value: object) -> bool:
-        """Set `elasticPolicy` or `spares`, if the job can have them."""
+        """Set `elasticPolicy` or `spares`, unless the job is in a Kueue queue. Return whether it was set."""
         if self.is_queued:
             self.role.warn(
                 f"{key} is left out and the size is fixed, since Kueue admits a fixed number of pods: "
@@ -87,12 +88,13 @@ class Draft:
         else:
             self.spec |= present(nprocPerNode=fields.number(key, least=1))
 
-    def companion(self, api_version: str, kind: str, name: str, metadata: Json, spec: Json) -> None:
+    def add_extra_object(self, api_version: str, kind: str, name: str, metadata: Json, spec: Json) -> None:
         metadata = present(name=name, namespace=self.metadata.get("namespace")) | metadata
-        self.companions.append({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec})
+        self.extra_objects.append({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec})
 
 
 def new_draft(source: Fields) -> Draft:
+    """Start a draft from the metadata of `source`."""
     source.ignore("apiVersion", "kind", "status")
     fields = source.part("metadata")
     fields.ignore(*_WRITTEN_BY_THE_SERVER)

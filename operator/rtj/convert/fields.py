@@ -1,4 +1,8 @@
-"""A document whose fields are used up as they are translated, so that what is left over can be warned about."""
+"""Reads a source job field by field, so that nothing is dropped silently.
+
+`Fields` remembers which keys a translation has read. Whatever is left at the end gets a warning, with its line and the
+nearest spelling. A value of the wrong type raises `BadManifestError`.
+"""
 
 import difflib
 import json
@@ -26,18 +30,21 @@ class ManifestWarning:
 
 @dataclass
 class Fields:
-    """One mapping of a document."""
+    """One mapping of a document, at `path`. All mappings of a job share one list of warnings."""
 
     document: Document
-    notices: list[ManifestWarning]
+    warnings: list[ManifestWarning]
     values: Json
     path: FieldPath = ()
-    _asked: set[str] = field(default_factory=set)
+    _read: set[str] = field(default_factory=set)
     _parts: dict[FieldPath, "Fields"] = field(default_factory=dict)
 
     def take(self, key: str, shape: object = None) -> Any:
-        """A shape is a type, `[shape]` for a list, or `{key: shape}` for the keys that matter, with `*` for any."""
-        self._asked.add(key)
+        """Mark `key` as read, and return a copy of its value, after checking that against `shape`.
+
+        A shape is a type, `[shape]` for a list, or `{key: shape}` for the keys that matter, with `*` for any key.
+        """
+        self._read.add(key)
         if key not in self.values:
             return None
         self._check(self.values[key], shape, (key,))
@@ -70,45 +77,47 @@ class Fields:
         return texts
 
     def part(self, key: str) -> "Fields":
+        """Return the mapping at `key`, which is empty if the key is missing."""
         return self._part((key,), self.take(key, dict) or {})
 
     def parts(self, key: str) -> list["Fields"]:
+        """Return the mappings in the list at `key`."""
         return [self._part((key, index), each) for index, each in enumerate(self.take(key, [dict]) or [])]
 
     def ignore(self, *keys: str) -> None:
-        """For what the server wrote, and for the other operator's plumbing, which rtj replaces with its own."""
-        self._asked.update(keys)
+        """Leave `keys` out with no warning: the server wrote them, or rtj replaces their mechanism with its own."""
+        self._read.update(keys)
 
     def ignore_the_rest(self) -> None:
-        """For a part that has had a warning as a whole."""
-        self._asked.update(self.values)
+        """Leave out all unread keys with no warning, since the mapping as a whole has had one."""
+        self._read.update(self.values)
         self._parts.clear()
 
     def drop(self, key: str, advice: str, unless: tuple[object, ...] = ()) -> None:
-        """`unless` has the values that mean what rtj does anyway."""
+        """Leave `key` out with a warning, except for the values in `unless`, which ask for what rtj does anyway."""
         if (value := self.take(key)) is not None and value not in unless:
             self.warn(key, f"is not carried over: {advice}")
 
     def warn(self, key: str | None, message: str) -> None:
         path = (*self.path, key) if key else self.path
-        self.say(f"{_dotted(path)} {message}", self.document.line_of(path))
+        self.warn_at_line(f"{_dotted(path)} {message}", self.document.line_of(path))
 
-    def say(self, message: str, line: int) -> None:
-        self.notices.append(ManifestWarning(self.document.file, line, f"{self.document.title}: {message}."))
+    def warn_at_line(self, message: str, line: int) -> None:
+        self.warnings.append(ManifestWarning(self.document.file, line, f"{self.document.title}: {message}."))
 
     def refuse(self, key: str | None, problem: str) -> NoReturn:
         self._refuse((key,) if key else (), problem)
 
     def warn_about_leftovers(self) -> None:
-        for key in (key for key in self.values if key not in self._asked):
-            near = difflib.get_close_matches(key, sorted(self._asked - self.values.keys()), n=1, cutoff=0.8)
+        for key in (key for key in self.values if key not in self._read):
+            near = difflib.get_close_matches(key, sorted(self._read - self.values.keys()), n=1, cutoff=0.8)
             advice = f"if you meant {near[0]}, correct it" if near else "check its place and spelling, or do without it"
             self.warn(key, f"is not carried over, since rtj has nothing like it: {advice}")
         for part in self._parts.values():
             part.warn_about_leftovers()
 
     def _part(self, steps: FieldPath, values: Json) -> "Fields":
-        return self._parts.setdefault(steps, Fields(self.document, self.notices, values, (*self.path, *steps)))
+        return self._parts.setdefault(steps, Fields(self.document, self.warnings, values, (*self.path, *steps)))
 
     def _check(self, value: Any, shape: object, steps: FieldPath) -> None:
         wanted = shape if isinstance(shape, type) else type(shape)
@@ -135,6 +144,7 @@ def unshared(value: Any) -> Any:
 
 
 def texts_in(value: Any) -> Iterator[str]:
+    """Yield every string in `value`, including keys."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
@@ -143,15 +153,17 @@ def texts_in(value: Any) -> Iterator[str]:
 
 
 def is_number(text: str) -> bool:
-    """One that a field of Kubernetes can hold."""
+    """Whether `text` is a whole number that fits a Kubernetes field."""
     return text.isdecimal() and len(text) <= 18
 
 
 def present(**values: object) -> Json:
+    """Return the arguments that are not None."""
     return {key: value for key, value in values.items() if value is not None}
 
 
 def shown(value: object, length: int = 70) -> str:
+    """Return `value` as short JSON, for a message."""
     text = json.dumps(value, ensure_ascii=False, default=str)
     return text if len(text) <= length else f"{text[: length - 3]}..."
 

@@ -1,19 +1,33 @@
-"""SageMaker HyperPod's HyperPodPyTorchJob.
+"""Translates SageMaker HyperPod's HyperPodPyTorchJob.
 
-hyperpodrun is torchrun with an agent for HyperPod's operator, and a few more options.
+Its command calls hyperpodrun, which is torchrun with an agent for HyperPod's operator and a few more options. The call
+becomes one of torchrun, without those options.
 """
 
 import re
 from collections.abc import Sequence
 
 from rtj.api import names
+from rtj.api.names import TORCHRUN_CALL
 from rtj.convert import commands
 from rtj.convert.draft import Draft
 from rtj.convert.fields import Fields, present, texts_in
-from rtj.convert.roles import TORCHRUN_CALL, Role, merge_roles, read_role
+from rtj.convert.roles import Role, merge_roles, read_role
 
 _VARIABLES = {"NNODES": "$(PET_NNODES)", "NPROC_PER_NODE": "$(PET_NPROC_PER_NODE)"}
 _FOREVER = -1
+_NAME = r"(?:[\w./-]*/)?hyperpodrun"
+_CALL = re.compile(rf"(?<![\w./-]){_NAME}(?![\w./-])")
+_SPACE = r"(?:[ \t]|\\\n)+"
+_SHELL_WORD = re.compile(rf"""{_SPACE}((?:"[^"]*"|'[^']*'|\$\([^)]*\)|[^\s;&|"'\\])+)""")
+_WITHOUT_VALUE = ("-m", "--module", "--no-python", "--run-path", "--standalone", "--inprocess-restart")
+_ADVICE_BY_PREFIX = {
+    "--server-": None,  # the agent's own port
+    "--pre-train-": "run that script before torchrun, in `sh -c`",
+    "--post-train-": "run that script after torchrun, in `sh -c`",
+    "--inprocess-": "rtj restarts ranks as processes, so take HyperPod's in-process wrapper out of the script",
+    "--shutdown-": "set preemption.signal and terminationGracePeriodSeconds instead",
+}
 
 
 def translate(draft: Draft, spec: Fields) -> None:
@@ -38,7 +52,7 @@ def translate(draft: Draft, spec: Fields) -> None:
 
 
 def _read_elastic_policy(draft: Draft, policy: Fields, most_of_replica_specs: int) -> None:
-    """Both grow as far as there is room, so `replicas` is HyperPod's greatest size."""
+    """Set `replicas` to HyperPod's largest size, since both operators grow a job as far as there is room."""
     if not policy.values and not most_of_replica_specs:
         return
     role, step = draft.role, policy.count("replicaIncrementStep", 1, least=1)
@@ -84,11 +98,13 @@ def _read_run_policy(draft: Draft, policy: Fields) -> None:
     for key in ("startupDeadlineSeconds", "faultDeadlineSeconds"):
         policy.drop(key, "a job never fails for waiting, unless you set runPolicy.activeDeadlineSeconds")
     for rule in policy.parts("logMonitoringConfiguration"):
-        rule.warn(None, f"({rule.text('name')}) is not carried over, since rtj reads no logs: {_instead_of(rule)}")
+        rule.warn(
+            None, f"({rule.text('name')}) is not carried over, since rtj reads no logs: {_advice_for_log_rule(rule)}"
+        )
         rule.ignore_the_rest()
 
 
-def _instead_of(rule: Fields) -> str:
+def _advice_for_log_rule(rule: Fields) -> str:
     if "metricThreshold" in rule.values:
         return "it finds slow ranks by itself; for any other limit, let the script raise an error"
     if rule.values.get("faultOnMatch"):
@@ -97,46 +113,32 @@ def _instead_of(rule: Fields) -> str:
     return f"it finds hangs by itself, or set hangs.timeout{f' to {seconds}s' if seconds else ''}"
 
 
-_NAME = r"(?:[\w./-]*/)?hyperpodrun"
-_CALL = re.compile(rf"(?<![\w./-]){_NAME}(?![\w./-])")
-_SPACE = r"(?:[ \t]|\\\n)+"
-_SHELL_WORD = re.compile(rf"""{_SPACE}((?:"[^"]*"|'[^']*'|\$\([^)]*\)|[^\s;&|"'\\])+)""")
-_WITHOUT_VALUE = ("-m", "--module", "--no-python", "--run-path", "--standalone", "--inprocess-restart")
-_ADVICE_BY_PREFIX = {
-    "--server-": None,  # the agent's own port
-    "--pre-train-": "run that script before torchrun, in `sh -c`",
-    "--post-train-": "run that script after torchrun, in `sh -c`",
-    "--inprocess-": "rtj restarts ranks as processes, so take HyperPod's in-process wrapper out of the script",
-    "--shutdown-": "set preemption.signal and terminationGracePeriodSeconds instead",
-}
-
-
 def _replace_hyperpodrun(role: Role) -> None:
     words = role.words
     start = next((index for index, word in enumerate(words) if re.fullmatch(_NAME, word)), None)
-    gone: set[int] = set()
+    removed: set[int] = set()
     if start is not None:
-        gone = {start + 1 + index for index in _own_options(role, words[start + 1 :])}
-    words = [_in_script(role, word) for word in words]
+        removed = {start + 1 + index for index in _hyperpod_options(role, words[start + 1 :])}
+    words = [_replace_in_script(role, word) for word in words]
     split = len(role.trainer.get("command", ()))
     for key, indices in (("command", range(split)), ("args", range(split, len(words)))):
         if key in role.trainer:
-            role.trainer[key] = [words[index] for index in indices if index not in gone]
+            role.trainer[key] = [words[index] for index in indices if index not in removed]
 
 
-def _in_script(role: Role, script: str) -> str:
+def _replace_in_script(role: Role, script: str) -> str:
     for call in reversed(list(_CALL.finditer(script))):
         words, end = [], call.end()
         while word := _SHELL_WORD.match(script, end):
             words.append(word)
             end = word.end()
-        gone = _own_options(role, [word[1] for word in words])
-        kept = "".join(word[0] for index, word in enumerate(words) if index not in gone)
+        removed = _hyperpod_options(role, [word[1] for word in words])
+        kept = "".join(word[0] for index, word in enumerate(words) if index not in removed)
         script = f"{script[: call.start()]}torchrun{kept}{script[end:]}"
     return script
 
 
-def _own_options(role: Role, arguments: Sequence[str]) -> list[int]:
+def _hyperpod_options(role: Role, arguments: Sequence[str]) -> list[int]:
     """Return the positions of the words that torchrun would refuse, and warn about them."""
     positions: list[int] = []
     index = 0

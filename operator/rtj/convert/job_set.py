@@ -1,6 +1,8 @@
-"""JobSet, on its own or as the template of a TrainJob's runtime.
+"""Translates a JobSet, on its own or as the template of a TrainJob's runtime.
 
-A JobSet's failure policy, and those of its Jobs, as rtj's restart limit and rules.
+The replicated job that trains becomes the new job, together with any others that have its image. One that must complete
+before it becomes a plain Job, and the rest are left out with a warning. The failure policies of the JobSet and of its
+Job become `backoffLimit` and `rules`.
 """
 
 import re
@@ -8,6 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from rtj.api.model import Json
+from rtj.api.names import TORCHRUN_CALL
 from rtj.convert import mpi_job, roles
 from rtj.convert.draft import UNLIMITED_RESTARTS, Draft
 from rtj.convert.fields import Fields, present, texts_in
@@ -20,6 +23,15 @@ _COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
 _INDEX_VARIABLE = "JOB_COMPLETION_INDEX"
 _JOB_INDICES = [f"{_PREFIX}/job-{each}" for each in ("index", "global-index", "group-index")]
 _JOB_COUNTS = [f"{_PREFIX}/{each}-replicas" for each in ("replicatedjob", "global", "group")]
+_ACTIONS = {
+    "FailJobSet": "Fail",
+    "RestartJobSet": "Restart",
+    "RestartJob": "Restart",
+    "RestartJobSetAndIgnoreMaxRestarts": "RestartFree",
+    "RestartJobAndIgnoreMaxRestarts": "RestartFree",
+}
+_CRASH, _POD_RULE = "BackoffLimitExceeded", "PodFailurePolicy"
+_ADVICE = "runPolicy.rules can choose by exit code and message, for all pods alike"
 
 
 @dataclass
@@ -28,7 +40,7 @@ class ReplicatedJob:
     role: Role
     jobs: int
     starts_after: list[str]
-    """The replicated jobs that must be ready, or have completed."""
+    """The replicated jobs that must be ready or complete before this one starts."""
     runs_after: list[str]
     """Those that must have completed."""
 
@@ -47,9 +59,9 @@ class ReplicatedJob:
 
 def translate(draft: Draft, spec: Fields) -> None:
     jobs = read_jobs(draft, spec)
-    main = max(reversed(jobs), key=_likeness_to_training)
-    beside = [job for job in jobs if job.name not in main.runs_after and main.name not in job.runs_after]
-    launcher = next((job for job in beside if job is not main and MPIRUN.search(job.role.command_line)), None)
+    main = max(reversed(jobs), key=_training_likelihood)
+    concurrent = [job for job in jobs if job.name not in main.runs_after and main.name not in job.runs_after]
+    launcher = next((job for job in concurrent if job is not main and MPIRUN.search(job.role.command_line)), None)
     if launcher:
         members = [main, launcher]
         mpi_job.merge_launcher(draft, launcher.role, main.role, slots=main.role.accelerators or 1)
@@ -57,11 +69,11 @@ def translate(draft: Draft, spec: Fields) -> None:
             f"nprocPerNode, the slots of each pod, is taken to be {draft.spec['nprocPerNode']}: check it"
         )
     else:
-        members = [job for job in beside if job.role.trainer.get("image") == main.role.trainer.get("image")]
+        members = [job for job in concurrent if job.role.trainer.get("image") == main.role.trainer.get("image")]
         draft.role = merge_roles([job.role for job in members])
         keep_ranks_of_torchrun(draft)
-    read_the_rest(draft, spec, jobs, members)
-    keep_completion_index(draft, even_if_unseen=not launcher)  # a script in the image may read it
+    read_shared_fields(draft, spec, jobs, members)
+    keep_completion_index(draft, even_if_unused=not launcher)  # a script in the image may read it
 
 
 def read_jobs(draft: Draft, spec: Fields, usual_names: Sequence[str] = ()) -> list[ReplicatedJob]:
@@ -87,15 +99,17 @@ def read_jobs(draft: Draft, spec: Fields, usual_names: Sequence[str] = ()) -> li
     return jobs
 
 
-def read_the_rest(draft: Draft, spec: Fields, jobs: Sequence[ReplicatedJob], members: Sequence[ReplicatedJob]) -> None:
-    """`members` are the replicated jobs that the draft's pods stand for."""
+def read_shared_fields(
+    draft: Draft, spec: Fields, jobs: Sequence[ReplicatedJob], members: Sequence[ReplicatedJob]
+) -> None:
+    """Read what a JobSet and a TrainJob's runtime share. `members` are the replicated jobs that train."""
     main = next(job for job in members if job.role is draft.role)
     member_names = [job.name for job in members]
     for job in jobs:
         if job.name in member_names:
             _read_member(draft, job, main)
         elif any(job.name in member.runs_after for member in members):
-            _keep_as_job(draft, job)
+            _convert_to_plain_job(draft, job)
         else:
             advice = "run it as a Job or Deployment of its own, or add its container to the template"
             job.fields.warn(None, f"({job.name}) is left out, since all of a job's pods are alike: {advice}")
@@ -112,21 +126,22 @@ def read_the_rest(draft: Draft, spec: Fields, jobs: Sequence[ReplicatedJob], mem
     _read_addresses(draft, spec, jobs, members)
 
 
-def keep_completion_index(draft: Draft, even_if_unseen: bool = False) -> None:
+def keep_completion_index(draft: Draft, even_if_unused: bool = False) -> None:
+    """Define JOB_COMPLETION_INDEX where a container uses it, since Kubernetes sets it only in a Job's pods."""
     source = {"fieldRef": {"fieldPath": f"metadata.annotations['{_COMPLETION_INDEX}']"}}
     for container in draft.role.containers:
-        is_seen = any(_INDEX_VARIABLE in text for text in texts_in(container))
+        is_used = any(_INDEX_VARIABLE in text for text in texts_in(container))
         is_set = any(each.get("name") == _INDEX_VARIABLE for each in container.get("env", ()))
-        if not is_set and (is_seen or (even_if_unseen and container is draft.role.trainer)):
+        if not is_set and (is_used or (even_if_unused and container is draft.role.trainer)):
             container.setdefault("env", []).insert(0, {"name": _INDEX_VARIABLE, "valueFrom": source})
 
 
-def _likeness_to_training(job: ReplicatedJob) -> tuple[bool, bool, int]:
-    return bool(job.role.accelerators), bool(roles.TORCHRUN_CALL.search(job.role.command_line)), job.role.pods
+def _training_likelihood(job: ReplicatedJob) -> tuple[bool, bool, int]:
+    return bool(job.role.accelerators), bool(TORCHRUN_CALL.search(job.role.command_line)), job.role.pods
 
 
 def keep_ranks_of_torchrun(draft: Draft) -> None:
-    """JobSet tells torchrun nothing, so its defaults held: one rank, on one node."""
+    """JobSet sets none of torchrun's variables, so its defaults applied: one rank, on one node."""
     role, line = draft.role, draft.role.command_line
     if (
         role.accelerators > 1
@@ -135,7 +150,7 @@ def keep_ranks_of_torchrun(draft: Draft) -> None:
     ):
         draft.spec["nprocPerNode"] = 1
     is_sized = roles.torchrun_option(line, "nnodes") or role.variable("PET_NNODES") or "--standalone" in line
-    if role.pods > 1 and (call := roles.TORCHRUN_CALL.search(line)) and not is_sized:
+    if role.pods > 1 and (call := TORCHRUN_CALL.search(line)) and not is_sized:
         advice = "for separate runs, make a job of each"
         role.warn(f"torchrun had no --nnodes, and now all {role.pods} pods train together: {advice}", near=call[0])
 
@@ -149,13 +164,13 @@ def _read_member(draft: Draft, job: ReplicatedJob, main: ReplicatedJob) -> None:
         job.job_spec.drop(key, advice, unless=(main.job_spec.values.get(key),))
 
 
-def _keep_as_job(draft: Draft, job: ReplicatedJob) -> None:
+def _convert_to_plain_job(draft: Draft, job: ReplicatedJob) -> None:
     name, spec = f"{draft.name}-{job.name}", job.job_spec.values | {"template": job.role.template}
     job.role.pod["restartPolicy"] = job.job_spec.values["template"]["spec"].get("restartPolicy", "OnFailure")
     if job.role.pods > 1:
         spec |= {"parallelism": job.role.pods, "completions": job.role.pods, "completionMode": "Indexed"}
     metadata = present(**{key: job.metadata.texts_by_name(key) or None for key in METADATA_SHAPE})
-    draft.companion("batch/v1", "Job", name, metadata, spec)
+    draft.add_extra_object("batch/v1", "Job", name, metadata, spec)
     order = f" (it must follow {', '.join(dict.fromkeys(job.runs_after))})" if job.runs_after else ""
     job.fields.warn(
         None,
@@ -173,7 +188,7 @@ def _read_claims(draft: Draft, spec: Fields, jobs: Sequence[ReplicatedJob]) -> N
             volume = metadata.pop("name", None) or template.refuse("metadata", "needs a name")
             claim = f"{volume}-{draft.name}"
             template.ignore("apiVersion", "kind", "status")
-            draft.companion("v1", "PersistentVolumeClaim", claim, metadata, template.take("spec", dict) or {})
+            draft.add_extra_object("v1", "PersistentVolumeClaim", claim, metadata, template.take("spec", dict) or {})
             if not is_retained:
                 template.warn(None, f"becomes the claim {claim}, which outlives the job: delete it when you are done")
             for role in (job.role for job in jobs):
@@ -223,17 +238,6 @@ def _read_addresses(
         draft.constants[_COMPLETION_INDEX] = "0"
 
 
-_ACTIONS = {
-    "FailJobSet": "Fail",
-    "RestartJobSet": "Restart",
-    "RestartJob": "Restart",
-    "RestartJobSetAndIgnoreMaxRestarts": "RestartFree",
-    "RestartJobAndIgnoreMaxRestarts": "RestartFree",
-}
-_CRASH, _POD_RULE = "BackoffLimitExceeded", "PodFailurePolicy"
-_ADVICE = "runPolicy.rules can choose by exit code and message, for all pods alike"
-
-
 @dataclass(frozen=True)
 class _Rule:
     action: str
@@ -241,7 +245,7 @@ class _Rule:
 
 
 def _read_failure_policy(draft: Draft, policy: Fields, job: Fields, role_names: Collection[str]) -> None:
-    """`job` is the spec of the Job whose template all pods get."""
+    """Set `backoffLimit` and `rules`. `job` is the spec of the Job whose template all pods get."""
     rules = [rule for fields in policy.parts("rules") if (rule := _read_rule(fields, role_names))]
     restarts, retries = policy.number("maxRestarts"), job.number("backoffLimit")
 
@@ -251,7 +255,7 @@ def _read_failure_policy(draft: Draft, policy: Fields, job: Fields, role_names: 
 
     if policy.text("restartStrategy") == "InPlaceRestart":
         policy.warn("restartStrategy", "is what rtj always does: take JobSet's restart agent out of the template")
-        retries = None  # it had to be the greatest number
+        retries = None  # that strategy requires the maximum, so it is no real limit
     if action_on(_CRASH) == "RestartFree":
         draft.run_policy["backoffLimit"] = UNLIMITED_RESTARTS
     elif policy.values or retries is not None:

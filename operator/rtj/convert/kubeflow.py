@@ -1,4 +1,4 @@
-"""What Kubeflow's PyTorchJob and MPIJob have in common."""
+"""Reads the fields that Kubeflow's kinds share: replica specs, restart policies, the run policy and elastic ranges."""
 
 import re
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from rtj.api.spec import VOLCANO
 from rtj.convert.draft import Draft
 from rtj.convert.fields import Fields, present
 from rtj.convert.roles import Role, read_role
+from rtj.plurals import plural
 
 REPLICA_INDEX_LABEL = "training.kubeflow.org/replica-index"
 _OWN_CONTROLLERS = ("kubeflow.org/training-operator", "kubeflow.org/mpi-operator")
@@ -16,7 +17,7 @@ _PERMANENT_EXIT_CODES = list(range(1, 128))
 
 
 def read_roles(spec: Fields, key: str, wanted: Sequence[str], usual_names: Sequence[str] = ()) -> dict[str, Role]:
-    """Return the roles that have pods, in the order of `wanted`. Kubeflow takes their names in any case."""
+    """Return the roles that have pods, in the order of `wanted`. Their names are case-insensitive."""
     specs, roles = spec.part(key), {}
     for name in wanted:
         fields = specs.part(next((each for each in specs.values if each.lower() == name.lower()), name))
@@ -48,7 +49,8 @@ def read_restart_policies(draft: Draft, roles: Sequence[Role]) -> None:
         roles[-1].fields.drop("restartPolicy", "rtj restarts after failures only, up to runPolicy.backoffLimit")
 
 
-def read_run_policy(draft: Draft, spec: Fields, pods_that_are_gone: int = 0) -> None:
+def read_run_policy(draft: Draft, spec: Fields, removed_pods: int = 0) -> None:
+    """Read `runPolicy`. `removed_pods` is 1 if the source had a launcher pod that the new job does without."""
     # Older versions have these fields in the spec itself.
     for policy in (spec, spec.part("runPolicy")):
         draft.allow_restarts(policy.number("backoffLimit"), "backoffLimit")
@@ -60,20 +62,21 @@ def read_run_policy(draft: Draft, spec: Fields, pods_that_are_gone: int = 0) -> 
         if policy.flag("suspend"):
             draft.spec["suspend"] = True
         read_manager(policy, *_OWN_CONTROLLERS)
-        _read_scheduling_policy(draft, policy.part("schedulingPolicy"), pods_that_are_gone)
+        _read_scheduling_policy(draft, policy.part("schedulingPolicy"), removed_pods)
 
 
 def read_manager(fields: Fields, *own_controllers: str) -> None:
     fields.drop("managedBy", "rtj runs a job in the cluster that it is applied to", unless=own_controllers)
 
 
-def _read_scheduling_policy(draft: Draft, fields: Fields, pods_that_are_gone: int) -> None:
+def _read_scheduling_policy(draft: Draft, fields: Fields, removed_pods: int) -> None:
     role, least = draft.role, fields.number("minAvailable")
     fewest = draft.spec.get("elasticPolicy", {}).get("minReplicas", role.pods)
-    if least == role.pods + pods_that_are_gone:
+    if least == role.pods + removed_pods:
         least = role.pods
     if least is not None and not fewest <= least <= role.pods:
-        fields.drop("minAvailable", f"the gang is the {fewest} pod(s) that training needs; elasticPolicy allows fewer")
+        advice = f"the gang is the {plural(fewest, 'pod')} that training needs; elasticPolicy allows fewer"
+        fields.drop("minAvailable", advice)
         least = None
     policy = present(
         minAvailable=least,
@@ -97,7 +100,8 @@ def read_elastic_range(draft: Draft, policy: Fields, fewest_key: str, most_key: 
     fewest, most = fewest or most or role.pods, most or fewest or role.pods
     if not fewest <= role.pods <= most:
         size = max(fewest, min(role.pods, most))
-        policy.warn(None, f"doesn't allow the job's {role.pods} pod(s), so replicas is {size}: change it if need be")
+        pods = plural(role.pods, "pod")
+        policy.warn(None, f"doesn't allow the job's {pods}, so replicas is {size}: change it if need be")
         role.pods = size
     if most > role.pods:
         policy.warn(most_key, f"is not carried over: the job grows only to replicas, {role.pods}; raise that to {most}")

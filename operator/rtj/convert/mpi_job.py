@@ -1,6 +1,7 @@
-"""Kubeflow's MPIJob, of the MPI operator (v2beta1) and of the training operator (v1).
+"""Translates Kubeflow's MPIJob, of the MPI operator (v2beta1) and of the training operator (v1).
 
-A launcher and its workers as one template: rtj runs mpirun on the first worker, and needs no sshd.
+rtj runs mpirun in the first worker's pod and needs no sshd, so `merge_launcher` makes one template of the launcher's
+and the workers'. JobSets and TrainJobs that use MPI go through it too.
 """
 
 import re
@@ -14,29 +15,6 @@ from rtj.convert.roles import Role, described, differences
 from trainer_sidecar.protocol import constants
 from trainer_sidecar.protocol.launching import MPIRUN, LauncherKind
 
-
-def translate(draft: Draft, spec: Fields) -> None:
-    main_container = spec.text("mainContainer") or "mpi"
-    roles = kubeflow.read_roles(spec, "mpiReplicaSpecs", ("Launcher", "Worker"), usual_names=[main_container])
-    if "Launcher" not in roles:
-        spec.refuse("mpiReplicaSpecs", "needs a Launcher, whose command the job runs")
-    launcher, worker = roles["Launcher"], roles.get("Worker")
-    launcher_trains = spec.flag("runLauncherAsWorker") or worker is None
-    if worker:
-        worker.pods += launcher_trains
-        worker.fields.ignore("restartPolicy")  # it is that of sshd
-    read_implementation(spec)
-    spec.ignore("launcherCreationPolicy")  # mpirun always waits for the pods
-    merge_launcher(draft, launcher, worker, spec.count("slotsPerWorker", 1, least=1))
-    draft.hostnames = kubeflow.hostnames_of(draft)
-    if not launcher_trains:
-        draft.index_keys.add(kubeflow.REPLICA_INDEX_LABEL)
-    kubeflow.read_restart_policies(draft, [launcher])
-    if spec.document.field("apiVersion").endswith("/v2beta1"):
-        draft.fails_at_once = False  # its launcher is a Job, which makes a new pod even under Never
-    kubeflow.read_run_policy(draft, spec, pods_that_are_gone=0 if launcher_trains else 1)
-
-
 _ONLY_WAITS = re.compile(
     r"((\S*/)?(ba)?sh -\w*c )?(exec )?((\S*/)?(sshd( [^;&|\n]*)?|sleep \w+|tail -f /dev/null))?\s*"
 )
@@ -49,6 +27,28 @@ _NAMES_HOSTS = re.compile(
 _OTHER_LAUNCHERS = re.compile(r"(?<![\w./-])(horovodrun|deepspeed|torchrun)(?![\w./-])")
 
 
+def translate(draft: Draft, spec: Fields) -> None:
+    main_container = spec.text("mainContainer") or "mpi"
+    roles = kubeflow.read_roles(spec, "mpiReplicaSpecs", ("Launcher", "Worker"), usual_names=[main_container])
+    if "Launcher" not in roles:
+        spec.refuse("mpiReplicaSpecs", "needs a Launcher, whose command the job runs")
+    launcher, worker = roles["Launcher"], roles.get("Worker")
+    launcher_trains = spec.flag("runLauncherAsWorker") or worker is None
+    if worker:
+        worker.pods += launcher_trains
+        worker.fields.ignore("restartPolicy")  # it applied to sshd
+    read_implementation(spec)
+    spec.ignore("launcherCreationPolicy")  # mpirun always waits for the pods
+    merge_launcher(draft, launcher, worker, spec.count("slotsPerWorker", 1, least=1))
+    draft.hostnames = kubeflow.hostnames_of(draft)
+    if not launcher_trains:
+        draft.index_keys.add(kubeflow.REPLICA_INDEX_LABEL)
+    kubeflow.read_restart_policies(draft, [launcher])
+    if spec.document.field("apiVersion").endswith("/v2beta1"):
+        draft.fails_at_once = False  # its launcher is a Job, which makes a new pod even under Never
+    kubeflow.read_run_policy(draft, spec, removed_pods=0 if launcher_trains else 1)
+
+
 def read_implementation(fields: Fields) -> None:
     fields.ignore("sshAuthMountPath")
     advice = "rtj works with Open MPI only, so build the image with that, and use its mpirun's flags"
@@ -56,7 +56,7 @@ def read_implementation(fields: Fields) -> None:
 
 
 def merge_launcher(draft: Draft, launcher: Role, worker: Role | None, slots: int) -> None:
-    """Make the job of the workers' pods, with the launcher's command and what that needs."""
+    """Give the draft the workers' pods, with the launcher's command, variables and volumes."""
     draft.spec |= {"nprocPerNode": slots, "launcher": {"kind": LauncherKind.MPI.value}}
     draft.role = worker or launcher
     _check_command(launcher)

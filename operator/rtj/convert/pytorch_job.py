@@ -1,8 +1,9 @@
-"""Kubeflow's PyTorchJob."""
+"""Translates Kubeflow's PyTorchJob. Its Master and Workers become the pods of one template."""
 
 import re
 
-from rtj.convert import commands, kubeflow, roles
+from rtj.api.names import TORCHRUN_CALL
+from rtj.convert import commands, kubeflow
 from rtj.convert.draft import Draft
 from rtj.convert.fields import Fields
 from rtj.convert.roles import merge_roles
@@ -14,7 +15,7 @@ def translate(draft: Draft, spec: Fields) -> None:
     roles = kubeflow.read_roles(spec, "pytorchReplicaSpecs", ("Master", "Worker"), usual_names=["pytorch"])
     draft.role = merge_roles(list(roles.values()))
     draft.hostnames = kubeflow.hostnames_of(draft)
-    if len(roles) == 1:  # beside a Master, the Workers count from 0 again
+    if len(roles) == 1:  # with a Master, a Worker's index is not its node rank
         draft.index_keys.add(kubeflow.REPLICA_INDEX_LABEL)
     kubeflow.read_restart_policies(draft, list(roles.values()))
     draft.set_ranks_per_pod(spec, "nprocPerNode")
@@ -40,7 +41,7 @@ def _read_elastic_policy(draft: Draft, policy: Fields) -> None:
 def _warn_about_world_size(draft: Draft) -> None:
     role, ranks = draft.role, draft.spec.get("nprocPerNode", 1)
     beside_nnodes = re.sub(r"--nnodes[=\s]+\S+", "", role.command_line)
-    if ranks > 1 and ("WORLD_SIZE" in beside_nnodes or not roles.TORCHRUN_CALL.search(role.command_line)):
+    if ranks > 1 and ("WORLD_SIZE" in beside_nnodes or not TORCHRUN_CALL.search(role.command_line)):
         role.warn(
             f"the command's WORLD_SIZE will be {role.pods}, the number of pods, where Kubeflow's was "
             f"{role.pods * ranks}: if it reads that outside torchrun, multiply by PET_NPROC_PER_NODE",

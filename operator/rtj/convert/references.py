@@ -1,6 +1,7 @@
-"""What a template expects of its old operator: host names, variables and pod labels.
+"""Finds what relies on the old operator's host names, variables and pod labels.
 
-What a document that passes through expects of a job's old pods: a Service's selector, a ConfigMap's script.
+In the job's own template, a reference with an exact equivalent is rewritten, and any other gets a warning. Documents
+that pass through, such as a Service with a selector or a ConfigMap with a script, only get warnings.
 """
 
 import re
@@ -9,16 +10,16 @@ from typing import Any
 
 from rtj.api import names
 from rtj.api.model import Json
-from rtj.convert import roles
+from rtj.api.names import TORCHRUN_CALL
 from rtj.convert.documents import Document
 from rtj.convert.draft import Draft
 from rtj.convert.fields import ManifestWarning, is_number, shown, texts_in
 from trainer_sidecar.protocol.launching import LauncherKind
 
 _NAME_KEYS = ("training.kubeflow.org/job-name", "jobset.sigs.k8s.io/jobset-name")
-OPERATORS_KEY = re.compile(r"(training\.kubeflow\.org|(alpha\.)?jobset\.sigs\.k8s\.io)/[\w.-]+")
+_OPERATORS_KEY = re.compile(r"(training\.kubeflow\.org|(alpha\.)?jobset\.sigs\.k8s\.io)/[\w.-]+")
 _FOREIGN_KEY = re.compile(
-    rf"{OPERATORS_KEY.pattern}|batch\.kubernetes\.io/[\w.-]+"
+    rf"{_OPERATORS_KEY.pattern}|batch\.kubernetes\.io/[\w.-]+"
     r"|job-name|replica-(type|index)|(pytorch|mpi)-(job|replica)-(name|type|index|role)|HPJob"
 )
 _FIELD_PATH = re.compile(r"metadata\.(?:labels|annotations)\[['\"](.+)['\"]\]")
@@ -35,10 +36,11 @@ _RANK_FROM_HOSTNAME = re.compile(r"\$\{HOSTNAME##\*-\}|\bhostname\b[^\n;]*\|\s*(
 
 
 def rewrite_references(draft: Draft) -> None:
+    """Rewrite or warn of each reference in the draft's template."""
     _remove_own_variables(draft)
     for container in draft.role.containers:
         for variable in container.get("env", ()):
-            _rewire_variable(draft, container, variable)
+            _rewrite_variable(draft, container, variable)
         _warn_about_hostnames(draft, container)
         _warn_about_unset_variables(draft, container)
     for key in draft.role.pod.keys() & {"affinity", "topologySpreadConstraints", "volumes"}:
@@ -47,7 +49,7 @@ def rewrite_references(draft: Draft) -> None:
         draft.role.warn(f"the template's {key} won't give each pod a DNS name of its own: remove it", near=key)
 
 
-def hostnames_in(text: str, draft: Draft) -> Iterator[re.Match[str]]:
+def _hostnames_in(text: str, draft: Draft) -> Iterator[re.Match[str]]:
     for match in re.finditer(rf"(?<![\w-])(?:{draft.hostnames})(?![\w-])", text) if draft.hostnames else ():
         is_folder = text.endswith("/", 0, match.start()) and not text.endswith("//", 0, match.start())
         if not is_folder:
@@ -59,14 +61,15 @@ def _key_of(variable: Json) -> str | None:
     return match[1] if match else None
 
 
-def _is_foreign(draft: Draft, key: str) -> bool:
+def _is_operators_key(draft: Draft, key: str) -> bool:
+    """Whether the old operator set this label or annotation, rather than the template."""
     metadata = draft.role.template.get("metadata", {})
     is_given = key in metadata.get("labels", ()) or key in metadata.get("annotations", ())
     return bool(_FOREIGN_KEY.fullmatch(key)) and not is_given
 
 
 def _remove_own_variables(draft: Draft) -> None:
-    """The kubelet would put their old values into `$(MASTER_ADDR)` and its like, before rtj could."""
+    """Remove variables that rtj sets, or the kubelet would expand `$(MASTER_ADDR)` to the template's value."""
     role = draft.role
     for variable in [each for each in role.trainer.get("env", ()) if each.get("name") in _SET_BY_RTJ]:
         role.trainer["env"].remove(variable)
@@ -85,9 +88,9 @@ def _remove_own_variables(draft: Draft) -> None:
         del role.trainer["env"]
 
 
-def _rewire_variable(draft: Draft, container: Json, variable: Json) -> None:
+def _rewrite_variable(draft: Draft, container: Json, variable: Json) -> None:
     key = _key_of(variable)
-    if not key or not _is_foreign(draft, key):
+    if not key or not _is_operators_key(draft, key):
         return
     if key in _NAME_KEYS:
         variable["valueFrom"] = {"fieldRef": {"fieldPath": f"metadata.labels['{names.JOB_NAME_LABEL}']"}}
@@ -97,9 +100,12 @@ def _rewire_variable(draft: Draft, container: Json, variable: Json) -> None:
     elif key in draft.index_keys or key.endswith("index"):
         in_paths = f"$({variable.get('name')})" in str(container.get("volumeMounts"))
         del variable["valueFrom"]
-        # Only rtj's own variable follows a change of node rank, but the kubelet knows only the label.
-        follows = container is draft.role.trainer and draft.launcher != LauncherKind.MPI.value and not in_paths
-        variable |= {"value": "$(PET_NODE_RANK)"} if follows else {"valueFrom": _NODE_RANK_SOURCE}
+        # rtj's variable follows a change of node rank. But only the trainer's command gets it, so all else needs the
+        # label.
+        uses_rtj_variable = (
+            container is draft.role.trainer and draft.launcher != LauncherKind.MPI.value and not in_paths
+        )
+        variable |= {"value": "$(PET_NODE_RANK)"} if uses_rtj_variable else {"valueFrom": _NODE_RANK_SOURCE}
         if key not in draft.index_keys:
             draft.role.warn(
                 f"{variable.get('name')} was {key}, and now counts all pods, from 0 to {draft.role.pods - 1}: "
@@ -121,7 +127,7 @@ def _with_own_labels(draft: Draft, field: str, value: Any) -> Any:
         return value
     path = _FIELD_PATH.fullmatch(value)
     key = path[1] if path else value
-    if (field == "volumes" and not path) or not _is_foreign(draft, key):
+    if (field == "volumes" and not path) or not _is_operators_key(draft, key):
         return value
     if key in _NAME_KEYS or key in draft.index_keys:
         label = names.JOB_NAME_LABEL if key in _NAME_KEYS else names.NODE_RANK_LABEL
@@ -135,11 +141,11 @@ def _warn_about_hostnames(draft: Draft, container: Json) -> None:
     role = draft.role
     command = " ".join([*container.get("command", ()), *container.get("args", ())])
     text = "\n".join([command, *(each.get("value", "") for each in container.get("env", ()))])
-    for match in hostnames_in(text, draft):
+    for match in _hostnames_in(text, draft):
         before = text[: match.start()]
         if container is not role.trainer:
             advice = "rtj starts no rank before all pods are up, so a wait for it can go"
-        elif _OVERRIDDEN_FLAG.search(before) and roles.TORCHRUN_CALL.search(before):
+        elif _OVERRIDDEN_FLAG.search(before) and TORCHRUN_CALL.search(before):
             advice = "delete that option of torchrun, which rtj overrides anyway"
         else:
             advice = "for the first pod, write $(MASTER_ADDR), and $(MASTER_PORT) for its port"
@@ -162,6 +168,7 @@ def _warn_about_unset_variables(draft: Draft, container: Json) -> None:
 
 
 def stale_references(document: Document, drafts: Sequence[Draft]) -> list[ManifestWarning]:
+    """Return warnings for a document that passes through and refers to the old pods of one of `drafts`."""
     if not drafts or not isinstance(document.value, dict) or document.field("kind") == "CustomResourceDefinition":
         return []
     texts = list(texts_in({key: value for key, value in document.value.items() if key not in ("metadata", "status")}))
@@ -179,8 +186,8 @@ def _problems(texts: Sequence[str], drafts: Sequence[Draft]) -> Iterator[tuple[s
     everything = "\n".join(texts)
     for draft in drafts:
         # Another application's pods may well be called redis-master-0.
-        for name in (each[0] for each in hostnames_in(everything, draft) if each[0].startswith(draft.name)):
+        for name in (each[0] for each in _hostnames_in(everything, draft) if each[0].startswith(draft.name)):
             yield name, f"the host name {name} won't resolve: in the job's pods, the first one is $MASTER_ADDR"
     if any(draft.name in texts for draft in drafts):
-        for key in filter(OPERATORS_KEY.fullmatch, texts):
+        for key in filter(_OPERATORS_KEY.fullmatch, texts):
             yield key, f"rtj's pods don't have {key}: use {names.JOB_NAME_LABEL} and {names.NODE_RANK_LABEL}"

@@ -1,6 +1,7 @@
-"""Calls of torchrun, in a command's words or in the text of a shell script.
+"""One role's pod template, such as a Master's or a Worker's, and how several roles become one.
 
-Other operators have a pod template for each role, and rtj has one for all pods.
+Other operators have a template for each role, and rtj has one for all pods. So the role with the most pods is kept,
+and the user is warned of each field in which another differs.
 """
 
 import re
@@ -13,24 +14,8 @@ from rtj.api.model import Json
 from rtj.api.units import ONE, amounts_in, requests_in
 from rtj.convert.fields import Fields, shown, unshared
 
-TORCHRUN_CALL = re.compile(r"(?<![\w.-])(torchrun|torch\.distributed\.(run|launch))(?![\w/-])")
 _VALUE = r"(?:=|\s+)(\S+)"
-_PLACE_FLAGS = re.compile(rf"--(?:node[-_]rank|master[-_]addr|master[-_]port|rdzv[-_]endpoint){_VALUE}")
-
-
-def torchrun_option(command_line: str, name: str) -> str | None:
-    """Return the value of an option such as `nproc-per-node`, however it is spelled."""
-    call = TORCHRUN_CALL.search(command_line)
-    match = call and re.search(rf"--{name.replace('-', '[-_]')}{_VALUE}", command_line[call.end() :])
-    return match[1].strip("\"';") if match else None
-
-
-def _without_rendezvous_options(words: Sequence[str]) -> str:
-    """Return the command without the options that tell pods apart, which rtj overrides."""
-    text = " ".join(word.strip() for word in words)
-    return _PLACE_FLAGS.sub("", text) if TORCHRUN_CALL.search(text) else text
-
-
+_RENDEZVOUS_OPTIONS = re.compile(rf"--(?:node[-_]rank|master[-_]addr|master[-_]port|rdzv[-_]endpoint){_VALUE}")
 _NAMED = [{"name": str}]
 ENV_SHAPE = [{"name": str, "value": str, "valueFrom": {"fieldRef": {"fieldPath": str}}}]
 RESOURCES_SHAPE = {"limits": dict, "requests": dict}
@@ -54,22 +39,36 @@ POD_SHAPE = {
     "schedulerName": str,
 }
 TEMPLATE_SHAPE = {"metadata": METADATA_SHAPE, "spec": POD_SHAPE}
-
 _ACCELERATOR = re.compile(r".*/(gpu|mig-.*|tpu|neuron.*|gaudi|i915)")
-_MOST_DIFFERENCES_SHOWN = 8
+_MAX_DIFFERENCES_SHOWN = 8
 _CONTEXT_SHOWN = 20
+
+
+def torchrun_option(command_line: str, name: str) -> str | None:
+    """Return the value of torchrun's option `name`, such as `nproc-per-node`, spelled with `-` or `_`."""
+    call = names.TORCHRUN_CALL.search(command_line)
+    match = call and re.search(rf"--{name.replace('-', '[-_]')}{_VALUE}", command_line[call.end() :])
+    return match[1].strip("\"';") if match else None
+
+
+def _without_rendezvous_options(words: Sequence[str]) -> str:
+    """Return the command without the options that differ between pods, which rtj overrides."""
+    text = " ".join(word.strip() for word in words)
+    return _RENDEZVOUS_OPTIONS.sub("", text) if names.TORCHRUN_CALL.search(text) else text
 
 
 @dataclass
 class Role:
+    """A group of identical pods in the source job. `trainer_index` is that of the container that trains."""
+
     name: str
     pods: int
     template: Json
     trainer_index: int
     fields: Fields
-    """The mapping that holds the template."""
+    """The mapping of the source document that holds the template."""
     overlay: Fields | None = None
-    """What another document has laid over it."""
+    """The mapping of another document that overrides parts of it, as a TrainJob does with its runtime."""
 
     @property
     def pod(self) -> Json:
@@ -91,6 +90,7 @@ class Role:
 
     @property
     def command_line(self) -> str:
+        """The command and args, one word to a line and without shell comments, for searching."""
         return "\n".join(re.sub(r"(?m)^\s*#.*", "", word) for word in self.words)
 
     @property
@@ -101,42 +101,42 @@ class Role:
         return next((each for each in reversed(self.trainer.get("env", [])) if each.get("name") == name), None)
 
     def add_variable(self, name: str, value: str) -> None:
-        """It comes first, so that the others can refer to it."""
+        """Set a variable unless the template does. It is put first, so that the others can refer to it."""
         if not self.variable(name):
             self.trainer.setdefault("env", []).insert(0, {"name": name, "value": value})
 
     def warn(self, message: str, near: str = "") -> None:
-        """The warning gets the first line that has the words `near`, or else the template's."""
+        """Add a warning, at the first line that contains `near`, or else at the template's."""
         for fields in (self.overlay, self.fields):
             if fields and near and (line := fields.document.line_with(near)):
-                fields.say(message, line)
+                fields.warn_at_line(message, line)
                 return
         fields = self.overlay or self.fields
-        fields.say(message, fields.document.line_of((*fields.path, "template")))
+        fields.warn_at_line(message, fields.document.line_of((*fields.path, "template")))
 
 
 def read_role(name: str, pods: int, fields: Fields, usual_names: Sequence[str] = ()) -> Role:
-    """`usual_names` are what the other operator calls the container that trains."""
+    """Read the template in `fields`. `usual_names` are the other operator's names for the training container."""
     template = fields.take("template", TEMPLATE_SHAPE) or {}
     containers = template.get("spec", {}).get("containers")
     if not containers:
         fields.refuse("template", "needs spec.containers")
     if not all(each.get("name") for each in containers):
         fields.refuse("template", "has a container without a name")
-    template["spec"].pop("restartPolicy", None)  # the run policy has taken its place
+    template["spec"].pop("restartPolicy", None)  # runPolicy replaces it
     if not template.get("metadata", True):
         del template["metadata"]
     given = [each["name"] for each in containers]
     named = [given.index(each) for each in (*usual_names, names.TRAINER_CONTAINER) if each in given]
-    equipped = [index for index, each in enumerate(containers) if _accelerators_of(each)]
-    role = Role(name, pods, template, (named or equipped or [0])[0], fields)
-    if len(containers) > 1 and not named and len(equipped) != 1:
+    with_accelerators = [index for index, each in enumerate(containers) if _accelerators_of(each)]
+    role = Role(name, pods, template, (named or with_accelerators or [0])[0], fields)
+    if len(containers) > 1 and not named and len(with_accelerators) != 1:
         role.warn(f"the container {role.trainer['name']} is taken to train: if another does, name that one trainer")
     return role
 
 
 def merge_roles(roles: Sequence[Role]) -> Role:
-    """Return the role of the most pods, grown by the others' pods. Of equals, the last is taken."""
+    """Return the role with the most pods, or the last of equals, after adding the other roles' pods to it."""
     main = max(reversed(roles), key=lambda role: role.pods)
     for other in roles:
         if other is not main and (found := differences(_comparable(other), _comparable(main))):
@@ -155,6 +155,8 @@ def differences(ours: Json, theirs: Json) -> list[tuple[str, Any, Any]]:
 
 
 def described(found: Sequence[tuple[str, Any, Any]], our_name: str, their_name: str) -> str:
+    """Describe `differences` for a warning."""
+
     def describe(path: str, ours: Any, theirs: Any) -> str:
         if ours is None or theirs is None:
             return f"only {their_name if ours is None else our_name} has {path}"
@@ -162,12 +164,12 @@ def described(found: Sequence[tuple[str, Any, Any]], our_name: str, their_name: 
             ours, theirs = _from_first_difference(ours, theirs)
         return f"{path} is {shown(ours)} in {our_name} and {shown(theirs)} in {their_name}"
 
-    first, rest = found[:_MOST_DIFFERENCES_SHOWN], found[_MOST_DIFFERENCES_SHOWN:]
+    first, rest = found[:_MAX_DIFFERENCES_SHOWN], found[_MAX_DIFFERENCES_SHOWN:]
     return "; ".join([*(describe(*each) for each in first), *(f"{path} differs" for path, _, _ in rest)])
 
 
 def _from_first_difference(ours: str, theirs: str) -> tuple[str, str]:
-    """Two long scripts would otherwise be cut off before the place where they differ."""
+    """Drop a long common beginning, or two scripts would be cut off before the place where they differ."""
     same = next((index for index, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), None)
     start = (min(len(ours), len(theirs)) if same is None else same) - _CONTEXT_SHOWN
     return (f"...{ours[start:]}", f"...{theirs[start:]}") if start > _CONTEXT_SHOWN else (ours, theirs)
@@ -195,7 +197,7 @@ def _by_name(items: Any) -> dict[str, Json] | None:
 
 
 def _comparable(role: Role) -> Json:
-    """Leave out what rtj replaces in any case."""
+    """Return a copy of the template without what rtj replaces anyway."""
     template: Json = unshared(role.template)
     trainer = template["spec"]["containers"][role.trainer_index]
     trainer.pop("args", None)

@@ -1,6 +1,7 @@
-"""Kubeflow Trainer's TrainJob: its runtime's JobSet, with the job's own fields laid over it.
+"""Translates Kubeflow Trainer's TrainJob.
 
-Kubernetes' strategic merge, for the fields that a TrainJob can patch.
+A TrainJob refers to a runtime, which holds a JobSet. The TrainJob's own fields and patches are applied to that JobSet,
+which `job_set` then reads. If the runtime is not in the input, the job is built from the TrainJob's fields alone.
 """
 
 import math
@@ -23,10 +24,15 @@ _NODE_NAMES = ("node", "trainer-node")
 _OWN_CONTROLLERS = ("trainer.kubeflow.org/trainjob-controller", "kubeflow.org/trainjob-controller")
 _VOLCANO_QUEUE_ANNOTATION = "scheduling.volcano.sh/queue-name"
 _COSCHEDULING_SECONDS = 60
+_MERGED_LISTS = ("containers", "initContainers")
+_LIST_KEYS = {
+    **dict.fromkeys((*_MERGED_LISTS, "env", "volumes", "imagePullSecrets", "schedulingGates"), "name"),
+    "volumeMounts": "mountPath",
+}
 
 
 def runtime_of(job: Document, documents: Sequence[Document]) -> Document | None:
-    """Of several that fit, the last one counts, as after `kubectl apply`; one in the job's own file comes first."""
+    """Return the job's runtime. One in the job's file comes first, and of several the last, as with kubectl."""
     kind = job.field("spec", "runtimeRef", "kind") or RUNTIME_KINDS[0]
     title, namespace = f"{kind} {job.field('spec', 'runtimeRef', 'name')}", job.field("metadata", "namespace")
     fitting = [
@@ -43,9 +49,9 @@ def translate(draft: Draft, spec: Fields, runtime: Fields | None) -> None:
     draft.metadata["annotations"] = spec.texts_by_name("annotations") | draft.metadata["annotations"]
     if runtime:
         runtime.ignore("apiVersion", "kind", "metadata", "status")  # Kubeflow passes none of it on either
-        _translate_with(draft, spec, runtime.part("spec"))
+        _translate_with_runtime(draft, spec, runtime.part("spec"))
     else:
-        _translate_alone(draft, spec)
+        _translate_without_runtime(draft, spec)
     draft.run_policy |= present(activeDeadlineSeconds=spec.number("activeDeadlineSeconds") or None)
     if spec.flag("suspend"):
         draft.spec["suspend"] = True
@@ -54,7 +60,7 @@ def translate(draft: Draft, spec: Fields, runtime: Fields | None) -> None:
         draft.role.warn("Kubeflow chose torchtune's recipe and config: add them to the command, after `tune run`")
 
 
-def _translate_with(draft: Draft, spec: Fields, runtime: Fields) -> None:
+def _translate_with_runtime(draft: Draft, spec: Fields, runtime: Fields) -> None:
     trainer, policy, template = spec.part("trainer"), runtime.part("mlPolicy"), runtime.part("template")
     jobs = job_set.read_jobs(draft, template.part("spec"), usual_names=_NODE_NAMES)
     _apply_patches(draft, spec, {job.name: job.role for job in jobs})
@@ -81,13 +87,13 @@ def _translate_with(draft: Draft, spec: Fields, runtime: Fields) -> None:
     policy.drop("flux", "nothing starts Flux, so for an MPI program set launcher.kind to MPI")
     for key in ("jax", "xgboost"):
         policy.drop(key, "rtj sets PyTorch's variables only; derive yours from MASTER_ADDR, RANK and WORLD_SIZE")
-    job_set.read_the_rest(draft, template.part("spec"), jobs, members)
+    job_set.read_shared_fields(draft, template.part("spec"), jobs, members)
     job_set.keep_completion_index(draft)
     draft.metadata["labels"].pop(_STEP_LABEL, None)
     _read_pod_group_policy(draft, runtime.part("podGroupPolicy"))
 
 
-def _translate_alone(draft: Draft, spec: Fields) -> None:
+def _translate_without_runtime(draft: Draft, spec: Fields) -> None:
     reference, trainer = spec.part("runtimeRef"), spec.part("trainer")
     kind, name = reference.text("kind") or RUNTIME_KINDS[0], reference.text("name")
     if not name:
@@ -102,7 +108,7 @@ def _translate_alone(draft: Draft, spec: Fields) -> None:
     _apply_patches(draft, spec, {role.name: role})
     _apply_initializers(spec.part("initializer"), {})
     _apply_trainer(trainer, role, [role])
-    no_policy = Fields(spec.document, spec.notices, {})
+    no_policy = Fields(spec.document, spec.warnings, {})
     if MPIRUN.search(role.command_line):
         _use_mpi(draft, trainer, no_policy, role, None)
     else:
@@ -133,7 +139,7 @@ def _apply_initializers(initializers: Fields, steps: dict[str | None, Replicated
 
 
 def _apply_patches(draft: Draft, spec: Fields, roles: dict[str, Role]) -> None:
-    """Each release of Kubeflow Trainer has had its own field for this."""
+    """Apply the TrainJob's patches to `roles`. Each release of Kubeflow Trainer has its own field for them."""
 
     def apply(fields: Fields, targets: Sequence[str | None], patch: Json) -> None:
         for name in targets:
@@ -173,7 +179,7 @@ def _use_torch(draft: Draft, trainer: Fields, torch: Fields) -> None:
     if torch.values.get("elasticPolicy"):
         kubeflow.read_elastic_range(draft, torch.part("elasticPolicy"), "minNodes", "maxNodes")
     torch.drop("envInjection", "only the container that trains gets PET_*, so move what needs them into its command")
-    commands.keep_one_process_per_pod(draft)  # such a script had PET_* to go by, and no RANK
+    commands.keep_one_process_per_pod(draft)  # such a script ran once per pod, with PET_* and no RANK
 
 
 def _use_mpi(draft: Draft, trainer: Fields, policy: Fields, launcher: Role, worker: Role | None) -> None:
@@ -198,14 +204,8 @@ def _read_pod_group_policy(draft: Draft, policy: Fields) -> None:
         draft.role.pod.setdefault("schedulerName", "default-scheduler")  # without a name, rtj makes no PodGroup
 
 
-_MERGED_LISTS = ("containers", "initContainers")
-_LIST_KEYS = {
-    **dict.fromkeys((*_MERGED_LISTS, "env", "volumes", "imagePullSecrets", "schedulingGates"), "name"),
-    "volumeMounts": "mountPath",
-}
-
-
 def _strategic_merge(target: Json, patch: Json) -> None:
+    """Apply `patch` to `target` as Kubernetes' strategic merge does, for the fields that a TrainJob can patch."""
     for key, value in unshared(patch).items():
         old = target.get(key)
         if isinstance(old, dict) and isinstance(value, dict):

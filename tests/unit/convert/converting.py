@@ -1,4 +1,4 @@
-"""The samples as values to edit, and a conversion as values to assert on."""
+"""Helpers that load the sample manifests, convert them and parse the result."""
 
 from dataclasses import dataclass
 from pathlib import Path

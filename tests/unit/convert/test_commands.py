@@ -57,8 +57,8 @@ def test_torchruns_range_and_restarts_move_to_the_spec():
 @pytest.mark.parametrize(
     ("container", "warning"),
     [
-        ({"command": ["torchrun", "--nnodes", "2", "a.py"]}, "told to use 2 node(s), and rtj makes it use all 4"),
-        ({"command": ["torchrun", "--standalone", "a.py"]}, "told to use 1 node(s)"),
+        ({"command": ["torchrun", "--nnodes", "2", "a.py"]}, "nodes was 2, and rtj makes it use 4 pods"),
+        ({"command": ["torchrun", "--standalone", "a.py"]}, "number of nodes was 1"),
         ({"resources": {}}, "a rank for each CPU of the node"),
         ({"command": ["sh", "-c", "cd /app && deepspeed train.py"]}, "deepspeed can't reach the other pods"),
         ({"command": ["mpirun", "python", "a.py"]}, "set spec.launcher.kind: MPI"),
@@ -69,7 +69,7 @@ def test_a_command_that_will_behave_differently_is_reported(container, warning):
     converted(pytorch_job(**container)).warns(warning)
 
 
-def test_kubeflows_world_size_counted_ranks():
+def test_a_world_size_that_changes_from_ranks_to_pods_is_reported():
     job = pytorch_job(command=["python", "spawn.py"])
     job["spec"]["nprocPerNode"] = "2"
     converted(job).warns("WORLD_SIZE will be 4, the number of pods, where Kubeflow's was 8")

@@ -43,7 +43,7 @@ def test_every_way_to_write_a_job_gives_the_same_result(form):
     result.warns()
 
 
-def test_other_documents_pass_through_to_the_letter_and_in_order():
+def test_other_documents_pass_through_unchanged_and_in_order():
     before, job = text_of("pytorch_job").split("---\n")
     after = "kind: Secret   # spelled as it was\nstringData: {mode: 0755, 'on': yes}\n"
     parts = converted_text("---\n".join([before, job, after])).text.split("---\n")
@@ -60,7 +60,7 @@ def test_other_documents_pass_through_to_the_letter_and_in_order():
     ],
     ids=["list", "json list", "json lines"],
 )
-def test_lists_and_streams_are_taken_apart(text):
+def test_lists_and_streams_are_split_into_documents(text):
     result = converted_text(text)
     assert result.documents == [CONFIG_MAP, converted_text(SAMPLE).job]
     assert not result.text.startswith("{")  # kubectl would take all of it for JSON
@@ -71,7 +71,7 @@ def test_converting_again_changes_nothing():
     assert converted_text(once).text == once
 
 
-def test_values_mean_to_kubectl_what_they_meant():
+def test_kubectl_reads_the_same_values_after_conversion():
     text = SAMPLE.replace("train.py", "1:4, 1.10, 010, no, n, 1e3, 2026-01-02").replace(
         "          containers:\n            - name: worker",
         "          volumes: [{name: key, secret: {defaultMode: 0o400}}]\n          containers:\n            - name: w",

@@ -28,7 +28,7 @@ def test_a_job_read_back_from_a_cluster_loses_only_what_the_server_wrote():
         ({"labels": {"release": "{{ .Release.Name }}"}}, "convert the output of `helm template`"),
     ],
 )
-def test_metadata_that_needs_a_look(metadata, warning):
+def test_metadata_that_does_not_carry_over_is_reported(metadata, warning):
     converted(with_metadata(**metadata)).warns(warning)
 
 
@@ -72,7 +72,7 @@ def test_a_guess_at_the_container_that_trains_is_reported():
         (pytorch_job({"volumes": [{"name": "a"}]}, volumeMounts=[{"name": "a", "mountPath": "/rtj"}]), "needs /rtj"),
     ],
 )
-def test_what_apply_would_refuse_is_said_at_once(job, problem):
+def test_what_apply_would_refuse_is_reported(job, problem):
     result = converted(job)
     result.warns(problem)
     assert "kubectl apply will refuse" in result.warnings[0]

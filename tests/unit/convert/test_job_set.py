@@ -28,7 +28,7 @@ def test_jobs_of_one_pod_each_keep_their_index_of_zero():
     result.warns()
 
 
-def test_several_jobs_of_several_pods_are_counted_through():
+def test_several_jobs_of_several_pods_get_one_running_index():
     result = converted(job_set(replicated_job("slice", 4, replicas=2)))
     assert result.spec["replicas"] == 8
     result.warns(RENUMBERED)

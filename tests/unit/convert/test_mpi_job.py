@@ -39,7 +39,7 @@ def test_the_gang_no_longer_counts_the_launcher(job):
     assert converted(job).spec["runPolicy"]["schedulingPolicy"] == {"minAvailable": 2, "queue": "hpc"}
 
 
-def test_the_launchers_volumes_come_along_and_the_rest_is_reported(job):
+def test_the_launchers_volumes_are_kept_and_the_rest_is_reported(job):
     launcher, mounts, volumes = roles_of(job)["Launcher"], [{"name": "code", "mountPath": "/code"}], [{"name": "code"}]
     container_of(launcher)["volumeMounts"] = mounts
     pod_of(launcher).update(volumes=volumes, serviceAccountName="uploader")
@@ -79,7 +79,7 @@ def test_only_open_mpi_carries_over(job):
 
 
 @pytest.mark.parametrize(("version", "limit"), [("v1", 0), ("v2beta1", None)])
-def test_never_meant_no_restart_only_where_the_launcher_was_a_bare_pod(job, version, limit):
+def test_restart_policy_never_sets_a_limit_of_zero_only_in_v1(job, version, limit):
     job["apiVersion"] = f"kubeflow.org/{version}"
     roles_of(job)["Launcher"]["restartPolicy"] = "Never"
     assert converted(job).spec["runPolicy"].get("backoffLimit") == limit

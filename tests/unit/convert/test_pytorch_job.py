@@ -45,7 +45,7 @@ def test_long_commands_are_shown_from_where_they_differ():
     converted(job).warns('torchrun train.py --log" in Master')
 
 
-def test_what_only_tells_pods_apart_is_no_difference():
+def test_templates_that_differ_only_in_rendezvous_options_get_no_warning():
     job = pytorch_job(command=["torchrun", "--node_rank=1", "train.py"], resources={"limits": {GPU: 1, "cpu": 2}})
     master = container_of(roles_of(job)["Master"])
     master["command"][1], master["resources"]["limits"]["cpu"] = "--node_rank=0", "2000m"
@@ -96,7 +96,7 @@ def test_an_elastic_job_keeps_its_size_and_may_shrink():
 def test_a_size_outside_the_elastic_range_is_brought_into_it():
     result = converted(with_spec(elasticPolicy={"minReplicas": 1, "maxReplicas": 2}))
     assert result.spec["replicas"] == 2
-    result.warns("doesn't allow the job's 4 pod(s), so replicas is 2")
+    result.warns("doesn't allow the job's 4 pods, so replicas is 2")
 
 
 def test_of_two_restart_limits_the_greater_counts():
@@ -156,5 +156,5 @@ def test_a_field_with_no_counterpart_is_reported(fields, warning):
         ({"runPolicy": {"suspend": "maybe"}}, "spec.runPolicy.suspend must be true or false"),
     ],
 )
-def test_a_job_that_makes_no_sense_is_refused(fields, problem):
+def test_an_invalid_job_is_refused(fields, problem):
     assert problem in refusal_of(with_spec(**fields))

@@ -23,7 +23,7 @@ def jobs_of(runtime):
     return runtime["spec"]["template"]["spec"]["replicatedJobs"]
 
 
-def test_the_job_is_laid_over_its_runtime_which_is_used_up(runtime, job):
+def test_the_job_overrides_its_runtime_which_is_not_printed(runtime, job):
     result = converted(job, runtime)
     assert result.documents == [result.job] and result.job["metadata"] == {"name": "finetune"}
     assert result.spec.keys() == {"replicas", "template"} and result.spec["replicas"] == 4
@@ -96,7 +96,7 @@ def test_without_gpus_torch_has_a_rank_for_each_cpu_asked_for(runtime, job):
     assert converted(runtime, job).spec["nprocPerNode"] == 5
 
 
-def test_a_runtime_without_torch_told_torchrun_nothing(runtime, job):
+def test_a_runtime_without_torch_keeps_torchruns_defaults(runtime, job):
     del runtime["spec"]["mlPolicy"]["torch"]
     result = converted(runtime, job)
     assert result.spec["nprocPerNode"] == 1
@@ -104,7 +104,7 @@ def test_a_runtime_without_torch_told_torchrun_nothing(runtime, job):
 
 
 @pytest.mark.parametrize("framework", ["jax", "xgboost", "flux"])
-def test_another_frameworks_wiring_is_reported(runtime, job, framework):
+def test_another_frameworks_policy_is_reported(runtime, job, framework):
     runtime["spec"]["mlPolicy"] = {framework: {}}
     job["spec"]["trainer"]["command"] = ["python", "train.py"]
     result = converted(runtime, job)
@@ -158,6 +158,6 @@ def test_pod_groups_are_kept(runtime, job, policy, scheduler, expected):
     result.warns()
 
 
-def test_torchtunes_recipe_was_kubeflows_choice(runtime, job):
+def test_torchtunes_missing_recipe_is_reported(runtime, job):
     job["spec"]["trainer"]["command"] = ["tune", "run"]
     converted(runtime, job).warns("Kubeflow chose torchtune's recipe and config")

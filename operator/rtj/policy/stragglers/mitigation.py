@@ -32,7 +32,7 @@ _MAX_FUTILE_TESTS = 2
 _HORIZON_SECONDS = 3600.0  # the longest that a move's gain is assumed to last
 _NODE_RANK_FLAG = re.compile(r"--node[-_]rank[= ]\S+")
 _ONLY_TORCHRUN = re.compile(
-    r"(\S*sh -\w*c\s+(cd \S+ &&\s+)?(exec )?)?(\S*torchrun|\S*python[\d.]* -m torch\.distributed\.run) [^;&|\n`]*"
+    rf"(\S*sh -\w*c\s+(cd \S+ &&\s+)?(exec )?)?(\S*python[\d.]* -m |\S*)({names.TORCHRUN_PATTERN}) [^;&|\n`]*"
 )
 _FASTER = 0.95
 ROUNDS_TO_ACT = 2  # an attempt's first round may still carry the last attempt's verdict

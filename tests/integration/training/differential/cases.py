@@ -68,7 +68,7 @@ def faults_from(choices):
 
 
 def cases_from(seed):
-    """Enough for each ingredient to be in one, and one for each flaw."""
+    """Return enough cases to cover each ingredient, and one more for each flaw."""
     choices = random.Random(seed)
     kinds = [list(each) for each in (LAYOUTS, OPTIMIZERS, SCHEDULERS, DTYPES, EXTRAS, LOADERS)]
     uses = [dict.fromkeys(kind, 0) for kind in kinds]

@@ -1,4 +1,4 @@
-"""What the scripts of the differential test are made from. Nothing here knows of rtj."""
+"""The models, optimizers and data from which the differential test builds its scripts. None of them uses rtj."""
 
 import contextlib
 import functools
@@ -190,7 +190,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp64": torch.float64, 
 
 
 class Average:
-    """Of the weights, in fp32."""
+    """An average of the weights, in fp32."""
 
     def __init__(self, model):
         self.weights = [each.detach().float().clone() for each in model.parameters()]

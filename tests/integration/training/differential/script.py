@@ -1,4 +1,4 @@
-"""One case as a training script, with a loop of its own and with rtj's."""
+"""Runs one case as a training script, either with a plain loop or under `Training`."""
 
 import contextlib
 import hashlib
@@ -95,7 +95,7 @@ class Script:
             self.average.update_parameters(self.net)
 
     def outcome(self):
-        """What this rank ends with, piece by piece, so that a difference has a name."""
+        """Return this rank's final state by name, so that a failure can say which part differs."""
         optimizer = getattr(self.optimizer, "optim", self.optimizer)
         parameters = list(self.model.parameters())
         states = [sorted(optimizer.state.get(each, {}).items()) for each in parameters]
@@ -118,7 +118,7 @@ def digest(tensors):
 
 
 def run_plainly(case):
-    """Without rtj at all."""
+    """Run the case without rtj."""
     script = Script(case)
     batches, count = loaders.plain_loop(script.data), script.micro_batches or 1
     for step in range(STEPS):
@@ -131,7 +131,7 @@ def run_plainly(case):
 
 
 def run_with_rtj(case, folder, fault):
-    """One start, up to `fault` if there is one. Each rank is a pod, whose memory is a folder."""
+    """Run one start, up to `fault` if there is one. Each rank acts as a pod, with a folder for its shared memory."""
     rank = dist.get_rank()
     os.environ[constants.SNAPSHOTS_ENV] = encode(SnapshotConfig(str(folder / f"pod-{rank}"), f"node-{rank}")).decode()
     # Or it would depend on the machine which steps have a snapshot.

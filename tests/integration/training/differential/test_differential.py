@@ -35,7 +35,7 @@ def start_each(cases, root, start):
 
 
 def launch(cases, root, start):
-    """By case, what each rank told."""
+    """Return each rank's result, by case."""
 
     def files_of(number):
         return [root / str(number) / f"told-{start}-{rank}" for rank in range(RANKS)]
