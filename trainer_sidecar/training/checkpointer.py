@@ -112,7 +112,7 @@ class Progress(Saver):
             except ValueError as error:
                 reporter.fatal("DataNotResumable", str(error))
                 raise
-        self._state = TrackedState(state, control_group.size, reporter, is_kept=path is not None)
+        self._state = TrackedState(state, control_group.size, reporter, is_checkpointed=path is not None)
         self._ownership = ownership
         self._folder: CheckpointFolder | None = None  # from `resume` on
         self._finite = FiniteCheck(control_group, reporter, state)

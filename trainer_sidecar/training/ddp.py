@@ -30,7 +30,7 @@ class DdpWrappers:
         self._world_size = world_size
         self._wrappers: dict[str, Any] = find_wrappers(state) if world_size > 1 else {}
         self._orders: dict[str, list[int]] = {}
-        self.unlike: set[str] = set()  # names in `state` whose tensors a save found to differ between ranks
+        self.diverged: set[str] = set()  # names in `state` whose tensors a save found to differ between ranks
         self._has_stepped_unsynced = False
 
     def before_optimizer_step(self) -> None:
@@ -50,7 +50,7 @@ class DdpWrappers:
 
     def are_alike(self, name: str) -> bool:
         """Guess whether `state[name]` is equal on all ranks. That only spares snapshots work; checksums decide."""
-        return not self._has_stepped_unsynced and name not in self.unlike
+        return not self._has_stepped_unsynced and name not in self.diverged
 
     def addresses(self) -> dict[int, str]:
         """Map the address of each parameter that should be equal on all ranks to a name that all ranks share."""

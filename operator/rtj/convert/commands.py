@@ -10,10 +10,8 @@ from pathlib import PurePosixPath
 
 from rtj.api.names import TORCHRUN_CALL
 from rtj.api.units import requests_in
-from rtj.convert import roles
-from rtj.convert.draft import Draft
+from rtj.convert.draft import Draft, Role, torchrun_option
 from rtj.convert.fields import is_number, texts_in
-from rtj.convert.roles import Role
 from rtj.plurals import plural
 from trainer_sidecar.protocol.launching import LauncherKind
 
@@ -60,7 +58,7 @@ def keep_one_process_per_pod(draft: Draft) -> None:
 
 def warn_about_ranks_per_cpu(draft: Draft) -> None:
     role, line = draft.role, draft.role.command_line
-    is_counted = "nprocPerNode" in draft.spec or role.accelerators or roles.torchrun_option(line, "nproc-per-node")
+    is_counted = "nprocPerNode" in draft.spec or role.accelerators or torchrun_option(line, "nproc-per-node")
     if not is_counted and (call := TORCHRUN_CALL.search(line)):
         role.warn(
             "with no GPUs, torchrun's `auto` started a rank for each CPU of the node, and rtj starts one per pod: "
@@ -92,7 +90,7 @@ def read_torchrun_options(draft: Draft) -> None:
 
 def _value_of(role: Role, option: str) -> str | None:
     """Return the value of one of torchrun's options, following a reference to a variable of the template."""
-    value = roles.torchrun_option(role.command_line, option) or f"$PET_{option.upper().replace('-', '_')}"
+    value = torchrun_option(role.command_line, option) or f"$PET_{option.upper().replace('-', '_')}"
     if reference := re.fullmatch(r"\$[({]?(\w+)[)}]?", value):
         text: str | None = (role.variable(reference[1]) or {}).get("value")
         return text

@@ -16,9 +16,8 @@ from rtj.api.spec import MAX_RANKS_PER_POD, JobSpec
 from rtj.cluster.jobs import Job
 from rtj.convert import commands, documents, hyperpod_job, job_set, mpi_job, pytorch_job, references, train_job
 from rtj.convert.documents import Document, Source, dump
-from rtj.convert.draft import Draft, new_draft
+from rtj.convert.draft import Draft, Role, new_draft
 from rtj.convert.fields import Fields, ManifestWarning, texts_in
-from rtj.convert.roles import Role
 from rtj.manifests import validation
 
 _TRAIN_JOB = "TrainJob"

@@ -10,9 +10,8 @@ from collections.abc import Sequence
 from rtj.api import names
 from rtj.api.names import TORCHRUN_CALL
 from rtj.convert import commands
-from rtj.convert.draft import Draft
+from rtj.convert.draft import Draft, Role, merge_roles, read_role
 from rtj.convert.fields import Fields, present, texts_in
-from rtj.convert.roles import Role, merge_roles, read_role
 
 _VARIABLES = {"NNODES": "$(PET_NNODES)", "NPROC_PER_NODE": "$(PET_NPROC_PER_NODE)"}
 _FOREVER = -1

@@ -11,11 +11,10 @@ from dataclasses import dataclass
 
 from rtj.api.model import Json
 from rtj.api.names import TORCHRUN_CALL
-from rtj.convert import mpi_job, roles
-from rtj.convert.draft import UNLIMITED_RESTARTS, Draft
+from rtj.convert import mpi_job
+from rtj.convert.draft import METADATA_SHAPE, UNLIMITED_RESTARTS, Draft, Role, merge_roles, read_role, torchrun_option
 from rtj.convert.fields import Fields, present, texts_in
 from rtj.convert.kubeflow import read_manager
-from rtj.convert.roles import METADATA_SHAPE, Role, merge_roles, read_role
 from trainer_sidecar.protocol.launching import MPIRUN, LauncherKind
 
 _PREFIX = "jobset.sigs.k8s.io"
@@ -145,11 +144,11 @@ def keep_ranks_of_torchrun(draft: Draft) -> None:
     role, line = draft.role, draft.role.command_line
     if (
         role.accelerators > 1
-        and not roles.torchrun_option(line, "nproc-per-node")
+        and not torchrun_option(line, "nproc-per-node")
         and not role.variable("PET_NPROC_PER_NODE")
     ):
         draft.spec["nprocPerNode"] = 1
-    is_sized = roles.torchrun_option(line, "nnodes") or role.variable("PET_NNODES") or "--standalone" in line
+    is_sized = torchrun_option(line, "nnodes") or role.variable("PET_NNODES") or "--standalone" in line
     if role.pods > 1 and (call := TORCHRUN_CALL.search(line)) and not is_sized:
         advice = "for separate runs, make a job of each"
         role.warn(f"torchrun had no --nnodes, and now all {role.pods} pods train together: {advice}", near=call[0])

@@ -4,9 +4,8 @@ import re
 from collections.abc import Sequence
 
 from rtj.api.spec import VOLCANO
-from rtj.convert.draft import Draft
+from rtj.convert.draft import Draft, Role, read_role
 from rtj.convert.fields import Fields, present
-from rtj.convert.roles import Role, read_role
 from rtj.plurals import plural
 
 REPLICA_INDEX_LABEL = "training.kubeflow.org/replica-index"

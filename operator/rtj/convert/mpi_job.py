@@ -9,9 +9,8 @@ import re
 from rtj.api import names
 from rtj.api.model import Json
 from rtj.convert import kubeflow
-from rtj.convert.draft import Draft
+from rtj.convert.draft import Draft, Role, described, differences
 from rtj.convert.fields import Fields, shown, texts_in, unshared
-from rtj.convert.roles import Role, described, differences
 from trainer_sidecar.protocol import constants
 from trainer_sidecar.protocol.launching import MPIRUN, LauncherKind
 

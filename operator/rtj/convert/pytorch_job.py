@@ -4,9 +4,8 @@ import re
 
 from rtj.api.names import TORCHRUN_CALL
 from rtj.convert import commands, kubeflow
-from rtj.convert.draft import Draft
+from rtj.convert.draft import Draft, merge_roles
 from rtj.convert.fields import Fields
-from rtj.convert.roles import merge_roles
 
 _RENDEZVOUS = ("rdzvBackend", "rdzvPort", "rdzvId")
 

@@ -12,10 +12,9 @@ from rtj.api.spec import VOLCANO
 from rtj.api.units import ONE, requests_in
 from rtj.convert import commands, job_set, kubeflow, mpi_job
 from rtj.convert.documents import Document
-from rtj.convert.draft import Draft
+from rtj.convert.draft import ENV_SHAPE, POD_SHAPE, RESOURCES_SHAPE, TEMPLATE_SHAPE, Draft, Role
 from rtj.convert.fields import Fields, present, unshared
 from rtj.convert.job_set import ReplicatedJob
-from rtj.convert.roles import ENV_SHAPE, POD_SHAPE, RESOURCES_SHAPE, TEMPLATE_SHAPE, Role
 from trainer_sidecar.protocol.launching import MPIRUN
 
 RUNTIME_KINDS = ("ClusterTrainingRuntime", "TrainingRuntime")

@@ -96,7 +96,7 @@ def test_a_stop_lets_the_save_finish_that_can_finish_by_the_deadline(tmp_path):
 
 
 def look_at_every_step(looks):
-    finite._SHARE = math.inf
+    finite._SAMPLING_SHARE = math.inf
     if not looks:
         finite.FiniteCheck.sample = lambda *_: False
 

@@ -8,7 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from rtj.cli.doctor import manifests
-from rtj.convert import BadManifestError, Source, convert, documents, roles
+from rtj.convert import BadManifestError, Source, convert, documents, draft
 from rtj.errors import RtjError
 from tests.fuzzing import garbled, mutated, seeded, spliced
 from tests.packages import REPOSITORY
@@ -96,7 +96,7 @@ def test_any_command_line_is_converted(words, name):
 @given(value=st.text("09:$(N)a", min_size=1), spelling=st.sampled_from("-_"), joint=st.sampled_from("= \n"))
 def test_an_option_of_torchrun_is_found_however_it_is_spelled(value, spelling, joint):
     assert (
-        roles.torchrun_option(f"x --max-restarts=0; torchrun --max{spelling}restarts{joint}{value} a", "max-restarts")
+        draft.torchrun_option(f"x --max-restarts=0; torchrun --max{spelling}restarts{joint}{value} a", "max-restarts")
         == value
     )
 

@@ -58,7 +58,7 @@ def test_sizes_two_and_four_never_run_at_three_and_lose_no_step():
 
     crowd.preempt("node2")
     crowd.run(120)
-    assert "Training goes on with 2 pod(s)" in world.status.waiting.message
+    assert "Training goes on with 2 pods" in world.status.waiting.message
     crowd.heal("node2")
     crowd.run(20)
 
@@ -368,7 +368,7 @@ def test_a_slow_node_is_left_at_once_where_its_replacement_takes_long_and_the_jo
 
     world.rounds(2)
     assert (len(world.running()), slow in world.nodes().values()) == (3, False)
-    assert "Until then, 3 pod(s) are faster without it." in world.status.incidents[0].message
+    assert "Until then, the job is faster on 3 pods." in world.status.incidents[0].message
 
     world.rounds(rounds_to_warm)
     world.warm_up()
@@ -453,7 +453,7 @@ def test_with_no_node_to_move_to_a_drop_has_the_rest_of_the_job_to_pay_for_a_slo
 
     world.rounds(15, until=lambda: world.status.attempt == 2)
 
-    assert "There is none, and 3 pod(s) are faster without it." in world.status.incidents[0].message
+    assert "No node is free, and the job is faster on 3 pods." in world.status.incidents[0].message
 
 
 def test_a_drop_that_does_not_help_gives_the_node_back():

@@ -358,7 +358,7 @@ def test_non_finite_weights_are_never_saved(start, tmp_path, value, ending):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.complex64])
 def test_they_are_found_between_saves_and_without_a_path(monkeypatch, dtype):
-    monkeypatch.setattr(finite, "_SHARE", math.inf)
+    monkeypatch.setattr(finite, "_SAMPLING_SHARE", math.inf)
     model = nn.Linear(64, 64, bias=False, dtype=dtype)
     wrapper = SimpleNamespace(model=model, state_dict=dict, load_state_dict=lambda _: None)
     with pytest.raises(NonFiniteError, match="after step 4"), Training({"all": wrapper}) as training:
@@ -378,7 +378,7 @@ def test_they_are_found_however_deep_an_object_holds_its_model(start, tmp_path):
 
 
 def test_masks_and_skipped_steps_are_normal(start, tmp_path, monkeypatch):
-    monkeypatch.setattr(finite, "_SHARE", math.inf)
+    monkeypatch.setattr(finite, "_SAMPLING_SHARE", math.inf)
     for steps in (3, 6):
         model = nn.Linear(2, 2)
         model.register_buffer("mask", torch.zeros(2))

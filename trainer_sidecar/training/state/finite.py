@@ -22,7 +22,7 @@ from trainer_sidecar.errors import NonFiniteError
 from trainer_sidecar.protocol.rank import NonFinite
 from trainer_sidecar.training.supervisor_client import SupervisorClient
 
-_SHARE = 0.0005  # of the training time that sampling may take
+_SAMPLING_SHARE = 0.0005  # of the training time that sampling may take
 _MAX_PAUSE_SECONDS = 30.0
 _DEVICE_BYTES_PER_SECOND = 2e11
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -143,7 +143,7 @@ class FiniteCheck:
         if self._rotation and not _is_finite_on_cpu((weight := self._rotation.pop())[1]):
             self._pending = step, _Extremes([weight])
             seconds = self._pending[1].device_bytes / _DEVICE_BYTES_PER_SECOND
-        self._next_sample_time = now + min((seconds + time.thread_time() - began) / _SHARE, _MAX_PAUSE_SECONDS)
+        self._next_sample_time = now + min((seconds + time.thread_time() - began) / _SAMPLING_SHARE, _MAX_PAUSE_SECONDS)
 
     def _describe_non_finite(self, extremes: _Extremes) -> str | None:
         if self._masks is not None:  # queued before `reading`

@@ -57,16 +57,16 @@ class TrackedState(Mapping[str, Stateful]):
     """The objects to save, by name: those of `state`, and any parameters that only an optimizer holds.
 
     Any method may refuse the run, by reporting `StateRefused` to the supervisor and raising `StateError`. Without a
-    checkpoint path, `is_kept` is False, and nothing is inspected or refused.
+    checkpoint path, `is_checkpointed` is False, and nothing is inspected or refused.
     """
 
     def __init__(
-        self, state: Mapping[str, Stateful], world_size: int, supervisor: SupervisorClient, is_kept: bool
+        self, state: Mapping[str, Stateful], world_size: int, supervisor: SupervisorClient, is_checkpointed: bool
     ) -> None:
         self._given, self._supervisor = state, supervisor
         self._entered = dict(state)
-        self._holders = dict(state) if is_kept else {}
-        self._is_checkpointed = is_kept
+        self._holders = dict(state) if is_checkpointed else {}
+        self._is_checkpointed = is_checkpointed
         self._cleanup = contextlib.ExitStack()
         self._step = 0
         self._buffer_syncs: dict[str, bool] | None = None  # as the last loop left them, until the next begins
@@ -109,7 +109,7 @@ class TrackedState(Mapping[str, Stateful]):
         self._reruns = RerunUndo(self._holders, self._optimizers, self._reattach_groups)
         for groups in self._groups.values():
             self._cleanup.callback(groups.close)
-        if is_kept:
+        if is_checkpointed:
             self._install_optimizer_hook()
 
     def __getitem__(self, name: str) -> Stateful:
@@ -156,7 +156,7 @@ class TrackedState(Mapping[str, Stateful]):
             if before and now and before != now:
                 self._warn_of_change(f"the weights' dtype from {' and '.join(before)} to {' and '.join(now)}")
             self.fixes_size |= saved["fixes_size"] or restored.progress.get("fixes_size", False)
-            self.ddp.unlike |= set(saved["unlike"])
+            self.ddp.diverged |= set(saved["unlike"])
             for groups in self._groups.values():
                 groups.step = restored.step
                 groups.detach_late_groups()
@@ -234,14 +234,14 @@ class TrackedState(Mapping[str, Stateful]):
             "flags": self._flags.changes(),
             "buffer_syncs": self._buffer_syncs or self.ddp.buffer_syncs(),
             "fixes_size": self.fixes_size,
-            "unlike": sorted(map(str.__str__, self.ddp.unlike)),
+            "unlike": sorted(map(str.__str__, self.ddp.diverged)),
             "reruns": self._reruns.record(),
             "schedules": self._schedules.record(),
         }
 
     def after_save(self, save: Save) -> None:
         """Remember what `save` found to differ between the ranks."""
-        self.ddp.unlike |= save.diverged
+        self.ddp.diverged |= save.diverged
         self.fixes_size |= save.rank_specific_weight is not None  # with local SGD, only some saves find equal weights
 
     def close(self) -> None:

@@ -204,8 +204,8 @@ def check_room(
     if nodes is None:
         return skipped("You may not list nodes.")
     rooms = [replace(room, used=(used or {}).get(room.name, Amounts())) for room in map(NodeCapacity.from_json, nodes)]
-    troubled = [room.name for room in rooms if settings.signals.classify(room.taints)]
-    room = measure_fit(rooms, pod_spec, requests_of(pod_spec), own={}, avoided={}, troubled=troubled)
+    signalled = [room.name for room in rooms if settings.signals.classify(room.taints)]
+    room = measure_fit(rooms, pod_spec, requests_of(pod_spec), own={}, avoided={}, signalled=signalled)
     observed, spec = ObservedState(job, (), 0.0, settings=settings), job.spec
     if room.places < spec.sizes[0]:
         reason, remedy = reasons.explain_poor_fit(observed, room, spec.sizes[0])

@@ -95,13 +95,13 @@ def measure_fit(
     requests: Amounts,
     own: Mapping[str, int],
     avoided: Mapping[str, str],
-    troubled: Iterable[str],
+    signalled: Iterable[str],
 ) -> JobFit:
     """Count how many pods with `requests` fit on `nodes`.
 
-    `own` counts the job's placed pods by node. `troubled` nodes have a node signal, so their taints are temporary.
+    `own` counts the job's placed pods by node. `signalled` nodes have a node signal, so their taints are temporary.
     """
-    fit, requests, troubled = JobFit(), requests + Amounts(pods=ONE), set(troubled)
+    fit, requests, signalled = JobFit(), requests + Amounts(pods=ONE), set(signalled)
     for node in nodes:
         free = node.allocatable - node.used
         misfit, causes = _misfit(node, pod_spec, requests, free, avoided)
@@ -114,7 +114,7 @@ def measure_fit(
             fit.causes[misfit].update(causes)
         if misfit is not Misfit.UNMATCHED:
             fit.largest |= node.allocatable
-        may_fit_later = misfit is not Misfit.UNMATCHED and (misfit is not Misfit.TAINTED or node.name in troubled)
+        may_fit_later = misfit is not Misfit.UNMATCHED and (misfit is not Misfit.TAINTED or node.name in signalled)
         fit.places_ever += max(places, _places(node.allocatable, requests) if may_fit_later else 0)
     return fit
 
@@ -185,7 +185,7 @@ def fit_of(observed: ObservedState, status: JobStatus, pods: Sequence[Pod], surv
         requests_of(pod_spec, observed.settings.sidecar_requests),
         own=Counter(pod.node for pod in pods if pod.node),
         avoided=nodes_to_avoid(observed, status, set()),
-        troubled=observed.cluster.node_signals,
+        signalled=observed.cluster.node_signals,
     )
 
 

@@ -51,7 +51,7 @@ def update_condition(observed: ObservedState, decision: Decision, usable: Member
     if (reason := reasons.find_reason(observed, status, shortage, survey)) is None:
         clear_condition(status, now)
         return
-    prefix = f"Training goes on with {status.live.size} pod(s). " if status.live else ""
+    prefix = f"Training goes on with {plural(status.live.size, 'pod')}. " if status.live else ""
     _set_condition(status, "True", WaitingReason(reason.name, prefix + reason.message), now)
     _emit_event_if_due(decision, now)
     _release_idle_pods_if_due(observed, decision, shortage, reason, survey)

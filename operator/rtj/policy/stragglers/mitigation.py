@@ -20,6 +20,7 @@ from rtj.api.policy_state import PodRank
 from rtj.api.spec import JobSpec
 from rtj.api.status import Action, JobStatus
 from rtj.api.stragglers import Move, ScaleDown, StragglerAction, StragglerStatus
+from rtj.plurals import plural
 from rtj.policy import pods, quarantine
 from rtj.policy.assessment import Assessment, SlowRank, SlowReason, StragglerVerdict
 from rtj.policy.decision import Decision
@@ -225,8 +226,8 @@ def _begin_if_possible(
         move.scale_down = _scale_down_if_faster(observed, status, assessment, move, len(warm))
         if move.scale_down is None:
             return _STAYS_MESSAGE if status.waiting else None
-        reason = "There is none, and" if status.waiting else "Until then,"
-        reporting.amend_incident(status, Action.REPLACE, f"{reason} {len(warm)} pod(s) are faster without it.")
+        reason = "No node is free, and" if status.waiting else "Until then,"
+        reporting.amend_incident(status, Action.REPLACE, f"{reason} the job is faster on {plural(len(warm), 'pod')}.")
     _begin_move(observed, decision, members, assessment, plan)
     return None
 
