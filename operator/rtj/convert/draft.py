@@ -1,9 +1,8 @@
-"""One role's pod template, such as a Master's or a Worker's, and how several roles become one.
+"""The ResilientTrainingJob that a kind's `translate` fills in, and the pod template that it gets.
 
-Other operators have a template for each role, and rtj has one for all pods. So the role with the most pods is kept,
-and the user is warned of each field in which another differs.
-
-The ResilientTrainingJob that a kind's `translate` fills in, with what the later steps need to know of the source.
+Other operators have a template for each `Role`, such as Master and Worker, and rtj has one for all pods. So the role
+with the most pods is kept, and the user is warned of each field in which another differs. The `Draft` holds that role,
+the rest of the new spec, and what the later steps need to know about the source job.
 """
 
 import re
@@ -45,6 +44,12 @@ TEMPLATE_SHAPE = {"metadata": METADATA_SHAPE, "spec": POD_SHAPE}
 _ACCELERATOR = re.compile(r".*/(gpu|mig-.*|tpu|neuron.*|gaudi|i915)")
 _MAX_DIFFERENCES_SHOWN = 8
 _CONTEXT_SHOWN = 20
+UNLIMITED_RESTARTS = 1_000_000
+_WRITTEN_BY_THE_SERVER = (
+    *("uid", "resourceVersion", "generation", "selfLink", "managedFields"),
+    *("creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds"),
+)
+_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 def torchrun_option(command_line: str, name: str) -> str | None:
@@ -211,14 +216,6 @@ def _comparable(role: Role) -> Json:
 def _accelerators_of(container: Json) -> int:
     asked = requests_in(container.get("resources"))
     return max((amount // ONE for name, amount in asked.items() if _ACCELERATOR.fullmatch(name)), default=0)
-
-
-UNLIMITED_RESTARTS = 1_000_000
-_WRITTEN_BY_THE_SERVER = (
-    *("uid", "resourceVersion", "generation", "selfLink", "managedFields"),
-    *("creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds"),
-)
-_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 @dataclass
