@@ -33,7 +33,9 @@ HOSTFILE_ENV = "RTJ_HOSTFILE"
 HANDOFF_ENV = "RTJ_HANDOFF"  # set where a call of torchrun is to be handed to the supervisor
 STORE_PORT_ENV = "RTJ_STORE_PORT"  # of the supervisor's store, whatever the script makes of MASTER_PORT
 SCRIPT_ENV = "RTJ_SCRIPT"  # set where the command is itself the rank, with no torchrun
-PLACE_ENV = "RTJ_PLACE"  # rank, world size and ranks per pod, while the script may yet turn out to be a launcher
+ASSUMED_RANK_ENV = (
+    "RTJ_ASSUMED_RANK"  # rank, world size and ranks per pod, while the script may yet turn out to be a launcher
+)
 SIGNAL_PIPE_ENV = "RTJ_SIGNAL_PIPE"
 RANK_FILE_ENV = "RTJ_RANK_FILE"  # how the paths of the files with a rank's signs of life begin
 RANK_FILE_TAKEN_ENV = "RTJ_RANK_FILE_TAKEN"  # set below a process that keeps such files

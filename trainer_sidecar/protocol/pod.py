@@ -227,11 +227,8 @@ class AttemptReport:
         """Without `Training`, steps are the optimizers', and count from the attempt's start."""
         if self.progress:
             return self.progress.latest
-        return (
-            StepMark(self.heartbeat.steps, self.heartbeat.last_step_at)
-            if self.heartbeat and self.heartbeat.last_step_at
-            else None
-        )
+        heartbeat = self.heartbeat
+        return StepMark(heartbeat.steps, heartbeat.last_step_at) if heartbeat and heartbeat.last_step_at else None
 
 
 class HeldSnapshot(str, enum.Enum):
@@ -261,6 +258,11 @@ class PodReport:
     snapshot: HeldSnapshot = HeldSnapshot.NONE
     written_step: int | None = None  # of the snapshot that was whole on the volume when this pod had written its part
 
+    @property
+    def has_live_heartbeat(self) -> bool:
+        """Whether ranks are running and being sampled. If so, the supervisor sends another report within a second."""
+        return bool(self.run and self.run.alive and self.run.heartbeat)
+
 
 _ROUTINE_PROGRESS = dict.fromkeys(("latest", "step_seconds", "saved_step", "save_seconds"))
 
@@ -271,4 +273,4 @@ def urgent_fields(report: PodReport) -> object:
         return report
     progress = run.progress and vars(run.progress) | _ROUTINE_PROGRESS
     overdue = run.heartbeat and run.heartbeat.overdue
-    return vars(report) | {"run": vars(run) | {"progress": progress, "pulse": overdue, "timings": None}}
+    return vars(report) | {"run": vars(run) | {"progress": progress, "heartbeat": overdue, "timings": None}}

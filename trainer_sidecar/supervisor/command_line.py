@@ -1,6 +1,7 @@
-"""What a command line would run. Pure.
+"""Works out what a command would run, from its words and the shell scripts that they name.
 
-Whether a command calls a launcher, as far as its words and the shell scripts that they name show.
+This is the only place in the pod that recognises torchrun by its name. It serves to choose a launcher before the
+command has run. Taking over a call does not depend on it: `bootstrap/torchrun.py` hooks torch's own `launch_agent`.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ _HARMLESS_OPTION = re.compile(r"-[uOBbqs]+|-[WX].+")
 
 @dataclass(frozen=True)
 class PythonCall:
-    """`interpreter options [-m] target arguments`."""
+    """A command line of the form `interpreter options [-m] target arguments`."""
 
     interpreter: str
     options: tuple[str, ...]
@@ -30,7 +31,7 @@ class PythonCall:
 
 
 def parse_python(argv: Sequence[str]) -> PythonCall | None:
-    """Return None for anything but a script or module, run with options that leave the import system alone."""
+    """Parse a call of a script or module. Return None for any other command, or if an option affects imports."""
     if not _PYTHON.fullmatch(os.path.basename(argv[0])):
         return None
     at = 1
@@ -59,7 +60,7 @@ def is_torchrun(argv: Sequence[str]) -> bool:
 
 
 def is_launcher(argv: Sequence[str]) -> bool:
-    """Say whether the command is torchrun or `accelerate` itself, and so does nothing before or after its ranks."""
+    """Return whether the command is torchrun or `accelerate` itself, and so does nothing before or after its ranks."""
     call = parse_python(argv)
     if call is None:
         return os.path.basename(argv[0]) in ("torchrun", "accelerate")
@@ -67,7 +68,7 @@ def is_launcher(argv: Sequence[str]) -> bool:
 
 
 def is_training_script(argv: Sequence[str]) -> bool:
-    """Say whether the command is one rank, as opposed to something that starts ranks."""
+    """Return whether the command is one rank, as opposed to something that starts ranks."""
     call = parse_python(argv)
     return call is not None and not is_torchrun(argv) and call.target not in _LAUNCHER_MODULES
 
@@ -77,17 +78,18 @@ _COMMENT = re.compile(r"(^|\s)#.*")
 
 
 def calls_program(command: Sequence[str], launcher: re.Pattern[str]) -> bool:
+    """Return whether `launcher` matches the command, or a shell script that it names, outside comments."""
     words = " ".join(_COMMENT.sub("", word) for word in command)
     return any(launcher.search(text) for text in (words, *shell_scripts(words)))
 
 
 def shell_scripts(text: str, folder: str = "") -> list[str]:
-    """Return the texts of those that a command names, without their comments."""
+    """Return the contents of the shell scripts that `text` names, without their comments."""
     paths = (os.path.join(folder, word) for word in sorted(set(re.split(r"[\s;&|()'\"]+", text))))
-    return list(filter(None, map(_shell_script, paths)))
+    return list(filter(None, map(_read_shell_script, paths)))
 
 
-def _shell_script(path: str) -> str:
+def _read_shell_script(path: str) -> str:
     try:
         if not os.path.isfile(path) or os.path.getsize(path) > _MAX_SCRIPT_BYTES:
             return ""

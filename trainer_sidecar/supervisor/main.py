@@ -1,4 +1,8 @@
-"""The supervisor's entry point, called by `start.sh` with the user's command as its arguments."""
+"""The supervisor's entry point. Its arguments are the user's command.
+
+`start.sh` calls `main`, and so does the command that the operator gives an injected pod without a shell. The operator
+also creates pods with the images of earlier releases, so neither this module nor `main` can be renamed.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +20,11 @@ from trainer_sidecar.supervisor.output import log
 
 def main() -> None:
     command, layout = sys.argv[1:], VolumeLayout(library=Path(__file__).parents[2])
-    sys.exit(asyncio.run((_accompany if constants.INJECTED_ENV in os.environ else _supervise)(command, layout)))
+    supervise = _supervise_injected_pod if constants.INJECTED_ENV in os.environ else _supervise_job_pod
+    sys.exit(asyncio.run(supervise(command, layout)))
 
 
-async def _supervise(command: list[str], layout: VolumeLayout) -> int:
+async def _supervise_job_pod(command: list[str], layout: VolumeLayout) -> int:
     from trainer_sidecar.supervisor.supervisor import Supervisor
 
     layout.runtime.mkdir(exist_ok=True)
@@ -27,22 +32,22 @@ async def _supervise(command: list[str], layout: VolumeLayout) -> int:
     if "TMPDIR" not in env and not os.access("/tmp", os.W_OK):  # a read-only root; torch needs a folder for its caches
         (layout.runtime / "tmp").mkdir(exist_ok=True)
         env["TMPDIR"] = str(layout.runtime / "tmp")
-    return await Supervisor(command, env, layout).run_to_end()
+    return await Supervisor(command, env, layout).run()
 
 
-async def _accompany(command: list[str], layout: VolumeLayout) -> int:
+async def _supervise_injected_pod(command: list[str], layout: VolumeLayout) -> int:
     try:
         from trainer_sidecar.supervisor.injected import InjectedSupervisor
 
         layout.runtime.mkdir(exist_ok=True)
-        companion = InjectedSupervisor(layout)
-    except Exception as error:  # the pod is not ours to break
+        supervisor = InjectedSupervisor(layout)
+    except Exception as error:  # rtj must not break a pod that belongs to another controller
         log(f"the command runs unwatched: {error!r}")
-        _become(command)
-    return await companion.run_to_end(command, dict(os.environ))
+        _exec_unwatched(command)
+    return await supervisor.run(command, dict(os.environ))
 
 
-def _become(command: list[str]) -> NoReturn:
+def _exec_unwatched(command: list[str]) -> NoReturn:
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     os.execvp(command[0], command)

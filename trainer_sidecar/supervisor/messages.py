@@ -1,6 +1,7 @@
-"""What ranks inherit from torchrun besides its environment: the work of `ulimit`, `umask`, `taskset` and `nice`.
+"""The messages between the supervisor and `bootstrap/`: the fork server, and the hooks in the user's Python.
 
-Between the supervisor and its own helpers in the trainer container: the fork server and the hooks.
+Both ends are in one container and of one release, so these may change freely. The user's processes import this module,
+so it must not import asyncio.
 """
 
 from __future__ import annotations
@@ -20,14 +21,17 @@ _UNLIMITED_FROM = 2**53  # a message holds no larger number
 
 @dataclass(frozen=True)
 class ProcessAttributes:
-    """What is left at its default stays as it is."""
+    """What ranks inherit from torchrun besides its environment: what `ulimit`, `umask`, `taskset` and `nice` set.
+
+    `apply` does not touch an attribute that has its default here.
+    """
 
     limits: dict[str, tuple[int, ...]] = field(default_factory=dict)
     umask: int | None = None
     cpus: tuple[int, ...] = ()
     niceness: int | None = None
 
-    def beyond(self, base: ProcessAttributes) -> ProcessAttributes:
+    def changed_from(self, base: ProcessAttributes) -> ProcessAttributes:
         return ProcessAttributes(
             {name: limit for name, limit in self.limits.items() if limit != base.limits.get(name)},
             None if self.umask == base.umask else self.umask,
@@ -36,7 +40,7 @@ class ProcessAttributes:
         )
 
     def apply(self) -> None:
-        """Call this in the new process. What only a more privileged one could do is left undone."""
+        """Set the attributes on this process, except those that it lacks the privilege to set."""
         for name, (soft, hard) in self.limits.items():
             with contextlib.suppress(OSError, ValueError, AttributeError):
                 resource.setrlimit(getattr(resource, name), (soft, hard))
@@ -59,12 +63,15 @@ def own_attributes() -> ProcessAttributes:
     return ProcessAttributes(limits, umask, tuple(sorted(os.sched_getaffinity(0))), os.getpriority(os.PRIO_PROCESS, 0))
 
 
-MAX_LINE_BYTES = 4 * 1024 * 1024  # a hand-off carries a whole environment
+MAX_LINE_BYTES = 4 * 1024 * 1024  # a `Handoff` carries a whole environment
 
 
 @dataclass(frozen=True)
 class Handoff:
-    """A call of torchrun, or a rank that MPI has launched, with its stdout and stderr. It blocks until `Release`."""
+    """A call of torchrun, or a rank that MPI has launched, for the supervisor to run.
+
+    The sender attaches its stdout and stderr, and blocks until `Release`.
+    """
 
     argv: tuple[str, ...]
     env: dict[str, str]
@@ -72,27 +79,27 @@ class Handoff:
     nproc: int
     role: str
     python: str
-    cpus: tuple[int, ...] = ()  # to which MPI has bound the rank
+    cpus: tuple[int, ...] = ()  # the CPUs to which MPI has bound the rank
     virtual_local_rank: bool = False  # torchrun's option: each rank sees its own GPU alone
     rank_cpus: tuple[tuple[int, ...], ...] = ()  # by local rank, from torchrun's `--numa-binding`
-    inheritance: ProcessAttributes = field(default_factory=ProcessAttributes)
+    attributes: ProcessAttributes = field(default_factory=ProcessAttributes)
 
 
 @dataclass(frozen=True)
 class Release:
-    """Go on: training has finished on every pod, or it is too late for a `pod.FalseStart`."""
+    """Lets a blocked sender go on: training has finished on every pod, or it is too late for a `RelaunchRequest`."""
 
 
 @dataclass(frozen=True)
-class Warm:
-    """The fork server has done its imports, and its canary lived."""
+class ForkServerReady:
+    """The fork server has done its imports, and a test fork could compute."""
 
-    variables: tuple[str, ...] = ()  # that the imports read
-    files: tuple[str, ...] = ()  # that they loaded
+    variables: tuple[str, ...] = ()  # the variables that the imports read
+    files: tuple[str, ...] = ()  # the files that they loaded
 
 
 @dataclass(frozen=True)
-class Cold:
+class NeedsColdStart:
     """Forked ranks would not behave as fresh ones do."""
 
     reason: str
@@ -100,18 +107,18 @@ class Cold:
 
 @dataclass(frozen=True)
 class ForkRank:
-    """Comes with the rank's stdout and stderr. `env` holds only what differs from the fork server's."""
+    """Asks for a rank, with its stdout and stderr attached. `env` has only what differs from the fork server's."""
 
     argv: tuple[str, ...]
     env: dict[str, str]
-    cwd: str  # the command may have made the folder anew
+    cwd: str  # entered again, since the command may have re-created the folder
     unset: tuple[str, ...] = ()
     cpus: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class ForkStore:
-    """Comes with the listening socket."""
+    """Asks for a store, with its listening socket attached."""
 
 
 @dataclass(frozen=True)
@@ -134,10 +141,10 @@ def send(connection: socket.socket, message: object, fds: Sequence[int] = ()) ->
         connection.sendall(data)
 
 
-def ask(path: str, message: object) -> None:
-    """Tell the supervisor, and wait for `Release`. It may kill this process instead."""
+def send_and_wait(path: str, message: object) -> None:
+    """Send `message` to the supervisor at `path`, and wait for `Release`. It may kill this process instead."""
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
-        connection.settimeout(None)  # whatever the script's default
+        connection.settimeout(None)  # the script may have set a default
         connection.connect(path)
         send(connection, message)
         connection.recv(4096)

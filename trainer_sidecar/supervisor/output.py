@@ -1,8 +1,7 @@
-"""The supervisor's log, and the passing on of a child's output.
+"""The supervisor's own log, the copying of its children's output, and what that output says about a failure.
 
-The end of a process's stderr, without the dumps that would push its error out of a report. Pure.
-
-The signal that ended a rank, where a launcher or a shell above it exited with a code of its own. Pure.
+A worker's stderr passes through a `Tee`, which keeps its end. When the worker fails, `error_tail` cuts that down to the
+error for the pod's report, and `failed_rank_and_code` finds the rank and the signal behind a launcher's own exit code.
 """
 
 from __future__ import annotations
@@ -17,59 +16,61 @@ import time
 import weakref
 from typing import ClassVar
 
-_CATCH_UP_SECONDS = 0.2
-_LAST_WORDS_SECONDS = 2.0
-_LONGEST_HELD_BYTES = 16384  # the container runtime holds back an unfinished line for as long
+from trainer_sidecar.protocol import log_lines
+
+_DRAIN_SECONDS = 0.2
+_FINAL_FLUSH_SECONDS = 2.0
+_MAX_BUFFERED_BYTES = 16384  # the container runtime buffers as much of an unfinished line
 
 
 def log(text: str) -> None:
     with contextlib.suppress(OSError):
-        os.write(2, f"rtj: {text}\n".encode(errors="replace"))
+        os.write(2, f"{log_lines.PREFIX}{text}\n".encode(errors="replace"))
 
 
 class SharedStream:
-    """A stdout or stderr of several ranks."""
+    """A stdout or stderr that several ranks write to."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.in_mid_line: Lines | None = None
+        self.mid_line_writer: TaggedWriter | None = None
 
 
-class Lines:
-    """One rank's part of a shared stream: whole lines, each with the rank's tag."""
+class TaggedWriter:
+    """Writes one rank's output to a `SharedStream` in whole lines, each with the rank's tag."""
 
     def __init__(self, stream: SharedStream, tag: str) -> None:
         self._stream, self._tag = stream, tag.encode()
-        self._held = b""
+        self._buffered = b""
 
     def write(self, target: int, data: bytes) -> None:
-        """No data means that no more will come."""
-        text = self._held + (data or (b"\n" if self._held or self._stream.in_mid_line is self else b""))
+        """Write the finished lines of `data` to `target`. Empty `data` marks the end, and flushes the rest."""
+        text = self._buffered + (data or (b"\n" if self._buffered or self._stream.mid_line_writer is self else b""))
         end = text.rfind(b"\n") + 1
-        end = len(text) if len(text) - end > _LONGEST_HELD_BYTES else end
-        text, self._held = text[:end], text[end:]
+        end = len(text) if len(text) - end > _MAX_BUFFERED_BYTES else end
+        text, self._buffered = text[:end], text[end:]
         if not text:
             return
         with self._stream.lock:
-            unfinished, lines = self._stream.in_mid_line, text.split(b"\n")
+            unfinished, lines = self._stream.mid_line_writer, text.split(b"\n")
             for index in range(unfinished is self, len(lines) - text.endswith(b"\n")) if self._tag else ():
                 if not lines[index].startswith(self._tag.rstrip()):  # torch tags its tracebacks
                     lines[index] = self._tag + lines[index]
             _write_all(target, (b"" if unfinished in (None, self) else b"\n") + b"\n".join(lines))
-            self._stream.in_mid_line = None if text.endswith(b"\n") else self
+            self._stream.mid_line_writer = None if text.endswith(b"\n") else self
 
 
 class Tee:
-    """A pipe that is copied to `target`, with its last lines kept.
+    """A pipe whose content is copied to `target`, and whose last lines are kept. A child writes to `inlet`.
 
-    It has a thread of its own, so that a slow reader of `target` holds up the child and not the supervisor.
+    It has a thread of its own, so that a slow reader of `target` blocks the child and not the supervisor.
     """
 
     _all: ClassVar[weakref.WeakSet[Tee]] = weakref.WeakSet()
 
-    def __init__(self, target: int, lines: Lines | None = None) -> None:
+    def __init__(self, target: int, writer: TaggedWriter | None = None) -> None:
         self._target = os.dup(target)
-        self._write = lines.write if lines else _write_all
+        self._write = writer.write if writer else _write_all
         self._source, self.inlet = os.pipe()
         self._readable = select.poll()
         self._readable.register(self._source, select.POLLIN)
@@ -84,7 +85,8 @@ class Tee:
         os.close(self.inlet)
 
     def tail(self) -> str:
-        deadline = time.monotonic() + _CATCH_UP_SECONDS
+        """Return the `error_tail` of what the child has written, after a short wait for what is still in the pipe."""
+        deadline = time.monotonic() + _DRAIN_SECONDS
         while True:
             with self._lock:
                 if self._ended or not self._readable.poll(0) or time.monotonic() > deadline:
@@ -92,13 +94,13 @@ class Tee:
             time.sleep(0.001)
 
     def flush(self) -> None:
-        """Give the last output of an ended child a moment to get out."""
-        self._copied.wait(_CATCH_UP_SECONDS)
+        """Wait briefly until all output of a child that has exited is copied."""
+        self._copied.wait(_DRAIN_SECONDS)
 
     @classmethod
     def flush_all(cls) -> None:
-        """Call this before the supervisor exits, once its children are dead."""
-        deadline = time.monotonic() + _LAST_WORDS_SECONDS
+        """Wait until all output is copied. Call this before the supervisor exits, once its children are dead."""
+        deadline = time.monotonic() + _FINAL_FLUSH_SECONDS
         for tee in list(cls._all):
             tee._copied.wait(max(0.0, deadline - time.monotonic()))
 
@@ -126,12 +128,12 @@ def _write_all(target: int, data: bytes) -> None:
 
 _KEPT_BYTES = 256 * 1024
 _TAIL_BYTES = 3000
-# After an error of CUDA's, each event that is freed repeats it.
+# Native stack frames, and the warning with which each freed CUDA event repeats an earlier CUDA error.
 _NATIVE_FRAME_OR_EVENT = re.compile(rb"^(\[rank\d+\]: ?)?(frame #\d+: .*|\[W.*\(function ~CUDAEvent\))\n", re.MULTILINE)
-# faulthandler's. Of the thread that crashed, the innermost frames stay.
+# faulthandler's dump. Only the innermost frames of the thread that crashed are kept.
 _OTHER_THREAD = re.compile(rb"^Thread 0x[0-9a-f]+.*:\n(  .*\n)*\n?|^Extension modules: .*\n", re.MULTILINE)
 _CURRENT_THREAD = re.compile(rb"^(Current thread.*:\n(?:  .*\n){8})(?:  .*\n)+", re.MULTILINE)
-# torchrun's own traceback, and its list of the ranks that it ended. The root cause stays.
+# torchrun's own traceback, and its list of the ranks that it killed. The root cause is kept.
 _TORCHRUN_TRACEBACK = re.compile(
     rb"^Traceback \(most recent call last\):\n(  .*\n)+torch\.distributed\.elastic\.[\w.]+\.ChildFailedError: *\n"
     rb"(.*\n)*?(?=Root Cause \(first observed failure\))",
@@ -140,13 +142,14 @@ _TORCHRUN_TRACEBACK = re.compile(
 
 
 def error_tail(output: bytes) -> str:
+    """Return the end of `output`, without the dumps that would push the error itself out of a report."""
     output = _TORCHRUN_TRACEBACK.sub(b"", output)
     output = _CURRENT_THREAD.sub(rb"\1", _OTHER_THREAD.sub(b"", _NATIVE_FRAME_OR_EVENT.sub(b"", output)))
     return output[-_TAIL_BYTES:].decode(errors="replace")
 
 
 _KILLED = 128 + signal.SIGKILL
-_PASSED_ON = 256 - signal.SIGKILL  # by `sys.exit(subprocess.call(...))`
+_KILLED_BELOW_PYTHON = 256 - signal.SIGKILL  # SIGKILL, as passed on by `sys.exit(subprocess.call(...))`
 _TORCHRUN_ROOT_CAUSE = re.compile(
     r"Root Cause \(first observed failure\):\n(?:.*\n){1,4}?"
     r"\s*rank\s*: (?P<rank>\d+).*\n\s*exitcode\s*: -(?P<number>\d+)"
@@ -159,7 +162,8 @@ _SHELL = re.compile(r"^(Killed|.*: line \d+: +\d+ Killed .*)$", re.MULTILINE)
 def failed_rank_and_code(rank: int, code: int, log_tail: str, nproc: int = 1) -> tuple[int, int]:
     """Return the rank that failed and its exit code, which is 128 + N for signal N.
 
-    A command that runs once per pod, for `nproc` ranks, has the pod's index as its `rank`.
+    A launcher or a shell exits with a code of its own when a signal ends a rank below it, but it prints the signal.
+    For a command that runs once per pod, `rank` is the node rank and `nproc` is the number of its ranks.
     """
     last_error = log_tail.rpartition("Traceback (most recent call last)")[2]
     if found := _TORCHRUN_ROOT_CAUSE.search(last_error):
@@ -169,4 +173,4 @@ def failed_rank_and_code(rank: int, code: int, log_tail: str, nproc: int = 1) ->
         index = int(found.groupdict().get("index", nproc))
         return rank * nproc + index if index < nproc else rank, 128 + signal.Signals[found["name"]]
     last_lines = "\n".join(last_error.splitlines()[-3:])
-    return rank, _KILLED if code == _PASSED_ON or _SHELL.search(last_lines) else code
+    return rank, _KILLED if code == _KILLED_BELOW_PYTHON or _SHELL.search(last_lines) else code

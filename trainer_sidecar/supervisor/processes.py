@@ -1,6 +1,7 @@
-"""The live processes below the supervisor.
+"""The supervisor's descendants: listing them from /proc, starting and signalling them, and reaping them.
 
-Starting child processes, and reaping them and every orphan.
+As PID 1, or else as a subreaper, the supervisor inherits every orphan in the container. So whatever a rank starts stays
+among its descendants, and `Children` does all the reaping in place of `subprocess`.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from trainer_sidecar import procfs
 from trainer_sidecar.supervisor.messages import ProcessAttributes
 
 
@@ -22,7 +24,7 @@ class Process:
     pid: int
     parent: int
     name: str
-    started: int
+    started: int  # in clock ticks since the node booted
 
     @property
     def identity(self) -> tuple[int, int]:
@@ -30,18 +32,14 @@ class Process:
 
 
 def scan() -> list[Process]:
-    found = []
-    for entry in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            with open(f"/proc/{entry}/stat", errors="replace") as file:
-                head, _, rest = file.read().rpartition(") ")
-        except OSError:
-            continue
-        fields = rest.split()
-        # A zombie holds its GPU memory until the last of its threads has gone.
-        if fields and (fields[0] not in "ZX" or int(fields[17]) > 1):
-            found.append(Process(int(entry), int(fields[1]), head.partition("(")[2], int(fields[19])))
-    return found
+    """Return every live process. A zombie counts until its last thread has gone, as it holds GPU memory till then."""
+    stats = filter(None, map(procfs.read_stat, filter(str.isdigit, os.listdir("/proc"))))
+    live = (stat for stat in stats if not stat.is_zombie or stat.threads > 1)
+    return [Process(stat.pid, stat.parent, stat.name, stat.start_ticks) for stat in live]
+
+
+def own_descendants(skip: Collection[int] = ()) -> list[Process]:
+    return list(descendants(scan(), os.getpid(), skip))
 
 
 def descendants(processes: Sequence[Process], root: int, skip: Collection[int] = ()) -> Iterator[Process]:
@@ -77,16 +75,25 @@ _PR_SET_CHILD_SUBREAPER = 36
 OnExit = Callable[[int], None]
 
 
+@dataclass(frozen=True)
+class PodExit:
+    code: int
+    message: str = ""  # for the pod's termination log, if the pod is given up
+
+
 def shell_exit_code(status: int) -> int:
+    """Turn a status from `waitpid` into an exit code, which is 128 + N for signal N."""
     code = os.waitstatus_to_exitcode(status)
     return code if code >= 0 else 128 - code
 
 
 class Children:
+    """Starts processes, and calls back with the exit code of each."""
+
     def __init__(self) -> None:
-        self._on_exit: dict[int, OnExit] = {}
+        self._callbacks: dict[int, OnExit] = {}
         if os.getpid() != 1:  # as with shareProcessNamespace
-            _adopt_orphans()
+            _become_subreaper()
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
     def spawn(
@@ -99,9 +106,9 @@ class Children:
         stdout: int = 1,
         stderr: int = 2,
         pass_fds: Sequence[int] = (),
-        inheritance: ProcessAttributes | None = None,
+        attributes: ProcessAttributes | None = None,
     ) -> int | None:
-        """Return the pid. A program that can't be run fails as it would in a shell, and has none."""
+        """Start a process and return its pid. If it can't be run, return None, and fail it as a shell would."""
         try:
             process = subprocess.Popen(
                 argv,
@@ -111,27 +118,28 @@ class Children:
                 stderr=stderr,
                 pass_fds=pass_fds,
                 start_new_session=True,
-                preexec_fn=inheritance.apply if inheritance and inheritance != ProcessAttributes() else None,
+                preexec_fn=attributes.apply if attributes and attributes != ProcessAttributes() else None,
             )
         except OSError as error:
             os.write(stderr, f"rtj: can't run {argv[0]}: {error.strerror}\n".encode(errors="replace"))
             asyncio.get_running_loop().call_soon(on_exit, 127 if isinstance(error, FileNotFoundError) else 126)
             return None
-        process.returncode = 0  # or Popen would do its own reaping
+        process.returncode = 0  # or Popen would reap the process itself
         self.watch(process.pid, on_exit)
         return process.pid
 
     def watch(self, pid: int, on_exit: OnExit) -> None:
-        self._on_exit[pid] = on_exit
+        self._callbacks[pid] = on_exit
 
-    def exited(self, pid: int, status: int) -> None:
-        if on_exit := self._on_exit.pop(pid, None):
-            on_exit(shell_exit_code(status))
+    def on_exit(self, pid: int, status: int) -> None:
+        """Run the callback of a process that has exited. The fork server reports its own children's exits here."""
+        if callback := self._callbacks.pop(pid, None):
+            callback(shell_exit_code(status))
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                self.exited(*ended)
+                self.on_exit(*ended)
 
 
 def send_signal(pid: int, number: int) -> None:
@@ -139,7 +147,7 @@ def send_signal(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
-def _adopt_orphans() -> None:
+def _become_subreaper() -> None:
     if sys.platform == "linux":
         import ctypes
 

@@ -7,7 +7,8 @@ import pytest
 
 from trainer_sidecar.cgroup import oom_kills
 from trainer_sidecar.protocol.pod import DesiredAttempt, DesiredPodState
-from trainer_sidecar.supervisor import worker_group as run_module
+from trainer_sidecar.supervisor import attempt as attempt_module
+from trainer_sidecar.supervisor.worker_group import WorkerGroup
 
 V2 = "cgroup2 cgroup2 rw", "memory.events", "oom 9\noom_kill {}\noom_group_kill 7\n"
 V1 = "cgroup cgroup rw,memory", "memory.oom_control", "oom_kill_disable 0\nunder_oom 0\noom_kill {}\n"
@@ -41,20 +42,19 @@ def test_another_cgroups_count_is_not_taken(tmp_path):
 
 
 @pytest.mark.parametrize(("count", "code", "expected"), [(3, 137, True), (2, 137, False), (3, 1, False)])
-def test_a_kill_is_for_memory_if_the_count_rose_during_the_run(tmp_path, monkeypatch, count, code, expected):
+def test_a_kill_is_for_memory_if_the_count_rose_during_the_attempt(tmp_path, monkeypatch, count, code, expected):
     set_count = make_cgroup(tmp_path, V2, "0::/", "/", "")
-    monkeypatch.setattr(run_module, "oom_kills", lambda: oom_kills(tmp_path))
+    monkeypatch.setattr(attempt_module, "oom_kills", lambda: oom_kills(tmp_path))
 
     async def fail():
-        run = run_module.WorkerGroup(
-            DesiredPodState("job", 0, 1, DesiredAttempt(1, "127.0.0.1", 1)), None, tmp_path, lambda: None
-        )
+        desired, workers = DesiredPodState("job", 0, 1, DesiredAttempt(1, "127.0.0.1", 1)), WorkerGroup(tmp_path)
+        attempt = attempt_module.Attempt(desired, workers, None, tmp_path, lambda: None)
         set_count(2)
-        run.begin()
-        process = run.add(0, 2)
-        process.stderr.close_inlet()
+        attempt.start()
+        worker = attempt.add_worker(0, stderr=2)
+        worker.stderr.close_inlet()
         set_count(count)
-        run.exited(process, code)
-        return run.report().failures[0]
+        workers.on_exit(worker, code)
+        return attempt.report().failures[0]
 
     assert asyncio.run(fail()).out_of_memory == expected

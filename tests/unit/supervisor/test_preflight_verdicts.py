@@ -1,10 +1,10 @@
 import pytest
 
 from trainer_sidecar.protocol.pod import AttemptReport, HealthVerdict, RankFailure
-from trainer_sidecar.supervisor.preflight.verdicts import CudaFindings, Gpu, ends_by_fault, of_cuda
+from trainer_sidecar.supervisor.preflight.verdicts import CudaFindings, GpuFindings, cuda_health, ends_by_fault
 
 HEALTHY, UNKNOWN, UNHEALTHY = HealthVerdict.HEALTHY, HealthVerdict.UNKNOWN, HealthVerdict.UNHEALTHY
-ONE = (Gpu(),)
+ONE = (GpuFindings(),)
 CHOSEN, GIVEN = "CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"
 
 CASES = {
@@ -32,7 +32,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_a_missing_gpu_is_told_from_one_that_never_was_there(case):
     findings, env, verdict = CASES[case]
-    health = of_cuda(findings, env, seen_before=0)
+    health = cuda_health(findings, env, seen_before=0)
     assert health.verdict is verdict
     assert bool(health.message) == (verdict is not HEALTHY)
 
@@ -44,15 +44,15 @@ def test_a_missing_gpu_is_told_from_one_that_never_was_there(case):
         (CudaFindings(100, device_files=True), 8, True),
         (CudaFindings(0, gpus=ONE, nvml_gpus=2), 2, True),
         (CudaFindings(802, nvml_gpus=8), 0, True),
-        (CudaFindings(0, gpus=(Gpu(error="not ready", error_code=802),), nvml_gpus=1), 0, True),
+        (CudaFindings(0, gpus=(GpuFindings(error="not ready", error_code=802),), nvml_gpus=1), 0, True),
         (CudaFindings(0, gpus=ONE, nvml_gpus=2), 0, False),
-        (CudaFindings(0, gpus=(Gpu(error="ECC", error_code=214),), nvml_gpus=2), 2, False),
+        (CudaFindings(0, gpus=(GpuFindings(error="ECC", error_code=214),), nvml_gpus=2), 2, False),
     ],
 )
 def test_gpus_that_a_pod_has_lost_or_that_are_not_ready_prove_nothing_of_the_node(
     findings, seen_before, may_be_transient
 ):
-    health = of_cuda(findings, {}, seen_before)
+    health = cuda_health(findings, {}, seen_before)
     assert (health.verdict, health.may_be_transient) == (UNHEALTHY, may_be_transient)
 
 

@@ -15,23 +15,23 @@ from trainer_sidecar.supervisor.monitor.timings import fit
 
 
 @pytest.fixture
-def passed_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(SidecarClient, "_dial", lambda _: None)
+def sent_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(SidecarClient, "_connect", lambda _: None)
 
-    def pass_on(*reports):
-        uplink, sent = SidecarClient(tmp_path, print), []
-        uplink._channel = SimpleNamespace(send=sent.append)
+    def send_all(*reports):
+        client, sent = SidecarClient(tmp_path, print), []
+        client._channel = SimpleNamespace(send=sent.append)
         for report in reports:
-            uplink.report(report)
+            client.send(report)
         return sent
 
-    return pass_on
+    return send_all
 
 
-def test_only_a_report_with_a_live_pulse_is_repeated(passed_on):
+def test_only_a_report_with_a_live_heartbeat_is_repeated(sent_for):
     live = PodReport(run=AttemptReport(1, alive=1, heartbeat=Heartbeat()))
 
-    assert passed_on(PodReport(), PodReport(), live, live) == [PodReport(), live, live]
+    assert sent_for(PodReport(), PodReport(), live, live) == [PodReport(), live, live]
 
 
 def crowded(letter):
@@ -44,17 +44,17 @@ def crowded(letter):
     return PodReport(run=run, warnings=(Diagnostic("Reason", letter * 1000),) * 10)
 
 
-def test_timings_give_way_to_the_output_of_failed_ranks(passed_on):
+def test_timings_are_dropped_before_the_output_of_failed_ranks(sent_for):
     report = replace(crowded("\x1b"), warnings=())
 
-    assert passed_on(report) == [replace(report, run=replace(report.run, timings=None))]
+    assert sent_for(report) == [replace(report, run=replace(report.run, timings=None))]
 
 
-def test_the_largest_report_fits_a_message_and_still_tells_of_every_failure(passed_on):
+def test_the_largest_report_fits_a_message_and_still_has_every_failure(sent_for):
     report = crowded("\N{COLLISION SYMBOL}")
     traces = tuple(Trace(rank, 1, 2, "/long" * 800) for rank in range(1024))
 
-    [sent] = passed_on(replace(report, run=replace(report.run, traces=traces)))
+    [sent] = sent_for(replace(report, run=replace(report.run, traces=traces)))
 
     assert len(encode(sent)) <= base.MAX_REPORT_BYTES
     assert [(each.rank, each.log_tail[-9:]) for each in sent.run.failures] == [(n, "the error") for n in range(8)]

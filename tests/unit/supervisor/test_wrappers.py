@@ -41,8 +41,8 @@ def tree(*lines):
     """Each line is a parent's pid, then marks (h: a handler, i: imported torch, t: trains), then a command line."""
     for pid, line in enumerate(lines, start=1):
         parent, marks, *argv = shlex.split(line)
-        standing = RankEvidence.TRAINS if "t" in marks else RankEvidence.IMPORTED if "i" in marks else RankEvidence.NONE
-        yield Candidate(pid, int(parent), tuple(argv), argv[0] == "python", "h" in marks, standing)
+        evidence = RankEvidence.TRAINS if "t" in marks else RankEvidence.IMPORTED if "i" in marks else RankEvidence.NONE
+        yield Candidate(pid, int(parent), tuple(argv), argv[0] == "python", "h" in marks, evidence)
 
 
 SPAWNED = "python -c 'from multiprocessing.spawn import spawn_main'"
@@ -109,9 +109,9 @@ def test_another_copy_of_a_library_counts_only_where_it_would_win(tmp_path):
         (each / "library.py").touch()
     files, earlier = {"library": str(site / "library.py")}, [str(site)]
 
-    assert import_guard.hidden_by([str(ours), *earlier], earlier, files) == "library"
-    assert import_guard.hidden_by([str(ours), *earlier], [*earlier, str(ours)], files) == "library"
-    assert import_guard.hidden_by([*earlier, str(ours)], earlier, files) is None
-    assert import_guard.hidden_by([str(vendored), "missing", *earlier], earlier, files) is None
-    assert import_guard.changed_since(files.values(), time.time() + 1) is None
-    assert import_guard.changed_since(files.values(), 0) == files["library"]
+    assert import_guard.first_shadowed_library([str(ours), *earlier], earlier, files) == "library"
+    assert import_guard.first_shadowed_library([str(ours), *earlier], [*earlier, str(ours)], files) == "library"
+    assert import_guard.first_shadowed_library([*earlier, str(ours)], earlier, files) is None
+    assert import_guard.first_shadowed_library([str(vendored), "missing", *earlier], earlier, files) is None
+    assert import_guard.first_changed_file(files.values(), time.time() + 1) is None
+    assert import_guard.first_changed_file(files.values(), 0) == files["library"]

@@ -1,7 +1,8 @@
-"""Removes the lock file that a killed process of this pod left as it built a torch extension.
+"""Removes the lock file that a killed process of this pod left while it was building a torch extension.
 
-torch guards a build with a plain file, and waits for ever for it to go. So each holder is recorded in the pod's runtime
-folder. A lock that anyone else made, as on a shared volume, is left alone.
+torch guards a build with a plain file, and waits for ever for that file to go. So each holder of a lock is recorded in
+the pod's runtime folder, and a lock whose holder is dead is removed. A lock that another pod made, as on a shared
+volume, is left alone.
 """
 
 from __future__ import annotations
@@ -13,10 +14,11 @@ import hashlib
 import os
 from typing import Any, TextIO
 
-from trainer_sidecar.supervisor.monitor.usage import liveness_of
+from trainer_sidecar import procfs
 
 
-def watch(baton_class: Any, folder: str) -> None:
+def remove_abandoned_locks(baton_class: Any, folder: str) -> None:
+    """Patch torch's `FileBaton`. `folder` is where the holders are recorded."""
     acquire = baton_class.try_acquire
 
     @functools.wraps(acquire)
@@ -26,14 +28,14 @@ def watch(baton_class: Any, folder: str) -> None:
         with contextlib.ExitStack() as opened:
             try:
                 record = opened.enter_context(open(os.path.join(folder, name), "a+"))
-                fcntl.flock(record, fcntl.LOCK_EX)  # or a rank could take the removal for the end of a build
+                fcntl.flock(record, fcntl.LOCK_EX)  # or a rank could mistake the removal for the end of a build
                 _remove_if_abandoned(lock, record)
             except OSError:
                 return acquire(baton)
             if is_acquired := acquire(baton):
                 with contextlib.suppress(OSError):
                     record.truncate(0)
-                    print(os.getpid(), _start_of(os.getpid()), _identity(lock), file=record, flush=True)
+                    print(os.getpid(), _start_time(os.getpid()), _file_identity(lock), file=record, flush=True)
             return is_acquired
 
     baton_class.try_acquire = try_acquire
@@ -43,15 +45,15 @@ def _remove_if_abandoned(lock: str, record: TextIO) -> None:
     record.seek(0)
     with contextlib.suppress(ValueError, FileNotFoundError):  # no holder so far, or it has released the lock
         pid, started, identity = record.read().split()
-        if _start_of(int(pid)) != started and _identity(lock) == identity:
+        if _start_time(int(pid)) != started and _file_identity(lock) == identity:
             os.unlink(lock)
 
 
-def _start_of(pid: int) -> str | None:
-    life = liveness_of(pid)
-    return str(life.started) if life else None
+def _start_time(pid: int) -> str | None:
+    stat = procfs.read_stat(pid)
+    return str(stat.start_ticks) if stat and not stat.is_zombie else None
 
 
-def _identity(path: str) -> str:
+def _file_identity(path: str) -> str:
     status = os.stat(path)
     return f"{status.st_ino}-{status.st_mtime_ns}"

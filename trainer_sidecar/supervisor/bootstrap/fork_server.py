@@ -1,4 +1,9 @@
-"""The fork server's loop: fork what the supervisor asks for, and tell it of every exit."""
+"""The fork server: a process that pays for `import torch` once, and from which the ranks of every attempt are forked.
+
+It runs under the user's Python, with the ranks' environment. After the imports it sends `ForkServerReady`, or
+`NeedsColdStart` if forking is unsafe. Then it forks what the supervisor's `ForkServerClient` asks for, and reports each
+child's exit.
+"""
 
 from __future__ import annotations
 
@@ -23,35 +28,37 @@ from trainer_sidecar.supervisor.command_line import PythonCall
 
 
 def main() -> None:
-    first_env, started_at = dict(os.environ), time.time()
-    fd, call_line, most_extras, title_room = sys.argv[1:]
+    server_env, started_at = dict(os.environ), time.time()
+    fd, call_line, max_extras, title_padding = sys.argv[1:]
     with socket.socket(fileno=int(fd)) as connection:
         connection.set_inheritable(False)
         call = decode(call_line, PythonCall)
-        gc.disable()  # imports make little garbage, and many passes over it
+        gc.disable()  # imports make little garbage, but would trigger many collections
         try:
-            reads = preload(call, int(most_extras) if most_extras else None)
+            reads = preload(call, int(max_extras) if max_extras else None)
         except UnsafeExtra as error:
             connection.set_inheritable(True)
-            os.execve(sys.executable, [*sys.orig_argv[:-2], str(error.safe_count), title_room], first_env)
+            os.execve(sys.executable, [*sys.orig_argv[:-2], str(error.safe_count), title_padding], server_env)
         except UnsafeToFork as error:
-            messages.send(connection, messages.Cold(str(error)))
+            messages.send(connection, messages.NeedsColdStart(str(error)))
             os._exit(0)
-        loaded = Preloaded(reads, files_of_modules(), started_at)
-        importlib.invalidate_caches()  # so a rank finds what is installed from now on
-        gc.freeze()  # a child's collections, the one at exit above all, then leave these pages shared
+        preloaded = Preloaded(reads, files_of_modules(), started_at)
+        importlib.invalidate_caches()  # so that a rank finds what is installed from now on
+        gc.freeze()  # so that a child's collections, above all the one at exit, leave these pages shared
         gc.enable()
-        messages.send(connection, messages.Warm(tuple(set().union(*reads.values())), tuple(loaded.files.values())))
+        messages.send(
+            connection, messages.ForkServerReady(tuple(set().union(*reads.values())), tuple(preloaded.files.values()))
+        )
         request, fds = _serve(connection)
     os.setsid()
     if isinstance(request, messages.ForkRank):
-        become_rank(request, fds, first_env, loaded)
+        become_rank(request, fds, server_env, preloaded)
     else:
         store.host(fds[0])
 
 
 def _serve(connection: socket.socket) -> tuple[object, list[int]]:
-    """Return, in a child, what it is to become. The server itself never returns."""
+    """Serve requests. This returns only in a forked child, with the request that it was forked for."""
     exits, wakeup = socket.socketpair()
     wakeup.setblocking(False)
     signal.set_wakeup_fd(wakeup.fileno(), warn_on_full_buffer=False)
@@ -76,7 +83,7 @@ def _serve(connection: socket.socket) -> tuple[object, list[int]]:
 
 def _fork() -> int:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # of OpenBLAS's threads, which it makes again in the child
+        warnings.simplefilter("ignore", DeprecationWarning)  # about OpenBLAS's threads, which restart in the child
         return os.fork()
 
 
@@ -87,7 +94,7 @@ def _report_exits(connection: socket.socket) -> None:
 
 
 def _receive(connection: socket.socket) -> tuple[bytes, list[int]]:
-    """Read one line and not a byte more: the next request's files come with its first byte."""
+    """Read one line and not a byte more: the next request's descriptors come with its first byte."""
     line, fds = b"", []
     while not line.endswith(b"\n"):
         ahead = connection.recv(65536, socket.MSG_PEEK)

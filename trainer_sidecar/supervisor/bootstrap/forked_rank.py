@@ -1,6 +1,8 @@
-"""Turns a fork of the server into a rank that behaves as a freshly started one does.
+"""Turns a fork of the fork server into a rank that behaves as a freshly started one does.
 
-Makes a forked rank finalize its script's objects at exit as a fresh one does, although the server's are frozen.
+It takes the rank's output, folder, variables and arguments, reseeds the random generators, and runs the script as
+`__main__`. The interpreter then exits in the usual way. The server has frozen its objects (`gc.freeze`), which would
+keep some of the script's from being finalized, so `_prepare_exit` makes up for that.
 """
 
 from __future__ import annotations
@@ -20,25 +22,28 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
 from typing import Any
 
+from trainer_sidecar import procfs
 from trainer_sidecar.protocol import constants
 from trainer_sidecar.protocol.pod import RelaunchMode, RelaunchRequest
 from trainer_sidecar.supervisor import messages
-from trainer_sidecar.supervisor.bootstrap import process_groups  # noqa: F401 (so that no rank has to import it)
-from trainer_sidecar.supervisor.bootstrap.import_guard import Preloaded, watch_script
+from trainer_sidecar.supervisor.bootstrap import process_groups  # noqa: F401 (preloaded for the ranks)
+from trainer_sidecar.supervisor.bootstrap.import_guard import Preloaded, guard_imports
 from trainer_sidecar.supervisor.bootstrap.preload import script_folder
-from trainer_sidecar.supervisor.bootstrap.startup import report_signals, watch_joining
+from trainer_sidecar.supervisor.bootstrap.startup import hook_process_groups, report_signals
 from trainer_sidecar.supervisor.command_line import PythonCall, parse_python
 from trainer_sidecar.supervisor.messages import ProcessAttributes
 from trainer_sidecar.telemetry.rank import telemetry
+
+_BUFFERING = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
 def become_rank(
     request: messages.ForkRank,
     fds: Sequence[int],
-    first_env: Mapping[str, str],
-    loaded: Preloaded,
+    server_env: Mapping[str, str],
+    preloaded: Preloaded,
 ) -> None:
-    """Run the script. The interpreter then ends by itself."""
+    """Run the script, and return when it does. `fds` are its stdout and stderr."""
     call = parse_python(request.argv)
     assert call
     for target, fd in enumerate(fds, start=1):
@@ -50,38 +55,38 @@ def become_rank(
     for name in request.unset:
         os.environ.pop(name, None)
     report_signals()
-    watch_joining()
-    _show_in_ps(request.argv)
+    hook_process_groups()
+    _set_command_line(request.argv)
     _reseed()
     tempfile.tempdir = None
     sys.argv[:] = ["-m" if call.is_module else call.target, *call.arguments]
     sys.orig_argv[:] = request.argv
-    servers_path = list(sys.path)
+    server_path = list(sys.path)
     if not getattr(sys.flags, "safe_path", False):
         sys.path.insert(0, script_folder(call))
-    pid, supervisor = os.getpid(), first_env[constants.SUPERVISOR_SOCKET_ENV]
+    pid, supervisor = os.getpid(), server_env[constants.SUPERVISOR_SOCKET_ENV]
 
-    def start_again_cold(reason: str) -> None:
+    def restart_cold(reason: str) -> None:
         if os.getpid() != pid:
             return
         with socket.socket(socket.AF_UNIX) as connection:
             connection.connect(supervisor)
-            messages.send(connection, messages.Cold(reason))
+            messages.send(connection, messages.NeedsColdStart(reason))
         distributed = sys.modules["torch"].distributed
-        if distributed.is_initialized():  # its peers must begin again too
-            messages.ask(supervisor, RelaunchRequest(RelaunchMode.COLD, f"Ranks must start cold: {reason}."))
+        if distributed.is_initialized():  # then its peers must start again too
+            messages.send_and_wait(supervisor, RelaunchRequest(RelaunchMode.COLD, f"Ranks must start cold: {reason}."))
             return
         os.chdir(request.cwd)
-        kept = {name: value for name, value in first_env.items() if name not in request.unset}
+        kept = {name: value for name, value in server_env.items() if name not in request.unset}
         os.execvpe(request.argv[0], list(request.argv), {**kept, **request.env})
 
     telemetry.install_hooks()
-    watch_script(loaded, servers_path, start_again_cold, telemetry.record_torch_import)
-    prepare_exit()
-    _run(call)
+    guard_imports(preloaded, server_path, restart_cold, telemetry.record_torch_import)
+    _prepare_exit()
+    _run_script(call)
 
 
-def _run(call: PythonCall) -> None:
+def _run_script(call: PythonCall) -> None:
     try:
         if call.is_module:
             runpy._run_module_as_main(call.target)  # type: ignore[attr-defined]  # what `python -m` calls
@@ -98,13 +103,13 @@ def _run(call: PythonCall) -> None:
             telemetry.record_failure(exit_code)
         raise
     except Exception as error:
-        frames = _without_our_frames(error.__traceback__)
+        frames = _without_bootstrap_frames(error.__traceback__)
         telemetry.record_failure(1, error.with_traceback(frames))
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         sys.exit(1)
 
 
-def _without_our_frames(frames: TracebackType | None) -> TracebackType | None:
+def _without_bootstrap_frames(frames: TracebackType | None) -> TracebackType | None:
     kept = []
     while frames:
         if frames.tb_frame.f_globals.get("__package__") != __package__:
@@ -116,39 +121,39 @@ def _without_our_frames(frames: TracebackType | None) -> TracebackType | None:
 
 
 def _reseed() -> None:
-    """Python reseeds `random` in a child by itself."""
+    """Give torch and numpy fresh seeds. Python reseeds `random` in a child by itself."""
     sys.modules["torch"].default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
 
 
-def _show_in_ps(argv: Sequence[str]) -> None:
-    with contextlib.suppress(OSError), open("/proc/self/stat") as stat, open("/proc/self/mem", "r+b", 0) as memory:
-        start, end = map(int, stat.read().rpartition(") ")[2].split()[45:47])
+def _set_command_line(argv: Sequence[str]) -> None:
+    """Overwrite the server's arguments in memory, so that `ps` and /proc show the rank's."""
+    if (own := procfs.read_stat()) is None:
+        return
+    start, end = own.argv_addresses
+    with contextlib.suppress(OSError), open("/proc/self/mem", "r+b", 0) as memory:
         memory.seek(start)
         memory.write(b"\0".join(map(os.fsencode, argv))[: end - start - 1].ljust(end - start, b"\0"))
 
 
-_BUFFERING = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-
-
-def prepare_exit() -> None:
+def _prepare_exit() -> None:
     """Call this before the script runs, so that the script's own exit handlers come first."""
     atexit.register(_flush_files)
     _renew_main()
 
 
 def _renew_main() -> None:
-    """The server's own is frozen, so the collector could not finalize the script's globals in their order."""
+    """Replace `__main__`. The server's is frozen, so the collector would not finalize the script's globals in order."""
     frozen, main = sys.modules["__main__"], ModuleType("__main__")
     vars(main).update(vars(frozen))
     for name in [name for name, module in sys.modules.items() if module is frozen]:
-        del sys.modules[name]  # so that it is among the newest
+        del sys.modules[name]  # modules are torn down from the newest to the oldest
         sys.modules[name] = main
 
 
 def _flush_files() -> None:
-    """A file that the script left open is never finalized if a preloaded library can reach it, as through a hook."""
+    """Flush the script's open files. One that a frozen object can reach, as through a hook, is never finalized."""
     files: list[Any] = [each for each in gc.get_objects() if type(each) in _BUFFERING]
     for file in files:
         with contextlib.suppress(Exception):

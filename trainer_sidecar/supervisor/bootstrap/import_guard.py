@@ -1,8 +1,9 @@
-"""Notices a script that prepares an import which, in a forked process, has already happened.
+"""Notices when a forked rank's script prepares for an import that the fork server has already done.
 
-It may set a variable that the library reads as it loads, put its own copy first on `sys.path`, or install another.
-
-Whether a fresh process would import the same files as the fork server has.
+The script may set a variable that the library reads as it loads, put its own copy of the library first on `sys.path`,
+or install another version. Each would work in a fresh process and silently do nothing in a fork. So `guard_imports`
+wraps `__import__` and `putenv` until the script has imported every preloaded library, and has the rank start again
+cold.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import Any
 
-# Read by native code as it loads, where the fork server can't see it.
+# The variables that native code reads as it loads. The fork server can't see those reads.
 _READ_NATIVELY = {
     "numpy": re.compile(r"(OMP|OPENBLAS|MKL|NPY)_.*"),
     "torch": re.compile(
@@ -33,97 +34,98 @@ class Preloaded:
     """What the fork server has imported."""
 
     reads: Mapping[str, set[str]]  # the variables that each library read
-    files: dict[str, str]  # of each module
-    since: float
+    files: dict[str, str]  # the file of each module, by name
+    since: float  # the Unix time at which the server started
 
 
-def watch_script(
-    loaded: Preloaded, servers_path: Sequence[str], on_too_late: Callable[[str], None], on_torch: Callable[[], None]
+def guard_imports(
+    preloaded: Preloaded, server_path: Sequence[str], on_unsafe: Callable[[str], None], on_torch: Callable[[], None]
 ) -> None:
-    """Watch until the script has imported each preloaded library, after which a fresh process is no different.
+    """Call `on_unsafe` with the reason, if the script prepares for the import of a preloaded library.
 
+    The hooks go once the script has imported every preloaded library, as a fresh process is no different from then on.
     `on_torch` is called where a fresh process would import torch.
     """
-    waiting, path = dict(loaded.reads), list(servers_path)
+    not_yet_imported, path = dict(preloaded.reads), list(server_path)
     real_import_module = importlib.import_module
     real_import, real_putenv, real_unsetenv = builtins.__import__, os.putenv, os.unsetenv
 
-    def check(key: Any, value: Any) -> None:
+    def check_variable(key: Any, value: Any) -> None:
         name = os.fsdecode(key)
         if os.environ.get(name) == (None if value is None else os.fsdecode(value)):
             return
-        for library, variables in waiting.items():
+        for library, variables in not_yet_imported.items():
             native = _READ_NATIVELY.get(library)
             if name in variables or (native and native.fullmatch(name)):
-                stand_down()
-                on_too_late(f"the script sets {name}, which {library} reads when it is imported")
+                remove_hooks()
+                on_unsafe(f"the script sets {name}, which {library} reads when it is imported")
                 return
 
     def putenv(key: Any, value: Any) -> None:
-        check(key, value)
+        check_variable(key, value)
         real_putenv(key, value)
 
     def unsetenv(key: Any) -> None:
-        check(key, None)
+        check_variable(key, None)
         real_unsetenv(key)
 
     def check_import(name: str) -> None:
         now = [entry for entry in sys.path if isinstance(entry, str)]
         earlier, path[:] = list(path), now
-        if now != earlier and (hidden := hidden_by(now, earlier, loaded.files)):
-            stand_down()
-            on_too_late(f"the script brings its own copy of {hidden}")
-        for library in [library for library in waiting if f"{name}.".startswith(f"{library}.")]:
-            if library in loaded.files and changed_since([loaded.files[library]], loaded.since):
-                stand_down()
-                on_too_late(f"{library} was installed again after it had been preloaded")
-            waiting.pop(library, None)
-            waiting.pop("numpy", None)  # each of the others imports it
+        if now != earlier and (hidden := first_shadowed_library(now, earlier, preloaded.files)):
+            remove_hooks()
+            on_unsafe(f"the script brings its own copy of {hidden}")
+        for library in [library for library in not_yet_imported if f"{name}.".startswith(f"{library}.")]:
+            if library in preloaded.files and first_changed_file([preloaded.files[library]], preloaded.since):
+                remove_hooks()
+                on_unsafe(f"{library} was installed again after it had been preloaded")
+            not_yet_imported.pop(library, None)
+            not_yet_imported.pop("numpy", None)  # each of the others imports it
             if library == "torch":
                 on_torch()
-        if not waiting:
-            stand_down()
+        if not not_yet_imported:
+            remove_hooks()
 
-    def watching_import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+    def guarded_import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
         if level == 0:
             check_import(name)
         return real_import(name, globals, locals, fromlist, level)
 
     def import_module(name: str, package: str | None = None) -> ModuleType:
-        if os.putenv is putenv:  # the script may keep this function
+        if os.putenv is putenv:  # the script may have kept this function after `remove_hooks`
             check_import(name)
         return real_import_module(name, package)
 
-    def stand_down() -> None:
+    def remove_hooks() -> None:
         os.putenv, os.unsetenv = real_putenv, real_unsetenv
-        if builtins.__import__ is watching_import:
+        if builtins.__import__ is guarded_import:
             builtins.__import__ = real_import
         if importlib.import_module is import_module:
             importlib.import_module = real_import_module
 
     os.putenv, os.unsetenv = putenv, unsetenv
-    builtins.__import__, importlib.import_module = watching_import, import_module
+    builtins.__import__, importlib.import_module = guarded_import, import_module
 
 
-_OURS = ("__main__", "__mp_main__", "sitecustomize", "trainer_sidecar")
+_NOT_LIBRARIES = ("__main__", "__mp_main__", "sitecustomize", "trainer_sidecar")
 
 
 def files_of_modules() -> dict[str, str]:
-    """Return those of the modules that are loaded, by name. A lazy module would load itself if it were asked."""
+    """Return the file of each loaded module, by name. This avoids `getattr`, on which a lazy module would load."""
     modules = ((name, each) for name, each in list(sys.modules.items()) if issubclass(type(each), ModuleType))
     specs = ((name, ModuleType.__getattribute__(each, "__dict__").get("__spec__")) for name, each in modules)
     return {
         name: spec.origin
         for name, spec in specs
-        if spec and spec.has_location and spec.name == name and name.partition(".")[0] not in _OURS
+        if spec and spec.has_location and spec.name == name and name.partition(".")[0] not in _NOT_LIBRARIES
     }
 
 
-def changed_since(files: Iterable[str], moment: float) -> str | None:
-    """Return a file that was written or removed, as by `pip install`."""
+def first_changed_file(files: Iterable[str], since: float) -> str | None:
+    """Return a file that was written or removed after the Unix time `since`, as by `pip install`."""
     for path in files:
         try:
-            if os.stat(path).st_ctime > moment:
+            if os.stat(path).st_ctime > since:
                 return path
         except NotADirectoryError:  # it is in an archive
             continue
@@ -132,9 +134,9 @@ def changed_since(files: Iterable[str], moment: float) -> str | None:
     return None
 
 
-def hidden_by(path: Sequence[str], earlier: Sequence[str], files: dict[str, str]) -> str | None:
-    """Return a loaded library of which the search path now leads to another copy."""
-    names: Iterable[str] = files  # not read yet: in a fork, that copies a thousand pages of memory
+def first_shadowed_library(path: Sequence[str], earlier: Sequence[str], files: dict[str, str]) -> str | None:
+    """Return a loaded library of which `path` leads to another copy. `earlier` is the last `path` checked."""
+    names: Iterable[str] = files  # not iterated unless needed: in a fork, that copies a thousand pages of memory
     if [entry for entry in path if entry in earlier] == list(earlier):
         # A library that puts its vendored packages on the path, as Ray does, copes with those that are loaded.
         installed = tuple(entry + os.sep for entry in earlier if entry.endswith("-packages"))

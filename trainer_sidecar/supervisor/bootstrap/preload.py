@@ -1,4 +1,11 @@
-"""What the fork server imports, and whether that is safe to fork."""
+"""Chooses and imports the libraries that the fork server holds, and checks that the result is safe to fork.
+
+Forking is unsafe if a library has read a variable that differs between ranks, if CUDA is initialized, if one of the
+script's modules has the name of a loaded one, or if a forked test process (the canary) can't compute. The variables
+that each library reads are recorded, so that `import_guard.py` can tell when a script sets one of them too late.
+
+*Extras* are modules that the libraries import only on first use. The server does without those that prove unsafe.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +35,7 @@ _PER_RANK = re.compile(
 )
 _FROM_TRANSFORMERS = re.compile(r"^from transformers[\w.]* import (\([\w\s,]+\)|[\w, ]+)", re.MULTILINE)
 _COMPILES = re.compile(r"(?<!\bre)\.compile\b")
-# A rank's first compilation would also sum all of torch's and Triton's files, for the keys of its caches.
+# Without this, a rank's first compilation would also hash all of torch's and Triton's files, for its cache keys.
 _PREPARE_INDUCTOR = """
 import torch._inductor.compile_fx
 from torch._inductor import codecache
@@ -40,7 +47,7 @@ if hasattr(triton_compat, "triton_key") and triton_compat.HAS_TRITON:
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"  # with it, `torch.cuda.is_available` leaves CUDA alone
 _CANARY_DIED = "a forked test process could not compute; the pod's log has its error"
 _CANARY_SECONDS = 120
-_SCRIPT_CHARACTERS = 1 << 20  # an import beyond these is only not warm
+_SCRIPT_CHARACTERS = 1 << 20  # how much of the script is searched; an import after that is merely not preloaded
 
 
 class UnsafeToFork(Exception):
@@ -48,13 +55,13 @@ class UnsafeToFork(Exception):
 
 
 class UnsafeExtra(Exception):
-    """The process must start again, with only the first `safe_count` extras."""
+    """An import can't be undone, so the server must exec itself again with only the first `safe_count` extras."""
 
     def __init__(self, safe_count: int) -> None:
         self.safe_count = safe_count
 
 
-def preload(call: PythonCall, most_extras: int | None = None) -> dict[str, set[str]]:
+def preload(call: PythonCall, max_extras: int | None = None) -> dict[str, set[str]]:
     """Import the libraries, and return the environment variables that each one read as it loaded."""
     if not call.is_module and not os.path.isfile(call.target):
         raise UnsafeToFork(f"{call.target} is not a file")
@@ -63,14 +70,14 @@ def preload(call: PythonCall, most_extras: int | None = None) -> dict[str, set[s
     source = _source_of(call)
     reads = _import_libraries(source)
     _check_safety(call, reads)
-    extras = _extras_for(source)[:most_extras]
+    extras = _extras_for(source)[:max_extras]
     for count, (library, statement) in enumerate(extras):
         try:
             _import_extra(statement, source, reads.setdefault(library, set()))
             _check_safety(call, reads)
         except Exception as error:
             raise UnsafeExtra(count) from error
-    if not _canary_lives():
+    if not _canary_succeeds():
         raise UnsafeExtra(0) if extras else UnsafeToFork(_CANARY_DIED)
     return reads
 
@@ -93,9 +100,9 @@ def _import_libraries(source: str) -> dict[str, set[str]]:
 
 
 def _extras_for(source: str) -> list[tuple[str, str]]:
-    """What the libraries import only on first use, each with the library for whose import the guard is to wait.
+    """Return each extra's statement, with the library whose import the guard is to wait for.
 
-    These bring in whatever else is installed, which may be unsafe to fork. The server then does without them.
+    Extras import whatever optional packages are installed, and those may be unsafe to fork.
     """
     extras = []
     if "transformers" in sys.modules:
@@ -108,7 +115,7 @@ def _extras_for(source: str) -> list[tuple[str, str]]:
 
 def _import_extra(statement: str, source: str, reads: set[str]) -> None:
     threads = threading.active_count()
-    with _asking_nvml(), _recording_reads() as new:
+    with _nvml_based_cuda_check(), _recording_reads() as new:
         exec(statement, {})
     new -= {_ASK_NVML, "CUDA_VISIBLE_DEVICES", *reads}  # torch reads these two again at each use
     if threading.active_count() > threads or any(re.search(rf"""['"]{re.escape(name)}['"]""", source) for name in new):
@@ -121,7 +128,7 @@ def _check_safety(call: PythonCall, reads: Mapping[str, set[str]]) -> None:
         if per_rank := sorted(filter(_PER_RANK.fullmatch, variables)):
             raise UnsafeToFork(f"{name} reads {per_rank[0]} when it is imported")
     for module in pkgutil.iter_modules([script_folder(call)]):
-        if _is_hidden_by(module.name, script_folder(call)):
+        if _is_shadowed_by(module.name, script_folder(call)):
             raise UnsafeToFork(f"the script's own module {module.name} has the name of one that torch imports")
     if cuda.is_initialized():  # a child would only find no GPU, and might train on the CPU
         raise UnsafeToFork("CUDA was initialized before the script ran, as by a sitecustomize or a .pth file")
@@ -132,7 +139,7 @@ def script_folder(call: PythonCall) -> str:
     return os.getcwd() if call.is_module else os.path.dirname(os.path.realpath(call.target))
 
 
-def _is_hidden_by(name: str, folder: str) -> bool:
+def _is_shadowed_by(name: str, folder: str) -> bool:
     spec = getattr(sys.modules.get(name), "__spec__", None)
     if spec is None or not spec.has_location or name in ("__main__", "sitecustomize", "trainer_sidecar"):
         return False
@@ -153,7 +160,7 @@ def _imports(source: str, name: str) -> bool:
 
 
 @contextmanager
-def _asking_nvml() -> Iterator[None]:
+def _nvml_based_cuda_check() -> Iterator[None]:
     before = os.environ.get(_ASK_NVML)
     os.environ[_ASK_NVML] = "1"
     yield
@@ -164,10 +171,11 @@ def _asking_nvml() -> Iterator[None]:
 
 @contextmanager
 def _recording_reads() -> Iterator[set[str]]:
+    """Yield a set that collects the names that are looked up in `os.environ`."""
     reads: set[str] = set()
     environ_type: Any = type(os.environ)
     get, copy = environ_type.__getitem__, environ_type.copy
-    listed: dict[int, object] = {}  # by identity: `dict(os.environ)` asks for the very names that it was given
+    listed: dict[int, object] = {}  # by identity: `dict(os.environ)` looks up the objects that `keys` gave it
 
     def recording_get(environ: object, name: str) -> object:
         if id(name) not in listed:
@@ -180,7 +188,7 @@ def _recording_reads() -> Iterator[set[str]]:
         return names.keys()
 
     environ_type.__getitem__ = recording_get
-    # A look through all variables, as tqdm and fsspec take for their own, depends on none of the others.
+    # Listing all variables is no read of each. tqdm and fsspec do that to find their own.
     environ_type.keys = listing_keys
     environ_type.copy = lambda environ: {name: get(environ, name) for name in environ}
     environ_type.items = lambda environ: environ.copy().items()
@@ -191,8 +199,8 @@ def _recording_reads() -> Iterator[set[str]]:
         del environ_type.items, environ_type.keys  # they are inherited
 
 
-def _canary_lives() -> bool:
-    """An import that started a thread pool or touched CUDA shows only in a child, which hangs or raises."""
+def _canary_succeeds() -> bool:
+    """Compute in a fork. If an import has started a thread pool or touched CUDA, only a child hangs or raises."""
     pid = os.fork()
     if pid == 0:
         try:

@@ -1,4 +1,8 @@
-"""Start-up work for the user's Python processes. It must stay cheap: `pip` in a preamble pays for it too."""
+"""Installs rtj's hooks as one of the user's Python processes starts. Its variables say which hooks it needs.
+
+Every Python process pays for this, even a `pip install` before torchrun. So it imports next to nothing, and each hook
+is loaded only when the script imports the part of torch that the hook is for.
+"""
 
 from __future__ import annotations
 
@@ -11,26 +15,26 @@ from trainer_sidecar.telemetry.import_hooks import AfterImport, after_import
 _LAUNCHER_MODULE = "torch.distributed.launcher.api"
 
 
-def run() -> None:
+def install_hooks() -> None:
     report_signals()
-    watch_joining()
+    hook_process_groups()
     if constants.HANDOFF_ENV in os.environ:
         AfterImport(_LAUNCHER_MODULE, _take_over_torchrun)
     if constants.RANK_FILE_ENV in os.environ:
-        AfterImport("torch", _watch_torch)
+        AfterImport("torch", _install_telemetry)
     if constants.SUPERVISOR_SOCKET_ENV in os.environ:
-        after_import("torch.utils.file_baton", _watch_build_locks)
+        after_import("torch.utils.file_baton", _hook_build_locks)
 
 
-def watch_joining() -> None:
+def hook_process_groups() -> None:
     if constants.STORE_PORT_ENV in os.environ:
         from trainer_sidecar.supervisor.bootstrap import process_groups
 
-        process_groups.watch()
+        process_groups.install()
 
 
 def report_signals() -> None:
-    """Let the supervisor see the signals that this rank handles. Processes below it are not ranks."""
+    """Have Python write this rank's signals to the supervisor's `SignalPipe`. Its child processes do not."""
     path = os.environ.pop(constants.SIGNAL_PIPE_ENV, None)
     if path is None:
         return
@@ -50,13 +54,13 @@ def _take_over_torchrun(launcher_api: ModuleType) -> None:
     take_over(launcher_api)
 
 
-def _watch_build_locks(file_baton: ModuleType) -> None:
-    from trainer_sidecar.supervisor.bootstrap.build_locks import watch
+def _hook_build_locks(file_baton: ModuleType) -> None:
+    from trainer_sidecar.supervisor.bootstrap.build_locks import remove_abandoned_locks
 
-    watch(file_baton.FileBaton, os.path.dirname(os.environ[constants.SUPERVISOR_SOCKET_ENV]))
+    remove_abandoned_locks(file_baton.FileBaton, os.path.dirname(os.environ[constants.SUPERVISOR_SOCKET_ENV]))
 
 
-def _watch_torch(torch: ModuleType) -> None:
+def _install_telemetry(torch: ModuleType) -> None:
     try:
         from trainer_sidecar.telemetry.rank import telemetry
     except Exception:  # as when the script's own modules hide the standard library's

@@ -1,4 +1,8 @@
-"""Inside torchrun: hands the call to the supervisor."""
+"""Runs inside torchrun, and hands its call to the supervisor, which then starts the ranks in torchrun's place.
+
+It replaces `launch_agent`, where torch has already parsed the options. So it works however torchrun was reached: by its
+name, by `python -m`, through a wrapper, or from `accelerate launch`.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ _NOT_RUN = "rtj: this call of torchrun was not run: a pod runs one at a time"
 
 
 def take_over(launcher_api: Any) -> None:
-    """Hand over the call once torch has parsed it."""
+    """Replace `launch_agent` in `torch.distributed.launcher.api`."""
     from trainer_sidecar.telemetry.rank import telemetry
 
     original = launcher_api.launch_agent
@@ -28,9 +32,8 @@ def take_over(launcher_api: Any) -> None:
         is_virtual = getattr(config, "virtual_local_rank", False)  # since torch 2.10
         if is_virtual and (gpus := environment.visible_gpus(os.environ)) and len(gpus) < config.nproc_per_node:
             sys.exit(f"rtj: --virtual-local-rank needs a GPU for each rank, and CUDA_VISIBLE_DEVICES has {len(gpus)}")
-        if not _hand_off(
-            (entrypoint, *map(str, args)), config.nproc_per_node, config.role, is_virtual, _numa_cpus(config)
-        ):
+        argv = (entrypoint, *map(str, args))
+        if not _hand_off(argv, config.nproc_per_node, config.role, is_virtual, _numa_cpus(config)):
             sys.exit(_NOT_RUN)
         return dict.fromkeys(range(config.nproc_per_node))
 
@@ -54,7 +57,7 @@ def _numa_cpus(config: Any) -> tuple[tuple[int, ...], ...]:
 def _hand_off(
     argv: tuple[str, ...], nproc: int, role: str, is_virtual: bool, rank_cpus: tuple[tuple[int, ...], ...]
 ) -> bool:
-    """Block until training has finished, and say whether it has."""
+    """Block until training has finished. Return False if the supervisor refuses the call."""
     call = messages.Handoff(
         argv,
         dict(os.environ),
@@ -64,7 +67,7 @@ def _hand_off(
         sys.executable,
         virtual_local_rank=is_virtual,
         rank_cpus=rank_cpus,
-        inheritance=messages.own_attributes(),
+        attributes=messages.own_attributes(),
     )
     sys.stdout.flush()
     sys.stderr.flush()

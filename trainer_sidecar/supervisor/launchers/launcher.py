@@ -1,6 +1,10 @@
-"""The ways from the user's command to running ranks.
+"""The interface of a launcher, and the choice of one from `spec.launcher.kind` and the command.
 
-What torch-xla's PJRT runtime needs beyond torchrun's variables. Neuron derives all of its own from those. Pure.
+    ScriptLauncher    the command is a rank, and runs once for each
+    CommandLauncher   the command runs once per pod, and rtj takes over its call of torchrun if it makes one
+    MpiLauncher       mpirun runs in the first pod
+
+XLA is no launcher of its own. It adds variables to the ranks of the first two.
 """
 
 from __future__ import annotations
@@ -13,78 +17,79 @@ from trainer_sidecar.protocol import constants
 from trainer_sidecar.protocol.launching import LauncherKind
 from trainer_sidecar.protocol.pod import DesiredPodState, TorchrunCall
 from trainer_sidecar.supervisor import messages
+from trainer_sidecar.supervisor.attempt import Attempt
 from trainer_sidecar.supervisor.channel import Channel
 from trainer_sidecar.supervisor.command_line import LAUNCHER_PATTERN, calls_program, is_training_script
 from trainer_sidecar.supervisor.launchers.command import CommandLauncher
 from trainer_sidecar.supervisor.launchers.script import ScriptLauncher
+from trainer_sidecar.supervisor.processes import PodExit
 from trainer_sidecar.supervisor.spawner import SupervisorContext, WorkerSpawner
-from trainer_sidecar.supervisor.worker_group import WorkerGroup
 
 
 class Launcher(Protocol):
-    program: WorkerSpawner | None
+    """`reaches_torchrun`, `done`, `shell_port`, `ready_stage` and `call` are the fields of `PodReport`."""
+
+    spawner: WorkerSpawner | None
     reaches_torchrun: bool
     done: bool
-    failure: tuple[int, str] | None  # exit code and last lines of a command that failed outside training
     shell_port: int
+    failure: PodExit | None  # set if the command has failed outside training
 
     @property
     def ready_stage(self) -> int | None: ...
 
     @property
-    def call(self) -> TorchrunCall | None:
-        """Return the call of torchrun that the command waits in, if it matters when the command ran."""
+    def call(self) -> TorchrunCall | None: ...
 
     @property
     def delays_exit(self) -> bool:
-        """Say whether a pod that was told to end has more to wait for than its ranks."""
+        """Whether a pod that has had its SIGTERM must wait for more than its ranks."""
 
-    def follow(self, orders: DesiredPodState) -> None:
-        """Do what the orders ask apart from any attempt."""
+    def apply(self, desired: DesiredPodState) -> None:
+        """Do what does not depend on an attempt, such as running the command up to its call of torchrun."""
 
-    def start(self, run: WorkerGroup, orders: DesiredPodState) -> None:
-        """Start the run if that is possible by now."""
+    def start(self, attempt: Attempt) -> None:
+        """Start `attempt` if that is possible yet. This is called at each reconcile until the attempt has started."""
 
-    def hand_off(self, channel: Channel, call: messages.Handoff) -> None: ...
+    def on_handoff(self, channel: Channel, call: messages.Handoff) -> None:
+        """Handle a call of torchrun, or a rank that MPI has launched. The caller blocks on `channel`."""
 
 
 def choose_launcher(
     context: SupervisorContext, command: Sequence[str], env: Mapping[str, str], per_pod: bool = False
 ) -> Launcher:
-    """`per_pod` says that the command, which looks like a rank, has turned out to start ranks itself."""
-    kind, nproc = (
-        LauncherKind(env.get(constants.LAUNCHER_ENV, LauncherKind.AUTO)),
-        int(env.get(constants.NPROC_ENV, "1")),
-    )
+    """`per_pod` is true once a command that looks like a rank has turned out to start ranks itself."""
+    kind = LauncherKind(env.get(constants.LAUNCHER_ENV, LauncherKind.AUTO))
+    nproc = int(env.get(constants.NPROC_ENV, "1"))
     if kind is LauncherKind.MPI:
         from trainer_sidecar.supervisor.launchers.mpi import MpiLauncher
 
         return MpiLauncher(context, command, env, nproc)
     if kind is LauncherKind.PROCESS:
-        return CommandLauncher(context, command, env, nproc, takes_over=False)
+        return CommandLauncher(context, command, env, nproc, takes_over_torchrun=False)
     if kind is LauncherKind.XLA:
         env = with_xla_defaults(env)
-        context = replace(context, adapt=lambda values, orders: xla_variables(values, orders, env))
-    is_rank = is_training_script(command) or (
-        kind is not LauncherKind.AUTO and not calls_program(command, LAUNCHER_PATTERN)
-    )
+        context = replace(context, adapt_rank_variables=lambda values, desired: xla_variables(values, desired, env))
+    is_explicit = kind is not LauncherKind.AUTO
+    is_rank = is_training_script(command) or (is_explicit and not calls_program(command, LAUNCHER_PATTERN))
     if is_rank and not per_pod:
-        return ScriptLauncher(context, command, env, nproc, is_certain=kind is not LauncherKind.AUTO)
+        return ScriptLauncher(context, command, env, nproc, is_certain=is_explicit)
     return CommandLauncher(context, command, env, nproc)
 
 
 def with_xla_defaults(env: Mapping[str, str]) -> dict[str, str]:
-    """A pod that knows its slice must not ask the node's metadata, which has other addresses."""
+    """Keep a pod that knows its TPU slice from asking the node's metadata service, which has other addresses."""
     return {"TPU_SKIP_MDS_QUERY": "true", **env} if "TPU_ACCELERATOR_TYPE" in env else dict(env)
 
 
-def xla_variables(values: Mapping[str, str], orders: DesiredPodState, env: Mapping[str, str]) -> dict[str, str]:
+def xla_variables(values: Mapping[str, str], desired: DesiredPodState, env: Mapping[str, str]) -> dict[str, str]:
+    """Adapt a rank's variables for torch-xla's PJRT runtime on a TPU. Neuron derives all of its own from torchrun's."""
     adapted = dict(values)
     if env.get("PJRT_DEVICE") != "TPU":
         return adapted
-    assert orders.attempt
-    adapted.update(TPU_WORKER_ID=str(orders.node_rank), TPU_WORKER_HOSTNAMES=",".join(orders.attempt.hosts))
+    assert desired.attempt
+    adapted.update(TPU_WORKER_ID=str(desired.node_rank), TPU_WORKER_HOSTNAMES=",".join(desired.attempt.hosts))
     if values["LOCAL_WORLD_SIZE"] == "1":
-        # torch-xla gives torchrun's only process one chip. Any other drives them all, or spawns a process for each.
+        # torch-xla gives only one chip to a process that torchrun has started. Any other process drives them all.
         del adapted["TORCHELASTIC_RUN_ID"]
     return adapted

@@ -1,6 +1,7 @@
-"""Between mpirun's remote shell and another pod's supervisor, over TCP.
+"""The two programs that MPI runs: `remote_shell` in the place of ssh, and `rank_proxy` in the place of each rank.
 
-The two programs that MPI runs: one in the place of ssh, and one in the place of each rank.
+Each runs as a process of its own. `remote_shell` talks to another pod's `CommandServer` over TCP: it receives a
+`Challenge`, sends a `SignedCommand`, and waits for the `CommandResult`. `mpi.py` has the whole picture.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from trainer_sidecar.supervisor.environment import VolumeLayout
 
 @dataclass(frozen=True)
 class HostDirectory:
-    """The file from which the first pod's remote shells learn where to dial."""
+    """The file from which `remote_shell`, in the first pod, learns each pod's port."""
 
     key: str
     ports: dict[str, int]  # by host
@@ -41,53 +42,54 @@ class SignedCommand:
 
 @dataclass(frozen=True)
 class CommandResult:
-    """A command that is refused gets none."""
+    """The answer to a command that was run. If it is refused, the connection is closed instead."""
 
     exit_code: int
     log_tail: str
 
 
 def sign(key: str, challenge: Challenge, text: str) -> str:
-    """The key never crosses the network, and a signature is good for one command on one connection."""
+    """Sign one command for one connection, so that the key never crosses the network and nothing can be replayed."""
     return hmac.new(key.encode(), f"{challenge.nonce}\n{text}".encode(errors="backslashreplace"), "sha256").hexdigest()
 
 
-_PATIENCE_SECONDS = 60.0  # the other pod may not have heard of the attempt yet
-_DIAL_SECONDS = 10.0
+_RETRY_FOR_SECONDS = 60.0  # the other pod may not have heard of the attempt yet
+_CONNECT_SECONDS = 10.0
 _RETRY_SECONDS = 0.05
 _LAYOUT = VolumeLayout(library=Path(__file__).parents[3])
 
 
 def remote_shell() -> None:
+    """Run a command in another pod. The arguments are those of ssh."""
     directory = decode(read_at_most(_LAYOUT.mpi_directory, messages.MAX_LINE_BYTES), HostDirectory)
     # Options that were meant for ssh may come first.
     at = next((at for at, word in enumerate(sys.argv) if word in directory.ports), None)
     if at is None:
         sys.exit("rtj: mpirun was given a host that is not one of the job's pods: leave out --host and --hostfile")
     host, text = sys.argv[at], " ".join(sys.argv[at + 1 :])
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _RETRY_FOR_SECONDS
     while True:
         try:
-            outcome = run_remotely(host, directory.ports[host], directory.key, text)
+            result = run_remotely(host, directory.ports[host], directory.key, text)
             break
         except ConnectionRefusedError as error:
             if time.monotonic() > deadline:
                 sys.exit(f"rtj: the pod at {host} did not take mpirun's command: {error}")
             time.sleep(_RETRY_SECONDS)
         except (OSError, ValueError) as error:
-            sys.exit(f"rtj: mpirun lost touch with the pod at {host}: {error}")
-    sys.stderr.write(outcome.log_tail)
-    sys.exit(outcome.exit_code)
+            sys.exit(f"rtj: mpirun lost its connection to the pod at {host}: {error}")
+    sys.stderr.write(result.log_tail)
+    sys.exit(result.exit_code)
 
 
 def run_remotely(host: str, port: int, key: str, text: str) -> CommandResult:
-    with socket.create_connection((host, port), _DIAL_SECONDS) as connection, connection.makefile("rb") as lines:
+    with socket.create_connection((host, port), _CONNECT_SECONDS) as connection, connection.makefile("rb") as lines:
         if line := _read_line(lines):
             messages.send(connection, SignedCommand(text, sign(key, decode(line, Challenge), text)))
             connection.settimeout(None)
             line = _read_line(lines)
         if not line:
-            raise ConnectionRefusedError("it hung up")
+            raise ConnectionRefusedError("it closed the connection")
         return decode(line, CommandResult)
 
 
@@ -99,6 +101,7 @@ def _read_line(lines: BinaryIO) -> bytes:
 
 
 def rank_proxy() -> None:
+    """Hand the rank in the arguments to this pod's supervisor, and exit once that rank has succeeded."""
     cpus = tuple(os.sched_getaffinity(0))
     nproc = int(os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", "1"))
     call = messages.Handoff(tuple(sys.argv[1:]), dict(os.environ), os.getcwd(), nproc, "default", sys.executable, cpus)

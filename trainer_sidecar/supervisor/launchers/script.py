@@ -1,4 +1,4 @@
-"""A command that is itself the rank, as `python train.py` is."""
+"""The launcher for a command that is itself the rank, such as `python train.py`. It runs once for each rank."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from dataclasses import replace
 from trainer_sidecar.protocol import constants
 from trainer_sidecar.protocol.pod import DesiredPodState
 from trainer_sidecar.supervisor import messages
+from trainer_sidecar.supervisor.attempt import Attempt
 from trainer_sidecar.supervisor.channel import Channel
 from trainer_sidecar.supervisor.command_line import parse_python
+from trainer_sidecar.supervisor.processes import PodExit
 from trainer_sidecar.supervisor.spawner import SupervisorContext, WorkerSpawner
-from trainer_sidecar.supervisor.worker_group import WorkerGroup
 
 _NESTED = (
     "The command runs once per rank, and has called torchrun, which would start all the ranks again in each. "
@@ -22,49 +23,48 @@ _NESTED = (
 
 
 class ScriptLauncher:
+    reaches_torchrun = False
+    delays_exit = False
     shell_port = 0
     call = None
+    failure: PodExit | None = None
 
     def __init__(
         self, context: SupervisorContext, command: Sequence[str], env: Mapping[str, str], nproc: int, is_certain: bool
     ) -> None:
-        """`is_certain` says that the job asks for the command to run once per rank."""
-        is_python, adapt = parse_python(command) is not None, context.adapt
+        """`is_certain` is true if the job's spec says that the command is a rank, and false if rtj has guessed it."""
+        is_python, adapt = parse_python(command) is not None, context.adapt_rank_variables
 
-        def add_variables(values: dict[str, str], orders: DesiredPodState) -> dict[str, str]:
+        def add_variables(values: dict[str, str], desired: DesiredPodState) -> dict[str, str]:
             added = {constants.SCRIPT_ENV: "1"}
             if not is_python:  # it may hide a call of torchrun
                 added[constants.HANDOFF_ENV] = "1"
             if not is_certain:
-                added[constants.PLACE_ENV] = f"{values['RANK']} {values['WORLD_SIZE']} {nproc}"
-            return adapt(values, orders) | added
+                added[constants.ASSUMED_RANK_ENV] = f"{values['RANK']} {values['WORLD_SIZE']} {nproc}"
+            return adapt(values, desired) | added
 
-        context, python = replace(context, adapt=add_variables), command[0] if is_python else sys.executable
+        python = command[0] if is_python else sys.executable
         call = messages.Handoff(tuple(command), dict(env), os.getcwd(), nproc, role="default", python=python)
-        self._run: WorkerGroup | None = None
-        self.program: WorkerSpawner | None = WorkerSpawner(context, call)
-        self.reaches_torchrun = self.done = False
-        self.failure: tuple[int, str] | None = None
+        self.spawner: WorkerSpawner | None = WorkerSpawner(replace(context, adapt_rank_variables=add_variables), call)
+        self.done = False
+        self._attempt: Attempt | None = None
 
     @property
     def ready_stage(self) -> int | None:
-        return 1 if self.program and self.program.ready else None
+        return 1 if self.spawner and self.spawner.is_ready else None
 
-    @property
-    def delays_exit(self) -> bool:
-        return False
+    def apply(self, desired: DesiredPodState) -> None:
+        if desired.stages_done and self.spawner:
+            self.spawner.close()
+            self.spawner, self.done = None, True
 
-    def follow(self, orders: DesiredPodState) -> None:
-        if orders.stages_done and self.program:
-            self.program.close()
-            self.program, self.done = None, True
+    def start(self, attempt: Attempt) -> None:
+        if self.spawner and self.spawner.is_ready:
+            self._attempt = attempt
+            attempt.may_yield_port = attempt.desired.node_rank == 0 and not attempt.desired.own_store
+            self.spawner.start(attempt)
 
-    def start(self, run: WorkerGroup, orders: DesiredPodState) -> None:
-        if self.program and self.program.ready:
-            self._run, run.may_yield_port = run, orders.node_rank == 0 and not orders.own_store
-            self.program.start(run, orders)
-
-    def hand_off(self, channel: Channel, call: messages.Handoff) -> None:
-        if self._run:
-            self._run.fail_job("NestedLauncher", _NESTED)
+    def on_handoff(self, channel: Channel, call: messages.Handoff) -> None:
+        if self._attempt:
+            self._attempt.fail_job("NestedLauncher", _NESTED)
         channel.close()

@@ -1,9 +1,14 @@
-"""Runs a kernel on every visible GPU and reads back, through the driver's C API: importing torch would take seconds."""
+"""Runs a kernel on every visible GPU and checks its result. It writes `CudaFindings` to the file in its arguments.
+
+It calls the driver's C API through ctypes, since importing torch would take seconds.
+"""
 
 from __future__ import annotations
 
 import array
 import ctypes
+import os
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import addressof, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
@@ -12,7 +17,7 @@ from pathlib import Path
 
 from trainer_sidecar.protocol.wire import encode
 from trainer_sidecar.supervisor.preflight import verdicts
-from trainer_sidecar.supervisor.preflight.verdicts import CudaFindings, Gpu
+from trainer_sidecar.supervisor.preflight.verdicts import CudaFindings, GpuFindings
 
 _WORDS = 256 * 1024
 _PATTERNS = (0x5A5AA5A5, 0xA5A55A5A)  # between them, each bit is both set and cleared
@@ -63,14 +68,19 @@ class _Cuda:
 
 def main() -> None:
     result, sharing = sys.argv[1:]
-    nvml_gpus, mig = _ask_nvml()
+    nvml_gpus, mig = _query_nvml()
     findings = replace(
-        _ask_cuda(alone=sharing == "alone"), nvml_gpus=nvml_gpus, mig=mig, device_files=verdicts.has_device_files()
+        _query_cuda(alone=sharing == "alone"), nvml_gpus=nvml_gpus, mig=mig, device_files=_has_device_files()
     )
     Path(result).write_bytes(encode(findings))
 
 
-def _ask_nvml() -> tuple[int | None, bool]:
+def _has_device_files() -> bool:
+    return any(re.fullmatch(r"nvidia\d+", name) for name in os.listdir("/dev"))
+
+
+def _query_nvml() -> tuple[int | None, bool]:
+    """Return the number of GPUs that the container may use, or None without NVML, and whether any is in MIG mode."""
     try:
         nvml = ctypes.CDLL(verdicts.NVML_LIBRARY)
     except OSError:
@@ -88,7 +98,7 @@ def _ask_nvml() -> tuple[int | None, bool]:
     return usable, mig
 
 
-def _ask_cuda(*, alone: bool) -> CudaFindings:
+def _query_cuda(*, alone: bool) -> CudaFindings:
     try:
         cuda = _Cuda()
     except OSError:
@@ -100,31 +110,31 @@ def _ask_cuda(*, alone: bool) -> CudaFindings:
     except _CudaError as error:
         return CudaFindings(error.code, str(error))
     with ThreadPoolExecutor(max(1, count.value)) as threads:
-        gpus = threads.map(lambda index: _probe(cuda, index, alone=alone), range(count.value))
+        gpus = threads.map(lambda index: _check_gpu(cuda, index, alone=alone), range(count.value))
         return CudaFindings(init_code=0, gpus=tuple(gpus))
 
 
-def _probe(cuda: _Cuda, index: int, *, alone: bool) -> Gpu:
+def _check_gpu(cuda: _Cuda, index: int, *, alone: bool) -> GpuFindings:
     device, mode, bus_id = c_int(), c_int(), ctypes.create_string_buffer(32)
     try:
         cuda("cuDeviceGet", byref(device), index)
         cuda("cuDeviceGetPCIBusId", bus_id, len(bus_id), device)
         cuda("cuDeviceGetAttribute", byref(mode), _COMPUTE_MODE_ATTRIBUTE, device)
         if mode.value == _EXCLUSIVE_PROCESS and not alone:
-            # A context of ours would fail the fork server's canary, or the command's preamble.
-            return Gpu(bus_id.value.decode(), skipped="is in exclusive-process mode")
+            # A context here would make the fork server's canary fail, or what the command runs before torchrun.
+            return GpuFindings(bus_id.value.decode(), skipped="is in exclusive-process mode")
         _write_and_read(cuda, device)
     except _CudaError as error:
         if mode.value == _EXCLUSIVE_PROCESS and error.code == _DEVICE_UNAVAILABLE:
-            return Gpu(bus_id.value.decode(), skipped="is in exclusive-process mode, and in use")
+            return GpuFindings(bus_id.value.decode(), skipped="is in exclusive-process mode, and in use")
         if error.code == _OUT_OF_MEMORY:  # as on a GPU that is shared
-            return Gpu(bus_id.value.decode(), skipped="has no free memory")
-        return Gpu(bus_id.value.decode(), error=str(error), error_code=error.code)
-    return Gpu(bus_id.value.decode())
+            return GpuFindings(bus_id.value.decode(), skipped="has no free memory")
+        return GpuFindings(bus_id.value.decode(), error=str(error), error_code=error.code)
+    return GpuFindings(bus_id.value.decode())
 
 
 def _write_and_read(cuda: _Cuda, device: c_int) -> None:
-    """The context and the memory go when the process does, which the supervisor waits for."""
+    """Nothing is freed here: the context and the memory go with the process, whose exit the supervisor waits for."""
     context, memory, copy = c_void_p(), c_uint64(), (c_uint * _WORDS)()
     size = c_size_t(ctypes.sizeof(copy))
     cuda("cuDevicePrimaryCtxRetain", byref(context), device)
@@ -145,6 +155,6 @@ def _load_kernel(cuda: _Cuda) -> c_void_p | None:
     try:
         cuda("cuModuleLoadData", byref(module), _INVERT)
         cuda("cuModuleGetFunction", byref(function), module, b"invert")
-    except _CudaError:  # the driver's compiler may be missing. An error of the GPU's comes again at the next call
+    except _CudaError:  # the driver's compiler may be missing. A GPU's error shows again at the next call
         return None
     return function

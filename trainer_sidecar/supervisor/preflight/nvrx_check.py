@@ -16,8 +16,8 @@ from trainer_sidecar.protocol.wire import encode
 from trainer_sidecar.supervisor.preflight.verdicts import NvrxFindings
 
 _PACKAGE = "nvidia_resiliency_ext"
-# NVRx fails a GPU on any error of NVML's. These say only that it can't be asked from here, as under MIG.
-_CANNOT_ASK = re.compile(r"NVML Error: (Not Supported|Insufficient Permissions|Function Not Found)")
+# NVRx fails a GPU on any NVML error. These errors only mean that it can't be queried from here, as under MIG.
+_CANNOT_QUERY = re.compile(r"NVML Error: (Not Supported|Insufficient Permissions|Function Not Found)")
 
 
 def main() -> None:
@@ -28,28 +28,28 @@ def main() -> None:
 def _check(bus_ids: Sequence[str]) -> NvrxFindings:
     if importlib.util.find_spec(_PACKAGE) is None:
         return NvrxFindings()
-    log = io.StringIO()  # its reasons are only in its log
+    log = io.StringIO()  # NVRx gives its reasons only in its log
     try:
         with contextlib.redirect_stderr(log):
             check = importlib.import_module(f"{_PACKAGE}.shared_utils.health_check").GPUHealthCheck()
-            # In both cases it would pass every GPU without having asked.
+            # In both cases it would pass every GPU without having queried it.
             if not check.enabled:
                 return NvrxFindings(skipped=_last_line(log) or "it is disabled")
             if not hasattr(check.pynvml, "NVML_FI_DEV_GET_GPU_RECOVERY_ACTION"):
                 return NvrxFindings(skipped="pynvml is too old")
-            _show_only(check.pynvml, bus_ids)
+            _restrict_to_gpus(check.pynvml, bus_ids)
             log.truncate(log.seek(0))
             if check():
                 return NvrxFindings()
     except Exception as error:
         return NvrxFindings(skipped=f"{type(error).__name__}: {error}")
-    if _CANNOT_ASK.search(log.getvalue()):
+    if _CANNOT_QUERY.search(log.getvalue()):
         return NvrxFindings(skipped=_last_line(log))
     return NvrxFindings(error=log.getvalue().strip() or "it gave no reason")
 
 
-def _show_only(pynvml: Any, bus_ids: Sequence[str]) -> None:
-    """NVML ignores CUDA_VISIBLE_DEVICES, and NVRx 0.4 can't be told which GPUs to look at."""
+def _restrict_to_gpus(pynvml: Any, bus_ids: Sequence[str]) -> None:
+    """NVML ignores CUDA_VISIBLE_DEVICES, and NVRx 0.4 can't be told which GPUs to check."""
     pynvml.nvmlDeviceGetCount = lambda: len(bus_ids)
     pynvml.nvmlDeviceGetHandleByIndex = lambda index: pynvml.nvmlDeviceGetHandleByPciBusId(bus_ids[index].encode())
 

@@ -1,30 +1,24 @@
-"""What the checks' processes hand back to the supervisor, in a file.
+"""What the checks' findings mean for the node, and when the checks are due again. Nothing here does I/O.
 
-When to check, and what the findings mean. Pure.
-
-UNHEALTHY costs the pod and blames its node, so what another node would not mend is only UNKNOWN.
-
-Signs of NVIDIA's driver that can be seen without loading it.
+A check's process hands its findings to the supervisor in a file. UNHEALTHY costs the pod and blames its node, so a
+problem that another node would not mend is only UNKNOWN.
 """
 
 from __future__ import annotations
 
-import os
-import re
 import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from trainer_sidecar.protocol import pod
 from trainer_sidecar.protocol.pod import Health, HealthVerdict
-from trainer_sidecar.telemetry import cuda
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuFindings:
     bus_id: str = ""
     error: str = ""
-    skipped: str = ""  # why it was not tried
+    skipped: str = ""  # why the GPU was not tested
     error_code: int = 0
 
 
@@ -32,8 +26,8 @@ class Gpu:
 class CudaFindings:
     init_code: int | None = None  # None without a libcuda
     init_error: str = ""
-    gpus: tuple[Gpu, ...] = ()
-    nvml_gpus: int | None = None  # those that the container may use, lost ones included; None without NVML
+    gpus: tuple[GpuFindings, ...] = ()
+    nvml_gpus: int | None = None  # the GPUs that the container may use, lost ones included; None without NVML
     mig: bool = False
     device_files: bool = False
 
@@ -41,8 +35,11 @@ class CudaFindings:
 @dataclass(frozen=True)
 class NvrxFindings:
     error: str = ""
-    skipped: str = ""  # why it is installed and yet has no answer
+    skipped: str = ""  # why there is no answer although NVRx is installed
 
+
+CUDA_LIBRARY = "libcuda.so.1"
+NVML_LIBRARY = "libnvidia-ml.so.1"
 
 PASSED = Health(HealthVerdict.HEALTHY)
 NO_DRIVER = Health(HealthVerdict.UNKNOWN, "no NVIDIA driver, and so no NVML")
@@ -54,7 +51,7 @@ _SYSTEM_NOT_READY = 802  # as on a new NVSwitch node, until its fabric is up
 
 
 def ends_by_fault(run: pod.AttemptReport, stop_signal: str) -> bool:
-    """Say whether a run that is ended in this state leaves its GPUs in doubt."""
+    """Return whether an attempt that is ended in this state calls for the GPUs to be checked again."""
     orderly = (128 + signal.SIGTERM, 128 + signal.Signals[stop_signal]) if run.stopping else ()
     if any(failure.exit_code not in orderly for failure in run.failures):
         return True
@@ -71,37 +68,38 @@ def unknown(reason: str) -> Health:
     return Health(HealthVerdict.UNKNOWN, reason[:_MAX_REASON])
 
 
-def overall(parts: Sequence[Health]) -> Health:
+def combined(parts: Sequence[Health]) -> Health:
     if failed := [part for part in parts if part.verdict is HealthVerdict.UNHEALTHY]:
         return failed[0]
-    doubts = [part.message for part in parts if part.verdict is HealthVerdict.UNKNOWN]
-    return Health(HealthVerdict.UNKNOWN, "; ".join(doubts)) if doubts else PASSED
+    unknowns = [part.message for part in parts if part.verdict is HealthVerdict.UNKNOWN]
+    return Health(HealthVerdict.UNKNOWN, "; ".join(unknowns)) if unknowns else PASSED
 
 
-def of_nvrx(findings: NvrxFindings) -> Health:
+def nvrx_health(findings: NvrxFindings) -> Health:
     if findings.error:
         return unhealthy("NVRx's GPUHealthCheck failed", findings.error)
     return unknown(f"NVRx's GPUHealthCheck could not run: {findings.skipped}") if findings.skipped else PASSED
 
 
-def of_cuda(findings: CudaFindings, env: Mapping[str, str], seen_before: int) -> Health:
+def cuda_health(findings: CudaFindings, env: Mapping[str, str], seen_before: int) -> Health:
     """`seen_before` is the number of GPUs that the pod's last check found."""
     if problems := _cuda_problems(findings, env, seen_before):
         # A container can lose its devices while the node is well, as on `systemctl daemon-reload`.
         has_only_lost = len(findings.gpus) < seen_before and not any(gpu.error for gpu in findings.gpus)
         health = unhealthy("The CUDA check failed", "; ".join(problems))
         return replace(health, may_be_transient=has_only_lost or is_not_ready(findings))
-    doubts = [f"GPU {index} {gpu.skipped}" for index, gpu in enumerate(findings.gpus) if gpu.skipped][:1]
+    unknowns = [f"GPU {index} {gpu.skipped}" for index, gpu in enumerate(findings.gpus) if gpu.skipped][:1]
     if findings.init_code is None:
-        doubts.append("no libcuda")
+        unknowns.append("no libcuda")
     elif not findings.gpus:
-        doubts.append(f"no GPU is visible ({findings.init_error})" if findings.init_error else "no GPU is visible")
+        unknowns.append(f"no GPU is visible ({findings.init_error})" if findings.init_error else "no GPU is visible")
     if findings.nvml_gpus is None:
-        doubts.append("no NVML")
-    return unknown("; ".join(doubts)) if doubts else PASSED
+        unknowns.append("no NVML")
+    return unknown("; ".join(unknowns)) if unknowns else PASSED
 
 
 def is_not_ready(findings: CudaFindings) -> bool:
+    """Return whether CUDA's only error is that the system is not ready yet."""
     return {findings.init_code, *(gpu.error_code for gpu in findings.gpus if gpu.error)} - {0} == {_SYSTEM_NOT_READY}
 
 
@@ -115,7 +113,7 @@ def _cuda_problems(findings: CudaFindings, env: Mapping[str, str], seen_before: 
 
 
 def _gpus_given(findings: CudaFindings, env: Mapping[str, str]) -> int:
-    """Return how many GPUs CUDA must find at least, by the word of others."""
+    """Return how many GPUs CUDA must find at least, according to NVML, the device files and the variables."""
     if findings.init_code is None or findings.init_code in _WRONG_LIBCUDA:
         return 0
     named = set(env.get("NVIDIA_VISIBLE_DEVICES", "").split(","))
@@ -128,19 +126,3 @@ def _gpus_given(findings: CudaFindings, env: Mapping[str, str]) -> int:
         return given
     # Any other choice may name GPUs that never were there, which CUDA takes as hiding all that follow.
     return min(given, 1) if chosen.split(",")[0] == "0" else 0
-
-
-NVML_LIBRARY = "libnvidia-ml.so.1"
-CUDA_LIBRARY = cuda.LIBRARY
-
-_CONTROL_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
-
-
-def may_have_driver(env: Mapping[str, str]) -> bool:
-    """A libcuda is no sign: CUDA images bring stub and compat copies to pods without a GPU."""
-    mounted = [os.path.join(folder, NVML_LIBRARY) for folder in env.get("LD_LIBRARY_PATH", "").split(":") if folder]
-    return any(map(os.path.exists, (*_CONTROL_DEVICES, *mounted)))
-
-
-def has_device_files() -> bool:
-    return any(re.fullmatch(r"nvidia\d+", name) for name in os.listdir("/dev"))

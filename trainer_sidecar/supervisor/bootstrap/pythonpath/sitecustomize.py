@@ -1,10 +1,10 @@
-"""Runs at the start of every Python process in the trainer container, and then runs the image's own sitecustomize."""
+"""Runs at the start of every Python process in the trainer container, then runs the sitecustomize that it hides."""
 
 import os
 import sys
 
 
-def _run_the_hidden_one() -> None:
+def _run_hidden_sitecustomize() -> None:
     from importlib.machinery import PathFinder
 
     here = os.path.dirname(os.path.abspath(__file__))
@@ -17,8 +17,8 @@ def _run_the_hidden_one() -> None:
 
 
 if __name__ == "sitecustomize":
-    if sys.version_info >= (3, 10):  # noqa: UP036 (a preamble may use any Python)
+    if sys.version_info >= (3, 10):  # noqa: UP036 (the command may also run an older Python)
         from trainer_sidecar.supervisor.bootstrap import startup
 
-        startup.run()
-    _run_the_hidden_one()
+        startup.install_hooks()
+    _run_hidden_sitecustomize()
