@@ -1,4 +1,8 @@
-"""Getting between a framework's methods, where its callbacks have no hook. Only single objects are changed."""
+"""Wrapping a framework's methods where its callbacks have no hook.
+
+A wrapper goes on one object, not on its class, and is removed when the training ends. A method that is missing is an
+error, so an unsupported release of the framework can't pass for a supported one.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ _ABSENT: Any = object()
 
 
 class Patches(contextlib.ExitStack):
-    """All are undone by `close`."""
+    """A set of wrappers, all of which `close` removes."""
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Have `wrapper` called instead of the method, with that method as its first argument."""
@@ -26,6 +30,7 @@ class Patches(contextlib.ExitStack):
 
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, value: object) -> Iterator[None]:
+    """Set an attribute on `owner` itself for the length of the block."""
     before = vars(owner).get(name, _ABSENT)
     vars(owner)[name] = value
     try:

@@ -1,4 +1,8 @@
-"""`Training`: the loop's steps, and what happens between them."""
+"""`Training`: the context manager and the generators through which a plain loop runs on a `TrainingSession`.
+
+A step is one pass through the body of the script's `for` loop. So the generator does the session's work between two
+`yield`s, and learns of a `break` or an exception when it is closed. `LoopAdapter` has the state and the position.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,6 @@ import contextlib
 import operator
 import os
 import signal
-import time
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from datetime import timedelta
@@ -17,17 +20,15 @@ import torch
 
 from trainer_sidecar.checkpoint.state_dicts import Stateful
 from trainer_sidecar.distributed.control_group import has_process_group, world_size
-from trainer_sidecar.protocol.rank import SessionEnded, Stepped
-from trainer_sidecar.protocol.rank_file import LoopPhase
+from trainer_sidecar.distributed.membership import RendezvousInfo
 from trainer_sidecar.protocol.timings import Scores
-from trainer_sidecar.telemetry.rank import telemetry
 from trainer_sidecar.telemetry.sections import section
 from trainer_sidecar.training import settings
-from trainer_sidecar.training.checkpointer import Progress
+from trainer_sidecar.training.adapter import Place
 from trainer_sidecar.training.data.micro_batches import MicroBatches, count_replicas
 from trainer_sidecar.training.ddp import find_wrappers
-from trainer_sidecar.training.session import Coordinator
-from trainer_sidecar.training.snapshot_scheduler import SnapshotScheduler
+from trainer_sidecar.training.loop_adapter import LoopAdapter
+from trainer_sidecar.training.session import TrainingSession
 from trainer_sidecar.training.state.tracked import check_state
 
 
@@ -59,35 +60,25 @@ class Training:
         self._state = state
         self._data = data
         self._settings = settings.resolve(os.environ, path, interval, keep, stop_signal)
-        self._cleanup = contextlib.ExitStack()
         self._was_entered = self._is_open = False
         self._pid = os.getpid()
-        self._coordinator: Coordinator  # from entry on
-        self._progress: Progress | None = None
-        self._memory: SnapshotScheduler | None = None
-        self._saving_seconds = 0.0  # for which saves and snapshots have held training up
-        self._has_failed = True
-        self._error: BaseException | None = None  # while the block is being left
+        self._session: TrainingSession  # from entry on
+        self._adapter: LoopAdapter | None = None  # once the session has resumed
         self._loop: Generator[Any, None, None] | None = None  # until it has run to its end
-        self._last_step: int | None = None
-        self._has_constant_batch = self._has_warned_of_weights = False
         self._micro_batches: MicroBatches | None = None  # of the step that is under way
-        self._loop_phase = LoopPhase.STARTING
-        self._is_in_step = self._optimizer_stepped = False
+        self._is_in_step = self._has_optimizer_stepped = self._has_warned_of_weights = False
 
     def __enter__(self) -> Training:
         if self._was_entered:
             raise RuntimeError("a Training can be entered only once: make a new one")
+        self._session = TrainingSession(self._settings, [*self._state.values()], self._data)
         self._was_entered = self._is_open = True
         self._pid = os.getpid()
         atexit.register(self._close)  # for a script that never leaves the block
-        telemetry.begin_session()
-        self._coordinator = Coordinator(self._settings, [*self._state.values()], self._data)
-        self._cleanup.callback(lambda: self._coordinator.close(self._error))
         try:
-            self._coordinator.listen()
+            self._session.open()
             if has_process_group() or settings.launched_world_size(os.environ) == 1:
-                self._start()
+                self._ensure_resumed()
         except BaseException as error:
             self._close(error)
             raise
@@ -99,26 +90,27 @@ class Training:
         try:
             if error is None or (isinstance(error, SystemExit) and not error.code):
                 if not (error and _is_from_signal_handler(error)):  # which may have cut an update short
-                    self._finish()
-                self._has_failed, error = False, None
-                self._coordinator.reporter.send(SessionEnded())
+                    self._save_and_finish()
+                error = None
         except BaseException as later:
             error = later
             raise
         finally:
-            self._close(error)
+            self._close(error, has_left_block=True)
         if error_type is None:
-            self._coordinator.pass_on_signal()
+            self._session.forward_late_signal()
 
     @property
     def step(self) -> int:
         """How many steps are finished, those of earlier starts included."""
-        return (self._progress or self._start()).step
+        if self._adapter is None:
+            self._ensure_resumed()
+        return self._session.step
 
     @property
     def scores(self) -> Scores | None:
         """The newest straggler report of the job, on the ranks of its first pod. `scores.metrics()` suits a logger."""
-        return self._coordinator.reporter.scores if self._is_open else None
+        return self._session.client.scores if self._is_open else None
 
     def section(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Time a part of each step under a name of your own: `with training.section("augment"):`."""
@@ -130,7 +122,8 @@ class Training:
         Saves at the end, or raises `SaveError`. On a stop, saves and raises `SystemExit`.
         """
         steps = _whole_number("steps", steps, least=0)
-        return self._run(self._start(), steps, None)
+        self._ensure_resumed()
+        return self._run_loop(steps, None)
 
     def steps(
         self, steps: int, *, global_batch: int, sync_once: bool = True, replicas: int | None = None
@@ -141,177 +134,128 @@ class Training:
         different batches the ranks take at once, where neither the sampler nor the model says so.
         """
         steps, global_batch = _whole_number("steps", steps, least=0), _whole_number("global_batch", global_batch, 1)
-        progress = self._start()
-        if (feed := progress.feed) is None:
+        if (loader := self._ensure_resumed().loader) is None:
             raise ValueError("steps() needs data to draw samples from: pass Training a DataLoader")
         if replicas is None:
-            replicas = feed.replicas or count_replicas(self._state, self._coordinator.control_group.size)
-        deal = feed.plan_split(global_batch, _whole_number("replicas", replicas, 1))
-        wrappers = find_wrappers(self._state).values() if sync_once and len(deal.sizes) > 1 else ()
+            replicas = loader.replicas or count_replicas(self._state, self._session.control_group.size)
+        split = loader.plan_split(global_batch, _whole_number("replicas", replicas, 1))
+        wrappers = find_wrappers(self._state).values() if sync_once and len(split.sizes) > 1 else ()
         deferring = [each for each in wrappers if not each.static_graph]  # its first pass must exchange them
-        return self._run(progress, steps, lambda: MicroBatches(feed, deal, deferring))
+        return self._run_loop(steps, lambda: MicroBatches(loader, split, deferring))
 
     def save(self) -> None:
         """In the loop, on any rank: save when this step is finished. Outside it, on every rank: save now."""
-        self._start()
-        if not self._is_in_step:
-            self._meet(save=True)
-        elif self._settings.path:
-            self._coordinator.ask_to_save_after_this_step()
+        self._ensure_resumed()
+        if self._is_in_step:
+            self._session.request_save()
+        else:
+            self._session.pass_boundary_together(force_save=True)
 
-    def _start(self) -> Progress:
-        """Join the other ranks and resume, as soon as there is a process group to do it on."""
+    def _ensure_resumed(self) -> LoopAdapter:
+        """Join the other ranks and resume, unless that is done. A rank that began alone does so again in a group."""
         if not self._is_open:
             raise RuntimeError("use Training in a with statement: `with Training(...) as training:`")
-        coordinator = self._coordinator
-        if self._progress and (world_size() == coordinator.control_group.size or coordinator.control_group.size > 1):
-            return self._progress
+        session = self._session
+        if self._adapter and (session.control_group.size > 1 or world_size() == 1):
+            return self._adapter
         launched = settings.launched_world_size(os.environ)
         if launched > 1 and not has_process_group() and self._settings.path:
             raise RuntimeError(f"{launched} ranks were started: call init_process_group before Training's first step")
         check_state(self._state)
-        control_group = coordinator.form_team()
-        progress = Progress(
-            control_group,
-            coordinator.reporter,
-            coordinator.ownership,
-            self._settings.path,
-            self._state,
-            self._data,
-            self._settings.stop_signal,
-            self._settings.snapshots,
-        )
-        self._cleanup.callback(lambda: progress.close(self._has_failed))
-        progress.resume()
-        coordinator.join()
-        self._memory = SnapshotScheduler(coordinator, progress.keeper) if progress.keeper else None
+        self._adapter = None
+        session.join(RendezvousInfo.from_default_group())
+        adapter = LoopAdapter(session, self._state, self._data)
+        session.resume(adapter)
+        session.begin(adapter.resumed_step)
         for holder in self._state.values():
             if isinstance(holder, torch.optim.Optimizer) and hasattr(holder, "_optimizer_step_post_hooks"):
-                self._cleanup.callback(holder.register_step_post_hook(self._on_optimizer_step).remove)
-        self._progress = progress
-        coordinator.restart_interval()
-        return progress
+                session.membership.close_with(holder.register_step_post_hook(self._on_optimizer_step).remove)
+        self._adapter = adapter
+        return adapter
 
-    def _finish(self) -> None:
-        """The script is done with training, so what is unsaved must be saved."""
-        if (progress := self._progress) is None:
+    def _save_and_finish(self) -> None:
+        """The script is done with training, so save what is unsaved."""
+        if self._adapter is None:
             return
-        if self._loop is not None or progress.is_unsaved:
-            self._leave_loop()
-            agreed = self._coordinator.meet()
-            if not (agreed.stop or agreed.waits):  # else the loop was left to be taken up again
-                progress.end_at_break()
-            self._act(stop=agreed.stop, is_last=True)
-        self._coordinator.ownership.finish()
+        session = self._session
+        if self._loop is not None or session.is_unsaved:
+            self._close_loop()
+            requests = session.gather_requests()
+            if not (requests.stop or requests.blocking):  # or the script left the loop meaning to come back to it
+                self._adapter.end_at_break()
+            session.save(stop=requests.stop, is_last=True)
+        session.finish()
 
-    def _close(self, error: BaseException | None = None) -> None:
+    def _close(self, error: BaseException | None = None, has_left_block: bool = False) -> None:
         if os.getpid() == self._pid:
             atexit.unregister(self._close)
             self._is_open = False
-            self._leave_loop()
-            telemetry.end_session()
-            self._error = error
             try:
-                self._cleanup.close()
+                self._close_loop()
             finally:
-                self._error = None  # its traceback holds the script's tensors
+                self._session.close(error, has_failed=not has_left_block)
 
-    def _run(self, progress: Progress, steps: int, split: Callable[[], MicroBatches] | None) -> Iterator[Any]:
-        self._leave_loop()
-        self._loop = loop = self._steps(progress, steps, split)
-        self._coordinator.is_looping = True
-        telemetry.enter(self._loop_phase)
-        # Through this outer generator, which the script alone holds, a `break` closes the loop at once.
+    def _run_loop(self, steps: int, make_micro_batches: Callable[[], MicroBatches] | None) -> Iterator[Any]:
+        """Wrap `_generate_steps` in a generator that only the script holds, so that a `break` closes both at once."""
+        self._close_loop()
+        self._loop = loop = self._generate_steps(steps, make_micro_batches)
         try:
             yield from loop
         finally:
             if self._loop is loop:
-                telemetry.enter(LoopPhase.ENDING)
+                self._session.leave_loop()
         if self._loop is loop:
-            self._loop, self._coordinator.is_looping = None, False
+            self._loop = None
 
-    def _leave_loop(self) -> None:
+    def _close_loop(self) -> None:
         if self._loop is not None:
             self._loop.close()
 
-    def _steps(
-        self, progress: Progress, steps: int, split: Callable[[], MicroBatches] | None
+    def _generate_steps(
+        self, steps: int, make_micro_batches: Callable[[], MicroBatches] | None
     ) -> Generator[Any, None, None]:
-        self._start()
-        steps = progress.end_of(steps)
-        progress.enter_loop(steps)
-        self._last_step, self._has_constant_batch = steps, split is not None
-        self._tell_outlook(self._settings.path is not None)
-        if progress.feed and not split:
-            progress.feed.use_split(None)
-        self._meet()
-        seconds = 0.0
-        while progress.step < steps:
-            telemetry.begin_step(progress.step + 1)
-            began = time.monotonic()
-            # An interval that the user chose is kept, even if training must wait for the save before.
-            if self._coordinator.settings.interval_seconds is not None or not progress.is_saving():
-                self._coordinator.ask_if_due(seconds, progress.cost_seconds)
+        adapter, session = self._ensure_resumed(), self._session
+        last_step = adapter.last_step_of_loop(steps)
+        adapter.enter_loop(last_step)
+        session.enter_loop(last_step, has_constant_batch=make_micro_batches is not None)
+        if adapter.loader and not make_micro_batches:
+            adapter.loader.use_split(None)
+        session.pass_boundary_together()
+        while session.step < last_step:
+            session.begin_step()
             batch: Any
-            if split:
-                batch = self._micro_batches = split()
+            if make_micro_batches:
+                batch = self._micro_batches = make_micro_batches()
             else:
-                batch = progress.feed.peek() if progress.feed else progress.step
-            self._is_in_step, self._optimizer_stepped = True, False
+                batch = adapter.loader.peek() if adapter.loader else session.step
+            self._is_in_step, self._has_optimizer_stepped = True, False
             try:
                 yield batch
             except GeneratorExit:
-                # The script may have left the loop below its update, or above it.
-                if self._optimizer_stepped and (self._micro_batches is None or self._micro_batches.is_last):
-                    self._finish_step(progress, began)
+                # The step counts if the script left the loop below its update.
+                if self._has_optimizer_stepped and (self._micro_batches is None or self._micro_batches.is_last):
+                    self._finish_step(adapter)
                 elif self._micro_batches is not None:
                     self._micro_batches.abandon()
                     self._micro_batches = None
-                progress.note_break(steps)
+                adapter.record_break(last_step)
                 raise
             finally:
                 self._is_in_step = False
             del batch
-            seconds = self._finish_step(progress, began)
-            if progress.step == steps:
-                self._meet(at_loop_end=True)
+            self._finish_step(adapter)
+            if session.step == last_step:
+                session.pass_boundary_together(Place.END)
             else:
-                self._pass_boundary(progress, seconds)
+                session.pass_boundary()
 
-    def _pass_boundary(self, progress: Progress, step_seconds: float) -> None:
-        if progress.suspects_weights():
-            self._coordinator.ask_to_save_soon()  # before which all ranks check theirs
-        decision, began = self._coordinator.pass_boundary(), time.monotonic()
-        if self._memory:  # first, for a stop whose save runs out of time
-            self._memory.finish_step(progress, step_seconds)
-        if decision and (decision.stop or decision.waits):
-            self._act(stop=decision.stop)
-        elif decision:
-            with telemetry.saving():
-                progress.check_weights()
-                self._settle(progress)
-                progress.begin_save(self._coordinator.settings.keep, self._on_save_ended)
-        self._saving_seconds += time.monotonic() - began
-
-    def _on_save_ended(self, is_saved: bool) -> None:
-        self._coordinator.restart_interval()
-        self._tell_outlook(is_saved)
-
-    def _settle(self, progress: Progress, is_stopping: bool = False) -> None:
-        if (is_saved := progress.settle(self._coordinator.calls_off_older_save if is_stopping else None)) is not None:
-            self._tell_outlook(is_saved)
-
-    def _finish_step(self, progress: Progress, began: float) -> float:
-        seconds = time.monotonic() - began
+    def _finish_step(self, adapter: LoopAdapter) -> None:
         if self._micro_batches is not None:
             self._finish_micro_batches()
-        elif progress.feed:
-            progress.feed.advance()
-        progress.finish_step()
-        telemetry.finish_step(progress.step)
-        self._loop_phase = LoopPhase.STEPPING
-        self._coordinator.reporter.send(Stepped(progress.step, seconds, self._saving_seconds))
-        return seconds
+        elif adapter.loader:
+            adapter.loader.advance()
+        adapter.finish_step()
+        self._session.finish_step(self._session.step + 1)
 
     def _finish_micro_batches(self) -> None:
         micro_batches, self._micro_batches = self._micro_batches, None
@@ -319,49 +263,11 @@ class Training:
         micro_batches.finish()
         if micro_batches.is_weight_ignored and not self._has_warned_of_weights:
             self._has_warned_of_weights = True
-            self._coordinator.reporter.warn(
+            self._session.client.warn(
                 "UnevenMicroBatches",
                 "At this size the micro-batches are not all alike, so some samples count more than others. "
                 "Multiply each loss by micro_batches.weight",
             )
-
-    def _tell_outlook(self, can_save: bool) -> None:
-        fixes_size = self._progress is not None and self._progress.fixes_size
-        self._coordinator.tell_outlook(can_save, self._last_step, self._has_constant_batch, fixes_size)
-
-    def _meet(self, *, save: bool = False, at_loop_end: bool = False) -> None:
-        agreed = self._coordinator.meet()
-        if self._progress and not agreed.stop:
-            with telemetry.saving():
-                self._settle(self._progress)
-        if agreed.stop or agreed.save or save or at_loop_end:
-            self._act(stop=agreed.stop, even_if_saved=save, at_loop_end=at_loop_end, is_last=at_loop_end)
-
-    def _act(
-        self, *, stop: bool, even_if_saved: bool = False, at_loop_end: bool = False, is_last: bool = False
-    ) -> None:
-        """Save what is unsaved, and stop if that was agreed or if a signal came during the save.
-
-        A save that `is_last` is tried again, as is a stop's, and raises `SaveError` if it still fails.
-        """
-        assert self._progress is not None
-        progress, coordinator = self._progress, self._coordinator
-
-        def save() -> None:
-            self._tell_outlook(progress.save(coordinator.settings.keep, at_loop_end))
-            coordinator.restart_interval()
-
-        if stop:
-            coordinator.begin_stopping()
-        with telemetry.saving():
-            progress.check_weights()
-            self._settle(progress, is_stopping=stop)
-            if progress.is_unsaved or even_if_saved:
-                save()
-                coordinator.retry_last_save(progress, save, is_last=stop or is_last)
-        coordinator.stop_if_signalled(progress.step, progress.saved_step, is_agreed=stop)
-        if is_last and progress.is_unsaved:
-            coordinator.require_saved(progress, progress.step)
 
     def _on_optimizer_step(self, *_: object) -> None:
         if self._micro_batches is not None and self._micro_batches.defers_gradient_sync:
@@ -369,7 +275,7 @@ class Training:
                 "an optimizer stepped before the last micro-batch, with gradients that the ranks have not exchanged: "
                 "step after the inner loop, or pass sync_once=False to steps()"
             )
-        self._optimizer_stepped = True
+        self._has_optimizer_stepped = True
 
 
 def _is_from_signal_handler(error: BaseException) -> bool:

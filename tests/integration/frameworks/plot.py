@@ -10,7 +10,7 @@ import torch
 
 from tests.waiting import wait_for
 from trainer_sidecar.distributed.consensus import StepConsensus
-from trainer_sidecar.integrations import session
+from trainer_sidecar.integrations import framework
 from trainer_sidecar.supervisor.monitor.ranks import is_looping
 from trainer_sidecar.telemetry.rank import telemetry
 from trainer_sidecar.training import schedule
@@ -36,12 +36,12 @@ class Plot:
         self._events = dict(events) if self.rank == int(os.environ.get("WORLD_SIZE", 1)) - 1 else {}
         self._counts = {}
         self.model = None
-        session._SHORT_VALIDATION_SECONDS = 3600  # however loaded the machine is
+        framework._SHORT_VALIDATION_SECONDS = 3600  # however loaded the machine is
         adopt = StepConsensus._adopt
 
         def adopt_and_note(agreement, decision):
             adopt(agreement, decision)
-            self._is_decided |= decision.stop or decision.requests > 0
+            self._is_decided |= decision.stop or decision.save_requests > 0
 
         StepConsensus._adopt, self._is_decided = adopt_and_note, False
 

@@ -14,44 +14,48 @@ from tests.integration.training.ranks import succeed
 from trainer_sidecar.distributed.control_group import ControlGroup
 
 
+def form_control_group():
+    return ControlGroup(dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size())
+
+
 def sum_of_ones():
     dist.all_reduce(one := torch.ones(1))
     return one.item()
 
 
-def form_a_team_and_end_it(environment):
+def form_and_close(environment):
     os.environ.update(environment)
     dist.init_process_group("gloo", timeout=timedelta(seconds=30))
     sum_of_ones()
-    team = ControlGroup()
-    assert team.gather_broadcast(lambda: team.rank, sum) == 3
-    team.close()
+    group = form_control_group()
+    assert group.gather_broadcast(lambda: group.rank, sum) == 3
+    group.close()
     return sum_of_ones()
 
 
 @pytest.mark.parametrize("environment", [{}, {"TORCH_GLOO_LAZY_INIT": "1"}, {"GLOO_SOCKET_IFNAME": "lo,lo"}])
 def test_closing_it_spares_the_scripts_group(environment):
-    assert succeed(form_a_team_and_end_it, backend=None, environment=environment).results == [3, 3, 3]
+    assert succeed(form_and_close, backend=None, environment=environment).results == [3, 3, 3]
 
 
 def outlive_the_scripts_group():
-    team = ControlGroup()
+    group = form_control_group()
     dist.barrier()
     dist.destroy_process_group()
-    return team.gather_broadcast(lambda: team.rank, sum)
+    return group.gather_broadcast(lambda: group.rank, sum)
 
 
 def test_it_outlives_the_scripts_group():
     assert succeed(outlive_the_scripts_group).results == [3, 3, 3]
 
 
-def form_a_team():
-    team = ControlGroup()
-    return team.gather_broadcast(lambda: team.rank, sum)
+def sum_ranks():
+    group = form_control_group()
+    return group.gather_broadcast(lambda: group.rank, sum)
 
 
 def test_it_forms_where_the_script_has_no_gloo_for_the_cpu():
-    assert succeed(form_a_team, backend="cuda:gloo").results == [3, 3, 3]
+    assert succeed(sum_ranks, backend="cuda:gloo").results == [3, 3, 3]
 
 
 def test_ranks_reach_each_other_where_host_names_resolve_to_loopback():

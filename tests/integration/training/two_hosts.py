@@ -34,7 +34,7 @@ configure("link set lo up", f"address add 10.0.0.{rank + 1}/24 dev host{rank}", 
 
 store = dist.TCPStore("10.0.0.1", 29500, 2, is_master=rank == 0, timeout=control_group._TIMEOUT)
 dist.init_process_group("fake", store=store, rank=rank, world_size=2)
-ranks = control_group.ControlGroup()
+ranks = control_group.ControlGroup(store, rank, 2)
 total = ranks.gather_broadcast(lambda: rank + 1, sum)
 if pid:
     os.waitpid(pid, 0)

@@ -131,7 +131,7 @@ def test_retries_end_at_the_deadline_and_soon_where_no_volume_is_to_blame():
     ],
 )
 def test_a_stop_calls_off_a_save_only_for_one_that_can_finish(running, last, left, calls_off):
-    assert schedule.calls_off_older_save(running, last, left) == calls_off
+    assert schedule.should_cancel_older_save(running, last, left) == calls_off
 
 
 def test_a_restart_after_a_break_trains_no_further_and_a_new_run_decides_again(start, tmp_path):

@@ -1,4 +1,4 @@
-"""For the `Trainer` of transformers."""
+"""The callback for the `Trainer` of transformers."""
 
 from trainer_sidecar.integrations.huggingface.callback import ResilienceCallback
 

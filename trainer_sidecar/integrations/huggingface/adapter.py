@@ -1,31 +1,45 @@
-"""One call of `Trainer.train`. Where no event comes at the right moment, this wraps the trainer's methods."""
+"""The Hugging Face `Trainer.train` on a training session.
+
+Where no event of the Trainer's comes at the right moment, the adapter wraps one of its methods. To resume from a
+snapshot, the Trainer is given a temporary checkpoint folder that holds only `trainer_state.json`, and its methods that
+would read the other files take their state from the snapshot.
+"""
 
 from __future__ import annotations
 
 import functools
+import json
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+from transformers import Trainer, TrainerState
+from transformers.trainer_callback import ExportableState
+
+from trainer_sidecar.checkpoint.restoring import Restored
+from trainer_sidecar.integrations.framework import FrameworkAdapter, overridden_method, place_of
 from trainer_sidecar.integrations.huggingface import checkpoints
-from trainer_sidecar.integrations.patches import Patches
-from trainer_sidecar.integrations.session import Place, Session, place_of
 from trainer_sidecar.training import rng
+from trainer_sidecar.training.adapter import Place
 from trainer_sidecar.training.settings import Settings
 
-_LOADING_METHODS = ("_load_optimizer_and_scheduler", "_load_scaler")
+_LOADING_METHODS = ("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler", "_load_rng_state")
 
 
-class HuggingFaceAdapter:
+class HuggingFaceAdapter(FrameworkAdapter):
+    """One call of `Trainer.train`."""
+
     name = "transformers"
     how_to_distribute = "without a GPU, set `use_cpu=True` in the TrainingArguments"
 
     def __init__(self, trainer: Any, settings: Settings) -> None:
-        self._trainer = trainer
-        self.session = Session(settings, self)
-        self._patches = Patches()
-        self._has_begun = False
+        super().__init__(trainer, settings)
+        self._own_loader = overridden_method(trainer, Trainer, _LOADING_METHODS)  # before they are wrapped
+        self._checkpoint: Path  # the folder that the Trainer resumes from, if the session has found anything
+        self._snapshot_random_state: rng.RandomState | None = None
         self._ignored_keys: list[str] | None = None
 
     def run(
@@ -36,70 +50,106 @@ class HuggingFaceAdapter:
         ignore_keys_for_eval: list[str] | None = None,
         **options: Any,
     ) -> Any:
+        """Call `train`, which is `Trainer.train`, in a session. The other arguments are the script's."""
         if trial is not None:
             raise ValueError("ResilienceCallback can't be used in a search, whose trials would resume one another")
         self._ignored_keys = ignore_keys_for_eval
         try:
-            with self._patches:
-                self.session.open(self._trainer.args.world_size)
-                self._patch()
-                result = train(self._choose(resume_from_checkpoint), None, ignore_keys_for_eval, **options)
+            self.open(self.trainer.args.world_size)
+            self._wrap_loop()
+            self.session.resume(self)
+            result = train(self._choose_checkpoint(resume_from_checkpoint), None, ignore_keys_for_eval, **options)
         except BaseException as error:
-            self.session.close(error)
+            self.close(error)
             raise
-        self.session.close(None)
+        self.close(None)
         return result
 
-    def pass_boundary(self) -> None:
-        if not self._trainer.control.should_training_stop:
-            self.session.pass_boundary()
+    def before_batch(self) -> None:
+        if not self.trainer.control.should_training_stop:
+            super().before_batch()
 
-    # For the session.
+    # What `FrameworkAdapter` needs.
 
-    @property
-    def model(self) -> object:
-        return self._trainer.model
+    def model(self) -> Any:
+        return self.trainer.model
 
-    def local_writes(self) -> Iterable[tuple[object, str]]:
-        return [(self._trainer, "_save")]
+    def wrapped_model(self) -> Any:
+        return self.trainer.model_wrapped
 
-    def write(self, folder: Path) -> None:
-        checkpoints.write(self._trainer, folder)
+    def optimizer(self) -> Any:
+        optimizer = self.trainer.optimizer
+        while type(optimizer).__name__ == "AcceleratedOptimizer":
+            optimizer = optimizer.optimizer
+        return optimizer
 
-    def progress(self) -> Mapping[str, Any]:
-        state, control = self._trainer.state, self._trainer.control
+    def trainer_state(self) -> dict[str, Any]:
+        trainer, scaler = self.trainer, self._scaler()
+        callbacks = (*trainer.callback_handler.callbacks, trainer.control)
+        exported = TrainerState(stateful_callbacks=[each for each in callbacks if isinstance(each, ExportableState)])
+        return {
+            "json": json.dumps({**vars(trainer.state), "stateful_callbacks": exported.stateful_callbacks}),
+            "current_flos": trainer.current_flos,  # a save adds it to the state, with a collective call
+            "scheduler": trainer.lr_scheduler.state_dict(),
+            "scaler": scaler.state_dict() if scaler else None,
+            "random": rng.capture(self._accelerator()),
+        }
+
+    def loop_position(self) -> Mapping[str, Any]:
+        state, control = self.trainer.state, self.trainer.control
         return {
             "stopped_early": control.should_training_stop and state.global_step < state.max_steps,
             "own_save_is_due": control.should_save,
         }
 
-    def log(self, metrics: dict[str, float]) -> None:
+    def write_checkpoint(self, folder: Path) -> None:
+        checkpoints.write(self.trainer, folder)
+
+    def local_writes(self) -> Iterable[tuple[object, str]]:
+        return [(self.trainer, "_save")]
+
+    def log_metrics(self, metrics: dict[str, float]) -> None:
         # Not `trainer.log`, in which subclasses gather from all ranks.
-        trainer = self._trainer
+        trainer = self.trainer
         trainer.callback_handler.call_event("on_log", trainer.args, trainer.state, trainer.control, logs=metrics)
 
-    def _choose(self, asked: str | bool | None) -> str | None:
-        if found := self.session.archive.found:
-            return str(checkpoints.inside(found))
-        return checkpoints.newest_in(self._trainer.args.output_dir) if asked is True else asked or None
+    def why_no_snapshots(self) -> str | None:
+        trainer = self.trainer
+        if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+            return "FSDP and DeepSpeed save and load in their own ways"
+        if trainer.model_init is not None:
+            return "model_init makes a new model after the checkpoint is chosen"
+        if trainer.args.auto_find_batch_size:
+            return "auto_find_batch_size may start the training over"
+        if self._own_loader:
+            return f"{type(trainer).__name__} has its own {self._own_loader}, which needs a checkpoint's files"
+        return super().why_no_snapshots()
 
-    def _patch(self) -> None:
-        trainer, wrap = self._trainer, self._patches.wrap
-        wrap(trainer.callback_handler, "on_train_begin", self._begin)
-        wrap(trainer, "_run_epoch", self._run_epoch)
-        wrap(trainer, "_evaluate", self._evaluate)
-        wrap(trainer, "_finalize_training", self._finish)
-        if self.session.archive.found:
-            wrap(trainer, "_load_from_checkpoint", functools.partial(self.session.archive.load, self._load_weights))
-            for name in _LOADING_METHODS:
-                wrap(trainer, name, self.session.archive.load)
+    # Resuming.
+
+    def _choose_checkpoint(self, asked: str | bool | None) -> str | None:
+        """Return what the session has found, and prepare to load it. Otherwise return what the script `asked` for."""
+        trainer, wrap = self.trainer, self.patches.wrap
+        if self.restored is None:
+            return checkpoints.newest_in(trainer.args.output_dir) if asked is True else asked or None
+        if self.snapshot:
+            self._checkpoint = Path(self.patches.enter_context(tempfile.TemporaryDirectory(prefix="rtj-snapshot-")))
+            (self._checkpoint / checkpoints.STATE_FILE).write_text(self.snapshot.trainer["json"])
+            self._snapshot_random_state = self.snapshot.trainer["random"]
+            wrap(trainer, "_load_from_checkpoint", lambda *_: None)  # the model already holds the snapshot's weights
+            wrap(trainer, "_load_optimizer_and_scheduler", lambda *_: self.call_loader(self._load_rest_of_snapshot))
+            wrap(trainer, "_load_rng_state", lambda *_: self._restore_snapshot_random_state())
+        else:
+            self._checkpoint = checkpoints.trainer_folder(self.restored)
+            wrap(trainer, "_load_from_checkpoint", functools.partial(self.call_loader, self._load_weights))
+            wrap(trainer, "_load_optimizer_and_scheduler", self.call_loader)
+            wrap(trainer, "_load_scaler", self.call_loader)
             wrap(trainer, "_issue_warnings_after_load", self._check_fit)
-
-    # In place of the Trainer's methods.
+        return str(self._checkpoint)
 
     def _load_weights(self, load: Callable[..., None], checkpoint: str, *others: Any, **options: Any) -> None:
         if Path(checkpoint, checkpoints.TRAINED_WEIGHTS_FILE).exists():
-            checkpoints.load_trained_weights(self._trainer, Path(checkpoint))
+            checkpoints.load_trained_weights(self.trainer, Path(checkpoint))
         else:
             load(checkpoint, *others, **options)
 
@@ -107,46 +157,76 @@ class HuggingFaceAdapter:
         if self._has_begun:  # it is the best model that was loaded
             warn(result)
         else:
-            checkpoints.check_fit(self._trainer.model, result)
+            checkpoints.check_fit(self.model(), result)
 
-    def _begin(self, tell_callbacks: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        trainer, found = self._trainer, self.session.archive.found
-        if not self._has_begun:  # `auto_find_batch_size` begins again and again
-            self._has_begun = True
-            self.session.begin(trainer.state.global_step)
-            if found and checkpoints.has_lost_the_best(found):  # or no later model that scores less would be kept
-                trainer.state.best_metric = trainer.state.best_global_step = None
-        trainer.control = tell_callbacks(*arguments, **options)
-        self.session.enter_loop(trainer.state.max_steps)
-        if found:
-            if place_of(found) is Place.BEFORE_VALIDATION:
-                self._catch_up(str(checkpoints.inside(found)), found.progress["own_save_is_due"])
-            if found.progress["stopped_early"] or found.step >= trainer.state.max_steps:
-                trainer.control.should_training_stop = True
-        return trainer.control
+    def _load_rest_of_snapshot(self) -> None:
+        assert self.snapshot is not None
+        trainer, saved = self.trainer, self.snapshot.trainer
+        trainer.optimizer.load_state_dict(self.snapshot.optimizer)
+        trainer.lr_scheduler.load_state_dict(saved["scheduler"])
+        trainer.current_flos = saved["current_flos"]
+        if (scaler := self._scaler()) and saved["scaler"]:
+            scaler.load_state_dict(saved["scaler"])
 
-    def _catch_up(self, checkpoint: str, own_save_is_due: bool) -> None:
-        """Do the evaluation that the checkpoint came before, and what follows from it."""
-        trainer = self._trainer
-        trainer._load_rng_state(checkpoint)
-        trainer.control.should_evaluate, trainer.control.should_save = True, own_save_is_due
+    def _restore_snapshot_random_state(self) -> None:
+        state, self._snapshot_random_state = self._snapshot_random_state, None
+        if state and (restored := self.restored):
+            rng.resume(state, restored.step, self.session.control_group.rank, restored.world_size, self._accelerator())
+
+    def _redo_evaluation(self, restored: Restored) -> None:
+        """Do the evaluation that the checkpoint came before, and the Trainer's own save if one was to follow."""
+        trainer = self.trainer
+        trainer._load_rng_state(str(self._checkpoint))
+        trainer.control.should_evaluate, trainer.control.should_save = True, restored.progress["own_save_is_due"]
         epoch = int(trainer.state.epoch or 0)
         trainer._maybe_log_save_evaluate(
             None, None, trainer.model_wrapped, None, epoch, self._ignored_keys, time.time()
         )
-        accelerator = None if trainer.args.device.type == "cpu" else trainer.args.device
-        state = rng.capture(accelerator)
-        self._patches.wrap(trainer, "_load_rng_state", lambda *_: rng.restore(state, accelerator))
+        state = rng.capture(self._accelerator())
+        self.patches.wrap(trainer, "_load_rng_state", lambda *_: rng.restore(state, self._accelerator()))
+
+    def _accelerator(self) -> torch.device | None:
+        device: torch.device = self.trainer.args.device
+        return None if device.type == "cpu" else device
+
+    def _scaler(self) -> Any:
+        return getattr(self.trainer.accelerator, "scaler", None)
+
+    # In place of the methods of the Trainer's loop.
+
+    def _wrap_loop(self) -> None:
+        trainer, wrap = self.trainer, self.patches.wrap
+        wrap(trainer.callback_handler, "on_train_begin", self._on_train_begin)
+        wrap(trainer, "_run_epoch", self._run_epoch)
+        wrap(trainer, "_evaluate", self._evaluate)
+        wrap(trainer, "_finalize_training", self._finalize_training)
+
+    def _on_train_begin(self, call_callbacks: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        trainer, restored = self.trainer, self.restored
+        if not self._has_begun:  # `auto_find_batch_size` begins again and again
+            self.begin(trainer.state.global_step)
+            if restored and checkpoints.is_best_model_gone(self._checkpoint):
+                # Or no later model that scores less would be kept.
+                trainer.state.best_metric = trainer.state.best_global_step = None
+        trainer.control = call_callbacks(*arguments, **options)
+        self.session.enter_loop(trainer.state.max_steps)
+        if restored:
+            if place_of(restored) is Place.BEFORE_VALIDATION:
+                self._redo_evaluation(restored)
+            if restored.progress["stopped_early"] or restored.step >= trainer.state.max_steps:
+                trainer.control.should_training_stop = True
+        return trainer.control
 
     def _run_epoch(self, run: Callable[..., None], *arguments: Any, **options: Any) -> None:
         # The Trainer looks only after a step, so it would add one to a training that was already finished.
-        if not self._trainer.control.should_training_stop:
+        if not self.trainer.control.should_training_stop:
             run(*arguments, **options)
 
     def _evaluate(self, evaluate: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        with self.session.validating():
+        with self.validating():
             return evaluate(*arguments, **options)
 
-    def _finish(self, finalize: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        self.session.finish()  # first, or the best model's weights would be saved with the last step's optimizer
+    def _finalize_training(self, finalize: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        self._restore_snapshot_random_state()  # the last save needs it, and if no step was left it is still pending
+        self.finish()  # first, or the best model's weights would be saved with the last step's optimizer
         return finalize(*arguments, **options)

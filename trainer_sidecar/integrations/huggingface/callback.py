@@ -1,4 +1,4 @@
-"""The callback, which passes the Trainer's events on to the `Train` in progress."""
+"""The callback, which makes an adapter for each call of `train` and passes the Trainer's events on to it."""
 
 from __future__ import annotations
 
@@ -31,46 +31,49 @@ class ResilienceCallback(TrainerCallback):  # type: ignore[misc]
         stop_signal: str | int | None = None,
     ) -> None:
         self._settings = settings.resolve(os.environ, path, interval, keep, stop_signal)
-        self._train: HuggingFaceAdapter | None = None
+        self._adapter: HuggingFaceAdapter | None = None
         _intercept_train()
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        if self._train is None:
+        if self._adapter is None:
             raise RuntimeError(
                 "ResilienceCallback cannot resume this training: make it before `train` is called, and have a "
                 "subclass's `train` call `super().train`"
             )
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
-        if self._train:
-            self._train.pass_boundary()
+        if self._adapter:
+            self._adapter.before_batch()
 
     on_step_begin = on_epoch_begin
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._train:
-            self._train.session.note_step(state.global_step)
+        if self._adapter:
+            self._adapter.after_batch(state.global_step)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        # The Trainer may just have deleted the best checkpoint that our last one knows of.
-        if self._train and args.save_total_limit and state.best_global_step == state.global_step:
-            self._train.session.save_before_next_step()
+        # The Trainer may just have deleted the best checkpoint that rtj's newest one names.
+        if self._adapter and args.save_total_limit and state.best_global_step == state.global_step:
+            self._adapter.session.request_save()
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
-        if self._train:
-            self._train.session.pass_validation_batch()
+        if self._adapter:
+            self._adapter.after_validation_batch()
 
     def _run(self, trainer: Any, train: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-        self._train = HuggingFaceAdapter(trainer, self._settings)
+        self._adapter = HuggingFaceAdapter(trainer, self._settings)
         try:
-            return self._train.run(train, *arguments, **options)
+            return self._adapter.run(train, *arguments, **options)
         finally:
-            self._train = None
+            self._adapter = None
 
 
 @functools.cache
 def _intercept_train() -> None:
-    """A callback is never shown its trainer, and its first event of a training comes after the checkpoint is chosen."""
+    """Wrap `Trainer.train` on the class, once. It is unchanged for a trainer that has no `ResilienceCallback`.
+
+    A callback is never shown its trainer, and its first event of a training comes after the checkpoint is chosen.
+    """
     train = Trainer.train
 
     @functools.wraps(train)

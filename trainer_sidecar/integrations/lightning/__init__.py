@@ -1,4 +1,4 @@
-"""For `lightning.pytorch` and `pytorch_lightning` alike."""
+"""The callback for `lightning.pytorch` and `pytorch_lightning` alike."""
 
 from trainer_sidecar.integrations.lightning.callback import ResilienceCallback, job_size
 

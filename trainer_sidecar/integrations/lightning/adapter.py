@@ -1,7 +1,8 @@
-"""One call of `Trainer.fit`.
+"""Lightning's `Trainer.fit` on a training session.
 
 No hook of Lightning's comes after all that belongs to one batch and before the next is fetched, and none can choose the
-checkpoint. So this wraps methods of the trainer's loops and connectors.
+checkpoint. So the adapter wraps methods of the trainer's loops and connectors. A snapshot is loaded by the same code as
+a checkpoint: the adapter puts the checkpoint's dict together again, and returns it in place of the file's.
 """
 
 from __future__ import annotations
@@ -9,87 +10,116 @@ from __future__ import annotations
 import inspect
 import math
 import signal
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from trainer_sidecar.integrations.framework import FrameworkAdapter, SnapshotContents
 from trainer_sidecar.integrations.lightning.modes import Modes
 from trainer_sidecar.integrations.lightning.position import LoopPosition
-from trainer_sidecar.integrations.patches import Patches
-from trainer_sidecar.integrations.session import Place, Session
+from trainer_sidecar.integrations.patches import replaced
+from trainer_sidecar.training.adapter import Place
 from trainer_sidecar.training.settings import Settings
 
 _FILE = "checkpoint.ckpt"  # a folder, under a strategy that shards it
+_STRATEGIES_WITH_SNAPSHOTS = ("SingleDeviceStrategy", "DDPStrategy")
 
 
-class LightningAdapter:
+class LightningAdapter(FrameworkAdapter):
+    """One call of `Trainer.fit`."""
+
     name = "lightning"
     how_to_distribute = "pass `**job_size()` to the Trainer, which sets num_nodes and devices"
 
     def __init__(self, trainer: Any, settings: Settings) -> None:
-        self._trainer = trainer
-        self.session = Session(settings, self)
-        self._modes: Modes  # from `enter_loop` on
+        super().__init__(trainer, settings)
         self._signals = {signal.SIGTERM, settings.stop_signal}
-        self._patches = Patches()
-        self._bookmark = LoopPosition(trainer, settings.stop_signal, self.session.reporter, self._patches)
-        self._is_mid_step = False
+        self._position = LoopPosition(trainer, settings.stop_signal, self.session.client, self.patches)
+        self._modes: Modes | None = None  # from `enter_loop` on
+        self._has_resumed = self._is_mid_step = False
 
-    def open(self) -> None:
-        trainer = self._trainer
-        self.session.open(trainer.world_size)
-        self._patches.wrap(trainer._signal_connector, "_register_signal", self._register_signal)
-        self._patches.wrap(trainer, "_run_stage", self._run)
-        if self.session.archive.found:
-            self._patches.wrap(trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._load)
-            self._patches.wrap(trainer._checkpoint_connector, "restore_training_state", self._load_training_state)
+    def attach(self) -> None:
+        """Call from the `setup` hook, which is the first to have a process group."""
+        trainer, wrap = self.trainer, self.patches.wrap
+        self.open(trainer.world_size)
+        wrap(trainer._signal_connector, "_register_signal", self._register_signal)
+        wrap(trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._load_modules)
+        wrap(trainer._checkpoint_connector, "restore_training_state", self._load_training_state)
+        wrap(trainer, "_run_stage", self._run_stage)
 
     def enter_loop(self) -> None:
-        loop = self._trainer.fit_loop.epoch_loop
-        self._patches.wrap(loop, "on_run_start", self._bookmark.open_epoch)
-        self._patches.wrap(loop, "advance", self._advance)
-        self._patches.wrap(loop.val_loop, "run", self._validate)
+        """Call from `on_train_start`, which Lightning skips if no step is left."""
+        trainer, wrap = self.trainer, self.patches.wrap
+        loop = trainer.fit_loop.epoch_loop
+        wrap(loop, "on_run_start", self._position.open_epoch)
+        wrap(loop, "advance", self._advance)
+        wrap(loop.val_loop, "run", self._validate)
         if hasattr(loop, "_broadcast_sigterm_tensor"):  # a collective in every step, for a handler that is now unused
-            self._patches.wrap(loop, "_broadcast_sigterm_tensor", lambda _: None)
-        self._modes = Modes(self._trainer)
-        if found := self.session.archive.found:
-            self._modes.apply(found.progress.get("modes", {}))
-            self._bookmark.return_to(found)
-        last_step = self._trainer.estimated_stepping_batches
-        is_known = 0 < last_step < math.inf and self._trainer.lightning_module.automatic_optimization
+            wrap(loop, "_broadcast_sigterm_tensor", lambda _: None)
+        self._modes = Modes(trainer)
+        if self.restored:
+            self._modes.apply(self.restored.progress.get("modes", {}))
+            self._position.begin_restore(self.restored)
+        last_step = trainer.estimated_stepping_batches
+        is_known = 0 < last_step < math.inf and self.model().automatic_optimization
         self.session.enter_loop(int(last_step) if is_known else None)
 
     def close(self, error: BaseException | None) -> None:
-        self._patches.close()
         for number in self._signals:  # or Lightning's teardown would bring our handler back
-            self._trainer._signal_connector._original_handlers.pop(number, None)
-        self.session.close(error)
+            self.trainer._signal_connector._original_handlers.pop(number, None)
+        super().close(error)
 
-    # For the session.
+    # What `FrameworkAdapter` needs.
 
-    @property
-    def model(self) -> object:
-        return self._trainer.lightning_module
+    def model(self) -> Any:
+        return self.trainer.lightning_module
 
-    def local_writes(self) -> Iterable[tuple[object, str]]:
-        return ()
+    def wrapped_model(self) -> Any:
+        return self.trainer.strategy.model
 
-    def write(self, folder: Path) -> None:
+    def optimizer(self) -> Any:
+        return self.trainer.optimizers[0]
+
+    def trainer_state(self) -> dict[str, Any]:
+        checkpoint: dict[str, Any] = self.trainer._checkpoint_connector.dump_checkpoint(False)
+        del checkpoint["state_dict"], checkpoint["optimizer_states"][0]
+        for owner in self._owners_of_hyperparameters():  # they may be large, and a restart makes them again
+            for key in ("KEY", "NAME", "TYPE"):
+                checkpoint.pop(getattr(owner, f"CHECKPOINT_HYPER_PARAMS_{key}"), None)
+        return checkpoint
+
+    def loop_position(self) -> Mapping[str, Any]:
+        if self._modes is None:  # a snapshot was restored, and no step was left to do
+            assert self.restored is not None
+            return self.restored.progress
+        stopped_early = bool(self.trainer.should_stop)
+        return {**self._position.capture(), "modes": self._modes.changes(), "stopped_early": stopped_early}
+
+    def write_checkpoint(self, folder: Path) -> None:
         # Not `trainer.save_checkpoint`: its barrier would hold the other ranks for ever if rank 0 could not write.
-        strategy = self._trainer.strategy
-        strategy.save_checkpoint(self._trainer._checkpoint_connector.dump_checkpoint(False), folder / _FILE)
+        strategy = self.trainer.strategy
+        strategy.save_checkpoint(self.trainer._checkpoint_connector.dump_checkpoint(False), folder / _FILE)
         if executor := getattr(strategy.checkpoint_io, "_executor", None):  # AsyncCheckpointIO's one thread
             executor.submit(int).result()
             if error := strategy.checkpoint_io._error:
                 raise error
 
-    def progress(self) -> Mapping[str, Any]:
-        stopped_early = bool(self._trainer.should_stop)
-        return {**self._bookmark.mark(), "modes": self._modes.changes(), "stopped_early": stopped_early}
+    def log_metrics(self, metrics: dict[str, float]) -> None:
+        for logger in self.trainer.loggers:
+            logger.log_metrics(metrics, step=self.trainer.global_step)
 
-    def log(self, metrics: dict[str, float]) -> None:
-        for logger in self._trainer.loggers:
-            logger.log_metrics(metrics, step=self._trainer.global_step)
+    def why_no_snapshots(self) -> str | None:
+        trainer, strategy = self.trainer, type(self.trainer.strategy)
+        if strategy.__name__ not in _STRATEGIES_WITH_SNAPSHOTS:
+            return f"{strategy.__name__} saves and loads in its own way"
+        if not self.model().strict_loading:
+            return "the module's state_dict may be partial: it has turned strict_loading off"
+        for each in (self.model(), *trainer.callbacks):
+            if _has_own_save_hook(each):  # it may change the weights, write files or make collective calls
+                return f"{type(each).__name__} has an on_save_checkpoint hook, which would run at every snapshot"
+            if any(kind.__name__ in ("LearningRateFinder", "BatchSizeFinder") for kind in type(each).__mro__):
+                return f"{type(each).__name__} loads a checkpoint of its own"
+        return super().why_no_snapshots()
 
     # In place of Lightning's methods.
 
@@ -98,36 +128,68 @@ class LightningAdapter:
         if number not in self._signals:
             register(number, handler)
 
-    def _load(self, load: Callable[..., None], *_: object, **__: object) -> None:
-        """Load ours, whatever `ckpt_path` was."""
-        found = self.session.archive.found
-        assert found is not None
+    def _load_modules(self, load: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        """Load what the session finds. Only if it finds nothing, load the script's `ckpt_path`."""
+        if not self._has_resumed:
+            self._has_resumed = True
+            self.session.resume(self)
+        if self.restored is None:
+            load(*arguments, **options)
+            return
         # The file is the job's own, and its hyperparameters may be any objects.
         options = {"weights_only": False} if "weights_only" in inspect.signature(load).parameters else {}
-        self.session.archive.load(load, str(found.path / _FILE), **options)
+        path = str(self.restored.path / _FILE)
+        if snapshot := self.snapshot:
+            with replaced(self.trainer.strategy, "load_checkpoint", lambda *_, **__: self._checkpoint_from(snapshot)):
+                self.call_loader(load, path, **options)
+        else:
+            self.call_loader(load, path, **options)
 
     def _load_training_state(self, load: Callable[[], None]) -> None:
-        connector = self._trainer._checkpoint_connector
+        if self.restored is None:
+            load()
+            return
+        connector = self.trainer._checkpoint_connector
         if not connector._loaded_checkpoint:  # a finder of the learning rate or batch size has loaded one of its own
             connector._restore_modules_and_callbacks()
-        self.session.archive.load(load)
+        self.call_loader(load)
 
-    def _run(self, run: Callable[[], None]) -> None:
-        self.session.begin(self._trainer.global_step)
-        if found := self.session.archive.found:
-            self._trainer.should_stop = found.progress["stopped_early"]
+    def _run_stage(self, run: Callable[[], None]) -> None:
+        self.begin(self.trainer.global_step)
+        if self.restored:
+            self.trainer.should_stop = self.restored.progress["stopped_early"]
         run()
-        self.session.finish()
+        self.finish()
 
     def _advance(self, advance: Callable[[Any], None], fetcher: Any) -> None:
-        if self._bookmark.arrive() is Place.BEFORE_VALIDATION:
+        if self._position.finish_restore() is Place.BEFORE_VALIDATION:
             return  # the loop goes on to that validation
-        self.session.pass_boundary()
-        before = self._trainer.global_step
+        self.before_batch()
+        step_before = self.trainer.global_step
         advance(fetcher)
-        self._is_mid_step = self._trainer.global_step == before
-        self.session.note_step(self._trainer.global_step)
+        self._is_mid_step = self.trainer.global_step == step_before
+        self.after_batch(self.trainer.global_step)
 
     def _validate(self, validate: Callable[[], Any]) -> Any:
-        with self.session.validating(mid_step=self._is_mid_step):
+        with self.validating(mid_step=self._is_mid_step):
             return validate()
+
+    def _checkpoint_from(self, snapshot: SnapshotContents) -> dict[str, Any]:
+        """Put back what `trainer_state` took out. The model already holds the snapshot's weights."""
+        return {
+            **snapshot.trainer,
+            **{owner.CHECKPOINT_HYPER_PARAMS_KEY: dict(owner.hparams) for owner in self._owners_of_hyperparameters()},
+            "state_dict": self.model().state_dict(),
+            "optimizer_states": [snapshot.optimizer, *snapshot.trainer["optimizer_states"]],
+        }
+
+    def _owners_of_hyperparameters(self) -> list[Any]:
+        return [each for each in (self.model(), self.trainer.datamodule) if each is not None and each.hparams]
+
+
+def _has_own_save_hook(owner: object) -> bool:
+    """Whether a module or a callback overrides the empty `on_save_checkpoint` of Lightning's base classes."""
+    return getattr(getattr(owner, "on_save_checkpoint", None), "__qualname__", "") not in (
+        "CheckpointHooks.on_save_checkpoint",
+        "Callback.on_save_checkpoint",
+    )

@@ -1,7 +1,4 @@
-"""Lightning wants to be told the size that its launcher already knows.
-
-The callback, which passes Lightning's hooks on to the `Fit` in progress.
-"""
+"""The callback, which makes an adapter for each call of `fit` and passes Lightning's hooks on to it."""
 
 from __future__ import annotations
 
@@ -32,7 +29,7 @@ _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lig
 
 
 def _callback_classes() -> tuple[type, ...]:
-    """Each of Lightning's two packages has its own. A package is imported only if the script has not chosen yet."""
+    """The `Callback` class of each of Lightning's two packages, or only of those that the script has imported."""
     names = [name for name in _PACKAGES.values() if name in sys.modules]
     names = names or [name for top, name in _PACKAGES.items() if importlib.util.find_spec(top)]
     if not names:
@@ -57,27 +54,27 @@ class ResilienceCallback(*_callback_classes()):  # type: ignore[misc]
         stop_signal: str | int | None = None,
     ) -> None:
         self._settings = settings.resolve(os.environ, path, interval, keep, stop_signal)
-        self._fit: LightningAdapter | None = None
+        self._adapter: LightningAdapter | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if sum(isinstance(callback, ResilienceCallback) for callback in trainer.callbacks) > 1:
             raise ValueError("a Trainer takes only one ResilienceCallback")
         is_tuning = any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)  # `Tuner` calls fit
         if stage == "fit" and not (trainer.fast_dev_run or is_tuning):
-            self._fit = LightningAdapter(trainer, self._settings)
-            self._fit.open()
+            self._adapter = LightningAdapter(trainer, self._settings)
+            self._adapter.attach()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit:
-            self._fit.enter_loop()
+        if self._adapter:
+            self._adapter.enter_loop()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit and not trainer.sanity_checking:
-            self._fit.session.compare_validation_batches(sum(trainer.num_val_batches))
+        if self._adapter and not trainer.sanity_checking:
+            self._adapter.compare_validation_batches(sum(trainer.num_val_batches))
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
-        if self._fit:
-            self._fit.session.pass_validation_batch()
+        if self._adapter:
+            self._adapter.after_validation_batch()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._close(exception)
@@ -86,6 +83,6 @@ class ResilienceCallback(*_callback_classes()):  # type: ignore[misc]
         self._close(None)
 
     def _close(self, error: BaseException | None) -> None:
-        fit, self._fit = self._fit, None
-        if fit:
-            fit.close(error)
+        adapter, self._adapter = self._adapter, None
+        if adapter:
+            adapter.close(error)

@@ -1,4 +1,4 @@
-"""The exact place in Lightning's loop and in its data.
+"""Saving and restoring the exact position in Lightning's loop and in its data.
 
 Left to itself, Lightning resumes mid-epoch with the epoch's first batches and ends the epoch early. It saves no random
 state, and guesses from its counters whether a validation is due.
@@ -18,9 +18,10 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Se
 
 from trainer_sidecar.checkpoint.restoring import Restored
 from trainer_sidecar.errors import describe
+from trainer_sidecar.integrations.framework import place_of
 from trainer_sidecar.integrations.patches import Patches
-from trainer_sidecar.integrations.session import Place, place_of
 from trainer_sidecar.training import rng
+from trainer_sidecar.training.adapter import Place
 from trainer_sidecar.training.data.loader import ResumableLoader
 from trainer_sidecar.training.data.sampling import DataPosition
 from trainer_sidecar.training.supervisor_client import SupervisorClient
@@ -29,36 +30,38 @@ _NOT_RESUMABLE = "You're resuming from a checkpoint that ended before the epoch 
 
 
 class LoopPosition:
-    def __init__(self, trainer: Any, stop_signal: signal.Signals, reporter: SupervisorClient, patches: Patches) -> None:
+    """Captures the position, and after a resume brings the loop back to it in three calls, as Lightning gets there."""
+
+    def __init__(self, trainer: Any, stop_signal: signal.Signals, client: SupervisorClient, patches: Patches) -> None:
         self._trainer = trainer
         self._stop_signal = stop_signal
-        self._reporter = reporter
+        self._client = client
         self._patches = patches
-        self._position = DataPosition()  # only for the random state from which the epoch's order was drawn
-        self._found: Restored | None = None  # until the loop is back there
+        self._data_position = DataPosition()  # only for the random state from which the epoch's order was drawn
+        self._restored: Restored | None = None  # until the loop is back there
         self._place = Place.END
         self._is_mid_epoch = False
 
-    def mark(self) -> Mapping[str, Any]:
+    def capture(self) -> Mapping[str, Any]:
         metrics = self._trainer._logger_connector._callback_metrics  # the public property may run collectives
         return {
             "random": rng.capture(self._accelerator),
-            "epoch_random": self._position.random_state,
-            "epoch_generators": self._position.generator_states,
-            "epoch_data": self._position.at_start,
+            "epoch_random": self._data_position.random_state,
+            "epoch_generators": self._data_position.generator_states,
+            "epoch_data": self._data_position.at_start,
             "metrics": {name: value.item() for name, value in metrics.items() if _is_scalar(value)},
         }
 
-    def return_to(self, found: Restored) -> None:
-        """Call as training starts. `open_epoch` and `arrive` do the rest."""
-        self._found = found
-        self._place = place = place_of(found)
+    def begin_restore(self, restored: Restored) -> None:
+        """Call as training starts. `open_epoch` and `finish_restore` do the rest."""
+        self._restored = restored
+        self._place = place = place_of(restored)
         fit_loop = self._trainer.fit_loop
         self._is_mid_epoch = place is not Place.END or not fit_loop.epoch_loop._num_ready_batches_reached()
         warnings.filterwarnings("ignore", message=_NOT_RESUMABLE)
         if not self._is_mid_epoch:
             self._end_restart()
-            self._restore_random_state(found)
+            self._restore_random_state(restored)
         elif place is Place.END:  # `max_steps` cut the epoch short, and has been raised since
             for tracker in (fit_loop.epoch_progress.total, fit_loop.epoch_progress.current):
                 tracker.processed -= 1
@@ -67,42 +70,45 @@ class LoopPosition:
             fit_loop.update_restart_stage()
 
     def open_epoch(self, open_as_usual: Callable[[Any], None], fetcher: Any) -> None:
+        """In place of the epoch loop's `on_run_start`: record how the epoch began, or skip what is done of it."""
         fit_loop = self._trainer.fit_loop
         loaders = fit_loop._combined_loader.flattened
-        if self._found and self._is_mid_epoch and self._found.world_size != self._trainer.world_size:
-            self._rescale(self._found.world_size)
+        if self._restored and self._is_mid_epoch and self._restored.world_size != self._trainer.world_size:
+            self._rescale(self._restored.world_size)
         epoch, done = self._trainer.current_epoch, fit_loop.epoch_loop.batch_progress.current.ready
-        feed = ResumableLoader(loaders[0], self._trainer.global_rank, self._stop_signal) if _can_seek(loaders) else None
-        saved = self._found.progress if self._found and self._is_mid_epoch else None
+        loader = (
+            ResumableLoader(loaders[0], self._trainer.global_rank, self._stop_signal) if _can_seek(loaders) else None
+        )
+        saved = self._restored.progress if self._restored and self._is_mid_epoch else None
         if saved:
-            self._position = DataPosition(epoch, done, None, saved["epoch_random"], saved["epoch_generators"])
-            self._position.at_start = saved.get("epoch_data")
+            self._data_position = DataPosition(epoch, done, None, saved["epoch_random"], saved["epoch_generators"])
+            self._data_position.at_start = saved.get("epoch_data")
         else:
-            self._position = DataPosition(epoch, done)
-        if feed:
-            feed.position = self._position
-            # Lightning opened the first epoch long ago, under a random state that nobody kept.
+            self._data_position = DataPosition(epoch, done)
+        if loader:
+            loader.position = self._data_position
+            # Lightning has opened the first epoch before any hook could record the random state, so reopen it.
             if saved or (epoch == 0 and not done and not _has_fixed_order(loaders[0])):
-                fetcher.iterator._iterator.iterators[0] = feed.rest_of_epoch()
+                fetcher.iterator._iterator.iterators[0] = loader.rest_of_epoch()
             else:
-                feed.record_epoch_start()
+                loader.record_epoch_start()
         elif saved and not any(hasattr(loader, "load_state_dict") for loader in loaders):
             _drop_batches(fetcher, loaders, done)
         open_as_usual(fetcher)
 
-    def arrive(self) -> Place | None:
+    def finish_restore(self) -> Place | None:
         """Call before each batch. The first time after a resume, return the place of the save."""
-        found, self._found = self._found, None
-        if found is None:
+        restored, self._restored = self._restored, None
+        if restored is None:
             return None
         if self._is_mid_epoch:
             self._end_restart()
-            self._restore_random_state(found)
+            self._restore_random_state(restored)
         # Schedulers and callbacks may monitor these before a batch has logged them again.
-        metrics = {name: torch.tensor(value) for name, value in found.progress["metrics"].items()}
+        metrics = {name: torch.tensor(value) for name, value in restored.progress["metrics"].items()}
         self._trainer._logger_connector._callback_metrics.update(metrics)
         if self._is_mid_epoch:
-            self._excuse_epoch_end(found.step)
+            self._tolerate_failing_epoch_end(restored.step)
         return self._place
 
     @property
@@ -110,12 +116,12 @@ class LoopPosition:
         device: torch.device = self._trainer.strategy.root_device
         return None if device.type == "cpu" else device
 
-    def _restore_random_state(self, found: Restored) -> None:
-        state, rank = found.progress["random"], self._trainer.global_rank
-        rng.resume(state, found.step, rank, found.world_size, self._accelerator)
+    def _restore_random_state(self, restored: Restored) -> None:
+        state, rank = restored.progress["random"], self._trainer.global_rank
+        rng.resume(state, restored.step, rank, restored.world_size, self._accelerator)
 
     def _rescale(self, saved_world_size: int) -> None:
-        """Stand as far into the epoch as before, at the start of a step: more ranks have fewer batches each."""
+        """Go to the same fraction of the epoch, rounded down to a step. More ranks have fewer batches each."""
         trainer = self._trainer
         progress = trainer.fit_loop.epoch_loop.batch_progress
         if trainer.num_training_batches == math.inf:
@@ -125,13 +131,13 @@ class LoopPosition:
         progress.current.increment_by(done - progress.current.ready)
 
     def _end_restart(self) -> None:
-        """From here on the loops must do as if they had never stopped."""
+        """Clear the loops' restart flags, so that they go on as if they had never stopped."""
         fit_loop = self._trainer.fit_loop
         for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
             loop.on_iteration_done()
 
-    def _excuse_epoch_end(self, step: int) -> None:
-        """If no batch of the epoch is left, a hook that averages their outputs would fail every restart."""
+    def _tolerate_failing_epoch_end(self, step: int) -> None:
+        """If no batch of the epoch is left, a hook that averages the batches' outputs would fail every restart."""
         once = self._patches.enter_context(Patches())
 
         def end_epoch(hook: Callable[[], None]) -> None:
@@ -144,7 +150,7 @@ class LoopPosition:
                 message = (
                     f"on_train_epoch_end failed for an epoch whose batches ran before the restart: {describe(error)}"
                 )
-                self._reporter.warn("EpochEndFailed", message)
+                self._client.warn("EpochEndFailed", message)
 
         once.wrap(self._trainer.lightning_module, "on_train_epoch_end", end_epoch)
 
@@ -152,8 +158,8 @@ class LoopPosition:
 def _can_seek(loaders: list[Any]) -> bool:
     loader = loaders[0]
     is_plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
-    keeps_its_place = hasattr(loader, "load_state_dict")
-    return len(loaders) == 1 and is_plain and not keeps_its_place and not isinstance(loader.dataset, IterableDataset)
+    is_stateful = hasattr(loader, "load_state_dict")
+    return len(loaders) == 1 and is_plain and not is_stateful and not isinstance(loader.dataset, IterableDataset)
 
 
 def _has_fixed_order(loader: Any) -> bool:
