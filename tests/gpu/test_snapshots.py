@@ -57,12 +57,15 @@ class Job:
         """Return within a step, whose snapshot is to replace the older of the two."""
         for number in steps:
             self.step()
-            if self.training._progress.keeper._is_idle.wait(60) and self.sealed_steps() == [number - 1, number]:
+            if self.training._session._snapshots._writer._is_idle.wait(60) and self.sealed_steps() == [
+                number - 1,
+                number,
+            ]:
                 return number
         raise AssertionError("there are no snapshots")
 
     def pinned(self):
-        views = self.training._progress.keeper._views.values()
+        views = self.training._session._snapshots._writer._views.values()
         return {view.is_pinned() for _, each in views for view in each if view.numel()}
 
 
@@ -77,7 +80,7 @@ def capture_while_slots_are_pinned(root):
         next(steps)
         job.step()
         next(steps)
-        job.step = job.capture(meanwhile=training._progress.keeper._is_idle.wait)
+        job.step = job.capture(meanwhile=training._session._snapshots._writer._is_idle.wait)
         job.train_until_both_slots_are_sealed(steps)
         return sorted(job.pinned())
 
@@ -131,7 +134,7 @@ def fail_behind_a_stuck_kernel(root):
         torch.cuda._sleep(0)  # loading a kernel waits for the device
         torch.cuda._sleep(FOR_EVER)
         next(steps)
-        wait_for(lambda: not training._progress.keeper._is_idle.is_set(), "the snapshot to be queued")
+        wait_for(lambda: not training._session._snapshots._writer._is_idle.is_set(), "the snapshot to be queued")
         raise ValueError(job.sealed_steps() == [number - 1, number])
 
 

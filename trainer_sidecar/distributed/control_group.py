@@ -5,12 +5,15 @@ rank is raised on all of them, so that they stay in step.
 
 The group forms on the script's store, under a prefix that no earlier group has used. torchrun keeps its store across
 restarts, and a group that finds a dead rank's address there fails to form.
+
+The address at which other pods reach this one. With `hostNetwork`, the host name may resolve to loopback.
 """
 
 from __future__ import annotations
 
 import ipaddress
 import os
+import socket
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,7 +25,6 @@ import torch.distributed as dist
 
 from trainer_sidecar.distributed import safe_pickle
 from trainer_sidecar.errors import describe
-from trainer_sidecar.network import address_towards
 
 _dist: Any = dist  # its stubs don't export the stores and backends
 
@@ -64,8 +66,6 @@ def world_size() -> int:
 
 class ControlGroup:
     """Creating one is a collective call, as are `gather_*` and `broadcast`. By default it is this process alone."""
-
-    is_up_to_date = True
 
     def __init__(self, store: Any = None, rank: int = 0, size: int = 1, attempt: int = 0) -> None:
         self.rank, self.size = rank, size
@@ -210,3 +210,11 @@ def _options_with_reachable_device(store_host: str) -> Any:
 def _portable_type(error: Exception) -> type[Exception]:
     """The nearest class that every rank is sure to be able to unpickle."""
     return next(kind for kind in type(error).__mro__ if kind.__module__ in ("builtins", describe.__module__))
+
+
+def address_towards(host: str) -> tuple[str, socket.AddressFamily]:
+    """The address from which `host` is reached. Connecting a datagram socket sends nothing."""
+    family, kind, _, _, remote = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(remote)
+        return probe.getsockname()[0], family

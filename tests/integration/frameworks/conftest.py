@@ -3,21 +3,21 @@ import json
 
 import pytest
 
-from tests.integration.frameworks.nursery import Nursery
+from tests.integration.frameworks.fork_server import ForkServer
 from trainer_sidecar.protocol.rank import STOPPED_EXIT_CODE
 
 
 class Job:
     """Starts of one script on one folder. A step is two batches, and with two ranks an epoch is three steps."""
 
-    def __init__(self, nursery, framework, folder):
+    def __init__(self, fork_server, framework, folder):
         self.framework, self.folder, self.checkpoints = framework, folder, folder / "checkpoints"
-        self.running = functools.partial(nursery.running, framework, folder=folder)
-        self._nursery = nursery
+        self.running = functools.partial(fork_server.running, framework, folder=folder)
+        self._fork_server = fork_server
         folder.mkdir()
 
     def another(self):
-        return Job(self._nursery, self.framework, self.folder / "another")
+        return Job(self._fork_server, self.framework, self.folder / "another")
 
     def run(self, size=2, **arguments):
         with self.running(size, **arguments) as outcome:
@@ -43,12 +43,12 @@ class Job:
 
 
 @pytest.fixture(scope="session")
-def nursery():
-    nursery = Nursery()
-    yield nursery
-    nursery.close()
+def fork_server():
+    fork_server = ForkServer()
+    yield fork_server
+    fork_server.close()
 
 
 @pytest.fixture(params=["lightning", "huggingface"])
-def job(request, nursery, tmp_path):
-    return Job(nursery, request.param, tmp_path / "job")
+def job(request, fork_server, tmp_path):
+    return Job(fork_server, request.param, tmp_path / "job")

@@ -2,7 +2,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, Trainer, TrainerCallback, TrainingArguments
 
-from tests.integration.frameworks.plot import SAMPLES, Plot, digest, samples
+from tests.integration.frameworks.scenario import SAMPLES, Scenario, digest, samples
 from trainer_sidecar.integrations.huggingface import ResilienceCallback
 
 
@@ -28,15 +28,15 @@ class Model(PreTrainedModel):
 
 
 class Diarist(TrainerCallback):
-    def __init__(self, plot):
-        self.plot = plot
+    def __init__(self, scenario):
+        self.scenario = scenario
 
     def on_log(self, args, state, control, logs, **_):
         if "stragglers/suspects" in logs:
-            self.plot.note("scores", logs)
+            self.scenario.note("scores", logs)
 
     def on_evaluate(self, args, state, control, **_):
-        self.plot.note("validated", state.global_step)
+        self.scenario.note("validated", state.global_step)
 
 
 def train(
@@ -55,43 +55,43 @@ def train(
     adapter=None,
     gathers=False,
 ):
-    plot = Plot(folder, events)
+    scenario = Scenario(folder, events)
     if load:
         return digest(Model.from_pretrained(load))
 
     class Watched(Trainer):
         def get_train_dataloader(self):
-            plot.reach("start")
+            scenario.reach("start")
             return super().get_train_dataloader()
 
         def _save(self, *arguments, **options):
             if gathers == "after a failed write" and self.state.global_step < steps:
-                plot.fill_the_disk()
+                scenario.fill_the_disk()
             super()._save(*arguments, **options)
 
         def _save_optimizer_and_scheduler(self, output_dir):
             """With `gathers`, as under FSDP: collective calls follow what rank 0 alone writes."""
-            if gathers and plot.rank == 0 and self.state.global_step < steps:
+            if gathers and scenario.rank == 0 and self.state.global_step < steps:
                 if gathers == "after another failure":
-                    plot.fill_the_disk()
+                    scenario.fill_the_disk()
                 torch.save({}, f"{output_dir}/no such folder/model.bin")
             if gathers:
                 torch.distributed.barrier()
             super()._save_optimizer_and_scheduler(output_dir)
 
         def _save_rng_state(self, output_dir):
-            plot.reach("save")
+            scenario.reach("save")
             super()._save_rng_state(output_dir)
 
     def on_batch(batch):
         if model.training:
-            plot.note("batch", [trainer.state.global_step, batch.tolist()])
+            scenario.note("batch", [trainer.state.global_step, batch.tolist()])
         else:
-            plot.note_validation_batch()
+            scenario.note_validation_batch()
 
     torch.manual_seed(0)
     model = Model(Config(width=width, extra_layer=extra_layer))
-    model.on_batch, plot.model = on_batch, model
+    model.on_batch, scenario.model = on_batch, model
     if adapter:
         import peft
 
@@ -104,7 +104,7 @@ def train(
         embedding.requires_grad_()
     strategy = "epoch" if validate else "no"
     settings = {
-        "output_dir": plot.folder / "own",
+        "output_dir": scenario.folder / "own",
         "max_steps": steps,
         "per_device_train_batch_size": 2,
         "per_device_eval_batch_size": 4,
@@ -122,8 +122,10 @@ def train(
     }
     data = [{"labels": sample} for sample in samples()]
     trainer = Watched(model, TrainingArguments(**settings | dict(arguments)), train_dataset=data, eval_dataset=data)
-    trainer.add_callback(Diarist(plot))
-    trainer.add_callback(ResilienceCallback(**{"path": plot.folder / "checkpoints", "interval": "1h", **dict(options)}))
+    trainer.add_callback(Diarist(scenario))
+    trainer.add_callback(
+        ResilienceCallback(**{"path": scenario.folder / "checkpoints", "interval": "1h", **dict(options)})
+    )
     trainer.train(resume_from_checkpoint=start_from)
-    plot.note("finished")
+    scenario.note("finished")
     return digest(model)

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, IterableDataset
 
-from tests.integration.frameworks.plot import SAMPLES, Plot, digest, samples
+from tests.integration.frameworks.scenario import SAMPLES, Scenario, digest, samples
 from trainer_sidecar.integrations.lightning import ResilienceCallback, job_size
 
 
@@ -18,9 +18,9 @@ class Stream(IterableDataset):
 
 def model_class(pl):
     class Model(pl.LightningModule):
-        def __init__(self, plot=None, width=4):
+        def __init__(self, scenario=None, width=4):
             super().__init__()
-            self.plot = plot
+            self.scenario = scenario
             self.layers = nn.Sequential(nn.Embedding(SAMPLES, width), nn.Dropout(0.5), nn.Linear(width, 2))
             self.losses = []
 
@@ -29,7 +29,7 @@ def model_class(pl):
                 fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])
 
         def training_step(self, batch):
-            self.plot.note("batch", [self.global_step, batch.tolist()])
+            self.scenario.note("batch", [self.global_step, batch.tolist()])
             loss = self.layers(batch).square().mean()
             self.losses.append(loss.detach())
             return loss
@@ -39,18 +39,18 @@ def model_class(pl):
             self.losses.clear()
 
         def validation_step(self, batch):
-            self.plot.note_validation_batch()
+            self.scenario.note_validation_batch()
             self.trainer.strategy.barrier()  # or the other rank might be through before a signal to this one
             self.log("loss", self.layers(batch).square().mean(), sync_dist=True)
 
         def on_validation_end(self):
-            self.plot.note("validated", self.global_step)
+            self.scenario.note("validated", self.global_step)
 
         def on_save_checkpoint(self, checkpoint):
-            self.plot.reach("save")
+            self.scenario.reach("save")
 
         def configure_optimizers(self):
-            self.plot.reach("start")
+            self.scenario.reach("start")
             optimizer = torch.optim.AdamW(self.parameters(), lr=0.1)
             return [optimizer], [{"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 2), "interval": "step"}]
 
@@ -60,12 +60,12 @@ def model_class(pl):
 class Logger(lightning.pytorch.loggers.Logger):
     name, version = "diary", 0
 
-    def __init__(self, plot):
-        self.plot = plot
+    def __init__(self, scenario):
+        self.scenario = scenario
 
     def log_metrics(self, metrics, step=None):
         if "stragglers/suspects" in metrics:
-            self.plot.note("scores", metrics)
+            self.scenario.note("scores", metrics)
 
     def log_hyperparams(self, params):
         pass
@@ -98,13 +98,13 @@ def train(
     finder=False,
     thaw=False,
 ):
-    pl, plot = importlib.import_module(package), Plot(folder, events)
+    pl, scenario = importlib.import_module(package), Scenario(folder, events)
     if load:
         return digest(model_class(pl).load_from_checkpoint(load))
     torch.manual_seed(0)
-    model = model_class(pl)(plot, width)
-    plot.model = model
-    ours = ResilienceCallback(**{"path": plot.folder / "checkpoints", "interval": "1h", **dict(options)})
+    model = model_class(pl)(scenario, width)
+    scenario.model = model
+    ours = ResilienceCallback(**{"path": scenario.folder / "checkpoints", "interval": "1h", **dict(options)})
     finders = [pl.callbacks.LearningRateFinder(num_training_steps=1, update_attr=False)] if finder else []
     trainer = pl.Trainer(
         callbacks=[ours, *finders, *([Thaw()] if thaw else [])],
@@ -113,13 +113,13 @@ def train(
         max_steps=steps,
         accumulate_grad_batches=2,
         num_sanity_val_steps=0,
-        default_root_dir=plot.folder / "own",
-        logger=Logger(plot),
+        default_root_dir=scenario.folder / "own",
+        logger=Logger(scenario),
         enable_checkpointing=validate,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
     loader = DataLoader(Stream() if stream else samples(), batch_size=2, shuffle=not stream, num_workers=workers)
     trainer.fit(model, loader, DataLoader(samples(), batch_size=4) if validate else None, ckpt_path=start_from)
-    plot.note("finished")
+    scenario.note("finished")
     return digest(model)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.integration.frameworks.nursery import OFFLINE
+from tests.integration.frameworks.fork_server import OFFLINE
 from tests.integration.supervisor.conftest import folder, start_pod  # noqa: F401
 from tests.waiting import wait_for
 from trainer_sidecar.protocol.pod import CheckpointConfig

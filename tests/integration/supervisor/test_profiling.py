@@ -172,17 +172,20 @@ def test_a_frameworks_steps_are_its_own_count(job):
     [trace] = job.run("""
 from types import SimpleNamespace
 from trainer_sidecar.training import settings
-from trainer_sidecar.integrations.session import Session
-framework = SimpleNamespace(name="make-believe", model=model, write=None, local_writes=tuple)
-session = Session(settings.resolve(os.environ, None, None, None, None), framework)
-session.open(1)
-session.begin(40)
+from trainer_sidecar.integrations.framework import FrameworkAdapter
+class MakeBelieve(FrameworkAdapter):
+    name, model = "make-believe", lambda self: self.trainer.model
+    wrapped_model = optimizer = trainer_state = loop_position = write_checkpoint = log_metrics = None
+adapter = MakeBelieve(SimpleNamespace(model=model), settings.resolve(os.environ))
+adapter.open(1)
+adapter.session.resume(adapter)
+adapter.begin(40)
 for number in range(41, 46):
     for is_last in (False, True):  # gradients are accumulated
-        session.pass_boundary()
+        adapter.before_batch()
         step(number, optimizers * is_last)
-        session.note_step(number - 1 + is_last)
-session.close(None)
+        adapter.after_batch(number - 1 + is_last)
+adapter.close(None)
 """)
     assert steps_in(trace) == [42, 42, 43, 43]
 

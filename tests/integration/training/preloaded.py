@@ -3,7 +3,7 @@
 import gc
 
 import tests.integration.training.scripts  # noqa: F401
-from trainer_sidecar.callback import preload
+from trainer_sidecar.training.preload import import_ahead
 
-preload()
+import_ahead()
 gc.freeze()  # or each rank's first full collection walks, and so copies, all of torch

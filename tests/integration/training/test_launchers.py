@@ -76,9 +76,9 @@ def test_the_example_learns(tmp_path):
 
 PRELOADING = """
 import os, sys, tempfile
-import trainer_sidecar, trainer_sidecar.callback
+import trainer_sidecar, trainer_sidecar.training.preload
 assert "torch" not in sys.modules
-trainer_sidecar.callback.preload()
+trainer_sidecar.training.preload.import_ahead()
 import torch
 assert len(os.listdir("/proc/self/task")) == 1 and not torch.cuda.is_initialized()
 before = set(sys.modules)

@@ -181,8 +181,8 @@ def test_what_does_not_fit_is_said_and_all_ranks_stop_trying(tmp_path, undisturb
 
 def wait_for_the_vote(training):
     if training.step == 10:
-        agreement = training._coordinator._agreement
-        wait_for(lambda: planning.NEVER in (agreement.pace, *agreement._paces.values()), "the vote")
+        consensus = training._session.membership.consensus
+        wait_for(lambda: planning.NEVER in (consensus.snapshot_interval, *consensus._intervals.values()), "the vote")
 
 
 def one_is_slower():

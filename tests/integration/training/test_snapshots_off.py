@@ -52,8 +52,10 @@ def free_a_pod(root, training):
             lambda: not [snapshot_slots.free_slot(path) for path in snapshot_slots.slots_in(root / "a")], "the slots"
         )
     if training.step == 7:
-        agreement = training._coordinator._agreement
-        wait_for(lambda: writer.plans.NEVER in (agreement.pace, *agreement._paces.values()), "the vote")
+        consensus = training._session.membership.consensus
+        wait_for(
+            lambda: writer.plans.NEVER in (consensus.snapshot_interval, *consensus._intervals.values()), "the vote"
+        )
     if training.step == STEPS - 1:
         wait_for(lambda: not copies_in(root), "the other pod to free its own")
 

@@ -18,8 +18,8 @@ import socket
 import threading
 from typing import NamedTuple
 
+from trainer_sidecar.distributed.control_group import address_towards
 from trainer_sidecar.distributed.safe_pickle import allow_unpickling
-from trainer_sidecar.network import address_towards
 from trainer_sidecar.protocol import snapshot_slots
 from trainer_sidecar.protocol.snapshot_memory import SnapshotTooLargeError
 from trainer_sidecar.protocol.snapshot_slots import HEADER_BYTES, ShardHeader, SlotPair

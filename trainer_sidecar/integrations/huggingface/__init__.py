@@ -1,5 +1,5 @@
 """The callback for the `Trainer` of transformers."""
 
-from trainer_sidecar.integrations.huggingface.callback import ResilienceCallback
+from trainer_sidecar.integrations.huggingface.adapter import ResilienceCallback
 
 __all__ = ["ResilienceCallback"]

@@ -1,5 +1,5 @@
 """The callback for `lightning.pytorch` and `pytorch_lightning` alike."""
 
-from trainer_sidecar.integrations.lightning.callback import ResilienceCallback, job_size
+from trainer_sidecar.integrations.lightning.adapter import ResilienceCallback, job_size
 
 __all__ = ["ResilienceCallback", "job_size"]

@@ -2,6 +2,10 @@
 
 Left to itself, Lightning resumes mid-epoch with the epoch's first batches and ends the epoch early. It saves no random
 state, and guesses from its counters whether a validation is due.
+
+What hooks and callbacks have switched since training began, and Lightning's checkpoints leave out.
+
+They do it once, as an epoch starts, so after a resume nothing would unfreeze a backbone or change a dropout rate again.
 """
 
 from __future__ import annotations
@@ -10,7 +14,7 @@ import itertools
 import math
 import signal
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -176,3 +180,36 @@ def _drop_batches(fetcher: Any, loaders: list[Any], count: int) -> None:
 
 def _is_scalar(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.numel() == 1
+
+
+# Other flags and whole numbers often describe a cache, which a new process doesn't have.
+_FLAGS = ("training", "track_running_stats")
+
+
+class Modes:
+    """Tracks `requires_grad`, train and eval modes, public floats of modules, and `accumulate_grad_batches`."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._initial = self._values()
+
+    def changes(self) -> dict[str, Any]:
+        return {key: value for key, value in self._values().items() if self._initial.get(key, value) != value}
+
+    def apply(self, changes: Mapping[str, Any]) -> None:
+        for key, owner, name in self._attributes():
+            if key in changes:
+                setattr(owner, name, changes[key])
+
+    def _values(self) -> dict[str, Any]:
+        return {key: getattr(owner, name) for key, owner, name in self._attributes()}
+
+    def _attributes(self) -> Iterator[tuple[str, object, str]]:
+        yield "accumulate_grad_batches", self._trainer, "accumulate_grad_batches"
+        model = self._trainer.lightning_module
+        for path, parameter in model.named_parameters():
+            yield f"{path}.requires_grad", parameter, "requires_grad"
+        for path, module in model.named_modules():
+            for name, value in list(vars(module).items()):
+                if name in _FLAGS or (type(value) is float and not name.startswith("_")):
+                    yield f"{path}.{name}", module, name

@@ -89,10 +89,10 @@ def _import_libraries(source: str) -> dict[str, set[str]]:
             if importlib.util.find_spec(name):
                 with _recording_reads() as reads[name]:
                     importlib.import_module(name)
-        from trainer_sidecar import callback
+        from trainer_sidecar.training.preload import import_ahead
 
         with _recording_reads() as callback_reads:
-            callback.preload()
+            import_ahead()
     except Exception as error:
         raise UnsafeToFork(f"preloading failed with {type(error).__name__}: {error}") from error
     reads["torch"] |= callback_reads

@@ -106,8 +106,6 @@ class FiniteCheck:
 
     def find(self, step: int) -> tuple[int, str] | None:
         """A collective call. If any rank has a non-finite weight, return the earliest known step and a description."""
-        if not self._control_group.is_up_to_date:
-            return None
 
         def find_own() -> tuple[int, str] | None:
             self._held = inventory.take_inventory(self._state)  # an object may have made a module since

@@ -27,7 +27,7 @@ def digest(model):
     return hashlib.sha256(str([each.tolist() for each in whole]).encode()).hexdigest()
 
 
-class Plot:
+class Scenario:
     """`events` maps a moment, such as "batch 3" of this start, to what then happens to the last rank."""
 
     def __init__(self, folder, events):

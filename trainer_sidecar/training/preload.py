@@ -17,7 +17,7 @@ _NEEDED_BY_THE_FIRST_STEP = (
 )
 
 
-def preload() -> None:
+def import_ahead() -> None:
     """Import ahead, in a process that ranks are forked from. Runs no tensor op, starts no thread, leaves CUDA alone."""
     for name in _NEEDED_BY_THE_FIRST_STEP:
         try:

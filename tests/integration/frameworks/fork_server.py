@@ -25,7 +25,7 @@ class Outcome:
     errors: list = None
 
 
-class Nursery:
+class ForkServer:
     def __init__(self):
         self._pipe, theirs = multiprocessing.Pipe()
         self._process = ranks.FORKS.Process(target=_serve, args=(theirs,))
