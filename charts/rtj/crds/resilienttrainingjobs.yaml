@@ -91,22 +91,22 @@ spec:
                 x-kubernetes-validations:
                 - message: takes multipleOf or sizes, not both
                   rule: '!has(self.multipleOf) || !has(self.sizes)'
-                description: Train with fewer pods while no more can be had, and grow back to replicas. Without it the size
+                description: Train with fewer pods while some are unavailable, and grow back to replicas. Without it the size
                   is fixed.
               spares:
-                description: 'Further pods that are kept warm, to take a lost one''s place at once. Default: 0.'
+                description: 'Extra pods that are kept warm, to replace a lost pod at once. Default: 0.'
                 maximum: 1000
                 minimum: 0
                 type: integer
               nprocPerNode:
-                description: 'Ranks per pod. auto is the trainer''s GPUs, else its Neuron cores, else 1. A flag to torchrun
-                  overrides it. Default: auto.'
+                description: 'Ranks per pod. auto is the trainer''s GPU count, else its Neuron cores, else 1. torchrun''s
+                  flag overrides it. Default: auto.'
                 x-kubernetes-int-or-string: true
                 x-kubernetes-validations:
                 - message: must be auto, or a number from 1 to 1024
                   rule: 'type(self) == string ? self == ''auto'' : self >= 1 && self <= 1024'
               suspend:
-                description: 'Save, then give the pods back until this is false again. Default: false.'
+                description: 'Save, and delete the pods until this is false again. Default: false.'
                 type: boolean
               launcher:
                 properties:
@@ -118,17 +118,17 @@ spec:
                     - MPI
                     - XLA
                     type: string
-                    description: 'Torch and XLA run the command once per rank, Process once per pod, and MPI through mpirun.
-                      Auto is Torch for
+                    description: 'Torch and XLA run the command once per rank, Process runs it once per pod, and MPI runs
+                      it through mpirun. Auto
 
-                      `python script.py`, and otherwise runs the command once per pod and takes over its call of torchrun.
-                      Default: Auto.'
+                      means Torch for `python script.py`. It runs any other command once per pod, and takes over its call
+                      of torchrun. Default: Auto.'
                   warmStart:
                     description: 'Fork ranks from a process that has already imported torch. Default: true.'
                     type: boolean
                   independentPods:
-                    description: 'The pods are meant to train apart, as in a sweep. Otherwise pods that each train alone fail
-                      the job. Default: false.'
+                    description: 'Allow each pod to train by itself, as in a sweep. Otherwise the job fails if its pods don''t
+                      train together. Default: false.'
                     type: boolean
                   mpi:
                     properties:
@@ -136,9 +136,10 @@ spec:
                         maximum: 1000000
                         minimum: 1
                         type: integer
-                        description: The processes in all, spread evenly over the pods. By default nprocPerNode on each.
+                        description: The total number of processes, spread evenly over the pods. By default each pod runs
+                          nprocPerNode.
                       flags:
-                        description: Further arguments of mpirun, one word each.
+                        description: Extra arguments for mpirun, one word each.
                         items:
                           maxLength: 1024
                           type: string
@@ -150,7 +151,7 @@ spec:
                 x-kubernetes-validations:
                 - message: 'mpi needs kind: MPI'
                   rule: '!has(self.mpi) || (has(self.kind) && self.kind == ''MPI'')'
-                description: How the command becomes ranks.
+                description: How the command is run to start the ranks.
               checkpoint:
                 properties:
                   path:
@@ -159,8 +160,8 @@ spec:
                     type: string
                     description: A folder on a volume that every pod mounts, for this job alone. Without one, rtj saves nothing.
                   interval:
-                    description: 'The time between saves, such as 90s, 10m or 1h. auto follows the cost of a save and the
-                      rate of faults. Default: auto.'
+                    description: 'The time between saves, such as 90s, 10m or 1h. auto derives it from a save''s cost and
+                      the fault rate. Default: auto.'
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
@@ -174,12 +175,12 @@ spec:
                   snapshots:
                     properties:
                       enabled:
-                        description: 'Keep the state of `Training` in memory, on its own pod and on a peer, so that a fault
+                        description: 'Copy the training state to memory, in each rank''s pod and in a peer''s, so that a fault
                           costs few steps. Default: true.'
                         type: boolean
                       overhead:
-                        description: 'The share of training''s time for snapshots and rtj''s other work in a step. They are
-                          taken as often as fits. Default: 0.01.'
+                        description: 'The share of training time that snapshots may take. They are taken as often as that
+                          allows. Default: 0.01.'
                         maximum: 1
                         minimum: 0.0001
                         type: number
@@ -187,12 +188,12 @@ spec:
                         maxLength: 32
                         pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
                         type: string
-                        description: The memory that they may take in each pod, such as 8Gi. By default half of what the job
-                          leaves of its request.
+                        description: The memory for snapshots in each pod, such as 8Gi. By default half of the unused memory
+                          request.
                     type: object
-                    description: Recent state in memory. A change applies from the next attempt.
+                    description: Copies of recent state in memory. A change applies from the next attempt.
                 type: object
-                description: Where and how often `Training` saves.
+                description: Where and how often checkpoints are saved.
               preemption:
                 properties:
                   signal:
@@ -205,21 +206,21 @@ spec:
                     - SIGHUP
                     type: string
                 type: object
-                description: What the ranks get when a pod is about to be taken away.
+                description: How the ranks are told that a pod is about to be taken away.
               hangs:
                 properties:
                   timeout:
                     description: 'How long training may go without a step or a collective. auto reports a stall after 20 s,
-                      and
+                      and restarts
 
-                      restarts it early only on proof that it can''t end. Default: auto.'
+                      the ranks early only if there is proof that the stall can''t end. Default: auto.'
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
                     - message: must be auto, or never, or a duration above zero such as 90s, 10m or 1h
                       rule: self == 'auto' || self == 'never' || (self.matches(r'^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$') && self.matches('[1-9]'))
                 type: object
-                description: When a job that makes no headway is restarted.
+                description: When a job that makes no progress is restarted.
               stragglers:
                 properties:
                   action:
@@ -270,15 +271,17 @@ spec:
                       true.'
                     type: boolean
                   command:
-                    description: Your own check, in the trainer container. A pod that fails it is replaced; exit code 126
-                      or 127 fails the job.
+                    description: 'Your own check, run in the trainer container. A pod that fails it is replaced. Exit code
+                      126 or 127, which
+
+                      means that the command could not be run, fails the job.'
                     items:
                       maxLength: 2048
                       type: string
                     maxItems: 32
                     type: array
                   timeout:
-                    description: 'Checks that take longer have failed. Default: 2m.'
+                    description: 'Checks that take longer than this count as failed. Default: 2m.'
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
@@ -339,21 +342,21 @@ spec:
               runPolicy:
                 properties:
                   backoffLimit:
-                    description: 'How many restarts after crashes and hangs the job may have. Faults of the infrastructure
-                      are free. Default: 3.'
+                    description: 'How many restarts after crashes and hangs the job may have. Infrastructure faults don''t
+                      count. Default: 3.'
                     maximum: 1000000
                     minimum: 0
                     type: integer
                   backoffResetAfter:
-                    description: 'The job gets its restarts back after this long without a counted one, if it has made real
-                      progress. Default: 10m.'
+                    description: 'Reset the count of restarts after this long without a counted one, if the job has made progress.
+                      Default: 10m.'
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
                     - message: must be never, or a duration above zero such as 90s, 10m or 1h
                       rule: self == 'never' || (self.matches(r'^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$') && self.matches('[1-9]'))
                   rules:
-                    description: What to do about particular errors. The first rule that matches the culprit counts.
+                    description: What to do about particular errors. The first rule that matches the rank at fault applies.
                     items:
                       properties:
                         action:
@@ -372,12 +375,12 @@ spec:
                           maxItems: 255
                           minItems: 1
                           type: array
-                          description: 'The culprit''s exit code must be one of these: 128 + N for signal N.'
+                          description: The culprit's exit code must be one of these. Death by signal N counts as 128 + N.
                         message:
                           maxLength: 256
                           minLength: 1
                           type: string
-                          description: The incident's message, or the end of the culprit's stderr, must hold this text.
+                          description: The incident's message, or the end of the culprit's stderr, must contain this text.
                       required:
                       - action
                       type: object
@@ -391,8 +394,8 @@ spec:
                       false.'
                     type: boolean
                   cleanPodPolicy:
-                    description: 'Which pods to delete when the job ends. Running deletes those that don''t exit, and keeps
-                      the others'' logs. Default: Running.'
+                    description: 'Which pods to delete when the job ends. Running deletes only those still running, so the
+                      others'' logs stay. Default: Running.'
                     enum:
                     - None
                     - Running
@@ -409,8 +412,8 @@ spec:
                     type: integer
                     description: Delete the job and its pods this long after it ends. Checkpoints stay.
                   placementTimeout:
-                    description: 'How long idle pods wait for others that can''t start, before they give their GPUs back for
-                      a while. Default: auto.'
+                    description: 'How long idle pods wait for others that can''t start. They are then deleted for a while,
+                      to free their GPUs. Default: auto.'
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
@@ -427,14 +430,15 @@ spec:
                         additionalProperties:
                           pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
                           x-kubernetes-int-or-string: true
-                        description: What must be free before any pod is placed. It defaults to what those pods ask for.
+                        description: The resources that must be free before any pod is placed. It defaults to the requests
+                          of minAvailable pods.
                         maxProperties: 32
                         type: object
                       queue:
                         maxLength: 253
                         minLength: 1
                         type: string
-                        description: Volcano's queue. With one, the template's schedulerName defaults to volcano.
+                        description: The Volcano queue. If it is set, the template's schedulerName defaults to volcano.
                       priorityClass:
                         maxLength: 253
                         minLength: 1
@@ -444,13 +448,12 @@ spec:
                         maximum: 2147483647
                         minimum: 1
                         type: integer
-                        description: 'How long placed pods wait for the others: in scheduler-plugins, and as the default of
-                          placementTimeout.'
+                        description: How long scheduler-plugins waits for all pods to fit. It is also the default of placementTimeout.
                     type: object
-                    description: Make a PodGroup, for Volcano or for the scheduler-plugins scheduler that the template's schedulerName
-                      names.
+                    description: Create a PodGroup for gang scheduling, with Volcano or scheduler-plugins as the template's
+                      schedulerName.
                 type: object
-                description: When the job ends, and what is left of it.
+                description: When the job is restarted or fails, how it is scheduled, and what is cleaned up when it ends.
               template:
                 description: The pod to run. rtj adds its sidecar and sets restartPolicy to Never; the grace period defaults
                   to 120 s.
@@ -547,7 +550,7 @@ spec:
               fieldPath: .replicas
               message: must be one of elasticPolicy.sizes
           status:
-            description: How the job stands, and what has happened to it.
+            description: The job's state, and what has happened to it.
             properties:
               phase:
                 enum:

@@ -16,11 +16,11 @@ spec:
     storage: true
     schema:
       openAPIV3Schema:
-        description: What `rtj report` shows of the job of this name. The operator writes it.
+        description: The history of the job with the same name, for `rtj report`. The operator writes it.
         type: object
         properties:
           history:
-            description: The job's past.
+            description: The job's progress, scores and incidents.
             properties:
               version:
                 description: The format of this record.

@@ -1,1 +1,1 @@
-"""The ResilientTrainingJob: its spec, its status, and the names that go with them."""
+"""The custom resources, as pydantic models. The CRDs and docs/spec.md are generated from them by `make crd`."""

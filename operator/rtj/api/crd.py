@@ -58,7 +58,7 @@ def definition() -> Json:
                 "properties": {"name": {"type": "string", "maxLength": names.MAX_JOB_NAME_LENGTH}},
             },
             "spec": spec,
-            "status": _schema(JobStatus, "How the job stands, and what has happened to it.", mention_defaults=False),
+            "status": _schema(JobStatus, "The job's state, and what has happened to it.", mention_defaults=False),
         },
     }
     version = {
@@ -81,9 +81,11 @@ def definition() -> Json:
 
 def history_definition() -> Json:
     schema = {
-        "description": "What `rtj report` shows of the job of this name. The operator writes it.",
+        "description": "The history of the job with the same name, for `rtj report`. The operator writes it.",
         "type": "object",
-        "properties": {"history": _schema(history.History, "The job's past.", mention_defaults=False)},
+        "properties": {
+            "history": _schema(history.History, "The job's progress, scores and incidents.", mention_defaults=False)
+        },
     }
     version = {"name": names.VERSION, "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}
     return _definition(history.KIND, history.PLURAL, version)

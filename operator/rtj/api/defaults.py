@@ -1,4 +1,8 @@
-"""The cluster's defaults for jobs, and how they are merged under a job's own spec."""
+"""Merges the chart's `jobDefaults` under a job's own spec, and checks them. docs/defaults.md has the rules.
+
+The merge happens each time that a job is read, from the copy in its `status.defaults`, so the stored spec never
+changes.
+"""
 
 import copy
 import re
@@ -13,9 +17,18 @@ from rtj.api.spec import MAX_RANKS_PER_POD, JobSpec
 from rtj.api.units import DurationField
 from trainer_sidecar.protocol import durations
 
-_KEYS = {"volumeMounts": "mountPath", "tolerations": "key", "ports": "containerPort"}  # other lists go by name
-_WHOLE_ITEMS = ("env", "volumes", "volumeMounts", "tolerations")  # a mixture of two would have two sources
-_ONLY_FOR_ONE_JOB = (
+_MERGE_KEYS = {
+    "volumeMounts": "mountPath",
+    "tolerations": "key",
+    "ports": "containerPort",
+}  # other lists are merged by name
+_WHOLE_ITEMS = (
+    "env",
+    "volumes",
+    "volumeMounts",
+    "tolerations",
+)  # never merged: a variable or volume could get two sources
+_PER_JOB_FIELDS = (
     ("replicas",),
     ("suspend",),
     ("elasticPolicy",),
@@ -26,10 +39,11 @@ _SMALLEST_JOB: Json = {"replicas": 1, "template": {"spec": {"containers": [{"nam
 
 
 def with_defaults(spec: Json, defaults: Json | None) -> Json:
-    if not defaults or is_too_deep(spec):  # which no copy would survive, and no pod is made of
+    """Return the spec with the defaults merged under it. Neither argument is changed."""
+    if not defaults or is_too_deep(spec):  # copying would overflow the stack, and no pod is made from it
         return spec
     under, own = copy.deepcopy(defaults), spec["template"]["spec"]["containers"]
-    for container in _at(under, ("template", "spec", "containers")) or ():
+    for container in _containers_in(under) or ():
         if len(own) == 1 and container.get("name") == names.TRAINER_CONTAINER:
             container["name"] = own[0]["name"]
     merged: Json = _merge(under, spec, "")
@@ -37,20 +51,33 @@ def with_defaults(spec: Json, defaults: Json | None) -> Json:
 
 
 def problems_in(defaults: Json) -> list[str]:
-    """The API server never sees the defaults, so nothing else checks them."""
-    problems = [f"{'.'.join(path)} is each job's own" for path in _ONLY_FOR_ONE_JOB if _at(defaults, path) is not None]
-    problems += [f"{path} is no field of a job's spec" for path in _unknown_fields(defaults, JobSpec)]
+    """Return what is wrong with the defaults. The API server never sees them, so nothing else checks them."""
+    problems = [
+        f"{'.'.join(path)} can't have a default: each job sets its own"
+        for path in _PER_JOB_FIELDS
+        if _at(defaults, path) is not None
+    ]
+    problems += [f"{path} is not a field of a job's spec" for path in _unknown_fields(defaults, JobSpec)]
     try:
         JobSpec.model_validate(with_defaults(_SMALLEST_JOB, defaults))
     except ValidationError as error:
         problems += [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
-    except (TypeError, AttributeError):
+    if _containers_in(defaults) is None:
         problems.append("template is not a pod template")
-    return problems + _against_the_crds_rules(defaults)
+    return problems + _cel_rule_violations(defaults)
 
 
-def _against_the_crds_rules(defaults: Json) -> list[str]:
-    """The models leave these to the API server. Only what no job could run with is named: the rest was released."""
+def _containers_in(defaults: Json) -> list[Json] | None:
+    """Return the template's containers, or None if they are not a list of objects."""
+    containers = _at(defaults, ("template", "spec", "containers")) or []
+    return containers if isinstance(containers, list) and all(isinstance(each, dict) for each in containers) else None
+
+
+def _cel_rule_violations(defaults: Json) -> list[str]:
+    """Check what the models leave to the CRD's CEL rules, but only as far as no job could run otherwise.
+
+    Released charts accepted the rest, such as a duration of zero, and an upgrade must not refuse it.
+    """
     problems = [
         f"{'.'.join(path)} {duration.must_be} such as 90s"
         for path, duration in _durations_in(JobSpec)
@@ -68,7 +95,7 @@ def _merge(under: Any, over: Any, field: str) -> Any:
         return under
     if isinstance(under, dict) and isinstance(over, dict):
         return {key: _merge(under.get(key), over.get(key), key) for key in under | over}
-    key = _KEYS.get(field, "name")
+    key = _MERGE_KEYS.get(field, "name")
     if not (_is_keyed(under, key) and _is_keyed(over, key)):
         return copy.deepcopy(over)
     # The defaults come first, so that the job's variables can refer to theirs.
@@ -80,7 +107,10 @@ def _merge(under: Any, over: Any, field: str) -> Any:
 
 
 def _is_keyed(items: Any, key: str) -> bool:
-    """An empty list is not, so a job can refuse the defaults with one. A toleration of everything has no key."""
+    """Say whether a list is merged item by item. An empty one is not, so a job can refuse the defaults with it.
+
+    Tolerations always are, since one that tolerates everything has no key.
+    """
     if not isinstance(items, list) or not items:
         return False
     return all(isinstance(item, dict) and (key == "key" or isinstance(item.get(key), str | int)) for item in items)

@@ -1,4 +1,4 @@
-"""What the spec and status models have in common."""
+"""The base class of the spec and status models, and helpers for the JSON that they are read from."""
 
 from datetime import UTC, datetime
 from typing import Annotated, Any
@@ -9,7 +9,7 @@ from pydantic.alias_generators import to_camel
 Json = dict[str, Any]
 OPEN_OBJECT: Json = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
 MAX_DEPTH = 100
-_FIRST_TIME, _LAST_TIME = -62_135_596_800, 253_402_300_799  # that can be written again
+_FIRST_TIME, _LAST_TIME = -62_135_596_800, 253_402_300_799  # the years 1 to 9999, which `format_time` can write
 
 
 class Model(BaseModel):
@@ -28,6 +28,7 @@ def rules(messages_by_rule: dict[str, str]) -> ConfigDict:
 
 
 def parse_time(value: str | float) -> float:
+    """Return the Unix time of an RFC 3339 string. A number is returned as it is."""
     if not isinstance(value, str):
         return value
     if not _FIRST_TIME <= (seconds := datetime.fromisoformat(value).timestamp()) <= _LAST_TIME:
@@ -49,7 +50,7 @@ Timestamp = Annotated[
 
 
 def is_too_deep(value: Json) -> bool:
-    """For JSON that has been read, and that a copy or a dump would recurse into."""
+    """Say whether parsed JSON is nested beyond `MAX_DEPTH`, so that copying or dumping it could overflow the stack."""
     level: list[Any] = [value]
     for _ in range(MAX_DEPTH):
         children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))

@@ -78,15 +78,15 @@ def _values(field: Json) -> str:
         return f"list, each {_values(items)}" if "minimum" in items else f"list of {items['type']}s"
     if field.get("pattern") == "^/":
         return "absolute path"
-    if _is_told_by_its_rule(field):
+    if _is_described_by_its_rule(field):
         rule: str = field[_RULES][0]["message"]
         return rule.removeprefix("must be ").partition(" above zero")[0]
     kind: str = field["type"]
     return kind
 
 
-def _is_told_by_its_rule(field: Json) -> bool:
-    """Durations and `nprocPerNode`, whose types say nothing."""
+def _is_described_by_its_rule(field: Json) -> bool:
+    """True for durations and `nprocPerNode`, whose CEL rule says more than their type."""
     return _RULES in field and field.get("type", "string") == "string"
 
 
@@ -96,7 +96,9 @@ def _default(field: Json) -> str:
 
 
 def _meaning(field: Json) -> str:
-    rules = () if _is_told_by_its_rule(field) else [*field.get(_RULES, ()), *field.get("items", {}).get(_RULES, ())]
+    rules = (
+        () if _is_described_by_its_rule(field) else [*field.get(_RULES, ()), *field.get("items", {}).get(_RULES, ())]
+    )
     meaning = " ".join(field["description"].partition(" Default: ")[0].split())
     return meaning + (f" Checked: {'; '.join(rule['message'] for rule in rules)}." if rules else "")
 

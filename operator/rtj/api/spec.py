@@ -1,10 +1,7 @@
-"""`spec.launcher`.
+"""The spec of a ResilientTrainingJob. Start at `JobSpec`, at the end.
 
-`spec.elasticPolicy`: the sizes at which a job may train.
-
-`spec.runPolicy.schedulingPolicy`, and the names by which gang schedulers and Kueue know a group of pods.
-
-The spec of a ResilientTrainingJob. The defaults are applied by the operator, and are not stored.
+Each field's docstring is its description in the CRD and in docs/spec.md. The defaults are applied by the operator as it
+reads a job, and are not stored in the object.
 """
 
 import bisect
@@ -18,6 +15,14 @@ from pydantic import Field, WithJsonSchema
 
 from rtj.api import names
 from rtj.api.model import OPEN_OBJECT, Json, Model, rules
+from rtj.api.names import KUEUE_COUNT_ANNOTATION as KUEUE_COUNT_ANNOTATION
+from rtj.api.names import KUEUE_GATE as KUEUE_GATE
+from rtj.api.names import KUEUE_GROUP_LABEL as KUEUE_GROUP_LABEL
+from rtj.api.names import KUEUE_PRIORITY_LABEL as KUEUE_PRIORITY_LABEL
+from rtj.api.names import KUEUE_QUEUE_LABEL as KUEUE_QUEUE_LABEL
+from rtj.api.names import KUEUE_RETRIABLE_ANNOTATION as KUEUE_RETRIABLE_ANNOTATION
+from rtj.api.names import KUEUE_ROLE_ANNOTATION as KUEUE_ROLE_ANNOTATION
+from rtj.api.names import VOLCANO as VOLCANO
 from rtj.api.profiling import ProfilingSpec
 from rtj.api.stragglers import StragglerPolicy
 from rtj.api.units import (
@@ -33,111 +38,10 @@ from rtj.api.units import (
 )
 from trainer_sidecar.protocol.launching import LauncherKind
 
-
-class MpiSpec(Model):
-    processes: int | None = Field(None, ge=1, le=1_000_000)
-    """The processes in all, spread evenly over the pods. By default nprocPerNode on each."""
-
-    flags: list[Annotated[str, Field(max_length=1024)]] = Field(default_factory=list, max_length=128)
-    """Further arguments of mpirun, one word each."""
-
-
-class LauncherSpec(Model):
-    model_config = rules({"!has(self.mpi) || (has(self.kind) && self.kind == 'MPI')": "mpi needs kind: MPI"})
-
-    kind: LauncherKind = LauncherKind.AUTO
-    """Torch and XLA run the command once per rank, Process once per pod, and MPI through mpirun. Auto is Torch for
-    `python script.py`, and otherwise runs the command once per pod and takes over its call of torchrun."""
-
-    warm_start: bool = True
-    """Fork ranks from a process that has already imported torch."""
-
-    independent_pods: bool = False
-    """The pods are meant to train apart, as in a sweep. Otherwise pods that each train alone fail the job."""
-
-    mpi: MpiSpec | None = None
-    """Options for the kind MPI."""
-
-
-_Size = Annotated[int, Field(ge=1, le=names.MAX_REPLICAS)]
-
-# For the spec as a whole, so that `kubectl scale` is checked too.
-RULES_FOR_REPLICAS: list[Json] = [
-    {
-        "rule": f"!has(self.elasticPolicy) || !has(self.elasticPolicy.{field}) || {condition}",
-        "fieldPath": ".replicas",
-        "message": f"must be {what} elasticPolicy.{field}",
-    }
-    for field, condition, what in (
-        ("minReplicas", "self.replicas >= self.elasticPolicy.minReplicas", "at least"),
-        ("multipleOf", "self.replicas % self.elasticPolicy.multipleOf == 0", "a multiple of"),
-        ("sizes", "self.replicas in self.elasticPolicy.sizes", "one of"),
-    )
-]
-
-
-class ElasticPolicy(Model):
-    model_config = rules({"!has(self.multipleOf) || !has(self.sizes)": "takes multipleOf or sizes, not both"})
-
-    min_replicas: _Size = 1
-    """The fewest pods to train with."""
-
-    multiple_of: _Size = 1
-    """Train only with a multiple of this many pods."""
-
-    sizes: list[_Size] | None = Field(None, min_length=1, max_length=256)
-    """Train only with one of these numbers of pods."""
-
-    def sizes_up_to(self, replicas: int) -> list[int]:
-        smaller = sorted(set(self.sizes)) if self.sizes else range(self.multiple_of, replicas, self.multiple_of)
-        return [*(size for size in smaller if self.min_replicas <= size < replicas), replicas]
-
-
-VOLCANO = "volcano"
-
-KUEUE_QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
-KUEUE_PRIORITY_LABEL = "kueue.x-k8s.io/priority-class"
-KUEUE_GROUP_LABEL = "kueue.x-k8s.io/pod-group-name"
-KUEUE_COUNT_ANNOTATION = "kueue.x-k8s.io/pod-group-total-count"
-KUEUE_ROLE_ANNOTATION = "kueue.x-k8s.io/role-hash"
-KUEUE_RETRIABLE_ANNOTATION = "kueue.x-k8s.io/retriable-in-group"
-KUEUE_GATE = "kueue.x-k8s.io/admission"
-
-_QUANTITIES: Json = {
-    "type": "object",
-    "maxProperties": 32,
-    "additionalProperties": {"x-kubernetes-int-or-string": True, "pattern": f"^{QUANTITY_PATTERN}$"},
-}
-
-
-class GangScheduler(Enum):
-    """Each value is the API version of that scheduler's PodGroup."""
-
-    VOLCANO = "scheduling.volcano.sh/v1beta1"
-    SCHEDULER_PLUGINS = "scheduling.x-k8s.io/v1alpha1"
-
-
-class SchedulingPolicy(Model):
-    min_available: int | None = Field(None, ge=1, le=names.MAX_REPLICAS)
-    """How many pods must fit before any is placed. It defaults to the job's smallest size."""
-
-    min_resources: Annotated[Json | None, WithJsonSchema(_QUANTITIES)] = None
-    """What must be free before any pod is placed. It defaults to what those pods ask for."""
-
-    queue: str | None = Field(None, min_length=1, max_length=253)
-    """Volcano's queue. With one, the template's schedulerName defaults to volcano."""
-
-    priority_class: str | None = Field(None, min_length=1, max_length=253)
-    """The priority of Volcano's PodGroup. It defaults to the template's priorityClassName."""
-
-    schedule_timeout_seconds: int | None = Field(None, ge=1, le=2**31 - 1)
-    """How long placed pods wait for the others: in scheduler-plugins, and as the default of placementTimeout."""
-
-
 DEFAULT_GRACE_SECONDS = 120
 MAX_RANKS_PER_POD = 1024
 _MAX_INT32 = 2**31 - 1
-_MOST_BYTES = 2**52  # that the pods' protocol takes
+_MAX_BYTES = 2**52  # the largest that the pods' protocol can carry
 
 # Ranks per device, in the order in which `nprocPerNode: auto` looks for them.
 _RANKS_PER_DEVICE = {"nvidia.com/gpu": 1, "amd.com/gpu": 1, "aws.amazon.com/neuroncore": 1, "aws.amazon.com/neuron": 2}
@@ -154,8 +58,8 @@ _NPROC_SCHEMA: Json = {
 }
 
 
-# Only what the rules need is spelled out. The webhook has the cluster itself check the rest, so that every pod field of
-# every Kubernetes version is allowed, and no other.
+# This spells out only what the CEL rules need. The webhook checks the rest with a dry run of the pod, which allows
+# exactly the pod fields of the cluster's own Kubernetes version.
 _CONTAINERS_SCHEMA: Json = {
     "description": "The container named trainer, or the only one, is the one that trains.",
     "type": "array",
@@ -198,20 +102,110 @@ _TEMPLATE_SCHEMA: Json = {
 }
 
 
+class MpiSpec(Model):
+    processes: int | None = Field(None, ge=1, le=1_000_000)
+    """The total number of processes, spread evenly over the pods. By default each pod runs nprocPerNode."""
+
+    flags: list[Annotated[str, Field(max_length=1024)]] = Field(default_factory=list, max_length=128)
+    """Extra arguments for mpirun, one word each."""
+
+
+class LauncherSpec(Model):
+    model_config = rules({"!has(self.mpi) || (has(self.kind) && self.kind == 'MPI')": "mpi needs kind: MPI"})
+
+    kind: LauncherKind = LauncherKind.AUTO
+    """Torch and XLA run the command once per rank, Process runs it once per pod, and MPI runs it through mpirun. Auto
+    means Torch for `python script.py`. It runs any other command once per pod, and takes over its call of torchrun."""
+
+    warm_start: bool = True
+    """Fork ranks from a process that has already imported torch."""
+
+    independent_pods: bool = False
+    """Allow each pod to train by itself, as in a sweep. Otherwise the job fails if its pods don't train together."""
+
+    mpi: MpiSpec | None = None
+    """Options for the kind MPI."""
+
+
+_Size = Annotated[int, Field(ge=1, le=names.MAX_REPLICAS)]
+
+# These rules are on the whole spec, so that `kubectl scale` is checked too.
+RULES_FOR_REPLICAS: list[Json] = [
+    {
+        "rule": f"!has(self.elasticPolicy) || !has(self.elasticPolicy.{field}) || {condition}",
+        "fieldPath": ".replicas",
+        "message": f"must be {what} elasticPolicy.{field}",
+    }
+    for field, condition, what in (
+        ("minReplicas", "self.replicas >= self.elasticPolicy.minReplicas", "at least"),
+        ("multipleOf", "self.replicas % self.elasticPolicy.multipleOf == 0", "a multiple of"),
+        ("sizes", "self.replicas in self.elasticPolicy.sizes", "one of"),
+    )
+]
+
+
+class ElasticPolicy(Model):
+    model_config = rules({"!has(self.multipleOf) || !has(self.sizes)": "takes multipleOf or sizes, not both"})
+
+    min_replicas: _Size = 1
+    """The fewest pods to train with."""
+
+    multiple_of: _Size = 1
+    """Train only with a multiple of this many pods."""
+
+    sizes: list[_Size] | None = Field(None, min_length=1, max_length=256)
+    """Train only with one of these numbers of pods."""
+
+    def sizes_up_to(self, replicas: int) -> list[int]:
+        smaller = sorted(set(self.sizes)) if self.sizes else range(self.multiple_of, replicas, self.multiple_of)
+        return [*(size for size in smaller if self.min_replicas <= size < replicas), replicas]
+
+
+_QUANTITIES: Json = {
+    "type": "object",
+    "maxProperties": 32,
+    "additionalProperties": {"x-kubernetes-int-or-string": True, "pattern": f"^{QUANTITY_PATTERN}$"},
+}
+
+
+class GangScheduler(Enum):
+    """Each value is the API version of that scheduler's PodGroup."""
+
+    VOLCANO = "scheduling.volcano.sh/v1beta1"
+    SCHEDULER_PLUGINS = "scheduling.x-k8s.io/v1alpha1"
+
+
+class SchedulingPolicy(Model):
+    min_available: int | None = Field(None, ge=1, le=names.MAX_REPLICAS)
+    """How many pods must fit before any is placed. It defaults to the job's smallest size."""
+
+    min_resources: Annotated[Json | None, WithJsonSchema(_QUANTITIES)] = None
+    """The resources that must be free before any pod is placed. It defaults to the requests of minAvailable pods."""
+
+    queue: str | None = Field(None, min_length=1, max_length=253)
+    """The Volcano queue. If it is set, the template's schedulerName defaults to volcano."""
+
+    priority_class: str | None = Field(None, min_length=1, max_length=253)
+    """The priority of Volcano's PodGroup. It defaults to the template's priorityClassName."""
+
+    schedule_timeout_seconds: int | None = Field(None, ge=1, le=2**31 - 1)
+    """How long scheduler-plugins waits for all pods to fit. It is also the default of placementTimeout."""
+
+
 class SnapshotSpec(Model):
     enabled: bool = True
-    """Keep the state of `Training` in memory, on its own pod and on a peer, so that a fault costs few steps."""
+    """Copy the training state to memory, in each rank's pod and in a peer's, so that a fault costs few steps."""
 
     overhead: float = Field(0.01, ge=0.0001, le=1)
-    """The share of training's time for snapshots and rtj's other work in a step. They are taken as often as fits."""
+    """The share of training time that snapshots may take. They are taken as often as that allows."""
 
     memory_limit: str | None = Field(None, pattern=f"^{QUANTITY_PATTERN}$", max_length=32)
-    """The memory that they may take in each pod, such as 8Gi. By default half of what the job leaves of its request."""
+    """The memory for snapshots in each pod, such as 8Gi. By default half of the unused memory request."""
 
     @property
     def limit_bytes(self) -> int | None:
         limit = amounts_in({"memory": self.memory_limit}).get("memory")
-        return None if limit is None else min(limit // ONE, _MOST_BYTES)
+        return None if limit is None else min(limit // ONE, _MAX_BYTES)
 
 
 class CheckpointSpec(Model):
@@ -219,13 +213,13 @@ class CheckpointSpec(Model):
     """A folder on a volume that every pod mounts, for this job alone. Without one, rtj saves nothing."""
 
     interval: Annotated[str, DurationField("auto")] = "auto"
-    """The time between saves, such as 90s, 10m or 1h. auto follows the cost of a save and the rate of faults."""
+    """The time between saves, such as 90s, 10m or 1h. auto derives it from a save's cost and the fault rate."""
 
     keep: int = Field(3, ge=1, le=10_000)
     """How many of the newest checkpoints to keep."""
 
     snapshots: SnapshotSpec = Field(default_factory=SnapshotSpec)
-    """Recent state in memory. A change applies from the next attempt."""
+    """Copies of recent state in memory. A change applies from the next attempt."""
 
     @property
     def interval_seconds(self) -> float | None:
@@ -239,8 +233,8 @@ class PreemptionSpec(Model):
 
 class HangSpec(Model):
     timeout: Annotated[str, DurationField("auto", "never")] = "auto"
-    """How long training may go without a step or a collective. auto reports a stall after 20 s, and
-    restarts it early only on proof that it can't end."""
+    """How long training may go without a step or a collective. auto reports a stall after 20 s, and restarts
+    the ranks early only if there is proof that the stall can't end."""
 
     @property
     def timeout_seconds(self) -> float | None:
@@ -252,10 +246,11 @@ class PreflightSpec(Model):
     """Check a pod's GPUs before it first trains, and before it is used again after a fault."""
 
     command: list[Annotated[str, Field(max_length=2048)]] = Field(default_factory=list, max_length=32)
-    """Your own check, in the trainer container. A pod that fails it is replaced; exit code 126 or 127 fails the job."""
+    """Your own check, run in the trainer container. A pod that fails it is replaced. Exit code 126 or 127, which
+    means that the command could not be run, fails the job."""
 
     timeout: Annotated[str, DurationField()] = "2m"
-    """Checks that take longer have failed."""
+    """Checks that take longer than this count as failed."""
 
     @property
     def timeout_seconds(self) -> float:
@@ -269,27 +264,27 @@ class FailureRule(Model):
     """Fail the job at once, restart it as after any crash, or restart it without counting against backoffLimit."""
 
     exit_codes: list[Annotated[int, Field(ge=1, le=255)]] | None = Field(None, min_length=1, max_length=255)
-    """The culprit's exit code must be one of these: 128 + N for signal N."""
+    """The culprit's exit code must be one of these. Death by signal N counts as 128 + N."""
 
     message: str | None = Field(None, min_length=1, max_length=256)
-    """The incident's message, or the end of the culprit's stderr, must hold this text."""
+    """The incident's message, or the end of the culprit's stderr, must contain this text."""
 
 
 class RunPolicy(Model):
     backoff_limit: int = Field(3, ge=0, le=1_000_000)
-    """How many restarts after crashes and hangs the job may have. Faults of the infrastructure are free."""
+    """How many restarts after crashes and hangs the job may have. Infrastructure faults don't count."""
 
     backoff_reset_after: Annotated[str, DurationField("never")] = "10m"
-    """The job gets its restarts back after this long without a counted one, if it has made real progress."""
+    """Reset the count of restarts after this long without a counted one, if the job has made progress."""
 
     rules: list[FailureRule] = Field(default_factory=list, max_length=32)
-    """What to do about particular errors. The first rule that matches the culprit counts."""
+    """What to do about particular errors. The first rule that matches the rank at fault applies."""
 
     fail_on_repeated_error: bool = False
     """Fail the job when it crashes with the same error at the same step twice in a row."""
 
     clean_pod_policy: Literal["None", "Running", "All"] = "Running"
-    """Which pods to delete when the job ends. Running deletes those that don't exit, and keeps the others' logs."""
+    """Which pods to delete when the job ends. Running deletes only those still running, so the others' logs stay."""
 
     active_deadline_seconds: int | None = Field(None, ge=1, le=_MAX_INT32)
     """Save and fail the job this long after it was created or last resumed."""
@@ -298,10 +293,10 @@ class RunPolicy(Model):
     """Delete the job and its pods this long after it ends. Checkpoints stay."""
 
     placement_timeout: Annotated[str, DurationField("auto", "never")] = "auto"
-    """How long idle pods wait for others that can't start, before they give their GPUs back for a while."""
+    """How long idle pods wait for others that can't start. They are then deleted for a while, to free their GPUs."""
 
     scheduling_policy: SchedulingPolicy | None = None
-    """Make a PodGroup, for Volcano or for the scheduler-plugins scheduler that the template's schedulerName names."""
+    """Create a PodGroup for gang scheduling, with Volcano or scheduler-plugins as the template's schedulerName."""
 
     @property
     def placement_seconds(self) -> float | None:
@@ -318,28 +313,28 @@ class JobSpec(Model):
     """The number of pods. A change makes a running job save and go on at the new size."""
 
     elastic_policy: ElasticPolicy | None = None
-    """Train with fewer pods while no more can be had, and grow back to replicas. Without it the size is fixed."""
+    """Train with fewer pods while some are unavailable, and grow back to replicas. Without it the size is fixed."""
 
     spares: int = Field(0, ge=0, le=names.MAX_SPARES)
-    """Further pods that are kept warm, to take a lost one's place at once."""
+    """Extra pods that are kept warm, to replace a lost pod at once."""
 
     nproc_per_node: Annotated[int | Literal["auto"], WithJsonSchema(_NPROC_SCHEMA)] = "auto"
-    """Ranks per pod. auto is the trainer's GPUs, else its Neuron cores, else 1. A flag to torchrun overrides it."""
+    """Ranks per pod. auto is the trainer's GPU count, else its Neuron cores, else 1. torchrun's flag overrides it."""
 
     suspend: bool = False
-    """Save, then give the pods back until this is false again."""
+    """Save, and delete the pods until this is false again."""
 
     launcher: LauncherSpec = LauncherSpec()
-    """How the command becomes ranks."""
+    """How the command is run to start the ranks."""
 
     checkpoint: CheckpointSpec = CheckpointSpec()
-    """Where and how often `Training` saves."""
+    """Where and how often checkpoints are saved."""
 
     preemption: PreemptionSpec = PreemptionSpec()
-    """What the ranks get when a pod is about to be taken away."""
+    """How the ranks are told that a pod is about to be taken away."""
 
     hangs: HangSpec = HangSpec()
-    """When a job that makes no headway is restarted."""
+    """When a job that makes no progress is restarted."""
 
     stragglers: StragglerPolicy = StragglerPolicy()
     """When a rank counts as slow, and what is done about it."""
@@ -351,7 +346,7 @@ class JobSpec(Model):
     """Which ranks to profile, and over which steps."""
 
     run_policy: RunPolicy = RunPolicy()
-    """When the job ends, and what is left of it."""
+    """When the job is restarted or fails, how it is scheduled, and what is cleaned up when it ends."""
 
     template: Annotated[Json, WithJsonSchema(_TEMPLATE_SCHEMA)]
     """The pod to run. rtj adds its sidecar and sets restartPolicy to Never; the grace period defaults to 120 s."""
@@ -359,7 +354,7 @@ class JobSpec(Model):
     @property
     def trainer_index(self) -> int:
         containers = [container["name"] for container in self.template["spec"]["containers"]]
-        # The job's only container comes after any that the cluster's defaults add.
+        # If none has that name, the job has only one container, which comes after any that the cluster's defaults add.
         return containers.index(names.TRAINER_CONTAINER if names.TRAINER_CONTAINER in containers else containers[-1])
 
     @property
@@ -397,10 +392,10 @@ class JobSpec(Model):
 
     @property
     def memory_request_bytes(self) -> int | None:
-        """The trainer's, or else the pod's own."""
+        """The trainer container's memory request, or else the pod-level one."""
         requests = (requests_in(each.get("resources")) for each in (self.trainer, self.template["spec"]))
         try:
-            return next((min(each["memory"] // ONE, _MOST_BYTES) for each in requests if each["memory"]), None)
+            return next((min(each["memory"] // ONE, _MAX_BYTES) for each in requests if each["memory"]), None)
         except (TypeError, AttributeError):  # the API server will say what is wrong, when it refuses the pod
             return None
 
@@ -429,7 +424,10 @@ class JobSpec(Model):
 
     @cached_property
     def template_hash(self) -> str:
-        """Pods with another hash were made from an older spec. Defaults stay out of it, so an upgrade keeps it."""
+        """A digest of what shapes a pod. Pods with another hash are outdated.
+
+        It leaves out the models' defaults and rtj's sidecar, so that an upgrade of rtj does not change it.
+        """
         launcher = self.launcher.model_dump(exclude_defaults=True)
         parts = [self.template, launcher, self.nproc_per_node, *([self.gang.value] if self.gang else [])]
         return names.digest(json.dumps(parts, sort_keys=True))

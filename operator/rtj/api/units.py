@@ -1,7 +1,4 @@
-"""Durations in the spec.
-
-What a pod asks of a node, added up as the scheduler does it.
-"""
+"""Parses and formats the spec's durations, such as 90s, and Kubernetes' resource quantities, such as 8Gi."""
 
 import math
 import re
@@ -13,12 +10,12 @@ from pydantic import WithJsonSchema
 from rtj.api.model import Json
 from trainer_sidecar.protocol import durations
 
-# A longer time counts as this: it would fit neither a timestamp nor the pods' protocol.
+# Longer durations are cut to this, since they would fit neither a timestamp nor the pods' protocol.
 MAX_SECONDS = 100 * 365 * 86400
 
 
 class DurationField(WithJsonSchema):
-    """Marks a field that takes a time, or one of some words."""
+    """Marks a field that takes a duration or one of `words`, and gives it the CEL rule that checks this."""
 
     def __init__(self, *words: str) -> None:
         self.words, self.must_be = words, f"must be {''.join(f'{word}, or ' for word in words)}a duration"
@@ -48,8 +45,8 @@ def is_duration(text: str) -> bool:
         return False
 
 
-Amounts = Counter[str]  # in thousandths, by the resource's name
-ONE = 1000
+Amounts = Counter[str]  # by the resource's name, in thousandths of its unit
+ONE = 1000  # one whole unit in `Amounts`
 MAX_QUANTITY_CHARACTERS = 64
 
 QUANTITY_PATTERN = r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?"
@@ -66,7 +63,7 @@ _UNITS = {
 
 
 def amounts_in(quantities: Json | None) -> Amounts:
-    """What is no quantity is left out: the API server names it when it refuses the pod."""
+    """Parse a map of quantities. Invalid ones are left out: the API server names them when it refuses the pod."""
     amounts = Amounts()
     for name, quantity in (quantities or {}).items():
         if len(text := str(quantity)) <= MAX_QUANTITY_CHARACTERS and (match := re.fullmatch(QUANTITY_PATTERN, text)):
@@ -77,7 +74,7 @@ def amounts_in(quantities: Json | None) -> Amounts:
 
 
 def requests_in(resources: Json | None) -> Amounts:
-    """A limit stands in for a missing request."""
+    """Return a container's requests. As in Kubernetes, a missing request defaults to the limit."""
     resources = resources or {}
     return amounts_in({**(resources.get("limits") or {}), **(resources.get("requests") or {})})
 

@@ -1,5 +1,8 @@
-# What a failed rank's last error says of it. The first row that matches counts. docs/signals.md explains the fields.
-# The texts are their sources'; the roles and causes are rtj's reading.
+# Error patterns: whether a failed rank caused the failure, and why, judged by its exit code and the end of its stderr.
+#
+# To add one, add a row here (docs/signals.md explains the fields), and add the row's name to the list of built-in rows
+# under `errorPatterns` in charts/rtj/values.schema.json. The first row that matches counts.
+# The patterns come from each row's source. The roles and causes are rtj's own judgement.
 
 gpu-hardware:
   patterns:
@@ -9,7 +12,7 @@ gpu-hardware:
   role: Culprit
   cause: Node
   source: the error strings of CUDA and NVIDIA's driver, unconfirmed on a GPU
-fatal-xid:  # those that GKE or EKS holds fatal
+fatal-xid:  # the Xids that GKE or EKS treats as fatal
   patterns:
     - 'Xid\W{0,3}(PCI:[^)]*\): )?(46|48|54|62|63|64|74|79|95|110|119|120|123|136|140|142|143|151|155|156|158)\b'
   role: Culprit
@@ -22,7 +25,7 @@ unkillable:
   role: Culprit
   cause: Node
   source: rtj's supervisor, of a rank that is stuck in a driver
-no-gpu:  # as often a wrong CUDA_VISIBLE_DEVICES; the preflight checks before the restart tell which
+no-gpu:  # a lost GPU or a wrong CUDA_VISIBLE_DEVICES: the preflight checks before the restart tell which
   patterns: [no CUDA-capable device]
   role: Culprit
   source: the error strings of CUDA, unconfirmed on a GPU
@@ -64,7 +67,7 @@ kernel-bug:
   role: Culprit
   cause: Code
   source: the error strings of CUDA 13; the second was seen on a GPU
-killed:  # no lost peer causes these, whatever the rank had printed before
+killed:  # a lost peer never causes this exit code or the next, whatever the rank printed
   exitCodes: [137]
   role: Culprit
   source: 137 is SIGKILL
@@ -73,7 +76,7 @@ segfault:
   role: Culprit
   cause: Code
   source: 139 is SIGSEGV
-gpu-or-fabric:  # above lost-peer, since torch reports some of these as a peer's
+gpu-or-fabric:  # before lost-peer, since torch reports some of these as a lost peer
   patterns:
     - Invalid access of peer GPU memory over nvlink
     - system not yet initialized

@@ -1,4 +1,4 @@
-"""What a failed rank's last words and exit code say of it. The rows are in `errorPatterns.yaml`."""
+"""Classifies a failed rank by its exit code and the end of its stderr, by the table in `errorPatterns.yaml`."""
 
 from collections.abc import Mapping
 from enum import StrEnum
@@ -11,7 +11,7 @@ _MAX_TAIL_CHARACTERS = 8192  # more than a supervisor or a kubelet sends
 
 
 class FailureRole(StrEnum):
-    """In the order in which failed ranks are suspected."""
+    """Whether a rank caused the failure or only lost a peer. Ranks are suspected in this order."""
 
     CULPRIT = "Culprit"
     UNCLEAR = "Unclear"
@@ -34,7 +34,7 @@ class ErrorPatternTable:
         self.rows = load_table("errorPatterns", ErrorPattern, overrides or {})
 
     def classify(self, exit_code: int | None, log_tail: str) -> ErrorPattern:
-        """Return the first row that matches. What was printed before the last traceback may have been survived."""
+        """Return the first row that matches. Only the last traceback counts: the rank may have survived others."""
         last_error = log_tail[-_MAX_TAIL_CHARACTERS:].rpartition("Traceback (most recent call last)")[2]
         for row in self.rows.values():
             if exit_code in row.exit_codes or any(pattern.search(last_error) for pattern in row.patterns):

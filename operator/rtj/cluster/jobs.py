@@ -1,8 +1,7 @@
-"""What users ask of a job in its annotations, since they can't write its status.
+"""A ResilientTrainingJob as rtj reads it: its spec with the cluster's defaults, its status, and its user's requests.
 
-Each request names what it is about, so it needs no record of having been met, and a copy of the job ignores it.
-
-The little that rtj needs of jobs and pods, read from their JSON.
+Users can't write a job's status, so they make requests in annotations. Each request names its target, such as an
+attempt and the job's uid. So nothing has to record that it was carried out, and a copy of the job ignores it.
 """
 
 import json
@@ -17,7 +16,6 @@ from rtj.api.defaults import with_defaults
 from rtj.api.model import Json, format_time, parse_time
 from rtj.api.spec import JobSpec
 from rtj.api.status import JobStatus, Phase, Strike
-from rtj.cluster.pods import Pod as Pod
 
 _RESTART = re.compile(r"([0-9]{1,9})@(\S+)( now)?")
 
@@ -37,7 +35,10 @@ class RestartRequest:
 
 
 def releases_to_annotation(releases: Mapping[str, float]) -> str:
-    """Each node comes with the time of its newest strike that no longer counts, so that no user's clock matters."""
+    """Encode the nodes released from quarantine, each with the time of its newest released strike.
+
+    Using the strike's own time keeps the user's clock out of it.
+    """
     return json.dumps({node: format_time(time) for node, time in sorted(releases.items())})
 
 
@@ -45,11 +46,13 @@ def releases_from_annotation(text: str) -> dict[str, float]:
     try:
         return {node: parse_time(str(time)) for node, time in json.loads(text or "{}").items()}
     except (ValueError, AttributeError, OverflowError, RecursionError):
-        return {}  # a slip in an annotation must not make the job unreadable
+        return {}  # a mistake in an annotation must not make the job unreadable
 
 
 @dataclass(frozen=True, slots=True)
 class Owner:
+    """The object that controls a pod, as in an owner reference."""
+
     api_version: str
     kind: str
     name: str
@@ -66,9 +69,9 @@ class Job:
     deleting: bool = False
     save_request: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
-    injected_owner: Owner | None = None  # set on what a group of guests is seen as
+    injected_owner: Owner | None = None  # set if this stands for a group of injected pods
     restart_request: RestartRequest | None = None
-    releases: Mapping[str, float] = field(default_factory=dict)  # by node: strikes up to then no longer count
+    releases: Mapping[str, float] = field(default_factory=dict)  # by node: strikes up to this time don't count
     created_at: float = 0.0
 
     def has_released(self, strike: Strike) -> bool:
@@ -76,7 +79,7 @@ class Job:
 
     @property
     def strikes(self) -> list[Strike]:
-        """Released ones stay in the status of a job that is over."""
+        """The strikes that still count. A finished job's status keeps released ones too."""
         return [each for each in self.status.strikes if not self.has_released(each)]
 
     @property
@@ -91,7 +94,7 @@ class Job:
 
     @property
     def queue_labels(self) -> dict[str, str]:
-        """What makes the job's pods a Kueue pod group. A template that names a group of its own is left to that."""
+        """The labels that put the job's pods in a Kueue queue. Empty if the template names its own pod group."""
         metadata = self.spec.template.get("metadata")
         own = metadata.get("labels") if isinstance(metadata, dict) else None
         labels = {**self.labels, **(own if isinstance(own, dict) else {})}

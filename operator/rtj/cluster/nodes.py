@@ -1,8 +1,7 @@
-"""Which nodes a pod template admits, by their names, labels and taints.
+"""Whether a pod fits a node, judged as the scheduler does: by selectors, affinity, taints and resources.
 
-What a pod asks of a node, added up as the scheduler does it.
-
-How much room the cluster has. It takes every pod to know that, so it is looked up only while a job waits.
+`ClusterCapacity` says how much of each node is in use. Working that out takes a list of every pod, so the operator does
+it only while a job is waiting.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,15 +12,20 @@ from rtj.api.model import Json
 from rtj.api.units import Amounts, amounts_in, requests_in
 from rtj.cluster.signals import NodeSignal, SignalKind, signals_of_node
 
+SCHEDULED_PODS_SELECTOR = "status.phase!=Succeeded,status.phase!=Failed,spec.nodeName!="  # pods that hold resources
+# The cluster has an autoscaler if one of these paths exists.
+AUTOSCALERS = ("/apis/karpenter.sh", "/api/v1/namespaces/kube-system/configmaps/cluster-autoscaler-status")
+
 
 def template_admits_node(pod_spec: Json, node: str, labels: Mapping[str, str]) -> bool:
+    """Say whether the pod's nodeName, nodeSelector and required node affinity allow this node."""
     try:
         affinity = (pod_spec.get("affinity") or {}).get("nodeAffinity") or {}
         terms = (affinity.get("requiredDuringSchedulingIgnoredDuringExecution") or {}).get("nodeSelectorTerms")
         return (
             (pod_spec.get("nodeName") or node) == node
             and (pod_spec.get("nodeSelector") or {}).items() <= labels.items()
-            and (not terms or any(_meets_term(term, node, labels) for term in terms))
+            and (not terms or any(_matches_term(term, node, labels) for term in terms))
         )
     except (TypeError, AttributeError, LookupError, ValueError):
         return True  # the API server will say what is wrong, when it refuses the pod
@@ -40,12 +44,12 @@ def _tolerates(toleration: Json, taint: NodeSignal) -> bool:
     )
 
 
-def _meets_term(term: Json, node: str, labels: Mapping[str, str]) -> bool:
-    by_label = all(_meets(each, labels.get(each["key"])) for each in term.get("matchExpressions") or ())
-    return by_label and all(_meets(each, node) for each in term.get("matchFields") or ())
+def _matches_term(term: Json, node: str, labels: Mapping[str, str]) -> bool:
+    by_label = all(_matches(each, labels.get(each["key"])) for each in term.get("matchExpressions") or ())
+    return by_label and all(_matches(each, node) for each in term.get("matchFields") or ())
 
 
-def _meets(requirement: Json, value: str | None) -> bool:
+def _matches(requirement: Json, value: str | None) -> bool:
     operator: str = requirement["operator"]
     values: list[str] = requirement.get("values") or []
     if operator in ("In", "NotIn"):
@@ -58,7 +62,10 @@ def _meets(requirement: Json, value: str | None) -> bool:
 
 
 def requests_of(pod_spec: Json, last_sidecar: Amounts | None = None) -> Amounts:
-    """Init containers run one at a time, each beside the sidecars before it."""
+    """Add up a pod's requests, plus `last_sidecar` for a sidecar that is yet to be added.
+
+    Init containers run one at a time, each beside the native sidecars before it.
+    """
     running, peak = Amounts(), Amounts()
     for container in pod_spec.get("initContainers") or ():
         own = requests_in(container.get("resources"))
@@ -70,10 +77,6 @@ def requests_of(pod_spec: Json, last_sidecar: Amounts | None = None) -> Amounts:
     for container in pod_spec["containers"]:
         running += requests_in(container.get("resources"))
     return (running | peak | requests_in(pod_spec.get("resources"))) + amounts_in(pod_spec.get("overhead"))
-
-
-SCHEDULED_PODS_SELECTOR = "status.phase!=Succeeded,status.phase!=Failed,spec.nodeName!="  # a selector of pods
-AUTOSCALERS = ("/apis/karpenter.sh", "/api/v1/namespaces/kube-system/configmaps/cluster-autoscaler-status")
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +99,7 @@ class NodeCapacity:
 
 @dataclass(frozen=True)
 class ClusterCapacity:
-    time: float  # when it was begun
+    time: float  # when the scan began
     nodes: Sequence[NodeCapacity] | None = None  # None if they could not be listed
     has_autoscaler: bool = False
-    setup_errors: Mapping[str, str] = field(default_factory=dict)  # kubelets' newest, by the uid of a pod
+    setup_errors: Mapping[str, str] = field(default_factory=dict)  # by pod uid: a failed mount or sandbox

@@ -1,6 +1,6 @@
-"""What keeps a pod from running, as far as its own status says.
+"""A pod as rtj reads it: the few fields that decisions need, taken from the API server's JSON.
 
-The little that rtj needs of jobs and pods, read from their JSON.
+The operator keeps one `Pod` for each of thousands of pods, so it is small, and its repeated strings are interned.
 """
 
 import sys
@@ -27,6 +27,8 @@ class PendingStage(Enum):
 
 @dataclass(frozen=True, slots=True)
 class PendingReason:
+    """What keeps a pod from running, as far as its own status says."""
+
     stage: PendingStage
     subject: str = ""  # the gates, the image or the container
     text: str = ""
@@ -38,10 +40,12 @@ def pending_reason_of(spec: Json, status: Json) -> PendingReason | None:
     if not spec.get("nodeName"):
         if status.get("nominatedNodeName"):
             return PendingReason(PendingStage.PREEMPTING)
-        verdict = condition_in(status, "PodScheduled")
-        # What follows is about pods of lower priority, which most clusters don't have.
-        text = verdict.get("message", "").partition(" preemption: ")[0]
-        return PendingReason(PendingStage.SCHEDULER, text=shortened(text)) if verdict.get("status") == "False" else None
+        condition = condition_in(status, "PodScheduled")
+        # The rest of the message is about pods of lower priority, which most clusters don't have.
+        text = condition.get("message", "").partition(" preemption: ")[0]
+        return (
+            PendingReason(PendingStage.SCHEDULER, text=shortened(text)) if condition.get("status") == "False" else None
+        )
     for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
         waiting = container.get("state", {}).get("waiting", {})
         reason, text = waiting.get("reason"), shortened(waiting.get("message", ""))
@@ -57,6 +61,7 @@ def condition_in(status: Json, kind: str) -> Json:
 
 
 def shortened(text: str) -> str:
+    """Put a message of Kubernetes on one line, and cut out its middle if it is long."""
     text = " ".join(text.split()).rstrip(".,")
     half = _MAX_TEXT_CHARACTERS // 2
     return text if len(text) <= _MAX_TEXT_CHARACTERS else f"{text[:half]} ... {text[-half:]}"
@@ -78,7 +83,7 @@ class Pod:
     uid: str
     job_uid: str
     node_rank: int
-    first_attempt: int
+    first_attempt: int  # the first attempt that it may join
     template_hash: str
     created_at: float
     node: str | None = None
@@ -86,7 +91,7 @@ class Pod:
     avoided_nodes: frozenset[str] = frozenset()
     operator_ca: str = ""
     kill_time: float | None = None  # set on a pod that is being deleted: the end of its grace period
-    started_at: float | None = None  # of its trainer container
+    started_at: float | None = None  # when its trainer container started
     signals: tuple[NodeSignal, ...] = ()
     termination: PodTermination | None = None
     all_ended: bool = False  # no container is left running
@@ -114,13 +119,14 @@ class Pod:
 
     @classmethod
     def of_job(cls, body: Json, job_uid: str, node_rank: int, first_attempt: int) -> Self:
+        """Read a pod whose job and node rank the caller knows, such as an injected one."""
         metadata, status = body["metadata"], body.get("status", {})
         labels, annotations = metadata.get("labels", {}), metadata.get("annotations", {})
         name = annotations.get(names.TRAINER_ANNOTATION, names.TRAINER_CONTAINER)
         trainer = [item for item in status.get("containerStatuses", []) if item["name"] == name]
         started = trainer[0].get("state", {}).get("running", {}).get("startedAt") if trainer else None
         node, template_hash = body["spec"].get("nodeName"), labels.get(names.TEMPLATE_HASH_LABEL, "")
-        placed = condition_in(status, "PodScheduled").get("lastTransitionTime") if node else None
+        scheduled = condition_in(status, "PodScheduled").get("lastTransitionTime") if node else None
         is_grouped = annotations.get(spec.KUEUE_ROLE_ANNOTATION) == template_hash
         return cls(
             namespace=metadata["namespace"],
@@ -138,9 +144,9 @@ class Pod:
             kill_time=parse_time(metadata["deletionTimestamp"]) if "deletionTimestamp" in metadata else None,
             started_at=parse_time(started) if started else None,
             signals=tuple(signals_of_pod(status)),
-            termination=_ending(status, _exits(trainer)),
+            termination=_termination(status, _exits(trainer)),
             all_ended=status.get("phase") in ("Succeeded", "Failed"),
-            scheduled_at=parse_time(placed) if placed else None,
+            scheduled_at=parse_time(scheduled) if scheduled else None,
             pending_reason=None if started else pending_reason_of(body["spec"], status),
             queue_group=labels.get(spec.KUEUE_GROUP_LABEL) if is_grouped else None,
             is_retired=annotations.get(spec.KUEUE_RETRIABLE_ANNOTATION) == "false",
@@ -149,7 +155,7 @@ class Pod:
         )
 
 
-def _ending(status: Json, exits: list[Json]) -> PodTermination | None:
+def _termination(status: Json, exits: list[Json]) -> PodTermination | None:
     if not exits and status.get("phase") not in ("Succeeded", "Failed"):
         return None
     inits = [item for item in status.get("initContainerStatuses", []) if item["name"] != names.SIDECAR_CONTAINER]
@@ -175,9 +181,8 @@ def _sidecar_image(body: Json) -> str:
     pullable under this name.
     """
     container = _sidecar_in(body["spec"].get("initContainers"))
-    image: str = body["metadata"].get("annotations", {}).get(names.SIDECAR_IMAGE_ANNOTATION) or container.get(
-        "image", ""
-    )
+    annotations = body["metadata"].get("annotations", {})
+    image: str = annotations.get(names.SIDECAR_IMAGE_ANNOTATION) or container.get("image", "")
     image_id = _sidecar_in(body.get("status", {}).get("initContainerStatuses")).get("imageID", "")
     pulled_from, _, digest = image_id.rpartition("://")[2].partition("@")  # Docker adds docker-pullable://
     if "@" in image or not digest or container.get("imagePullPolicy") == "Never":

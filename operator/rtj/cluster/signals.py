@@ -1,6 +1,9 @@
-"""What other software writes on nodes and pods, in one shape. `rtj.cluster.signals` says what it means.
+"""Reads node signals, and classifies them by the table in `signals.yaml`.
 
-What the signs on a node or a pod mean. The rows are in `signals.yaml`.
+A node signal is anything that other software writes on a node or a pod to say that it is unhealthy or about to go: a
+taint, a label, a condition, an event or a cloud's notice. `signals_of_node` and its siblings bring all of them into one
+shape, and `SignalTable.classify` picks out those that a row gives a meaning. The policy acts only on that meaning, so a
+new signal needs a row and no code.
 """
 
 import re
@@ -35,7 +38,7 @@ class NodeSignal:
     kind: SignalKind
     key: str
     value: str = ""
-    text: str = ""  # a reason and a message; a taint's effect
+    text: str = ""  # the reason and the message, or a taint's effect
 
 
 def signals_of_node(body: Json) -> Iterator[NodeSignal]:
@@ -78,15 +81,17 @@ _XID_KEYS = re.compile(r'"(\d{1,9})": ?true')  # GKE's reason is a JSON map
 
 
 class SignalClass(StrEnum):
-    DEADLINE = "Deadline"
-    UNHEALTHY = "Unhealthy"
-    DOWN = "Down"
-    ADVICE = "Advice"
-    PAUSE = "Pause"
+    DEADLINE = "Deadline"  # a preemption notice: save and move before it ends
+    UNHEALTHY = "Unhealthy"  # save now, and move when a replacement is warm
+    DOWN = "Down"  # keep new pods off, and help to confirm that the node is lost
+    ADVICE = "Advice"  # save once, and train on
+    PAUSE = "Pause"  # the machine freezes for a while: wait out its silence
     IGNORE = "Ignore"
 
 
 class SignalRule(TableRow):
+    """One row of `signals.yaml`. docs/signals.md explains the fields."""
+
     kind: SignalKind
     keys: tuple[str, ...] = Field(min_length=1)
     value: Pattern | None = None
@@ -109,10 +114,12 @@ class SignalRule(TableRow):
 class ClassifiedSignal:
     signal: NodeSignal
     meaning: SignalClass
-    seconds: float
+    seconds: float  # the notice of a DEADLINE, or the longest PAUSE
 
 
 class SignalTable:
+    """The built-in rows, with the chart's value `signals` laid over them."""
+
     def __init__(self, overrides: Mapping[str, Json] | None = None) -> None:
         self.rows = load_table("signals", SignalRule, overrides or {})
         self._by_key: defaultdict[tuple[SignalKind, str], list[SignalRule]] = defaultdict(list)
@@ -121,10 +128,10 @@ class SignalTable:
                 self._by_key[row.kind, key].append(row)
 
     def classify(self, signals: Iterable[NodeSignal]) -> tuple[ClassifiedSignal, ...]:
-        """The first row that applies to a sign says what it means."""
-        findings = []
+        """Return the signals that mean something. For each, the first row that applies decides."""
+        classified = []
         for signal in signals:
             row = next((row for row in self._by_key.get((signal.kind, signal.key), ()) if row.applies_to(signal)), None)
             if row and row.meaning is not SignalClass.IGNORE:
-                findings.append(ClassifiedSignal(signal, row.meaning, row.seconds))
-        return tuple(findings)
+                classified.append(ClassifiedSignal(signal, row.meaning, row.seconds))
+        return tuple(classified)

@@ -1,4 +1,7 @@
-# What other software says about nodes and pods, and what rtj takes it to mean. docs/signals.md explains the fields.
+# Node signals: the taints, labels, conditions and events of other software, and what rtj takes each to mean.
+#
+# To add one, add a row here (docs/signals.md explains the fields), and add the row's name to the list of built-in rows
+# under `signals` in charts/rtj/values.schema.json. The first row that applies to a signal counts.
 # A source marked "unconfirmed" is second-hand.
 
 # AWS
@@ -39,7 +42,7 @@ eks-monitoring-agent:
   kind: Condition
   keys: [AcceleratedHardwareReady, KernelReady, NetworkingReady, StorageReady, ContainerRuntimeReady]
   value: "False"
-  harmlessXids: [13, 31, 43, 45, 68]  # not 109, which EKS holds fatal
+  harmlessXids: [13, 31, 43, 45, 68]  # not 109, which EKS treats as fatal
   meaning: Unhealthy
   source: github.com/aws/eks-node-monitoring-agent, pkg/reasons and monitors/nvidia/dcgm/dcgm_policies.go
 hyperpod-taint:
@@ -86,7 +89,7 @@ autoscaler-candidate:
   meaning: Ignore
   source: github.com/kubernetes/autoscaler, cluster-autoscaler/utils/taints
 
-# Google Cloud. A Spot node's end comes as the kubelet's shutdown, below.
+# Google Cloud. A Spot node's preemption shows as the row kubelet-shutdown, below.
 
 gke-termination:
   kind: Taint
@@ -125,7 +128,7 @@ gcp-metadata-terminate:
   meaning: Deadline
   seconds: 3600
   source: github.com/GoogleCloudPlatform/k8s-node-termination-handler, termination
-gcp-metadata-migrate:  # the machine lives on
+gcp-metadata-migrate:  # a live migration: the machine survives
   kind: Cloud
   keys: [gcp/maintenance-event]
   value: MIGRATE_ON_HOST_MAINTENANCE
@@ -180,7 +183,7 @@ aks-freeze-event:
 aks-gpu-health:
   kind: Condition
   keys: [GPUMissing, XIDErrors, NVLinkStatusInactive, IBLinkFlapping]
-  harmlessXids: [13, 31, 43, 45, 68, 109]  # as NVIDIA's device plugin has them
+  harmlessXids: [13, 31, 43, 45, 68, 109]  # the list of NVIDIA's device plugin
   meaning: Unhealthy
   source: github.com/MicrosoftDocs/azure-aks-docs, articles/aks/node-problem-detector.md
 azure-metadata-preempt:

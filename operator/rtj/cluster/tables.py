@@ -1,7 +1,4 @@
-"""Regular expressions in the tables.
-
-Reads a table that ships with rtj, and lays the chart's rows over it.
-"""
+"""Loads the YAML tables in this package, and applies the rows that the chart's values add or change."""
 
 import re
 from collections.abc import Mapping
@@ -15,7 +12,7 @@ from rtj.api.model import Json, Model
 
 
 def _compiled(pattern: object) -> object:
-    """pydantic's own check says nothing of the mistake, and lets some of these errors through."""
+    """Compile a pattern. pydantic's own check does not say what is wrong, and lets some of these errors escape."""
     try:
         return re.compile(pattern) if isinstance(pattern, str) else pattern
     except (re.error, OverflowError, RecursionError) as error:

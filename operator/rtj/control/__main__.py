@@ -16,11 +16,11 @@ log = logging.getLogger("rtj.control")
 
 
 async def _operate(config: OperatorConfig) -> None:
-    sweeping = asyncio.create_task(process_tuning.sweep_for_ever())
+    collecting = asyncio.create_task(process_tuning.collect_garbage_forever())
     await Replica(config).run()
-    sweeping.cancel()
-    log.warning("The lead is lost, so this replica starts afresh")
-    # That drops its links and all that it meant to do. An exit would too, but the kubelet delays each restart longer.
+    collecting.cancel()
+    log.warning("The lead is lost, so this replica restarts as a standby")
+    # exec drops all connections and pending work. An exit would too, but the kubelet backs off longer at each restart.
     os.execv(sys.executable, sys.orig_argv)
 
 

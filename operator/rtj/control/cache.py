@@ -1,8 +1,6 @@
-"""What the operator keeps of nodes: which jobs they suit, and the few signs on them that mean something.
+"""The operator's cache of jobs, pods and nodes, with the indexes that a reconcile needs.
 
-The guests, grouped by their owner.
-
-The cluster as the operator knows it. A change marks the jobs that it concerns.
+Informers and the responses to the operator's own writes fill it. Each change queues the jobs that it concerns.
 """
 
 import sys
@@ -25,29 +23,33 @@ from rtj.policy.injected import InjectedGroupState
 from rtj.policy.observed_state import ClusterState
 
 _MAX_POOLS = 1000
+_EMPTY_GROUP_SECONDS = 600.0  # how long a group outlives its pods, so that its next pods avoid its slow nodes
+_SLOW_NODE_SECONDS = 3600.0
 
 
 @dataclass(frozen=True, slots=True)
-class _Traits:
+class _NodeTraits:
     devices: frozenset[str]
     labels: dict[str, str]
 
 
 @dataclass(frozen=True, slots=True)
-class _View:
-    """Of a node, or of an event about one."""
+class _NodeView:
+    """What is kept of a node, or of an event about one."""
 
     uid: str
     node: str
-    signals_by_node: tuple[ClassifiedSignal, ...]
-    traits: _Traits | None = None
+    signals: tuple[ClassifiedSignal, ...]
+    traits: _NodeTraits | None = None
 
 
 class NodeCache:
-    def __init__(self, signals: SignalTable, on_findings_changed: Callable[[str], None]) -> None:
-        self._signals = signals
-        self._on_findings_changed = on_findings_changed
-        self._views: defaultdict[str, dict[str, _View]] = defaultdict(dict)
+    """The classified signals of each node, and the nodes that each job could use."""
+
+    def __init__(self, table: SignalTable, on_signals_changed: Callable[[str], None]) -> None:
+        self._table = table
+        self._on_signals_changed = on_signals_changed
+        self._views: defaultdict[str, dict[str, _NodeView]] = defaultdict(dict)
         self._pools: dict[str, frozenset[str]] = {}  # by template hash
         self.nodes = Store(self._read_node, self._node_changed)
         self.events = Store(self._read_event, self._view_changed)
@@ -58,7 +60,7 @@ class NodeCache:
         if spec.template_hash not in self._pools:
             if len(self._pools) >= _MAX_POOLS:
                 self._pools.clear()
-            # A node that has come back under its name may be seen before the old one is seen to be gone.
+            # A node that was recreated under its name may be seen before the old one's deletion is.
             newest = {
                 node: view.traits for node, views in self._views.items() for view in views.values() if view.traits
             }
@@ -70,41 +72,35 @@ class NodeCache:
             )
         return self._pools[spec.template_hash]
 
-    def _read_node(self, body: Json) -> _View:
+    def _read_node(self, body: Json) -> _NodeView:
         metadata, capacity = body["metadata"], body.get("status", {}).get("capacity", {})
         devices = frozenset(name for name, count in capacity.items() if "/" in name and count != "0")
         labels = {sys.intern(key): sys.intern(value) for key, value in metadata.get("labels", {}).items()}
-        signals_by_node = self._signals.classify(signals_of_node(body))
-        return _View(metadata["uid"], metadata["name"], signals_by_node, _Traits(devices, labels))
+        signals = self._table.classify(signals_of_node(body))
+        return _NodeView(metadata["uid"], metadata["name"], signals, _NodeTraits(devices, labels))
 
-    def _read_event(self, body: Json) -> _View | None:
-        signals_by_node = self._signals.classify([signal_of_event(body)])
-        return (
-            _View(body["metadata"]["uid"], body["involvedObject"]["name"], signals_by_node) if signals_by_node else None
-        )
+    def _read_event(self, body: Json) -> _NodeView | None:
+        signals = self._table.classify([signal_of_event(body)])
+        return _NodeView(body["metadata"]["uid"], body["involvedObject"]["name"], signals) if signals else None
 
-    def _node_changed(self, before: _View | None, after: _View | None) -> None:
+    def _node_changed(self, before: _NodeView | None, after: _NodeView | None) -> None:
         self._view_changed(before, after)
         if (before and before.traits) != (after and after.traits):
             self._pools.clear()
 
-    def _view_changed(self, before: _View | None, after: _View | None) -> None:
+    def _view_changed(self, before: _NodeView | None, after: _NodeView | None) -> None:
         if before:
             del self._views[before.node][before.uid]
         if after:
             self._views[after.node][after.uid] = after
         for node in {view.node for view in (before, after) if view}:
-            signals_by_node = tuple(finding for view in self._views[node].values() for finding in view.signals_by_node)
+            signals = tuple(signal for view in self._views[node].values() for signal in view.signals)
             if not self._views[node]:
                 del self._views[node]
-            if signals_by_node != self.signals_by_node.pop(node, ()):
-                self._on_findings_changed(node)
-            if signals_by_node:
-                self.signals_by_node[node] = signals_by_node
-
-
-_LINGER_SECONDS = 600.0  # a group's next pods keep off the nodes that its last were evicted from
-_SLOW_SECONDS = 3600.0
+            if signals != self.signals_by_node.pop(node, ()):
+                self._on_signals_changed(node)
+            if signals:
+                self.signals_by_node[node] = signals
 
 
 class SlowNodeEviction(NamedTuple):
@@ -116,65 +112,71 @@ class SlowNodeEviction(NamedTuple):
 
 @dataclass
 class InjectedGroup:
-    guests: dict[str, Guest] = field(default_factory=dict)  # by uid
+    injected_pods: dict[str, Guest] = field(default_factory=dict)  # by uid
     record: InjectedGroupState = field(default_factory=InjectedGroupState)
     owner: Owner | None = None  # the object that its events are about
-    job: Job | None = None  # what it is seen as, from its first pass on
-    ousters: dict[str, SlowNodeEviction] = field(
-        default_factory=dict
-    )  # by uid, from annotations, which every replica sees
+    job: Job | None = None  # the job that stands for the group, from its first reconcile on
+    # By pod uid. They come from annotations, so every replica knows them.
+    slow_node_evictions: dict[str, SlowNodeEviction] = field(default_factory=dict)
 
-    def nodes_to_shun(self, now: float) -> list[str]:
-        return sorted({each.node for each in self.ousters.values() if now < each.seen_at + _SLOW_SECONDS})
+    def slow_nodes(self, now: float) -> list[str]:
+        """Return the nodes that the group's pods were recently evicted from for being slow."""
+        return sorted(
+            {each.node for each in self.slow_node_evictions.values() if now < each.seen_at + _SLOW_NODE_SECONDS}
+        )
 
 
 class InjectedGroups:
-    def __init__(self, mark: Callable[[str], None], on_pod_gone: Callable[[str], None]) -> None:
-        self._mark, self._on_pod_gone = mark, on_pod_gone
-        self.guests = Store(Guest.from_json, self._guest_changed)
+    """Injected pods, grouped by their owner."""
+
+    def __init__(self, enqueue: Callable[[str], None], on_pod_gone: Callable[[str], None]) -> None:
+        self._enqueue, self._on_pod_gone = enqueue, on_pod_gone
+        self.injected_pods = Store(Guest.from_json, self._pod_changed)
         self.by_key: dict[str, InjectedGroup] = {}
 
     def pod(self, uid: str) -> Pod | None:
-        if (guest := self.guests.get(uid)) is None:
+        if (injected := self.injected_pods.get(uid)) is None:
             return None
-        return replace(guest.pod, node_rank=self.by_key[guest.pod.job_uid].record.node_ranks.get(uid, -1))
+        return replace(injected.pod, node_rank=self.by_key[injected.pod.job_uid].record.node_ranks.get(uid, -1))
 
     def job_of(self, pod: Pod) -> Job | None:
         group = self.by_key.get(pod.job_uid)
         return group.job if group else None
 
     def keys_on(self, node: str) -> Iterator[str]:
-        return (key for key, group in self.by_key.items() if any(g.pod.node == node for g in group.guests.values()))
+        return (
+            key for key, group in self.by_key.items() if any(g.pod.node == node for g in group.injected_pods.values())
+        )
 
     def forget_if_idle(self, key: str) -> float | None:
-        """Return in how many seconds to try again."""
-        if (group := self.by_key.get(key)) is None or group.guests:
+        """Drop the group if it has no pods and no recent eviction. Otherwise return when to try again, if at all."""
+        if (group := self.by_key.get(key)) is None or group.injected_pods:
             return None
-        newest = max((each.seen_at for each in group.ousters.values()), default=0.0)
-        if (left := newest + _LINGER_SECONDS - time.time()) > 0:
+        newest = max((each.seen_at for each in group.slow_node_evictions.values()), default=0.0)
+        if (left := newest + _EMPTY_GROUP_SECONDS - time.time()) > 0:
             return left
         del self.by_key[key]
         return None
 
-    def _guest_changed(self, before: Guest | None, after: Guest | None) -> None:
+    def _pod_changed(self, before: Guest | None, after: Guest | None) -> None:
         if before:
-            del self.by_key[before.pod.job_uid].guests[before.pod.uid]
-            self._mark(before.pod.job_uid)
+            del self.by_key[before.pod.job_uid].injected_pods[before.pod.uid]
+            self._enqueue(before.pod.job_uid)
         if after:
             group = self.by_key.setdefault(after.pod.job_uid, InjectedGroup())
-            group.guests[after.pod.uid] = after
+            group.injected_pods[after.pod.uid] = after
             if after.is_on_slow_node and after.pod.node:
-                group.ousters.setdefault(after.pod.uid, SlowNodeEviction(after.pod.node, time.time()))
+                group.slow_node_evictions.setdefault(after.pod.uid, SlowNodeEviction(after.pod.node, time.time()))
             else:
-                group.ousters.pop(after.pod.uid, None)
-            self._mark(after.pod.job_uid)
+                group.slow_node_evictions.pop(after.pod.uid, None)
+            self._enqueue(after.pod.job_uid)
         elif before:
             self._on_pod_gone(before.pod.uid)
 
 
 class Cache:
-    def __init__(self, signals: SignalTable, mark_job: Callable[[str], None]) -> None:
-        self._mark_job = mark_job
+    def __init__(self, table: SignalTable, enqueue: Callable[[str], None]) -> None:
+        self._enqueue = enqueue
         self._pods_by_job: defaultdict[str, dict[str, Pod]] = defaultdict(dict)
         self._jobs_with_strikes: dict[str, Job] = {}
         self._jobs_by_folder: defaultdict[tuple[str, str], dict[str, Job]] = defaultdict(dict)
@@ -182,16 +184,16 @@ class Cache:
         self._training_jobs = 0
         self.jobs = Store(Job.from_json, self._job_changed)
         self.pods = Store(Pod.from_json, self._pod_changed)
-        self.nodes = NodeCache(signals, self._findings_changed)
+        self.nodes = NodeCache(table, self._signals_changed)
         self.on_pod_gone: Callable[[str], None] = lambda uid: None
-        self.groups = InjectedGroups(mark_job, lambda uid: self.on_pod_gone(uid))
+        self.groups = InjectedGroups(enqueue, lambda uid: self.on_pod_gone(uid))
 
-    def all_work(self) -> set[str]:
-        """Return every key that a pass may have something to do for."""
+    def all_keys(self) -> set[str]:
+        """Return every key that may need a reconcile."""
         return {*self.jobs.uids(), *self._pods_by_job, *self.groups.by_key}
 
     def pod(self, uid: str) -> Pod | None:
-        """A job's, or a guest."""
+        """Return a job's pod or an injected one."""
         return self.pods.get(uid) or self.groups.pod(uid)
 
     def pods_of(self, job: Job) -> list[Pod]:
@@ -209,26 +211,25 @@ class Cache:
         return job if job and job.namespace == pod.namespace else None
 
     def cluster_state_for(
-        self, job: Job, listening_since: float, survey: ClusterCapacity | None = None
+        self, job: Job, listening_since: float, capacity: ClusterCapacity | None = None
     ) -> ClusterState:
+        """Return what the policy needs to know of the nodes and of other jobs."""
         pool = self.nodes.pool_of(job.spec)
         used = {pod.node for pod in self.pods_of(job)}
-        signals_by_node = {
-            node: each for node, each in self.nodes.signals_by_node.items() if node in pool or node in used
-        }
-        # Only a namespace's own: a tenant's reports must not take nodes from another.
+        signals = {node: each for node, each in self.nodes.signals_by_node.items() if node in pool or node in used}
+        # Only this namespace's strikes count: one tenant's reports must not take nodes from another.
         strikes = [
             [strike for strike in other.strikes if strike.node in pool]
             for other in self._jobs_with_strikes.values()
             if other.namespace == job.namespace and other.uid != job.uid
         ]
-        pod_count = self.pods.count + self.groups.guests.count
+        pod_count = self.pods.count + self.groups.injected_pods.count
         return ClusterState(
-            signals_by_node,
+            signals,
             len(pool),
             strikes,
             listening_since,
-            survey,
+            capacity,
             pod_count,
             self._training_jobs,
             path_sharers=self._path_sharers(job),
@@ -240,6 +241,7 @@ class Cache:
         return [other for other in sharers.values() if other.uid != job.uid]
 
     def _predecessors(self, job: Job) -> list[Pod]:
+        """Return the pods that remain of a deleted job with the same name."""
         pods = self._pods_by_job_name.get((job.namespace, job.name), {})
         return [pod for pod in pods.values() if not self.jobs.get(pod.job_uid)]
 
@@ -254,26 +256,26 @@ class Cache:
         if after and (folder := _folder_of(after)):
             self._jobs_by_folder[folder][after.uid] = after
         if job := after or before:
-            self._mark_job(job.uid)
+            self._enqueue(job.uid)
 
     def _pod_changed(self, before: Pod | None, after: Pod | None) -> None:
         if before:
             _remove(self._pods_by_job, before.job_uid, before.uid)
             _remove(self._pods_by_job_name, (before.namespace, before.job_name), before.uid)
-            self._mark_job(before.job_uid)
+            self._enqueue(before.job_uid)
         if after:
             self._pods_by_job[after.job_uid][after.uid] = after
             self._pods_by_job_name[after.namespace, after.job_name][after.uid] = after
-            self._mark_job(after.job_uid)
+            self._enqueue(after.job_uid)
         elif before:
             self.on_pod_gone(before.uid)
 
-    def _findings_changed(self, node: str) -> None:
+    def _signals_changed(self, node: str) -> None:
         for job_uid, pods in self._pods_by_job.items():
             if any(pod.node == node or node in pod.avoided_nodes for pod in pods.values()):
-                self._mark_job(job_uid)
+                self._enqueue(job_uid)
         for key in self.groups.keys_on(node):
-            self._mark_job(key)
+            self._enqueue(key)
 
 
 def _remove(index: dict[Any, dict[str, Any]], key: object, uid: str) -> None:

@@ -1,4 +1,7 @@
-"""Lists all nodes and pods when a job is waiting. Watching every pod of a cluster would cost memory all the time."""
+"""Lists all nodes and pods when a job is waiting, to tell a full cluster from one that can never fit the job.
+
+Watching every pod of the cluster instead would cost memory all the time.
+"""
 
 import asyncio
 import logging
@@ -15,64 +18,66 @@ from rtj.kube.errors import ApiError
 log = logging.getLogger(__name__)
 
 _SHORTEST_PAUSE_SECONDS = 3.0
-_PAUSE_SECONDS_PER_OBJECT = 0.005  # not by the time taken, or one slow answer would hold up every reason for minutes
-_COMPLAINTS = ("FailedCreatePodSandBox", "FailedMount", "FailedAttachVolume")  # the most telling last
+_PAUSE_SECONDS_PER_OBJECT = 0.005  # not a multiple of the time taken, or one slow answer would delay scans for minutes
+_SETUP_ERROR_REASONS = ("FailedCreatePodSandBox", "FailedMount", "FailedAttachVolume")  # later ones win
 
 
-def pause_after(survey: ClusterCapacity) -> float:
-    objects = sum(1 + room.used["pods"] // ONE for room in survey.nodes or ())
+def pause_after(capacity: ClusterCapacity) -> float:
+    objects = sum(1 + node.used["pods"] // ONE for node in capacity.nodes or ())
     return max(_SHORTEST_PAUSE_SECONDS, _PAUSE_SECONDS_PER_OBJECT * objects)
 
 
 class CapacityScanner:
-    def __init__(self, api: AsyncClient, mark_job: Callable[[str], None], namespaces: Sequence[str] = ()) -> None:
+    def __init__(self, api: AsyncClient, enqueue: Callable[[str], None], namespaces: Sequence[str] = ()) -> None:
         self._api = api
-        self._mark_job = mark_job
+        self._enqueue = enqueue
         self._namespaces = namespaces
-        self._askers: set[str] = set()
-        self._asked = asyncio.Event()
+        self._waiting_jobs: set[str] = set()
+        self._requested = asyncio.Event()
         self.capacity: ClusterCapacity | None = None
 
     def request_scan(self, job_uid: str) -> None:
-        """The job gets another pass when the survey is there. All waiting jobs share one."""
-        self._askers.add(job_uid)
-        self._asked.set()
+        """Have the job reconciled again after the next scan. All waiting jobs share that scan."""
+        self._waiting_jobs.add(job_uid)
+        self._requested.set()
 
-    async def survey_for_ever(self) -> None:
-        while await self._asked.wait():
-            self._asked.clear()
-            askers, self._askers, began = self._askers, set(), time.time()
+    async def scan_forever(self) -> None:
+        while await self._requested.wait():
+            self._requested.clear()
+            waiting_jobs, self._waiting_jobs, began = self._waiting_jobs, set(), time.time()
             try:
                 self.capacity = ClusterCapacity(
-                    began, await self._rooms(), await self._autoscales(), await self._complaints()
+                    began, await self._list_nodes(), await self._has_autoscaler(), await self._list_setup_errors()
                 )
             except Exception as error:
-                log.warning("The cluster's room is unknown, so waiting jobs can only quote the scheduler: %r", error)
+                log.warning(
+                    "The cluster's capacity is unknown, so waiting jobs can only quote the scheduler: %r", error
+                )
                 self.capacity = ClusterCapacity(began)
-            for job_uid in askers:
-                self._mark_job(job_uid)
+            for job_uid in waiting_jobs:
+                self._enqueue(job_uid)
             await asyncio.sleep(pause_after(self.capacity))
 
-    async def _rooms(self) -> list[NodeCapacity] | None:
-        if self._namespaces:  # others' pods take room too, and may not be read
+    async def _list_nodes(self) -> list[NodeCapacity] | None:
+        if self._namespaces:  # the pods of other namespaces use resources too, and can't be read
             return None
-        rooms = {
+        nodes = {
             body["metadata"]["name"]: NodeCapacity.from_json(body) async for body in self._api.each(protocol.NODES)
         }
         async for pod in self._api.each(protocol.PODS, fieldSelector=SCHEDULED_PODS_SELECTOR):
-            if room := rooms.get(pod["spec"]["nodeName"]):
-                room.used.update(requests_of(pod["spec"]), pods=ONE)
-        return list(rooms.values())
+            if node := nodes.get(pod["spec"]["nodeName"]):
+                node.used.update(requests_of(pod["spec"]), pods=ONE)
+        return list(nodes.values())
 
-    async def _complaints(self) -> dict[str, str]:
+    async def _list_setup_errors(self) -> dict[str, str]:
         return {
             event["involvedObject"].get("uid", ""): shortened(event.get("message", ""))
             for path in [protocol.within(scope, protocol.EVENTS) for scope in protocol.scopes(self._namespaces)]
-            for reason in _COMPLAINTS
+            for reason in _SETUP_ERROR_REASONS
             async for event in self._api.each(path, fieldSelector=f"involvedObject.kind=Pod,reason={reason}")
         }
 
-    async def _autoscales(self) -> bool:
+    async def _has_autoscaler(self) -> bool:
         for path in AUTOSCALERS:
             try:
                 await self._api.request("GET", path)

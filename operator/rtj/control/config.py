@@ -22,11 +22,11 @@ _WEBHOOKS_HOST = "rtj-webhooks."
 
 
 class BadDefaultsError(Exception):
-    pass
+    """The chart's value `jobDefaults` is invalid."""
 
 
 def settings_from(values: Json) -> PolicySettings:
-    """`helm upgrade --reuse-values` leaves out the values that an earlier chart lacked."""
+    """Read RTJ_POLICY, whose keys the chart's deployment.yaml sets. A value that the user set to null is left out."""
     given = {name: value for name, value in values.items() if value is not None}
     if duration := given.pop("quarantine_duration", None):
         given["quarantine_seconds"] = parse_duration(duration)
@@ -50,7 +50,10 @@ def _server_context(name: str) -> ssl.SSLContext:
 
 
 def _tls() -> ssl.SSLContext:
-    """The webhooks' Service has a certificate of its own: the CA that running pods trust can sign no other."""
+    """Serve two certificates, chosen by SNI: one for sidecars and one for the webhooks' Service.
+
+    Each has its own CA, whose key the chart discards, so the CA that running pods trust can't sign a second one.
+    """
     tls, for_webhooks = _server_context("tls"), _server_context("webhooks")
 
     def choose(connection: ssl.SSLSocket | ssl.SSLObject, name: str | None, _: object) -> None:

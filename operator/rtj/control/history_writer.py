@@ -1,4 +1,8 @@
-"""Keeps each job's TrainingHistory. It writes from a task of its own, so no pass waits for it or fails by it."""
+"""Writes each job's TrainingHistory, for `rtj report`.
+
+New entries collect in memory, and are written after an incident, when the job stops, and otherwise at every twelfth
+status interval. That happens in a separate task, so a reconcile neither waits for it nor fails with it.
+"""
 
 import asyncio
 import logging
@@ -25,8 +29,8 @@ _RETRY_SECONDS = 5.0
 
 
 @dataclass
-class _Notes:
-    """Only what has not been written is kept in memory."""
+class _PendingHistory:
+    """The part of a job's history that has not been written yet."""
 
     job: Job
     written_at: float
@@ -37,65 +41,69 @@ class _Notes:
 class HistoryWriter:
     def __init__(self, api: AsyncClient) -> None:
         self._api = api
-        self._notes: dict[str, _Notes] = {}
+        self._pending: dict[str, _PendingHistory] = {}
         self._due: dict[str, None] = {}
         self._writer: asyncio.Task[None] | None = None
         self._last_problem = ""
 
-    def record(self, job: Job, before: JobStatus, assessment: Assessment | None, now: float, pace: float) -> None:
-        """Call this after each pass. `pace` is the time between writes of the job's progress."""
+    def record(
+        self, job: Job, before: JobStatus, assessment: Assessment | None, now: float, status_interval: float
+    ) -> None:
+        """Call this after each reconcile. `status_interval` is the time between writes of the job's progress."""
         status = job.status
         is_written = status.update_time != before.update_time
         if status.attempt == 0 or not (is_written or status.live):
             return
-        notes = self._notes.setdefault(job.uid, _Notes(job, now))
-        notes.job = job
+        pending = self._pending.setdefault(job.uid, _PendingHistory(job, now))
+        pending.job = job
         if is_written:
-            notes.unwritten = history.extend(notes.unwritten, history.from_status(status, now))
-        if assessment and notes.last_round != (assessment.attempt, assessment.rounds):
-            notes.last_round = assessment.attempt, assessment.rounds
-            notes.unwritten = history.extend(notes.unwritten, history.from_assessment(assessment, now))
+            pending.unwritten = history.extend(pending.unwritten, history.from_status(status, now))
+        if assessment and pending.last_round != (assessment.attempt, assessment.rounds):
+            pending.last_round = assessment.attempt, assessment.rounds
+            pending.unwritten = history.extend(pending.unwritten, history.from_assessment(assessment, now))
         has_stopped = status.is_over or status.phase is Phase.SUSPENDED
-        has_news = status.recovery is None and (before.recovery is not None or status.incidents != before.incidents)
-        if has_stopped or has_news or now >= notes.written_at + _STATUS_WRITES_PER_WRITE * pace:
-            notes.written_at, self._due[job.uid] = now, None
+        has_new_incident = status.recovery is None and (
+            before.recovery is not None or status.incidents != before.incidents
+        )
+        if has_stopped or has_new_incident or now >= pending.written_at + _STATUS_WRITES_PER_WRITE * status_interval:
+            pending.written_at, self._due[job.uid] = now, None
             if self._writer is None or self._writer.done():
-                self._writer = asyncio.create_task(self._write_what_is_due())
+                self._writer = asyncio.create_task(self._write_due())
 
     def forget(self, job_uid: str) -> None:
-        self._notes.pop(job_uid, None)
+        self._pending.pop(job_uid, None)
         self._due.pop(job_uid, None)
 
-    async def _write_what_is_due(self) -> None:
+    async def _write_due(self) -> None:
         while self._due:
             del self._due[uid := next(iter(self._due))]
-            notes = self._notes[uid]
-            logs.set_job(notes.job)
-            news, notes.unwritten = notes.unwritten, History()
+            pending = self._pending[uid]
+            logs.set_job(pending.job)
+            entries, pending.unwritten = pending.unwritten, History()
             try:
-                await self._write(notes.job, news)
+                await self._write(pending.job, entries)
             except Exception as error:
-                self._complain(error)
+                self._log_failure(error)
                 is_refused = isinstance(error, ApiError) and error.code < 500 and error.code not in (409, 429)
-                if not is_refused and uid in self._notes:
-                    notes.unwritten, self._due[uid] = history.extend(news, notes.unwritten), None
+                if not is_refused and uid in self._pending:
+                    pending.unwritten, self._due[uid] = history.extend(entries, pending.unwritten), None
                     await asyncio.sleep(_RETRY_SECONDS)
-            if notes.job.status.is_over and uid not in self._due:
+            if pending.job.status.is_over and uid not in self._due:
                 self.forget(uid)
 
-    async def _write(self, job: Job, news: History) -> None:
+    async def _write(self, job: Job, entries: History) -> None:
         path = protocol.within(job.namespace, HISTORIES, job.name)
         try:
             stored = await self._api.request("GET", path)
         except ApiError as error:
             if error.code != 404:
                 raise
-            await self._api.request("POST", protocol.within(job.namespace, HISTORIES), _body(job, news, {}))
+            await self._api.request("POST", protocol.within(job.namespace, HISTORIES), _body(job, entries, {}))
             return
-        whole = history.extend(_read(job, stored), news)
+        whole = history.extend(_read(job, stored), entries)
         await self._api.request("PUT", path, _body(job, whole, stored["metadata"]))
 
-    def _complain(self, error: Exception) -> None:
+    def _log_failure(self, error: Exception) -> None:
         problem = str(error.code) if isinstance(error, ApiError) else type(error).__name__
         if problem != self._last_problem:
             advice = " If rtj was upgraded, apply its CRDs too: Helm does not." if problem == "404" else ""
@@ -104,7 +112,7 @@ class HistoryWriter:
 
 
 def _read(job: Job, stored: Json) -> History:
-    """That of an earlier job of this name is written over, as is one that somebody has spoilt."""
+    """Return the stored history, or an empty one if it is invalid or belongs to an earlier job with this name."""
     if all(owner["uid"] != job.uid for owner in stored["metadata"].get("ownerReferences", ())):
         return History()
     try:

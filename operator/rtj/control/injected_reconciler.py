@@ -28,10 +28,10 @@ class InjectedPodReconciler:
         """Return in how many seconds to reconcile the group again, if nothing changes before."""
         context = self._context
         group = context.cache.groups.by_key.get(key)
-        if group is None or not group.guests:
+        if group is None or not group.injected_pods:
             context.stragglers.forget(key)
             return context.cache.groups.forget_if_idle(key)
-        injected = list(group.guests.values())
+        injected = list(group.injected_pods.values())
         owner = group.owner = group.owner or await self._top_owner(injected[0].owner, injected[0].pod.namespace)
         job = as_job(injected[0], owner, group.record, context.job_defaults)
         observed = context.observe(job, [each.pod for each in injected])

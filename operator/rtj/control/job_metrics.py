@@ -1,8 +1,7 @@
-"""A job's incidents as counters, though its status keeps only the newest and the leader may change.
+"""Derives Prometheus metrics from the status of jobs, and of groups of injected pods.
 
-The metrics of jobs, read from their status.
-
-The metrics of injected pods, by their owner.
+A series belongs to a job or an owner, never to a pod, a rank or a node, so their number does not grow with a job's
+size.
 """
 
 from collections import Counter
@@ -19,7 +18,7 @@ from rtj.control.cache import InjectedGroups
 
 class Measure(Enum):
     INCIDENTS = auto()
-    DOWNTIME_MILLISECONDS = auto()  # whole numbers: a sum that rounds down would pass for a reset
+    DOWNTIME_MILLISECONDS = auto()  # whole numbers: a sum that rounds down would look like a counter reset
     STEPS_LOST = auto()
 
 
@@ -27,21 +26,22 @@ Totals = Counter[tuple[Measure, IncidentKind]]
 
 
 class IncidentCounters:
-    """A new leader goes on from the last one's totals if status still tells the whole story.
+    """A job's incidents as counters, though its status lists only the newest and the leader may change.
 
-    If not, it starts from 0, which Prometheus takes for a reset. From anything in between it would count all twice.
+    A new leader continues the last one's totals if the status still lists every incident. Otherwise it starts from 0,
+    which Prometheus takes for a counter reset. Starting anywhere in between would count those incidents twice.
     """
 
     def __init__(self, status: JobStatus) -> None:
-        self._listed = _settled(status)
+        self._listed = _final_incidents(status)
         self._unlisted = Totals()
         if len(status.incidents) >= MAX_INCIDENTS - 1:  # a full list may have had one taken back
             self._unlisted.subtract(_sum(self._listed))
         self.totals = _sum(self._listed) + self._unlisted
 
-    def follow(self, status: JobStatus) -> None:
+    def update(self, status: JobStatus) -> None:
         """`totals` is replaced, never changed, so another thread may read it."""
-        listed = _settled(status)
+        listed = _final_incidents(status)
         if listed == self._listed:
             return
         if len(status.incidents) >= MAX_INCIDENTS:  # otherwise, what has gone is a report that a newer one replaced
@@ -51,8 +51,8 @@ class IncidentCounters:
         self.totals = self.totals | (_sum(listed) + self._unlisted)
 
 
-def _settled(status: JobStatus) -> list[Incident]:
-    """The incident of a stop that is under way may yet turn out to be a crash."""
+def _final_incidents(status: JobStatus) -> list[Incident]:
+    """Leave out the incident of a stop that is under way, which may yet turn out to be a crash."""
     is_open = status.live and status.live.stop and status.live.stop.incident
     return status.incidents[:-1] if is_open else status.incidents
 
@@ -70,7 +70,7 @@ FINISHED_SECONDS = 3600.0
 MAX_FINISHED = 100
 
 _LABELS = ("namespace", "job_name")  # `job` is the scrape's own
-# By name: the text, and any label beside the job's.
+# By metric name: its help text, and any label beside the job's.
 _GAUGES = {
     "phase": ("1 for the phase that the job is in", "phase"),
     "waiting": ("1 while pods of the job can't start", "reason"),
@@ -109,8 +109,8 @@ def job_families(jobs: Sequence[JobWithTotals], now: float) -> Iterator[Metric]:
         for family, table in kinds
         for name, (text, *own_label) in table.items()
     }
-    shown = _to_show(jobs, now)
-    for job, totals in shown:
+    exported = _jobs_to_export(jobs, now)
+    for job, totals in exported:
         for name, value in (_state(job) | _counts(job, totals)).items():
             if isinstance(value, Mapping):
                 for label, each in value.items():
@@ -119,10 +119,10 @@ def job_families(jobs: Sequence[JobWithTotals], now: float) -> Iterator[Metric]:
                 by_name[name].add_metric((job.namespace, job.name), value)
     yield from by_name.values()
     yield _phases(each.job for each in jobs)
-    yield _quarantines((each.job for each in jobs), {each.job.namespace for each in shown}, now)
+    yield _quarantines((each.job for each in jobs), {each.job.namespace for each in exported}, now)
 
 
-def _to_show(jobs: Sequence[JobWithTotals], now: float) -> list[JobWithTotals]:
+def _jobs_to_export(jobs: Sequence[JobWithTotals], now: float) -> list[JobWithTotals]:
     # A job that is made again under its name may briefly overlap with the last one.
     newest = {(each.job.namespace, each.job.name): each for each in jobs}.values()
     finished = [each for each in newest if each.job.status.is_over and now < _end(each.job) + FINISHED_SECONDS]

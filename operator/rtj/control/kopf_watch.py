@@ -1,7 +1,7 @@
-"""Filling the cache.
+"""Keeps the cache up to date: kopf watches jobs, and rtj's own informers watch the rest. No other module uses kopf.
 
-kopf watches jobs, with an `on.event` handler alone: its other kinds write annotations or finalizers. Pods and nodes are
-too many for it, since it lists them in one piece and takes over a millisecond for each change.
+kopf gets only an `on.event` handler, since its other kinds write annotations or finalizers. Pods and nodes are too many
+for it: it lists them in one piece, and takes over a millisecond for each change.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from rtj.kube.async_client import AsyncClient
 from rtj.kube.informer import Informer
 
 _RESYNC_SECONDS = 60.0
-_RELIST_SETTLE_SECONDS = 1.0
+_RELIST_DELAY_SECONDS = 1.0
 _KOPF_RETRY_SECONDS = 1.0
 
 
@@ -27,8 +27,8 @@ class Watches:
     def __init__(self, api: AsyncClient, cache: Cache, namespaces: Sequence[str]) -> None:
         self._namespaces = namespaces
         scopes = protocol.scopes(namespaces)
-        pod_stores = cache.pods, cache.groups.guests
-        self._followed = [
+        pod_stores = cache.pods, cache.groups.injected_pods
+        self._watching = [
             Informer(api, protocol.NODES, cache.nodes.nodes),
             Informer(
                 api,
@@ -43,38 +43,38 @@ class Watches:
             ),
         ]
         self._jobs = {each: Informer(api, protocol.JOBS, cache.jobs, namespace=each) for each in scopes}
-        self._feeds = [*self._followed, *self._jobs.values()]
+        self._informers = [*self._watching, *self._jobs.values()]
         self._relisted = asyncio.Event()
 
-    def trouble(self) -> str | None:
-        return next(filter(None, (feed.trouble() for feed in self._feeds)), None)
+    def fatal_problem(self) -> str | None:
+        return next(filter(None, (informer.fatal_problem() for informer in self._informers)), None)
 
-    async def fill(self) -> None:
-        for feed in self._feeds:
-            await feed.fill()
+    async def sync(self) -> None:
+        for informer in self._informers:
+            await informer.sync()
 
-    def for_ever(self, take_signals: Callable[[], None]) -> list[Coroutine[Any, Any, None]]:
-        following = (feed.follow_for_ever() for feed in self._followed)
-        return [self._run_kopf(take_signals), self._resync_for_ever(), *following]
+    def tasks(self, handle_sigterm: Callable[[], None]) -> list[Coroutine[Any, Any, None]]:
+        watches = (informer.watch_forever() for informer in self._watching)
+        return [self._run_kopf(handle_sigterm), self._resync_forever(), *watches]
 
-    async def _resync_for_ever(self) -> None:
-        """When kopf lists again, it tells nothing of what vanished meanwhile."""
+    async def _resync_forever(self) -> None:
+        """List jobs periodically, and after kopf does: kopf reports no deletions that its watch missed."""
         while True:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._relisted.wait(), _RESYNC_SECONDS)
-            await asyncio.sleep(_RELIST_SETTLE_SECONDS)
+            await asyncio.sleep(_RELIST_DELAY_SECONDS)
             self._relisted.clear()
-            for feed in self._jobs.values():
-                await feed.fill()
+            for informer in self._jobs.values():
+                await informer.sync()
 
-    async def _run_kopf(self, take_signals: Callable[[], None]) -> None:
+    async def _run_kopf(self, handle_sigterm: Callable[[], None]) -> None:
         async def on_startup(**_: Any) -> None:
-            """kopf's own shutdown would leave passes running for seconds on a dead watch."""
-            await asyncio.sleep(0)  # it sets its handler in the turn that started this
-            take_signals()
+            """Take SIGTERM back from kopf, whose slow shutdown would leave reconciles running on a stale cache."""
+            await asyncio.sleep(0)  # kopf sets its handler in the turn of the event loop that started this
+            handle_sigterm()
 
         async def on_event(event: Any, namespace: str | None, **_: Any) -> None:
-            self._jobs[namespace if self._namespaces else None].take(event["type"], event["object"])
+            self._jobs[namespace if self._namespaces else None].handle_event(event["type"], event["object"])
             if event["type"] is None:
                 self._relisted.set()
 

@@ -1,10 +1,7 @@
-"""Keeps each job's PodGroup in line with its spec. None is watched, since most clusters have no such kind.
+"""Creates and patches a job's pods, and writes the PodGroup and the NetworkPolicy that must exist before them.
 
-Gives each job its NetworkPolicy, before its first pod. It goes with the job.
-
-Creates a job's pods, after what they need, and remembers the API server's refusals.
-
-Changes to running pods' labels and annotations.
+PodGroups and NetworkPolicies are not watched, since most clusters have no PodGroup kind. Their writers remember what
+they last wrote instead, and the job's owner reference has both deleted with it.
 """
 
 import re
@@ -31,7 +28,10 @@ from rtj.manifests.sidecar import SidecarConfig
 from rtj.manifests.validation import errors_in
 from rtj.policy.decision import Event, NewPod
 
-_PROJECTS = {GangScheduler.VOLCANO: "Volcano", GangScheduler.SCHEDULER_PLUGINS: "scheduler-plugins"}
+_SCHEDULER_NAMES = {GangScheduler.VOLCANO: "Volcano", GangScheduler.SCHEDULER_PLUGINS: "scheduler-plugins"}
+_POLICIES = f"/apis/{API_VERSION}/networkpolicies"
+_RETRY_SECONDS = 5.0
+_UNDECODABLE = "cannot be handled as a Pod: "
 
 
 class PodGroups:
@@ -43,8 +43,12 @@ class PodGroups:
     def forget(self, job_uid: str) -> None:
         self._written.pop(job_uid, None)
 
-    async def follow(self, job: Job, for_new_pods: bool) -> None:
-        """An idle group would hold on to its place in a queue. New pods need theirs, whoever may have deleted it."""
+    async def sync(self, job: Job, for_new_pods: bool) -> None:
+        """Create, update or delete the job's PodGroup.
+
+        A suspended or finished job has none, since it would hold a place in a queue. It is always written again
+        before new pods, in case somebody has deleted it.
+        """
         if job.spec.gang is None and not self._written.get(job.uid):
             return
         is_idle = job.status.is_over or job.status.phase is Phase.SUSPENDED or job.deleting
@@ -59,7 +63,7 @@ class PodGroups:
             await self._apply(job, wanted)
         self._written[job.uid] = wanted
 
-    async def try_out(self, job: Job) -> None:
+    async def dry_run(self, job: Job) -> None:
         if wanted := build_pod_group(job, self._sidecar_requests):
             await self._apply(job, wanted, dryRun="All")
 
@@ -68,7 +72,7 @@ class PodGroups:
         try:
             await self._api.apply(_path(job, gang), body, **query)
         except ApiError as error:
-            missing = f"{_PROJECTS[gang]} is not installed: the cluster has no PodGroup of {gang.value}"
+            missing = f"{_SCHEDULER_NAMES[gang]} is not installed: the cluster has no PodGroup of {gang.value}"
             cause = missing if error.code == 404 else error.message
             raise ApiError(error.code, {"message": f"spec.runPolicy.schedulingPolicy: {cause}"}) from error
 
@@ -84,19 +88,16 @@ def _path(job: Job, gang: GangScheduler) -> str:
     return protocol.within(job.namespace, f"/apis/{gang.value}/podgroups", names.group_name(job.name, job.uid))
 
 
-_POLICIES = f"/apis/{API_VERSION}/networkpolicies"
-
-
 class NetworkPolicies:
     def __init__(self, api: AsyncClient, extra_ingress: Sequence[Json] | None) -> None:
-        """With None, there are no policies."""
+        """With `extra_ingress` None, jobs get no policy."""
         self._api, self._extra_ingress = api, extra_ingress
         self._written: set[str] = set()
 
     def forget(self, job_uid: str) -> None:
         self._written.discard(job_uid)
 
-    async def follow(self, job: Job) -> None:
+    async def sync(self, job: Job) -> None:
         if self._extra_ingress is None or job.uid in self._written or job.status.is_over or job.deleting:
             return
         body = build_network_policy(job, self._extra_ingress)
@@ -106,10 +107,6 @@ class NetworkPolicies:
             message = f"the job's NetworkPolicy can't be written: {error.message}"
             raise ApiError(error.code, {"message": message}) from error
         self._written.add(job.uid)
-
-
-_REFUSAL_SECONDS = 5.0
-_UNDECODABLE = "cannot be handled as a Pod: "
 
 
 def explain_refusal(error: ApiError) -> str | None:
@@ -125,7 +122,7 @@ def explain_refusal(error: ApiError) -> str | None:
 
 @dataclass(frozen=True)
 class CreateRefusal:
-    """The API server's answer to the last pod. No other is asked for until `retry_at`."""
+    """Why the API server refused the job's last pod. No other is created until `retry_at`."""
 
     retry_at: float
     message: str
@@ -155,29 +152,29 @@ class PodCreator:
         self._policies.forget(job_uid)
 
     async def create(self, job: Job, pods: list[NewPod], sidecar_image: str) -> None:
-        """Call this in each pass, also with no pods: the group and the policy follow the job."""
+        """Create the pods. Call this in every reconcile, even with none: it also syncs the PodGroup and the policy."""
         self._refusals.pop(job.uid, None)
-        made: dict[str, str] = {}
+        created_names: dict[str, str] = {}
         sidecar = replace(self._sidecar, image=sidecar_image)
         try:
-            if pods and (errors := errors_in(job)):  # it was applied while the webhook was away
-                self._refused(job, "; ".join(errors), invalid=True)
+            if pods and (errors := errors_in(job)):  # it was applied while the webhook was down
+                self._record_refusal(job, "; ".join(errors), invalid=True)
                 return
-            await self._policies.follow(job)
-            await self._groups.follow(job, for_new_pods=bool(pods))
-            # One first, so that a refusal is met once and not by every pod.
-            if pods and await self._create_pod(job, pods[0], sidecar, made):
-                await for_each(pods[1:], lambda new: self._create_pod(job, new, sidecar, made))
+            await self._policies.sync(job)
+            await self._groups.sync(job, for_new_pods=bool(pods))
+            # Create one pod first, so that a refusal costs one request rather than one for each pod.
+            if pods and await self._create_pod(job, pods[0], sidecar, created_names):
+                await for_each(pods[1:], lambda new: self._create_pod(job, new, sidecar, created_names))
         except (TypeError, AttributeError) as error:
-            self._refused(job, f"spec.template is not a pod template: {error}", invalid=True)
+            self._record_refusal(job, f"spec.template is not a pod template: {error}", invalid=True)
         except ApiError as error:
             if error.code >= 500 or error.code == 429:
                 raise
-            self._refused(job, error.message, invalid=False)
+            self._record_refusal(job, error.message, invalid=False)
         finally:
-            self._events.emit_for_pods(job, "Created", made)
+            self._events.emit_for_pods(job, "Created", created_names)
 
-    async def _create_pod(self, job: Job, new: NewPod, sidecar: SidecarConfig, made: dict[str, str]) -> bool:
+    async def _create_pod(self, job: Job, new: NewPod, sidecar: SidecarConfig, created_names: dict[str, str]) -> bool:
         body = build_pod(job, sidecar, new.name, new.node_rank, new.first_attempt, new.avoided_nodes, new.suspect_nodes)
         try:
             created = await self._api.request(
@@ -187,21 +184,23 @@ class PodCreator:
             if error.code >= 500 or error.code == 429:
                 raise
             explanation = explain_refusal(error)
-            # A 409 is the pod of a request whose answer was lost: the watch will bring it.
-            return self._refused(job, explanation or error.message, invalid=explanation is not None)
+            # A 409 means that an earlier request created the pod and its response was lost. The watch will bring it.
+            return self._record_refusal(job, explanation or error.message, invalid=explanation is not None)
         self._cache.pods.put(created)
-        made[created["metadata"]["uid"]] = new.name
+        created_names[created["metadata"]["uid"]] = new.name
         return True
 
-    def _refused(self, job: Job, message: str, invalid: bool) -> bool:
-        self._refusals[job.uid] = CreateRefusal(time.time() + _REFUSAL_SECONDS, message, invalid)
+    def _record_refusal(self, job: Job, message: str, invalid: bool) -> bool:
+        self._refusals[job.uid] = CreateRefusal(time.time() + _RETRY_SECONDS, message, invalid)
         self._events.emit(job, Event("FailedCreate", message, warning=True))
         return False
 
 
 class PodPatcher:
+    """Changes the labels and annotations of running pods, and updates the cache with the result."""
+
     def __init__(self, api: AsyncClient, cache: Cache, operator_ca: str) -> None:
-        self._api, self._stores, self._ca = api, (cache.pods, cache.groups.guests), operator_ca
+        self._api, self._stores, self._ca = api, (cache.pods, cache.groups.injected_pods), operator_ca
 
     async def patch(self, pod: Pod, **metadata: Json) -> None:
         patch = {"metadata": {"uid": pod.uid, **metadata}}
@@ -218,7 +217,7 @@ class PodPatcher:
                 store.remove(pod.uid)
 
     async def update_operator_ca(self, pods: Iterable[Pod]) -> None:
-        """After a rotation, or a new install. The sidecar reads the CA from this annotation."""
-        distrustful = [pod for pod in pods if pod.operator_ca != self._ca and not pod.all_ended]
+        """Give pods the operator's CA after a rotation or a reinstall. The sidecar reads it from an annotation."""
+        outdated = [pod for pod in pods if pod.operator_ca != self._ca and not pod.all_ended]
         annotations = {names.OPERATOR_CA_ANNOTATION: self._ca}
-        await for_each(distrustful, lambda pod: self.patch(pod, annotations=annotations))
+        await for_each(outdated, lambda pod: self.patch(pod, annotations=annotations))

@@ -1,11 +1,7 @@
-"""Takes in connections, at the pace at which they can be answered.
+"""The operator's listeners: the acceptor of TLS connections, bearer token authentication, and the kubelet's probes.
 
-Thousands of sidecars dial a new operator at once, and each gives up after a few seconds. Served in order, all would
-be answered just too late, and for ever. So the newest are served first, and the oldest are dropped unread.
-
-Who a request is from, by the API server's word.
-
-The kubelet's probes. They have a port of their own, or an operator that is busy with sidecars would be killed.
+Sidecars, the webhooks and Prometheus share one TLS port. The probes have a plain port of their own, so that an operator
+that is busy with sidecars still answers the kubelet in time.
 """
 
 import asyncio
@@ -23,49 +19,58 @@ from rtj.kube import async_client, protocol
 from rtj.kube.async_client import AsyncClient
 
 _BACKLOG = 4096
-_PER_TURN = 32  # of the event loop
-_PATIENCE_SECONDS = 5.0  # a sidecar's
-_FULL_SECONDS = 0.1
+_HANDSHAKES_PER_TURN = 32  # of the event loop
+_SIDECAR_TIMEOUT_SECONDS = 5.0  # after which a sidecar has given up
+_ACCEPT_RETRY_SECONDS = 0.1
 
 
 class LifoAcceptor:
+    """Accepts connections, and serves the newest first.
+
+    Thousands of sidecars connect to a new operator at once, and each gives up after a few seconds. In order of arrival,
+    every one would be answered just too late, and would retry for ever. So the oldest are dropped unread.
+    """
+
     def __init__(self, tls: ssl.SSLContext, clock: Callable[[], float] = time.time) -> None:
         self._tls, self._clock = tls, clock
         self._waiting: deque[tuple[float, socket.socket]] = deque()
-        self._greetings: set[asyncio.Task[None]] = set()
-        self.open_since = clock()  # nobody has been turned away since
+        self._handshakes: set[asyncio.Task[None]] = set()
+        self.open_since = clock()  # no connection has been dropped since
 
-    async def admit_for_ever(self, listener: socket.socket, protocol: Callable[[], asyncio.Protocol]) -> None:
-        loop, knocked = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(listener, knocked.set)
+    async def accept_forever(self, listener: socket.socket, protocol: Callable[[], asyncio.Protocol]) -> None:
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(listener, readable.set)
         self.open_since = self._clock()
         try:
-            while self._waiting or await knocked.wait():
-                knocked.clear()
-                is_full = not self._accept_all(listener)
-                self._drop_the_late()
-                for _ in range(min(_PER_TURN, len(self._waiting))):
-                    greeting = asyncio.create_task(self._greet(self._waiting.pop()[1], protocol))
-                    self._greetings.add(greeting)
-                    greeting.add_done_callback(self._greetings.discard)
-                await asyncio.sleep(_FULL_SECONDS if is_full else 0)
+            while self._waiting or await readable.wait():
+                readable.clear()
+                has_failed = not self._accept_all(listener)
+                self._drop_expired()
+                for _ in range(min(_HANDSHAKES_PER_TURN, len(self._waiting))):
+                    handshake = asyncio.create_task(self._handshake(self._waiting.pop()[1], protocol))
+                    self._handshakes.add(handshake)
+                    handshake.add_done_callback(self._handshakes.discard)
+                await asyncio.sleep(_ACCEPT_RETRY_SECONDS if has_failed else 0)
         finally:
             loop.remove_reader(listener)
 
     def _accept_all(self, listener: socket.socket) -> bool:
-        """uvloop's own server takes one connection a turn, however long the turns are."""
+        """Accept all pending connections, and return False on an error such as too many open files.
+
+        uvloop's own server accepts only one in each turn of the event loop, however long the turns are.
+        """
         try:
             while True:
                 self._waiting.append((self._clock(), listener.accept()[0]))
         except OSError as error:
             return isinstance(error, BlockingIOError | ConnectionAbortedError)
 
-    def _drop_the_late(self) -> None:
-        while self._waiting and self._waiting[0][0] < self._clock() - _PATIENCE_SECONDS:
+    def _drop_expired(self) -> None:
+        while self._waiting and self._waiting[0][0] < self._clock() - _SIDECAR_TIMEOUT_SECONDS:
             self._waiting.popleft()[1].close()
             self.open_since = self._clock()
 
-    async def _greet(self, connection: socket.socket, protocol: Callable[[], asyncio.Protocol]) -> None:
+    async def _handshake(self, connection: socket.socket, protocol: Callable[[], asyncio.Protocol]) -> None:
         with contextlib.suppress(OSError):
             await asyncio.get_running_loop().connect_accepted_socket(protocol, connection, ssl=self._tls)
 
@@ -79,7 +84,7 @@ def listen_on(port: int) -> socket.socket:
 
 
 async def authenticate(api: AsyncClient, request: web.Request, audience: str | None = None) -> Json:
-    """Return the user. Without an audience, the token must be one for the API server itself."""
+    """Return the request's user, by a TokenReview. Without `audience`, the token must be for the API server."""
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     if scheme != "Bearer" or not token:
         raise web.HTTPUnauthorized(text="a bearer token is needed")
@@ -98,8 +103,8 @@ PROBES_PORT = 8081
 
 
 class Probes:
-    def __init__(self, trouble: Callable[[], str | None]) -> None:
-        self._trouble = trouble
+    def __init__(self, fatal_problem: Callable[[], str | None]) -> None:
+        self._fatal_problem = fatal_problem
         self.is_serving = False
 
     async def open(self) -> None:
@@ -111,8 +116,8 @@ class Probes:
         await web.TCPSite(runner, port=PROBES_PORT).start()
 
     async def liveness(self, request: web.Request) -> web.Response:
-        trouble = self._trouble()
-        return web.Response(status=500 if trouble else 200, text=trouble or "ok")
+        fatal_problem = self._fatal_problem()
+        return web.Response(status=500 if fatal_problem else 200, text=fatal_problem or "ok")
 
     async def readiness(self, request: web.Request) -> web.Response:
         return web.Response(text="ok") if self.is_serving else web.Response(status=503, text="filling the cache")

@@ -1,11 +1,8 @@
-"""How much one pod may say. Every job shares the operator's time.
-
-One sidecar's WebSocket, as the hub writes to it.
-
-The operator's end of every sidecar's WebSocket.
+"""The operator's end of every sidecar's WebSocket: it receives pod reports, and sends desired states.
 
 A report names no pod. It counts for the pod that the connection's token is bound to, so a sidecar can speak only for
-its own.
+its own. A node that loses power closes no connection, so the server also pings quiet sidecars and marks silent ones as
+lost.
 """
 
 import asyncio
@@ -31,18 +28,33 @@ from trainer_sidecar.protocol import constants
 from trainer_sidecar.protocol.pod import DesiredPodState, PodReport, urgent_fields
 from trainer_sidecar.protocol.wire import MAX_MESSAGE_BYTES, ProtocolError, decode, encode
 
+log = logging.getLogger(__name__)
+
 MESSAGES_PER_SECOND = 50
 BURST = 1000
 BYTES_PER_MESSAGE = 16 * 1024  # a larger one counts as several
 
+# Silence is counted in ticks, so that a stall of the operator itself is not mistaken for it.
+TICK_SECONDS = 0.5
+_TICKS_TO_SILENCE = 6
+_FEWEST_TICKS_TO_SILENCE = 2  # one before the ping, and one for its answer
+_TICKS_TO_ABORT = 30
+
+_REVIEWS_AT_ONCE = 64
+_WARNINGS_PER_REPORT = 32
+_RATE_LIMIT_MESSAGE = f"a pod may send {MESSAGES_PER_SECOND} messages a second"
+_POD_UID_CLAIM = "authentication.kubernetes.io/pod-uid"
+
 
 @dataclass(slots=True)
 class TokenBucket:
+    """Limits how much one pod may send, since all jobs share the operator's time."""
+
     counted_at: float
     left: float = BURST
 
     def spend(self, size: int, now: float) -> bool:
-        """Say whether a message of that size is within it."""
+        """Take the tokens for a message of `size` bytes. Return False if there are too few."""
         self.left = min(BURST, self.left + (now - self.counted_at) * MESSAGES_PER_SECOND)
         self.counted_at, cost = now, 1 + size // BYTES_PER_MESSAGE
         if self.left < cost:
@@ -51,36 +63,31 @@ class TokenBucket:
         return True
 
 
-# Silence is counted in ticks, so that a stall of the operator itself does not pass for it.
-TICK_SECONDS = 0.5
-_TICKS_TO_SILENCE = 6
-_FEWEST_TICKS_TO_SILENCE = 2  # one until the ping, and one for its answer
-
-
 class SidecarConnection:
-    """Sends only the newest orders, from a task of its own, so that a stalled pod holds up nobody."""
+    """Sends only the newest desired state, from its own task, so that a stalled pod delays no other."""
 
     def __init__(self, request: web.Request, socket: web.WebSocketResponse) -> None:
         self._request, self._socket = request, socket
-        self._orders: DesiredPodState | None = None
+        self._desired: DesiredPodState | None = None
         self._changed = asyncio.Event()
-        self._unsent = self._ping_wanted = self._hanging_up = False
+        self._unsent = self._ping_wanted = self._is_closing = False
         self.quiet_ticks = 0
         self.ticks_to_silence = _TICKS_TO_SILENCE
         self.has_reported = False
         self.sender = asyncio.create_task(self._send())
 
-    def order(self, orders: DesiredPodState) -> None:
-        if orders != self._orders:
-            self._orders, self._unsent = orders, True
+    def set_desired_state(self, state: DesiredPodState) -> None:
+        if state != self._desired:
+            self._desired, self._unsent = state, True
             self._changed.set()
 
-    def note_life(self) -> None:
-        """A sidecar that is told to report less often may be quiet for as much longer.
+    def reset_silence(self) -> None:
+        """Start counting quiet ticks again.
 
-        A job with a short timeout must know by then whether a pod has gone.
+        A sidecar that is told to report less often may be quiet for that much longer. A job with a short hang timeout
+        gets fewer ticks, since it must know by that timeout whether a pod is lost.
         """
-        every, timeout = (self._orders.report_every, self._orders.hang_seconds) if self._orders else (1, 0.0)
+        every, timeout = (self._desired.report_every, self._desired.hang_seconds) if self._desired else (1, 0.0)
         self.quiet_ticks = -round((every - 1) / TICK_SECONDS)
         wanted = int(timeout / TICK_SECONDS) if timeout else _TICKS_TO_SILENCE
         self.ticks_to_silence = min(_TICKS_TO_SILENCE, max(_FEWEST_TICKS_TO_SILENCE, wanted))
@@ -89,56 +96,47 @@ class SidecarConnection:
         self._ping_wanted = True
         self._changed.set()
 
-    def hang_up(self) -> None:
-        self._hanging_up = True
+    def close(self) -> None:
+        self._is_closing = True
         self._changed.set()
 
-    def cut(self) -> None:
+    def abort(self) -> None:
         if transport := self._request.transport:
             transport.abort()
 
     async def _send(self) -> None:
         with contextlib.suppress(OSError):
-            while await self._changed.wait() and not self._hanging_up:
+            while await self._changed.wait() and not self._is_closing:
                 self._changed.clear()
                 unsent, ping_wanted = self._unsent, self._ping_wanted
                 self._unsent = self._ping_wanted = False
                 if unsent:
-                    await self._socket.send_bytes(encode(self._orders))
+                    await self._socket.send_bytes(encode(self._desired))
                 if ping_wanted:
                     await self._socket.ping()
             await self._socket.close()
-
-
-log = logging.getLogger(__name__)
-
-_TICKS_TO_CUT = 30
-_REVIEWS_AT_ONCE = 64
-_WARNINGS_PER_REPORT = 32
-_TOO_MUCH = f"a pod may send {MESSAGES_PER_SECOND} messages a second"
-_POD_UID_CLAIM = "authentication.kubernetes.io/pod-uid"
 
 
 class SidecarServer:
     def __init__(
         self,
         api: AsyncClient,
-        door: LifoAcceptor,
+        acceptor: LifoAcceptor,
         cache: Cache,
         events: EventRecorder,
-        speeds: StragglerAnalyzer,
+        stragglers: StragglerAnalyzer,
         queue: WorkQueue,
         require_lead: Callable[[], None],
     ) -> None:
         self._api = api
-        self._door = door
+        self._acceptor = acceptor
         self._cache = cache
         self._events = events
-        self._speeds = speeds
+        self._stragglers = stragglers
         self._queue = queue
         self._require_lead = require_lead
         self._opened_at: float | None = None
-        self._allowances: dict[str, TokenBucket] = {}  # they outlast a link, or a new one would bring a new burst
+        self._buckets: dict[str, TokenBucket] = {}  # by pod, so that reconnecting brings no new burst
         self._links: dict[str, PodLink] = {}
         self._connections: dict[str, SidecarConnection] = {}
         self._reviews = asyncio.Semaphore(_REVIEWS_AT_ONCE)
@@ -146,8 +144,8 @@ class SidecarServer:
 
     @property
     def listening_since(self) -> float:
-        """A sidecar that was turned away is not to blame for its silence."""
-        return max(self._door.open_since, self._opened_at or 0.0)
+        """Since when every sidecar could connect. Silence before that is the operator's fault, not a pod's."""
+        return max(self._acceptor.open_since, self._opened_at or 0.0)
 
     def open(self) -> None:
         self._opened_at = time.time()
@@ -155,14 +153,13 @@ class SidecarServer:
     def links_of(self, pods: Iterable[Pod]) -> dict[str, PodLink]:
         return {pod.uid: self._links[pod.uid] for pod in pods if pod.uid in self._links}
 
-    def send(self, orders: Mapping[str, DesiredPodState]) -> None:
+    def send(self, states: Mapping[str, DesiredPodState]) -> None:
         self._require_lead()
-        for uid, pod_orders in orders.items():
+        for uid, state in states.items():
             if connection := self._connections.get(uid):
-                connection.order(pod_orders)
+                connection.set_desired_state(state)
 
-    async def listen_for_ever(self) -> None:
-        """A node that loses power closes no connection."""
+    async def tick_forever(self) -> None:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self.tick()
@@ -173,61 +170,62 @@ class SidecarServer:
             if connection.quiet_ticks == (connection.ticks_to_silence + 1) // 2:
                 connection.ping()
             elif connection.quiet_ticks == connection.ticks_to_silence and (pod := self._cache.pod(uid)):
-                self._note_silence(pod)
-            elif connection.quiet_ticks == _TICKS_TO_CUT:
-                connection.cut()
+                self._mark_lost(pod)
+            elif connection.quiet_ticks == _TICKS_TO_ABORT:
+                connection.abort()
 
     async def serve(self, request: web.Request) -> web.WebSocketResponse:
+        """Handle one sidecar's connection until it closes."""
         if self._opened_at is None:
             raise web.HTTPServiceUnavailable(text="this replica does not lead")
         pod = await self._authenticate(request)
-        allowed = self._allowances.setdefault(pod.uid, TokenBucket(time.monotonic()))
-        if not allowed.spend(MAX_MESSAGE_BYTES, time.monotonic()):  # a dial costs as much as the largest message
-            raise web.HTTPTooManyRequests(text=_TOO_MUCH, headers={"Retry-After": "1"})
+        bucket = self._buckets.setdefault(pod.uid, TokenBucket(time.monotonic()))
+        if not bucket.spend(MAX_MESSAGE_BYTES, time.monotonic()):  # connecting costs as much as the largest message
+            raise web.HTTPTooManyRequests(text=_RATE_LIMIT_MESSAGE, headers={"Retry-After": "1"})
         socket = web.WebSocketResponse(autoping=False, max_msg_size=MAX_MESSAGE_BYTES, compress=False)
         try:
             await socket.prepare(request)
         except ConnectionError:
             raise web.HTTPRequestTimeout from None
         if earlier := self._connections.get(pod.uid):
-            earlier.hang_up()
+            earlier.close()
         connection = self._connections[pod.uid] = SidecarConnection(request, socket)
-        self._queue.mark(pod.job_uid)
+        self._queue.add(pod.job_uid)
         try:
             async for message in socket:
                 if message.type is WSMsgType.ERROR:  # such as a message that is too long
                     raise ProtocolError(str(message.data))
-                if not allowed.spend(len(message.data), time.monotonic()):
-                    raise ProtocolError(_TOO_MUCH)
-                connection.note_life()
+                if not bucket.spend(len(message.data), time.monotonic()):
+                    raise ProtocolError(_RATE_LIMIT_MESSAGE)
+                connection.reset_silence()
                 if self._connections.get(pod.uid) is not connection:
                     continue
                 if message.type is WSMsgType.BINARY:
-                    self._take(pod, decode(message.data, PodReport))
+                    self._handle_report(pod, decode(message.data, PodReport))
                     connection.has_reported = True
                 elif connection.has_reported and (link := self._links[pod.uid]).lost_at is not None:
-                    self._take(pod, link.report)
+                    self._handle_report(pod, link.report)
                 if message.type is WSMsgType.PING:
                     with contextlib.suppress(OSError):
                         await socket.pong(message.data)
         except ProtocolError as error:
             logs.set_job(self._cache.job_of(pod))
-            log.warning("Hanging up on pod %s/%s: %s", pod.namespace, pod.name, error)
+            log.warning("Closing the connection of pod %s/%s: %s", pod.namespace, pod.name, error)
             await socket.close(code=WSCloseCode.PROTOCOL_ERROR, message=str(error).encode("ascii", "replace")[:120])
         finally:
             connection.sender.cancel()
             if self._connections.get(pod.uid) is connection:
                 del self._connections[pod.uid]
-                self._note_silence(pod)
+                self._mark_lost(pod)
         return socket
 
-    def _note_silence(self, pod: Pod) -> None:
+    def _mark_lost(self, pod: Pod) -> None:
         if link := self._links.get(pod.uid):
             self._links[pod.uid] = PodLink(link.report, lost_at=link.lost_at or time.time())
-        self._queue.mark(pod.job_uid)
+        self._queue.add(pod.job_uid)
 
     async def _authenticate(self, request: web.Request) -> Pod:
-        async with self._reviews:  # all sidecars dial a new operator at once, and some give up meanwhile
+        async with self._reviews:  # all sidecars connect to a new operator at once, and some give up meanwhile
             if request.transport is None:
                 raise web.HTTPRequestTimeout
             user = await authenticate(self._api, request, constants.TOKEN_AUDIENCE)
@@ -237,22 +235,22 @@ class SidecarServer:
             raise web.HTTPForbidden(text="the token is not bound to a pod that rtj made or injected")
         return pod
 
-    def _take(self, pod: Pod, report: PodReport) -> None:
+    def _handle_report(self, pod: Pod, report: PodReport) -> None:
         before, job = self._links.get(pod.uid), self._cache.job_of(pod)
         self._links[pod.uid] = PodLink(report)
         if job and report.run and (current := self._cache.pod(pod.uid)):  # a swap changes its node rank
-            self._speeds.take(job, current, report.run)
-        # Passes come at their own pace for mere steps, or their cost would grow with the square of the job's size.
+            self._stragglers.add_timings(job, current, report.run)
+        # Steps alone don't trigger a reconcile, or the cost would grow with the square of the job's size.
         if before is None or before.lost_at is not None or urgent_fields(before.report) != urgent_fields(report):
-            self._queue.mark(pod.job_uid)
+            self._queue.add(pod.job_uid)
             if job:
                 if report.run and report.run.failures and job.status.live and report.run.attempt == job.status.attempt:
-                    self._queue.hurry(pod.job_uid)
-                for remark in report.warnings[:_WARNINGS_PER_REPORT]:
-                    self._events.emit(job, Event(remark.reason[:64], remark.message, warning=True))
+                    self._queue.add_urgent(pod.job_uid)
+                for warning in report.warnings[:_WARNINGS_PER_REPORT]:
+                    self._events.emit(job, Event(warning.reason[:64], warning.message, warning=True))
 
     def _forget(self, pod_uid: str) -> None:
         self._links.pop(pod_uid, None)
-        self._allowances.pop(pod_uid, None)
+        self._buckets.pop(pod_uid, None)
         if connection := self._connections.pop(pod_uid, None):
-            connection.hang_up()
+            connection.close()

@@ -1,8 +1,6 @@
-"""The webhook that refuses a bad job at `kubectl apply`.
+"""The admission webhooks: `JobValidator` refuses a bad job, and `SidecarInjector` adds the sidecar to labelled pods.
 
-It builds the job's pod and has the API server check that in a dry run, so the verdict is the cluster's own.
-
-What the webhooks share, and the one that injects the sidecar.
+Every replica answers them. Both fail open, so that nothing is blocked while the operator is down.
 """
 
 import base64
@@ -30,8 +28,28 @@ from rtj.manifests.pod import build_pod
 from rtj.manifests.sidecar import SidecarConfig
 from rtj.manifests.validation import errors_at_apply, errors_in, warnings_about
 
+log = logging.getLogger(__name__)
+
+Handler = Callable[[web.Request], Awaitable[web.Response]]
+
+
+def webhook(token: str, respond: Callable[[Json], Awaitable[Json]]) -> Handler:
+    """Return an HTTP handler that unwraps an AdmissionReview for `respond`."""
+
+    async def serve(request: web.Request) -> web.Response:
+        # API servers present no credentials to webhooks by default, so the path is the secret.
+        if not hmac.compare_digest(request.match_info["token"].encode(), token.encode()):
+            raise web.HTTPUnauthorized
+        review = await request.json()
+        response = {"uid": review["request"]["uid"], **await respond(review["request"])}
+        return web.json_response({"apiVersion": review["apiVersion"], "kind": review["kind"], "response": response})
+
+    return serve
+
 
 class JobValidator:
+    """Builds the job's pod and submits it as a dry run, so that the cluster's own rules and webhooks check it."""
+
     def __init__(
         self,
         api: AsyncClient,
@@ -47,24 +65,25 @@ class JobValidator:
         self._namespaces = namespaces
 
     async def respond(self, request: Json) -> Json:
-        errors, warnings = await self._judge(request["object"], request.get("oldObject"))
+        errors, warnings = await self._validate(request["object"], request.get("oldObject"))
         response: Json = {"allowed": not errors, "warnings": warnings}
         if errors:
             response["status"] = {"code": 400, "message": "; ".join(errors)}
         return response
 
-    def _as_it_would_run(self, body: Json) -> Job:
+    def _with_effective_defaults(self, body: Json) -> Job:
         job = Job.from_json(body)
         if job.is_before_start:
             return Job.from_json({**body, "status": {**job.status.to_json(), "defaults": self._defaults}})
         return job
 
-    async def _judge(self, body: Json, old: Json | None) -> tuple[list[str], list[str]]:
-        job = self._as_it_would_run(body)
+    async def _validate(self, body: Json, old: Json | None) -> tuple[list[str], list[str]]:
+        """Return the errors and the warnings."""
+        job = self._with_effective_defaults(body)
         if self._namespaces and job.namespace not in self._namespaces:
             unserved = f"{names.UNSERVED_NAMESPACE} {job.namespace}: add it to the chart's value namespaces"
             return ([], [unserved]) if old else ([unserved], [])
-        if old and _judged_parts(job) == _judged_parts(self._as_it_would_run(old)):
+        if old and _validated_parts(job) == _validated_parts(self._with_effective_defaults(old)):
             return [], []
         try:
             if errors := errors_in(job) + errors_at_apply(job):
@@ -82,7 +101,7 @@ class JobValidator:
                 return [explanation], []
             warnings.append(f"the job's pods can't be created at present: {' '.join(error.message.split())}")
         try:
-            await self._groups.try_out(job)
+            await self._groups.dry_run(job)
         except (TypeError, AttributeError):  # the pod's dry run got no answer, or it would have named the value
             return ["spec.template has a value of the wrong type"], []
         except ApiError as error:
@@ -92,27 +111,10 @@ class JobValidator:
         return [], warnings
 
 
-def _judged_parts(job: Job) -> object:
+def _validated_parts(job: Job) -> object:
     spec = job.spec
     sizes = spec.elastic_policy, spec.spares, spec.run_policy.scheduling_policy
     return spec.template, spec.checkpoint, spec.launcher, spec.profiling, sizes, job.queue_labels
-
-
-log = logging.getLogger(__name__)
-
-Handler = Callable[[web.Request], Awaitable[web.Response]]
-
-
-def webhook(token: str, respond: Callable[[Json], Awaitable[Json]]) -> Handler:
-    async def serve(request: web.Request) -> web.Response:
-        # API servers present no credentials to webhooks by default, so the path is the secret.
-        if not hmac.compare_digest(request.match_info["token"].encode(), token.encode()):
-            raise web.HTTPUnauthorized
-        review = await request.json()
-        response = {"uid": review["request"]["uid"], **await respond(review["request"])}
-        return web.json_response({"apiVersion": review["apiVersion"], "kind": review["kind"], "response": response})
-
-    return serve
 
 
 class SidecarInjector:
@@ -123,10 +125,10 @@ class SidecarInjector:
     async def respond(self, request: Json) -> Json:
         try:
             group = self._groups.by_key.get(group_key(request["namespace"], owner_of(request["object"]["metadata"])))
-            siblings = [each.pod for each in group.guests.values()] if group else []
+            siblings = [each.pod for each in group.injected_pods.values()] if group else []
             sidecar = replace(self._sidecar, image=image_for_injected_group(siblings, self._sidecar.image))
-            pod, warnings = inject(request["object"], sidecar, group.nodes_to_shun(time.time()) if group else ())
-        except Exception:  # most likely a pod that the API server is about to refuse, in better words
+            pod, warnings = inject(request["object"], sidecar, group.slow_nodes(time.time()) if group else ())
+        except Exception:  # most likely a pod that the API server is about to refuse with a better message
             log.exception("A pod of namespace %s was left alone", request["namespace"])
             pod, warnings = None, []
         response: Json = {"allowed": True, "warnings": warnings}

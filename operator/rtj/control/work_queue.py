@@ -1,4 +1,9 @@
-"""Runs passes over jobs: never two at once for one job, and none of one job waits for another's."""
+"""Schedules reconciles, like controller-runtime's work queue. A key is a job's uid, or that of a group of injected
+pods.
+
+Each key has its own task, so a key is never reconciled twice at once and never waits for another key. A reconcile that
+raises is retried with exponential backoff.
+"""
 
 import asyncio
 import logging
@@ -11,18 +16,18 @@ log = logging.getLogger(__name__)
 
 _FIRST_RETRY_SECONDS = 0.1
 _LONGEST_RETRY_SECONDS = 15.0
-_QUICK_SECONDS = 0.05
-_REST_SECONDS = 0.2  # at the most, for each slow pass in a row
-_LONGEST_ROW = 4
-_DOZE_SECONDS = 0.01
+_SLOW_SECONDS = 0.05
+_MAX_PAUSE_SECONDS = 0.2  # for each slow reconcile in a row
+_MAX_SLOW_IN_A_ROW = 4
+_POLL_SECONDS = 0.01
 
 Reconcile = Callable[[str], Awaitable[float | None]]  # returns in how many seconds it wants to run again
 
 
 class WorkQueue:
     def __init__(self) -> None:
-        self._pass: Reconcile | None = None
-        self._marked: set[str] = set()
+        self._reconcile: Reconcile | None = None
+        self._queued: set[str] = set()
         self._urgent: set[str] = set()
         self._workers: dict[str, asyncio.Task[None]] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
@@ -30,51 +35,52 @@ class WorkQueue:
 
     @property
     def depth(self) -> int:
-        return len(self._marked)
+        return len(self._queued)
 
-    def start(self, run_pass: Reconcile) -> None:
-        self._pass = run_pass
-        for key in list(self._marked):
-            self.mark(key)
+    def start(self, reconcile: Reconcile) -> None:
+        self._reconcile = reconcile
+        for key in list(self._queued):
+            self.add(key)
 
-    def mark(self, key: str) -> None:
-        self._marked.add(key)
-        if self._pass and key not in self._workers:
-            self._workers[key] = asyncio.create_task(self._work(key, self._pass))
+    def add(self, key: str) -> None:
+        self._queued.add(key)
+        if self._reconcile and key not in self._workers:
+            self._workers[key] = asyncio.create_task(self._work(key, self._reconcile))
 
-    def hurry(self, key: str) -> None:
+    def add_urgent(self, key: str) -> None:
+        """Queue the key, and skip any pause after its last reconcile."""
         self._urgent.add(key)
-        self.mark(key)
+        self.add(key)
 
-    async def _work(self, key: str, run_pass: Reconcile) -> None:
-        slow_passes = 0
-        while key in self._marked:
-            self._marked.remove(key)
+    async def _work(self, key: str, reconcile: Reconcile) -> None:
+        slow_in_a_row = 0
+        while key in self._queued:
+            self._queued.remove(key)
             self._urgent.discard(key)
             if timer := self._timers.pop(key, None):
                 timer.cancel()
             began = time.thread_time()
             try:
-                delay = await run_pass(key)
+                delay = await reconcile(key)
                 self._retry_seconds.pop(key, None)
             except Exception as error:
                 delay = self._retry_seconds.get(key, _FIRST_RETRY_SECONDS)
                 self._retry_seconds[key] = min(2 * delay, _LONGEST_RETRY_SECONDS)
-                failure = f"The pass over job {key} failed, and runs again in {delay:.1f} s"
-                if isinstance(error, UNREACHABLE):  # no bug of ours, and it befalls every job at once
+                failure = f"Reconciling {key} failed, and will be retried in {delay:.1f} s"
+                if isinstance(error, UNREACHABLE):  # not a bug, and it happens to every job at once
                     log.warning("%s: %r", failure, error)
                 else:
                     log.exception("%s", failure)
             if delay is not None:
-                self._timers[key] = asyncio.get_running_loop().call_later(delay, self.mark, key)
-            # Others must get their turn, and a large job's reports are better read together than a pass apart.
+                self._timers[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
+            # Pause after slow reconciles, so that other jobs get CPU time and a large job's reports are batched.
             spent = time.thread_time() - began
-            slow_passes = min(slow_passes + 1, _LONGEST_ROW) if spent > _QUICK_SECONDS else 0
-            await self._rest(key, slow_passes * min(spent, _REST_SECONDS))
+            slow_in_a_row = min(slow_in_a_row + 1, _MAX_SLOW_IN_A_ROW) if spent > _SLOW_SECONDS else 0
+            await self._pause(key, slow_in_a_row * min(spent, _MAX_PAUSE_SECONDS))
         del self._workers[key]
 
-    async def _rest(self, key: str, seconds: float) -> None:
+    async def _pause(self, key: str, seconds: float) -> None:
         until = time.monotonic() + seconds
         await asyncio.sleep(0)
         while key not in self._urgent and time.monotonic() < until:
-            await asyncio.sleep(_DOZE_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)

@@ -1,6 +1,8 @@
-"""Which replica of the operator may lead. Times are each replica's own: no two clocks are ever compared.
+"""Leader election on a Lease, with a deadline that fences a deposed leader's writes.
 
-Takes the Lease, renews it and gives it back. The client's own election bounds no renewal, and never resigns.
+The official client's election puts no time limit on a renewal and never resigns, so it can't say whether a replica that
+was frozen may still write. Here a leader may act for 8 s after each renewal that it requested, and others wait 10 s
+after they last saw the Lease change. Each replica uses only its own clock, so clocks need not agree.
 """
 
 import asyncio
@@ -16,15 +18,22 @@ from rtj.kube import protocol
 from rtj.kube.async_client import AsyncClient
 from rtj.kube.errors import ApiError
 
+log = logging.getLogger(__name__)
+
+_LEASES = "/apis/coordination.k8s.io/v1/leases"
+_NAME = "rtj"
+_REQUEST_SECONDS = 4.0
+_RESIGN_SECONDS = 2.0
+
 LEASE_SECONDS = 10
 RENEW_SECONDS = 2.0
 RETRY_SECONDS = 0.5
-_RENEW_DEADLINE_SECONDS = 8.0  # the rest of the Lease is for requests that are on their way
+_RENEW_DEADLINE_SECONDS = 8.0  # the rest of the Lease is for requests that are still in flight
 
 
 @dataclass(frozen=True)
 class ObservedLease:
-    """One state of the Lease, and since when it has been seen."""
+    """One version of the Lease, and since when this replica has seen it."""
 
     holder: str
     version: str
@@ -32,34 +41,29 @@ class ObservedLease:
     since: float
 
 
-def after_looking(before: ObservedLease | None, now: ObservedLease) -> ObservedLease:
+def after_reading(before: ObservedLease | None, now: ObservedLease) -> ObservedLease:
+    """Keep the earlier observation while the Lease is unchanged, so that its expiry is counted from the first."""
     return before if before and before.version == now.version else now
 
 
-def may_claim(sighting: ObservedLease, own_name: str, now: float) -> bool:
-    """A Lease in the pod's own name is that of its earlier process, which has ended."""
-    return sighting.holder in ("", own_name) or now >= sighting.since + sighting.seconds
+def may_claim(lease: ObservedLease, own_name: str, now: float) -> bool:
+    """Say whether the Lease is free or expired. One in this pod's name was its earlier process's, which has ended."""
+    return lease.holder in ("", own_name) or now >= lease.since + lease.seconds
 
 
 @dataclass(frozen=True)
 class RenewDeadline:
+    """Until when the leader may act without another renewal."""
+
     ends_at: float = -math.inf
 
     @classmethod
-    def asked_at(cls, time: float) -> "RenewDeadline":
-        """Count from the request, not from its answer: others may have seen the Lease in between."""
+    def after_request_at(cls, time: float) -> "RenewDeadline":
+        """Count from the request, not its response, since others may have started their wait in between."""
         return cls(time + _RENEW_DEADLINE_SECONDS)
 
-    def lasts(self, now: float) -> bool:
+    def is_ahead_of(self, now: float) -> bool:
         return now < self.ends_at
-
-
-log = logging.getLogger(__name__)
-
-_LEASES = "/apis/coordination.k8s.io/v1/leases"
-_NAME = "rtj"
-_ANSWER_SECONDS = 4.0
-_LAST_WORD_SECONDS = 2.0
 
 
 class NotLeaderError(Exception):
@@ -70,15 +74,15 @@ class LeaderElection:
     def __init__(self, api: AsyncClient, namespace: str, pod: str, clock: Callable[[], float] = time.monotonic) -> None:
         self._api, self._namespace, self._pod, self._clock = api, namespace, pod, clock
         self._path = protocol.within(namespace, _LEASES, _NAME)
-        self._sighting: ObservedLease | None = None
-        self._term = RenewDeadline()
+        self._observed: ObservedLease | None = None
+        self._deadline = RenewDeadline()
         self._writing = asyncio.Lock()
         self._has_resigned = False
 
     @property
     def is_leading(self) -> bool:
-        """By the clock, so it is false as soon as a frozen process wakes up."""
-        return not self._has_resigned and self._term.lasts(self._clock())
+        """Whether this replica may act. It reads the clock, so it is false as soon as a frozen process wakes up."""
+        return not self._has_resigned and self._deadline.is_ahead_of(self._clock())
 
     def require_lead(self) -> None:
         if not self.is_leading:
@@ -89,22 +93,22 @@ class LeaderElection:
             await asyncio.sleep(RETRY_SECONDS)
 
     async def hold(self) -> None:
-        """Return when the lead is lost."""
+        """Renew the Lease until leadership is lost, and then return."""
         is_renewed = True
         while self.is_leading:
             await asyncio.sleep(RENEW_SECONDS if is_renewed else RETRY_SECONDS)
             is_renewed = await self.try_to_renew()
 
     async def try_to_win(self) -> bool:
-        return await self._try(self._claim, _ANSWER_SECONDS) and self.is_leading
+        return await self._try(self._claim, _REQUEST_SECONDS) and self.is_leading
 
     async def try_to_renew(self) -> bool:
-        return await self._try(self._renew, min(_ANSWER_SECONDS, self._term.ends_at - self._clock()))
+        return await self._try(self._renew, min(_REQUEST_SECONDS, self._deadline.ends_at - self._clock()))
 
     async def resign(self) -> None:
-        """The standby then need not wait for the Lease to run out."""
+        """Release the Lease, so that a standby need not wait for it to expire."""
         self._has_resigned = True
-        await self._try(self._give_back, _LAST_WORD_SECONDS)
+        await self._try(self._release, _RESIGN_SECONDS)
 
     async def _try(self, step: Callable[[], Awaitable[None]], seconds: float) -> bool:
         try:
@@ -120,33 +124,33 @@ class LeaderElection:
         lease = await self._read()
         spec = lease.get("spec", {})
         holder, seconds = spec.get("holderIdentity", ""), spec.get("leaseDurationSeconds", LEASE_SECONDS)
-        if holder not in ("", self._pod, self._sighting and self._sighting.holder):
+        if holder not in ("", self._pod, self._observed and self._observed.holder):
             log.info("Standing by, while %s leads: kubectl logs -n %s service/rtj", holder, self._namespace)
         seen = ObservedLease(holder, lease["metadata"].get("resourceVersion", ""), seconds, self._clock())
-        self._sighting = after_looking(self._sighting, seen)
-        if not self._has_resigned and may_claim(self._sighting, self._pod, self._clock()):
+        self._observed = after_reading(self._observed, seen)
+        if not self._has_resigned and may_claim(self._observed, self._pod, self._clock()):
             transitions = spec.get("leaseTransitions", -1) + 1
-            self._term = await self._sign(lease, acquireTime=_timestamp(), leaseTransitions=transitions)
+            self._deadline = await self._write_as_holder(lease, acquireTime=_timestamp(), leaseTransitions=transitions)
 
     async def _renew(self) -> None:
         lease = await self._read()  # the answer to the last renewal may have been lost
         if lease.get("spec", {}).get("holderIdentity") != self._pod:
-            self._term = RenewDeadline()
+            self._deadline = RenewDeadline()
         elif self.is_leading:
-            term = await self._sign(lease)
-            if self.is_leading:  # a term that has lapsed stays so, since passes were dropped meanwhile
-                self._term = term
+            deadline = await self._write_as_holder(lease)
+            if self.is_leading:  # a missed deadline is final, since reconciles were dropped meanwhile
+                self._deadline = deadline
 
-    async def _give_back(self) -> None:
+    async def _release(self) -> None:
         lease = await self._read()
         if lease.get("spec", {}).get("holderIdentity") == self._pod:
             await self._write(lease, holderIdentity="")
 
-    async def _sign(self, lease: Json, **spec: object) -> RenewDeadline:
-        term = RenewDeadline.asked_at(self._clock())
+    async def _write_as_holder(self, lease: Json, **spec: object) -> RenewDeadline:
+        deadline = RenewDeadline.after_request_at(self._clock())
         spec |= {"holderIdentity": self._pod, "leaseDurationSeconds": LEASE_SECONDS}
         await self._write(lease, renewTime=_timestamp(), **spec)
-        return term
+        return deadline
 
     async def _read(self) -> Json:
         try:
@@ -154,8 +158,8 @@ class LeaderElection:
         except ApiError as error:
             if error.code != 404:
                 raise
-        # If it was deleted, its holder does not know yet.
-        holder = self._sighting.holder if self._sighting and not self.is_leading else ""
+        # If the Lease was deleted, its holder may not know yet, so wait for it to expire as usual.
+        holder = self._observed.holder if self._observed and not self.is_leading else ""
         return {"metadata": {"name": _NAME}, "spec": {"holderIdentity": holder}}
 
     async def _write(self, lease: Json, **spec: object) -> None:

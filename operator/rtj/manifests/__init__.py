@@ -1,1 +1,1 @@
-"""Pure builders of the objects that the operator creates, and the review of a job that comes before them."""
+"""Pure builders of the objects that the operator creates, and the validation of the job that they are built from."""

@@ -1,4 +1,8 @@
-"""Another controller's pod, with rtj's sidecar added. What is not known to be safe is left out, and said."""
+"""Injects the sidecar into another controller's pod, and runs its command under the supervisor.
+
+The image is unknown, so a command is wrapped only if it shows that the image has a shell or a Python. Whatever is not
+known to be safe is left out, with a warning.
+"""
 
 import copy
 import re
@@ -25,19 +29,19 @@ _SHELLS = ("sh", "bash", "dash", "ash")
 _PYTHON = re.compile(r"python[0-9.]*t?")
 # These are scripts, so their images have a shell.
 _SCRIPTS = re.compile(r"torchrun|accelerate|deepspeed|mpirun|mpiexec|horovodrun|ft_launcher|tune|uv|.+\.(sh|py)")
-_LOOKS = 1200  # a minute's worth, after which the command runs without rtj
+_POLLS = 1200  # for the sidecar's files: after this minute, the command runs without rtj
 
-_IN_SHELL = (
+_SHELL_WRAPPER = (
     "trap 'exit 143' TERM; n=0; "
-    f"until [ -e {READY_PATH} ] || [ $n = {_LOOKS} ]; do sleep 0.05 2>/dev/null; n=$((n + 1)); done; "
+    f"until [ -e {READY_PATH} ] || [ $n = {_POLLS} ]; do sleep 0.05 2>/dev/null; n=$((n + 1)); done; "
     f'[ -e {READY_PATH} ] || exec "$@"; '
     f'exec "$0" {START_PATH} "$@"'
 )
 # For any Python, in an image that may have no shell.
-_IN_PYTHON = f"""import sys
+_PYTHON_WRAPPER = f"""import sys
 del sys.path[0]
 import os, signal, time
-for _ in range({_LOOKS} if sys.version_info >= (3, 10) else 0):
+for _ in range({_POLLS} if sys.version_info >= (3, 10) else 0):
     if os.path.exists("{READY_PATH}"):
         sys.path.insert(0, "{LIBRARY_PATH}")
         from trainer_sidecar.supervisor.main import main
@@ -54,19 +58,19 @@ def inject(pod: Json, sidecar: SidecarConfig, suspect_nodes: Collection[str] = (
     pod = copy.deepcopy(pod)
     metadata, spec = pod["metadata"], pod["spec"]
     annotations = ensure_dict(metadata, "annotations")
-    trainer = _trainer_of(spec, annotations.get(names.TRAINER_ANNOTATION))
+    trainer = _find_trainer(spec, annotations.get(names.TRAINER_ANNOTATION))
     if trainer is None:
         return None, [f"rtj left the pod alone: {names.TRAINER_ANNOTATION} names none of its containers"]
-    if obstacle := _obstacle(pod, trainer):
-        return None, [f"rtj left the pod alone: {obstacle}"]
+    if reason := _reason_to_skip(pod, trainer):
+        return None, [f"rtj left the pod alone: {reason}"]
 
     warnings = policies_in(annotations)[1]
     ensure_dict(metadata, "labels")[names.JOB_NAME_LABEL] = ""  # one watch then sees all of rtj's pods
     annotations[names.TRAINER_ANNOTATION] = trainer["name"]
-    if lack := _wrap(trainer):
-        _offer_library(trainer)
-        annotations[names.NOT_WATCHED_ANNOTATION] = lack
-        warnings.append(lack)
+    if not_watched := _wrap_command(trainer):
+        _extend_python_path(trainer)
+        annotations[names.NOT_WATCHED_ANNOTATION] = not_watched
+        warnings.append(not_watched)
     if spec.get("hostNetwork") and spec.get("dnsPolicy", "ClusterFirst") == "ClusterFirst":
         spec["dnsPolicy"] = "ClusterFirstWithHostNet"  # the sidecar finds the operator by name
     container = add_sidecar(pod, trainer, sidecar)
@@ -77,7 +81,7 @@ def inject(pod: Json, sidecar: SidecarConfig, suspect_nodes: Collection[str] = (
     return pod, warnings
 
 
-def _trainer_of(spec: Json, name: str | None) -> Json | None:
+def _find_trainer(spec: Json, name: str | None) -> Json | None:
     containers: list[Json] = spec["containers"]
     if name:
         return next((each for each in containers if each["name"] == name), None)
@@ -88,7 +92,7 @@ def _trainer_of(spec: Json, name: str | None) -> Json | None:
     return max(containers, key=lambda each: (each["name"] in _USUAL_TRAINERS, has_devices(each)))
 
 
-def _obstacle(pod: Json, trainer: Json) -> str | None:
+def _reason_to_skip(pod: Json, trainer: Json) -> str | None:
     spec = pod["spec"]
     if "kubernetes.io/config.mirror" in pod["metadata"]["annotations"]:
         return "it is a static pod"
@@ -103,8 +107,8 @@ def _obstacle(pod: Json, trainer: Json) -> str | None:
     return None
 
 
-def _wrap(trainer: Json) -> str | None:
-    """Put the command under the supervisor, or say why not."""
+def _wrap_command(trainer: Json) -> str | None:
+    """Put the command under the supervisor. Return a warning if that is not possible."""
     command = trainer.get("command") or [""]
     program = PurePosixPath(command[0]).name
     if (wrapper := _wrapper_for(command[0])) and not trainer.get("tty"):
@@ -124,16 +128,16 @@ def _wrap(trainer: Json) -> str | None:
 
 
 def _wrapper_for(program: str) -> list[str] | None:
-    """It may use only what the image must have, if it is to run that program."""
+    """Return a wrapper that needs only what the image must have to run `program`, or None."""
     name = PurePosixPath(program).name
     if _PYTHON.fullmatch(name):
-        return [program, "-E", "-S", "-c", _IN_PYTHON]
+        return [program, "-E", "-S", "-c", _PYTHON_WRAPPER]
     shell = program if name in _SHELLS else "/bin/sh" if _SCRIPTS.fullmatch(name) else None
-    return [shell, "-c", _IN_SHELL, shell] if shell else None
+    return [shell, "-c", _SHELL_WRAPPER, shell] if shell else None
 
 
-def _offer_library(trainer: Json) -> None:
-    """Only a PYTHONPATH that the pod itself sets can be extended: any other would replace the image's."""
+def _extend_python_path(trainer: Json) -> None:
+    """Make `trainer_sidecar` importable, if the pod sets PYTHONPATH. A new variable would replace the image's own."""
     for variable in trainer.get("env") or ():
         if variable.get("name") == "PYTHONPATH" and variable.get("value"):
             variable["value"] += f":{LIBRARY_PATH}"

@@ -1,4 +1,7 @@
-"""The fence round a job. torch's store and collectives take anyone's word, and unpickle it."""
+"""Builds the NetworkPolicy that lets only a job's own pods reach its pods.
+
+torch's store and collectives authenticate nobody, and may unpickle what they receive.
+"""
 
 from collections.abc import Sequence
 

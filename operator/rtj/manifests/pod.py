@@ -1,4 +1,8 @@
-"""A training pod: the user's template, with rtj's sidecar and supervisor added."""
+"""Builds a training pod: the user's template, with the sidecar added and the command run under the supervisor.
+
+A running job keeps the sidecar image that it started with, so this must go on building pods that start the images of
+earlier releases. Add commands, variables and paths, but don't change them. tests/unit/stored checks that.
+"""
 
 import copy
 from collections.abc import Collection
@@ -54,19 +58,19 @@ def build_pod(
         spec["terminationGracePeriodSeconds"] = job.spec.grace_seconds
     if spec.get("hostNetwork"):
         spec.setdefault("dnsPolicy", "ClusterFirstWithHostNet")  # the sidecar finds the operator by name
-    _supervise(job, spec)
+    _run_under_supervisor(job, spec)
     add_sidecar(pod, spec["containers"][job.spec.trainer_index], sidecar)
-    if spec.get("nodeName"):  # the kubelet would only reject a pod that is told to avoid its own node
+    if spec.get("nodeName"):  # the kubelet would reject a pod whose affinity excludes its own node
         return pod
     if avoided := sorted(avoided_nodes)[:_MAX_AVOIDED_NODES]:
         annotations[names.AVOIDED_NODES_ANNOTATION] = " ".join(avoided)
         exclude_nodes(spec, avoided)
-    if disliked := sorted(suspect_nodes)[:_MAX_AVOIDED_NODES]:
-        prefer_other_nodes(spec, disliked)
+    if suspects := sorted(suspect_nodes)[:_MAX_AVOIDED_NODES]:
+        prefer_other_nodes(spec, suspects)
     return pod
 
 
-def _supervise(job: Job, spec: Json) -> None:
+def _run_under_supervisor(job: Job, spec: Json) -> None:
     trainer = spec["containers"][job.spec.trainer_index]
     trainer["command"] = ["/bin/sh", "-c", _WAIT_THEN_SUPERVISE, "rtj", *trainer["command"]]
     trainer.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
@@ -75,7 +79,7 @@ def _supervise(job: Job, spec: Json) -> None:
         env.append({"name": "PJRT_DEVICE", "value": device})
     env += [{"name": name, "value": value} for name, value in _launch_variables(job.spec).items()]
     mounts, volumes = ensure_list(trainer, "volumeMounts"), ensure_list(spec, "volumes")
-    # Snapshots never take the room of /dev/shm, and the kubelet removes what a killed pod leaves.
+    # Snapshots get their own volume, so they take no space in /dev/shm. The kubelet removes it with the pod.
     mounts.append({"name": SNAPSHOTS_VOLUME, "mountPath": constants.SNAPSHOTS_MOUNT})
     volumes.append({"name": SNAPSHOTS_VOLUME, "emptyDir": {"medium": "Memory"}})
     # A container's own /dev/shm is 64 MiB, too little for data loaders and NCCL.

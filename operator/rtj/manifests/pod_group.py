@@ -1,4 +1,4 @@
-"""What makes a job's pods a group to Volcano, scheduler-plugins or Kueue."""
+"""Makes a job's pods a group for Volcano, scheduler-plugins or Kueue: builds the PodGroup, and labels the pods."""
 
 from rtj.api import names, spec
 from rtj.api.model import Json
@@ -12,7 +12,7 @@ _SCHEDULER_PLUGINS_LABEL = "scheduling.x-k8s.io/pod-group"
 
 
 def build_pod_group(job: Job, sidecar_requests: Amounts) -> Json | None:
-    """Spares, and the pods that an elastic job can do without, are beyond `minMember`."""
+    """Return the PodGroup, if the job needs one. `minMember` leaves out spares and an elastic job's optional pods."""
     gang, policy, pod_spec = job.spec.gang, job.spec.run_policy.scheduling_policy, job.spec.template["spec"]
     if gang is None or policy is None:
         return None
@@ -34,6 +34,7 @@ def build_pod_group(job: Job, sidecar_requests: Amounts) -> Json | None:
 
 
 def join_groups(job: Job, labels: Json, annotations: Json, pod_spec: Json) -> None:
+    """Edit a pod's labels, annotations and spec so that it belongs to the job's groups."""
     if job.spec.gang is GangScheduler.VOLCANO:
         annotations[_VOLCANO_ANNOTATION] = names.group_name(job.name, job.uid)
         pod_spec["schedulerName"] = pod_spec.get("schedulerName") or spec.VOLCANO

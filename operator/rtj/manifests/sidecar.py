@@ -1,4 +1,8 @@
-"""rtj's sidecar, and the volumes that go with it."""
+"""Adds rtj's sidecar container to a pod, with its volumes.
+
+The sidecar copies `trainer_sidecar` to a volume that it shares with the trainer, and relays messages to the operator.
+Only the sidecar mounts the token and the CA, so the user's code has no credentials.
+"""
 
 import copy
 from dataclasses import dataclass, field
@@ -15,13 +19,15 @@ LIBRARY_PATH = f"{constants.SHARED_MOUNT}/{constants.LIBRARY}"
 START_PATH = f"{LIBRARY_PATH}/trainer_sidecar/supervisor/start.sh"
 READY_PATH = f"{constants.SHARED_MOUNT}/{constants.READY_FILE}"
 _IMAGE_USER = 65532
-# PID 1 misses a signal that comes before its handler, and a pod that is deleted as it starts gets one just then.
-# Python would be too late, and the pod would keep its GPUs for the whole grace period.
+# PID 1 ignores a signal for which it has no handler yet, and a pod that is deleted as it starts gets SIGTERM just then.
+# A shell sets its handler at once. Python would be too late, and the pod would hold its GPUs for the grace period.
 _RUN_UNTIL_SIGTERM = "trap 'kill $!; exit 0' TERM; python -m trainer_sidecar.sidecar & wait $!"
 
 
 @dataclass(frozen=True)
 class SidecarConfig:
+    """The chart's settings for sidecars. `image` is the operator's, unless a job has pinned another."""
+
     image: str
     operator_url: str
     operator_ca: str
@@ -33,7 +39,7 @@ class SidecarConfig:
 
 
 def add_sidecar(pod: Json, trainer: Json, sidecar: SidecarConfig) -> Json:
-    """Return its container."""
+    """Edit the pod and its trainer container in place, and return the sidecar's container."""
     spec = pod["spec"]
     annotations = ensure_dict(pod["metadata"], "annotations")
     annotations[names.OPERATOR_CA_ANNOTATION] = sidecar.operator_ca

@@ -1,6 +1,7 @@
-"""What is wrong or unwise in `spec.profiling`.
+"""Finds the errors in a job, and what deserves a warning, as far as that is possible without asking the cluster.
 
-What is wrong or unwise in a job, as far as that shows without asking the cluster.
+The webhook, `rtj doctor` and `rtj convert` use all of it. The operator checks `errors_in` again before it creates pods,
+since the webhook fails open.
 """
 
 import fnmatch
@@ -20,43 +21,11 @@ from trainer_sidecar.protocol.launching import MPIRUN, LauncherKind
 from trainer_sidecar.protocol.profiling import breaks_the_rank, long_flag, worker_name
 
 _FLAG = re.compile(r"-{0,2}[a-z][a-z0-9-]{0,63}")
-_MOST_RANKS_TRIED = 16_384  # a warning is not worth more of the shared operator's time
-
-
-def errors_in_profiling(spec: JobSpec) -> list[str]:
-    profiling, errors = spec.profiling, []
-    # The API server refuses these two, but it never sees the cluster's defaults.
-    if (profiling.workers is None) != (profiling.steps is None):
-        errors.append("spec.profiling: workers and steps must be set together")
-    if profiling.steps and profiling.steps.stop <= profiling.steps.start:
-        errors.append("spec.profiling.steps: stop must be greater than start")
-    for name, value in profiling.options.items():
-        if not _FLAG.fullmatch(name) or "\0" in value:
-            errors.append(f"spec.profiling.options: {name[:80]!r} is no flag of nsys with its value, as trace: cuda is")
-        elif breaks_the_rank(name, value):
-            errors.append(f"spec.profiling.options.{name}: with this, nsys would break off the rank's training")
-    return errors
-
-
-def warnings_about_profiling(spec: JobSpec) -> list[str]:
-    profiling, ranks = spec.profiling, spec.replicas * spec.ranks_per_pod
-    if not profiling.workers:
-        return []
-    workers = [worker_name(rank) for rank in range(ranks)] if ranks <= _MOST_RANKS_TRIED else []
-    warnings = [
-        f"spec.profiling.workers: {pattern} matches none of {worker_name(0)} to {worker_name(ranks - 1)}"
-        for pattern in profiling.workers
-        if workers and not any(map(re.compile(fnmatch.translate(pattern)).match, workers))
-    ]
-    spellings = Counter(map(long_flag, profiling.options))
-    warnings += [f"spec.profiling.options names {flag} twice" for flag, count in spellings.items() if count > 1]
-    folder = profiling.folder(spec.checkpoint.path)
-    if problem := problem_with_folder(spec, folder, "traces"):
-        warnings.append(f"the folder for traces, {folder}, {problem}; set spec.profiling.path to one on a volume")
-    return warnings
+_MAX_RANKS_MATCHED = 16_384  # a warning is not worth more of the shared operator's time
 
 
 def errors_in(job: Job) -> list[str]:
+    """Return the errors that keep the job's pods from being created."""
     spec = job.spec
     if is_too_deep({"template": spec.template}):
         return [f"spec.template is nested deeper than the limit of {MAX_DEPTH} levels"]
@@ -90,7 +59,7 @@ def _errors_in_gang(spec: JobSpec) -> list[str]:
             return []  # rtj's own timeout
         problem = f" needs spec.template.spec.schedulerName: {VOLCANO}, or the name of your scheduler-plugins scheduler"
     elif spec.has_node_name:
-        problem = " can't work with spec.template.spec.nodeName, which passes the scheduler by"
+        problem = " can't work with spec.template.spec.nodeName, which bypasses the scheduler"
     elif policy.queue and pod.get("schedulerName") == "default-scheduler":
         problem = ".queue is Volcano's, but spec.template.spec.schedulerName is default-scheduler"
     elif policy.priority_class and spec.gang is not GangScheduler.VOLCANO:
@@ -101,7 +70,7 @@ def _errors_in_gang(spec: JobSpec) -> list[str]:
 
 
 def errors_at_apply(job: Job) -> list[str]:
-    """These must not stop a job's pods later: `kubectl scale` may bring them about."""
+    """Return the errors that only the webhook refuses. `kubectl scale` can cause them, and must not stop a job."""
     return [*_errors_in_ranks(job.spec), *_errors_in_processes(job.spec), *_errors_in_min_available(job.spec)]
 
 
@@ -163,4 +132,37 @@ def warnings_about(spec: JobSpec) -> list[str]:
             f"spec.checkpoint.path {spec.checkpoint.path} is on a hostPath volume: unless every node has the same "
             "files there, the job fails when it has to move"
         )
+    return warnings
+
+
+def errors_in_profiling(spec: JobSpec) -> list[str]:
+    profiling, errors = spec.profiling, []
+    # The API server refuses these two, but it never sees the cluster's defaults.
+    if (profiling.workers is None) != (profiling.steps is None):
+        errors.append("spec.profiling: workers and steps must be set together")
+    if profiling.steps and profiling.steps.stop <= profiling.steps.start:
+        errors.append("spec.profiling.steps: stop must be greater than start")
+    for name, value in profiling.options.items():
+        if not _FLAG.fullmatch(name) or "\0" in value:
+            errors.append(f"spec.profiling.options: {name[:80]!r} is no flag of nsys with its value, as trace: cuda is")
+        elif breaks_the_rank(name, value):
+            errors.append(f"spec.profiling.options.{name}: with this, nsys would end the rank's training")
+    return errors
+
+
+def warnings_about_profiling(spec: JobSpec) -> list[str]:
+    profiling, ranks = spec.profiling, spec.replicas * spec.ranks_per_pod
+    if not profiling.workers:
+        return []
+    workers = [worker_name(rank) for rank in range(ranks)] if ranks <= _MAX_RANKS_MATCHED else []
+    warnings = [
+        f"spec.profiling.workers: {pattern} matches none of {worker_name(0)} to {worker_name(ranks - 1)}"
+        for pattern in profiling.workers
+        if workers and not any(map(re.compile(fnmatch.translate(pattern)).match, workers))
+    ]
+    spellings = Counter(map(long_flag, profiling.options))
+    warnings += [f"spec.profiling.options names {flag} twice" for flag, count in spellings.items() if count > 1]
+    folder = profiling.folder(spec.checkpoint.path)
+    if problem := problem_with_folder(spec, folder, "traces"):
+        warnings.append(f"the folder for traces, {folder}, {problem}; set spec.profiling.path to one on a volume")
     return warnings

@@ -85,9 +85,9 @@ def test_a_job_has_the_defaults_in_its_status_and_one_from_before_defaults_keeps
 @pytest.mark.parametrize(
     ("defaults", "problem"),
     [
-        ({"runPolicy": {"backofLimit": 1}}, "runPolicy.backofLimit is no field"),
+        ({"runPolicy": {"backofLimit": 1}}, "runPolicy.backofLimit is not a field"),
         ({"runPolicy": {"backoffLimit": "many"}}, "runPolicy.backoffLimit: "),
-        ({"checkpoint": {"path": "/shared"}}, "checkpoint.path is each job's own"),
+        ({"checkpoint": {"path": "/shared"}}, "checkpoint.path can't have a default"),
         ({"template": {"spec": {"containers": ["trainer"]}}}, "not a pod template"),
         ({"hangs": {"timeout": "soon"}}, "hangs.timeout must be auto, or never, or a duration"),
     ],

@@ -24,6 +24,6 @@ def test_the_pods_of_a_large_job_do_not_crowd_out_its_other_events(pods, message
     events.emit_for_pods(large, "Created", {f"uid{index}": f"p{index}" for index in range(pods)})
     events.emit(large, Event("Crash", "Rank 1 was killed."))
     with pytest.raises(asyncio.CancelledError):
-        asyncio.run(asyncio.wait_for(events.send_for_ever(), 60))
+        asyncio.run(asyncio.wait_for(events.send_forever(), 60))
 
     assert stored == [*messages, "Rank 1 was killed."]

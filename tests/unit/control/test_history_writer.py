@@ -39,7 +39,7 @@ def run(server, steps, of=JOB, ends=True):
         for step in steps:
             phase = "Succeeded" if ends and step == steps[-1] else "Running"
             status = JobStatus(phase=phase, attempt=1, step=step, update_time=5.0 * step)
-            keeper.record(replace(of, status=status), before, None, 5.0 * step, pace=5.0)
+            keeper.record(replace(of, status=status), before, None, 5.0 * step, status_interval=5.0)
             await asyncio.gather(*(asyncio.all_tasks() - {asyncio.current_task()}))
             before = status
 

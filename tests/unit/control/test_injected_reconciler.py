@@ -27,20 +27,20 @@ def guest(version, **annotations):
 
 def test_a_node_is_shunned_from_an_evicted_pods_annotation_and_after_the_pod_is_gone():
     groups = InjectedGroups(lambda key: None, lambda uid: None)
-    groups.guests.put(guest(1))
+    groups.injected_pods.put(guest(1))
     [(key, group)] = groups.by_key.items()
-    assert group.nodes_to_shun(time.time()) == []
+    assert group.slow_nodes(time.time()) == []
 
-    groups.guests.put(guest(2, **{names.SLOW_NODE_ANNOTATION: "slow"}))
-    groups.guests.remove(*groups.guests.uids())
+    groups.injected_pods.put(guest(2, **{names.SLOW_NODE_ANNOTATION: "slow"}))
+    groups.injected_pods.remove(*groups.injected_pods.uids())
 
     assert groups.forget_if_idle(key) > 0
-    assert [groups.by_key[key].nodes_to_shun(time.time() + later) for later in (0, 7200)] == [["slow"], []]
+    assert [groups.by_key[key].slow_nodes(time.time() + later) for later in (0, 7200)] == [["slow"], []]
 
 
 def test_a_node_is_not_shunned_after_an_eviction_that_a_disruption_budget_refused():
     groups, reasons, versions = InjectedGroups(lambda key: None, lambda uid: None), [], iter((2, 3))
-    groups.guests.put(guest(1))
+    groups.injected_pods.put(guest(1))
     [group] = groups.by_key.values()
 
     async def annotate(request):
@@ -48,19 +48,19 @@ def test_a_node_is_not_shunned_after_an_eviction_that_a_disruption_budget_refuse
         return web.json_response(guest(next(versions), **{key: value for key, value in annotations.items() if value}))
 
     async def refuse(request):
-        reasons.append(group.nodes_to_shun(time.time()))
+        reasons.append(group.slow_nodes(time.time()))
         return refusal(429)
 
     async def evict():
         async with answering(in_turn(annotate, refuse, annotate)[0]) as api:
-            cache = SimpleNamespace(pods=groups.guests, groups=groups)
+            cache = SimpleNamespace(pods=groups.injected_pods, groups=groups)
             events = SimpleNamespace(emit=lambda job, event, occasion: reasons.append(event.reason))
             host = InjectedPodReconciler(
                 ReconcileContext(api, cache, None, events, None, PodPatcher(api, cache, ""), None, {})
             )
-            await host._evict(None, group, groups.pod(*groups.guests.uids()))
+            await host._evict(None, group, groups.pod(*groups.injected_pods.uids()))
 
     asyncio.run(evict())
 
     assert reasons == [["slow"], "EvictionRefused"]
-    assert group.nodes_to_shun(time.time()) == []
+    assert group.slow_nodes(time.time()) == []

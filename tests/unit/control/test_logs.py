@@ -18,7 +18,7 @@ from tests.unit.control.bodies import job
 MISHAPS = """
 import logging, threading, warnings
 from rtj.control import logs
-logs.set_up()
+logs.configure()
 warnings.warn("old")
 logging.getLogger("kopf.objects").warning("odd", extra={"k8s_ref": {"kind": "ResilientTrainingJob", "name": "gpt"}})
 thread = threading.Thread(target=lambda: 1 / 0)
@@ -44,7 +44,7 @@ def test_a_librarys_line_and_a_traceback_name_the_job_of_their_own_pass(lines):
     async def scenario():
         queue, both, failed = WorkQueue(), asyncio.Barrier(2), asyncio.Event()
 
-        async def run_pass(key):
+        async def reconcile(key):
             logs.set_job(in_attempt(key, len(key)))
             await both.wait()
             logging.getLogger("aiohttp").warning("from %s", key)
@@ -52,9 +52,9 @@ def test_a_librarys_line_and_a_traceback_name_the_job_of_their_own_pass(lines):
                 failed.set()
                 raise RuntimeError("the API server is away")
 
-        queue.start(run_pass)
-        queue.mark("gpt")
-        queue.mark("bert")
+        queue.start(reconcile)
+        queue.add("gpt")
+        queue.add("bert")
         await failed.wait()
         await asyncio.sleep(0)
         logging.getLogger("aiohttp").warning("from nobody")
@@ -71,13 +71,13 @@ def test_a_librarys_line_and_a_traceback_name_the_job_of_their_own_pass(lines):
 def test_events_are_logged_once_and_an_incident_under_the_attempt_that_it_ended(lines):
     text = "Rank 1 failed:\n\x1b[31m\u202e100%s"
 
-    async def run_pass():
+    async def reconcile():
         logs.set_job(in_attempt("gpt", 1))
         sender = EventRecorder(api=None)
         for event in (Event("Crash", text, warning=True), *[Event("AttemptStarted", "Attempt 2 starts.")] * 2):
             sender.emit(in_attempt("gpt", 2), event)
 
-    asyncio.run(run_pass())
+    asyncio.run(reconcile())
 
     assert [(line["level"], line["event"], line["attempt"], line["message"]) for line in lines()] == [
         ("warning", "Crash", 1, text),
@@ -87,13 +87,13 @@ def test_events_are_logged_once_and_an_incident_under_the_attempt_that_it_ended(
 
 def test_an_event_that_finds_the_backlog_full_is_still_logged_and_injected_pods_have_no_attempt(lines, monkeypatch):
     monkeypatch.setattr(events, "_BACKLOG", 1)
-    sender, guests = (
+    sender, injected_pods = (
         EventRecorder(api=None),
         replace(in_attempt("x", 7), injected_owner=Owner("batch/v1", "Job", "theirs", "u")),
     )
 
     for reason in ("Hang", "HangEnded", "HangEnded"):
-        sender.emit(guests, Event(reason, ""))
+        sender.emit(injected_pods, Event(reason, ""))
 
     assert [(line["event"], line["job"], line["owner_kind"], "attempt" in line) for line in lines()] == [
         ("Hang", "theirs", "Job", False),

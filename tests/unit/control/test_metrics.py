@@ -27,7 +27,7 @@ class Operator:
     def __init__(self):
         self.queue, self.marked = WorkQueue(), set()
         self.cache = Cache(SignalTable(), self.marked.add)
-        self.meter = Metrics(self.cache, self.queue, lambda pods: {})
+        self.metrics = Metrics(self.cache, self.queue, lambda pods: {})
 
     def put(self, status=None, name="gpt", namespace="a", **metadata):
         body = job(name, namespace) | {"status": (status or JobStatus()).to_json()}
@@ -38,13 +38,13 @@ class Operator:
     def run_passes(self):
         async def run():
             while self.marked:
-                await self.meter.measuring(lambda key: asyncio.sleep(0))(self.marked.pop())
+                await self.metrics.instrument(lambda key: asyncio.sleep(0))(self.marked.pop())
 
         asyncio.run(run())
         return self
 
     def text(self):
-        return asyncio.run(self.meter.render()).decode()
+        return asyncio.run(self.metrics.render()).decode()
 
     def samples(self):
         return [sample for family in text_string_to_metric_families(self.text()) for sample in family.samples]
@@ -186,9 +186,9 @@ def test_passes_their_failures_and_the_queue_are_counted():
 
     operator = Operator().put()
     with pytest.raises(RuntimeError):
-        asyncio.run(operator.meter.measuring(fail)("gpt"))
+        asyncio.run(operator.metrics.instrument(fail)("gpt"))
     for key in ("a", "b", "a"):
-        operator.queue.mark(key)
+        operator.queue.add(key)
 
     names = ("pass_duration_seconds_count", "pass_failures_total", "queue_depth")
     assert [operator.values(f"rtj_operator_{name}") for name in names] == [[2], [1], [2]]
@@ -224,18 +224,18 @@ def test_a_stop_counts_once_it_is_over_since_it_may_turn_out_to_be_a_crash():
 
     world.delete(world.pod(1))
     world.wait(10)
-    tally.follow(world.status)
+    tally.update(world.status)
     assert (world.kinds(), tally.totals) == (["Preemption"], Counter())
 
     world.save_and_stop()
     world.settle()
-    tally.follow(world.status)
+    tally.update(world.status)
     assert tally.totals[Measure.INCIDENTS, IncidentKind.PREEMPTION] == 1
 
 
 def test_a_straggler_that_is_reported_and_then_replaced_is_one_incident_as_in_status():
     tally = IncidentCounters(JobStatus(incidents=[incident(1, IncidentKind.STRAGGLER, Action.REPORT)]))
 
-    tally.follow(JobStatus(incidents=[incident(2, IncidentKind.STRAGGLER, Action.REPLACE)]))
+    tally.update(JobStatus(incidents=[incident(2, IncidentKind.STRAGGLER, Action.REPLACE)]))
 
     assert tally.totals == {(Measure.INCIDENTS, IncidentKind.STRAGGLER): 1}

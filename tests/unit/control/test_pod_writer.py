@@ -30,10 +30,10 @@ def making(extra_ingress, refused_kind=None):
     api = SimpleNamespace(request=lambda _, path, body, **query: write(body), apply=lambda path, body: write(body))
     events = SimpleNamespace(emit=lambda *_: None, emit_for_pods=lambda *_: None)
     cache, policies = Cache(SignalTable(), lambda key: None), NetworkPolicies(api, extra_ingress)
-    maker = PodCreator(api, cache, events, PodGroups(api, None), policies, SIDECAR)
+    creator = PodCreator(api, cache, events, PodGroups(api, None), policies, SIDECAR)
     for node_rank in range(2):
-        asyncio.run(maker.create(JOB, [NewPod(f"gpt-{node_rank}", node_rank, 1)], SIDECAR.image))
-    return written, maker.refusal_of(JOB)
+        asyncio.run(creator.create(JOB, [NewPod(f"gpt-{node_rank}", node_rank, 1)], SIDECAR.image))
+    return written, creator.refusal_of(JOB)
 
 
 def test_a_jobs_policy_comes_once_before_its_pods_and_lets_in_only_them():

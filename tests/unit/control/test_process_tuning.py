@@ -13,7 +13,7 @@ def test_cycles_are_swept_however_few_objects_they_hold():
     async def scenario():
         closed = weakref.ref(Connection())
         assert closed() is not None
-        sweeping = asyncio.create_task(process_tuning.sweep_for_ever())
+        sweeping = asyncio.create_task(process_tuning.collect_garbage_forever())
         await asyncio.sleep(0)
         sweeping.cancel()
         return closed()

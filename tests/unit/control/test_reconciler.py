@@ -175,6 +175,6 @@ def test_an_injected_pod_gets_the_image_of_its_owners_other_pods():
         return json.loads(base64.b64decode(patch))[-1]["value"]["initContainers"][0]["image"]
 
     cache = Cache(SignalTable(), lambda key: None)
-    cache.groups.guests.put(inject(pod_of("running"), SIDECAR)[0])
+    cache.groups.injected_pods.put(inject(pod_of("running"), SIDECAR)[0])
 
     assert (injected_image("running"), injected_image("new")) == (OLD_IMAGE, NEW_IMAGE)

@@ -6,10 +6,10 @@ from rtj.control.server import LifoAcceptor
 
 
 def served(callers, clock):
-    """Return the callers that were answered, in order, and the door. All have dialled before it opens."""
+    """Return the callers that were answered, in order, and the acceptor. All have dialled before it opens."""
 
     async def scenario():
-        answered, door = [], LifoAcceptor(None, clock)
+        answered, acceptor = [], LifoAcceptor(None, clock)
 
         class HangUp(asyncio.Protocol):
             def connection_made(self, transport):
@@ -20,27 +20,27 @@ def served(callers, clock):
             listener.setblocking(False)
             streams = [await asyncio.open_connection(*listener.getsockname()) for _ in range(callers)]
             ports = [writer.get_extra_info("sockname")[1] for _, writer in streams]
-            admitting = asyncio.create_task(door.admit_for_ever(listener, HangUp))
+            admitting = asyncio.create_task(acceptor.accept_forever(listener, HangUp))
             for reader, writer in streams:
                 await reader.read()
                 writer.close()
             admitting.cancel()
             await asyncio.wait([admitting])
-        return answered, door
+        return answered, acceptor
 
     return asyncio.run(scenario())
 
 
 def test_a_crowd_is_served_newest_first():
-    answered, door = served(100, lambda: 7.0)
+    answered, acceptor = served(100, lambda: 7.0)
 
     assert answered == list(reversed(range(100)))
-    assert door.open_since == 7.0
+    assert acceptor.open_since == 7.0
 
 
 def test_those_who_have_waited_too_long_are_dropped_and_not_blamed_for_their_silence():
     before_the_sixth_call = itertools.repeat(0.0, 2 + 5)
-    answered, door = served(8, lambda: next(before_the_sixth_call, 60.0))
+    answered, acceptor = served(8, lambda: next(before_the_sixth_call, 60.0))
 
     assert answered == [7, 6, 5]
-    assert door.open_since == 60.0
+    assert acceptor.open_since == 60.0

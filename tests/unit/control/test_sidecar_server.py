@@ -1,4 +1,4 @@
-"""The hub over real WebSockets. Here a pod's token is its uid."""
+"""The sidecars over real WebSockets. Here a pod's token is its uid."""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -41,15 +41,15 @@ async def review(method, path, body):
 class Operator:
     def __init__(self):
         queue, self.events, self.is_leading = WorkQueue(), [], True
-        self.cache = Cache(SignalTable(), queue.mark)
+        self.cache = Cache(SignalTable(), queue.add)
         self.cache.jobs.put(job("gpt", "a"))
         self.cache.jobs.put(job("bert", "b"))
         for uid, (job_uid, namespace) in PODS.items():
             self.cache.pods.put(pod(uid, job_uid, namespace))
-        api, door = SimpleNamespace(request=review), SimpleNamespace(open_since=0.0)
+        api, acceptor = SimpleNamespace(request=review), SimpleNamespace(open_since=0.0)
         events = SimpleNamespace(emit=lambda job, event: self.events.append((job.name, event.reason)))
-        self.hub = SidecarServer(
-            api, door, self.cache, events, StragglerAnalyzer(queue.mark), queue, self._require_lead
+        self.sidecars = SidecarServer(
+            api, acceptor, self.cache, events, StragglerAnalyzer(queue.add), queue, self._require_lead
         )
 
     def _require_lead(self):
@@ -57,16 +57,16 @@ class Operator:
             raise NotLeaderError
 
     def heard(self):
-        return set(self.hub.links_of(map(self.cache.pod, PODS)))
+        return set(self.sidecars.links_of(map(self.cache.pod, PODS)))
 
 
 @asynccontextmanager
 async def serving(is_open=True):
     """Yield the operator, and a function that dials it."""
     operator, app = Operator(), web.Application()
-    app.router.add_get("/link", operator.hub.serve)
+    app.router.add_get("/link", operator.sidecars.serve)
     if is_open:
-        operator.hub.open()
+        operator.sidecars.open()
     async with TestClient(TestServer(app)) as client:
         yield (
             operator,
@@ -75,7 +75,7 @@ async def serving(is_open=True):
 
 
 async def say(link, report):
-    """Return when the hub has taken it."""
+    """Return when the sidecars has taken it."""
     await link.send_bytes(encode(report))
     await link.ping()
     assert (await link.receive()).type is aiohttp.WSMsgType.PONG
@@ -94,8 +94,8 @@ def test_a_pod_speaks_and_hears_for_itself_alone():
             await say(theirs, PodReport(warnings=(Diagnostic("Theirs", ""),)))
             assert (operator.heard(), operator.events) == ({"theirs"}, [("bert", "Theirs")])
 
-            operator.hub.send({"ours": DesiredPodState("gpt", 0, 1)})
-            operator.hub.send({"theirs": DesiredPodState("bert", 0, 1)})
+            operator.sidecars.send({"ours": DesiredPodState("gpt", 0, 1)})
+            operator.sidecars.send({"theirs": DesiredPodState("bert", 0, 1)})
             assert [decode(await link.receive_bytes(), DesiredPodState).run_id for link in (ours, theirs)] == [
                 "gpt",
                 "bert",
@@ -117,7 +117,7 @@ def test_a_pod_whose_job_is_gone_may_link_while_it_is_being_deleted():
 
             link = await dial("going")
             await say(link, PodReport())
-            operator.hub.send({"going": DesiredPodState("gone", 0, 1, leave=True)})
+            operator.sidecars.send({"going": DesiredPodState("gone", 0, 1, leave=True)})
 
             assert decode(await link.receive_bytes(), DesiredPodState).leave
             assert [await refusal_of(dial(uid)) for uid in ("left", "impostor")] == [403, 403]
@@ -133,13 +133,13 @@ def test_a_pod_is_pinged_and_then_silent_by_the_time_that_its_jobs_timeout_runs_
         async with serving() as (operator, dial):
             link = await dial("ours")
             await say(link, PodReport())
-            operator.hub.send({"ours": DesiredPodState("gpt", 0, 1, hang_seconds=timeout, report_every=every)})
+            operator.sidecars.send({"ours": DesiredPodState("gpt", 0, 1, hang_seconds=timeout, report_every=every)})
             await link.receive_bytes()
             await say(link, PodReport())
 
             def is_silent_after_a_tick():
-                operator.hub.tick()
-                return operator.hub.links_of([operator.cache.pod("ours")])["ours"].lost_at is not None
+                operator.sidecars.tick()
+                return operator.sidecars.links_of([operator.cache.pod("ours")])["ours"].lost_at is not None
 
             assert [is_silent_after_a_tick() for _ in range(ticks - 1)] == [False] * (ticks - 1)
             assert (await link.receive()).type is aiohttp.WSMsgType.PING
@@ -152,10 +152,10 @@ def test_a_standby_takes_no_link_and_a_deposed_leader_gives_no_order():
     async def scenario():
         async with serving(is_open=False) as (operator, dial):
             assert await refusal_of(dial("ours")) == 503
-            operator.hub.open()
+            operator.sidecars.open()
             link, operator.is_leading = await dial("ours"), False
             with pytest.raises(NotLeaderError):
-                operator.hub.send({"ours": DesiredPodState("gpt", 0, 1)})
+                operator.sidecars.send({"ours": DesiredPodState("gpt", 0, 1)})
             await say(link, PodReport())  # an order would have come before the answer
 
     asyncio.run(scenario())

@@ -8,7 +8,7 @@ def test_a_job_has_one_pass_at_a_time_and_a_failing_or_stuck_one_holds_up_no_oth
         queue, passes = WorkQueue(), []
         retried, unstuck, again = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
-        async def run_pass(key):
+        async def reconcile(key):
             passes.append(key)
             if key == "stuck":
                 await unstuck.wait()
@@ -19,12 +19,12 @@ def test_a_job_has_one_pass_at_a_time_and_a_failing_or_stuck_one_holds_up_no_oth
             else:
                 retried.set()
 
-        queue.mark("stuck")
-        queue.mark("failing")
-        queue.start(run_pass)
+        queue.add("stuck")
+        queue.add("failing")
+        queue.start(reconcile)
         await retried.wait()
         for _ in range(5):
-            queue.mark("stuck")
+            queue.add("stuck")
         assert passes.count("stuck") == 1
         unstuck.set()
         await again.wait()

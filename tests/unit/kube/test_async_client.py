@@ -73,7 +73,7 @@ def known_after(*answers):
         await asyncio.Event().wait()
 
     async def follow(api):
-        following = asyncio.create_task(Informer(api, "/pods", store).follow_for_ever())
+        following = asyncio.create_task(Informer(api, "/pods", store).watch_forever())
         await is_over.wait()
         following.cancel()
 
@@ -176,7 +176,7 @@ def test_the_liveness_probe_fails_when_the_cache_cannot_heal():
 
     async def scenario(api):
         pods = Informer(api, "/pods", new_store(), clock=lambda: now[0])
-        probes, answers = Probes(pods.trouble), []
+        probes, answers = Probes(pods.fatal_problem), []
         for seconds, lists in ((0, True), (informer._STALE_SECONDS, False), (1, False), (0, True), (0, True)):
             now[0] += seconds
             if lists:
@@ -187,7 +187,7 @@ def test_the_liveness_probe_fails_when_the_cache_cannot_heal():
     assert ask(handler, scenario) == [
         "ok",
         "ok",
-        "/pods has not been heard of for 181 s",
+        "/pods has had no update for 181 s",
         "ok",
         "/pods has gone back in time, as after a restore of etcd",
     ]
@@ -204,14 +204,14 @@ def test_while_the_api_server_is_away_a_dial_gets_503_and_a_pass_logs_no_traceba
                 await authenticate(api, SimpleNamespace(headers={"Authorization": "Bearer token"}))
             queue, retried, passes = WorkQueue(), asyncio.Event(), []
 
-            async def run_pass(key):
+            async def reconcile(key):
                 passes.append(key)
                 if len(passes) == 1:
                     await api.request("GET", protocol.PODS)
                 retried.set()
 
-            queue.start(run_pass)
-            queue.mark("gpt")
+            queue.start(reconcile)
+            queue.add("gpt")
             await retried.wait()
 
     asyncio.run(scenario())

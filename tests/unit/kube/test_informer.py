@@ -31,7 +31,7 @@ def known_after(server, monkeypatch):
     monkeypatch.setattr(informer, "_RETRY_SECONDS", 0)
     store = Store(lambda body: True, lambda before, after: None)
     with pytest.raises(asyncio.CancelledError):
-        asyncio.run(informer.Informer(server, "/pods", store).follow_for_ever())
+        asyncio.run(informer.Informer(server, "/pods", store).watch_forever())
     return [uid for uid in "abcd" if store.get(uid)]
 
 

@@ -95,7 +95,7 @@ def test_a_kueue_pod_has_its_group_and_a_role_that_avoided_nodes_do_not_change()
         (job_with(own_labels=QUEUE, elasticPolicy={}), "spec.elasticPolicy can't work with a Kueue queue"),
         (job_with(env=[NODE_RANK], spares=1), "which INDEX would not follow"),
         (job_with({}), "needs spec.template.spec.schedulerName"),
-        (job_with({"queue": "q"}, {"nodeName": "n"}), "passes the scheduler by"),
+        (job_with({"queue": "q"}, {"nodeName": "n"}), "bypasses the scheduler"),
         (job_with({"queue": "q"}, {"schedulerName": "default-scheduler"}), "queue is Volcano's"),
         (job_with({"priorityClass": "p"}, {"schedulerName": "co"}), "priorityClass is Volcano's"),
         (job_with({"queue": "q", "minAvailable": 2}), "a number of pods that can train: 4"),

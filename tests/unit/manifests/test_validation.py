@@ -25,8 +25,8 @@ def test_a_whole_request_or_none_is_taken_without_a_word(profiling):
         ({"steps": ASKED["steps"]}, "set together"),
         ({**ASKED, "steps": {"start": 5, "stop": 5}}, "greater than start"),
         ({"options": {"trace=cuda": ""}}, "no flag of nsys"),
-        ({"options": {"-d": "60"}}, "break off"),
-        ({"options": {"capture-range-end": "stop-shutdown"}}, "break off"),
+        ({"options": {"-d": "60"}}, "would end the rank"),
+        ({"options": {"capture-range-end": "stop-shutdown"}}, "would end the rank"),
     ],
 )
 def test_what_is_refused(profiling, words):
