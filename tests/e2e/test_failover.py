@@ -37,7 +37,9 @@ class TestOneJob:
         finally:
             cluster.faults.kill_operator(leader, signal.SIGCONT)
 
-        wait_for(lambda: "The lead is lost" in cluster.kubectl("logs", deployment.NAMESPACE, leader), what="its waking")
+        wait_for(
+            lambda: "Leadership was lost" in cluster.kubectl("logs", deployment.NAMESPACE, leader), what="its waking"
+        )
         job.save()
         assert deployment.wait_for_leader(cluster) == successor != leader
         after = job.status

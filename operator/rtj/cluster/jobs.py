@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
-from rtj.api import names, spec
+from rtj.api import names
 from rtj.api.defaults import with_defaults
 from rtj.api.model import Json, format_time, parse_time
 from rtj.api.spec import JobSpec
@@ -98,9 +98,9 @@ class Job:
         metadata = self.spec.template.get("metadata")
         own = metadata.get("labels") if isinstance(metadata, dict) else None
         labels = {**self.labels, **(own if isinstance(own, dict) else {})}
-        if not labels.get(spec.KUEUE_QUEUE_LABEL) or spec.KUEUE_GROUP_LABEL in labels:
+        if not labels.get(names.KUEUE_QUEUE_LABEL) or names.KUEUE_GROUP_LABEL in labels:
             return {}
-        wanted = (spec.KUEUE_QUEUE_LABEL, spec.KUEUE_PRIORITY_LABEL)
+        wanted = (names.KUEUE_QUEUE_LABEL, names.KUEUE_PRIORITY_LABEL)
         return {key: str(labels[key]) for key in wanted if key in labels}
 
     @classmethod

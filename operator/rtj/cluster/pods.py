@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Self
 
-from rtj.api import names, spec
+from rtj.api import names
 from rtj.api.model import Json, parse_time
 from rtj.cluster.signals import NodeSignal, signals_of_pod
 
@@ -127,7 +127,7 @@ class Pod:
         started = trainer[0].get("state", {}).get("running", {}).get("startedAt") if trainer else None
         node, template_hash = body["spec"].get("nodeName"), labels.get(names.TEMPLATE_HASH_LABEL, "")
         scheduled = condition_in(status, "PodScheduled").get("lastTransitionTime") if node else None
-        is_grouped = annotations.get(spec.KUEUE_ROLE_ANNOTATION) == template_hash
+        is_grouped = annotations.get(names.KUEUE_ROLE_ANNOTATION) == template_hash
         return cls(
             namespace=metadata["namespace"],
             name=metadata["name"],
@@ -148,8 +148,8 @@ class Pod:
             all_ended=status.get("phase") in ("Succeeded", "Failed"),
             scheduled_at=parse_time(scheduled) if scheduled else None,
             pending_reason=None if started else pending_reason_of(body["spec"], status),
-            queue_group=labels.get(spec.KUEUE_GROUP_LABEL) if is_grouped else None,
-            is_retired=annotations.get(spec.KUEUE_RETRIABLE_ANNOTATION) == "false",
+            queue_group=labels.get(names.KUEUE_GROUP_LABEL) if is_grouped else None,
+            is_retired=annotations.get(names.KUEUE_RETRIABLE_ANNOTATION) == "false",
             job_name=sys.intern(labels.get(names.JOB_NAME_LABEL, "")),
             sidecar_image=sys.intern(_sidecar_image(body)),
         )

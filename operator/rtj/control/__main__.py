@@ -19,7 +19,7 @@ async def _operate(config: OperatorConfig) -> None:
     collecting = asyncio.create_task(process_tuning.collect_garbage_forever())
     await Replica(config).run()
     collecting.cancel()
-    log.warning("The lead is lost, so this replica restarts as a standby")
+    log.warning("Leadership was lost, so this replica restarts as a standby")
     # exec drops all connections and pending work. An exit would too, but the kubelet backs off longer at each restart.
     os.execv(sys.executable, sys.orig_argv)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from rtj.api import names
 from rtj.api.model import Json
-from rtj.api.spec import KUEUE_RETRIABLE_ANNOTATION
+from rtj.api.names import KUEUE_RETRIABLE_ANNOTATION
 from rtj.api.status import JobStatus
 from rtj.cluster.jobs import Job
 from rtj.cluster.nodes import ClusterCapacity

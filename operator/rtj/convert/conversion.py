@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from rtj.api import names, spec
+from rtj.api import names
 from rtj.api.model import Json
 from rtj.api.spec import MAX_RANKS_PER_POD, JobSpec
 from rtj.cluster.jobs import Job
@@ -36,7 +36,7 @@ _TRANSLATORS: dict[str, Callable[[Draft, Fields], None]] = {
     "HyperPodPyTorchJob": hyperpod_job.translate,
 }
 _ORDER = ("replicas", "nprocPerNode", "elasticPolicy", "spares", "suspend", "launcher", "runPolicy", "template")
-_QUEUE_LABELS = (spec.KUEUE_QUEUE_LABEL, spec.KUEUE_PRIORITY_LABEL)
+_QUEUE_LABELS = (names.KUEUE_QUEUE_LABEL, names.KUEUE_PRIORITY_LABEL)
 _ADVICE_BY_PREFIX = {
     "alpha.jobset.sigs.k8s.io/": "use pod affinity and anti-affinity in the template",
     "kueue.x-k8s.io/": "Kueue sees only the pods, so move it to the template's metadata",

@@ -12,7 +12,7 @@ from typing import Any
 
 from rtj.api import names
 from rtj.api.model import Json
-from rtj.api.spec import KUEUE_QUEUE_LABEL
+from rtj.api.names import KUEUE_QUEUE_LABEL
 from rtj.api.units import ONE, amounts_in, requests_in
 from rtj.convert.fields import Fields, present, shown, unshared
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from rtj.api.spec import VOLCANO
+from rtj.api.names import VOLCANO
 from rtj.convert.draft import Draft, Role, read_role
 from rtj.convert.fields import Fields, present
 from rtj.plurals import plural

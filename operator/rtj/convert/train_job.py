@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 
 from rtj.api.model import Json
-from rtj.api.spec import VOLCANO
+from rtj.api.names import VOLCANO
 from rtj.api.units import ONE, requests_in
 from rtj.convert import commands, job_set, kubeflow, mpi_job
 from rtj.convert.documents import Document

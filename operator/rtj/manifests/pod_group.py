@@ -1,6 +1,6 @@
 """Makes a job's pods a group for Volcano, scheduler-plugins or Kueue: builds the PodGroup, and labels the pods."""
 
-from rtj.api import names, spec
+from rtj.api import names
 from rtj.api.model import Json
 from rtj.api.spec import GangScheduler
 from rtj.api.units import Amounts, as_quantity
@@ -37,11 +37,11 @@ def join_groups(job: Job, labels: Json, annotations: Json, pod_spec: Json) -> No
     """Edit a pod's labels, annotations and spec so that it belongs to the job's groups."""
     if job.spec.gang is GangScheduler.VOLCANO:
         annotations[_VOLCANO_ANNOTATION] = names.group_name(job.name, job.uid)
-        pod_spec["schedulerName"] = pod_spec.get("schedulerName") or spec.VOLCANO
+        pod_spec["schedulerName"] = pod_spec.get("schedulerName") or names.VOLCANO
     elif job.spec.gang is GangScheduler.SCHEDULER_PLUGINS:
         labels[_SCHEDULER_PLUGINS_LABEL] = names.group_name(job.name, job.uid)
     if group := job.status.scheduling.queue_group:
-        labels.update({**group.labels, spec.KUEUE_GROUP_LABEL: group.name})
-        annotations[spec.KUEUE_COUNT_ANNOTATION] = str(group.size)
+        labels.update({**group.labels, names.KUEUE_GROUP_LABEL: group.name})
+        annotations[names.KUEUE_COUNT_ANNOTATION] = str(group.size)
         # Kueue would hash the affinity too, and take a replacement that avoids a node for another kind of pod.
-        annotations[spec.KUEUE_ROLE_ANNOTATION] = group.template_hash
+        annotations[names.KUEUE_ROLE_ANNOTATION] = group.template_hash

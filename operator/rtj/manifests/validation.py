@@ -11,7 +11,8 @@ from pathlib import PurePosixPath
 
 from rtj.api import names
 from rtj.api.model import MAX_DEPTH, is_too_deep
-from rtj.api.spec import MAX_RANKS_PER_POD, VOLCANO, GangScheduler, JobSpec
+from rtj.api.names import VOLCANO
+from rtj.api.spec import MAX_RANKS_PER_POD, GangScheduler, JobSpec
 from rtj.cluster.jobs import Job
 from rtj.cluster.volumes import locate, problem_with_folder
 from rtj.manifests.pod import SHM_VOLUME, SNAPSHOTS_VOLUME

@@ -1,6 +1,6 @@
 """Jobs in a Kueue queue."""
 
-from rtj.api.spec import KUEUE_GATE, KUEUE_QUEUE_LABEL
+from rtj.api.names import KUEUE_GATE, KUEUE_QUEUE_LABEL
 from rtj.cluster.nodes import ClusterCapacity
 from rtj.cluster.pods import PendingReason, PendingStage
 from rtj.policy.kueue import pods_to_retire

@@ -13,7 +13,7 @@ from enum import Enum
 
 from rtj.api import units
 from rtj.api.model import Json
-from rtj.api.spec import KUEUE_GATE, KUEUE_QUEUE_LABEL
+from rtj.api.names import KUEUE_GATE, KUEUE_QUEUE_LABEL
 from rtj.api.status import JobStatus
 from rtj.api.units import ONE, Amounts
 from rtj.cluster.nodes import ClusterCapacity, NodeCapacity, is_untolerated_taint, requests_of, template_admits_node
