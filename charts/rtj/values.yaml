@@ -1,22 +1,22 @@
 # The operator and the sidecars run this one image. Build it from the Dockerfile and push it where your nodes can pull.
 image:
   repository: rtj
-  tag: ""  # defaults to the chart's appVersion
+  tag: ""  # defaults to the chart's appVersion. Give each build a new one: running jobs keep their image
   pullPolicy: IfNotPresent
 
 # Also put on training pods, for the sidecar, so Secrets of these names must be in the jobs' namespaces too.
 imagePullSecrets: []
 
-# One leads, and the others stand by. All answer the webhooks.
+# The operator's replicas. One is the leader, and the others stand by. All answer the webhooks.
 replicas: 2
 
-# Serve only these namespaces, which must exist, and have no rights in others. All, if empty.
+# Serve only these namespaces, which must exist, with no rights in others. An empty list serves all.
 namespaces: []
 
 # Let only a job's own pods reach its pods. It takes a network plugin that enforces policies. See docs/security.md.
 networkPolicy:
   enabled: false
-  jobIngress: []  # more ingress rules for every job, such as one for a port of metrics
+  jobIngress: []  # more ingress rules for every job, such as one for a metrics port
   operatorPeers: []  # if any are given, only they and rtj's pods may reach the operator. Include the API server
 
 certificates:
@@ -26,10 +26,10 @@ certificates:
 # notice in your cluster is well above it: GKE Spot gives 15 s.
 handoverSeconds: 8
 
-# How often a job's step and goodput are written to its status, at the most. Anything else is written at once.
+# The shortest time between writes of a job's step and goodput to its status. Other changes are written at once.
 statusIntervalSeconds: 5
 
-# Rows to add to, or lay over, the tables of what signs on nodes and errors of ranks mean. See docs/signals.md.
+# Rows to add to, or change in, the tables of node signals and of ranks' error messages. See docs/signals.md.
 signals: {}
 errorPatterns: {}
 
@@ -38,13 +38,13 @@ cloudNotices:
   provider: ""
   endpoint: ""  # defaults to the provider's own
 
-# A node with this many faults within `duration`, or one proven fault, is avoided by the namespace's jobs for as long.
+# A node with this many faults within `duration`, or one proven fault, is avoided by the namespace's jobs for `duration`.
 quarantine:
   strikes: 3
   duration: 1h
   maxShare: 0.25  # of the nodes that the job could use; 0 turns quarantine off
 
-# A job whose pods make no headway says why, and later gives back those that stand idle. See docs/waiting.md.
+# A job whose pods can't start says why, and later deletes its idle pods to free their GPUs. See docs/waiting.md.
 waiting:
   explainAfterSeconds: 10
   explainAfterSecondsWithAutoscaler: 60
@@ -86,6 +86,6 @@ monitoring:
     disabled: []  # names of alerts to leave out
   dashboard:
     enabled: false
-    labels: {}  # beside grafana_dashboard: "1"
+    labels: {}  # in addition to grafana_dashboard: "1"
     annotations: {}
     namespace: ""  # defaults to rtj's

@@ -1,4 +1,4 @@
-# A plain Prometheus rule file. A fault that rtj mends by itself wakes nobody.
+# A plain Prometheus rule file. A fault that rtj recovers from by itself raises no alert.
 groups:
   - name: rtj
     rules:
@@ -29,7 +29,7 @@ groups:
           description: *see-the-job
 
       - alert: RTJJobKeepsRestarting
-        # `increase` extrapolates, so five may read as a little more.
+        # `increase` extrapolates, so five incidents may read as a little more than five.
         expr: sum by (namespace, job_name) (increase(rtj_job_incidents_total{kind!~"Rescale|Straggler"}[1h])) > 5.5
         labels: {severity: warning}
         annotations:
@@ -77,4 +77,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The rtj operator has kept failing to act on a job for 15 minutes.
-          description: The lines of its log with the level error name the job and the cause.
+          description: Look for lines with the level error in its log. They name the job and the cause.

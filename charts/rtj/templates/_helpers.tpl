@@ -12,7 +12,7 @@ labels:
 {{- end }}
 
 {{/*
-The same for an object with a name or labels of its own. It takes a list: the context, the name, and those labels.
+Like rtj.metadata, for an object with its own name or labels. It takes a list: the context, the name, and those labels.
 */}}
 {{- define "rtj.named" -}}
 {{- $labels := (include "rtj.metadata" (index . 0) | fromYaml).labels -}}
@@ -32,13 +32,6 @@ rtj.{{ .Release.Namespace }}.svc
 {{- end }}
 
 {{/*
-`helm upgrade --reuse-values` leaves out the values that an earlier chart lacked.
-*/}}
-{{- define "rtj.replicas" -}}
-{{ hasKey .Values "replicas" | ternary .Values.replicas 2 }}
-{{- end }}
-
-{{/*
 A selector's expression for the namespaces that rtj serves.
 */}}
 {{- define "rtj.served" -}}
@@ -46,20 +39,18 @@ A selector's expression for the namespaces that rtj serves.
 {{- end }}
 
 {{/*
-The Secret's data, as JSON. It is made once per rendering. An upgrade keeps it, unless it is to be rotated.
+The Secret's data, as JSON. It is made once per rendering. An upgrade keeps it, unless certificates.rotation has changed.
 */}}
 {{- define "rtj.tls" -}}
 {{- if not (hasKey . "rtjTls") }}
   {{- $data := (lookup "v1" "Secret" .Release.Namespace "rtj").data | default dict }}
-  {{- $rotation := (.Values.certificates | default dict).rotation | default "" | toString | b64enc }}
+  {{- $rotation := .Values.certificates.rotation | default "" | toString | b64enc }}
   {{- if and $rotation (ne $rotation (get $data "rotation")) }}
     {{- $data = dict "rotation" $rotation }}
   {{- end }}
   {{- if not (hasKey $data "tls.crt") }}
     {{- include "rtj.certify" (list $data (include "rtj.host" .) "ca" "tls") }}
     {{- $_ := set $data "webhook-token" (randAlphaNum 40 | lower | b64enc) }}
-  {{- end }}
-  {{- if not (hasKey $data "webhooks.crt") }}
     {{- include "rtj.certify" (list $data (printf "rtj-webhooks.%s.svc" .Release.Namespace) "webhooks-ca" "webhooks") }}
   {{- end }}
   {{- $_ := set . "rtjTls" $data }}
@@ -68,7 +59,8 @@ The Secret's data, as JSON. It is made once per rendering. An upgrade keeps it, 
 {{- end }}
 
 {{/*
-Adds a certificate and a CA that signs nothing else. It takes a list: the data, the host, and the names of the two.
+Adds a certificate and a CA that signs nothing else. It takes a list: the data, the host, and the key names of the
+CA and of the certificate.
 */}}
 {{- define "rtj.certify" -}}
 {{- $data := index . 0 }}

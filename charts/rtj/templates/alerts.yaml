@@ -1,4 +1,4 @@
-{{- $alerts := (.Values.monitoring | default dict).alerts | default dict }}
+{{- $alerts := .Values.monitoring.alerts }}
 {{- if $alerts.enabled }}
 {{- $group := first (.Files.Get "monitoring/alerts.yaml" | fromYaml).groups }}
 {{- $rules := list }}

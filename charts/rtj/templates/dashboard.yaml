@@ -1,4 +1,4 @@
-{{- $dashboard := (.Values.monitoring | default dict).dashboard | default dict }}
+{{- $dashboard := .Values.monitoring.dashboard }}
 {{- if $dashboard.enabled }}
 {{- $labels := merge (dict) ($dashboard.labels | default dict) (dict "grafana_dashboard" "1") }}
 apiVersion: v1

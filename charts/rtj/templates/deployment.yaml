@@ -2,18 +2,19 @@
 {{- $_ := set $sidecar "image_pull_policy" .Values.image.pullPolicy }}
 {{- $_ := set $sidecar "image_pull_secrets" .Values.imagePullSecrets }}
 {{- $_ := set $sidecar "resources" .Values.sidecar.resources }}
-{{- $cloud := .Values.cloudNotices | default dict }}
+{{- $cloud := .Values.cloudNotices }}
 {{- with $cloud.provider }}
-{{- $own := eq . "gcp" | ternary "http://metadata.google.internal" "http://169.254.169.254" }}
+{{- $endpoint := eq . "gcp" | ternary "http://metadata.google.internal" "http://169.254.169.254" }}
 {{- $_ := set $sidecar "cloud_provider" . }}
-{{- $_ := set $sidecar "cloud_endpoint" ($cloud.endpoint | default $own) }}
+{{- $_ := set $sidecar "cloud_endpoint" ($cloud.endpoint | default $endpoint) }}
 {{- end }}
+{{- /* The keys are the fields of PolicySettings, as rtj.control.config reads them. */}}
 {{- $policy := dict "handover_seconds" .Values.handoverSeconds "status_seconds" .Values.statusIntervalSeconds }}
-{{- $quarantine := .Values.quarantine | default dict }}
+{{- $quarantine := .Values.quarantine }}
 {{- $_ := set $policy "quarantine_strikes" $quarantine.strikes }}
 {{- $_ := set $policy "quarantine_duration" $quarantine.duration }}
 {{- $_ := set $policy "quarantine_share" $quarantine.maxShare }}
-{{- $waiting := .Values.waiting | default dict }}
+{{- $waiting := .Values.waiting }}
 {{- $_ := set $policy "explain_seconds" $waiting.explainAfterSeconds }}
 {{- $_ := set $policy "explain_seconds_with_autoscaler" $waiting.explainAfterSecondsWithAutoscaler }}
 {{- $_ := set $policy "release_seconds" $waiting.releaseAfterSeconds }}
@@ -22,7 +23,7 @@
 {{- $_ := set $policy "sidecar_resources" .Values.sidecar.resources }}
 {{- $_ := set $policy "signals" .Values.signals }}
 {{- $_ := set $policy "error_patterns" .Values.errorPatterns }}
-{{- $network := .Values.networkPolicy | default dict }}
+{{- $network := .Values.networkPolicy }}
 {{- $ingress := $network.enabled | default false | ternary ($network.jobIngress | default list | toJson) "null" }}
 apiVersion: apps/v1
 kind: Deployment
@@ -30,10 +31,10 @@ metadata:
   {{- include "rtj.metadata" . | nindent 2 }}
   namespace: {{ .Release.Namespace }}
 spec:
-  replicas: {{ include "rtj.replicas" . }}
+  replicas: {{ .Values.replicas }}
   strategy:
     type: RollingUpdate
-    rollingUpdate: {maxSurge: 100%, maxUnavailable: 0}  # the old ones serve until a new one can
+    rollingUpdate: {maxSurge: 100%, maxUnavailable: 0}  # old replicas serve until new ones are ready
   selector:
     matchLabels:
       {{- include "rtj.selector" . | nindent 6 }}
@@ -62,7 +63,7 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [python, -m, rtj.control]
           env:
-            # It holds the Lease by this name. Without it kopf looks up the user's name, which the image's uid does not have.
+            # The replica's name in the Lease. kopf reads it too, or it would look up a user name that the image's uid lacks.
             - {name: POD_ID, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
             - {name: RTJ_NAMESPACES, value: {{ .Values.namespaces | default list | toJson | quote }}}

@@ -1,4 +1,4 @@
-{{- if gt (include "rtj.replicas" . | int) 1 }}
+{{- if gt (int .Values.replicas) 1 }}
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:

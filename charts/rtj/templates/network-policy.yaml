@@ -1,5 +1,5 @@
 {{- /* The operator gives each job a policy of its own. This one is for the operator's pods. */}}
-{{- $policy := .Values.networkPolicy | default dict }}
+{{- $policy := .Values.networkPolicy }}
 {{- if $policy.enabled }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

@@ -1,7 +1,7 @@
 {{- define "rtj.rulesForJobs" }}
   - apiGroups: [rtj.dev]
     resources: [resilienttrainingjobs]
-    verbs: [get, list, watch, patch, delete]  # for stragglers.action: Stop, and for ttlSecondsAfterFinished
+    verbs: [get, list, watch, patch, delete]  # patch is for stragglers.action: Stop, and delete for ttlSecondsAfterFinished
   - apiGroups: [rtj.dev]
     resources: [resilienttrainingjobs/status]
     verbs: [update]
@@ -23,7 +23,7 @@
   - apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io]
     resources: [podgroups]
     verbs: [create, patch, delete]
-  {{- if (.Values.networkPolicy | default dict).enabled }}
+  {{- if .Values.networkPolicy.enabled }}
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [create, patch]

@@ -1,4 +1,4 @@
-# For sidecars and Prometheus. The replica that holds the Lease gives its pod this role.
+# For sidecars and Prometheus. The replica that holds the Lease labels its own pod as the leader.
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,5 +1,4 @@
-{{- /* `helm upgrade --reuse-values` leaves out the values that an earlier chart lacked. */}}
-{{- $monitor := (.Values.monitoring | default dict).serviceMonitor | default dict }}
+{{- $monitor := .Values.monitoring.serviceMonitor }}
 {{- if $monitor.enabled }}
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
@@ -24,7 +23,7 @@ spec:
         serverName: {{ include "rtj.host" . }}
         ca:
           configMap: {name: rtj-metrics, key: ca.crt}
-      # Only the leader is scraped, and its series go on in the next one's pod.
+      # Only the leader is scraped. Without pod labels, its series continue after a failover.
       relabelings:
         - {action: replace, targetLabel: instance, replacement: {{ include "rtj.host" . }}}
         - {action: labeldrop, regex: pod}

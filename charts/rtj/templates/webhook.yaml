@@ -7,7 +7,7 @@ webhooks:
   - name: jobs.rtj.dev
     admissionReviewVersions: [v1]
     sideEffects: None
-    # An absent operator blocks nobody. A bad template that slips in then fails its job, with the same message.
+    # Jobs can be applied while the operator is down. A bad template then fails its job later, with the same message.
     failurePolicy: Ignore
     timeoutSeconds: 10
     clientConfig:

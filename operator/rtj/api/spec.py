@@ -15,14 +15,6 @@ from pydantic import Field, WithJsonSchema
 
 from rtj.api import names
 from rtj.api.model import OPEN_OBJECT, Json, Model, rules
-from rtj.api.names import KUEUE_COUNT_ANNOTATION as KUEUE_COUNT_ANNOTATION
-from rtj.api.names import KUEUE_GATE as KUEUE_GATE
-from rtj.api.names import KUEUE_GROUP_LABEL as KUEUE_GROUP_LABEL
-from rtj.api.names import KUEUE_PRIORITY_LABEL as KUEUE_PRIORITY_LABEL
-from rtj.api.names import KUEUE_QUEUE_LABEL as KUEUE_QUEUE_LABEL
-from rtj.api.names import KUEUE_RETRIABLE_ANNOTATION as KUEUE_RETRIABLE_ANNOTATION
-from rtj.api.names import KUEUE_ROLE_ANNOTATION as KUEUE_ROLE_ANNOTATION
-from rtj.api.names import VOLCANO as VOLCANO
 from rtj.api.profiling import ProfilingSpec
 from rtj.api.stragglers import StragglerPolicy
 from rtj.api.units import (
@@ -377,7 +369,7 @@ class JobSpec(Model):
         policy, scheduler = self.run_policy.scheduling_policy, self.template["spec"].get("schedulerName")
         if policy is None:
             return None
-        if scheduler == VOLCANO or policy.queue:
+        if scheduler == names.VOLCANO or policy.queue:
             return GangScheduler.VOLCANO
         return GangScheduler.SCHEDULER_PLUGINS if scheduler else None
 
