@@ -561,10 +561,10 @@ spec:
                 - Succeeded
                 - Failed
                 type: string
-                description: Where the job stands.
+                description: The job's phase.
               conditions:
-                description: One for each phase that the job has been in, for `kubectl wait`. Waiting says why pods can't
-                  start.
+                description: One condition for each phase that the job has been in, for `kubectl wait`. Waiting says why pods
+                  can't start.
                 items:
                   properties:
                     type:
@@ -577,10 +577,10 @@ spec:
                       - 'False'
                       type: string
                     reason:
-                      description: Why, in one word.
+                      description: Why, as one word in CamelCase.
                       type: string
                     message:
-                      description: The same, in a sentence.
+                      description: Why, as a sentence.
                       type: string
                     lastTransitionTime:
                       description: When `status` last changed.
@@ -608,11 +608,12 @@ spec:
                 description: The label selector of the job's pods.
               step:
                 type: integer
-                description: The number of finished steps. Without `Training`, those of the optimizer since the ranks last
+                description: The number of finished steps. Without `Training`, the optimizer's steps since the ranks last
                   started.
               stepsFromOptimizer:
                 type: boolean
-                description: Set if the script has no `Training`, so that rtj can't tell whether it resumes.
+                description: Set if the script has no `Training`. Then rtj can't tell whether the script resumes or starts
+                  over.
               totalSteps:
                 type: integer
                 description: The step at which the script's loop ends, for scripts that use `Training`.
@@ -621,19 +622,19 @@ spec:
                 description: The step of the newest checkpoint that the job saved or resumed from.
               storedSnapshotStep:
                 type: integer
-                description: The step of a newer snapshot, which pods wrote to the checkpoint volume since no ranks could
-                  save it.
+                description: The step of a snapshot newer than the checkpoint, which pods wrote to the checkpoint volume as
+                  they exited.
               savedFolders:
                 items:
                   properties:
                     path:
-                      description: The folder.
+                      description: The folder's path.
                       type: string
                     step:
-                      description: The step of its newest checkpoint.
+                      description: The step of the newest checkpoint in the folder.
                       type: integer
                     attempt:
-                      description: The attempt in which it first had one.
+                      description: The first attempt that saved in the folder or resumed from it.
                       type: integer
                   required:
                   - path
@@ -641,23 +642,25 @@ spec:
                   - attempt
                   type: object
                 type: array
-                description: Where the job is known to have checkpoints. It fails rather than start over in one of these.
+                description: The folders in which the job has checkpoints. If one turns out empty, the job fails rather than
+                  start over.
               fixedSize:
                 properties:
                   replicas:
                     description: The number of pods.
                     type: integer
                   checkpoints:
-                    description: A digest of the template and the checkpoint path. With others, the size is free again.
+                    description: A digest of the template and the checkpoint path. If either changes, the size is no longer
+                      fixed.
                     type: string
                   refused:
                     type: integer
-                    description: The value of spec.replicas of which the user was last told.
+                    description: The value of spec.replicas for which the event SizeFixed was last emitted.
                 required:
                 - replicas
                 - checkpoints
                 type: object
-                description: Set if ranks have weights of their own, so that the checkpoints load at no other size.
+                description: Set if ranks have weights of their own, so that the checkpoints can't be loaded at another size.
               savesOnStop:
                 type: boolean
                 description: Whether a request to stop would lose no step, for scripts that use `Training`.
@@ -668,55 +671,56 @@ spec:
               seconds:
                 properties:
                   kept:
-                    description: Steps that were kept, with whatever the script does between and after them.
+                    description: Time in steps that were kept, and in whatever the script does between and after them.
                     type: number
                   redone:
-                    description: Steps that were lost, and had to be done again.
+                    description: Time in steps that were lost, and had to be done again.
                     type: number
                   waiting:
-                    description: 'Waiting for capacity: a pod that the job needs had no node.'
+                    description: Time in which a pod that the job needed had no node.
                     type: number
                   starting:
-                    description: From placed pods to the first step, when the job is created or resumed, or reaches another
-                      torchrun.
+                    description: Time from scheduled pods to the first step, when the job is created or resumed, or calls
+                      torchrun again.
                     type: number
                   noticing:
-                    description: From the last step before a fault until rtj acted on it.
+                    description: Time from the last step before a fault until rtj acted on the fault.
                     type: number
                   restarting:
-                    description: From then until training went on, less waiting and loading.
+                    description: Time from acting on a fault until training went on, apart from waiting and loading.
                     type: number
                   saving:
-                    description: Training held up by saves and snapshots.
+                    description: Time for which saves and snapshots held training up.
                     type: number
                   loading:
-                    description: Loading a snapshot or a checkpoint.
+                    description: Time in loading a snapshot or a checkpoint.
                     type: number
                   slowed:
-                    description: What steps took beyond the healthy step time, in stretches in which a straggler was named.
+                    description: Time that steps took beyond the healthy step time, in slow stretches for which a straggler
+                      was named.
                     type: number
                 type: object
                 description: Where the time has gone since the job was created, suspensions aside.
               snapshotSteps:
                 type: integer
-                description: The steps between snapshots in memory, while they are being taken.
+                description: The number of steps between two snapshots in memory, while snapshots are being taken.
               snapshotsOff:
                 type: boolean
-                description: Set once a pod has run out of memory, until the template changes.
+                description: Set once a pod has run out of memory. No snapshots are taken until the template changes.
               restartsCounted:
-                description: The restarts that count against backoffLimit.
+                description: The number of restarts that count against backoffLimit.
                 type: integer
               incidents:
                 description: The last 20 incidents, oldest first.
                 items:
                   properties:
                     time:
-                      description: When the operator acted on it.
+                      description: When the operator acted on the fault.
                       format: date-time
                       type: string
                     attempt:
                       type: integer
-                      description: The newest attempt at that time.
+                      description: The number of the newest attempt at that time.
                     kind:
                       enum:
                       - Crash
@@ -739,24 +743,24 @@ spec:
                       type: string
                       description: What was to blame.
                     counted:
-                      description: Whether the restart was charged to backoffLimit.
+                      description: Whether the restart was counted against backoffLimit.
                       type: boolean
                     rank:
                       type: integer
-                      description: The rank that failed first, was slow or was waited for, or the first rank of the pod that
-                        was hit.
+                      description: The rank that failed first, was slow or was waited for. For a fault of a whole pod, its
+                        first rank.
                     victim:
                       type: boolean
-                      description: Set if no culprit was seen, and that rank only lost touch with a peer.
+                      description: Set if no culprit was found, and `rank` only lost its connection to a peer.
                     node:
                       type: string
-                      description: That rank's node. For a straggler, only if the node is to blame.
+                      description: The node of `rank`. For a straggler, it is set only if the node is to blame.
                     section:
                       type: string
                       description: The part of the step in which a straggler was slow.
                     exitCode:
                       type: integer
-                      description: 'That rank''s exit code: 128 + N for signal N.'
+                      description: 'The exit code of `rank`: 128 + N if it was killed by signal N.'
                     message:
                       description: What was seen, with the end of a failed rank's stderr or a hung rank's stack.
                       type: string
@@ -768,7 +772,8 @@ spec:
                       - Stop
                       - Report
                       type: string
-                      description: Restart in the same pods, Replace a pod, Fail the job, Stop (suspend) it, or only Report.
+                      description: 'What rtj did: Restart in the same pods, Replace a pod, Fail the job, Stop (suspend) it,
+                        or only Report.'
                     replicas:
                       type: integer
                       description: The number of pods that the job went on with, if that changed.
@@ -778,14 +783,14 @@ spec:
                         `Training`.
                     downtimeSeconds:
                       type: number
-                      description: From the last finished step to the next. Where no step can be seen, from the ranks' end
-                        to their start.
+                      description: The time from the last finished step to the next. If rtj can't see steps, until the ranks
+                        ran again.
                     stepSecondsBefore:
                       type: number
-                      description: The step time with a straggler.
+                      description: The job's step time with the straggler.
                     stepSecondsAfter:
                       type: number
-                      description: The step time after the move.
+                      description: The job's step time after rtj acted on the straggler.
                   required:
                   - time
                   - kind
@@ -964,7 +969,7 @@ spec:
                               description: The pod's name.
                               type: string
                             nodeRank:
-                              description: Its new node rank.
+                              description: The pod's new node rank.
                               type: integer
                           required:
                           - pod
@@ -1039,24 +1044,24 @@ spec:
                     description: How many workers have written a trace.
                     type: integer
                   traces:
-                    description: The first 16 traces. The others are beside them.
+                    description: The first 16 traces. Any others are in the same folder.
                     items:
                       properties:
                         worker:
                           description: The worker that was profiled.
                           type: string
                         pod:
-                          description: Its pod.
+                          description: The worker's pod.
                           type: string
                         path:
                           description: 'The file, as the trainer container sees it: .nsys-rep from Nsight Systems, .json from
                             torch.profiler.'
                           type: string
                         firstStep:
-                          description: The first step in it.
+                          description: The first step in the trace.
                           type: integer
                         lastStep:
-                          description: The last whole step in it.
+                          description: The last whole step in the trace.
                           type: integer
                       required:
                       - worker
@@ -1067,33 +1072,33 @@ spec:
                       type: object
                     type: array
                   attempt:
-                    description: The newest attempt that reached the steps.
+                    description: The newest attempt that reached the requested steps.
                     type: integer
                   tries:
-                    description: How many attempts have reached them.
+                    description: How many attempts have reached the requested steps.
                     type: integer
                 required:
                 - path
                 - steps
                 type: object
-                description: Where the traces are.
+                description: The progress of spec.profiling, and where the traces are.
               defaults:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
-                description: The cluster's defaults as they were when the job was created or last resumed. They lie under
-                  its spec.
+                description: The cluster's defaults as they were when the job was created or last resumed. The spec overrides
+                  them.
               sidecarImage:
                 type: string
                 description: The sidecar's image in all pods of the job. It is chosen when the job is created or resumed.
               strikes:
-                description: The recent faults of the job's nodes, oldest first.
+                description: The recent faults that were blamed on the job's nodes, oldest first.
                 items:
                   properties:
                     node:
-                      description: The node.
+                      description: The node's name.
                       type: string
                     time:
-                      description: When the fault was laid at its door.
+                      description: When the fault was blamed on the node.
                       format: date-time
                       type: string
                     reason:
@@ -1102,7 +1107,7 @@ spec:
                     quarantinedUntil:
                       format: date-time
                       type: string
-                      description: Set if new pods of the namespace's jobs are to keep off the node.
+                      description: 'Set if the node is quarantined: until then, new pods of the namespace''s jobs avoid it.'
                   required:
                   - node
                   - time
@@ -1110,14 +1115,14 @@ spec:
                   type: object
                 type: array
               doomedNodes:
-                description: The nodes whose cloud has given notice to a pod of this job.
+                description: The nodes for which a pod of this job has had a notice from the cloud.
                 items:
                   properties:
                     node:
-                      description: The node.
+                      description: The node's name.
                       type: string
                     until:
-                      description: Until when the job's new pods keep off it.
+                      description: Until when the job's new pods avoid the node.
                       format: date-time
                       type: string
                   required:
@@ -1145,45 +1150,45 @@ spec:
                     - Finished
                     - Ended
                     type: string
-                    description: Live while its ranks may run; then Finished, if they all trained to the end, or Ended.
+                    description: Live while the ranks may run. Then Finished if they all trained to the end, and otherwise
+                      Ended.
                   size:
-                    description: Its number of pods.
+                    description: The number of pods in the attempt.
                     type: integer
                   wanted:
                     type: integer
-                    description: What spec.replicas was when it began, if that was more.
+                    description: The value of spec.replicas when the attempt began, if that was more than its size.
                   masterAddr:
-                    description: The address of its store.
+                    description: 'The attempt''s MASTER_ADDR: the address of its store.'
                     type: string
                   masterPort:
-                    description: The port of its store.
+                    description: The attempt's MASTER_PORT.
                     type: integer
                   noticeTime:
                     format: date-time
                     type: string
-                    description: Since when a pod has been under notice of preemption.
+                    description: When a pod of the attempt first came under a preemption notice.
                   troubleTime:
                     format: date-time
                     type: string
-                    description: Since when ranks have been down with no culprit in sight.
+                    description: Since when the operator has been waiting to learn which rank or node made the ranks fail.
                   warningSigns:
-                    description: How many signs on its nodes make this a good time to save.
+                    description: The number of warning signals on the attempt's nodes. A save is requested whenever it rises.
                     type: integer
                   advisedSaves:
-                    description: 'How many saves rtj has asked for: when more of them appeared, and before a straggler''s
-                      move.'
+                    description: 'How many saves rtj has requested: for new warning signals, and before it moves a straggler.'
                     type: integer
                   stop:
                     properties:
                       incident:
-                        description: Whether the stop belongs to the newest incident.
+                        description: Whether the newest incident is the reason for the stop.
                         type: boolean
                       since:
-                        description: When it began.
+                        description: When the ranks were asked to stop.
                         format: date-time
                         type: string
                       deadline:
-                        description: When the ranks are killed, saved or not.
+                        description: When the ranks are killed, whether or not they have saved.
                         format: date-time
                         type: string
                     required:
@@ -1195,25 +1200,26 @@ spec:
                   writeTime:
                     format: date-time
                     type: string
-                    description: Since when its pods have been kept only to write their snapshots out.
+                    description: Since when the pods have been kept only so that they can write their snapshots to the checkpoint
+                      volume.
                 required:
                 - state
                 - size
                 - masterAddr
                 - masterPort
                 type: object
-                description: The operator's record of the newest attempt.
+                description: 'Internal: the newest attempt.'
               staffing:
                 properties:
                   relabel:
-                    description: Pods with a new node rank, whose label has yet to follow.
+                    description: The pods that have a new node rank, and whose label has not been updated yet.
                     items:
                       properties:
                         pod:
                           description: The pod's name.
                           type: string
                         nodeRank:
-                          description: Its new node rank.
+                          description: The pod's new node rank.
                           type: integer
                       required:
                       - pod
@@ -1223,26 +1229,27 @@ spec:
                   enoughSince:
                     format: date-time
                     type: string
-                    description: Since when enough pods have been warm to start or to grow, while the job waits a little.
+                    description: Since when enough pods have been warm for the job to start or grow, while it waits for more
+                      or for stability.
                   warmUpSeconds:
                     type: number
-                    description: How long a pod took from getting a node to being warm, when all of the job's pods were last
-                      new.
+                    description: How long pods took from getting a node to being warm, the last time that all of the job's
+                      pods were new.
                   release:
                     properties:
                       time:
-                        description: When the idle pods were given back.
+                        description: When the idle pods were deleted.
                         format: date-time
                         type: string
                       until:
-                        description: When they are asked for again, at the latest.
+                        description: When the pods are created again, at the latest.
                         format: date-time
                         type: string
                       kept:
-                        description: How many pods train on meanwhile.
+                        description: The number of pods that go on training meanwhile.
                         type: integer
                       forRoom:
-                        description: Whether the nodes had no room, so that the job asks again as soon as they have.
+                        description: Whether the nodes were full. If so, the pods are created again as soon as there is room.
                         type: boolean
                     required:
                     - time
@@ -1250,17 +1257,17 @@ spec:
                     - kept
                     - forRoom
                     type: object
-                    description: Set while the job has given back pods that it could not use.
+                    description: Set while the job has deleted idle pods, so that other jobs can use their nodes.
                   releases:
-                    description: How often it has done so since its last attempt began.
+                    description: How often the job has deleted its idle pods since its last attempt began.
                     type: integer
                   toldReason:
                     type: string
-                    description: The reason in the newest event about waiting.
+                    description: The reason in the newest Waiting event.
                   toldTime:
                     format: date-time
                     type: string
-                    description: When that event was sent.
+                    description: When the newest Waiting event was emitted.
                   queueGroup:
                     properties:
                       name:
@@ -1269,13 +1276,13 @@ spec:
                       labels:
                         additionalProperties:
                           type: string
-                        description: The queue, and the priority class if there is one.
+                        description: Kueue's labels for the queue, and for the priority class if there is one.
                         type: object
                       size:
-                        description: Its number of pods.
+                        description: The number of pods in the group.
                         type: integer
                       templateHash:
-                        description: The template of its pods.
+                        description: A digest of the template of the group's pods.
                         type: string
                     required:
                     - name
@@ -1285,26 +1292,28 @@ spec:
                     type: object
                     description: The Kueue pod group that new pods join.
                 type: object
-                description: Its record of pods that are being gathered.
+                description: 'Internal: changes of node ranks, the Kueue pod group, and the state of waiting for pods.'
               templateHash:
                 type: string
-                description: The template that handsOff and stagesDone are about.
+                description: 'Internal: a digest of the template to which handsOff, stagesDone and commands apply.'
               handsOff:
-                description: Whether the command has been seen to reach torchrun.
+                description: 'Internal: whether the command has been seen to call torchrun.'
                 type: boolean
               stagesDone:
-                description: How many of the command's calls of torchrun have finished on every pod.
+                description: 'Internal: how many of the command''s calls of torchrun have finished on every pod.'
                 type: integer
               commands:
                 properties:
                   round:
-                    description: Goes up whenever what a command has found, such as the newest checkpoint, may be out of date.
+                    description: Rises whenever the commands must run again, since what they found, such as the newest checkpoint,
+                      may be old.
                     type: integer
                   started:
-                    description: The newest attempt whose calls of torchrun were compared, and whose ranks were then let start.
+                    description: The newest attempt in which the pods' calls of torchrun agreed, so that the ranks could start.
                     type: integer
                   resumingStage:
-                    description: The call of torchrun whose ranks resume through rtj, so that the command need not run again.
+                    description: The call of torchrun, from 1, whose ranks resume through rtj. The command need not run again
+                      for those.
                     type: integer
                   disagreements:
                     description: How many rounds in a row the pods have disagreed about where to resume.
@@ -1312,21 +1321,22 @@ spec:
                   retryTime:
                     format: date-time
                     type: string
-                    description: When their commands run again.
+                    description: When the commands run again after a disagreement.
                   falseStarts:
                     description: How many attempts in a row were ended, without a fault, to start the command in another way.
                     type: integer
                   perPod:
-                    description: Whether the script has turned out to start ranks of its own, and so runs once per pod.
+                    description: Whether the script starts its own ranks, and so is run once in each pod.
                     type: boolean
                   cold:
-                    description: Whether it has turned out that the script can't be forked, after its ranks had met.
+                    description: Whether the ranks start cold, because the script turned out to be unsafe to fork after they
+                      had started.
                     type: boolean
                   ownStore:
-                    description: Whether the script has found a port in use, so that MASTER_PORT is left to it.
+                    description: Whether the script opens its own store on MASTER_PORT, so that rtj leaves that port free.
                     type: boolean
                 type: object
-                description: Its record of how and when the pods run their commands.
+                description: 'Internal: how and when the pods run their commands.'
               recovery:
                 properties:
                   attempt:
@@ -1338,18 +1348,18 @@ spec:
                     type: string
                   step:
                     type: integer
-                    description: The step that it had reached.
+                    description: The step that training had reached.
                 required:
                 - attempt
                 - since
                 type: object
-                description: Set from an incident until training goes on.
+                description: 'Internal: set from an incident until training goes on.'
               ledger:
                 properties:
                   since:
                     format: date-time
                     type: string
-                    description: Since when wall time has been counting.
+                    description: Since when wall time has been counted. Unset while the job is suspended.
                   earlierSeconds:
                     description: The wall time before the last suspension.
                     type: number
@@ -1357,26 +1367,27 @@ spec:
                     type: integer
                     description: The step from which steps are valued at stepSeconds.
                   baseSeconds:
-                    description: The value of the steps kept at earlier sizes.
+                    description: The value, in seconds, of the steps that were kept before baseStep.
                     type: number
                   stepSeconds:
                     type: number
                     description: 'The healthy step time: the lowest running median seen at this size.'
                   stepSamples:
-                    description: How many steps that median is of.
+                    description: The number of steps that stepSeconds was measured over.
                     type: integer
                   share:
-                    description: The part of its full size at which an elastic job trains.
+                    description: The size at which an elastic job trains, as a fraction of spec.replicas.
                     type: number
                   faults:
-                    description: The faults that have sent the job back to a checkpoint, from which the time between saves
-                      is derived.
+                    description: The number of faults that have sent the job back to a checkpoint. The time between saves
+                      is derived from it.
                     type: integer
                   training:
-                    description: Which `Training` of the script the steps are of; 0 between two calls of torchrun.
+                    description: Which of the script's `Training`s the steps belong to, from 1. It is 0 between two calls
+                      of torchrun.
                     type: integer
                 type: object
-                description: What goodput is computed from.
+                description: 'Internal: what goodput is computed from.'
               books:
                 properties:
                   until:
@@ -1390,9 +1401,9 @@ spec:
                     - starting
                     - restarting
                     type: string
-                    description: What the time since then is counted as, until more is known.
+                    description: The field of status.seconds in which the time since `until` is counted, until more is known.
                   openSeconds:
-                    description: How much of that time has been counted.
+                    description: How much time since `until` has been counted.
                     type: number
                   attempt:
                     description: The newest attempt whose loading has been counted.
@@ -1401,81 +1412,82 @@ spec:
                     type: integer
                     description: The step that had been reached at `until`.
                   savingSeconds:
-                    description: What that attempt's saves had taken by then.
+                    description: The time that the attempt had spent on saves by `until`.
                     type: number
                   lagSeconds:
-                    description: What the latest run of slow steps has taken beyond the healthy step time, with no straggler
-                      named yet.
+                    description: The time that the latest slow steps took beyond the healthy step time, while no straggler
+                      is named.
                     type: number
                   stepSeconds:
                     type: number
-                    description: What the latest steps were counted at, each.
+                    description: 'The time for which each of the latest steps was counted as kept: at most the healthy step
+                      time.'
                 required:
                 - until
                 - use
                 type: object
-                description: How far status.seconds has been counted.
+                description: 'Internal: how far status.seconds has been counted.'
               pauses:
                 properties:
                   count:
-                    description: The most pauses, such as saves and evaluations, that one attempt has come through.
+                    description: The most pauses, such as saves and evaluations, that one attempt has had.
                     type: integer
                   longestSeconds:
-                    description: The longest of them.
+                    description: The length of the longest pause.
                     type: number
                   longestIdleSeconds:
-                    description: The longest that a rank did nothing in one.
+                    description: The longest time for which a rank was idle during a pause.
                     type: number
                   stallTime:
                     format: date-time
                     type: string
-                    description: When the present stall began, once it has been reported.
+                    description: When the present stall began. Set once the event Stalled has been emitted.
                 type: object
-                description: What the timeout for hangs is learned from.
+                description: 'Internal: the job''s pauses, from which the timeout for hangs is derived.'
               budget:
                 properties:
                   step:
                     type: integer
                     description: The step at which the last attempt ended.
                   reach:
-                    description: 'How far it got: that step, or its seconds of training where steps can''t be seen.'
+                    description: 'How far the last attempt got: its step, or its seconds of training if rtj can''t see steps.'
                     type: integer
                   checkpointStep:
                     type: integer
-                    description: The newest step that had been saved or resumed from at that time.
+                    description: The newest step that had been saved or resumed from when the last attempt ended.
                   error:
                     type: string
-                    description: A digest of what ended it.
+                    description: A digest of the error that ended the last attempt.
                   repeats:
-                    description: How many attempts in a row have ended with that error at that step.
+                    description: How many attempts in a row have ended with the same error at the same step.
                     type: integer
                   chargeTime:
                     format: date-time
                     type: string
-                    description: When a restart was last counted.
+                    description: When a restart was last counted against backoffLimit.
                   chargeReach:
-                    description: How far the job had then got.
+                    description: How far the job had got when a restart was last counted.
                     type: integer
                   fruitless:
-                    description: The free restarts since the job last made progress.
+                    description: The number of restarts that were not counted since the job last made progress.
                     type: integer
                   stepless:
-                    description: The counted restarts since the last finished step.
+                    description: The number of counted restarts since the job last finished a step.
                     type: integer
                   podToReplace:
                     type: string
-                    description: The pod whose rank has failed again without a step.
+                    description: A pod that is to be replaced, because its rank has failed again before finishing a step.
                   nonFiniteStep:
                     type: integer
-                    description: The step at which the weights were found not finite, until the job has got well past it.
+                    description: The step at which the weights were last found not to be finite.
                   nonFiniteTime:
                     format: date-time
                     type: string
-                    description: When that was.
+                    description: When the weights were last found not to be finite.
                   retryTime:
                     format: date-time
                     type: string
-                    description: Until when the next attempt is held back.
+                    description: The end of the backoff, before which no attempt starts.
                 type: object
-                description: What tells a job that makes progress from one that goes round in circles.
+                description: 'Internal: how the last attempts ended, from which the backoff is derived.'
             type: object

@@ -26,11 +26,11 @@ spec:
                 description: The format of this record.
                 type: integer
               points:
-                description: The job's progress, oldest first. They are thinned evenly as the job grows older.
+                description: The job's progress, oldest first. The points are thinned evenly as the job grows older.
                 items:
                   properties:
                     time:
-                      description: When the operator saw it.
+                      description: When the operator recorded the point.
                       format: date-time
                       type: string
                     attempt:
@@ -53,11 +53,11 @@ spec:
                 items:
                   properties:
                     since:
-                      description: The time of its first round of scores.
+                      description: The time of the first round of scores in the frame.
                       format: date-time
                       type: string
                     until:
-                      description: The time of its last.
+                      description: The time of the last round of scores in the frame.
                       format: date-time
                       type: string
                     ranks:
@@ -92,7 +92,7 @@ spec:
                       - node
                       - section
                       type: object
-                      description: The rank with the lowest of them all.
+                      description: The rank with the lowest score in the frame.
                   required:
                   - since
                   - until
@@ -102,17 +102,17 @@ spec:
                   type: object
                 type: array
               incidents:
-                description: The newest incidents, oldest first. The job's status may have newer ones, or know more of the
-                  last.
+                description: The newest incidents, oldest first. The job's status may have newer ones, or more details of
+                  the last.
                 items:
                   properties:
                     time:
-                      description: When the operator acted on it.
+                      description: When the operator acted on the fault.
                       format: date-time
                       type: string
                     attempt:
                       type: integer
-                      description: The newest attempt at that time.
+                      description: The number of the newest attempt at that time.
                     kind:
                       enum:
                       - Crash
@@ -135,24 +135,24 @@ spec:
                       type: string
                       description: What was to blame.
                     counted:
-                      description: Whether the restart was charged to backoffLimit.
+                      description: Whether the restart was counted against backoffLimit.
                       type: boolean
                     rank:
                       type: integer
-                      description: The rank that failed first, was slow or was waited for, or the first rank of the pod that
-                        was hit.
+                      description: The rank that failed first, was slow or was waited for. For a fault of a whole pod, its
+                        first rank.
                     victim:
                       type: boolean
-                      description: Set if no culprit was seen, and that rank only lost touch with a peer.
+                      description: Set if no culprit was found, and `rank` only lost its connection to a peer.
                     node:
                       type: string
-                      description: That rank's node. For a straggler, only if the node is to blame.
+                      description: The node of `rank`. For a straggler, it is set only if the node is to blame.
                     section:
                       type: string
                       description: The part of the step in which a straggler was slow.
                     exitCode:
                       type: integer
-                      description: 'That rank''s exit code: 128 + N for signal N.'
+                      description: 'The exit code of `rank`: 128 + N if it was killed by signal N.'
                     message:
                       description: What was seen, with the end of a failed rank's stderr or a hung rank's stack.
                       type: string
@@ -164,7 +164,8 @@ spec:
                       - Stop
                       - Report
                       type: string
-                      description: Restart in the same pods, Replace a pod, Fail the job, Stop (suspend) it, or only Report.
+                      description: 'What rtj did: Restart in the same pods, Replace a pod, Fail the job, Stop (suspend) it,
+                        or only Report.'
                     replicas:
                       type: integer
                       description: The number of pods that the job went on with, if that changed.
@@ -174,14 +175,14 @@ spec:
                         `Training`.
                     downtimeSeconds:
                       type: number
-                      description: From the last finished step to the next. Where no step can be seen, from the ranks' end
-                        to their start.
+                      description: The time from the last finished step to the next. If rtj can't see steps, until the ranks
+                        ran again.
                     stepSecondsBefore:
                       type: number
-                      description: The step time with a straggler.
+                      description: The job's step time with the straggler.
                     stepSecondsAfter:
                       type: number
-                      description: The step time after the move.
+                      description: The job's step time after rtj acted on the straggler.
                   required:
                   - time
                   - kind
@@ -190,7 +191,7 @@ spec:
                   type: object
                 type: array
               earlierIncidents:
-                description: Those that no longer fit, by kind.
+                description: The totals, by kind, of the incidents that no longer fit in the list.
                 items:
                   properties:
                     kind:
@@ -203,12 +204,12 @@ spec:
                       - Straggler
                       - Rescale
                       type: string
-                      description: What happened.
+                      description: The kind of incident.
                     count:
-                      description: How often.
+                      description: The number of incidents.
                       type: integer
                     downtimeSeconds:
-                      description: What it cost in all.
+                      description: Their total downtime.
                       type: number
                   required:
                   - kind

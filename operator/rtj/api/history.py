@@ -1,6 +1,7 @@
-"""A TrainingHistory: what a report needs of a job beyond its status, at a size that neither time nor ranks can grow.
+"""A TrainingHistory: what a report needs of a job beyond its status.
 
-It has its job's name, and is deleted with it. No decision depends on it.
+Its size is bounded, however long the job runs and however many ranks it has. It has its job's name, and is deleted with
+the job. No decision depends on it.
 """
 
 from pydantic import Field
@@ -21,7 +22,7 @@ NO_SCORE = -1
 
 class ProgressPoint(Model):
     time: Timestamp
-    """When the operator saw it."""
+    """When the operator recorded the point."""
 
     attempt: int
     """The newest attempt."""
@@ -35,10 +36,10 @@ class ProgressPoint(Model):
 
 class ScoreFrame(Model):
     since: Timestamp
-    """The time of its first round of scores."""
+    """The time of the first round of scores in the frame."""
 
     until: Timestamp
-    """The time of its last."""
+    """The time of the last round of scores in the frame."""
 
     ranks: int
     """The number of ranks."""
@@ -47,18 +48,18 @@ class ScoreFrame(Model):
     """The lowest score in each band of neighbouring ranks, in percent, or -1. Of n bands, rank r is in r*n//ranks."""
 
     worst: Score
-    """The rank with the lowest of them all."""
+    """The rank with the lowest score in the frame."""
 
 
 class IncidentTotal(Model):
     kind: IncidentKind
-    """What happened."""
+    """The kind of incident."""
 
     count: int = 0
-    """How often."""
+    """The number of incidents."""
 
     downtime_seconds: float = 0.0
-    """What it cost in all."""
+    """Their total downtime."""
 
 
 class History(Model):
@@ -66,16 +67,16 @@ class History(Model):
     """The format of this record."""
 
     points: list[ProgressPoint] = Field(default_factory=list)
-    """The job's progress, oldest first. They are thinned evenly as the job grows older."""
+    """The job's progress, oldest first. The points are thinned evenly as the job grows older."""
 
     frames: list[ScoreFrame] = Field(default_factory=list)
     """The ranks' scores, oldest first. Neighbouring frames are merged as the job grows older."""
 
     incidents: list[Incident] = Field(default_factory=list)
-    """The newest incidents, oldest first. The job's status may have newer ones, or know more of the last."""
+    """The newest incidents, oldest first. The job's status may have newer ones, or more details of the last."""
 
     earlier_incidents: list[IncidentTotal] = Field(default_factory=list)
-    """Those that no longer fit, by kind."""
+    """The totals, by kind, of the incidents that no longer fit in the list."""
 
     def with_incidents(self, newest: list[Incident]) -> list[Incident]:
         """Return the incidents, brought up to date with those of the job's status."""

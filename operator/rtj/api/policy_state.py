@@ -1,10 +1,7 @@
-"""`status.staffing`: what the operator remembers while it gathers a job's pods.
+"""The parts of a job's status in which the policy keeps its own state, so that a new operator can continue.
 
-The status' record of how and when the pods run their commands.
-
-`status.pauses`: what the operator remembers of a job's quiet spells.
-
-`status.seconds`: where a job's time has gone.
+Users need none of them, though `kubectl explain` shows their docstrings. Running jobs have these keys stored, so a
+field that is renamed in Python keeps its old key as an alias.
 """
 
 from enum import StrEnum
@@ -23,48 +20,48 @@ class StoredAttemptState(StrEnum):
 
 class Stop(Model):
     incident: bool
-    """Whether the stop belongs to the newest incident."""
+    """Whether the newest incident is the reason for the stop."""
 
     since: Timestamp
-    """When it began."""
+    """When the ranks were asked to stop."""
 
     deadline: Timestamp
-    """When the ranks are killed, saved or not."""
+    """When the ranks are killed, whether or not they have saved."""
 
 
 class CurrentAttempt(Model):
     state: StoredAttemptState
-    """Live while its ranks may run; then Finished, if they all trained to the end, or Ended."""
+    """Live while the ranks may run. Then Finished if they all trained to the end, and otherwise Ended."""
 
     size: int
-    """Its number of pods."""
+    """The number of pods in the attempt."""
 
     wanted: int | None = None
-    """What spec.replicas was when it began, if that was more."""
+    """The value of spec.replicas when the attempt began, if that was more than its size."""
 
     master_addr: str
-    """The address of its store."""
+    """The attempt's MASTER_ADDR: the address of its store."""
 
     master_port: int
-    """The port of its store."""
+    """The attempt's MASTER_PORT."""
 
     notice_time: Timestamp | None = None
-    """Since when a pod has been under notice of preemption."""
+    """When a pod of the attempt first came under a preemption notice."""
 
     awaiting_culprit_since: Annotated[Timestamp | None, Field(alias="troubleTime")] = None
-    """Since when ranks have been down with no culprit in sight."""
+    """Since when the operator has been waiting to learn which rank or node made the ranks fail."""
 
     warning_signals: Annotated[int, Field(alias="warningSigns")] = 0
-    """How many signs on its nodes make this a good time to save."""
+    """The number of warning signals on the attempt's nodes. A save is requested whenever it rises."""
 
     advised_saves: int = 0
-    """How many saves rtj has asked for: when more of them appeared, and before a straggler's move."""
+    """How many saves rtj has requested: for new warning signals, and before it moves a straggler."""
 
     stop: Stop | None = None
     """Set once the ranks have been asked to save and stop."""
 
     write_time: Timestamp | None = None
-    """Since when its pods have been kept only to write their snapshots out."""
+    """Since when the pods have been kept only so that they can write their snapshots to the checkpoint volume."""
 
 
 class Recovery(Model):
@@ -75,12 +72,12 @@ class Recovery(Model):
     """When training paused."""
 
     step: int | None = None
-    """The step that it had reached."""
+    """The step that training had reached."""
 
 
 class GoodputInputs(Model):
     since: Timestamp | None = None
-    """Since when wall time has been counting."""
+    """Since when wall time has been counted. Unset while the job is suspended."""
 
     earlier_seconds: float = 0.0
     """The wall time before the last suspension."""
@@ -89,22 +86,22 @@ class GoodputInputs(Model):
     """The step from which steps are valued at stepSeconds."""
 
     base_seconds: float = 0.0
-    """The value of the steps kept at earlier sizes."""
+    """The value, in seconds, of the steps that were kept before baseStep."""
 
     step_seconds: float | None = None
     """The healthy step time: the lowest running median seen at this size."""
 
     step_samples: int = 0
-    """How many steps that median is of."""
+    """The number of steps that stepSeconds was measured over."""
 
     share: float = 1.0
-    """The part of its full size at which an elastic job trains."""
+    """The size at which an elastic job trains, as a fraction of spec.replicas."""
 
     faults: int = 0
-    """The faults that have sent the job back to a checkpoint, from which the time between saves is derived."""
+    """The number of faults that have sent the job back to a checkpoint. The time between saves is derived from it."""
 
     training: int = 1
-    """Which `Training` of the script the steps are of; 0 between two calls of torchrun."""
+    """Which of the script's `Training`s the steps belong to, from 1. It is 0 between two calls of torchrun."""
 
 
 class RetryState(Model):
@@ -112,48 +109,48 @@ class RetryState(Model):
     """The step at which the last attempt ended."""
 
     progress: Annotated[int, Field(alias="reach")] = 0
-    """How far it got: that step, or its seconds of training where steps can't be seen."""
+    """How far the last attempt got: its step, or its seconds of training if rtj can't see steps."""
 
     checkpoint_step: int | None = None
-    """The newest step that had been saved or resumed from at that time."""
+    """The newest step that had been saved or resumed from when the last attempt ended."""
 
     error: str | None = None
-    """A digest of what ended it."""
+    """A digest of the error that ended the last attempt."""
 
     repeats: int = 0
-    """How many attempts in a row have ended with that error at that step."""
+    """How many attempts in a row have ended with the same error at the same step."""
 
     counted_time: Annotated[Timestamp | None, Field(alias="chargeTime")] = None
-    """When a restart was last counted."""
+    """When a restart was last counted against backoffLimit."""
 
     counted_progress: Annotated[int, Field(alias="chargeReach")] = 0
-    """How far the job had then got."""
+    """How far the job had got when a restart was last counted."""
 
     restarts_without_progress: Annotated[int, Field(alias="fruitless")] = 0
-    """The free restarts since the job last made progress."""
+    """The number of restarts that were not counted since the job last made progress."""
 
     restarts_without_step: Annotated[int, Field(alias="stepless")] = 0
-    """The counted restarts since the last finished step."""
+    """The number of counted restarts since the job last finished a step."""
 
     pod_to_replace: str | None = None
-    """The pod whose rank has failed again without a step."""
+    """A pod that is to be replaced, because its rank has failed again before finishing a step."""
 
     non_finite_step: int | None = None
-    """The step at which the weights were found not finite, until the job has got well past it."""
+    """The step at which the weights were last found not to be finite."""
 
     non_finite_time: Timestamp | None = None
-    """When that was."""
+    """When the weights were last found not to be finite."""
 
     retry_time: Timestamp | None = None
-    """Until when the next attempt is held back."""
+    """The end of the backoff, before which no attempt starts."""
 
 
 class NoticedNode(Model):
     node: str
-    """The node."""
+    """The node's name."""
 
     until: Timestamp
-    """Until when the job's new pods keep off it."""
+    """Until when the job's new pods avoid the node."""
 
 
 class FixedSize(Model):
@@ -161,10 +158,10 @@ class FixedSize(Model):
     """The number of pods."""
 
     checkpoints: str
-    """A digest of the template and the checkpoint path. With others, the size is free again."""
+    """A digest of the template and the checkpoint path. If either changes, the size is no longer fixed."""
 
     refused: int | None = None
-    """The value of spec.replicas of which the user was last told."""
+    """The value of spec.replicas for which the event SizeFixed was last emitted."""
 
 
 class PodRank(Model):
@@ -172,21 +169,21 @@ class PodRank(Model):
     """The pod's name."""
 
     node_rank: int
-    """Its new node rank."""
+    """The pod's new node rank."""
 
 
 class PodRelease(Model):
     time: Timestamp
-    """When the idle pods were given back."""
+    """When the idle pods were deleted."""
 
     until: Timestamp
-    """When they are asked for again, at the latest."""
+    """When the pods are created again, at the latest."""
 
     kept: int
-    """How many pods train on meanwhile."""
+    """The number of pods that go on training meanwhile."""
 
     for_room: bool
-    """Whether the nodes had no room, so that the job asks again as soon as they have."""
+    """Whether the nodes were full. If so, the pods are created again as soon as there is room."""
 
 
 class QueueGroup(Model):
@@ -194,36 +191,36 @@ class QueueGroup(Model):
     """The name of the pod group, and of Kueue's Workload."""
 
     labels: dict[str, str]
-    """The queue, and the priority class if there is one."""
+    """Kueue's labels for the queue, and for the priority class if there is one."""
 
     size: int
-    """Its number of pods."""
+    """The number of pods in the group."""
 
     template_hash: str
-    """The template of its pods."""
+    """A digest of the template of the group's pods."""
 
 
 class SchedulingState(Model):
     relabel: list[PodRank] = Field(default_factory=list)
-    """Pods with a new node rank, whose label has yet to follow."""
+    """The pods that have a new node rank, and whose label has not been updated yet."""
 
     enough_since: Timestamp | None = None
-    """Since when enough pods have been warm to start or to grow, while the job waits a little."""
+    """Since when enough pods have been warm for the job to start or grow, while it waits for more or for stability."""
 
     warm_up_seconds: float | None = None
-    """How long a pod took from getting a node to being warm, when all of the job's pods were last new."""
+    """How long pods took from getting a node to being warm, the last time that all of the job's pods were new."""
 
     release: PodRelease | None = None
-    """Set while the job has given back pods that it could not use."""
+    """Set while the job has deleted idle pods, so that other jobs can use their nodes."""
 
     releases: int = 0
-    """How often it has done so since its last attempt began."""
+    """How often the job has deleted its idle pods since its last attempt began."""
 
     event_reason: Annotated[str | None, Field(alias="toldReason")] = None
-    """The reason in the newest event about waiting."""
+    """The reason in the newest Waiting event."""
 
     event_time: Annotated[Timestamp | None, Field(alias="toldTime")] = None
-    """When that event was sent."""
+    """When the newest Waiting event was emitted."""
 
     queue_group: QueueGroup | None = None
     """The Kueue pod group that new pods join."""
@@ -231,45 +228,45 @@ class SchedulingState(Model):
 
 class CommandState(Model):
     round: int = 1
-    """Goes up whenever what a command has found, such as the newest checkpoint, may be out of date."""
+    """Rises whenever the commands must run again, since what they found, such as the newest checkpoint, may be old."""
 
     started: int = 0
-    """The newest attempt whose calls of torchrun were compared, and whose ranks were then let start."""
+    """The newest attempt in which the pods' calls of torchrun agreed, so that the ranks could start."""
 
     resuming_stage: int = 0
-    """The call of torchrun whose ranks resume through rtj, so that the command need not run again."""
+    """The call of torchrun, from 1, whose ranks resume through rtj. The command need not run again for those."""
 
     disagreements: int = 0
     """How many rounds in a row the pods have disagreed about where to resume."""
 
     retry_time: Timestamp | None = None
-    """When their commands run again."""
+    """When the commands run again after a disagreement."""
 
     false_starts: int = 0
     """How many attempts in a row were ended, without a fault, to start the command in another way."""
 
     per_pod: bool = False
-    """Whether the script has turned out to start ranks of its own, and so runs once per pod."""
+    """Whether the script starts its own ranks, and so is run once in each pod."""
 
     cold: bool = False
-    """Whether it has turned out that the script can't be forked, after its ranks had met."""
+    """Whether the ranks start cold, because the script turned out to be unsafe to fork after they had started."""
 
     own_store: bool = False
-    """Whether the script has found a port in use, so that MASTER_PORT is left to it."""
+    """Whether the script opens its own store on MASTER_PORT, so that rtj leaves that port free."""
 
 
 class Pauses(Model):
     count: int = 0
-    """The most pauses, such as saves and evaluations, that one attempt has come through."""
+    """The most pauses, such as saves and evaluations, that one attempt has had."""
 
     longest_seconds: float = 0.0
-    """The longest of them."""
+    """The length of the longest pause."""
 
     longest_idle_seconds: float = 0.0
-    """The longest that a rank did nothing in one."""
+    """The longest time for which a rank was idle during a pause."""
 
     stall_time: Timestamp | None = None
-    """When the present stall began, once it has been reported."""
+    """When the present stall began. Set once the event Stalled has been emitted."""
 
 
 class TimeBucket(StrEnum):
@@ -284,10 +281,10 @@ class TimeCursor(Model):
     """The time up to which status.seconds is final."""
 
     bucket: Annotated[TimeBucket, Field(alias="use")]
-    """What the time since then is counted as, until more is known."""
+    """The field of status.seconds in which the time since `until` is counted, until more is known."""
 
     open_seconds: float = 0.0
-    """How much of that time has been counted."""
+    """How much time since `until` has been counted."""
 
     attempt: int = 0
     """The newest attempt whose loading has been counted."""
@@ -296,10 +293,10 @@ class TimeCursor(Model):
     """The step that had been reached at `until`."""
 
     saving_seconds: float = 0.0
-    """What that attempt's saves had taken by then."""
+    """The time that the attempt had spent on saves by `until`."""
 
     lag_seconds: float = 0.0
-    """What the latest run of slow steps has taken beyond the healthy step time, with no straggler named yet."""
+    """The time that the latest slow steps took beyond the healthy step time, while no straggler is named."""
 
     step_seconds: float | None = None
-    """What the latest steps were counted at, each."""
+    """The time for which each of the latest steps was counted as kept: at most the healthy step time."""

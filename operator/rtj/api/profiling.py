@@ -1,4 +1,4 @@
-"""`spec.profiling` and `status.profiling`."""
+"""The models of `spec.profiling` and `status.profiling`: which ranks and steps to profile, and where the traces are."""
 
 from enum import StrEnum
 from pathlib import PurePosixPath
@@ -55,16 +55,16 @@ class TraceFile(Model):
     """The worker that was profiled."""
 
     pod: str
-    """Its pod."""
+    """The worker's pod."""
 
     path: str
     """The file, as the trainer container sees it: .nsys-rep from Nsight Systems, .json from torch.profiler."""
 
     first_step: int
-    """The first step in it."""
+    """The first step in the trace."""
 
     last_step: int
-    """The last whole step in it."""
+    """The last whole step in the trace."""
 
 
 class ProfilingStatus(Model):
@@ -87,10 +87,10 @@ class ProfilingStatus(Model):
     """How many workers have written a trace."""
 
     traces: list[TraceFile] = Field(default_factory=list)
-    """The first 16 traces. The others are beside them."""
+    """The first 16 traces. Any others are in the same folder."""
 
     attempt: int = 0
-    """The newest attempt that reached the steps."""
+    """The newest attempt that reached the requested steps."""
 
     tries: int = 0
-    """How many attempts have reached them."""
+    """How many attempts have reached the requested steps."""

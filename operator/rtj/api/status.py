@@ -1,4 +1,8 @@
-"""The status of a ResilientTrainingJob: all that the operator remembers, at a size that does not grow with the job."""
+"""The status of a ResilientTrainingJob: all that the operator remembers, at a size that does not grow with the job.
+
+This module has what users read, and `policy_state.py` has the policy's own state. The docstrings of the fields become
+the CRD's descriptions, which `kubectl explain` shows.
+"""
 
 from enum import StrEnum
 from typing import Annotated, Literal
@@ -24,7 +28,7 @@ from rtj.api.stragglers import StragglerStatus
 
 MAX_INCIDENTS = 20
 MAX_NOTICED_NODES = 100
-WAITING = "Waiting"  # the one condition that is no phase
+WAITING = "Waiting"  # the only condition type that is not a phase
 
 
 class Phase(StrEnum):
@@ -71,10 +75,10 @@ class Condition(Model):
     """Whether the job is in that phase, or is waiting for pods that can't start."""
 
     reason: str
-    """Why, in one word."""
+    """Why, as one word in CamelCase."""
 
     message: str
-    """The same, in a sentence."""
+    """Why, as a sentence."""
 
     last_transition_time: Timestamp
     """When `status` last changed."""
@@ -82,10 +86,10 @@ class Condition(Model):
 
 class Incident(Model):
     time: Timestamp
-    """When the operator acted on it."""
+    """When the operator acted on the fault."""
 
     attempt: int | None = None
-    """The newest attempt at that time."""
+    """The number of the newest attempt at that time."""
 
     kind: IncidentKind
     """What happened."""
@@ -94,28 +98,28 @@ class Incident(Model):
     """What was to blame."""
 
     counted: bool = False
-    """Whether the restart was charged to backoffLimit."""
+    """Whether the restart was counted against backoffLimit."""
 
     rank: int | None = None
-    """The rank that failed first, was slow or was waited for, or the first rank of the pod that was hit."""
+    """The rank that failed first, was slow or was waited for. For a fault of a whole pod, its first rank."""
 
     victim: bool | None = None
-    """Set if no culprit was seen, and that rank only lost touch with a peer."""
+    """Set if no culprit was found, and `rank` only lost its connection to a peer."""
 
     node: str | None = None
-    """That rank's node. For a straggler, only if the node is to blame."""
+    """The node of `rank`. For a straggler, it is set only if the node is to blame."""
 
     section: str | None = None
     """The part of the step in which a straggler was slow."""
 
     exit_code: int | None = None
-    """That rank's exit code: 128 + N for signal N."""
+    """The exit code of `rank`: 128 + N if it was killed by signal N."""
 
     message: str
     """What was seen, with the end of a failed rank's stderr or a hung rank's stack."""
 
     action: Action
-    """Restart in the same pods, Replace a pod, Fail the job, Stop (suspend) it, or only Report."""
+    """What rtj did: Restart in the same pods, Replace a pod, Fail the job, Stop (suspend) it, or only Report."""
 
     replicas: int | None = None
     """The number of pods that the job went on with, if that changed."""
@@ -124,75 +128,75 @@ class Incident(Model):
     """Finished steps that had to be done again. Set once training goes on, for scripts that use `Training`."""
 
     downtime_seconds: float | None = None
-    """From the last finished step to the next. Where no step can be seen, from the ranks' end to their start."""
+    """The time from the last finished step to the next. If rtj can't see steps, until the ranks ran again."""
 
     step_seconds_before: float | None = None
-    """The step time with a straggler."""
+    """The job's step time with the straggler."""
 
     step_seconds_after: float | None = None
-    """The step time after the move."""
+    """The job's step time after rtj acted on the straggler."""
 
 
 class TimeBreakdown(Model):
     kept: float = 0.0
-    """Steps that were kept, with whatever the script does between and after them."""
+    """Time in steps that were kept, and in whatever the script does between and after them."""
 
     redone: float = 0.0
-    """Steps that were lost, and had to be done again."""
+    """Time in steps that were lost, and had to be done again."""
 
     waiting: float = 0.0
-    """Waiting for capacity: a pod that the job needs had no node."""
+    """Time in which a pod that the job needed had no node."""
 
     starting: float = 0.0
-    """From placed pods to the first step, when the job is created or resumed, or reaches another torchrun."""
+    """Time from scheduled pods to the first step, when the job is created or resumed, or calls torchrun again."""
 
     noticing: float = 0.0
-    """From the last step before a fault until rtj acted on it."""
+    """Time from the last step before a fault until rtj acted on the fault."""
 
     restarting: float = 0.0
-    """From then until training went on, less waiting and loading."""
+    """Time from acting on a fault until training went on, apart from waiting and loading."""
 
     saving: float = 0.0
-    """Training held up by saves and snapshots."""
+    """Time for which saves and snapshots held training up."""
 
     loading: float = 0.0
-    """Loading a snapshot or a checkpoint."""
+    """Time in loading a snapshot or a checkpoint."""
 
     slowed: float = 0.0
-    """What steps took beyond the healthy step time, in stretches in which a straggler was named."""
+    """Time that steps took beyond the healthy step time, in slow stretches for which a straggler was named."""
 
 
 class Strike(Model):
     node: str
-    """The node."""
+    """The node's name."""
 
     time: Timestamp
-    """When the fault was laid at its door."""
+    """When the fault was blamed on the node."""
 
     reason: str
     """What the fault was."""
 
     quarantined_until: Timestamp | None = None
-    """Set if new pods of the namespace's jobs are to keep off the node."""
+    """Set if the node is quarantined: until then, new pods of the namespace's jobs avoid it."""
 
 
 class SavedFolder(Model):
     path: str
-    """The folder."""
+    """The folder's path."""
 
     step: int
-    """The step of its newest checkpoint."""
+    """The step of the newest checkpoint in the folder."""
 
     attempt: int
-    """The attempt in which it first had one."""
+    """The first attempt that saved in the folder or resumed from it."""
 
 
 class JobStatus(Model):
     phase: Phase | None = None
-    """Where the job stands."""
+    """The job's phase."""
 
     conditions: list[Condition] = Field(default_factory=list)
-    """One for each phase that the job has been in, for `kubectl wait`. Waiting says why pods can't start."""
+    """One condition for each phase that the job has been in, for `kubectl wait`. Waiting says why pods can't start."""
 
     attempt: int = 0
     """The number of the newest attempt, from 1. Each start of the ranks is an attempt."""
@@ -207,10 +211,10 @@ class JobStatus(Model):
     """The label selector of the job's pods."""
 
     step: int | None = None
-    """The number of finished steps. Without `Training`, those of the optimizer since the ranks last started."""
+    """The number of finished steps. Without `Training`, the optimizer's steps since the ranks last started."""
 
     steps_from_optimizer: bool | None = None
-    """Set if the script has no `Training`, so that rtj can't tell whether it resumes."""
+    """Set if the script has no `Training`. Then rtj can't tell whether the script resumes or starts over."""
 
     total_steps: int | None = None
     """The step at which the script's loop ends, for scripts that use `Training`."""
@@ -219,13 +223,13 @@ class JobStatus(Model):
     """The step of the newest checkpoint that the job saved or resumed from."""
 
     stored_snapshot_step: int | None = None
-    """The step of a newer snapshot, which pods wrote to the checkpoint volume since no ranks could save it."""
+    """The step of a snapshot newer than the checkpoint, which pods wrote to the checkpoint volume as they exited."""
 
     saved_folders: list[SavedFolder] | None = None
-    """Where the job is known to have checkpoints. It fails rather than start over in one of these."""
+    """The folders in which the job has checkpoints. If one turns out empty, the job fails rather than start over."""
 
     fixed_size: FixedSize | None = None
-    """Set if ranks have weights of their own, so that the checkpoints load at no other size."""
+    """Set if ranks have weights of their own, so that the checkpoints can't be loaded at another size."""
 
     saves_on_stop: bool | None = None
     """Whether a request to stop would lose no step, for scripts that use `Training`."""
@@ -237,13 +241,13 @@ class JobStatus(Model):
     """Where the time has gone since the job was created, suspensions aside."""
 
     snapshot_steps: int | None = None
-    """The steps between snapshots in memory, while they are being taken."""
+    """The number of steps between two snapshots in memory, while snapshots are being taken."""
 
     snapshots_off: bool | None = None
-    """Set once a pod has run out of memory, until the template changes."""
+    """Set once a pod has run out of memory. No snapshots are taken until the template changes."""
 
     restarts_counted: int = 0
-    """The restarts that count against backoffLimit."""
+    """The number of restarts that count against backoffLimit."""
 
     incidents: list[Incident] = Field(default_factory=list)
     """The last 20 incidents, oldest first."""
@@ -252,19 +256,19 @@ class JobStatus(Model):
     """The worst scores, the slow ranks, and what is being done about them."""
 
     profiling: ProfilingStatus | None = None
-    """Where the traces are."""
+    """The progress of spec.profiling, and where the traces are."""
 
     defaults: Annotated[Json, WithJsonSchema(OPEN_OBJECT)] | None = None
-    """The cluster's defaults as they were when the job was created or last resumed. They lie under its spec."""
+    """The cluster's defaults as they were when the job was created or last resumed. The spec overrides them."""
 
     sidecar_image: str | None = None
     """The sidecar's image in all pods of the job. It is chosen when the job is created or resumed."""
 
     strikes: list[Strike] = Field(default_factory=list)
-    """The recent faults of the job's nodes, oldest first."""
+    """The recent faults that were blamed on the job's nodes, oldest first."""
 
     noticed_nodes: Annotated[list[NoticedNode], Field(alias="doomedNodes")] = Field(default_factory=list)
-    """The nodes whose cloud has given notice to a pod of this job."""
+    """The nodes for which a pod of this job has had a notice from the cloud."""
 
     start_time: Timestamp | None = None
     """When the job was created or last resumed."""
@@ -276,37 +280,37 @@ class JobStatus(Model):
     """When this status was written."""
 
     current: CurrentAttempt | None = None
-    """The operator's record of the newest attempt."""
+    """Internal: the newest attempt."""
 
     scheduling: Annotated[SchedulingState, Field(alias="staffing")] = Field(default_factory=SchedulingState)
-    """Its record of pods that are being gathered."""
+    """Internal: changes of node ranks, the Kueue pod group, and the state of waiting for pods."""
 
     template_hash: str | None = None
-    """The template that handsOff and stagesDone are about."""
+    """Internal: a digest of the template to which handsOff, stagesDone and commands apply."""
 
     reaches_torchrun: Annotated[bool, Field(alias="handsOff")] = False
-    """Whether the command has been seen to reach torchrun."""
+    """Internal: whether the command has been seen to call torchrun."""
 
     stages_done: int = 0
-    """How many of the command's calls of torchrun have finished on every pod."""
+    """Internal: how many of the command's calls of torchrun have finished on every pod."""
 
     commands: CommandState = Field(default_factory=CommandState)
-    """Its record of how and when the pods run their commands."""
+    """Internal: how and when the pods run their commands."""
 
     recovery: Recovery | None = None
-    """Set from an incident until training goes on."""
+    """Internal: set from an incident until training goes on."""
 
     goodput_inputs: Annotated[GoodputInputs, Field(alias="ledger")] = Field(default_factory=GoodputInputs)
-    """What goodput is computed from."""
+    """Internal: what goodput is computed from."""
 
     time_cursor: Annotated[TimeCursor | None, Field(alias="books")] = None
-    """How far status.seconds has been counted."""
+    """Internal: how far status.seconds has been counted."""
 
     pauses: Pauses = Field(default_factory=Pauses)
-    """What the timeout for hangs is learned from."""
+    """Internal: the job's pauses, from which the timeout for hangs is derived."""
 
     retries: Annotated[RetryState, Field(alias="budget")] = Field(default_factory=RetryState)
-    """What tells a job that makes progress from one that goes round in circles."""
+    """Internal: how the last attempts ended, from which the backoff is derived."""
 
     @property
     def is_over(self) -> bool:
@@ -324,6 +328,7 @@ class JobStatus(Model):
 
     @property
     def has_unsaved_snapshot(self) -> bool:
+        """Whether a snapshot in memory should be newer than the newest checkpoint."""
         if not (self.step and self.snapshot_steps):
             return False
         return self.step - self.step % self.snapshot_steps > (self.checkpoint_step or 0)
@@ -338,12 +343,15 @@ class JobStatus(Model):
 
     @property
     def waiting(self) -> Condition | None:
+        """The condition Waiting, while it is true."""
         return next((each for each in self.conditions if each.type == WAITING and each.status == "True"), None)
 
     @property
     def live(self) -> CurrentAttempt | None:
+        """The newest attempt, if its ranks may be running."""
         return self.current if self.current and self.current.state is StoredAttemptState.LIVE else None
 
     @property
     def finished(self) -> CurrentAttempt | None:
+        """The newest attempt, if all of its ranks trained to the end."""
         return self.current if self.current and self.current.state is StoredAttemptState.FINISHED else None

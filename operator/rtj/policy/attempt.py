@@ -193,7 +193,7 @@ def start_if_ready(observed: ObservedState, decision: Decision, usable: Members)
     if any(are_done) and any(observed.is_ready(pod, status) for pod in usable):
         fail_job(observed, decision, _COMMANDS_DIFFER)
         return False
-    members = elastic.members_to_start(observed, decision, usable)
+    members = elastic.plan_members(observed, decision, usable)
     if not members or failure_policy.wait_for_backoff(observed, decision):
         return False
     if checkpoints.wait_for_predecessor(observed, decision):
@@ -269,7 +269,7 @@ def _while_running(observed: ObservedState, decision: Decision, members: Members
         _stop_for(observed, decision, fault)
         return
 
-    if fault := _find_fault_or_hang(observed, decision, members, notices):
+    if fault := _check_for_fault_or_hang(observed, decision, members, notices):
         if not fault.certain and state_of(status) is AttemptState.RUNNING:
             _transition(status, Trigger.UNEXPLAINED_FAULT, since=observed.now)
         if fault.certain or not _wait_for_culprit(observed, decision, fault):
@@ -413,12 +413,12 @@ def _restart_or_fail(observed: ObservedState, decision: Decision, fault: Fault |
     set_phase(status, Phase.RESTARTING, incident.kind.value, incident.message.partition("\n")[0], observed.now)
 
 
-def _find_fault_or_hang(
+def _check_for_fault_or_hang(
     observed: ObservedState, decision: Decision, members: Members, notices: Sequence[Notice]
 ) -> Fault | None:
-    if fault := faults.find_fault(observed, decision, members, notices):
+    if fault := faults.check_for_fault(observed, decision, members, notices):
         return fault
-    hang = hangs.find_hang(observed, decision, members)
+    hang = hangs.check_for_hang(observed, decision, members)
     # A node under notice is the likeliest cause of a hang on that node, or of one without a culprit.
     causes = [notice for notice in notices if hang and hang.node in (None, notice.pod.node)]
     return preemption.fault_of_notice(observed, decision.status, causes[0]) if causes else hang

@@ -1,6 +1,8 @@
-"""A job's checkpoints: that they are its own, that they are still there, and whether a move would keep them.
+"""`spec.checkpoint`: guarding a job's saved state. The ranks do the saving; this decides from their reports.
 
-The job's snapshots: no pod is given back before it has written them out, and they go off when memory is short.
+For checkpoints, it checks that the folder belongs to this job and has not been emptied, since either would silently
+lose work. For snapshots, which are lost with their pods, it keeps pods until they have written theirs to the checkpoint
+volume, and it turns snapshots off when memory is short.
 """
 
 from rtj.api.status import JobStatus, SavedFolder
@@ -15,9 +17,14 @@ _MAX_PATH_CHARACTERS = 1024
 _REQUEUE_SECONDS = 1.0
 _KILL_SECONDS = 5.0  # for a kubelet to act on the end of a grace period
 
+_LONGEST_WRITE_SECONDS = 3600.0  # a supervisor gives up on a dead volume by itself, unless it is stuck too
+
 
 def find_other_owner(observed: ObservedState, status: JobStatus) -> JobFailure | None:
-    """A folder belongs to the job that is training in it, else to one that has, else to the oldest."""
+    """Return why the job must fail, if its checkpoint folder belongs to another unfinished job.
+
+    A folder belongs to the job that is training in it, else to one that has trained in it, else to the oldest.
+    """
     job = observed.job
     if job.spec.suspend or status.replicas:
         return None
@@ -35,7 +42,7 @@ def find_other_owner(observed: ObservedState, status: JobStatus) -> JobFailure |
 
 
 def wait_for_predecessor(observed: ObservedState, decision: Decision) -> bool:
-    """The pods of a deleted job of this name save on their way out."""
+    """Return whether pods of a deleted job of the same name may still be saving, and if so requeue."""
     unmarked = (decision.status.start_time or observed.now) + observed.job.spec.grace_seconds
     saving = [
         pod
@@ -48,7 +55,7 @@ def wait_for_predecessor(observed: ObservedState, decision: Decision) -> bool:
 
 
 def find_lost_checkpoint(observed: ObservedState, status: JobStatus) -> JobFailure | None:
-    """Say so if the ranks found nothing where an earlier attempt had saved."""
+    """Return why the job must fail, if its ranks found nothing in a folder where an earlier attempt had saved."""
     fresh = {path[:_MAX_PATH_CHARACTERS] for path in _fresh_folders(observed, status)}
     lost = next((each for each in status.saved_folders or () if each.path in fresh), None)
     if lost is None or lost.attempt == status.attempt:
@@ -62,6 +69,7 @@ def find_lost_checkpoint(observed: ObservedState, status: JobStatus) -> JobFailu
 
 
 def record_saved_folders(observed: ObservedState, status: JobStatus) -> None:
+    """Record the newest saved step of each checkpoint folder, for `find_lost_checkpoint`."""
     folders = {each.path: each for each in status.saved_folders or ()}
     for progress in _progresses(observed, status):
         for path, step in _saved_steps(observed, status, progress).items():
@@ -72,7 +80,7 @@ def record_saved_folders(observed: ObservedState, status: JobStatus) -> None:
 
 
 def can_move(observed: ObservedState, status: JobStatus) -> bool:
-    """Say whether the job would lose nothing by leaving a node. Pods that save together share their folder."""
+    """Return whether the job would lose nothing by leaving a node. Pods that save together share their folder."""
     locations = (locate(observed.job.spec, each.path) for each in status.saved_folders or () if each.path)
     return bool(status.saves_on_stop) and (status.replicas > 1 or all(each and each.is_shared for each in locations))
 
@@ -82,7 +90,7 @@ def _progresses(observed: ObservedState, status: JobStatus) -> list[TrainingProg
 
 
 def _names_its_folders(status: JobStatus, progress: TrainingProgress) -> bool:
-    """Ranks that name no folder use the spec's, at least in the first stage."""
+    """Return whether the report lists its folders. Ranks that list none use the spec's, at least in the first stage."""
     return bool(progress.saved_steps or progress.fresh_folders or status.stages_done)
 
 
@@ -102,16 +110,13 @@ def _fresh_folders(observed: ObservedState, status: JobStatus) -> list[str]:
     return folders
 
 
-_LONGEST_WRITE_SECONDS = 3600.0  # a supervisor gives up on a dead volume by itself, unless it is stuck too
-
-
 def must_write_snapshots(observed: ObservedState, status: JobStatus) -> bool:
-    """Pods that are told to leave do it unasked."""
+    """Return whether pods are to write their snapshots out now. A pod that is told to exit does so unasked."""
     return not status.live and (observed.job.spec.suspend or status.waiting is not None)
 
 
 def record_stored_snapshot(observed: ObservedState, decision: Decision) -> None:
-    """Keep `status.storedSnapshotStep` for as long as the next start would resume from it."""
+    """Set `status.stored_snapshot_step` for as long as the next attempt would resume from that written snapshot."""
     status = decision.status
     stored = status.stored_snapshot_step or 0
     progresses = observed.progresses(status.attempt)
@@ -127,7 +132,7 @@ def record_stored_snapshot(observed: ObservedState, decision: Decision) -> None:
 
 
 def wait_for_snapshot_writes(observed: ObservedState, decision: Decision) -> bool:
-    """For a job that is about to give all of its pods back."""
+    """Return whether pods are still writing their snapshots out, and so must not be deleted yet. If so, requeue."""
     current = decision.status.current
     if current is None or not any(_is_writing(observed, pod) for pod in observed.pods):
         return False
@@ -136,13 +141,14 @@ def wait_for_snapshot_writes(observed: ObservedState, decision: Decision) -> boo
 
 
 def may_hold_unsaved_steps(observed: ObservedState, status: JobStatus, pod: Pod) -> bool:
+    """Return whether the pod may hold a snapshot of steps that are in no checkpoint."""
     report = observed.report(pod)
     is_clear = report is not None and report.snapshot is HeldSnapshot.NONE
     return status.has_unsaved_snapshot and pod.first_attempt <= status.attempt and not is_clear
 
 
 def turn_off_snapshots(decision: Decision) -> bool:
-    """Call this when a pod has run out of memory. Say whether snapshots may have taken what was lacking."""
+    """Turn snapshots off, since a pod has run out of memory. Return whether they were on, and may have caused that."""
     status = decision.status
     were_on = bool(status.snapshot_steps) and not status.snapshots_off
     if were_on:

@@ -1,10 +1,14 @@
-"""When pods run their commands, and when the ranks below them may start.
+"""When the pods run their commands, and when the ranks below those commands may start.
 
-Ranks that resume through rtj start as soon as they can. Any others may be told where to resume by their command, so an
-attempt takes these steps: the old ranks of all pods end, each pod runs its command in the new round, the calls of
-torchrun are compared, and `status.commands.started` lets the ranks start.
+A command, such as a shell script, may choose the checkpoint to resume from before it calls torchrun. Ranks that resume
+through rtj don't depend on that, and start as soon as they can. For any others, each attempt has a round:
 
-Pods of one job that each train alone, as under a launcher that knows only its own machine.
+1. The old ranks of all pods exit, so that no checkpoint is still being written.
+2. Each pod runs its command, up to the call of torchrun.
+3. The calls are compared. If they name different checkpoints, another round follows.
+4. `status.commands.started` lets the ranks start.
+
+This module also handles commands that have to be started in another way, and pods that turn out to train alone.
 """
 
 import re
@@ -13,14 +17,17 @@ from dataclasses import replace
 
 from rtj.api.status import JobStatus
 from rtj.cluster.pods import Pod
+from rtj.plurals import plural
 from rtj.policy.decision import Decision, JobFailure
 from rtj.policy.observed_state import Members, ObservedState, members_of
 from trainer_sidecar.protocol.launching import LauncherKind
 from trainer_sidecar.protocol.pod import DesiredPodState, RelaunchMode, RelaunchRequest
 
 _RETRY_SECONDS = (1.0, 10.0, 50.0)  # NFS may show a folder as it was a minute ago
-_MAX_FALSE_STARTS = 5  # in a row, and one more for each spare, since each may have run its command too early
+_MAX_RELAUNCHES = 5  # in a row, and one more for each spare, since each may have run its command too early
 _NUMBER = re.compile(r"([0-9]{1,18})")
+
+_SECONDS_TO_JOIN = 30.0  # a script may try out its model before it forms its group
 
 
 def record_resuming_stage(observed: ObservedState, status: JobStatus) -> None:
@@ -30,13 +37,14 @@ def record_resuming_stage(observed: ObservedState, status: JobStatus) -> None:
 
 
 def find_relaunch(observed: ObservedState, status: JobStatus) -> RelaunchRequest | None:
+    """Return a pod's request to start the command in another way, if there is one."""
     return next((run.relaunch for run in observed.runs(status.attempt) if run.relaunch), None)
 
 
 def record_relaunch(observed: ObservedState, decision: Decision, relaunch: RelaunchRequest) -> JobFailure | None:
     """Record how the next attempt is to start the command. Return why the job must fail, if too many have tried."""
     status, state = decision.status, decision.status.commands
-    if state.false_starts >= _MAX_FALSE_STARTS + observed.job.spec.spares:
+    if state.false_starts >= _MAX_RELAUNCHES + observed.job.spec.spares:
         return JobFailure("CommandCannotStart", relaunch.reason)
     state.false_starts += 1
     state.per_pod |= relaunch.remedy is RelaunchMode.PER_POD
@@ -63,7 +71,7 @@ def advance_round(observed: ObservedState, decision: Decision, members: Members)
 def with_command_state(
     observed: ObservedState, status: JobStatus, pod: Pod, desired: DesiredPodState, waits: bool
 ) -> DesiredPodState:
-    """`waits` is what `may_old_ranks_write` says."""
+    """Add to a pod's desired state how and when to run its command. `waits` is the result of `may_old_ranks_write`."""
     if pod.template_hash != status.template_hash:
         return desired
     state = status.commands
@@ -78,13 +86,17 @@ def with_command_state(
 
 
 def may_start(observed: ObservedState, status: JobStatus, members: Members) -> bool:
+    """Return whether the members may start their ranks."""
     if _needs_rounds(status):
         return status.commands.started == status.attempt
     return _have_reached_torchrun(observed, status, members)
 
 
 def may_old_ranks_write(observed: ObservedState, status: JobStatus) -> bool:
-    """A lost or frozen pod that was left behind is not waited for. Should it still save, the calls differ."""
+    """Return whether ranks of an earlier attempt may still be writing a checkpoint.
+
+    A lost or frozen pod that is no longer a member is not waited for. If it does still save, the calls will differ.
+    """
     live = status.attempt if status.live else None
     members = {pod.uid for pod in members_of(observed, status) if pod}
     return any(
@@ -99,7 +111,7 @@ def may_old_ranks_write(observed: ObservedState, status: JobStatus) -> bool:
 
 
 def find_disagreement(points: Mapping[int, Sequence[str]], ranks_per_pod: int) -> tuple[int, int] | None:
-    """Return two node ranks that name different checkpoints. A pod's own rank in a name is no difference."""
+    """Return two node ranks that name different checkpoints, if any. A pod's own rank in a name is no difference."""
     parts = {node_rank: _NUMBER.split(" ".join(words)) for node_rank, words in points.items()}
     first = min(parts, default=0)
     for node_rank, own in parts.items():
@@ -125,7 +137,7 @@ def _needs_rounds(status: JobStatus) -> bool:
 
 
 def _have_reached_torchrun(observed: ObservedState, status: JobStatus, members: Members) -> bool:
-    """No rank dials the store while another pod is still busy with its preamble."""
+    """Return whether every member waits in torchrun. No rank should dial the store while a pod is still preparing."""
     reports = [observed.report(pod) for pod in members]
     return all(
         report and report.reaches_torchrun and report.ready_stage == status.stages_done + 1 for report in reports
@@ -141,7 +153,7 @@ def _compare_calls(observed: ObservedState, decision: Decision, members: Members
     calls = {node_rank: report.call for node_rank, report in enumerate(reports) if report and report.call}
     if may_old_ranks_write(observed, status) or any(call.round != state.round for call in calls.values()):
         return None
-    # A file to write may have the time in its name, and one of the same name may be on one pod's disk alone.
+    # Both the names and what exists must differ: an output's name may hold the time, or a file be on one pod's disk.
     points, per_pod = {node_rank: call.named for node_rank, call in calls.items()}, observed.job.spec.ranks_per_pod
     pair = None if observed.job.spec.launcher.independent_pods else find_disagreement(points, per_pod)
     if pair is None or not find_disagreement({node_rank: call.found for node_rank, call in calls.items()}, per_pod):
@@ -161,10 +173,8 @@ def _compare_calls(observed: ObservedState, decision: Decision, members: Members
     return None
 
 
-_SECONDS_TO_JOIN = 30.0  # a script may try out its model before it forms its group
-
-
 def find_pods_training_alone(observed: ObservedState, status: JobStatus, has_finished: bool) -> JobFailure | None:
+    """Return why the job must fail, if each pod trains alone, as under a launcher that knows only its own machine."""
     launcher, live = observed.job.spec.launcher, status.live
     if (
         live is None
@@ -180,7 +190,7 @@ def find_pods_training_alone(observed: ObservedState, status: JobStatus, has_fin
     if not has_finished and min(spans) < _SECONDS_TO_JOIN:
         return None
     size = max(each.world_size for each in heartbeats)
-    groups = f"its process group has only its own {size} rank(s)" if size else "its ranks form no process group"
+    groups = f"its process group has only its own {plural(size, 'rank')}" if size else "its ranks form no process group"
     return JobFailure(
         "PodsTrainAlone",
         f"Each of the {live.size} pods trains alone: {groups}. Start the script with python or torchrun, and have it "

@@ -1,6 +1,7 @@
-"""What each pod is to be doing, given the status. Orders are derived, never remembered.
+"""The desired state of each pod: all that the operator tells it, derived anew from the status in every reconcile.
 
-What a pod is told of the attempt's other members, for the launchers that need to know.
+Nothing here is remembered, and a pod always gets its whole desired state. So a lost message, a new connection or a new
+operator needs no special case.
 """
 
 import hmac
@@ -24,10 +25,11 @@ from trainer_sidecar.protocol.pod import (
 from trainer_sidecar.protocol.timings import Scores
 
 _SNAPSHOT_FOLDER_PREFIX = "/dev/shm/rtj-snapshots-"
-_HOLD_SLACK_SECONDS = 1.0  # the operator's own order to stop should come first
+_HOLD_SLACK_SECONDS = 1.0  # the operator's own request to stop should come first
 
 
 def desired_states(observed: ObservedState, status: JobStatus) -> dict[str, DesiredPodState]:
+    """Return the desired state of each of the job's pods, by uid."""
     job, live, checkpoint = observed.job, status.live, observed.job.spec.checkpoint
     members = members_of(observed, status)
     member_uids = {pod.uid for pod in members if pod}
@@ -41,13 +43,13 @@ def desired_states(observed: ObservedState, status: JobStatus) -> dict[str, Desi
     )
     memory_request = job.spec.memory_request_bytes
     in_memory, write_snapshot = checkpoint.snapshots, checkpoints.must_write_snapshots(observed, status)
-    limit = 0 if status.snapshots_off else in_memory.limit_bytes  # with 0, ranks still resume from what is held
+    limit = (
+        0 if status.snapshots_off else in_memory.limit_bytes
+    )  # with 0, ranks still resume from the snapshots that they have
     checks = job.spec.preflight
     preflight = PreflightConfig(checks.enabled, tuple(checks.command), checks.timeout_seconds)
-    probe, prober_uids = (
-        faults.addresses_to_probe(observed, members),
-        {pod.uid for pod in faults.probing_peers(observed)},
-    )
+    probe = faults.addresses_to_probe(observed, members)
+    prober_uids = {pod.uid for pod in faults.probing_peers(observed)}
     may_start = commands.may_start(observed, status, members)
     waits = commands.may_old_ranks_write(observed, status)
     profile, peers = profiling.request_for(observed, status), _LauncherPeers(observed, status, members)
@@ -63,7 +65,7 @@ def desired_states(observed: ObservedState, status: JobStatus) -> dict[str, Desi
         attempt = None
         if shared and pod.uid in member_uids:
             attempt = peers.add_to(replace(shared, may_start=False) if pod.deleting else shared, pod.node_rank)
-        # The rest of the command, such as an upload, is not for a pod that only stood by.
+        # The rest of the command, such as an upload, is not for a pod that was only a spare.
         was_spare = status.finished is not None and pod.node_rank >= status.finished.size
         snapshotting = SnapshotConfig(
             _SNAPSHOT_FOLDER_PREFIX + pod.uid, pod.node or "", in_memory.overhead, limit, memory_request
@@ -95,6 +97,7 @@ def desired_states(observed: ObservedState, status: JobStatus) -> dict[str, Desi
 
 
 def scores_for(observed: ObservedState, status: JobStatus) -> Scores | None:
+    """Return the worst and the best straggler scores, for rank 0 to log."""
     assessment, policy, state = observed.assessment, observed.job.spec.stragglers, status.stragglers
     if assessment is None or assessment.attempt != status.attempt or not policy.is_scoring:
         return None
@@ -110,9 +113,10 @@ def scores_for(observed: ObservedState, status: JobStatus) -> Scores | None:
 
 
 def desired_states_of_orphans(pods: Sequence[Pod], links: Mapping[str, PodLink]) -> dict[str, DesiredPodState]:
-    """The pods of a deleted job save and end by themselves, but two kinds must be told to leave.
+    """Return, for the pods of a deleted job, the desired states of those that must be told to exit.
 
-    One that was deleted as it started may have missed its SIGTERM. Under MPI, each stays until all have saved.
+    Most save and exit by themselves. But a pod that was deleted as it started may have missed its SIGTERM, and under
+    MPI each pod stays until all have saved.
     """
     reports = {uid: link.report for uid, link in links.items() if link.lost_at is None}
     running = [reports.get(pod.uid) for pod in pods if pod.started_at is not None]
@@ -126,6 +130,8 @@ def desired_states_of_orphans(pods: Sequence[Pod], links: Mapping[str, PodLink])
 
 
 class _LauncherPeers:
+    """What MPI and XLA need to know of the attempt's other members: their addresses, and for MPI a shared key."""
+
     def __init__(self, observed: ObservedState, status: JobStatus, members: Members) -> None:
         job = observed.job
         self._kind = job.spec.launcher.kind
@@ -134,7 +140,7 @@ class _LauncherPeers:
         self._key = ""
         if self._kind in (LauncherKind.MPI, LauncherKind.XLA):
             known = [(pod.ip, report) for pod in members if pod and pod.ip and (report := observed.report(pod))]
-            if len(known) == len(members):  # not so just after the operator's own start
+            if len(known) == len(members):  # a new operator may not have all reports yet
                 self._hosts = tuple(address for address, _ in known)
                 self._ports = tuple(report.shell_port for _, report in known)
             self._key = hmac.new(observed.settings.secret, f"{job.uid}/{status.attempt}".encode(), "sha256").hexdigest()

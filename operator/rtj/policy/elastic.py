@@ -1,4 +1,7 @@
-"""At what size a job starts, and when it changes size.
+"""`spec.elasticPolicy` and `spec.spares`: the size at which an attempt starts, and when the job changes size.
+
+After a fault the job goes on with the pods that are left, if the spec allows that size. Growing costs a restart, so it
+waits until the new pods have stayed warm for a while, and for longer if recent growths were wasted.
 
 A job whose ranks have weights of their own, as pipeline stages do, keeps its size whatever its spec says.
 """
@@ -12,24 +15,27 @@ from rtj.api.policy_state import CurrentAttempt, FixedSize
 from rtj.api.spec import JobSpec
 from rtj.api.status import Incident, IncidentKind, JobStatus
 from rtj.cluster.pods import Pod
+from rtj.plurals import plural
 from rtj.policy import pods
 from rtj.policy.decision import Decision
 from rtj.policy.observed_state import Members, ObservedState
 from trainer_sidecar.protocol.pod import HealthVerdict
 
-_GATHER_SECONDS = 30.0  # the longest that warm pods wait for others that are on their way
+_GATHER_SECONDS = 30.0  # the longest that warm pods wait for others that are still starting
 _FIRST_STABILIZATION_SECONDS = 5.0
 _LONGEST_STABILIZATION_SECONDS = 600.0
 _FLAP_WINDOW_SECONDS = 1800.0
-_MIN_GAIN_PER_DOWNTIME = 2  # times its pauses that a growth should gain
+_MIN_GAIN_PER_DOWNTIME = 2  # a growth should gain this many times the downtime that it causes
 _NAMED_PODS = 3
 _VOLUNTARY_KINDS = (IncidentKind.RESCALE, IncidentKind.STRAGGLER)  # no capacity was taken away
 
 
-def members_to_start(observed: ObservedState, decision: Decision, usable: Members) -> list[Pod]:
-    """If the pods that a fault has left are enough, no new one is waited for.
+def plan_members(observed: ObservedState, decision: Decision, usable: Members) -> list[Pod]:
+    """Return the members with which an attempt should start now, or none if the job should wait.
 
-    Otherwise those on their way are, for a while, since growing costs a restart.
+    If the pods that a fault has left are enough, no new pod is waited for. Otherwise the pods that are starting are
+    waited for, up to a limit, since growing later would cost a restart. `status.scheduling.enough_since` times that
+    wait.
     """
     status = decision.status
     warm = pods.next_members(observed, status, usable)
@@ -53,7 +59,7 @@ def members_to_start(observed: ObservedState, decision: Decision, usable: Member
 
 
 def plan_rescale(observed: ObservedState, decision: Decision, usable: Members) -> str | None:
-    """Return why the live attempt is to stop for one of another size, if it is. The new pods are warm by then."""
+    """Return why the live attempt should stop for one of another size, if it should. The new pods are warm by then."""
     status, spec, live = decision.status, observed.job.spec, decision.status.live
     assert live
     size = len(pods.next_members(observed, status, usable))
@@ -74,7 +80,7 @@ def plan_rescale(observed: ObservedState, decision: Decision, usable: Members) -
 
 
 def report_size_and_spares(observed: ObservedState, decision: Decision, members: Sequence[Pod]) -> None:
-    """Call this as an attempt begins."""
+    """As an attempt starts, record a new size in the open incident, and emit Shrunk and SparePromoted as they apply."""
     status, size, replicas = decision.status, len(members), observed.job.spec.replicas
     before = status.current.size if status.current and status.replicas else None
     if status.recovery and before != size:
@@ -91,7 +97,7 @@ def report_size_and_spares(observed: ObservedState, decision: Decision, members:
 
 
 def record_warm_up_time(observed: ObservedState, status: JobStatus, members: Sequence[Pod]) -> None:
-    """Call this as an attempt begins. Only one that has waited for all of its pods shows when they got warm."""
+    """As an attempt starts, record how long its pods took to get warm. That is known only if all of them are new."""
     if all(pod.first_attempt > status.attempt for pod in members):
         scheduled_at = max(pod.scheduled_at or pod.created_at for pod in members)
         status.scheduling.warm_up_seconds = round(max(0.0, observed.now - scheduled_at), 1)
@@ -105,6 +111,7 @@ def record_warm_spares(observed: ObservedState, status: JobStatus, usable: Membe
 
 
 def _start_or_check_timer(observed: ObservedState, decision: Decision, seconds: float) -> bool:
+    """Start the timer `enough_since` if it is not running. Return whether `seconds` have passed, or else requeue."""
     scheduling = decision.status.scheduling
     scheduling.enough_since = scheduling.enough_since or round(observed.now, 3)
     return decision.due_or_requeue(scheduling.enough_since + seconds, observed.now)
@@ -116,7 +123,7 @@ def _is_starting(observed: ObservedState, pod: Pod) -> bool:
 
 
 def _is_briefly_unready(observed: ObservedState, status: JobStatus, pod: Pod) -> bool:
-    """A survivor checks its GPUs after a fault, and a sidecar takes a moment to find a new operator."""
+    """Return whether the pod will soon be warm again: it is checking its GPUs, or connecting to a new operator."""
     report, since = observed.report(pod), observed.cluster.listening_since
     if report is None:
         return pod.started_at is not None and pod.started_at <= since and observed.now < since + _GATHER_SECONDS
@@ -125,7 +132,10 @@ def _is_briefly_unready(observed: ObservedState, status: JobStatus, pod: Pod) ->
 
 
 def _can_stop_without_loss(observed: ObservedState, status: JobStatus, live: CurrentAttempt) -> bool:
-    """Growing is not worth a lost step. What a script without `Training` saves on a signal, rtj can't know."""
+    """Return whether the job may stop to grow, which is not worth a lost step.
+
+    What a script without `Training` saves on a signal can't be known, so such a script is taken to lose none.
+    """
     runs = [run for run in observed.runs(status.attempt) if run.started_at is not None]
     is_finishing = any(not run.alive for run in runs)
     would_lose_steps = any(
@@ -136,7 +146,7 @@ def _can_stop_without_loss(observed: ObservedState, status: JobStatus, live: Cur
 
 
 def _stabilization_seconds(observed: ObservedState, status: JobStatus, size: int) -> float:
-    """Return how long new pods must stay warm: three times longer for each recent growth that was in vain."""
+    """Return how long new pods must stay warm before the job grows: three times longer for each wasted growth."""
     recent = [each for each in status.incidents if each.replicas and observed.now < each.time + _FLAP_WINDOW_SECONDS]
     flaps = sum(
         _was_wasted(growth, loss, earlier=recent[:index])
@@ -149,7 +159,10 @@ def _stabilization_seconds(observed: ObservedState, status: JobStatus, size: int
 
 
 def _was_wasted(growth: Incident, loss: Incident, earlier: Sequence[Incident]) -> bool:
-    """On spot capacity, one node after another is lost. That is no reason to leave their successors idle."""
+    """Return whether a growth gained too little before the next loss, or the lost node had been lost before.
+
+    On spot capacity one node after another is lost, which alone is no reason to leave their replacements idle.
+    """
     assert growth.replicas and loss.replicas
     gained = (loss.time - growth.time) * (1 - loss.replicas / growth.replicas)
     paused = (growth.downtime_seconds or 0) + (loss.downtime_seconds or 0)
@@ -157,11 +170,11 @@ def _was_wasted(growth: Incident, loss: Incident, earlier: Sequence[Incident]) -
 
 
 def apply_fixed_size(observed: ObservedState, decision: Decision) -> ObservedState:
-    """Return the situation with the size that the job can have."""
+    """Record a size that the checkpoints depend on. Return the observed state with the spec held to that size."""
     status, spec = decision.status, observed.job.spec
     checkpoints = names.digest(spec.template_hash, spec.checkpoint.path, status.stages_done)
-    is_as_begun = status.live is not None and status.template_hash == spec.template_hash
-    if is_as_begun and any(each.fixes_size for each in observed.progresses(status.attempt)):
+    has_own_template = status.live is not None and status.template_hash == spec.template_hash
+    if has_own_template and any(each.fixes_size for each in observed.progresses(status.attempt)):
         status.fixed_size = status.fixed_size or FixedSize(replicas=status.replicas, checkpoints=checkpoints)
     if status.fixed_size and status.fixed_size.checkpoints != checkpoints:
         status.fixed_size = None
@@ -171,8 +184,8 @@ def apply_fixed_size(observed: ObservedState, decision: Decision) -> ObservedSta
         fixed.refused = spec.replicas
         decision.warn(
             "SizeFixed",
-            f"The job stays at {fixed.replicas} pod(s): it would not go on exactly at another size, as when its ranks "
-            "have weights of their own. Shard them as DTensors, or start over with a new checkpoint path.",
+            f"The job stays at {plural(fixed.replicas, 'pod')}: it would not go on exactly at another size, as when "
+            "its ranks have weights of their own. Shard them as DTensors, or start over with a new checkpoint path.",
         )
     spec = JobSpec.model_validate({**spec.to_json(), "replicas": fixed.replicas, "elasticPolicy": None})
     return replace(observed, job=replace(observed.job, spec=spec))

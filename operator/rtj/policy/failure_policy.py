@@ -1,12 +1,11 @@
-"""What a fault costs the job: a retry, a wait, its life, or nothing. `spec.runPolicy` has the rules.
+"""`spec.runPolicy`: whether a fault costs the job a retry, delays its restart or fails it.
 
-How long a restart waits, when the restarts before it have brought nothing.
+A crash or a hang is counted against `backoffLimit`, unless a rule says otherwise. Any other restart is free, but a job
+that keeps restarting without progress backs off, and in the end pays for the restarts that it may be causing itself.
+Real progress resets the count.
 
-Taking a charge back, when the infrastructure turns out to have been behind the fault.
-
-Weights that are no longer finite. Hardware may be to blame, so the job goes back once.
-
-Evictions that the job brings on itself. They begin like any preemption: the kubelet says why only afterwards.
+The first explanation of a fault is not always right. So a counted restart is refunded if a node turns out to have
+caused it, and a preemption is counted after all if the kubelet says that it evicted the pod for what the pod used.
 """
 
 import re
@@ -16,17 +15,27 @@ from rtj.api.spec import FailureRule
 from rtj.api.status import Action, Cause, Incident, IncidentKind, JobStatus
 from rtj.cluster.pods import Pod
 from rtj.cluster.signals import SHORTEST_NOTICE_SECONDS, SignalClass
+from rtj.plurals import plural
 from rtj.policy import checkpoints, preemption
 from rtj.policy.decision import Decision, Fault, JobFailure
 from rtj.policy.observed_state import ObservedState
 
 _PLANNED_KINDS = (IncidentKind.RESCALE, IncidentKind.STRAGGLER)
-_MAX_RESTARTS_WITHOUT_PROGRESS = 10  # after which the job pays for the free restarts that it may be causing
-_MIN_TRAINING_SECONDS = 60.0
-_SIMILAR_PROGRESS_RATIO = 1.2  # a leak or a bad batch strikes at about the same place each time
+_MAX_RESTARTS_WITHOUT_PROGRESS = 10  # after these, restarts that the job may be causing are counted
+_MIN_TRAINING_SECONDS = 60.0  # a shorter attempt shows no progress by its length alone
+_SIMILAR_PROGRESS_RATIO = 1.2  # a leak or a bad batch ends attempts at about the same place each time
 _VICTIM_EXIT_CODES = (1, 134)  # an exception, and the abort of NCCL's watchdog
 _EXCEPTION_LINE = re.compile(r"^(?:\[rank\d+\]: )?([\w.]+(?:Error|Exception)\b.*)", re.MULTILINE)
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
+
+_RESTARTS_WITHOUT_DELAY = 2
+_FIRST_DELAY_SECONDS = 5.0
+_LONGEST_DELAY_SECONDS = 300.0
+_LONGEST_EXTERNAL_DELAY_SECONDS = 60.0
+# For successive counted restarts with no step between them. The first three outlast an outage of a minute.
+_DELAY_WITHOUT_STEP_SECONDS = (0.0, 10.0, 60.0, 120.0, 240.0, _LONGEST_DELAY_SECONDS)
+_REFUND_SECONDS = 60.0
+_MAX_EVICTION_CHARACTERS = 500
 
 
 def apply(observed: ObservedState, decision: Decision, fault: Fault | None) -> JobFailure | None:
@@ -79,11 +88,12 @@ def _moves_off_a_node(incident: Incident) -> bool:
 
 
 def _count_restart(observed: ObservedState, status: JobStatus, incident: Incident) -> JobFailure | None:
+    """Count the incident against `backoffLimit`. Return why the job must fail, if it has no retry left."""
     limit = observed.job.spec.run_policy.backoff_limit
     if status.restarts_counted >= limit:
         what = {IncidentKind.CRASH: "crashed", IncidentKind.HANG: "hung"}.get(incident.kind, "made no progress")
         return JobFailure(
-            "BackoffLimitExceeded", f"The job {what} with its {limit} restart(s) used up. {incident.message}"
+            "BackoffLimitExceeded", f"The job {what} with its {plural(limit, 'restart')} used up. {incident.message}"
         )
     status.restarts_counted += 1
     incident.counted = True
@@ -96,9 +106,11 @@ def is_crash_looping(status: JobStatus) -> bool:
 
 
 def reset_backoff(observed: ObservedState, decision: Decision, at_fault: bool = False) -> None:
-    """Real progress is a checkpoint past the last crash. Where rtj can't see checkpoints, it is long, steady training.
+    """Give the job its retries back if it has made real progress since the last counted restart.
 
-    A script that starts afresh each time, and crashes at about the same place, makes none.
+    Real progress is a checkpoint past the last crash or, where rtj can't see checkpoints, long and steady training. A
+    script that starts afresh each time, and crashes at about the same place, makes none. `at_fault` is set when an
+    attempt has just ended.
     """
     status, retries = decision.status, decision.status.retries
     if not status.restarts_counted:
@@ -116,30 +128,25 @@ def reset_backoff(observed: ObservedState, decision: Decision, at_fault: bool = 
         )
         earned = is_past and _training_seconds(observed, status) >= seconds
     if earned:
-        decision.emit(
-            "RestartsEarned", f"The job has made progress, and gets {status.restarts_counted} restart(s) back."
-        )
+        restarts = plural(status.restarts_counted, "restart")
+        decision.emit("RestartsEarned", f"The job has made progress, and gets {restarts} back.")
         status.restarts_counted = 0
 
 
 def wait_for_backoff(observed: ObservedState, decision: Decision) -> bool:
+    """Return whether the next attempt is still held back, and if so requeue."""
     return not decision.due_or_requeue(decision.status.retries.retry_time or 0, observed.now)
 
 
-def step_of(observed: ObservedState, status: JobStatus) -> int:
-    """Without `Training`, steps count from the attempt's start."""
-    if observed.progresses(status.attempt):
-        return status.step or 0
-    return max((heartbeat.steps for heartbeat in observed.heartbeats(status.attempt)), default=0)
-
-
 def hangs_at_this_step(observed: ObservedState, status: JobStatus) -> int:
-    retries = status.retries
-    return retries.repeats if (retries.error, retries.step) == (IncidentKind.HANG, step_of(observed, status)) else 0
+    """Return how many attempts in a row have ended in a hang at the present step."""
+    retries, step = status.retries, observed.reported_step(status.attempt) or 0
+    return retries.repeats if (retries.error, retries.step) == (IncidentKind.HANG, step) else 0
 
 
 def _record_attempt_end(observed: ObservedState, status: JobStatus, error: str, is_external: bool) -> None:
-    retries, step = status.retries, step_of(observed, status)
+    """Update `status.retries` with where and how the attempt ended, and whether it made progress."""
+    retries, step = status.retries, observed.reported_step(status.attempt) or 0
     progress, is_long = _progress_of(observed, status), _training_seconds(observed, status) >= _MIN_TRAINING_SECONDS
     is_elsewhere = is_long and not _is_similar(progress, retries.progress)
     # Snapshots carry a job forward between its checkpoints.
@@ -158,9 +165,10 @@ def _record_attempt_end(observed: ObservedState, status: JobStatus, error: str, 
 
 
 def _progress_of(observed: ObservedState, status: JobStatus) -> int:
+    """Return how far the attempt has got: in steps, or in seconds of training where steps can't be seen."""
     if status.has_training:
         return status.step or 0
-    return step_of(observed, status) or round(_training_seconds(observed, status))
+    return observed.reported_step(status.attempt) or round(_training_seconds(observed, status))
 
 
 def _is_similar(progress: int, other: int) -> bool:
@@ -189,7 +197,7 @@ def _has_visible_checkpoints(observed: ObservedState, status: JobStatus) -> bool
 
 
 def _training_seconds(observed: ObservedState, status: JobStatus) -> float:
-    """Of a program whose steps can't be seen, only its running time is known."""
+    """Return how long the attempt has trained. For a program without heartbeats, that is its running time."""
     runs = observed.runs(status.attempt)
     if heartbeats := [run.heartbeat for run in runs if run.heartbeat]:
         return max(heartbeat.training_seconds for heartbeat in heartbeats)
@@ -197,17 +205,9 @@ def _training_seconds(observed: ObservedState, status: JobStatus) -> float:
     return observed.now - max(starts) if starts else 0.0
 
 
-_PROMPT_RESTARTS = 2
-_FIRST_DELAY_SECONDS = 5.0
-_LONGEST_DELAY_SECONDS = 300.0
-_LONGEST_EXTERNAL_DELAY_SECONDS = 60.0
-# Of the first, second and later counted restarts with no step between. Three outlast an outage of a minute.
-_STEPLESS_DELAY_SECONDS = (0.0, 10.0, 60.0, 120.0, 240.0, _LONGEST_DELAY_SECONDS)
-
-
 def _back_off_after_free_restart(observed: ObservedState, decision: Decision, is_external: bool) -> None:
     retries = decision.status.retries
-    doublings = retries.restarts_without_progress - _PROMPT_RESTARTS - 1
+    doublings = retries.restarts_without_progress - _RESTARTS_WITHOUT_DELAY - 1
     if doublings >= 0:
         longest = _LONGEST_EXTERNAL_DELAY_SECONDS if is_external else _LONGEST_DELAY_SECONDS
         delay = min(longest, _FIRST_DELAY_SECONDS * 2 ** min(doublings, 10))
@@ -219,9 +219,12 @@ def _back_off_after_free_restart(observed: ObservedState, decision: Decision, is
 
 
 def _back_off_after_counted_restart(observed: ObservedState, decision: Decision, fault: Fault | None) -> None:
-    """What fails again before a step may be an outage, which takes time, or a dead mount, which takes a new pod."""
+    """Delay the next attempt, and replace the culprit's pod, if the job has failed again before finishing a step.
+
+    The cause may be an outage, which takes time to pass, or a dead mount, which takes a new pod.
+    """
     status, retries = decision.status, decision.status.retries
-    delay = _STEPLESS_DELAY_SECONDS[min(retries.restarts_without_step, len(_STEPLESS_DELAY_SECONDS)) - 1]
+    delay = _DELAY_WITHOUT_STEP_SECONDS[min(retries.restarts_without_step, len(_DELAY_WITHOUT_STEP_SECONDS)) - 1]
     if not delay:
         return
     retries.retry_time = max(retries.retry_time or 0, observed.now + delay)
@@ -235,7 +238,7 @@ def _back_off_after_counted_restart(observed: ObservedState, decision: Decision,
 
 
 def _pod_to_replace(observed: ObservedState, status: JobStatus, fault: Fault) -> Pod | None:
-    """The culprit's, unless it is new. A job's only pod has the only snapshot, so it stays until the last retry."""
+    """Return the culprit's pod, unless it is new. A job's only pod holds the only snapshot, so it goes last."""
     has_retries = status.restarts_counted < observed.job.spec.run_policy.backoff_limit
     if status.replicas == 1 and status.has_unsaved_snapshot and has_retries:
         return None
@@ -247,15 +250,12 @@ def _pod_to_replace(observed: ObservedState, status: JobStatus, fault: Fault) ->
     return None
 
 
-_REFUND_SECONDS = 60.0
-
-
 def refund_if_explained(observed: ObservedState, decision: Decision, fault: Fault) -> None:
-    """Take back the last charge if `fault`, which is not yet on record, explains it."""
+    """Refund the last counted restart if `fault`, which has not been recorded yet, shows that a node caused it."""
     status, last = decision.status, _last_non_straggler_incident(decision.status)
     if not (last and status.restarts_counted and fault.cause in (Cause.NODE, Cause.PREEMPTION)):
         return
-    # A node that is being taken away is gone soon after it has killed a rank. If the job trained on, it was not that.
+    # A preempted node is gone soon after it kills a rank. If the job has since trained on, the preemption came later.
     has_trained_on = fault.cause is Cause.PREEMPTION and status.recovery is None
     is_recent = observed.now < last.time + (SHORTEST_NOTICE_SECONDS if has_trained_on else _REFUND_SECONDS)
     had_no_culprit = last.victim and fault.external and is_recent
@@ -268,7 +268,7 @@ def refund_if_explained(observed: ObservedState, decision: Decision, fault: Faul
 
 
 def refund_for_late_signals(observed: ObservedState, decision: Decision) -> None:
-    """A kubelet or a health agent may speak only after the ranks have failed."""
+    """Refund the last counted restart if a node signal explains it. Kubelets and health agents can be late."""
     last = _last_non_straggler_incident(decision.status)
     if last is None or not last.counted or observed.now >= last.time + _REFUND_SECONDS:
         return
@@ -290,7 +290,10 @@ def _last_non_straggler_incident(status: JobStatus) -> Incident | None:
 
 
 def check_non_finite_weights(observed: ObservedState, status: JobStatus) -> Fault | None:
-    """Return the fault if the ranks report one, and remember the first."""
+    """Return the fault if the ranks report weights that are not finite, and record the first such step.
+
+    Hardware may be to blame, so the job goes back to finite weights once, for free. The second time it fails.
+    """
     steps = [run.progress.non_finite_step for run in observed.runs(status.attempt) if run.progress]
     if (step := min((each for each in steps if each is not None), default=None)) is None:
         return None
@@ -311,27 +314,29 @@ def _is_well_past_non_finite_step(observed: ObservedState, status: JobStatus) ->
     return has_saved_since and observed.now >= (retries.non_finite_time or 0) + seconds
 
 
-_MAX_EVICTION_CHARACTERS = 500
-
-
 def count_self_inflicted_evictions(observed: ObservedState, decision: Decision) -> JobFailure | None:
+    """Turn a preemption into a crash if the kubelet evicted the pod for what the pod used, and count it.
+
+    An eviction begins like any preemption: the kubelet says why only afterwards. Return why the job must fail, if it
+    must.
+    """
     status = decision.status
     for pod in observed.pods:
         if not (pod.termination and pod.termination.reason == "Evicted" and (incident := _preemption_of(pod, status))):
             continue
-        words = " ".join(pod.termination.message.split())[:_MAX_EVICTION_CHARACTERS]
+        cause_text = " ".join(pod.termination.message.split())[:_MAX_EVICTION_CHARACTERS]
         # The kubelet leaves this condition off when a pod has passed a limit of its own.
         is_under_pressure = any(signal.key == "DisruptionTarget" for signal in pod.signals)
         if is_under_pressure and not is_crash_looping(status):
-            if words not in " ".join(incident.message.split()):
-                incident.message = f"The kubelet says: {words} {incident.message}"
+            if cause_text not in " ".join(incident.message.split()):
+                incident.message = f"The kubelet says: {cause_text} {incident.message}"
             continue
-        incident.kind, incident.cause = IncidentKind.CRASH, Cause.MEMORY if "memory" in words else Cause.WORKLOAD
-        incident.message = f"Pod {pod.name} on {pod.node} was evicted for what it used: {words}"
-        if incident.cause is Cause.MEMORY or "shm" in words:
+        incident.kind, incident.cause = IncidentKind.CRASH, Cause.MEMORY if "memory" in cause_text else Cause.WORKLOAD
+        incident.message = f"Pod {pod.name} on {pod.node} was evicted for what it used: {cause_text}"
+        if incident.cause is Cause.MEMORY or "shm" in cause_text:
             checkpoints.turn_off_snapshots(decision)
         decision.warn(IncidentKind.CRASH.value, incident.message)
-        is_still_stopping = status.live is not None and incident.attempt == status.attempt  # it is charged at the end
+        is_still_stopping = status.live is not None and incident.attempt == status.attempt  # `apply` counts it then
         if not is_still_stopping and (failure := _count_restart(observed, status, incident)):
             incident.action = Action.FAIL
             return failure

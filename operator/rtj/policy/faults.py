@@ -1,6 +1,12 @@
-"""Whose fault it was: of all the ranks and pods that went down together, the one that started it.
+"""Which rank, pod or node is to blame when an attempt fails.
 
-Pods that fall silent. Silence alone may be the operator's own trouble, so others must confirm a loss.
+One failure takes many ranks with it, since their collectives fail. `check_for_fault` goes from the strongest evidence
+to the weakest: a missing pod, a pod that has ended, a lost node, and then the failed ranks. Among those,
+`errorPatterns.yaml` tells a culprit from a victim. If only victims have reported, the fault is not `certain`, and the
+attempt waits a little for a better explanation.
+
+A silent pod alone is not a lost node, since the trouble may be the operator's own. The loss must be confirmed by other
+pods, whose sidecars probe the silent one, or by Kubernetes, and training must have stalled.
 """
 
 import itertools
@@ -13,6 +19,7 @@ from rtj.api.status import Action, Cause, IncidentKind, JobStatus
 from rtj.cluster.error_patterns import ErrorPattern, FailureRole
 from rtj.cluster.pods import Pod
 from rtj.cluster.signals import SignalClass
+from rtj.plurals import plural
 from rtj.policy import preemption
 from rtj.policy.decision import Blame, Decision, Fault, with_tail
 from rtj.policy.observed_state import Members, ObservedState, first_rank
@@ -21,13 +28,20 @@ from trainer_sidecar.protocol.launching import NO_PYTHON
 from trainer_sidecar.protocol.pod import TERMINATED_EXIT_CODE, AttemptReport, RankFailure
 
 _OOM_REASON = "OOMKilled"
-_FRESH_SILENCE_SECONDS = 10.0  # the probes have had their say by then
+_FRESH_SILENCE_SECONDS = 10.0  # by then the probes have confirmed or refuted a loss
+
+_PROBING_PEERS = 3
+_MAX_PROBED = 64
+_STALL_SECONDS = 3.0
+_STALL_SECONDS_UNPROBED = 30.0  # a node that Kubernetes calls down may only be cut off from the control plane
+_DISCONNECTED_SECONDS = 60.0
+_UNCONFIRMED_SECONDS = 120.0
 
 
-def find_fault(
+def check_for_fault(
     observed: ObservedState, decision: Decision, members: Members, notices: Sequence[Notice]
 ) -> Fault | None:
-    """Return why the live attempt can't go on, if it can't."""
+    """Return why the live attempt can't go on, if it can't. Requeue while the loss of a node is unconfirmed."""
     status = decision.status
     notice_of = {notice.pod.uid: notice for notice in notices}
     if None in members:
@@ -47,7 +61,7 @@ def find_fault(
 
 
 def fault_of_pod(observed: ObservedState, status: JobStatus, pod: Pod) -> Fault:
-    """Explain a pod whose trainer container is gone, or that failed its checks."""
+    """Return the fault of a pod whose trainer container has ended, or that failed its preflight checks."""
     rank, termination, report = (
         first_rank(observed, pod.node_rank, status.attempt),
         pod.termination,
@@ -60,7 +74,7 @@ def fault_of_pod(observed: ObservedState, status: JobStatus, pod: Pod) -> Fault:
         return replace(fault, kind=IncidentKind.NODE_UNHEALTHY, message=message, cause=Cause.NODE, blame=blame)
     if termination is None and not observed.is_connected(pod):
         return replace(fault_of_lost_node(observed, status, [pod], "its trainer has ended"), certain=False)
-    if termination is None:  # the sidecar is quicker to tell than the kubelet
+    if termination is None:  # the sidecar reports this before the kubelet does
         message = f"The trainer container of pod {pod.name} ended."
         return replace(fault, message=message, cause=Cause.UNKNOWN, certain=False)
     if was_rejected(observed, pod):
@@ -74,19 +88,20 @@ def fault_of_pod(observed: ObservedState, status: JobStatus, pod: Pod) -> Fault:
         return replace(fault, kind=IncidentKind.PREEMPTION, message=message, cause=Cause.PREEMPTION, external=taken)
     headline = f"Pod {pod.name} on {pod.node} {_how_it_ended(termination.exit_code or 0)} ({termination.reason})."
     pattern = _classify(observed, termination.exit_code, termination.message, termination.reason == _OOM_REASON)
-    # Its peers are not in the habit of taking a whole container with them.
+    # A peer's failure ends ranks, but seldom a whole container, so this pod is the culprit.
     pattern = pattern.model_copy(update={"role": FailureRole.CULPRIT})
     fault = replace(fault, exit_code=termination.exit_code, log_tail=termination.message)
     return _with_pattern(observed, fault, headline, pattern)
 
 
 def fault_of_failure(observed: ObservedState, pod: Pod, failure: RankFailure) -> Fault:
+    """Return the fault of one failed rank, going by its exit code and its log alone."""
     pattern = _classify(observed, failure.exit_code, failure.log_tail, failure.out_of_memory)
     return _fault_of_rank(observed, pod, failure, pattern)
 
 
 def image_problem(pod: Pod) -> str | None:
-    """Say what the trainer's image lacks, if that kept the supervisor from starting. No retry would help."""
+    """Return what the trainer's image lacks, if that kept the supervisor from starting. No retry would help."""
     message = pod.termination.message if pod.termination else ""
     if (start := message.find(NO_PYTHON)) >= 0:
         return message[start:].strip()
@@ -102,7 +117,7 @@ def was_preempted(observed: ObservedState, pod: Pod) -> bool:
 
 
 def was_rejected(observed: ObservedState, pod: Pod) -> bool:
-    """Say whether the kubelet failed the pod without running it."""
+    """Return whether the kubelet failed the pod without running it."""
     return pod.termination is not None and pod.termination.exit_code is None and not was_preempted(observed, pod)
 
 
@@ -128,13 +143,13 @@ def _fault_of_ranks(
         return fault_of_notice(observed, status, own[0])
     silent = [each for each in pods if each is not pod and silent_since(observed, each) is not None]
     if pattern.role is not FailureRole.CULPRIT:
-        if notices:  # a node that is only sick may yet be cleared by a culprit elsewhere
+        if notices:  # a culprit elsewhere may yet show that a node which is only unhealthy was not the cause
             return replace(fault_of_notice(observed, status, notices[0]), certain=bool(with_deadline(notices)))
         if silent:
             fault = fault_of_lost_node(observed, status, silent, "its peers lost their connections")
             return replace(fault, certain=False)
     fault = _fault_of_rank(observed, pod, failure, pattern)
-    # What a lost node makes its peers raise may be an error that no pattern knows.
+    # The error may have been caused by a lost node, in words that no pattern matches.
     losses_of_link = (link.lost_at for each in silent if (link := observed.links.get(each.uid)))
     just_silent = any(lost_at and observed.now < lost_at + _FRESH_SILENCE_SECONDS for lost_at in losses_of_link)
     return replace(fault, certain=fault.certain and not just_silent)
@@ -175,16 +190,8 @@ def _how_it_ended(exit_code: int) -> str:
     return f"exited with code {exit_code}"
 
 
-_PROBING_PEERS = 3
-_MAX_PROBED = 64
-_STALL_SECONDS = 3.0
-_STALL_SECONDS_UNPROBED = 30.0  # a node that Kubernetes calls down may only be cut off from the control plane
-_DISCONNECTED_SECONDS = 60.0
-_UNCONFIRMED_SECONDS = 120.0
-
-
 def silent_since(observed: ObservedState, pod: Pod) -> float | None:
-    """Return since when a pod that should be speaking has not been heard."""
+    """Return since when a running pod has not been connected, or None if it is connected or not running."""
     if pod.termination or pod.ip is None:
         return None
     if link := observed.links.get(pod.uid):
@@ -193,13 +200,15 @@ def silent_since(observed: ObservedState, pod: Pod) -> float | None:
 
 
 def probing_peers(observed: ObservedState) -> list[Pod]:
-    heard = (
+    """Return the few connected pods whose sidecars probe the silent ones."""
+    peers = (
         pod for pod in observed.oldest_first if observed.is_connected(pod) and not (pod.deleting or pod.termination)
     )
-    return list(itertools.islice(heard, _PROBING_PEERS))
+    return list(itertools.islice(peers, _PROBING_PEERS))
 
 
 def addresses_to_probe(observed: ObservedState, members: Members) -> tuple[str, ...]:
+    """Return the addresses of the silent pods, after those of the probing peers, which serve as a control."""
     member_uids = {pod.uid for pod in members if pod}
     wanted = (pod for pod in observed.pods if not pod.deleting or pod.uid in member_uids)
     silent = sorted(pod.ip for pod in wanted if pod.ip and silent_since(observed, pod) is not None)
@@ -208,19 +217,23 @@ def addresses_to_probe(observed: ObservedState, members: Members) -> tuple[str, 
 
 
 def confirm_lost_members(observed: ObservedState, decision: Decision, members: Members) -> list[Pod]:
-    """While training advances nothing is lost, whatever else is said."""
+    """Return the silent members whose loss is confirmed, and requeue while one is in doubt.
+
+    While training advances no member is lost, whatever the probes or Kubernetes say.
+    """
     unreachable = _unreachable_addresses(observed)
     silent = [(pod, since) for pod in members if pod and (since := silent_since(observed, pod)) is not None]
-    doubted = [(pod, since) for pod, since in silent if pod.ip in unreachable or _is_node_down(observed, pod)]
-    if not doubted:
+    suspects = [(pod, since) for pod, since in silent if pod.ip in unreachable or _is_node_down(observed, pod)]
+    if not suspects:
         return []
-    decision.requeue_at(observed.now + 1)  # steps cause no pass, and neither does their absence
-    # Peers that don't confirm it may be able to reach it, or be training on with it behind the same cut.
-    patience = _UNCONFIRMED_SECONDS if len({pod.node for pod in members if pod}) > 1 else 0.0
+    decision.requeue_at(observed.now + 1)  # neither steps nor their absence trigger a reconcile
+    # If no probe confirms the loss, peers may still reach the pod, or be training with it behind the same partition.
+    unconfirmed_seconds = _UNCONFIRMED_SECONDS if len({pod.node for pod in members if pod}) > 1 else 0.0
     stalls_needed = [
         (pod, _STALL_SECONDS if pod.ip in unreachable else _STALL_SECONDS_UNPROBED)
-        for pod, since in doubted
-        if (pod.ip in unreachable or observed.now >= since + patience) and not _may_be_paused(observed, pod, since)
+        for pod, since in suspects
+        if (pod.ip in unreachable or observed.now >= since + unconfirmed_seconds)
+        and not _may_be_paused(observed, pod, since)
     ]
     runs = (observed.run(pod, decision.status.attempt) for pod in members if pod and observed.is_connected(pod))
     stall = min((_quiet_seconds(observed, run) for run in runs if run and run.alive), default=math.inf)
@@ -228,18 +241,18 @@ def confirm_lost_members(observed: ObservedState, decision: Decision, members: M
 
 
 def abandoned_pods(observed: ObservedState, status: JobStatus, members: Members) -> set[str]:
-    """Return the uids of the pods that are not training, and that no attempt should wait for."""
+    """Return the uids of the silent pods that are not members, and that no attempt should wait for."""
     member_uids = {pod.uid for pod in members if pod}
     unreachable = _unreachable_addresses(observed)
-    # A pod that can't get orders is of no use, unless all that it has left is the rest of its command.
+    # A pod that can't get its desired state is of no use, unless it has only the rest of its command left to run.
     others_are_connected = bool(probing_peers(observed)) and not status.finished
     uids = set()
     for pod in observed.pods:
         if pod.uid in member_uids or pod.termination or observed.is_connected(pod):
             continue
         since = silent_since(observed, pod)
-        unheard = since is not None and others_are_connected and observed.now >= since + _DISCONNECTED_SECONDS
-        if unheard or (since is not None and pod.ip in unreachable) or _is_node_down(observed, pod):
+        is_overdue = since is not None and others_are_connected and observed.now >= since + _DISCONNECTED_SECONDS
+        if is_overdue or (since is not None and pod.ip in unreachable) or _is_node_down(observed, pod):
             uids.add(pod.uid)
     return uids
 
@@ -251,21 +264,24 @@ def fault_of_lost_node(
     if proof is None:
         unreachable = pod.ip in _unreachable_addresses(observed)
         proof = "its peers can't reach it" if unreachable else "Kubernetes has lost touch with it too"
-    others = f" So were {len(nodes) - 1} more node(s)." if len(nodes) > 1 else ""
+    others = f" {plural(len(nodes), 'node')} were lost in all." if len(nodes) > 1 else ""
     message = f"Node {pod.node} was lost: pod {pod.name} fell silent, and {proof}.{others}"
     rank = first_rank(observed, pod.node_rank, status.attempt)
-    blame = Blame.NONE if others else Blame.SUSPECTED  # many at once is no fault of any one
+    blame = Blame.NONE if others else Blame.SUSPECTED  # when many nodes are lost at once, none of them is to blame
     return Fault(
         IncidentKind.NODE_LOST, message, Action.REPLACE, rank, pod.node, cause=Cause.NODE, blame=blame, external=True
     )
 
 
 def _unreachable_addresses(observed: ObservedState) -> frozenset[str]:
-    """A witness that can't reach the other witnesses either may be behind a firewall, and proves nothing."""
-    heard = probing_peers(observed)
-    verdicts = [frozenset(observed.links[pod.uid].report.unreachable) for pod in heard]
-    verdicts = [verdict for verdict in verdicts if verdict.isdisjoint(pod.ip for pod in heard)]
-    return frozenset.intersection(*verdicts) if verdicts else frozenset()
+    """Return the addresses that no probing peer can reach.
+
+    A peer that can't reach the other peers either may be behind a firewall, so its probes are ignored.
+    """
+    peers = probing_peers(observed)
+    results = [frozenset(observed.links[pod.uid].report.unreachable) for pod in peers]
+    results = [result for result in results if result.isdisjoint(pod.ip for pod in peers)]
+    return frozenset.intersection(*results) if results else frozenset()
 
 
 def _may_be_paused(observed: ObservedState, pod: Pod, since: float) -> bool:
@@ -275,7 +291,10 @@ def _may_be_paused(observed: ObservedState, pod: Pod, since: float) -> bool:
 
 
 def _is_node_down(observed: ObservedState, pod: Pod) -> bool:
-    """Sidecars get some time to find a new operator: a node's kubelet may be down while its pods train on."""
+    """Return whether Kubernetes calls the pod's node down.
+
+    A kubelet may be down while its pods train on, so their sidecars first get time to connect to a new operator.
+    """
     has_had_time = observed.now >= observed.cluster.listening_since + _STALL_SECONDS_UNPROBED
     return has_had_time and any(
         classified.meaning is SignalClass.DOWN for classified in preemption.node_signals(observed, pod.node)

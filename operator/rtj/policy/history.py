@@ -1,4 +1,8 @@
-"""Adds to a job's history, and thins it so that it never outgrows one object."""
+"""Adding to a job's TrainingHistory, and thinning it so that it always fits in one object.
+
+News is itself a small `History`, made by `from_status` or `from_assessment`. `extend` appends it, and thins evenly over
+time, so that an old job's history still covers its whole life.
+"""
 
 import dataclasses
 import itertools
@@ -25,11 +29,13 @@ _MAX_INCIDENT_BYTES = 600_000  # of all: etcd takes 1.5 MB
 
 
 def from_status(status: JobStatus, now: float) -> History:
+    """Return a history with the job's present progress and its incidents."""
     point = ProgressPoint(time=now, attempt=status.attempt, replicas=status.replicas, step=status.step)
     return History(points=[point], incidents=status.incidents)
 
 
 def from_assessment(assessment: Assessment, now: float) -> History:
+    """Return a history with one frame of the ranks' scores."""
     if not assessment.scores:
         return History()
     ranks = max(itertools.chain(assessment.node_ranks, (each.rank for each in assessment.scores))) + 1
@@ -42,6 +48,7 @@ def from_assessment(assessment: Assessment, now: float) -> History:
 
 
 def extend(history: History, later: History) -> History:
+    """Return `history` followed by `later`, thinned to fit. Incidents that no longer fit are added to the totals."""
     incidents = history.with_incidents(later.incidents)
     kept = _newest_that_fit(incidents) if later.incidents else incidents
     dropped = incidents[: len(incidents) - len(kept)]
@@ -55,7 +62,7 @@ def extend(history: History, later: History) -> History:
 
 
 def _whole_step_scores(assessment: Assessment) -> Sequence[RankScore]:
-    """The lowest of many short sections' scores is mostly their noise."""
+    """Score the ranks by whole steps where possible: the lowest score of many short sections is mostly noise."""
     seconds = [assessment.compute_seconds.get(each.rank, 0.0) for each in assessment.scores]
     if (fastest := min(seconds)) <= 0 or assessment.thresholds.relative is None:
         return assessment.scores
@@ -106,7 +113,7 @@ def _thin_frames(frames: list[ScoreFrame]) -> list[ScoreFrame]:
 
 
 def _merge_frames(earlier: ScoreFrame, later: ScoreFrame) -> ScoreFrame:
-    """The lowest scores stay, or a straggler would fade as the job grows older. Two sizes show as the larger."""
+    """Merge two frames, at the larger of their sizes. The lowest scores stay, or a straggler would fade with age."""
     larger, other = (earlier, later) if earlier.ranks >= later.ranks else (later, earlier)
     scores = list(larger.scores)
     for band, score in enumerate(other.scores):

@@ -1,7 +1,13 @@
-"""Recording an incident, and later what it cost."""
+"""`status.incidents`: the record of each fault, and of what it cost.
+
+An incident is opened when the operator acts on a fault, so that users see at once why the ranks stop. It is completed
+as more becomes known: with the outcome of the save when the attempt ends, and with the downtime and the lost steps when
+training goes on. `status.recovery` is set between those two moments.
+"""
 
 from rtj.api.policy_state import Recovery
 from rtj.api.status import MAX_INCIDENTS, Incident, IncidentKind, JobStatus
+from rtj.plurals import plural
 from rtj.policy import time_accounting
 from rtj.policy.decision import Decision, Fault
 from rtj.policy.observed_state import ObservedState
@@ -34,7 +40,7 @@ def add_outcome(status: JobStatus, outcome: str) -> None:
 
 
 def begin_recovery(observed: ObservedState, status: JobStatus) -> None:
-    """Note where training paused. Reports of steps lag a little, so this is refined when it goes on."""
+    """Record when and at which step training paused. Reports of steps lag a little, so this is refined later."""
     step = status.step if status.has_training else None
     recovery = status.recovery or Recovery(attempt=status.attempt, since=observed.now, step=step)
     if marks := time_accounting.marks_of(observed, status):
@@ -45,6 +51,7 @@ def begin_recovery(observed: ObservedState, status: JobStatus) -> None:
 
 
 def end_recovery_if_training(observed: ObservedState, decision: Decision) -> None:
+    """Once the next attempt trains, record the open incident's cost and emit Recovered."""
     status, recovery = decision.status, decision.status.recovery
     if recovery is None or status.live is None or status.attempt == recovery.attempt:
         return
@@ -52,32 +59,32 @@ def end_recovery_if_training(observed: ObservedState, decision: Decision) -> Non
     starts = [run.started_at for run in observed.runs(status.attempt) if run.started_at is not None]
     firsts = [heartbeat.first_step_at for heartbeat in observed.heartbeats(status.attempt) if heartbeat.first_step_at]
     earlier = [link.report.earlier for link in observed.links.values() if link.report.earlier]
-    doubt = ""
+    caveat = ""
     if stepping:
         progress, first = min(stepping, key=lambda item: item[1].time)
         _advance_to_latest_mark(recovery, earlier if recovery.step is not None else [])
         lost = max(0, (recovery.step or 0) - progress.resumed_step)
         _record_cost(status, first.time, lost)
-        if progress.stored_step is not None:  # a snapshot took the fault, so it is no reason to save more often
+        if progress.stored_step is not None:  # it resumed from a snapshot, so the fault is no reason to save more often
             status.goodput_inputs.faults = max(0, status.goodput_inputs.faults - 1)
-        outcome = f"Training goes on from step {progress.resumed_step}, with {lost} step(s) to redo,"
+        outcome = f"Training goes on from step {progress.resumed_step}, with {plural(lost, 'step')} to redo,"
     elif status.steps_from_optimizer and firsts:
         recovery.since = max([recovery.since, *(mark.time for mark in earlier)])
         _record_cost(status, min(firsts), None)
-        outcome, doubt = "The optimizer steps again", _UNKNOWN_RESUME
+        outcome, caveat = "The optimizer steps again", _UNKNOWN_RESUME
     elif status.step is None and len(starts) == status.live.size:
         _record_cost(status, max(starts), None)
-        outcome, doubt = "The ranks are running again", _UNKNOWN_RESUME
+        outcome, caveat = "The ranks are running again", _UNKNOWN_RESUME
     else:
         if status.steps_from_optimizer:
-            decision.requeue_at(observed.now + _REQUEUE_SECONDS)  # its steps cause no pass
+            decision.requeue_at(observed.now + _REQUEUE_SECONDS)  # the optimizer's steps trigger no reconcile
         return
-    decision.emit("Recovered", f"{outcome} after {status.open_incident.downtime_seconds} s.{doubt}")
+    decision.emit("Recovered", f"{outcome} after {status.open_incident.downtime_seconds} s.{caveat}")
     status.recovery = None
 
 
 def abandon_recovery(status: JobStatus, now: float) -> None:
-    """The job ends or is suspended before another step."""
+    """Record the open incident's cost so far, for a job that ends or is suspended before another step."""
     if status.recovery:
         reached = status.recovery.step
         _record_cost(status, now, None if reached is None else max(0, reached - (status.checkpoint_step or 0)))

@@ -1,6 +1,8 @@
-"""Watching over a group of guests. Their own controller restarts them, so rtj reports, and asks for saves.
+"""The policy for injected pods: those that another controller runs, and to which the webhook added rtj's sidecar.
 
-The group is seen as a job that is for ever in its first attempt, whose status lives only in the operator's memory.
+Their own controller restarts them, so rtj only reports hangs and stragglers, asks for saves, and may evict a straggler.
+The pods of one owner form a group. The policies for hangs and stragglers read their settings from a job's spec, so
+`as_job` presents the group as a job that stays in its first attempt. Its state is only in the operator's memory.
 """
 
 import copy
@@ -35,7 +37,7 @@ _UNWATCHED_SECONDS = 90.0
 
 @dataclass
 class InjectedGroupState:
-    """All that is remembered of a group."""
+    """All that the operator remembers of a group between reconciles."""
 
     status: JobStatus = field(default_factory=lambda: JobStatus(attempt=_ATTEMPT))
     node_ranks: dict[str, int] = field(default_factory=dict)  # of the pods that train, by uid
@@ -49,14 +51,17 @@ class InjectedGroupState:
 
 @dataclass
 class InjectedGroupDecision:
+    """A `Decision`, with the group's new state and what only groups need."""
+
     record: InjectedGroupState
     decision: Decision
-    ongoing_events: list[Event] = field(default_factory=list)  # true for as long as they are repeated, and told once
+    ongoing_events: list[Event] = field(default_factory=list)  # listed for as long as they hold, and emitted once
     evict: Pod | None = None
     members_changed: bool = False  # so the timings gathered so far are of other processes
 
 
 def as_job(guest: Guest, owner: Owner, record: InjectedGroupState, defaults: Json) -> Job:
+    """Return the group as a job, with the settings from the pod's annotations and the cluster's defaults."""
     template = {"spec": {"containers": [{"name": names.TRAINER_CONTAINER}]}}
     policies: Json = {name: defaults[name] for name in ("stragglers", "hangs") if name in defaults}
     spec = JobSpec.model_validate(with_defaults({"replicas": 1, "template": template, **guest.policies}, policies))
@@ -66,6 +71,7 @@ def as_job(guest: Guest, owner: Owner, record: InjectedGroupState, defaults: Jso
 def decide_for_group(
     observed: ObservedState, guests: Sequence[Guest], before: InjectedGroupState
 ) -> InjectedGroupDecision:
+    """Return what to do about a group of injected pods. `before` is the state that the last reconcile returned."""
     record = copy.deepcopy(before)
     outcome = InjectedGroupDecision(record, Decision(record.status))
     members = _update_members(observed, record)
@@ -88,7 +94,7 @@ def decide_for_group(
 
 
 def _update_members(observed: ObservedState, record: InjectedGroupState) -> list[Pod]:
-    """They are the pods in which torch runs. With any other set of processes, timings start again."""
+    """Return the pods in which torch runs. If that is another set of processes than before, reset the group's state."""
     runs = [(pod, observed.run(pod, _ATTEMPT)) for pod in sorted(observed.pods, key=lambda pod: pod.name)]
     training = [(pod, run) for pod, run in runs if run and run.alive and run.heartbeat and not pod.all_ended]
     status, identity = record.status, names.digest([(pod.uid, run.started_at) for pod, run in training])
@@ -135,28 +141,31 @@ def _report_unwatched_and_stopped(
 
 
 def _record_steps(observed: ObservedState, status: JobStatus) -> None:
-    told = [each.latest.step for each in observed.progresses(_ATTEMPT) if each.latest]
-    status.step = max(told or [heartbeat.steps for heartbeat in observed.heartbeats(_ATTEMPT)], default=status.step)
+    if (step := observed.reported_step(_ATTEMPT)) is not None:
+        status.step = step
     saved = [each.saved_step for each in observed.progresses(_ATTEMPT) if each.saved_step is not None]
     status.checkpoint_step = max(saved, default=status.checkpoint_step)
 
 
 def _report_hang(observed: ObservedState, outcome: InjectedGroupDecision, members: Sequence[Pod]) -> None:
-    record, looking = outcome.record, Decision(outcome.record.status)
+    record, scratch = outcome.record, Decision(outcome.record.status)
     hangs.record_pauses(observed, record.status)
-    hang = hangs.find_hang(observed, looking, [*members])
-    outcome.decision.events += looking.events
+    hang = hangs.check_for_hang(observed, scratch, [*members])
+    outcome.decision.events += scratch.events
     if hang and not record.is_hung:
         outcome.decision.warn("Hang" if hang.exit_code is None else "Crash", hang.message)
     elif record.is_hung and not hang:
         outcome.decision.emit("HangEnded", "Training no longer looks hung.")
-    if looking.requeue_time and not hang:
-        outcome.decision.requeue_at(looking.requeue_time)
+    if scratch.requeue_time and not hang:
+        outcome.decision.requeue_at(scratch.requeue_time)
     record.is_hung = hang is not None
 
 
 def _request_save_on_signal(observed: ObservedState, outcome: InjectedGroupDecision, members: Sequence[Pod]) -> None:
-    """Only a save: a signal ahead of the eviction could end a script that its controller would take for finished."""
+    """Ask for a save when a new node signal appears.
+
+    The ranks are not asked to stop: a script that exits before its eviction may look finished to its controller.
+    """
     record, meanings = outcome.record, (SignalClass.ADVICE, *preemption.UNFIT)
     signals = {
         (pod.uid, classified.signal.key): preemption.describe_signal(pod, classified)

@@ -1,16 +1,22 @@
-"""`spec.suspend`. By the time that `suspend` is called, the ranks have stopped, and what can be saved is.
+"""The job's own phases: its start, `spec.suspend`, its success or failure, and what is deleted afterwards.
 
-How a job ends, and what is then left of it: `spec.runPolicy`.
+`attempt.py` stops or ends the ranks. The functions here then change the job's phase, and close its open incident and
+its clock.
 """
 
 from rtj.api.policy_state import SchedulingState
 from rtj.api.status import JobStatus, Phase
+from rtj.plurals import plural
 from rtj.policy import checkpoints, incidents, pods, time_accounting
 from rtj.policy.decision import Decision, JobFailure, set_phase
 from rtj.policy.observed_state import ObservedState
 
+_EXIT_SECONDS = 15.0  # for the pods of a job that is over to exit by themselves
+_DISCONNECTED_EXIT_SECONDS = 60.0  # the sidecar exits last, and a busy kubelet is slow to report that the pod has ended
+
 
 def suspend(observed: ObservedState, decision: Decision) -> None:
+    """Delete the job's pods, and enter the phase Suspended. The ranks have stopped, and saved what they could."""
     status = decision.status
     decision.delete += [pod for pod in observed.pods if not pod.deleting]
     if status.phase is Phase.SUSPENDED:
@@ -27,17 +33,21 @@ def suspend(observed: ObservedState, decision: Decision) -> None:
 
 
 def resume(observed: ObservedState, decision: Decision) -> None:
-    """A new job starts in the same way."""
+    """Enter the phase Pending, for a new job or a resumed one."""
     status = decision.status
     reason = "Resumed" if status.phase else "Created"
-    message = f"Waiting for {observed.job.spec.replicas} pod(s)."
+    message = f"Waiting for {plural(observed.job.spec.replicas, 'pod')}."
     status.start_time = observed.now
     set_phase(status, Phase.PENDING, reason, message, observed.now)
     decision.emit(reason, message)
 
 
 def must_save_first(observed: ObservedState, status: JobStatus) -> bool:
-    """A job that is restarting from a snapshot does so first, and saves it, if it still has all of its pods."""
+    """Return whether a suspension has to wait, because the job's newest steps are only in snapshots.
+
+    A job that is restarting from a snapshot finishes that restart and then saves, provided that it still has all its
+    pods.
+    """
     if not (status.recovery and status.has_unsaved_snapshot) or status.retries.restarts_without_step > 1:
         return False
     if status.template_hash != observed.job.spec.template_hash:
@@ -46,10 +56,6 @@ def must_save_first(observed: ObservedState, status: JobStatus) -> bool:
         return True
     usable = pods.usable_pods(observed, status)[: observed.job.spec.replicas]
     return all(pod and observed.is_connected(pod) for pod in usable)  # a replacement may never find a node
-
-
-_EXIT_SECONDS = 15.0  # for an ended job's pods to exit by themselves, and so keep their logs
-_UNLINKED_EXIT_SECONDS = 60.0  # the sidecar ends last, and a busy kubelet is slow to tell that its pod has
 
 
 def succeed(observed: ObservedState, decision: Decision) -> None:
@@ -76,6 +82,10 @@ def check_limits(observed: ObservedState, decision: Decision) -> JobFailure | No
 
 
 def clean_up(observed: ObservedState, decision: Decision) -> None:
+    """Delete the pods of a job that is over, and later the job, as `spec.runPolicy` says.
+
+    A last save and the writing of snapshots come first. Pods get time to exit by themselves, which keeps their logs.
+    """
     policy, now = observed.job.spec.run_policy, observed.now
     ended_at = decision.status.completion_time or now
     status = decision.status
@@ -83,17 +93,16 @@ def clean_up(observed: ObservedState, decision: Decision) -> None:
         return  # the last save is under way
     if checkpoints.wait_for_snapshot_writes(observed, decision):
         return
-    # While no operator led, a pod may have missed its order to exit. It has yet to link to a new one.
+    # A pod may have missed being told to exit while there was no leader, and has yet to connect to the new one.
     since = max(ended_at, observed.cluster.listening_since)
     for pod in observed.pods:
         if pod.deleting or policy.clean_pod_policy == "None":
             continue
-        may_link = since > ended_at and pod.started_at is not None
-        will_exit = may_link or pod.termination is not None or observed.report(pod) is not None
-        is_linked = (link := observed.links.get(pod.uid)) is not None and link.lost_at is None
-        deadline = since + (_EXIT_SECONDS if is_linked else _UNLINKED_EXIT_SECONDS)
-        overstays = not pod.all_ended and (not will_exit or decision.due_or_requeue(deadline, now))
-        if overstays or policy.clean_pod_policy == "All":
+        may_connect = since > ended_at and pod.started_at is not None
+        will_exit = may_connect or pod.termination is not None or observed.report(pod) is not None
+        deadline = since + (_EXIT_SECONDS if observed.is_connected(pod) else _DISCONNECTED_EXIT_SECONDS)
+        is_overdue = not pod.all_ended and (not will_exit or decision.due_or_requeue(deadline, now))
+        if is_overdue or policy.clean_pod_policy == "All":
             decision.delete.append(pod)
     if policy.ttl_seconds_after_finished is not None:
         decision.delete_job = decision.due_or_requeue(ended_at + policy.ttl_seconds_after_finished, now)

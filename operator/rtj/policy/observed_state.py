@@ -1,12 +1,14 @@
-"""All that a decision may depend on.
+"""The policy's input: everything that one reconcile of a job may depend on.
 
-Who belongs to the live attempt.
+`ObservedState` holds the job, its pods, the pods' newest reports, the state of the cluster and the time. It is
+immutable, so its indexes are computed once and shared by all policies.
 
-The list is not stored, since status must stay small. It follows from a rule: an attempt starts only when each node
-rank has exactly one pod that is not being deleted, and a pod made later is labelled with a later attempt. Node
-ranks change only between attempts.
+The members of an attempt are not stored, since the status must stay small. `members_of` derives them from three rules:
+an attempt starts only when each node rank has exactly one pod that is not being deleted, a pod that is created later is
+labelled with a later attempt, and node ranks change only between attempts.
 
-Routine traffic is thinned as a cluster grows, so that the operator's load stays level. News is never held back.
+The functions at the end slow routine traffic down as the cluster grows, so that the operator's load stays level. They
+never delay anything urgent, such as the report of a failed rank.
 """
 
 import math
@@ -29,52 +31,56 @@ from trainer_sidecar.protocol.pod import AttemptReport, HealthVerdict, PodReport
 
 _UNVERIFIED_HEALTH = (HealthVerdict.CHECKING, HealthVerdict.UNHEALTHY)
 
+_REPORTS_A_SECOND = 1000
+_WRITES_A_SECOND = 10
+_PODS_RECONCILED_A_SECOND = 400
+
 
 @dataclass(frozen=True)
 class PolicySettings:
+    """The operator's configuration, as far as the policy depends on it."""
+
     handover_seconds: float = 8.0  # the longest that a pod under notice trains on while its replacement warms up
     status_seconds: float = 5.0  # the shortest time between writes that carry only progress
     quarantine_strikes: int = 3
     quarantine_seconds: float = 3600.0  # also how long a strike counts
     quarantine_share: float = 0.25
-    explain_seconds: float = 10.0  # without headway, before a job says why it waits
+    explain_seconds: float = 10.0  # without progress in starting pods, before a job says why it waits
     explain_seconds_with_autoscaler: float = 60.0
-    release_seconds: float = 60.0  # without headway, before a job gives its idle pods back
-    patient_release_seconds: float = 900.0  # the same with an autoscaler, and for a job that has been training
-    autoscaler: bool | None = None  # None leaves it to the survey
+    release_seconds: float = 60.0  # the same, before a job deletes its idle pods
+    patient_release_seconds: float = 900.0  # `release_seconds` with an autoscaler, and for a job that has been training
+    autoscaler: bool | None = None  # None means: detect it
     sidecar_requests: Amounts = field(default_factory=Amounts)
-    secret: bytes = field(default=b"", repr=False)  # jobs' keys are derived from it
+    secret: bytes = field(default=b"", repr=False)  # from which each attempt's MPI key is derived
     signals: SignalTable = field(default=SignalTable())
     error_patterns: ErrorPatternTable = field(default=ErrorPatternTable())
 
 
 @dataclass(frozen=True, slots=True)
 class PodLink:
-    """What the operator has heard from a pod. A new leader has none until the sidecar dials it."""
+    """A pod's newest report. A new leader has none until the pod's sidecar has connected to it."""
 
     report: PodReport
-    lost_at: float | None = None
+    lost_at: float | None = None  # when the connection was lost, if it is down
 
 
 @dataclass(frozen=True)
 class ClusterState:
-    """The job's surroundings."""
+    """What the policy knows of the nodes, and of the other jobs."""
 
-    node_signals: Mapping[str, Sequence[ClassifiedSignal]] = field(
-        default_factory=dict
-    )  # by node; only nodes that have some
+    node_signals: Mapping[str, Sequence[ClassifiedSignal]] = field(default_factory=dict)  # of the nodes that have any
     node_count: int = 0  # of the nodes that the job could use
     strikes: Sequence[Sequence[Strike]] = ()  # of each other job in the namespace
     listening_since: float = 0.0  # when sidecars could first reach this operator
     survey: ClusterCapacity | None = None  # the newest, however old
-    pod_count: int = 0  # of all that report to this operator
+    pod_count: int = 0  # of all jobs that this operator serves
     training_jobs: int = 0
     path_sharers: Sequence[Job] = ()  # the namespace's other unfinished jobs with the same checkpoint folder
-    predecessors: Sequence[Pod] = ()  # of a deleted job of the same name; looked for only before the first attempt
+    predecessors: Sequence[Pod] = ()  # of a deleted job of the same name; listed only before the first attempt
 
     @cached_property
     def unhealthy_counts(self) -> Counter[str]:
-        """How many nodes each key calls unhealthy."""
+        """For each signal key, the number of nodes that it marks as unhealthy."""
         signals = (classified for signals in self.node_signals.values() for classified in signals)
         return Counter(classified.signal.key for classified in signals if classified.meaning is SignalClass.UNHEALTHY)
 
@@ -89,11 +95,11 @@ class ObservedState:
     template_error: str | None = None  # why the API server will not accept the job's pods
     settings: PolicySettings = field(default_factory=PolicySettings)
     assessment: Assessment | None = None  # of the newest round of timings
-    create_error: str | None = None  # why the API server last refused a pod, whatever the reason, until it takes one
+    create_error: str | None = None  # the API server's last error in creating a pod, until it accepts one
 
     @cached_property
     def pods_with_signals(self) -> dict[str, Pod]:
-        """The few pods with a sign on them, on their node or from their cloud, by uid."""
+        """By uid, the few pods that have a signal: on the pod, on its node, or from its cloud."""
         noticed = {uid for uid, link in self.links.items() if link.report.cloud_notices}
         return {
             pod.uid: pod
@@ -103,7 +109,7 @@ class ObservedState:
 
     @cached_property
     def may_have_notice(self) -> set[str]:
-        """The uids of the marked pods, and of those on their way out."""
+        """The uids of the pods that have a signal, are being deleted or have had SIGTERM."""
         leaving = (uid for uid, link in self.links.items() if link.report.leaving)
         return {*self.pods_with_signals, *leaving, *(pod.uid for pod in self.pods if pod.deleting)}
 
@@ -113,7 +119,7 @@ class ObservedState:
 
     @cached_property
     def memberships(self) -> dict[tuple[int, int], list[Pod | None]]:
-        """By attempt and size. `members_of` fills it, since a pass asks many times."""
+        """The cache of `members_of`, by attempt and size."""
         return {}
 
     @cached_property
@@ -129,7 +135,7 @@ class ObservedState:
         return {attempt: self._of_newest_training(runs.values()) for attempt, runs in self._runs.items()}
 
     def _of_newest_training(self, runs: Iterable[AttemptReport]) -> list[TrainingProgress]:
-        """A restarted script passes through its finished `Training`s again, which is no step back."""
+        """Leave out the finished `Training`s that a restarted script passes through again: they are no step back."""
         progresses = [run.progress for run in runs if run.progress]
         newest = max((each.training for each in progresses), default=0)
         reached = self.job.status.goodput_inputs.training
@@ -137,7 +143,7 @@ class ObservedState:
 
     @cached_property
     def _readiness(self) -> dict[str, tuple[int | None, bool]]:
-        """Of the pods that are heard and cleared: the stage that each is ready for, and whether it hands off."""
+        """For each connected pod that has passed its checks: its ready stage, and whether it reaches torchrun."""
         return {
             uid: (link.report.ready_stage, link.report.reaches_torchrun)
             for uid, link in self.links.items()
@@ -153,13 +159,20 @@ class ObservedState:
         return link.report if link else None
 
     def run(self, pod: Pod | None, attempt: int) -> AttemptReport | None:
+        """Return what the pod reports of its part in `attempt`, if it has one."""
         return self._runs[attempt].get(pod.uid) if pod else None
 
     def runs(self, attempt: int) -> list[AttemptReport]:
         return list(self._runs[attempt].values())
 
     def progresses(self, attempt: int) -> list[TrainingProgress]:
+        """Return the pods' progress in the script's newest `Training`. A script without `Training` has none."""
         return list(self._progresses.get(attempt, ()))
+
+    def reported_step(self, attempt: int) -> int | None:
+        """Return the furthest step: that of `Training`, or else the optimizer's steps since the attempt began."""
+        steps = [each.latest.step if each.latest else each.resumed_step for each in self.progresses(attempt)]
+        return max(steps or [heartbeat.steps for heartbeat in self.heartbeats(attempt)], default=None)
 
     def heartbeats(self, attempt: int) -> list[Heartbeat]:
         return [run.heartbeat for run in self.runs(attempt) if run.heartbeat]
@@ -169,16 +182,17 @@ class ObservedState:
         return report is not None and report.health.verdict is HealthVerdict.UNHEALTHY
 
     def is_ready(self, pod: Pod | None, status: JobStatus) -> bool:
-        """Say whether the pod would start its ranks the moment that it was told to."""
+        """Return whether the pod is warm: it would start its ranks the moment that it was told to."""
         stage, reaches_torchrun = self._readiness.get(pod.uid if pod and pod.ip else "", (None, False))
         # A new pod calls itself ready until it is told that its command can run ahead and warm up.
         return stage == status.stages_done + 1 and (reaches_torchrun or not status.reaches_torchrun)
 
 
-Members = list[Pod | None]  # by node rank; None where the pod is no more
+Members = list[Pod | None]  # by node rank; None where the pod is gone
 
 
 def members_of(observed: ObservedState, status: JobStatus) -> Members:
+    """Return the pods of the live attempt by node rank, or nothing if no attempt is live."""
     if status.live is None:
         return []
     key = status.attempt, status.live.size
@@ -194,7 +208,7 @@ def _find_members(observed: ObservedState, attempt: int, size: int) -> Members:
         if pod.node_rank >= size or pod.first_attempt > attempt:
             continue
         took_part = observed.run(pod, attempt) is not None
-        # A deleted pod that has not been heard from may be a member that is saving.
+        # A deleted pod that has not reported yet may be a member that is saving.
         if pod.deleting and not took_part and (observed.report(pod) or pod.termination):
             continue
         # A pod whose creation was seen late may turn up beside the spare that took its place.
@@ -205,28 +219,24 @@ def _find_members(observed: ObservedState, attempt: int, size: int) -> Members:
 
 
 def first_rank(observed: ObservedState, node_rank: int, attempt: int) -> int:
-    """A flag to torchrun may have overridden the spec's ranks per pod, so what the pods report comes first."""
+    """Return a pod's first global rank. The pods' reports win over the spec, which torchrun's flags may override."""
     reported = max((run.ranks for run in observed.runs(attempt)), default=0)
     return node_rank * (reported or observed.job.spec.ranks_per_pod)
 
 
-_REPORTS_A_SECOND = 1000
-_WRITES_A_SECOND = 10
-_PODS_RECONCILED_A_SECOND = 400
-
-
 def report_every(observed: ObservedState) -> int:
-    """Each interval of timings must be reported before the next one replaces it."""
+    """Return every how many seconds pods report. Each interval of timings must be sent before the next replaces it."""
     wanted = math.ceil(observed.cluster.pod_count / _REPORTS_A_SECOND)
     interval = observed.job.spec.stragglers.report_seconds
     return max(1, min(wanted, int(interval / 2) if interval else wanted))
 
 
 def status_seconds(observed: ObservedState) -> float:
+    """Return the shortest time between two writes of a status that differ only in progress."""
     writing = observed.cluster.training_jobs / _WRITES_A_SECOND
     return max(observed.settings.status_seconds, writing, min_requeue_seconds(observed))
 
 
 def min_requeue_seconds(observed: ObservedState) -> float:
-    """The shortest time between passes that nothing has called for."""
+    """Return the shortest time between two reconciles that no event has called for."""
     return observed.cluster.pod_count / _PODS_RECONCILED_A_SECOND

@@ -1,8 +1,11 @@
-"""Which pods a job has: those to keep, to delete and to create. Spares have the node ranks after the last replica's.
+"""Which pods a job keeps, deletes and creates, and which node rank each has.
 
-Which of a job's pods would train in its next attempt, in the order of their node ranks there.
+Each reconcile picks one usable pod for each node rank (`usable_pods`), deletes the pods that are neither usable nor
+members (`plan_deletions`), and creates one for each node rank that has none (`plan_creations`). So the replacement for
+a member under notice warms up while that member still trains. Spares have the node ranks after the last replica's.
 
-Giving pods other node ranks. Several labels can't change at one stroke, so status changes first, and they follow.
+As an attempt starts, warm spares trade node ranks with pods that are not ready. Several labels can't be changed
+atomically, so the new node ranks go into the status first, and `plan_relabeling` then updates the labels.
 """
 
 import dataclasses
@@ -20,34 +23,36 @@ from rtj.policy.decision import Decision, NewPod
 from rtj.policy.faults import fault_of_pod, was_preempted, was_rejected
 from rtj.policy.observed_state import Members, ObservedState, members_of
 
-_SHORTEST_LIFE_SECONDS = 5.0  # pods that are turned away, doomed or broken from birth are replaced no faster
+_SHORTEST_LIFE_SECONDS = 5.0  # so that pods which are rejected or fail at once are not replaced in a tight loop
 _REQUEUE_SECONDS = 5.0
 _NODES_NAMED = 5
 
 
 def usable_pods(observed: ObservedState, status: JobStatus) -> Members:
-    """Return the pod to keep for each node rank, the oldest that is fit to train."""
+    """Return, by node rank, the oldest pod that is fit for the next attempt, or None."""
     finished, spec, release = status.finished, observed.job.spec, status.scheduling.release
     places = finished.size if finished else release.kept if release else spec.replicas + spec.spares
     usable: Members = [None] * places
     abandoned = faults.abandoned_pods(observed, status, members_of(observed, status))
     avoided = nodes_to_avoid(observed, status, abandoned)
-    # A node that is only suspected is trained on until there is something better.
+    # Between attempts a quarantined node may still be used: it is left only once a replacement is warm.
     leaving = (quarantine.nodes_to_leave(observed, status) if status.live else set()) | _slow_nodes(status)
-    # A job that a move would set back stays on nodes that are only sick.
+    # A job that would lose steps by moving stays on nodes that are only unhealthy.
     stays = status.live is not None and not checkpoints.can_move(observed, status)
     staying = {pod.uid for pod in members_of(observed, status) if pod} if stays else set()
     for pod in sorted(observed.pods, key=lambda pod: (pod.first_attempt, pod.created_at), reverse=True):
         # The rest of the command, such as an upload, is not cut short for a taint.
-        doomed = not finished and (_has_unfit_signal(observed, pod) or pod.node in leaving or _is_blamed(pod, status))
-        if doomed and pod.uid in staying:
-            doomed = bool(preemption.signals_about(observed, pod, SignalClass.DEADLINE))
+        must_move = not finished and (
+            _has_unfit_signal(observed, pod) or pod.node in leaving or _is_blamed(pod, status)
+        )
+        if must_move and pod.uid in staying:
+            must_move = bool(preemption.signals_about(observed, pod, SignalClass.DEADLINE))
         has_stale_affinity = pod.node is None and not pod.avoided_nodes <= avoided.keys()
         lost = pod.uid in abandoned
         fit = (
             _is_healthy_and_current(observed, pod)
             and kueue.is_in_current_group(pod, status)
-            and not (doomed or has_stale_affinity or lost)
+            and not (must_move or has_stale_affinity or lost)
         )
         if pod.node_rank < len(usable) and (fit or (finished and _is_finishing(observed, status, pod, lost))):
             usable[pod.node_rank] = pod
@@ -55,7 +60,7 @@ def usable_pods(observed: ObservedState, status: JobStatus) -> Members:
 
 
 def plan_deletions(observed: ObservedState, decision: Decision) -> tuple[Members, list[int]]:
-    """Delete the pods that are of no use. Return the roster, and the node ranks that need a new pod."""
+    """Delete the pods that are of no use. Return the usable pods, and the node ranks that need a new pod."""
     status = decision.status
     usable, members = usable_pods(observed, status), members_of(observed, status)
     wanted = {pod.uid for pod in (*usable, *members) if pod}
@@ -64,7 +69,7 @@ def plan_deletions(observed: ObservedState, decision: Decision) -> tuple[Members
         if pod.deleting:
             continue
         if pod.uid in wanted:
-            # Nothing tells this job when a quarantine expires, or when a silence has lasted too long.
+            # No event says that a quarantine has expired, or that a pod has been silent for too long.
             if (pod.node is None and pod.avoided_nodes) or (pod.node and not observed.is_connected(pod)):
                 decision.requeue_at(observed.now + _REQUEUE_SECONDS)
         elif _wait_before_replacing(observed, decision, pod, abandoned):
@@ -76,6 +81,7 @@ def plan_deletions(observed: ObservedState, decision: Decision) -> tuple[Members
 
 
 def plan_creations(observed: ObservedState, decision: Decision, vacant: list[int]) -> None:
+    """Create a pod for each of the `vacant` node ranks, unless the job is backing off or can't have more."""
     status, job = decision.status, observed.job
     vacant = vacant[: kueue.free_places(observed, status)]
     if not vacant or job.spec.suspend or observed.template_error or failure_policy.wait_for_backoff(observed, decision):
@@ -85,15 +91,18 @@ def plan_creations(observed: ObservedState, decision: Decision, vacant: list[int
     avoided = frozenset(reasons)
     if avoided and not observed.create_error:
         decision.emit("AvoidingNodes", f"New pods keep off {_describe_nodes(reasons)}.")
-    disliked = quarantine.suspect_nodes(observed, status) - avoided
+    suspect = quarantine.suspect_nodes(observed, status) - avoided
     for node_rank in vacant:
         tries = (names.pod_name(job.name, job.uid, node_rank, status.attempt + 1, n) for n in itertools.count())
         name = next(name for name in tries if name not in taken)
-        decision.create.append(NewPod(name, node_rank, status.attempt + 1, avoided, disliked))
+        decision.create.append(NewPod(name, node_rank, status.attempt + 1, avoided, suspect))
 
 
 def failed_before_or_after_attempt(observed: ObservedState, status: JobStatus) -> list[Pod]:
-    """Return the pods that are needed, and failed outside an attempt in a way that the job may cause, unrecorded."""
+    """Return the needed pods whose command or checks failed outside an attempt, and that no incident covers yet.
+
+    Pods that were preempted, or that their kubelet rejected, are left out: the job can't have caused that.
+    """
     failed = [
         pod
         for pod in observed.pods
@@ -110,8 +119,8 @@ def failed_before_or_after_attempt(observed: ObservedState, status: JobStatus) -
 
 
 def nodes_to_avoid(observed: ObservedState, status: JobStatus, abandoned: set[str]) -> dict[str, str]:
-    """Return them with the reason."""
-    # The scheduler trusts a dead node for most of a minute. It is back when its kubelet has removed the old pod.
+    """Return the nodes that new pods must keep off, each with the reason."""
+    # The scheduler trusts a dead node for most of a minute. The node is back once its kubelet removes the old pod.
     dead = {
         pod.node: "silent"
         for pod in observed.pods
@@ -135,7 +144,10 @@ def _describe_nodes(reasons: dict[str, str]) -> str:
 
 
 def _delete_and_report(observed: ObservedState, decision: Decision, pod: Pod) -> None:
-    """What no incident has told of is told here."""
+    """Delete the pod, and report its failure if no incident covers that.
+
+    That emits PodFailed, refunds the last retry where the failure explains it, and records a strike against the node.
+    """
     status = decision.status
     decision.delete.append(pod)
     is_unfit = observed.failed_preflight(pod) or was_rejected(observed, pod)
@@ -149,7 +161,7 @@ def _delete_and_report(observed: ObservedState, decision: Decision, pod: Pod) ->
 
 
 def _is_blamed(pod: Pod, status: JobStatus) -> bool:
-    """Say whether the incident that the job is recovering from was laid at this pod or its node."""
+    """Return whether the incident that the job is recovering from calls for replacing this pod, or its node's pods."""
     if status.live or status.recovery is None or pod.first_attempt > status.attempt:
         return False
     if pod.name == status.retries.pod_to_replace:
@@ -164,11 +176,12 @@ def _has_unfit_signal(observed: ObservedState, pod: Pod) -> bool:
 
 
 def _is_outside_attempts(pod: Pod, status: JobStatus) -> bool:
+    """Return whether the pod has yet to join an attempt, or is running the rest of its command after one."""
     return pod.first_attempt > status.attempt or status.finished is not None
 
 
 def _is_finishing(observed: ObservedState, status: JobStatus, pod: Pod, lost: bool) -> bool:
-    """A pod that is told to end uses its grace period for the rest of its command."""
+    """Return whether the pod is running, or has run, the rest of its command. A deleted pod uses its grace period."""
     report = observed.report(pod)
     if report is None or observed.run(pod, status.attempt) is None or report.ready_stage == status.stages_done + 1:
         return False
@@ -183,9 +196,9 @@ def _is_healthy_and_current(observed: ObservedState, pod: Pod) -> bool:
 
 
 def _wait_before_replacing(observed: ObservedState, decision: Decision, pod: Pod, abandoned: set[str]) -> bool:
-    """Say whether it is too early to replace a pod that is of no use."""
+    """Return whether it is too early to replace a pod that is of no use, and if so requeue."""
     status = decision.status
-    if pod.name == status.retries.pod_to_replace:  # it holds its node until a new one may be made
+    if pod.name == status.retries.pod_to_replace:  # it holds its node until the backoff ends
         return failure_policy.wait_for_backoff(observed, decision)
     if not _is_outside_attempts(pod, status):
         return False
@@ -194,7 +207,7 @@ def _wait_before_replacing(observed: ObservedState, decision: Decision, pod: Pod
         # The kubelet has yet to say how it ended, if it ever will.
         return pod.uid not in abandoned
     if observed.failed_preflight(pod) or was_rejected(observed, pod):
-        life = _SHORTEST_LIFE_SECONDS * max(1, len(status.strikes) - 1)  # slower and slower, if it is so everywhere
+        life = _SHORTEST_LIFE_SECONDS * max(1, len(status.strikes) - 1)  # ever slower, if node after node fails
     elif (
         pod.termination
         or _has_unfit_signal(observed, pod)
@@ -207,19 +220,21 @@ def _wait_before_replacing(observed: ObservedState, decision: Decision, pod: Pod
 
 
 def next_members(observed: ObservedState, status: JobStatus, usable: Members) -> list[Pod]:
+    """Return the pods that an attempt would have if it started now, by their node ranks in it, or none if too few."""
     return next_members_including(observed, status, usable, lambda pod: False)
 
 
 def next_members_including(
-    observed: ObservedState, status: JobStatus, usable: Members, is_due: Callable[[Pod], bool]
+    observed: ObservedState, status: JobStatus, usable: Members, is_expected: Callable[[Pod], bool]
 ) -> list[Pod]:
-    """Return the largest allowed lineup of the pods that are warm or due, or none.
+    """Like `next_members`, but also count the pods that are not yet warm and for which `is_expected` is true.
 
-    Pods keep their node ranks where they can, and those beyond the lineup's end fill its gaps.
+    The size is the largest that the spec allows. Pods keep their node ranks where they can, and those with node ranks
+    beyond that size fill the gaps.
     """
     warm = {pod.node_rank: pod for pod in usable if pod and observed.is_ready(pod, status)}
-    candidates = warm | {pod.node_rank: pod for pod in usable if pod and pod.node_rank not in warm and is_due(pod)}
-    if status.finished:  # pods in the middle of a command can't be done without
+    candidates = warm | {pod.node_rank: pod for pod in usable if pod and pod.node_rank not in warm and is_expected(pod)}
+    if status.finished:  # every pod is in the middle of the command, so none can be left out
         return [pod for pod in usable if pod] if len(candidates) == len(usable) else []
     size = observed.job.spec.size_for(len(candidates))
     substitutes = (pod for node_rank, pod in candidates.items() if node_rank >= size)
@@ -227,7 +242,7 @@ def next_members_including(
 
 
 def assign_node_ranks(observed: ObservedState, status: JobStatus, members: Sequence[Pod]) -> None:
-    """A pod trades places with the one that it stands in for, so a replacement on its way becomes the new spare."""
+    """Store the trades of node ranks that `members` needs. A replacement that is still starting becomes the spare."""
     trades = {pod.node_rank: node_rank for node_rank, pod in enumerate(members) if pod.node_rank != node_rank}
     trades |= {new: old for old, new in trades.items()}
     status.scheduling.relabel += [
@@ -238,7 +253,7 @@ def assign_node_ranks(observed: ObservedState, status: JobStatus, members: Seque
 
 
 def plan_relabeling(observed: ObservedState, decision: Decision) -> ObservedState:
-    """Return the situation as it is once the pods have their new labels."""
+    """Relabel the pods whose stored node rank differs from their label. Return the state as it will be afterwards."""
     scheduling = decision.status.scheduling
     if not scheduling.relabel:
         return observed

@@ -1,6 +1,11 @@
-"""What the signs on nodes and pods mean for one job.
+"""Preemption notices and unhealthy nodes: which members have to move, and how long they may train on meanwhile.
 
-Members that have to move, and how long training may go on meanwhile.
+`rtj.cluster.signals` classifies taints, conditions, labels and cloud notices by the table `signals.yaml`, which is the
+place to add a node signal. This module decides what those signals mean for one job. All that says a member must leave
+its node, including the deletion of its pod, is summed up in one `Notice` with the shortest deadline.
+
+Under a notice the ranks train on for a short handover, while a replacement warms up. `stopping.plan_stop` then stops
+them. A signal that only warns leads to a save.
 """
 
 import math
@@ -17,7 +22,7 @@ from rtj.policy import checkpoints
 from rtj.policy.decision import Blame, Decision, Fault
 from rtj.policy.observed_state import Members, ObservedState, first_rank
 
-UNFIT = (SignalClass.DEADLINE, SignalClass.UNHEALTHY)
+UNFIT = (SignalClass.DEADLINE, SignalClass.UNHEALTHY)  # the classes of signal for which a pod has to move
 
 _MIN_WIDESPREAD_NODES = 3
 _SECONDS_TO_GO_DOWN = 60.0  # until Kubernetes itself sees that a node is gone
@@ -31,6 +36,11 @@ _SENTENCES = {
     SignalKind.POD_CONDITION: "Pod {pod} is a {key} ({value})",
     SignalKind.POD_REASON: "Pod {pod} was ended ({key})",
 }
+
+_MARGIN_SECONDS = 2.0
+_SHARE_FOR_AN_UNMEASURED_SAVE = 0.75
+_MOVING = "Asking for a save, and moving once a replacement is warm."
+_STAYING = "The job stays while a move might lose steps, as it would without a save. `rtj restart` moves it."
 
 
 def describe_signal(pod: Pod, classified: ClassifiedSignal) -> str:
@@ -46,20 +56,26 @@ def signal_name(signal: NodeSignal) -> str:
 
 
 def node_signals(observed: ObservedState, node: str | None) -> list[ClassifiedSignal]:
-    """A fault that most nodes are said to have is more likely their monitor's, and leaves nowhere to move to."""
+    """Return the node's signals as they apply to this job.
+
+    An Unhealthy signal is lowered to Advice if the job can't leave the node, or if most nodes have it. Their monitor is
+    then the likelier cause, and there would be nowhere to move to.
+    """
     cluster, signals = observed.cluster, []
     for classified in cluster.node_signals.get(node or "", ()):
         signal = classified.signal
         if signal.kind is SignalKind.ALLOCATABLE and signal.key not in observed.job.spec.devices:
             continue
         is_widespread = cluster.unhealthy_counts[signal.key] >= max(_MIN_WIDESPREAD_NODES, cluster.node_count // 2 + 1)
-        doubted = (is_widespread or observed.job.spec.has_node_name) and classified.meaning is SignalClass.UNHEALTHY
-        signals.append(replace(classified, meaning=SignalClass.ADVICE) if doubted else classified)
+        is_only_advice = (
+            is_widespread or observed.job.spec.has_node_name
+        ) and classified.meaning is SignalClass.UNHEALTHY
+        signals.append(replace(classified, meaning=SignalClass.ADVICE) if is_only_advice else classified)
     return signals
 
 
 def _cloud_signals(observed: ObservedState, pod: Pod) -> Sequence[ClassifiedSignal]:
-    """These are the pod's own word, so they count for its job alone."""
+    """Return the cloud notices that the pod has reported. A pod could forge them, so they count for its job alone."""
     report = observed.report(pod)
     if not (report and report.cloud_notices):
         return ()
@@ -72,6 +88,7 @@ def pod_signals(observed: ObservedState, pod: Pod) -> Sequence[ClassifiedSignal]
 
 
 def signals_about(observed: ObservedState, pod: Pod, *meanings: SignalClass) -> list[ClassifiedSignal]:
+    """Return the signals of the given classes on the pod, on its node and from its cloud."""
     if pod.uid not in observed.pods_with_signals:
         return []
     signals = (*node_signals(observed, pod.node), *_cloud_signals(observed, pod), *pod_signals(observed, pod))
@@ -79,52 +96,46 @@ def signals_about(observed: ObservedState, pod: Pod, *meanings: SignalClass) -> 
 
 
 def record_cloud_notices(observed: ObservedState, status: JobStatus) -> None:
-    """A cloud's notice leaves no mark on the node, and goes with the pod that fetched it."""
-    doomed = {each.node: each for each in status.noticed_nodes if observed.now < each.until}
+    """Store which nodes have had a cloud notice. It leaves no mark on the node, and would be lost with the pod."""
+    noticed = {each.node: each for each in status.noticed_nodes if observed.now < each.until}
     for pod in observed.pods_with_signals.values():
         for classified in _cloud_signals(observed, pod):
-            if pod.node and classified.meaning in UNFIT and len(doomed) < MAX_NOTICED_NODES:
+            if pod.node and classified.meaning in UNFIT and len(noticed) < MAX_NOTICED_NODES:
                 until = observed.now + classified.seconds + _SECONDS_TO_GO_DOWN
-                doomed.setdefault(pod.node, NoticedNode(node=pod.node, until=until))
-    status.noticed_nodes = list(doomed.values())
+                noticed.setdefault(pod.node, NoticedNode(node=pod.node, until=until))
+    status.noticed_nodes = list(noticed.values())
 
 
 def unfit_nodes(observed: ObservedState, status: JobStatus) -> dict[str, str]:
-    """Return the nodes that are doomed or sick, and that the scheduler would still give to this job, with the sign."""
+    """Return the nodes that are going away or unhealthy but that the scheduler would still use, with the signal."""
     nodes = {each.node: "the cloud's notice" for each in status.noticed_nodes}
     pod_spec = observed.job.spec.template["spec"]
     for node in observed.cluster.node_signals:
         signals = node_signals(observed, node)
         unfit = [classified.signal for classified in signals if classified.meaning in (*UNFIT, SignalClass.DOWN)]
-        if unfit and not any(_repels(classified.signal, pod_spec) for classified in signals):
+        if unfit and not any(_keeps_pods_off(classified.signal, pod_spec) for classified in signals):
             nodes[node] = signal_name(unfit[0])
     return nodes
 
 
-def _repels(signal: NodeSignal, pod_spec: Json) -> bool:
-    return (
-        signal.value.startswith("0 ")
-        if signal.kind is SignalKind.ALLOCATABLE
-        else is_untolerated_taint(signal, pod_spec)
-    )
-
-
-_MARGIN_SECONDS = 2.0
-_SHARE_FOR_AN_UNMEASURED_SAVE = 0.75
-_MOVING = "Asking for a save, and moving once a replacement is warm."
-_STAYING = "The job stays while a move might lose steps, as it would without a save. `rtj restart` moves it."
+def _keeps_pods_off(signal: NodeSignal, pod_spec: Json) -> bool:
+    if signal.kind is SignalKind.ALLOCATABLE:
+        return signal.value.startswith("0 ")
+    return is_untolerated_taint(signal, pod_spec)
 
 
 @dataclass(frozen=True)
 class Notice:
+    """Why a member has to leave its node, and how soon."""
+
     pod: Pod
-    what: str
-    seconds: float  # infinite on a node that is only sick
+    description: str
+    seconds: float  # infinite on a node that is only unhealthy
     unhealthy: bool = False
 
 
 def _notice_for(observed: ObservedState, pod: Pod, since: float) -> Notice | None:
-    """Return the pod's notice, with the seconds that it left at the time `since`."""
+    """Return the pod's notice, if it has one. Its `seconds` count from the time `since`."""
     found = []
     for classified in signals_about(observed, pod, *UNFIT):
         unhealthy = classified.meaning is SignalClass.UNHEALTHY
@@ -141,11 +152,11 @@ def _notice_for(observed: ObservedState, pod: Pod, since: float) -> Notice | Non
     if not found:
         return None
     first = max(found, key=lambda notice: notice.unhealthy)
-    return Notice(pod, first.what, min(notice.seconds for notice in found), first.unhealthy)
+    return Notice(pod, first.description, min(notice.seconds for notice in found), first.unhealthy)
 
 
 def notices_of(observed: ObservedState, status: JobStatus, members: Members) -> list[Notice]:
-    """The most urgent comes first."""
+    """Return the members' notices, the most urgent first."""
     since = (status.current.notice_time if status.current else None) or observed.now
     pods = (pod for pod in members if pod and pod.uid in observed.may_have_notice)
     notices = [notice for pod in pods if (notice := _notice_for(observed, pod, since))]
@@ -165,7 +176,7 @@ def update_notice_time(observed: ObservedState, decision: Decision, notices: Seq
     elif live.notice_time is None:
         live.notice_time = observed.now
         remedy = "A spare takes its place" if status.spares else "Starting a replacement"
-        decision.warn("PreemptionNotice", f"{notices[0].what}. {remedy}.")
+        decision.warn("PreemptionNotice", f"{notices[0].description}. {remedy}.")
 
 
 def start_notice_timer(status: JobStatus, notices: Sequence[Notice], now: float) -> None:
@@ -181,11 +192,12 @@ def fault_of_notice(observed: ObservedState, status: JobStatus, notice: Notice) 
     rank = first_rank(observed, notice.pod.node_rank, status.attempt)
     blame = Blame.SUSPECTED if notice.unhealthy else Blame.NONE
     return Fault(
-        kind, f"{notice.what}.", Action.REPLACE, rank, notice.pod.node, cause=cause, blame=blame, external=True
+        kind, f"{notice.description}.", Action.REPLACE, rank, notice.pod.node, cause=cause, blame=blame, external=True
     )
 
 
 def warning_signals(observed: ObservedState, members: Members) -> list[tuple[Pod, ClassifiedSignal]]:
+    """Return the members' signals that say a node may not last, but set no deadline."""
     meanings = (SignalClass.ADVICE, SignalClass.UNHEALTHY)
     return [(pod, each) for pod in members if pod for each in signals_about(observed, pod, *meanings)]
 
@@ -193,7 +205,7 @@ def warning_signals(observed: ObservedState, members: Members) -> list[tuple[Pod
 def request_save_on_warning(
     observed: ObservedState, decision: Decision, members: Members, notices: Sequence[Notice]
 ) -> None:
-    """Ask for one save when a new sign says that a node may not last. A stop that is coming saves anyway."""
+    """Ask for one save when a new warning signal appears, unless a stop is coming, which saves anyway."""
     live = decision.status.live
     assert live
     signals = warning_signals(observed, members)
@@ -210,7 +222,7 @@ def request_save_on_warning(
 
 
 def seconds_to_stop(observed: ObservedState, status: JobStatus) -> float | None:
-    """Return twice what a step and a save take, if both have been measured."""
+    """Return twice the time of a step and a save, if both have been measured."""
     costs = [
         progress.step_seconds + progress.save_seconds
         for progress in observed.progresses(status.attempt)
@@ -222,7 +234,7 @@ def seconds_to_stop(observed: ObservedState, status: JobStatus) -> float | None:
 def handover_seconds(observed: ObservedState, status: JobStatus, notices: Sequence[Notice]) -> float:
     """Return how long to train on under notices with a deadline, while replacements warm up.
 
-    It is capped well below any notice: a taint does not say how much of its notice has already gone.
+    It is capped well below the shortest notice, since a taint does not say how much of its notice has already passed.
     """
     seconds = min(notice.seconds for notice in notices)
     needed = seconds_to_stop(observed, status) or seconds * _SHARE_FOR_AN_UNMEASURED_SAVE

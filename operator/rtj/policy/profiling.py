@@ -1,4 +1,7 @@
-"""What the pods are told to profile, and where status says that the traces are."""
+"""`spec.profiling`: what the pods are asked to profile, and `status.profiling`, which says where the traces are.
+
+A request is tried in at most two attempts, since the profiler itself may be what ends them.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -6,18 +9,20 @@ from collections.abc import Sequence
 from rtj.api.profiling import MAX_LISTED_TRACES, ProfilePhase, ProfilingStatus, TraceFile
 from rtj.api.status import JobStatus
 from rtj.cluster.pods import Pod
+from rtj.plurals import plural
 from rtj.policy.decision import Decision
 from rtj.policy.observed_state import ObservedState
 from trainer_sidecar.protocol.pod import AttemptReport
 from trainer_sidecar.protocol.profiling import ProfileRequest, Trace, TraceState, matches, worker_name
 
-_MAX_TRIES = 2  # the profiler itself may be what ends the attempts
+_MAX_TRIES = 2
 _MAX_PATH_CHARACTERS = 1200
 _MAX_NOTE_CHARACTERS = 400
 _FINAL_PHASES = (ProfilePhase.DONE, ProfilePhase.FAILED)
 
 
 def request_for(observed: ObservedState, status: JobStatus) -> ProfileRequest | None:
+    """Return the request to send to the pods, or None if there is nothing left to capture."""
     spec, record = observed.job.spec, status.profiling
     if record is None or not record.workers:
         return None
@@ -25,7 +30,7 @@ def request_for(observed: ObservedState, status: JobStatus) -> ProfileRequest | 
     if record.attempt != status.attempt and (record.phase in _FINAL_PHASES or earlier_tries >= _MAX_TRIES):
         return None
     is_past = (status.checkpoint_step or 0) >= record.steps.stop - 1
-    # If it is nsys that makes the ranks fail, that must not cost the job its life.
+    # If it is nsys that makes the ranks fail, that must not fail the job.
     is_last_chance = status.restarts_counted >= max(1, spec.run_policy.backoff_limit)
     return ProfileRequest(
         tuple(record.workers),
@@ -39,6 +44,7 @@ def request_for(observed: ObservedState, status: JobStatus) -> ProfileRequest | 
 
 
 def update_status(observed: ObservedState, decision: Decision) -> None:
+    """Update `status.profiling` from the spec and the pods' traces, and emit an event when a capture ends."""
     status = decision.status
     status.profiling = before = _reconcile_with_spec(observed, status.profiling)
     if before is None:
@@ -49,7 +55,7 @@ def update_status(observed: ObservedState, decision: Decision) -> None:
     if (record.phase, record.attempt) != (before.phase, before.attempt):
         _emit_outcome(record, decision)
     elif record != before and all(run.alive for _, run in runs):
-        # The traces of many pods come in one by one, and go with the writes of progress.
+        # The traces of many pods come in one by one, and are written along with progress.
         due = (status.update_time or 0) + observed.settings.status_seconds
         if not decision.due_or_requeue(due, observed.now):
             return
@@ -57,6 +63,7 @@ def update_status(observed: ObservedState, decision: Decision) -> None:
 
 
 def _reconcile_with_spec(observed: ObservedState, record: ProfilingStatus | None) -> ProfilingStatus | None:
+    """Return the record for the spec's request: the stored one if the request is the same, or else a new one."""
     spec = observed.job.spec
     asked, folder = spec.profiling, spec.profiling.folder(spec.checkpoint.path)
     if not (asked.workers and asked.steps and asked.steps.start < asked.steps.stop):
@@ -119,6 +126,7 @@ def _record_trace_files(record: ProfilingStatus, written: Sequence[tuple[Pod, Tr
 
 
 def _why_unreachable(observed: ObservedState, record: ProfilingStatus, runs: Sequence[AttemptReport]) -> str | None:
+    """Return why the request can never be met, if it can't."""
     # The ranks below a command that runs once per pod are not counted by their pod.
     ranks = max(sum(run.ranks for run in runs), len(runs) * observed.job.spec.ranks_per_pod)
     if not _count_matching(tuple(record.workers), ranks):
@@ -145,7 +153,7 @@ def _describe_notes(traces: Sequence[Trace]) -> str | None:
 
 def _emit_outcome(record: ProfilingStatus, decision: Decision) -> None:
     steps = f"steps {record.steps.start} to {record.steps.stop - 1}"
-    traces = f"{record.traced_workers} worker(s) wrote a trace of {steps} to {record.path}."
+    traces = f"{plural(record.traced_workers, 'worker')} wrote a trace of {steps} to {record.path}."
     if record.phase is ProfilePhase.DONE:
         decision.emit("ProfileWritten", f"{traces} {record.message or ''}".strip())
     elif record.phase is ProfilePhase.INTERRUPTED:
@@ -156,5 +164,5 @@ def _emit_outcome(record: ProfilingStatus, decision: Decision) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _count_matching(patterns: tuple[str, ...], ranks: int) -> int:
-    # A pod's word for its ranks is not to be trusted with the operator's time.
+    # The number of ranks comes from the pods, so it is capped: a false one must not keep the operator busy.
     return sum(matches(patterns, rank) for rank in range(min(ranks, 100_000)))

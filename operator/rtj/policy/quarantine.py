@@ -1,17 +1,24 @@
-"""Nodes that cause faults. Strikes live in the status of the job that was hit, and count within its namespace."""
+"""Keeping new pods off nodes that cause faults.
+
+A fault that is blamed on a node is a strike against it. Enough strikes, or one proven fault, quarantine the node for a
+while. Strikes are stored in the status of the job that was hit, and count only within its namespace. So one tenant's
+reports can't take nodes from another, and the operator needs no right to change a node.
+"""
 
 from collections.abc import Iterable, Sequence
 
 from rtj.api.status import JobStatus, Strike
+from rtj.plurals import plural
 from rtj.policy.decision import Blame, Decision, Fault
 from rtj.policy.observed_state import ObservedState, PolicySettings
 
 _MAX_STRIKES = 30
 _MAX_REASON_CHARACTERS = 200
-_SAME_FAULT_SECONDS = 60.0  # one fault strikes once, however many jobs it hits
+_SAME_FAULT_SECONDS = 60.0  # strikes of different jobs within this time are for the same fault
 
 
 def record_strike(observed: ObservedState, decision: Decision, fault: Fault) -> None:
+    """Record a strike if `fault` is blamed on its node, and quarantine the node if that is one too many or proven."""
     status, settings, now = decision.status, observed.settings, observed.now
     if fault.blame is Blame.NONE or fault.node is None:
         return
@@ -22,8 +29,9 @@ def record_strike(observed: ObservedState, decision: Decision, fault: Fault) -> 
         new.quarantined_until = now + settings.quarantine_seconds
         if limit := _max_quarantined(observed):
             message = (
-                f"Node {fault.node} is quarantined for {settings.quarantine_seconds / 60:g} minutes, after {count} "
-                f"fault(s). At most {limit} node(s) are at a time, the newest first. {new.reason}"
+                f"Node {fault.node} is quarantined for {settings.quarantine_seconds / 60:g} minutes, after "
+                f"{plural(count, 'fault')}. At most {plural(limit, 'node')} can be quarantined at a time, the newest "
+                f"first. {new.reason}"
             )
             decision.warn("NodeQuarantined", message)
     if len(status.strikes) > _MAX_STRIKES:
@@ -31,7 +39,7 @@ def record_strike(observed: ObservedState, decision: Decision, fault: Fault) -> 
 
 
 def drop_expired_strikes(observed: ObservedState, decision: Decision) -> None:
-    """And those that a user has released."""
+    """Remove the strikes that have expired, and those against nodes that a user has released."""
     job, strikes = observed.job, [each for each in decision.status.strikes if _is_current(observed, each)]
     for node in sorted({each.node for each in strikes if job.has_released(each)}):
         decision.emit("NodeReleased", f"A user released node {node}, so its faults no longer count against it.")
@@ -39,10 +47,12 @@ def drop_expired_strikes(observed: ObservedState, decision: Decision) -> None:
 
 
 def expiry_of(strike: Strike, settings: PolicySettings) -> float:
+    """Return when the strike stops counting."""
     return strike.quarantined_until or strike.time + settings.quarantine_seconds
 
 
 def count_faults(times_by_job: Iterable[Sequence[float]]) -> int:
+    """Return the number of faults, given each job's strike times. Several jobs' strikes at one time are one fault."""
     times: list[float] = []
     for own in times_by_job:
         times += [time for time in own if all(abs(time - other) > _SAME_FAULT_SECONDS for other in times)]
@@ -50,23 +60,25 @@ def count_faults(times_by_job: Iterable[Sequence[float]]) -> int:
 
 
 def quarantined_nodes(observed: ObservedState, status: JobStatus) -> set[str]:
-    """Return the nodes to keep off. The cap keeps a wave of faults from leaving nowhere to run."""
+    """Return the quarantined nodes, newest first up to a cap, so that a burst of faults leaves somewhere to run."""
     strikes = [each for each in _current_strikes(observed, status) if (each.quarantined_until or 0) > observed.now]
     newest_first = dict.fromkeys(each.node for each in sorted(strikes, key=lambda each: (-each.time, each.node)))
     return set(list(newest_first)[: _max_quarantined(observed)])
 
 
 def nodes_to_leave(observed: ObservedState, status: JobStatus) -> set[str]:
-    """Return the quarantined nodes that this job has itself found wanting. Others' faults move no running pod."""
+    """Return the nodes that this job has itself quarantined. The faults of other jobs move no running pod."""
     own = {each.node for each in status.strikes if each.quarantined_until}
     return own & quarantined_nodes(observed, status) if own else own
 
 
 def is_possible(observed: ObservedState) -> bool:
+    """Return whether the settings and the number of nodes allow any quarantine."""
     return _max_quarantined(observed) > 0
 
 
 def suspect_nodes(observed: ObservedState, status: JobStatus) -> frozenset[str]:
+    """Return the nodes with a current strike from any job of the namespace."""
     return frozenset(each.node for each in _current_strikes(observed, status))
 
 

@@ -1,6 +1,7 @@
-"""What the pods' pulses say together of a job in which no step or collective finishes. `hangs.py` judges it.
+"""The evidence about a job in which no step or collective finishes, and the rank that it points to.
 
-Naming the rank that holds a job up, and saying what was seen of it.
+`Stall` combines the heartbeats of all members. The `diagnose` functions name the rank that holds the others up, and say
+what was seen of it. `hangs.py` decides whether the stall is a hang.
 """
 
 from collections import Counter
@@ -10,27 +11,39 @@ from functools import cached_property
 from typing import Self
 
 from rtj.cluster.pods import Pod
+from rtj.plurals import plural
 from rtj.policy.decision import with_tail
 from rtj.policy.observed_state import Members, ObservedState
 from trainer_sidecar.protocol.heartbeat import Activity, Blocker, Heartbeat, RankState
 from trainer_sidecar.protocol.pod import AttemptReport
 
+_IDLE_SECONDS = 5.0
+_BLOCKED = {
+    Blocker.LOCK: "it is deadlocked: it waits for a lock, a queue or a thread, and no thread can end the wait",
+    Blocker.DEADLOCKED_WORKER: "a worker of its data loader is deadlocked",
+    Blocker.STOPPED_WORKER: "a worker of its data loader is stopped by a signal",
+}
+
 
 @dataclass(frozen=True)
 class RankEvidence:
+    """One rank's state, as its pod's heartbeat reports it."""
+
     pod: Pod
     state: RankState
     quiet_seconds: float  # of its pod
 
     @property
     def still_seconds(self) -> float:
-        """For a rank that waits or is stalled: how long nothing has moved."""
+        """For a rank that waits or whose GPU is stalled: the time since it last made progress."""
         return self.state.stalled_seconds or self.quiet_seconds - self.state.waiting_from
 
 
 @dataclass(frozen=True)
 class Stall:
-    runs: Sequence[AttemptReport | None]  # of the members that are heard
+    """The members' heartbeats, taken together. While the ranks make progress, `quiet` stays near 0."""
+
+    runs: Sequence[AttemptReport | None]  # of the connected members
     live: Sequence[tuple[Pod, Heartbeat]]
     all_connected: bool
 
@@ -62,6 +75,7 @@ class Stall:
 
     @cached_property
     def quiet(self) -> float:
+        """The seconds since any pod last finished a step or a collective."""
         return min(heartbeat.quiet_seconds for heartbeat in self.heartbeats)
 
     @property
@@ -70,7 +84,7 @@ class Stall:
 
     @property
     def has_all_heartbeats(self) -> bool:
-        """A pod that tells nothing of its ranks may be the one at work."""
+        """Whether every connected member with running ranks sends heartbeats. One that sends none may be at work."""
         return all(run and run.started_at is not None and (run.heartbeat or not run.alive) for run in self.runs)
 
     @cached_property
@@ -113,7 +127,7 @@ class Stall:
 
     @property
     def deadlock_seconds(self) -> float:
-        """For how long every rank has been in a collective, or on a stuck GPU, with nothing moving."""
+        """For how long every rank has been in a collective, or on a stuck GPU, with no progress."""
         if not self.sees_all_ranks or self.awaited or any(rank.state.may_go_on for rank in self.ranks):
             return 0.0
         return min(self.quiet, *(rank.still_seconds for rank in self.ranks))
@@ -131,20 +145,14 @@ class Stall:
 
     @property
     def held_up_seconds(self) -> float:
-        """Ranks that work while nobody waits for them are never taken for hung."""
+        """For how long the job has been held up. Ranks that work while no other waits for them hold nothing up."""
         return self.quiet if self.someone_waits else self.idle_seconds
-
-
-_IDLE_SECONDS = 5.0
-_BLOCKED = {
-    Blocker.LOCK: "it is deadlocked: it waits for a lock, a queue or a thread, and no thread can end the wait",
-    Blocker.DEADLOCKED_WORKER: "a worker of its data loader is deadlocked",
-    Blocker.STOPPED_WORKER: "a worker of its data loader is stopped by a signal",
-}
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The rank that holds the job up, if one can be named, and the message that says so."""
+
     culprit: RankEvidence | None
     headline: str
     stack: str = ""
@@ -168,7 +176,7 @@ def diagnose_blocked(stall: Stall, rank: RankEvidence) -> Diagnosis:
 
 
 def diagnose(stall: Stall, verb: str) -> Diagnosis:
-    """`verb` is what the culprit, or the job, is said to do."""
+    """Name the culprit of a stall. `verb` is what the message says of it, or of the job: "hangs" or "has stalled"."""
     ranks, awaited, behind = stall.ranks, stall.awaited, _missed_collectives(stall.ranks)
     what = f"{verb}: {_describe_quiet(stall)}"
     if stall.stalled and stall.sees_all_ranks and not awaited:
@@ -188,14 +196,14 @@ def diagnose(stall: Stall, verb: str) -> Diagnosis:
 
 
 def _minority_ranks(ranks: Sequence[RankEvidence], behind: dict[int, str]) -> list[RankEvidence]:
-    """Where ranks are in different collectives, each is missing from another's. The fewest are taken to be wrong."""
+    """Where ranks are in different collectives, return those of the smallest group, which are taken to be wrong."""
     counts = Counter(behind.values())
     rarest = [absence for absence, count in counts.items() if count == min(counts.values())]
     return [rank for rank in ranks if [behind.get(rank.state.rank)] == rarest]
 
 
 def _diagnose_stuck_gpu(stall: Stall, what: str) -> Diagnosis:
-    """Of several stalled ranks, those with a collective queued may only be waiting in it."""
+    """Name the one stalled rank without a collective queued. Those with one may only be waiting in it."""
     suspects = [rank for rank in stall.stalled if not rank.state.waiting] or stall.stalled
     if len(suspects) > 1:
         return _without_culprit(f"{what}, the GPUs of {len(stall.stalled)} ranks stand still", stall.stalled)
@@ -213,7 +221,9 @@ def _with_culprit(stall: Stall, culprit: RankEvidence, what: str, behind: dict[i
     rank = culprit.state.rank
     what += f", {behind[rank]}" if behind and rank in behind else ""
     waiting = sum(each.state.waiting and each is not culprit for each in stall.ranks)
-    headline = f"Rank {rank} on {culprit.pod.node} {what}." + (f" {waiting} rank(s) wait for it." if waiting else "")
+    headline = f"Rank {rank} on {culprit.pod.node} {what}."
+    if waiting:
+        headline += f" {plural(waiting, 'rank')} {'waits' if waiting == 1 else 'wait'} for it."
     return Diagnosis(culprit, headline, culprit.state.stack)
 
 

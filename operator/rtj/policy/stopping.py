@@ -165,7 +165,7 @@ def shorten_deadline(observed: ObservedState, decision: Decision, members: Membe
         stop.deadline = min(stop.deadline, now)
     if stop.deadline <= now + grace:
         return
-    if hangs.find_hang(observed, decision, members) or _trains_on_after_signal(observed, decision, stop):
+    if hangs.check_for_hang(observed, decision, members) or _trains_on_after_signal(observed, decision, stop):
         stop.deadline = now
     elif with_deadline(notices):
         stop.deadline = now + grace
@@ -226,7 +226,7 @@ def find_crash_behind_stop(
     progresses = observed.progresses(status.attempt)
     if not progresses or any(progress.stopped_step is not None for progress in progresses):
         return None
-    fault = faults.find_fault(observed, decision, members, notices)
+    fault = faults.check_for_fault(observed, decision, members, notices)
     killed_by_the_stop = (128 + signal.SIGTERM, 128 + signal.Signals[observed.job.spec.preemption.signal])
     if fault and fault.kind is IncidentKind.CRASH and fault.certain and fault.exit_code not in killed_by_the_stop:
         return fault

@@ -26,7 +26,7 @@ def test_a_deadlocked_rank_is_named_with_its_stack_whatever_pauses_are_known(use
     [incident] = world.status.incidents
     assert (incident.kind, incident.rank, incident.node, incident.counted) == ("Hang", 1, world.pod(1).node, True)
     assert "it is deadlocked" in incident.message
-    assert "never entered collective 8 of group 0. 2 rank(s) wait for it." in incident.message
+    assert "never entered collective 8 of group 0. 2 ranks wait for it." in incident.message
     assert incident.message.endswith("line 1, in <module>")
     assert (world.status.attempt, len(world.pods), world.status.strikes, stalls(world)) == (2, 3, [], [])
 

@@ -55,7 +55,7 @@ def test_a_running_job_is_profiled_without_a_restart_and_status_says_where_the_t
         "firstStep": 20,
         "lastStep": 24,
     }
-    assert events(world) == [("ProfileWritten", "2 worker(s) wrote a trace of steps 20 to 24 to /shared/job/profiles.")]
+    assert events(world) == [("ProfileWritten", "2 workers wrote a trace of steps 20 to 24 to /shared/job/profiles.")]
 
 
 def test_a_finished_range_outlasts_restarts_and_is_not_ordered_again_but_a_new_one_is():
