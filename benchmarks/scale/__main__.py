@@ -19,7 +19,7 @@ _HEADINGS += ["Writes a second", "Peak memory", "Failover", "Its peak memory"]
 def measure(cluster: Cluster, jobs: int, pods: int, ranks: int) -> list[str]:
     began = time.monotonic()
     cluster.submit(jobs, pods, ranks)
-    cluster.ask("settle")
+    cluster.ask("wait_until_steady")
     started = time.monotonic() - began
     time.sleep(_WARM_UP_SECONDS)
     cores, reports, writes = steady_rates(cluster)
@@ -29,7 +29,7 @@ def measure(cluster: Cluster, jobs: int, pods: int, ranks: int) -> list[str]:
         time.sleep(random.uniform(2, 2 + pods / 400))  # a large job's next kill may meet a round of timings
     peak, began = cluster.peak_mebibytes(), time.monotonic()
     cluster.drain_the_leader()
-    cluster.ask("settle")
+    cluster.ask("wait_until_steady")
     taken_over = time.monotonic() - began
     time.sleep(_WARM_UP_SECONDS)
     if (extra := cluster.ask("count")["attempts"] - jobs - _KILLS) != 0:

@@ -54,7 +54,7 @@ class Cluster:
         return sum(s.value for s in samples if s.labels["verb"] in _WRITES and s.labels["resource"] in _WRITTEN)
 
     def drain_the_leader(self) -> None:
-        """Return when the Service leads to the standby. The controller that would see to that is frozen."""
+        """Return when the Service leads to the standby. The controller that would update the Service is frozen."""
         kubectl, leader = partial(self.sandbox.kubectl, f"--namespace={NAMESPACE}"), self.sandbox.faults.leader()
         addresses = "--output=jsonpath={range .items[*]}{.metadata.name} {.status.podIP} {end}"
         standby, address = kubectl("get", "pods", f"--field-selector=metadata.name!={leader}", addresses).split()

@@ -49,7 +49,7 @@ class Nodes:
                         yield event["object"]
 
     async def start(self, name: str, uid: str, number: int) -> str:
-        """Put the pod on a node, show it running, and return its sidecar's token. Nothing dials its address."""
+        """Put the pod on a node, show it running, and return its sidecar's token. Nothing connects to its address."""
         running = {"running": {"startedAt": format_time(time.time())}}
         trainer = {"name": "trainer", "state": running, "ready": True, "restartCount": 0, "image": "", "imageID": ""}
         address = f"10.88.{128 + number // 250}.{1 + number % 250}"

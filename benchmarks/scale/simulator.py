@@ -41,12 +41,12 @@ class Simulator:
     async def boot(self) -> None:
         await asyncio.gather(*map(self._nodes.add, range(self._size)))
         self._tasks.create_task(self._run_pods())
-        self._tasks.create_task(self._keep_time())
+        self._tasks.create_task(self._tick_forever())
 
-    async def settle(self) -> None:
-        """Wait until every pod is in its job's newest attempt, and has orders from the present operator."""
+    async def wait_until_steady(self) -> None:
+        """Wait until every pod is in its job's newest attempt, and has a desired state from the present operator."""
         await _until(lambda: len(self._sidecars) == self._size and all(map(self._has_arrived, self._jobs)))
-        await _until(lambda: all(sidecar.is_ordered for sidecar in self._sidecars))
+        await _until(lambda: all(sidecar.has_desired_state for sidecar in self._sidecars))
         gc.freeze()  # this process's collections are no part of what is timed
 
     async def kill(self) -> float:
@@ -81,9 +81,9 @@ class Simulator:
             self._tasks.create_task(self._run_pod(sidecar, start, *operator))
 
     async def _run_pod(self, sidecar: Sidecar, start: Callable, url: str, tls: ssl.SSLContext) -> None:
-        await sidecar.stay_linked(self._session, url, tls, await start())
+        await sidecar.stay_connected(self._session, url, tls, await start())
 
-    async def _keep_time(self) -> None:
+    async def _tick_forever(self) -> None:
         while True:
             for turn in range(_SLICES):
                 await asyncio.sleep(-time.time() % (1 / _SLICES) + 0.002)
@@ -113,6 +113,6 @@ async def _serve(size: int, ranks: int) -> None:
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    logging.getLogger("asyncio").disabled = True  # uvloop logs each dial that is given up in its handshake
+    logging.getLogger("asyncio").disabled = True  # uvloop logs each connection that is given up in its handshake
     gc.set_threshold(50_000)
     uvloop.run(_serve(*map(int, sys.argv[1:])))

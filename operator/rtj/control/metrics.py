@@ -94,7 +94,7 @@ class Metrics:
 
     def _gauges(self, all_jobs: Iterable[Job]) -> Iterator[Metric]:
         pods = [pod for job in all_jobs for pod in self._cache.pods_of(job)]
-        pods += [guest.pod for group in self._cache.groups.by_key.values() for guest in group.injected_pods.values()]
+        pods += [each.pod for group in self._cache.groups.by_key.values() for each in group.injected_pods.values()]
         links = sum(link.lost_at is None for link in self._links_of(pods).values())
         yield GaugeMetricFamily("rtj_operator_queue_depth", "Jobs that wait to be reconciled", self._queue.depth)
         yield GaugeMetricFamily("rtj_operator_links", "Sidecars that are connected to the operator", links)

@@ -67,7 +67,7 @@ class RenewDeadline:
 
 
 class NotLeaderError(Exception):
-    pass
+    """This replica tried to act after its renew deadline."""
 
 
 class LeaderElection:

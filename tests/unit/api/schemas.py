@@ -25,16 +25,16 @@ _CHECKS = {
 }
 
 
-def objections(value, schema, path=""):
+def violations(value, schema, path=""):
     """Yield what the server would refuse, and what it would drop."""
     if failed := next((key for key, check in _CHECKS.items() if key in schema and not check(value, schema[key])), None):
         yield f"{path}: {failed}"
     elif isinstance(value, list):
         for index, item in enumerate(value):
-            yield from objections(item, schema["items"], f"{path}[{index}]")
+            yield from violations(item, schema["items"], f"{path}[{index}]")
     elif isinstance(value, dict):
         for key in value.keys() - ({"apiVersion", "kind", "metadata"} if not path else set()):
             if child := schema.get("properties", {}).get(key, schema.get("additionalProperties")):
-                yield from objections(value[key], child, f"{path}.{key}")
+                yield from violations(value[key], child, f"{path}.{key}")
             elif not schema.get("x-kubernetes-preserve-unknown-fields"):
                 yield f"{path}.{key}: unknown"

@@ -59,7 +59,7 @@ def ended(name, code, reason="Error"):
 
 
 @pytest.mark.parametrize(
-    ("status", "ending"),
+    ("status", "termination"),
     [
         ({"phase": "Running", "containerStatuses": [{"name": "trainer"}, ended("proxy", 1)]}, None),
         (
@@ -71,7 +71,7 @@ def ended(name, code, reason="Error"):
         ({"phase": "Failed", "reason": "OutOfcpu", "message": "full"}, PodTermination(None, "OutOfcpu", "full")),
     ],
 )
-def test_how_a_pod_ended(status, ending):
+def test_a_pods_termination_is_read_from_its_status(status, termination):
     metadata = {
         "namespace": "ns",
         "name": "p",
@@ -81,4 +81,4 @@ def test_how_a_pod_ended(status, ending):
         "ownerReferences": [{"kind": names.KIND, "uid": "job"}],
     }
 
-    assert Pod.from_json({"metadata": metadata, "spec": {}, "status": status}).termination == ending
+    assert Pod.from_json({"metadata": metadata, "spec": {}, "status": status}).termination == termination

@@ -12,7 +12,7 @@ def test_quantities_are_read_as_the_kubernetes_client_reads_them(quantity):
     assert amounts_in({"x": quantity})["x"] == parse_quantity(quantity) * 1000
 
 
-def test_what_is_no_quantity_is_left_out():
+def test_an_invalid_quantity_is_left_out():
     assert amounts_in({"cpu": "lots", "memory": None, "x": "1e9999"}) == {}
 
 

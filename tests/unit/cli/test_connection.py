@@ -45,7 +45,7 @@ def test_options_may_come_before_the_command(server, rtj, line):
     assert rtj(*line.split()).out.startswith("gpt is new")
 
 
-def test_a_credential_plugin_gives_the_token_or_its_complaint(server, rtj, tmp_path):
+def test_a_credential_plugin_gives_the_token_or_its_error(server, rtj, tmp_path):
     answer = {"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": {"token": TOKEN}}
     good = write(tmp_path / "good", server.kubeconfig(user=plugin(f"print({json.dumps(answer)!r})")))
     bad = write(tmp_path / "bad", server.kubeconfig(user=plugin("import sys; sys.exit('session expired')")))

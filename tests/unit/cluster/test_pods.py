@@ -27,5 +27,5 @@ REFUSED = {"conditions": [{"type": "PodScheduled", "status": "False", "message":
         ),
     ],
 )
-def test_what_holds_up_a_pod(spec, status, pending_reason):
+def test_why_a_pod_is_pending(spec, status, pending_reason):
     assert pending_reason_of(spec, status) == pending_reason

@@ -19,7 +19,7 @@ BAD_IF_FALSE = "AcceleratedHardwareReady KernelReady NetworkingReady StorageRead
 
 
 def meanings(node, signals=SIGNALS):
-    return [finding.meaning for finding in signals.classify(signals_of_node({"metadata": {}, **node}))]
+    return [each.meaning for each in signals.classify(signals_of_node({"metadata": {}, **node}))]
 
 
 def condition(kind, status, reason="", message=""):
@@ -88,13 +88,13 @@ def test_health_conditions_have_their_own_polarity():
         (condition("XidCriticalError", "True", '{"63":true,"79":true}'), "Unhealthy"),
     ],
 )
-def test_a_deadline_is_told_from_advice_and_from_a_false_alarm(node, meaning):
+def test_a_deadline_differs_from_advice_and_from_a_false_alarm(node, meaning):
     assert meanings(node) == ([meaning] if meaning else [])
 
 
-def test_signs_on_pods_in_events_and_from_clouds():
-    def read(*signs):
-        return [finding.meaning for finding in SIGNALS.classify(signs)]
+def test_signals_on_pods_in_events_and_from_clouds():
+    def read(*signals):
+        return [each.meaning for each in SIGNALS.classify(signals)]
 
     for name in ("DisruptionTarget", "TerminationTarget"):
         assert read(*signals_of_pod(condition(name, "True")["status"])) == ["Deadline"]

@@ -26,7 +26,7 @@ def incidents(kind, values):
     return series("job_incidents_total", values, kind=kind)
 
 
-# By alert: the minute of the look, its labels, series that fire it, and several sets that don't.
+# By alert: the minute at which it is evaluated, its labels, series that fire it, and several sets that don't.
 CASES = {
     "RTJJobFailed": (1, JOB, [phase("Failed")], [[phase("Succeeded")]]),
     "RTJJobNotRecovering": (

@@ -20,7 +20,7 @@ def cache():
     return cache
 
 
-def around(cache, body):
+def cluster_state(cache, body):
     cache.jobs.put(body)
     return cache.cluster_state_for(cache.jobs.get(body["metadata"]["uid"]), 0)
 
@@ -55,32 +55,32 @@ def test_a_jobs_pool_is_the_nodes_that_have_its_devices_and_that_its_template_ad
 
 def test_the_pool_follows_nodes_that_change_and_go(cache):
     picky = job("j", nodeSelector={"pool": "x"})
-    assert around(cache, picky).node_count == 1
+    assert cluster_state(cache, picky).node_count == 1
 
     cache.nodes.nodes.put(node("n3", pool="x"))
-    assert around(cache, picky).node_count == 2
+    assert cluster_state(cache, picky).node_count == 2
 
     cache.nodes.nodes.remove("n1")
-    assert around(cache, picky).node_count == 1
+    assert cluster_state(cache, picky).node_count == 1
 
 
-def test_a_job_sees_the_signs_and_events_of_its_own_pool_while_they_last(cache):
+def test_a_job_sees_the_signals_and_events_of_its_own_pool_while_they_last(cache):
     for name, gpus in (("n1", "8"), ("cpu", "0")):
         cache.nodes.nodes.put(node(name, gpus, [DEADLOCK]))
     cache.nodes.events.put({"metadata": metadata("e"), "involvedObject": {"name": "n2"}, "reason": "SpotInterrupted"})
-    assert around(cache, job("j")).node_signals.keys() == {"n1", "n2"}
+    assert cluster_state(cache, job("j")).node_signals.keys() == {"n1", "n2"}
 
     cache.nodes.nodes.put(node("n1"))
     cache.nodes.events.remove("e")
 
-    assert around(cache, job("j")).node_signals == {}
+    assert cluster_state(cache, job("j")).node_signals == {}
 
 
 def test_strikes_stay_within_their_namespace(cache):
     cache.jobs.put(job("neighbour", struck=["n1", "cpu"]))
     cache.jobs.put(job("stranger", namespace="b", struck=["n2"]))
 
-    strikes = around(cache, job("j", struck=["n3"])).strikes
+    strikes = cluster_state(cache, job("j", struck=["n3"])).strikes
 
     assert [[strike.node for strike in each] for each in strikes] == [["n1"]]
 
@@ -108,4 +108,4 @@ def test_jobs_share_a_path_if_it_is_the_same_folder_of_the_same_volume(cache):
         cache.jobs.put(each)
     cache.jobs.remove("deleted")
 
-    assert [each.name for each in around(cache, saving("own")).path_sharers] == ["copy", "mounted-otherwise"]
+    assert [each.name for each in cluster_state(cache, saving("own")).path_sharers] == ["copy", "mounted-otherwise"]

@@ -34,7 +34,7 @@ class Server:
 def run(server, steps, of=JOB, ends=True):
     """One operator's life, with a write of status every five seconds."""
 
-    async def passes():
+    async def reconciles():
         keeper, before = history_writer.HistoryWriter(server), JobStatus()
         for step in steps:
             phase = "Succeeded" if ends and step == steps[-1] else "Running"
@@ -43,7 +43,7 @@ def run(server, steps, of=JOB, ends=True):
             await asyncio.gather(*(asyncio.all_tasks() - {asyncio.current_task()}))
             before = status
 
-    asyncio.run(passes())
+    asyncio.run(reconciles())
 
 
 def test_it_writes_once_a_minute_and_at_the_end_and_a_new_operator_goes_on():
@@ -64,14 +64,14 @@ def test_the_history_of_an_earlier_job_of_that_name_is_written_over():
 
 
 @pytest.mark.parametrize("code", [409, 429, 503])
-def test_a_passing_failure_loses_nothing(code, monkeypatch):
+def test_a_transient_failure_loses_nothing(code, monkeypatch):
     monkeypatch.setattr(history_writer, "_RETRY_SECONDS", 0)
     run(server := Server(code), [1, 2, 3])
 
     assert server.steps == [1, 2, 3]
 
 
-def test_a_missing_crd_is_told_once_and_not_tried_in_a_loop(caplog):
+def test_a_missing_crd_is_logged_once_and_not_retried_in_a_loop(caplog):
     run(server := Server(404, 404, 404), range(1, 20))
 
     assert server.writes == 2

@@ -15,7 +15,7 @@ from rtj.control.work_queue import WorkQueue
 from rtj.policy.decision import Event
 from tests.unit.control.bodies import job
 
-MISHAPS = """
+UNCAUGHT_ERRORS = """
 import logging, threading, warnings
 from rtj.control import logs
 logs.configure()
@@ -40,7 +40,7 @@ def lines(caplog, monkeypatch):
     return lambda: [json.loads(line) for line in caplog.text.splitlines()]
 
 
-def test_a_librarys_line_and_a_traceback_name_the_job_of_their_own_pass(lines):
+def test_a_librarys_line_and_a_traceback_name_the_job_of_their_own_reconcile(lines):
     async def scenario():
         queue, both, failed = WorkQueue(), asyncio.Barrier(2), asyncio.Event()
 
@@ -102,7 +102,7 @@ def test_an_event_that_finds_the_backlog_full_is_still_logged_and_injected_pods_
 
 
 def test_what_python_itself_would_print_is_json_too():
-    result = subprocess.run([sys.executable, "-c", MISHAPS], capture_output=True, text=True)
+    result = subprocess.run([sys.executable, "-c", UNCAUGHT_ERRORS], capture_output=True, text=True)
 
     warning, kopfs, *errors = map(json.loads, result.stderr.splitlines())
     assert ("UserWarning: old" in warning["message"], kopfs["job"], result.returncode) == (True, "gpt", 1)

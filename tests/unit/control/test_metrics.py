@@ -33,9 +33,9 @@ class Operator:
         body = job(name, namespace) | {"status": (status or JobStatus()).to_json()}
         body["metadata"] |= metadata
         self.cache.jobs.put(body)
-        return self.run_passes()
+        return self.reconcile_all()
 
-    def run_passes(self):
+    def reconcile_all(self):
         async def run():
             while self.marked:
                 await self.metrics.instrument(lambda key: asyncio.sleep(0))(self.marked.pop())
@@ -180,7 +180,7 @@ def test_a_quarantined_node_counts_once_in_its_namespace_until_it_is_released_or
     assert [operator.values("rtj_quarantined_nodes", namespace=each) for each in "ab"] == [[1], [0]]
 
 
-def test_passes_their_failures_and_the_queue_are_counted():
+def test_reconciles_their_failures_and_the_queue_are_counted():
     async def fail(key):
         raise RuntimeError
 
@@ -220,22 +220,22 @@ def test_a_new_operator_goes_on_from_the_same_count_or_from_zero(earlier, after_
 
 def test_a_stop_counts_once_it_is_over_since_it_may_turn_out_to_be_a_crash():
     world = World.training()
-    tally = IncidentCounters(world.status)
+    counters = IncidentCounters(world.status)
 
     world.delete(world.pod(1))
     world.wait(10)
-    tally.update(world.status)
-    assert (world.kinds(), tally.totals) == (["Preemption"], Counter())
+    counters.update(world.status)
+    assert (world.kinds(), counters.totals) == (["Preemption"], Counter())
 
     world.save_and_stop()
     world.settle()
-    tally.update(world.status)
-    assert tally.totals[Measure.INCIDENTS, IncidentKind.PREEMPTION] == 1
+    counters.update(world.status)
+    assert counters.totals[Measure.INCIDENTS, IncidentKind.PREEMPTION] == 1
 
 
 def test_a_straggler_that_is_reported_and_then_replaced_is_one_incident_as_in_status():
-    tally = IncidentCounters(JobStatus(incidents=[incident(1, IncidentKind.STRAGGLER, Action.REPORT)]))
+    counters = IncidentCounters(JobStatus(incidents=[incident(1, IncidentKind.STRAGGLER, Action.REPORT)]))
 
-    tally.update(JobStatus(incidents=[incident(2, IncidentKind.STRAGGLER, Action.REPLACE)]))
+    counters.update(JobStatus(incidents=[incident(2, IncidentKind.STRAGGLER, Action.REPLACE)]))
 
-    assert tally.totals == {(Measure.INCIDENTS, IncidentKind.STRAGGLER): 1}
+    assert counters.totals == {(Measure.INCIDENTS, IncidentKind.STRAGGLER): 1}

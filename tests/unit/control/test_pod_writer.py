@@ -16,7 +16,7 @@ BODY["spec"]["template"]["spec"]["containers"][0]["command"] = ["python", "train
 JOB = Job.from_json(BODY)
 
 
-def making(extra_ingress, refused_kind=None):
+def create_two_pods(extra_ingress, refused_kind=None):
     """Make one pod, and then another. Return what was written, and the refusal that stands."""
     written = []
 
@@ -37,7 +37,7 @@ def making(extra_ingress, refused_kind=None):
 
 
 def test_a_jobs_policy_comes_once_before_its_pods_and_lets_in_only_them():
-    (policy, *pods), _ = making([METRICS])
+    (policy, *pods), _ = create_two_pods([METRICS])
 
     own = policy["spec"]["podSelector"]
     assert [own["matchLabels"].items() <= pod["metadata"]["labels"].items() for pod in pods] == [True, True]
@@ -45,10 +45,10 @@ def test_a_jobs_policy_comes_once_before_its_pods_and_lets_in_only_them():
 
 
 def test_there_is_no_policy_unless_it_is_asked_for():
-    assert [each["kind"] for each in making(None)[0]] == ["Pod", "Pod"]
+    assert [each["kind"] for each in create_two_pods(None)[0]] == ["Pod", "Pod"]
 
 
 def test_no_pod_is_made_while_its_policy_is_refused():
-    written, refusal = making([], refused_kind="NetworkPolicy")
+    written, refusal = create_two_pods([], refused_kind="NetworkPolicy")
 
     assert (written, refusal.message) == ([], "the job's NetworkPolicy can't be written: forbidden")

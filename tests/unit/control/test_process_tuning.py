@@ -5,7 +5,7 @@ import weakref
 from rtj.control import process_tuning
 
 
-def test_cycles_are_swept_however_few_objects_they_hold():
+def test_cycles_are_collected_however_few_objects_they_hold():
     class Connection:
         def __init__(self):
             self.protocol = self

@@ -6,7 +6,7 @@ from rtj.control.server import LifoAcceptor
 
 
 def served(callers, clock):
-    """Return the callers that were answered, in order, and the acceptor. All have dialled before it opens."""
+    """Return the callers that were answered, in order, and the acceptor. All have connected before it opens."""
 
     async def scenario():
         answered, acceptor = [], LifoAcceptor(None, clock)
@@ -31,14 +31,14 @@ def served(callers, clock):
     return asyncio.run(scenario())
 
 
-def test_a_crowd_is_served_newest_first():
+def test_a_burst_of_connections_is_served_newest_first():
     answered, acceptor = served(100, lambda: 7.0)
 
     assert answered == list(reversed(range(100)))
     assert acceptor.open_since == 7.0
 
 
-def test_those_who_have_waited_too_long_are_dropped_and_not_blamed_for_their_silence():
+def test_connections_that_waited_too_long_are_dropped_and_their_pods_not_blamed():
     before_the_sixth_call = itertools.repeat(0.0, 2 + 5)
     answered, acceptor = served(8, lambda: next(before_the_sixth_call, 60.0))
 

@@ -1,4 +1,4 @@
-"""The sidecars over real WebSockets. Here a pod's token is its uid."""
+"""The sidecar server, over real WebSockets. Here a pod's token is its uid."""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -56,13 +56,13 @@ class Operator:
         if not self.is_leading:
             raise NotLeaderError
 
-    def heard(self):
+    def reports(self):
         return set(self.sidecars.links_of(map(self.cache.pod, PODS)))
 
 
 @asynccontextmanager
 async def serving(is_open=True):
-    """Yield the operator, and a function that dials it."""
+    """Yield the operator, and a function that connects to it."""
     operator, app = Operator(), web.Application()
     app.router.add_get("/link", operator.sidecars.serve)
     if is_open:
@@ -74,8 +74,8 @@ async def serving(is_open=True):
         )
 
 
-async def say(link, report):
-    """Return when the sidecars has taken it."""
+async def send_report(link, report):
+    """Return when the server has handled the report."""
     await link.send_bytes(encode(report))
     await link.ping()
     assert (await link.receive()).type is aiohttp.WSMsgType.PONG
@@ -87,12 +87,12 @@ async def refusal_of(dialling):
     return refusal.value.status
 
 
-def test_a_pod_speaks_and_hears_for_itself_alone():
+def test_a_pod_reports_only_for_itself_and_gets_only_its_own_desired_state():
     async def scenario():
-        async with serving() as (operator, dial):
-            ours, theirs = await dial("ours"), await dial("theirs")
-            await say(theirs, PodReport(warnings=(Diagnostic("Theirs", ""),)))
-            assert (operator.heard(), operator.events) == ({"theirs"}, [("bert", "Theirs")])
+        async with serving() as (operator, connect):
+            ours, theirs = await connect("ours"), await connect("theirs")
+            await send_report(theirs, PodReport(warnings=(Diagnostic("Theirs", ""),)))
+            assert (operator.reports(), operator.events) == ({"theirs"}, [("bert", "Theirs")])
 
             operator.sidecars.send({"ours": DesiredPodState("gpt", 0, 1)})
             operator.sidecars.send({"theirs": DesiredPodState("bert", 0, 1)})
@@ -101,26 +101,26 @@ def test_a_pod_speaks_and_hears_for_itself_alone():
                 "bert",
             ]
 
-            assert [await refusal_of(dial(uid)) for uid in ("impostor", "unknown")] == [403, 403]
+            assert [await refusal_of(connect(uid)) for uid in ("impostor", "unknown")] == [403, 403]
 
     asyncio.run(scenario())
 
 
-def test_a_pod_whose_job_is_gone_may_link_while_it_is_being_deleted():
+def test_a_pod_whose_job_is_gone_may_connect_while_it_is_being_deleted():
     async def scenario():
-        async with serving() as (operator, dial):
+        async with serving() as (operator, connect):
             for uid, job_uid in ("left", "gone"), ("going", "gone"), ("impostor", "gpt"):
                 body = pod(uid, job_uid, "b")
                 if uid != "left":
                     body["metadata"] |= {"deletionTimestamp": "2026-01-01T00:02:00Z", "resourceVersion": "9"}
                 operator.cache.pods.put(body)
 
-            link = await dial("going")
-            await say(link, PodReport())
+            link = await connect("going")
+            await send_report(link, PodReport())
             operator.sidecars.send({"going": DesiredPodState("gone", 0, 1, leave=True)})
 
             assert decode(await link.receive_bytes(), DesiredPodState).leave
-            assert [await refusal_of(dial(uid)) for uid in ("left", "impostor")] == [403, 403]
+            assert [await refusal_of(connect(uid)) for uid in ("left", "impostor")] == [403, 403]
 
     asyncio.run(scenario())
 
@@ -130,12 +130,12 @@ def test_a_pod_whose_job_is_gone_may_link_while_it_is_being_deleted():
 )
 def test_a_pod_is_pinged_and_then_silent_by_the_time_that_its_jobs_timeout_runs_out(timeout, every, ticks):
     async def scenario():
-        async with serving() as (operator, dial):
-            link = await dial("ours")
-            await say(link, PodReport())
+        async with serving() as (operator, connect):
+            link = await connect("ours")
+            await send_report(link, PodReport())
             operator.sidecars.send({"ours": DesiredPodState("gpt", 0, 1, hang_seconds=timeout, report_every=every)})
             await link.receive_bytes()
-            await say(link, PodReport())
+            await send_report(link, PodReport())
 
             def is_silent_after_a_tick():
                 operator.sidecars.tick()
@@ -148,38 +148,40 @@ def test_a_pod_is_pinged_and_then_silent_by_the_time_that_its_jobs_timeout_runs_
     asyncio.run(scenario())
 
 
-def test_a_standby_takes_no_link_and_a_deposed_leader_gives_no_order():
+def test_a_standby_takes_no_connection_and_a_deposed_leader_sends_no_desired_state():
     async def scenario():
-        async with serving(is_open=False) as (operator, dial):
-            assert await refusal_of(dial("ours")) == 503
+        async with serving(is_open=False) as (operator, connect):
+            assert await refusal_of(connect("ours")) == 503
             operator.sidecars.open()
-            link, operator.is_leading = await dial("ours"), False
+            link, operator.is_leading = await connect("ours"), False
             with pytest.raises(NotLeaderError):
                 operator.sidecars.send({"ours": DesiredPodState("gpt", 0, 1)})
-            await say(link, PodReport())  # an order would have come before the answer
+            await send_report(link, PodReport())  # a desired state would have come before the answer
 
     asyncio.run(scenario())
 
 
 def test_a_report_makes_at_most_32_events():
     async def scenario():
-        async with serving() as (operator, dial):
-            await say(await dial("ours"), PodReport(warnings=tuple(Diagnostic(f"R{n}", "") for n in range(500))))
+        async with serving() as (operator, connect):
+            await send_report(
+                await connect("ours"), PodReport(warnings=tuple(Diagnostic(f"R{n}", "") for n in range(500)))
+            )
             return operator.events
 
     assert len(asyncio.run(scenario())) == 32
 
 
 async def flood(message):
-    """Print how a pod that sends this without end is cut off, while another is still heard."""
-    async with serving() as (operator, dial):
-        link = await dial("ours")
+    """Print how a pod that sends this without end is cut off, while another is still reports."""
+    async with serving() as (operator, connect):
+        link = await connect("ours")
         closing = asyncio.create_task(link.receive())
         while not closing.done():
             await link.send_bytes(message)
             await asyncio.sleep(0)
-        await say(await dial("theirs"), PodReport())
-        print(closing.result().data, closing.result().extra, "theirs" in operator.heard())
+        await send_report(await connect("theirs"), PodReport())
+        print(closing.result().data, closing.result().extra, "theirs" in operator.reports())
 
 
 @pytest.mark.parametrize(
@@ -197,7 +199,7 @@ def test_a_pod_past_a_limit_is_cut_off(message, answer):
     assert run_capped(f"asyncio.run(flood({message}))", setup=setup, megabytes=64).strip() == answer
 
 
-def test_the_allowance_outlasts_real_use_and_refills_after_a_flood():
+def test_the_token_bucket_suffices_for_real_use_and_refills_after_a_flood():
     allowed = sidecar_server.TokenBucket(0.0)
 
     assert all(allowed.spend(MAX_MESSAGE_BYTES, second) for second in range(1000))

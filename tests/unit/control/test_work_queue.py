@@ -3,18 +3,18 @@ import asyncio
 from rtj.control.work_queue import WorkQueue
 
 
-def test_a_job_has_one_pass_at_a_time_and_a_failing_or_stuck_one_holds_up_no_other():
+def test_a_job_has_one_reconcile_at_a_time_and_a_failing_or_stuck_one_delays_no_other():
     async def scenario():
-        queue, passes = WorkQueue(), []
+        queue, reconciles = WorkQueue(), []
         retried, unstuck, again = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
         async def reconcile(key):
-            passes.append(key)
+            reconciles.append(key)
             if key == "stuck":
                 await unstuck.wait()
-                if passes.count(key) == 2:
+                if reconciles.count(key) == 2:
                     again.set()
-            elif passes.count(key) == 1:
+            elif reconciles.count(key) == 1:
                 raise RuntimeError("the API server is away")
             else:
                 retried.set()
@@ -25,9 +25,9 @@ def test_a_job_has_one_pass_at_a_time_and_a_failing_or_stuck_one_holds_up_no_oth
         await retried.wait()
         for _ in range(5):
             queue.add("stuck")
-        assert passes.count("stuck") == 1
+        assert reconciles.count("stuck") == 1
         unstuck.set()
         await again.wait()
-        return sorted(passes)
+        return sorted(reconciles)
 
     assert asyncio.run(scenario()) == ["failing", "failing", "stuck", "stuck"]

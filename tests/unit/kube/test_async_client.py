@@ -1,4 +1,4 @@
-"""The client and the feeds, over HTTP, against an API server that misbehaves."""
+"""The client and the informers, over HTTP, against an API server that misbehaves."""
 
 import asyncio
 import json
@@ -19,7 +19,7 @@ BUSY = {"Retry-After": "7"}
 
 
 @pytest.fixture
-def rests(monkeypatch):
+def pauses(monkeypatch):
     """The pauses that were asked for. None is taken."""
     asked, sleep = [], asyncio.sleep
 
@@ -65,34 +65,34 @@ def ask(handler, request):
 
 
 def known_after(*answers):
-    """Follow /pods until the answers run out. Return the uids in the store, and each request's query."""
+    """Watch /pods until the answers run out. Return the uids in the store, and each request's query."""
     store, is_over = new_store(), asyncio.Event()
 
     async def last(request):
         is_over.set()
         await asyncio.Event().wait()
 
-    async def follow(api):
-        following = asyncio.create_task(Informer(api, "/pods", store).watch_forever())
+    async def run_informer(api):
+        watching = asyncio.create_task(Informer(api, "/pods", store).watch_forever())
         await is_over.wait()
-        following.cancel()
+        watching.cancel()
 
     handler, requests = in_turn(*answers, last)
-    ask(handler, follow)
+    ask(handler, run_informer)
     return "".join(sorted(store.uids())), [dict(request.query) for request in requests]
 
 
-def test_a_busy_server_is_asked_again_when_it_says(rests):
+def test_a_busy_server_is_asked_again_when_it_says(pauses):
     handler, _ = in_turn(refusal(429, **BUSY), refusal(429, **{"Retry-After": "9999"}), {"done": True})
 
     assert ask(handler, lambda api: api.request("POST", "/pods", {})) == {"done": True}
-    assert rests == [7, 60]
+    assert pauses == [7, 60]
 
 
 @pytest.mark.parametrize(
     ("path", "code", "tries"), [("/pods", 429, 5), ("/pods/p/eviction", 429, 1), ("/pods", 409, 1), ("/pods", 500, 1)]
 )
-def test_other_refusals_and_a_lasting_one_are_the_callers_to_deal_with(rests, path, code, tries):
+def test_other_refusals_and_a_lasting_one_are_the_callers_to_deal_with(pauses, path, code, tries):
     handler, requests = in_turn(*(refusal(code, **BUSY) for _ in range(9)))
 
     with pytest.raises(ApiError, match=f"refused with {code}"):
@@ -100,11 +100,11 @@ def test_other_refusals_and_a_lasting_one_are_the_callers_to_deal_with(rests, pa
     assert len(requests) == tries
 
 
-def test_a_leader_that_is_deposed_while_it_waits_does_not_write_again(rests):
+def test_a_leader_that_is_deposed_while_it_waits_does_not_write_again(pauses):
     handler, requests = in_turn(refusal(429, **BUSY), {"read": True})
 
     def require_lead():
-        if rests:
+        if pauses:
             raise NotLeaderError
 
     async def write_and_read(api):
@@ -120,7 +120,7 @@ def test_a_leader_that_is_deposed_while_it_waits_does_not_write_again(rests):
     assert [request.method for request in requests] == ["POST", "GET"]
 
 
-def test_a_list_whose_next_page_has_expired_starts_over(rests):
+def test_a_list_whose_next_page_has_expired_starts_over(pauses):
     known, queries = known_after(page(5, "ab", more="x"), refusal(410), page(9, "b", more="y"), page(9, "c"))
 
     assert known == "bc"
@@ -128,7 +128,7 @@ def test_a_list_whose_next_page_has_expired_starts_over(rests):
     assert queries[4]["resourceVersion"] == "9"
 
 
-def test_a_stalled_watch_is_given_up_and_goes_on_where_it_was(rests, monkeypatch):
+def test_a_stalled_watch_is_given_up_and_goes_on_where_it_was(pauses, monkeypatch):
     monkeypatch.setattr(async_client, "STALL_SECONDS", 1)
 
     known, queries = known_after(
@@ -139,7 +139,7 @@ def test_a_stalled_watch_is_given_up_and_goes_on_where_it_was(rests, monkeypatch
     assert [each["resourceVersion"] for each in queries[1:]] == ["5", "6", "7"]
 
 
-def test_a_watch_outlasts_a_restart_a_proxys_page_and_a_busy_server(rests):
+def test_a_watch_outlasts_a_restart_a_proxys_page_and_a_busy_server(pauses):
     async def dies(request):
         response = web.StreamResponse()
         await response.prepare(request)
@@ -148,17 +148,17 @@ def test_a_watch_outlasts_a_restart_a_proxys_page_and_a_busy_server(rests):
         return response
 
     forgotten = watch(("ERROR", {"code": 410}))
-    troubles = dies, web.Response(status=502, text="<html>"), refusal(429, **BUSY), forgotten
+    failures = dies, web.Response(status=502, text="<html>"), refusal(429, **BUSY), forgotten
 
-    assert known_after(page(5, "ab"), *troubles, page(20, "bc"))[0] == "bc"
-    assert rests == [1, 1, 7, 1]
+    assert known_after(page(5, "ab"), *failures, page(20, "bc"))[0] == "bc"
+    assert pauses == [1, 1, 7, 1]
 
 
-def test_the_largest_object_fits_a_watch(rests):
+def test_the_largest_object_fits_a_watch(pauses):
     large = pod("b", 6, annotations={"text": "\x01" * 500_000})  # 3 MB as JSON
 
     assert known_after(page(5, "a"), watch(("ADDED", large), ("ADDED", pod("c", 7))))[0] == "abc"
-    assert rests == []
+    assert pauses == []
 
 
 def test_one_namespaces_list_drops_nothing_of_another():
@@ -193,7 +193,7 @@ def test_the_liveness_probe_fails_when_the_cache_cannot_heal():
     ]
 
 
-def test_while_the_api_server_is_away_a_dial_gets_503_and_a_pass_logs_no_traceback(caplog):
+def test_while_the_api_server_is_down_a_sidecar_gets_503_and_a_reconcile_logs_no_traceback(caplog):
     async def hang_up(request):
         request.transport.abort()
         return web.Response()
@@ -202,11 +202,11 @@ def test_while_the_api_server_is_away_a_dial_gets_503_and_a_pass_logs_no_traceba
         async with answering(hang_up) as api:
             with pytest.raises(web.HTTPServiceUnavailable):
                 await authenticate(api, SimpleNamespace(headers={"Authorization": "Bearer token"}))
-            queue, retried, passes = WorkQueue(), asyncio.Event(), []
+            queue, retried, reconciles = WorkQueue(), asyncio.Event(), []
 
             async def reconcile(key):
-                passes.append(key)
-                if len(passes) == 1:
+                reconciles.append(key)
+                if len(reconciles) == 1:
                     await api.request("GET", protocol.PODS)
                 retried.set()
 

@@ -9,17 +9,17 @@ from rtj.kube.errors import ApiError
 
 
 class Cluster:
-    """One Lease and a clock. `fatal_problem` is called before each request arrives, and before its answer does."""
+    """One Lease and a clock. `disturb` is called before each request arrives, and before its answer does."""
 
     def __init__(self):
         self.lease, self.version, self.now = None, 0, 0.0
-        self.fatal_problem = lambda: asyncio.sleep(0)
+        self.disturb = lambda: asyncio.sleep(0)
 
     def replica(self, name, offset=0.0):
         return LeaderElection(self, "rtj-system", name, lambda: self.now + offset)
 
     async def request(self, method, path, body=None):
-        await self.fatal_problem()
+        await self.disturb()
         if method != "POST" and self.lease is None:
             raise ApiError(404, {})
         if method != "GET":
@@ -28,7 +28,7 @@ class Cluster:
             self.version += 1
             self.lease = {**body, "metadata": {"resourceVersion": str(self.version)}}
         answer = copy.deepcopy(self.lease)
-        await self.fatal_problem()
+        await self.disturb()
         return answer
 
 
@@ -90,7 +90,7 @@ def test_two_never_lead_at_once_whatever_is_late_or_lost(cluster, seed):
     chance, leaders = random.Random(seed), set()
     replicas = {name: cluster.replica(name, chance.uniform(0, 1e6)) for name in "abc"}
 
-    async def fatal_problem():
+    async def disturb():
         for _ in range(chance.choice([1, 1, 1, 1, 1, 3, 40])):
             await asyncio.sleep(0)
         if chance.random() < 0.1:
@@ -114,6 +114,6 @@ def test_two_never_lead_at_once_whatever_is_late_or_lost(cluster, seed):
             await asyncio.sleep(0)
         assert not any(life.done() for life in lives)
 
-    cluster.fatal_problem = fatal_problem
+    cluster.disturb = disturb
     asyncio.run(scenario())
     assert len(leaders) > 1

@@ -49,7 +49,7 @@ def test_only_the_trainer_is_changed(containers, annotations, trainer):
     ("fields", "why"),
     [({"command": None}, "names no command"), ({"command": ["/train"]}, "may have no shell"), ({"tty": True}, "tty")],
 )
-def test_what_may_not_be_safe_to_wrap_runs_as_it_is_and_is_told_what_it_lacks(fields, why):
+def test_a_command_that_may_not_be_safe_to_wrap_runs_unchanged_with_a_warning(fields, why):
     own = container(**fields)
 
     injected, [warning] = inject(pod_of(own), SIDECAR)

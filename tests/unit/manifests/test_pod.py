@@ -46,7 +46,7 @@ def test_the_users_own_settings_are_kept_and_the_template_is_not_changed():
     assert spec.template == template
 
 
-def test_a_suspect_node_is_only_disliked_and_a_pinned_pod_avoids_nothing():
+def test_a_suspect_node_is_only_a_preference_and_a_pod_with_a_node_name_avoids_nothing():
     def affinity(spec):
         pod = build_pod(Job("ns", "gpt", "uid", spec), SIDECAR, "gpt-1", 1, 4, ["dead"], ["suspect"])
         return pod["spec"].get("affinity")

@@ -14,7 +14,7 @@ def spec_of(profiling, checkpoints="/shared/job"):
 
 
 @pytest.mark.parametrize("profiling", [ASKED, {}, {"path": "/tmp"}, {"options": {"-t": "cuda", "sample": ""}}])
-def test_a_whole_request_or_none_is_taken_without_a_word(profiling):
+def test_a_complete_profiling_request_or_none_is_accepted_without_a_warning(profiling):
     assert errors_in_profiling(spec_of(profiling)) + warnings_about_profiling(spec_of(profiling)) == []
 
 
@@ -29,7 +29,7 @@ def test_a_whole_request_or_none_is_taken_without_a_word(profiling):
         ({"options": {"capture-range-end": "stop-shutdown"}}, "would end the rank"),
     ],
 )
-def test_what_is_refused(profiling, words):
+def test_invalid_profiling_is_refused(profiling, words):
     [error] = errors_in_profiling(spec_of(profiling))
     assert words in error
 

@@ -30,25 +30,25 @@ YAML = {
 READERS = (["convert"], ["doctor", "-f"])
 
 
-def said_by(*commands, megabytes=128):
+def output_of(*commands, megabytes=128):
     text = run_capped("\n".join(f"rtj(*{words!r})" for words in commands), setup=SETUP, megabytes=megabytes)
     return " ".join(text.split())
 
 
 @pytest.mark.parametrize(("text", "refusal"), YAML.values(), ids=YAML)
-def test_yaml_that_would_swell(tmp_path, text, refusal):
+def test_yaml_that_would_expand_without_bound_is_refused(tmp_path, text, refusal):
     (path := tmp_path / "input.yaml").write_text(text)
 
-    assert said_by(*([*reader, str(path)] for reader in READERS)).count(refusal) == len(READERS)
+    assert output_of(*([*reader, str(path)] for reader in READERS)).count(refusal) == len(READERS)
 
 
 def test_a_checkpoint_or_an_endless_stream_in_place_of_a_file(tmp_path):
     with (path := tmp_path / "model.pt").open("wb") as sparse:
         sparse.truncate(100 << 30)
 
-    said = said_by(*([*reader, str(path)] for reader in (*READERS, ["stragglers"])), ["convert", "/dev/zero"])
+    output = output_of(*([*reader, str(path)] for reader in (*READERS, ["stragglers"])), ["convert", "/dev/zero"])
 
-    assert [said.count(f"larger than the limit of {size} MiB") for size in (32, 256)] == [3, 1]
+    assert [output.count(f"larger than the limit of {size} MiB") for size in (32, 256)] == [3, 1]
 
 
 def test_a_tail_of_a_long_log_takes_little_memory():

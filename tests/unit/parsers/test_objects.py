@@ -61,7 +61,7 @@ def test_a_status_and_a_history_come_back(status, history):
 
 @seeded(30)
 @given(status=mutated(JOB["status"]))
-def test_any_status_is_told_or_its_field_is_named(status):
+def test_any_status_is_shown_or_its_bad_field_is_named(status):
     try:
         job = jobs.parse(JOB | {"status": status})
     except RtjError as error:
@@ -84,7 +84,7 @@ def test_any_history_is_drawn_or_refused(history):
 @seeded(10)
 @given(times=st.lists(DURATIONS, min_size=6, max_size=6), grace=st.sampled_from([-(2**63), 0, 30, 2**63 - 1]))
 @example(times=[LONGEST] * 6, grace=2**63 - 1)
-def test_any_durations_fit_the_status_and_the_orders(times, grace):
+def test_any_durations_fit_the_status_and_the_desired_state(times, grace):
     assert_runs(
         {
             "checkpoint": {"interval": times[0]},
@@ -101,7 +101,7 @@ def test_any_durations_fit_the_status_and_the_orders(times, grace):
 @given(template=mutated(SPEC["template"]))
 def test_any_template_gets_an_answer_from_the_webhook(template):
     body = JOB | {"spec": SPEC | {"template": template}}
-    if not any(schemas.objections(body, schemas.JOB)):
+    if not any(schemas.violations(body, schemas.JOB)):
         assert admitted(body, old=JOB)["allowed"] in (True, False)
 
 

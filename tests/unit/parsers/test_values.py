@@ -53,7 +53,7 @@ def test_a_quantity_comes_back(amount):
 @given(text=spliced("1", "25", ".", "+", "e", "E", "-", "Ki", "Ei", "m", "n", "99", max_size=4))
 @example(text="9" * 5000)
 @example(text="9" * 400)
-def test_any_text_is_a_quantity_that_can_be_told_or_is_left_out(text):
+def test_any_text_is_a_quantity_that_can_be_described_or_is_left_out(text):
     for name, amount in units.amounts_in(dict.fromkeys(("cpu", "memory", "a/b"), text)).items():
         assert amount >= 0 and units.describe_amount(name, amount)
 

@@ -69,7 +69,7 @@ class Recorded(TimedWorld):
         self.passes.append((self.status, self.assessment, self.now))
         return has_changed
 
-    def go_on(self):
+    def resume_training(self):
         self.warm_up()
         self.wait(5)
         self.warm_up()
@@ -78,28 +78,28 @@ class Recorded(TimedWorld):
         self.save()
         self.rounds(4)
 
-    def suffer(self):
+    def run_through_faults(self):
         self.settle()
-        self.go_on()
+        self.resume_training()
         self.report_run(
             self.pod(0), traces=(Trace(0, 20, 25, "/shared/gpt/profiles/0.json", TraceState.WRITTEN, 20, 24),)
         )
         self.exit(self.pod(1), 1, "Traceback (most recent call last):\nValueError: the loss is nan")
-        self.go_on()
+        self.resume_training()
         self.deadlock(120, culprit=2)
-        self.go_on()
+        self.resume_training()
         self.taint(self.pod(0))
         self.settle()
-        self.go_on()
+        self.resume_training()
         self.power_off(self.pod(2))
         self.wait(30)
-        self.go_on()
+        self.resume_training()
         self.slow[self.pod(1).node] = 2
         self.rounds(3)
-        self.go_on()
+        self.resume_training()
         for pod in [pod for pod in self.pods.values() if pod.deleting]:
             self.remove(pod)
-        self.go_on()
+        self.resume_training()
 
     def stored(self):
         metadata = _metadata("job", UID, CREATED) | {"generation": 1}
@@ -150,7 +150,7 @@ def main(folder):
 
     folder.mkdir()
     world = Recorded()
-    world.suffer()
+    world.run_through_faults()
     write("running", world.stored())
     world.finish()
     for pod in list(world.pods.values()):

@@ -42,8 +42,8 @@ def test_a_job_opens_whole_and_can_be_written_again(release, state):
 
     assert as_given(JobSpec.model_validate(body["spec"])) == body["spec"]
     assert as_given(job.status) == body["status"]
-    assert list(schemas.objections(body, schemas.JOB)) == []
-    assert list(schemas.objections(body | {"status": job.status.to_json()}, schemas.JOB)) == []
+    assert list(schemas.violations(body, schemas.JOB)) == []
+    assert list(schemas.violations(body | {"status": job.status.to_json()}, schemas.JOB)) == []
     for change in ({"suspend": True}, {"spares": 2}):
         assert admitted(body | {"spec": body["spec"] | change}, old=body) == {"allowed": True, "warnings": []}
 
@@ -53,17 +53,17 @@ def test_a_history_opens_whole(release):
     body = load(release, "history")
 
     assert as_given(History.model_validate(body["history"])) == body["history"]
-    assert list(schemas.objections(body, schemas.HISTORY)) == []
+    assert list(schemas.violations(body, schemas.HISTORY)) == []
 
 
 @each_release
 @each_state
-@pytest.mark.parametrize("have_dialled", [False, True])
-def test_a_new_operator_restarts_nothing(release, state, have_dialled):
+@pytest.mark.parametrize("have_connected", [False, True])
+def test_a_new_operator_restarts_nothing(release, state, have_connected):
     stored = load(release, state)
     job, pods, now = Job.from_json(stored["job"]), [Pod.from_json(each) for each in stored["pods"]], stored["time"] + 1
     links = {
-        uid: PodLink(decode(json.dumps(each), PodReport)) for uid, each in stored["reports"].items() if have_dialled
+        uid: PodLink(decode(json.dumps(each), PodReport)) for uid, each in stored["reports"].items() if have_connected
     }
 
     decision = decide(ObservedState(job, pods, now, links, ClusterState(node_count=8, listening_since=now)))
@@ -78,7 +78,7 @@ def test_a_new_operator_restarts_nothing(release, state, have_dialled):
 
 @each_release
 @each_state
-def test_status_and_report_tell_its_incidents(release, state):
+def test_status_and_report_show_its_incidents(release, state):
     stored = load(release, state)
     history = History.model_validate(load(release, "history")["history"])
     case = JobView(Job.from_json(stored["job"]), stored["time"] - 3600, stored["time"], history)
@@ -115,4 +115,4 @@ def test_an_injected_pod_starts_the_supervisor_by_the_released_names():
 
 def test_a_field_that_the_schema_would_drop_or_refuse_is_noticed():
     body = {"spec": {"replicas": 0, "size": 1, "template": load(RELEASES[0], "running")["job"]["spec"]["template"]}}
-    assert sorted(schemas.objections(body, schemas.JOB)) == [".spec.replicas: minimum", ".spec.size: unknown"]
+    assert sorted(schemas.violations(body, schemas.JOB)) == [".spec.replicas: minimum", ".spec.size: unknown"]
