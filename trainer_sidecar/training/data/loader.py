@@ -214,11 +214,9 @@ class ResumableLoader:
             for path, workers in self._workers.items()
             if workers.loader.persistent_workers
         }
-        self.position, self._batches, self._peeked = (
-            DataPosition(epoch, samples=samples, workers=persistent),
-            None,
-            _NOTHING,
-        )
+        self.position = DataPosition(epoch, samples=samples, workers=persistent)
+        self._batches = None
+        self._peeked = _NOTHING
 
     def _begin_epoch(self) -> Iterator[Any]:
         position = self.position
@@ -317,10 +315,9 @@ class ResumableLoader:
     def _set_epoch(self) -> None:
         # A wrapper with its own `state_dict` may count the epochs of its inner parts, so those are left alone.
         # Otherwise inner parts come first, so that a wrapper's `set_epoch` overrides theirs.
-        found = (
-            _outer_parts(self._data) if self._resumes_itself else reversed(introspection.parts_of(self._data).values())
-        )
-        for part in found:
+        data = self._data
+        parts = _outer_parts(data) if self._resumes_itself else reversed(introspection.parts_of(data).values())
+        for part in parts:
             if hasattr(part, "set_epoch"):
                 part.set_epoch(self.position.epoch)
 

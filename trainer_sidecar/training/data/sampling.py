@@ -135,12 +135,10 @@ class ResumingSampler:
 
         Workers take batches in turn. The padding makes the next batch go to the same worker as in an undisturbed run.
         """
-        self._position, self._split, self._make_replayable, self._done = (
-            position,
-            split,
-            make_replayable,
-            position.batches,
-        )
+        self._position = position
+        self._split = split
+        self._make_replayable = make_replayable
+        self._done = position.batches
         workers = self._loader.num_workers
         self._padding = (self._done - 1) % workers + 1 if self._done and workers else 0
         return self._padding

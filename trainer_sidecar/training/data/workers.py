@@ -29,6 +29,12 @@ from trainer_sidecar.training.data.introspection import AttributeGenerators, Att
 
 _THREAD_NAME = "rtj-stop-signal"
 
+WorkerState = dict[str, Any]
+WorkerStates = dict[int, WorkerState]  # by the worker's id
+
+_receivers: weakref.WeakValueDictionary[bytes, LoaderWorkers] = weakref.WeakValueDictionary()
+"""By the token that their workers send along."""
+
 
 class WorkerSignalBlocker:
     """Blocks the stop signal in the forked workers of any DataLoader, until `close`.
@@ -81,12 +87,6 @@ def _block_signal(number: signal.Signals) -> None:
         threading.Thread(target=wait_for_signals, name=_THREAD_NAME, daemon=True).start()
 
 
-WorkerState = dict[str, Any]
-WorkerStates = dict[int, WorkerState]  # by the worker's id
-
-_receivers: weakref.WeakValueDictionary[bytes, LoaderWorkers] = weakref.WeakValueDictionary()
-
-
 class Padding:
     """Sent to a worker in place of indices. The worker loads nothing, so the next batch goes to the next worker."""
 
@@ -126,11 +126,9 @@ class LoaderWorkers:
         _receivers[self._token] = self
         ahead = loader.prefetch_factor + 4  # the loop and a wrapper may hold some batches too
         self._received = {worker: collections.deque(maxlen=ahead) for worker in range(loader.num_workers)}
-        init = (
-            _RestoringInit(self._init, self._token, dict(states), loader.persistent_workers)
-            if self._sends_state
-            else self._init
-        )
+        init: Callable[[int], None] = self._init
+        if self._sends_state:
+            init = _RestoringInit(self._init, self._token, dict(states), loader.persistent_workers)
         vars(loader).update(worker_init_fn=init, in_order=True)  # its __setattr__ refuses some names
 
     @contextlib.contextmanager

@@ -268,7 +268,7 @@ class HyperparameterTracker:
         ]:
             self._warn(
                 "HyperparameterKept",
-                f"An earlier release wrote this checkpoint, so its values stand. Loading changed "
+                "An earlier release wrote this checkpoint, so its values are kept. Loading changed "
                 f"{describe(keys, self._initial, loaded)}. To have the script's, set them after entering Training",
             )
 

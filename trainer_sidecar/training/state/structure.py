@@ -101,11 +101,9 @@ class ModuleFlags:
         roots = self._modules.items()
         parameters = {f"{name}/{key}": each for name, root in roots for key, each in root.named_parameters()}
         submodules = {f"{name}:{key}": each for name, root in roots for key, each in root.named_modules()}
-        self._names, self._parameters, self._submodules = (
-            [*parameters, *submodules],
-            [*parameters.values()],
-            [*submodules.values()],
-        )
+        self._names = [*parameters, *submodules]
+        self._parameters = [*parameters.values()]
+        self._submodules = [*submodules.values()]
         self._start = self._read()
         if apply:
             for name, flag in (self.outside_loop or {}).items():
@@ -140,12 +138,10 @@ class AddedParamGroups:
         warn_of_change: Callable[[str], None],
         reporting_refusal: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self._name, self._optimizer, self._parameters, self._warn_of_change = (
-            name,
-            optimizer,
-            parameters,
-            warn_of_change,
-        )
+        self._name = name
+        self._optimizer = optimizer
+        self._parameters = parameters
+        self._warn_of_change = warn_of_change
         self._sizes = self._group_sizes()
         self._added: list[dict[str, Any]] = []  # each group's parameter names and values, and if a loop added it
         self._restored: dict[tuple[int, ...], int] = {}  # indices in `_added` by parameter ids, until added again

@@ -152,10 +152,8 @@ class UnsavedOptimizerCheck:
         for holder in holders:
             if not remaining:
                 break
-            with (
-                _recording_state_dict_calls(remaining) as called,
-                contextlib.suppress(Exception),
-            ):  # the first save will report the error
+            # If `state_dict` fails, the first save will report that.
+            with _recording_state_dict_calls(remaining) as called, contextlib.suppress(Exception):
                 given = [tensor for _, tensor in state_dicts.tensors_in(holder.state_dict())]
                 called |= {id(each) for each in remaining if _has_state_among(each, given, False, True)}
             wrapped = {id(each.param_groups) for each in remaining if id(each) in called}

@@ -149,10 +149,10 @@ class WaitingReason:
 
 
 def find_reason(
-    observed: ObservedState, status: JobStatus, shortage: Shortage, survey: ClusterCapacity
+    observed: ObservedState, status: JobStatus, shortage: Shortage, capacity: ClusterCapacity
 ) -> WaitingReason | None:
     """Return why the job waits, or None while enough pods are merely slow, as in a long image pull."""
-    stuck = [pod for pod in shortage.unstarted if _is_stuck(pod, survey)]
+    stuck = [pod for pod in shortage.unstarted if _is_stuck(pod, capacity)]
     if len(shortage.pods) - len(stuck) >= shortage.needed:
         return None
     by_stage = {
@@ -160,14 +160,16 @@ def find_reason(
         for stage in PendingStage
     }
     # Problems that the user must fix come before those that may go away by themselves.
-    if reason := _reason_of_placed_pods(by_stage[PendingStage.IMAGE], by_stage[PendingStage.CONTAINER], stuck, survey):
+    if reason := _reason_of_placed_pods(
+        by_stage[PendingStage.IMAGE], by_stage[PendingStage.CONTAINER], stuck, capacity
+    ):
         return reason
     if len(shortage.pods) < shortage.needed and (reason := _reason_of_missing_pods(observed, status, shortage)):
         return reason
     if by_stage[PendingStage.GATE]:
         return _reason_of_gated_pods(observed, status, by_stage[PendingStage.GATE])
     if by_stage[PendingStage.SCHEDULER]:
-        return _reason_of_unschedulable_pods(observed, status, shortage, by_stage[PendingStage.SCHEDULER], survey)
+        return _reason_of_unschedulable_pods(observed, status, shortage, by_stage[PendingStage.SCHEDULER], capacity)
     if not stuck:
         return None
     scheduler = observed.job.spec.template["spec"].get("schedulerName") or "the scheduler"
@@ -177,10 +179,10 @@ def find_reason(
     )
 
 
-def fit_of(observed: ObservedState, status: JobStatus, pods: Sequence[Pod], survey: ClusterCapacity) -> JobFit:
+def fit_of(observed: ObservedState, status: JobStatus, pods: Sequence[Pod], capacity: ClusterCapacity) -> JobFit:
     pod_spec = observed.job.spec.template["spec"]
     return measure_fit(
-        survey.nodes or (),
+        capacity.nodes or (),
         pod_spec,
         requests_of(pod_spec, observed.settings.sidecar_requests),
         own=Counter(pod.node for pod in pods if pod.node),
@@ -204,18 +206,18 @@ def describe_fit(observed: ObservedState, fit: JobFit) -> str:
     return f"{_describe_request(observed)}; {_describe_nodes(fit)}."
 
 
-def has_autoscaler(observed: ObservedState, survey: ClusterCapacity) -> bool:
-    return survey.has_autoscaler if observed.settings.autoscaler is None else observed.settings.autoscaler
+def has_autoscaler(observed: ObservedState, capacity: ClusterCapacity) -> bool:
+    return capacity.has_autoscaler if observed.settings.autoscaler is None else observed.settings.autoscaler
 
 
-def _is_stuck(pod: Pod, survey: ClusterCapacity) -> bool:
+def _is_stuck(pod: Pod, capacity: ClusterCapacity) -> bool:
     if pod.pending_reason:
         return pod.pending_reason.stage is not PendingStage.PREEMPTING
-    return pod.node is None or (pod.ip is None and pod.uid in survey.setup_errors)
+    return pod.node is None or (pod.ip is None and pod.uid in capacity.setup_errors)
 
 
 def _reason_of_placed_pods(
-    without_image: Sequence[Pod], without_container: Sequence[Pod], stuck: Sequence[Pod], survey: ClusterCapacity
+    without_image: Sequence[Pod], without_container: Sequence[Pod], stuck: Sequence[Pod], capacity: ClusterCapacity
 ) -> WaitingReason | None:
     if without_image and (cause := without_image[0].pending_reason):
         message = f"{_describe_pods(without_image)} can't pull the image {cause.subject}: {cause.text}."
@@ -223,9 +225,11 @@ def _reason_of_placed_pods(
     if without_container and (cause := without_container[0].pending_reason):
         message = f"{_describe_pods(without_container)} can't start the container {cause.subject}: {cause.text}."
         return WaitingReason("ContainerNotStarted", f"{message} Create what is missing, or {_FIX_TEMPLATE}.")
-    if unprepared := [pod for pod in stuck if pod.node and pod.uid in survey.setup_errors]:
+    if unprepared := [pod for pod in stuck if pod.node and pod.uid in capacity.setup_errors]:
         first = unprepared[0]
-        message = f"{_describe_pods(unprepared)} can't be set up. {first.node} says: {survey.setup_errors[first.uid]}."
+        message = (
+            f"{_describe_pods(unprepared)} can't be set up. {first.node} says: {capacity.setup_errors[first.uid]}."
+        )
         return WaitingReason(
             "PodSetupFailed", f"{message} Check that each volume exists and can be mounted on many nodes."
         )
@@ -261,15 +265,15 @@ def _reason_of_gated_pods(observed: ObservedState, status: JobStatus, gated: Seq
 
 
 def _reason_of_unschedulable_pods(
-    observed: ObservedState, status: JobStatus, shortage: Shortage, refused: Sequence[Pod], survey: ClusterCapacity
+    observed: ObservedState, status: JobStatus, shortage: Shortage, refused: Sequence[Pod], capacity: ClusterCapacity
 ) -> WaitingReason:
     objection = refused[0].pending_reason.text if refused[0].pending_reason else ""
     if _CLAIM.search(objection):
         message = f"{_describe_pods(refused)} can't be placed because of a claim: {objection}."
         return WaitingReason("ClaimNotReady", f"{message} Create it, check that it is bound, or {_FIX_TEMPLATE}.")
-    fit = fit_of(observed, status, shortage.pods, survey)
-    autoscaler = " An autoscaler may yet add nodes." if has_autoscaler(observed, survey) else ""
-    if survey.nodes is None or fit.places >= shortage.needed:
+    fit = fit_of(observed, status, shortage.pods, capacity)
+    autoscaler = " An autoscaler may yet add nodes." if has_autoscaler(observed, capacity) else ""
+    if capacity.nodes is None or fit.places >= shortage.needed:
         message = f"{_describe_request(observed)}, and {len(refused)} can't be placed. The scheduler says: {objection}."
         return WaitingReason(
             "Unschedulable", f"{message}{autoscaler} Check their affinities, ports, volumes and queue."

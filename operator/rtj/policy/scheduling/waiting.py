@@ -38,23 +38,23 @@ def update_condition(observed: ObservedState, decision: Decision, usable: Member
     if not decision.due_or_requeue(shortage.since + settings.explain_seconds, now):
         return
     decision.requeue_at(now + _REFRESH_SECONDS)
-    survey = observed.cluster.survey
-    if survey is None or survey.time < shortage.since:
+    capacity = observed.cluster.survey
+    if capacity is None or capacity.time < shortage.since:
         decision.wants_survey = True
         return
     # A queue may hold the pods for days, during which the cluster need not be scanned again.
     is_queued = all(pod.pending_reason and pod.pending_reason.stage is PendingStage.GATE for pod in shortage.unstarted)
-    decision.wants_survey = not is_queued and now >= survey.time + _REFRESH_SECONDS
+    decision.wants_survey = not is_queued and now >= capacity.time + _REFRESH_SECONDS
     explain_at = shortage.since + settings.explain_seconds_with_autoscaler
-    if reasons.has_autoscaler(observed, survey) and not decision.due_or_requeue(explain_at, now):
+    if reasons.has_autoscaler(observed, capacity) and not decision.due_or_requeue(explain_at, now):
         return
-    if (reason := reasons.find_reason(observed, status, shortage, survey)) is None:
+    if (reason := reasons.find_reason(observed, status, shortage, capacity)) is None:
         clear_condition(status, now)
         return
     prefix = f"Training goes on with {plural(status.live.size, 'pod')}. " if status.live else ""
     _set_condition(status, "True", WaitingReason(reason.name, prefix + reason.message), now)
     _emit_event_if_due(decision, now)
-    _release_idle_pods_if_due(observed, decision, shortage, reason, survey)
+    _release_idle_pods_if_due(observed, decision, shortage, reason, capacity)
 
 
 def clear_condition(status: JobStatus, now: float) -> None:
@@ -81,7 +81,7 @@ def _emit_event_if_due(decision: Decision, now: float) -> None:
 
 
 def _release_idle_pods_if_due(
-    observed: ObservedState, decision: Decision, shortage: Shortage, reason: WaitingReason, survey: ClusterCapacity
+    observed: ObservedState, decision: Decision, shortage: Shortage, reason: WaitingReason, capacity: ClusterCapacity
 ) -> None:
     status, spec, now = decision.status, observed.job.spec, observed.now
     kept = status.live.size if status.live else 0
@@ -91,7 +91,7 @@ def _release_idle_pods_if_due(
         return
     if not status.live and any(checkpoints.may_hold_unsaved_steps(observed, status, pod) for pod in idle):
         return
-    timeout = _release_timeout(observed, decision, survey)
+    timeout = _release_timeout(observed, decision, capacity)
     if not decision.due_or_requeue(shortage.since + timeout * _jitter(observed, decision), now):
         return
     pause = _FIRST_PAUSE_SECONDS * 2 ** min(status.scheduling.releases, _MAX_DOUBLINGS) * _jitter(observed, decision)
@@ -120,23 +120,23 @@ def end_release_if_due(observed: ObservedState, decision: Decision) -> None:
 
 def _has_room(observed: ObservedState, decision: Decision, release: PodRelease) -> bool:
     """Whether a fresh capacity scan, which this asks for, shows that the released pods would fit."""
-    status, survey = decision.status, observed.cluster.survey
+    status, capacity = decision.status, observed.cluster.survey
     earliest = release.time + _SHORTEST_PAUSE_SECONDS * _jitter(observed, decision)
     if not (release.for_room and decision.due_or_requeue(earliest, observed.now)):
         return False
     decision.wants_survey = True
     decision.requeue_at(observed.now + _SHORTEST_PAUSE_SECONDS)
-    if survey is None or survey.time < earliest:
+    if capacity is None or capacity.time < earliest:
         return False
     training = [pod for pod in observed.pods if not pod.deleting]
-    return reasons.fit_of(observed, status, training, survey).places >= next_size(observed, status, release.kept)
+    return reasons.fit_of(observed, status, training, capacity).places >= next_size(observed, status, release.kept)
 
 
-def _release_timeout(observed: ObservedState, decision: Decision, survey: ClusterCapacity) -> float:
+def _release_timeout(observed: ObservedState, decision: Decision, capacity: ClusterCapacity) -> float:
     """Wait longer if an autoscaler may add nodes, or if the job has been training and would lose its other nodes."""
     status, settings = decision.status, observed.settings
     has_been_training = status.replicas > 0 and not (status.scheduling.releases and status.live is None)
-    waits_longer = has_been_training or reasons.has_autoscaler(observed, survey)
+    waits_longer = has_been_training or reasons.has_autoscaler(observed, capacity)
     default = settings.patient_release_seconds if waits_longer else settings.release_seconds
     return observed.job.spec.run_policy.placement_seconds or default
 

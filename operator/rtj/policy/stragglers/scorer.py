@@ -208,11 +208,9 @@ class StragglerScorer:
     """Assesses one job, round after round. Keep an instance for as long as each rank number does the same work."""
 
     def __init__(self) -> None:
-        self._detector, self._scorer, self._kernel_scorer = (
-            StragglerDetector(Thresholds()),
-            SectionScorer(),
-            KernelScorer(),
-        )
+        self._detector = StragglerDetector(Thresholds())
+        self._scorer = SectionScorer()
+        self._kernel_scorer = KernelScorer()
         self._total_rounds = 0
         self._names: set[str] = set()
         self._latest = _AttemptTimings(attempt=0)
