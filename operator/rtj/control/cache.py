@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from rtj.api.guests import Guest
 from rtj.api.model import Json
 from rtj.api.spec import JobSpec
+from rtj.cluster.injected import InjectedPod
 from rtj.cluster.jobs import Job, Owner
 from rtj.cluster.nodes import ClusterCapacity, template_admits_node
 from rtj.cluster.pods import Pod
@@ -112,7 +112,7 @@ class SlowNodeEviction(NamedTuple):
 
 @dataclass
 class InjectedGroup:
-    injected_pods: dict[str, Guest] = field(default_factory=dict)  # by uid
+    injected_pods: dict[str, InjectedPod] = field(default_factory=dict)  # by uid
     record: InjectedGroupState = field(default_factory=InjectedGroupState)
     owner: Owner | None = None  # the object that its events are about
     job: Job | None = None  # the job that stands for the group, from its first reconcile on
@@ -131,7 +131,7 @@ class InjectedGroups:
 
     def __init__(self, enqueue: Callable[[str], None], on_pod_gone: Callable[[str], None]) -> None:
         self._enqueue, self._on_pod_gone = enqueue, on_pod_gone
-        self.injected_pods = Store(Guest.from_json, self._pod_changed)
+        self.injected_pods = Store(InjectedPod.from_json, self._pod_changed)
         self.by_key: dict[str, InjectedGroup] = {}
 
     def pod(self, uid: str) -> Pod | None:
@@ -158,7 +158,7 @@ class InjectedGroups:
         del self.by_key[key]
         return None
 
-    def _pod_changed(self, before: Guest | None, after: Guest | None) -> None:
+    def _pod_changed(self, before: InjectedPod | None, after: InjectedPod | None) -> None:
         if before:
             del self.by_key[before.pod.job_uid].injected_pods[before.pod.uid]
             self._enqueue(before.pod.job_uid)

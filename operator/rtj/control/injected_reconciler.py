@@ -7,7 +7,7 @@ asks for saves, and may evict a straggler.
 import time
 
 from rtj.api import names
-from rtj.api.guests import JOBSET_API_VERSION, controller_of
+from rtj.cluster.injected import JOBSET_API_VERSION, controller_of
 from rtj.cluster.jobs import Job, Owner
 from rtj.cluster.pods import Pod
 from rtj.control.cache import InjectedGroup

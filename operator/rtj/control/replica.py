@@ -12,8 +12,8 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 
 from rtj.api import names
-from rtj.api.guests import is_group_key
 from rtj.api.model import Json
+from rtj.cluster.injected import is_group_key
 from rtj.control import logs, metrics
 from rtj.control.cache import Cache
 from rtj.control.capacity_scanner import CapacityScanner

@@ -14,8 +14,8 @@ from dataclasses import replace
 from aiohttp import web
 
 from rtj.api import names
-from rtj.api.guests import group_key, owner_of
 from rtj.api.model import Json
+from rtj.cluster.injected import group_key, owner_of
 from rtj.cluster.jobs import Job
 from rtj.cluster.sidecar_image import image_for_injected_group
 from rtj.control.cache import InjectedGroups

@@ -10,8 +10,8 @@ from collections.abc import Collection
 from pathlib import PurePosixPath
 
 from rtj.api import names
-from rtj.api.guests import has_sidecar, policies_in
 from rtj.api.model import Json
+from rtj.cluster.injected import has_sidecar, policies_in
 from rtj.manifests.editing import ensure_dict, ensure_list, prefer_other_nodes
 from rtj.manifests.sidecar import (
     CREDENTIALS_VOLUME,

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field, replace
 
 from rtj.api import names
 from rtj.api.defaults import with_defaults
-from rtj.api.guests import Guest
 from rtj.api.model import Json
 from rtj.api.policy_state import CurrentAttempt, StoredAttemptState
 from rtj.api.spec import JobSpec
 from rtj.api.status import JobStatus
 from rtj.api.stragglers import StragglerStatus
+from rtj.cluster.injected import InjectedPod
 from rtj.cluster.jobs import Job, Owner
 from rtj.cluster.pods import Pod
 from rtj.cluster.signals import SignalClass
@@ -60,16 +60,16 @@ class InjectedGroupDecision:
     members_changed: bool = False  # so the timings gathered so far are of other processes
 
 
-def as_job(guest: Guest, owner: Owner, record: InjectedGroupState, defaults: Json) -> Job:
+def as_job(injected: InjectedPod, owner: Owner, record: InjectedGroupState, defaults: Json) -> Job:
     """Return the group as a job, with the settings from the pod's annotations and the cluster's defaults."""
     template = {"spec": {"containers": [{"name": names.TRAINER_CONTAINER}]}}
     policies: Json = {name: defaults[name] for name in ("stragglers", "hangs") if name in defaults}
-    spec = JobSpec.model_validate(with_defaults({"replicas": 1, "template": template, **guest.policies}, policies))
-    return Job(guest.pod.namespace, owner.name, guest.pod.job_uid, spec, record.status, injected_owner=owner)
+    spec = JobSpec.model_validate(with_defaults({"replicas": 1, "template": template, **injected.policies}, policies))
+    return Job(injected.pod.namespace, owner.name, injected.pod.job_uid, spec, record.status, injected_owner=owner)
 
 
 def decide_for_group(
-    observed: ObservedState, guests: Sequence[Guest], before: InjectedGroupState
+    observed: ObservedState, injected_pods: Sequence[InjectedPod], before: InjectedGroupState
 ) -> InjectedGroupDecision:
     """Return what to do about a group of injected pods. `before` is the state that the last reconcile returned."""
     record = copy.deepcopy(before)
@@ -81,11 +81,11 @@ def decide_for_group(
         message = "Several pods have the same rank, so they don't train together, and their speeds are not compared."
         outcome.ongoing_events.append(Event("SeparateRuns", message))
         observed = replace(observed, assessment=None)
-    _report_unwatched_and_stopped(observed, outcome, guests)
+    _report_unwatched_and_stopped(observed, outcome, injected_pods)
     _record_steps(observed, record.status)
     _report_hang(observed, outcome, members)
     _request_save_on_signal(observed, outcome, members)
-    _report_stragglers(observed, outcome, guests)
+    _report_stragglers(observed, outcome, injected_pods)
     record.counts.update(event.reason for event in outcome.decision.events)
     outcome.decision.desired_states = {pod.uid: _desired_state(observed, record, pod) for pod in observed.pods}
     if members:
@@ -120,12 +120,12 @@ def _have_duplicate_ranks(observed: ObservedState, members: Sequence[Pod]) -> bo
 
 
 def _report_unwatched_and_stopped(
-    observed: ObservedState, outcome: InjectedGroupDecision, guests: Sequence[Guest]
+    observed: ObservedState, outcome: InjectedGroupDecision, injected_pods: Sequence[InjectedPod]
 ) -> None:
-    for guest in guests:
-        pod = guest.pod
-        if guest.lack:
-            outcome.ongoing_events.append(Event("NotWatched", guest.lack, warning=True))
+    for injected in injected_pods:
+        pod = injected.pod
+        if injected.not_watched_reason:
+            outcome.ongoing_events.append(Event("NotWatched", injected.not_watched_reason, warning=True))
         elif pod.started_at and observed.report(pod) is None:
             since = max(pod.started_at, observed.cluster.listening_since)
             if outcome.decision.due_or_requeue(since + _UNWATCHED_SECONDS, observed.now):
@@ -181,20 +181,22 @@ def _request_save_on_signal(observed: ObservedState, outcome: InjectedGroupDecis
     record.signals = frozenset(signals)
 
 
-def _report_stragglers(observed: ObservedState, outcome: InjectedGroupDecision, guests: Sequence[Guest]) -> None:
+def _report_stragglers(
+    observed: ObservedState, outcome: InjectedGroupDecision, injected_pods: Sequence[InjectedPod]
+) -> None:
     record, state, now = outcome.record, outcome.record.status.stragglers, observed.now
     record.evictions = {node: time for node, time in record.evictions.items() if now < time + _HOUR}
     if observed.assessment is None:
         return
     reporting.update_scores(state, observed.assessment)
     reporting.update_slow_ranks(outcome.decision, observed.assessment)
-    if len(record.evictions) >= _EVICTIONS_AN_HOUR or any(guest.pod.deleting for guest in guests):
+    if len(record.evictions) >= _EVICTIONS_AN_HOUR or any(injected.pod.deleting for injected in injected_pods):
         return
     for suspect in (each for each in state.suspects if each.proven and each.node not in record.evictions):
-        for guest in guests:
-            is_member = guest.pod.uid in record.node_ranks
-            if guest.evicts_stragglers and is_member and suspect.rank in _ranks_of(observed, guest.pod):
-                outcome.evict = guest.pod
+        for injected in injected_pods:
+            is_member = injected.pod.uid in record.node_ranks
+            if injected.evicts_stragglers and is_member and suspect.rank in _ranks_of(observed, injected.pod):
+                outcome.evict = injected.pod
                 return
 
 

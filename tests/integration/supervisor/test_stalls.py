@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rtj.api.guests import Guest
+from rtj.cluster.injected import InjectedPod
 from rtj.cluster.jobs import Owner
 from rtj.cluster.pods import Pod
 from rtj.policy.injected import InjectedGroupState, as_job, decide_for_group
@@ -121,12 +121,14 @@ def test_an_injected_pod_tells_of_the_same(folder, case, timeout, reason, second
     supervisor = Injected(folder, "pod", command, ENV | {constants.INJECTED_ENV: "1"})
     owner, record = Owner("batch/v1", "Job", "job", "uid"), InjectedGroupState()
     pod = Pod("ns", "pod", "pod", "ns/Job/job/uid", 0, 1, "", time.time(), node="node1")
-    guest = Guest(pod, owner, {"hangs": {"timeout": timeout}})
+    injected = InjectedPod(pod, owner, {"hangs": {"timeout": timeout}})
 
     def look():
         nonlocal record
-        job, links = as_job(guest, owner, record, {}), {pod.uid: PodLink(supervisor.report, None)}
-        outcome = decide_for_group(ObservedState(job, [pod], time.time(), links, ClusterState({}, 1)), [guest], record)
+        job, links = as_job(injected, owner, record, {}), {pod.uid: PodLink(supervisor.report, None)}
+        outcome = decide_for_group(
+            ObservedState(job, [pod], time.time(), links, ClusterState({}, 1)), [injected], record
+        )
         record = outcome.record
         return outcome.decision.events
 

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from rtj.api import names
 from rtj.api.defaults import problems_in, with_defaults
-from rtj.api.guests import Guest
 from rtj.api.history import History
 from rtj.api.status import JobStatus
 from rtj.cli import jobs
+from rtj.cluster.injected import InjectedPod
 from rtj.cluster.jobs import Job
 from rtj.cluster.pods import Pod
 from rtj.errors import RtjError
@@ -130,7 +130,7 @@ _KEYS = [value for name, value in vars(names).items() if name.endswith(("_LABEL"
 @seeded(30)
 @given(marks=st.dictionaries(st.sampled_from(_KEYS), st.sampled_from(ODD_TEXTS), min_size=1))
 def test_any_labels_and_annotations_leave_a_pod_and_a_job_readable(marks):
-    for body, readers in ((POD, (Pod, Guest)), (JOB, (Job,))):
+    for body, readers in ((POD, (Pod, InjectedPod)), (JOB, (Job,))):
         body = copy.deepcopy(body)
         body["metadata"].setdefault("annotations", {}).update(marks)
         body["metadata"].setdefault("labels", {}).update({key: text[:63] for key, text in marks.items()})

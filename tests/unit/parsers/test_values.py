@@ -6,12 +6,12 @@ import typer
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from rtj.api import guests, names, units
+from rtj.api import names, units
 from rtj.api.model import format_time, parse_time
 from rtj.api.profiling import ProfilingSpec
 from rtj.api.spec import ElasticPolicy
 from rtj.cli import actions, main, options, profile
-from rtj.cluster import jobs
+from rtj.cluster import injected, jobs
 from rtj.cluster.jobs import RestartRequest
 from rtj.errors import RtjError
 from tests.fuzzing import seeded, spliced
@@ -39,7 +39,7 @@ def test_any_text_is_a_usable_duration_or_is_named(text):
         assert actions.parse_timeout(text) > 0
     except RtjError as error:
         assert "is not a duration" in str(error)
-    policies, problems = guests.policies_in({names.REPORT_INTERVAL_ANNOTATION: text})
+    policies, problems = injected.policies_in({names.REPORT_INTERVAL_ANNOTATION: text})
     assert (bool(policies), bool(problems)) == (units.is_duration(text), not units.is_duration(text))
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from rtj.api.guests import Guest, owner_of
+from rtj.cluster.injected import InjectedPod, owner_of
 from rtj.cluster.jobs import Owner
 from rtj.policy.injected import InjectedGroupState, as_job, decide_for_group
 from tests.unit.policy.timed import TimedWorld
@@ -14,14 +14,14 @@ OWNER = Owner("batch/v1", "Job", "theirs", "uid")
 
 
 class GuestWorld(TimedWorld):
-    """Once `record` is set, nothing but the policy for guests runs."""
+    """Once `record` is set, nothing but the policy for injected pods runs."""
 
     record = None
 
     @classmethod
-    def watched(cls, **guest):
+    def watched(cls, **injected):
         world = cls.training()
-        world.guest, world.record, world.events, world.evicted = guest, InjectedGroupState(), [], []
+        world.injected, world.record, world.events, world.evicted = injected, InjectedGroupState(), [], []
         for pod in world.running():
             world.heartbeat(pod)
             world.report_run(pod, timings=Timings(0, 0, (RankTimings(pod.node_rank, 5, 1.0, 1.0, {}),)))
@@ -31,9 +31,9 @@ class GuestWorld(TimedWorld):
     def run_pass(self, killed_after_status=False):
         if self.record is None:
             return super().run_pass()
-        guests = [Guest(pod, OWNER, {}, **self.guest) for pod in self.pods.values()]
-        observed = replace(self.observed(), job=as_job(guests[0], OWNER, self.record, {}))
-        outcome = decide_for_group(observed, guests, self.record)
+        injected_pods = [InjectedPod(pod, OWNER, {}, **self.injected) for pod in self.pods.values()]
+        observed = replace(self.observed(), job=as_job(injected_pods[0], OWNER, self.record, {}))
+        outcome = decide_for_group(observed, injected_pods, self.record)
         self.record, self.orders, self.requeue_time = (
             outcome.record,
             outcome.decision.desired_states,

@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection
 
 from rtj.api import names
-from rtj.api.guests import has_sidecar
 from rtj.api.model import Json
 from rtj.cli.doctor.results import CheckResult, failed, ok, skipped, warning
 from rtj.cli.installation import ChartValues
+from rtj.cluster.injected import has_sidecar
 from rtj.cluster.jobs import Job
 from rtj.kube.errors import ApiError
 from rtj.manifests.pod import build_pod

@@ -20,12 +20,12 @@ _TIMES = {
 
 
 @dataclass(frozen=True, slots=True)
-class Guest:
+class InjectedPod:
     pod: Pod  # its job_uid is the key of its group
     owner: Owner
     policies: Json  # as in a job's spec
     evicts_stragglers: bool = False
-    lack: str = ""  # why its command could not be wrapped
+    not_watched_reason: str = ""  # why its command could not be wrapped
     is_on_slow_node: bool = False
 
     @classmethod
@@ -39,7 +39,7 @@ class Guest:
             owner=owner,
             policies=policies_in(annotations)[0],
             evicts_stragglers=annotations.get(names.EVICT_ANNOTATION) == "true",
-            lack=annotations.get(names.NOT_WATCHED_ANNOTATION, "")[:500],
+            not_watched_reason=annotations.get(names.NOT_WATCHED_ANNOTATION, "")[:500],
             is_on_slow_node=names.SLOW_NODE_ANNOTATION in annotations,
         )
 
