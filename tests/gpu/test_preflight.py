@@ -22,8 +22,8 @@ def test_working_gpus_pass_before_the_first_attempt_and_after_a_crash(start_pod,
         assert pod.wait_until_ranks_end().failures
 
 
-def test_the_probes_kernel_loads(start_pod):
-    """The probe does without one that the driver can't compile."""
+def test_the_cuda_checks_kernel_loads(start_pod):
+    """The check would silently do without a kernel that the driver can't compile."""
     code = """
 from trainer_sidecar.supervisor.preflight import cuda_probe as probe
 cuda = probe._Cuda()

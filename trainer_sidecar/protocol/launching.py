@@ -1,4 +1,4 @@
-"""How the operator tells a pod, in its environment, which launcher it has."""
+"""How a pod's command is launched: the settings that the operator puts in the pod's environment for that."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from trainer_sidecar.protocol.wire import tagged
 
-NO_PYTHON = "rtj: the image has no Python 3.10 or newer"  # how start.sh's last words begin
+NO_PYTHON = "rtj: the image has no Python 3.10 or newer"  # the start of the termination message of start.sh
 MPIRUN = re.compile(r"(?<![\w.-])(mpirun|mpiexec|orterun|prterun)(\.openmpi)?(?![\w./-])")
 
 

@@ -1,17 +1,15 @@
-"""What a pod finds out about its own node.
+"""The messages between the operator and a pod's supervisor, which the sidecar relays.
 
-Between a pod's supervisor and the operator, by way of the sidecar.
-
-Each side sends its whole state, never a change, so the newest message is all that a reconnected or restarted peer
-needs. Times are Unix times on the pod's clock.
+The operator sends a `DesiredPodState`, and the pod sends a `PodReport`. Each is a whole state and never a change, so
+the newest message is all that a peer needs after it has reconnected or restarted. Times are Unix times on the pod's
+clock. Pods of earlier releases use these messages too: read `wire.py` before you change them.
 
 A *stage* is one run of training within the user's command: its first call of torchrun is stage 1, its second stage 2.
 A command that does not call torchrun has one stage.
 
-A command may look for a checkpoint before it calls torchrun, and what it found is out of date once ranks have run. A
-*round* is a time in which none do. Ranks that don't resume through rtj start only from calls of the present round.
-
-Which reports are routine: those that differ from the last only in steps, timings, and a pulse in good time.
+A *round* is a period in which no rank of the job runs. A command may look for a checkpoint before it calls torchrun,
+and what it has found is out of date once ranks have run. So ranks that don't resume through rtj start only from calls
+of torchrun that were made in the current round.
 """
 
 from __future__ import annotations
@@ -24,6 +22,11 @@ from trainer_sidecar.protocol.profiling import ProfileRequest, Trace
 from trainer_sidecar.protocol.timings import Scores, Timings
 from trainer_sidecar.protocol.wire import json_key, tagged
 
+TERMINATED_EXIT_CODE = 143  # the exit code of a supervisor that was told to leave with its work unfinished
+
+
+# From the operator to the pod.
+
 
 @dataclass(frozen=True)
 class PreflightConfig:
@@ -34,51 +37,17 @@ class PreflightConfig:
     timeout_seconds: float = 120.0
 
 
-class HealthVerdict(str, enum.Enum):
-    CHECKING = "Checking"
-    HEALTHY = "Healthy"
-    UNKNOWN = "Unknown"  # nothing failed, but the GPUs could not be asked
-    UNHEALTHY = "Unhealthy"  # final for the pod
-    MISCONFIGURED = "Misconfigured"  # the user's command can't be run, so any attempt gets a `Run.fatal`
-
-
-@dataclass(frozen=True)
-class Health:
-    verdict: HealthVerdict = HealthVerdict.UNKNOWN
-    message: str = ""
-    # With UNHEALTHY: a new pod on the same node may be healthy, so the node is only suspected.
-    may_be_transient: bool = field(default=False, metadata=json_key("may_pass"))
-
-
-@dataclass(frozen=True)
-class CloudNotice:
-    """An answer of the cloud's metadata service. The operator's table of signals says what it means.
-
-    aws/spot                its action: terminate, stop or hibernate
-    aws/rebalance           its noticeTime
-    gcp/preempted           TRUE
-    gcp/maintenance-event   such as TERMINATE_ON_HOST_MAINTENANCE
-    azure/scheduled-event   its EventType, such as Preempt or Freeze
-    """
-
-    key: str
-    value: str
-
-
-TERMINATED_EXIT_CODE = 143  # the supervisor's, when it was told to leave with its work unfinished
-
-
 @dataclass(frozen=True)
 class DesiredAttempt:
     number: int
     master_addr: str
     master_port: int
     may_start: bool = True  # false while some member's command has yet to reach torchrun
-    stop: bool = False  # save, then end the ranks
+    stop: bool = False  # ask the ranks to save and exit
     hosts: tuple[str, ...] = ()  # every member's address, for the launchers that need them, once all are known
-    shell_ports: tuple[int, ...] = ()  # and each one's `Report.shell_port`
-    shell_key: str = ""  # opens those ports, for this job and attempt alone
-    waits_for_old_ranks: bool = False  # on some pod, they may still be writing a checkpoint
+    shell_ports: tuple[int, ...] = ()  # each member's `PodReport.shell_port`
+    shell_key: str = ""  # signs the commands sent to those ports, for this job and attempt alone
+    waits_for_old_ranks: bool = False  # ranks of an earlier attempt may still be writing a checkpoint, on some pod
 
 
 @dataclass(frozen=True)
@@ -88,22 +57,24 @@ class CheckpointConfig:
     keep: int = 3
     request: str = ""  # each new value asks for one save
     fault_seconds: float | None = None  # the mean time between the job's faults
-    deadline: float | None = None  # when the ranks will be gone, saved or not, if some pod has such a time
+    deadline: float | None = None  # when the ranks will be gone, saved or not, if any pod has such a deadline
 
 
 @dataclass(frozen=True)
 class SnapshotConfig:
     folder: str  # in memory, and this pod's alone
     node: str
-    overhead: float = 0.01  # the share of training's time that snapshots may take
-    limit_bytes: int | None = None  # for the pod; None leaves it to what is spare
+    overhead: float = 0.01  # the share of the training time that snapshots may take
+    limit_bytes: int | None = None  # for the pod; with None, the spare memory sets the limit
     request_bytes: int | None = None  # the memory that the trainer's container asks for
 
 
 @tagged("Orders")
 @dataclass(frozen=True)
 class DesiredPodState:
-    run_id: str
+    """What the operator wants of one pod. It derives this from the job's spec and status."""
+
+    run_id: str  # the job's uid
     node_rank: int
     nodes: int
     attempt: DesiredAttempt | None = None  # ranks of any other attempt are killed
@@ -121,14 +92,50 @@ class DesiredPodState:
     scores: Scores | None = None  # for the first pod only
     profiling: ProfileRequest | None = None
     snapshots: SnapshotConfig | None = None
-    report_every: int = 1  # for the sidecar: of the routine reports, one a second, it passes on one in so many
+    report_every: int = 1  # for the sidecar: it forwards one in this many routine reports, which come once a second
     hang_seconds: float = 0.0  # the job's own timeout for a hang; 0 if it has none
-    job: str = ""  # its namespace and name, which a re-created job shares while its `run_id` is new
+    job: str = ""  # the job's namespace/name. A re-created job has the same, but a new `run_id`
     round: int | None = None  # 0 between rounds; None where it doesn't matter when the command ran
     per_pod: bool = False  # the script starts ranks of its own
     cold: bool = False  # the script can't be forked
     own_store: bool = False  # the script binds the attempt's port itself
-    write_snapshot: bool = False  # to the checkpoint volume, since the pod may be given back
+    write_snapshot: bool = False  # write it to the checkpoint volume, since the pod may be deleted
+
+
+# From the pod to the operator.
+
+
+class HealthVerdict(str, enum.Enum):
+    CHECKING = "Checking"
+    HEALTHY = "Healthy"
+    UNKNOWN = "Unknown"  # nothing failed, but the GPUs could not be queried
+    UNHEALTHY = "Unhealthy"  # final for the pod
+    MISCONFIGURED = "Misconfigured"  # the user's check can't be run, so any attempt reports a `fatal`
+
+
+@dataclass(frozen=True)
+class Health:
+    """The result of the preflight checks."""
+
+    verdict: HealthVerdict = HealthVerdict.UNKNOWN
+    message: str = ""
+    # With UNHEALTHY: a new pod on the same node may be healthy, so the node is only suspected.
+    may_be_transient: bool = field(default=False, metadata=json_key("may_pass"))
+
+
+@dataclass(frozen=True)
+class CloudNotice:
+    """A notice from the cloud's metadata service. The operator's table of node signals says what it means.
+
+    aws/spot                its action: terminate, stop or hibernate
+    aws/rebalance           its noticeTime
+    gcp/preempted           TRUE
+    gcp/maintenance-event   such as TERMINATE_ON_HOST_MAINTENANCE
+    azure/scheduled-event   its EventType, such as Preempt or Freeze
+    """
+
+    key: str
+    value: str
 
 
 @dataclass(frozen=True)
@@ -137,11 +144,13 @@ class RankFailure:
     exit_code: int  # 128 + N for signal N
     time: float
     log_tail: str = ""
-    out_of_memory: bool = False  # the container's cgroup counted an OOM kill during the run
+    out_of_memory: bool = False  # the container's cgroup counted an OOM kill during the attempt
 
 
 @dataclass(frozen=True)
 class Diagnostic:
+    """A warning or an error for the user. `reason` is in CamelCase, as an event's is."""
+
     reason: str
     message: str
 
@@ -152,12 +161,12 @@ class StepMark:
 
     step: int
     time: float
-    saving_seconds: float = 0.0  # for which saves and snapshots had held this run up by then
+    saving_seconds: float = 0.0  # how long saves and snapshots had held this attempt up by then
 
 
 @dataclass(frozen=True)
 class TrainingProgress:
-    """What `Training` or a framework's callback has told; any other script has none."""
+    """What a session (`Training` or a framework's callback) has reported. Other scripts report none of this."""
 
     resumed_step: int
     first: StepMark | None = None
@@ -167,20 +176,22 @@ class TrainingProgress:
     save_seconds: float | None = None
     stopped_step: int | None = None
     saves_on_stop: bool = False  # a request to stop would lose no step
-    last_step: int | None = None  # at which the loop ends, if that is known
-    constant_batch: bool = False  # a step has as many samples at any size
+    last_step: int | None = None  # the step at which the loop ends, if that is known
+    constant_batch: bool = False  # a step has the same number of samples at any world size
     resumed_at: float | None = None
     load_seconds: float = 0.0
-    stored_step: int | None = None  # of the newest checkpoint as it resumed, which may have been from a snapshot
-    snapshot_steps: int | None = None  # between snapshots; told by rank 0 alone
-    training: int = 1  # which of this run's `Training`s all of the above is about
-    saved_steps: dict[str, int] = field(default_factory=dict)  # by folder: the newest checkpoint of each of them
-    fresh_folders: tuple[str, ...] = ()  # of those that found nothing to resume from
-    non_finite_step: int | None = None  # by which the weights were no longer finite
-    fixes_size: bool = False  # ranks have weights of their own, so another size is refused; told by rank 0 alone
+    stored_step: int | None = None  # the newest checkpoint's at the time of resuming, which may have used a snapshot
+    snapshot_steps: int | None = None  # the steps between snapshots; reported by rank 0 alone
+    training: int = 1  # which of the attempt's sessions the fields above describe, from 1
+    saved_steps: dict[str, int] = field(default_factory=dict)  # by folder: each session's newest checkpoint
+    fresh_folders: tuple[str, ...] = ()  # the folders of the sessions that found nothing to resume from
+    non_finite_step: int | None = None  # the step by which the weights were no longer finite
+    fixes_size: bool = False  # ranks have weights of their own, so no other world size can resume; from rank 0 alone
 
 
 class RelaunchMode(str, enum.Enum):
+    """What is to be different next time. The first three are the flags of `DesiredPodState` with these names."""
+
     PER_POD = "PerPod"
     COLD = "Cold"
     OWN_STORE = "OwnStore"
@@ -189,7 +200,7 @@ class RelaunchMode(str, enum.Enum):
 
 @dataclass(frozen=True)
 class RelaunchRequest:
-    """The attempt was started in a way that the command can't work with. No step was made, so it is no fault."""
+    """Asks for a new attempt, as the command can't work the way it was started. No step is lost, so it is no fault."""
 
     remedy: RelaunchMode
     reason: str
@@ -197,11 +208,11 @@ class RelaunchRequest:
 
 @dataclass(frozen=True)
 class TorchrunCall:
-    """The call of torchrun in which a command waits."""
+    """The call of torchrun in which the pod's command is blocked."""
 
-    round: int  # in which the command ran; 0 if in none
+    round: int  # the round in which the command ran; 0 if it ran in none
     named: tuple[str, ...] = ()  # its arguments and variables that look like a place to resume from
-    found: tuple[str, ...] = ()  # those of them that are not a path with nothing in it
+    found: tuple[str, ...] = ()  # those of them that are not a missing or empty path
 
 
 @dataclass(frozen=True)
@@ -210,12 +221,12 @@ class AttemptReport:
 
     attempt: int
     started_at: float | None = None
-    ranks: int = 0
+    ranks: int = 0  # how many the pod has started
     alive: int = 0
     stopping: bool = False  # a rank was asked to stop, by anyone
-    signalled_rank: int | None = None
+    signalled_rank: int | None = None  # the first rank that got a stop signal from outside rtj
     failures: tuple[RankFailure, ...] = ()
-    fatal: Diagnostic | None = None
+    fatal: Diagnostic | None = None  # an error that no restart can mend
     progress: TrainingProgress | None = None
     heartbeat: Heartbeat | None = field(default=None, metadata=json_key("pulse"))
     timings: Timings | None = None
@@ -224,7 +235,7 @@ class AttemptReport:
 
     @property
     def last_mark(self) -> StepMark | None:
-        """Without `Training`, steps are the optimizers', and count from the attempt's start."""
+        """The newest step. Without a session, steps are those of the optimizers, counted from the attempt's start."""
         if self.progress:
             return self.progress.latest
         heartbeat = self.heartbeat
@@ -232,6 +243,8 @@ class AttemptReport:
 
 
 class HeldSnapshot(str, enum.Enum):
+    """Whether the pod holds a snapshot that would be lost with it."""
+
     NONE = "None"  # or none that the checkpoint volume lacks
     UNWRITTEN = "Unwritten"
     UNWRITABLE = "Unwritable"
@@ -240,23 +253,25 @@ class HeldSnapshot(str, enum.Enum):
 @tagged("Report")
 @dataclass(frozen=True)
 class PodReport:
+    """The whole state of one pod."""
+
     ready_stage: int | None = None  # the stage whose ranks could be started at once
-    store_port: int = 0  # held for the store of the next attempt that this pod leads
+    store_port: int = 0  # reserved for the store of the next attempt in which this pod has node rank 0
     reaches_torchrun: bool = field(default=False, metadata=json_key("hands_off"))  # the command reaches torchrun
     done: bool = False  # the whole command has succeeded
     leaving: bool = False  # the pod got SIGTERM
-    gone: bool = False  # set by the sidecar: the supervisor is no more
-    run: AttemptReport | None = None
-    earlier: StepMark | None = None  # the last step of the runs before `run`
+    gone: bool = False  # set by the sidecar: the supervisor has disconnected
+    run: AttemptReport | None = None  # the newest attempt that the pod has heard of
+    earlier: StepMark | None = None  # the last step of the attempts before `run`
     warnings: tuple[Diagnostic, ...] = ()
     health: Health = field(default_factory=Health)
-    shell_port: int = 0  # where mpirun's daemons are started
-    unreachable: tuple[str, ...] = ()  # set by the sidecar: those of `Orders.probe` that have not answered for a while
+    shell_port: int = 0  # the port through which mpirun starts its daemon in this pod
+    unreachable: tuple[str, ...] = ()  # set by the sidecar: the peers in `DesiredPodState.probe` that don't answer
     cloud_notices: tuple[CloudNotice, ...] = ()  # set by the sidecar
-    call: TorchrunCall | None = None  # None too where the command is only a launcher, which has nothing to find
+    call: TorchrunCall | None = None  # None also if the command is only a launcher, which looks for no checkpoint
     may_write: bool = False  # processes of `run` are left, and may be writing a checkpoint
     snapshot: HeldSnapshot = HeldSnapshot.NONE
-    written_step: int | None = None  # of the snapshot that was whole on the volume when this pod had written its part
+    written_step: int | None = None  # the step of the snapshot on the volume, if whole after this pod wrote its shards
 
     @property
     def has_live_heartbeat(self) -> bool:
@@ -268,7 +283,10 @@ _ROUTINE_PROGRESS = dict.fromkeys(("latest", "step_seconds", "saved_step", "save
 
 
 def urgent_fields(report: PodReport) -> object:
-    """Return what is equal for two reports, unless the second must be acted on at once."""
+    """Return a value that differs between two reports only if the second must be acted on at once.
+
+    Any other report is *routine*: it differs only in steps, timings, and a heartbeat that is not overdue.
+    """
     if (run := report.run) is None:
         return report
     progress = run.progress and vars(run.progress) | _ROUTINE_PROGRESS

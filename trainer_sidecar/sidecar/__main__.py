@@ -1,3 +1,5 @@
+"""The sidecar's entry point. The operator runs it as `python -m trainer_sidecar.sidecar`."""
+
 import os
 from pathlib import Path
 
@@ -9,7 +11,7 @@ def main() -> None:
     volume = Path(constants.SHARED_MOUNT)
     install(volume)
 
-    # The trainer is waiting for the files above, and not for these imports.
+    # These imports come late, since the trainer container is waiting for `install`.
     import asyncio
     import gc
     import logging
@@ -20,15 +22,15 @@ def main() -> None:
     from trainer_sidecar.sidecar.relay import Relay
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
-    bulletin = LatestReport()
-    prober = PeerProber(bulletin.set_unreachable)
-    relay = Relay(os.environ[constants.OPERATOR_URL_ENV], Path(constants.CREDENTIALS_MOUNT), bulletin, prober)
+    latest = LatestReport()
+    prober = PeerProber(latest.set_unreachable)
+    relay = Relay(os.environ[constants.OPERATOR_URL_ENV], Path(constants.CREDENTIALS_MOUNT), latest, prober)
 
     async def serve() -> None:
         await asyncio.gather(
             relay.run(volume / constants.SIDECAR_SOCKET),
-            bulletin.keep_time(),
-            watch_cloud(os.environ, bulletin.set_cloud),
+            latest.tick_every_second(),
+            watch_cloud(os.environ, latest.set_cloud),
         )
 
     gc.freeze()

@@ -1,10 +1,12 @@
-"""What the bodies of the providers' replies say. Pure. Garbage raises, so that it can't pass for "no notice".
+"""Polls the cloud's metadata service for preemption and maintenance notices.
 
-Requests that go to the configured address and nowhere else, bounded in time and size.
+The service's address comes only from the environment: there is no default, and no request goes anywhere else. Each
+provider has one or more *sources* in `PROVIDERS`. Calling a source returns the notices that currently stand, or raises.
+A reply that makes no sense raises too, so that it can't pass for "no notice". While a source fails, its last answer is
+kept.
 
-Each provider's protocol, as sources: one call of a source gives the notices that stand, or raises.
-
-Polls a provider's sources, and keeps their last answers through an outage.
+To add a provider, write its sources and list them in `PROVIDERS`. The operator's table of node signals must then say
+what their notices mean.
 """
 
 from __future__ import annotations
@@ -51,7 +53,7 @@ def gcp_maintenance(body: str) -> Notices:
 
 
 def azure_events(body: str, machine: str) -> Notices:
-    """A machine also hears of the events of all others in its availability set or placement group."""
+    """Return the events for `machine`. The reply also has those of its availability set or placement group."""
     types = {
         checked_word(_field(event, "EventType", str))
         for event in _field(_parse_json(body), "Events", list)
@@ -90,13 +92,15 @@ class Reply:
 
 
 class Endpoint:
+    """Makes requests to the configured address and nowhere else, with limits on their time and size."""
+
     def __init__(self, base_url: str) -> None:
         self._base_url = base_url.rstrip("/")
         self._session = aiohttp.ClientSession(
             trust_env=False, auto_decompress=False, headers={"Accept-Encoding": "identity"}
         )
 
-    async def ask(
+    async def request(
         self,
         path: str,
         headers: Mapping[str, str],
@@ -143,9 +147,11 @@ class _AwsItem:
     async def _get(self) -> Reply:
         if self._token is None:
             lifetime = {"X-aws-ec2-metadata-token-ttl-seconds": str(_AWS_TOKEN_SECONDS)}
-            reply = await self._endpoint.ask("/latest/api/token", lifetime, method="PUT")
+            reply = await self._endpoint.request("/latest/api/token", lifetime, method="PUT")
             self._token = checked_word(reply.text(), "[!-~]{1,1024}")
-        return await self._endpoint.ask(f"/latest/meta-data/{self._path}", {"X-aws-ec2-metadata-token": self._token})
+        return await self._endpoint.request(
+            f"/latest/meta-data/{self._path}", {"X-aws-ec2-metadata-token": self._token}
+        )
 
 
 class _GcpItem:
@@ -162,14 +168,14 @@ class _GcpItem:
         if etag:
             query = {"wait_for_change": "true", "last_etag": etag, "timeout_sec": str(_GCP_WAIT_SECONDS)}
             seconds += _GCP_WAIT_SECONDS
-        reply = await self._endpoint.ask(self._path, {"Metadata-Flavor": "Google"}, query, seconds=seconds)
+        reply = await self._endpoint.request(self._path, {"Metadata-Flavor": "Google"}, query, seconds=seconds)
         notices = self._read(reply.text())
         self._etag = reply.etag
         return notices
 
 
 class _AzureEvents:
-    """It only reads: approving an event would cut the notice short for everyone on the machine."""
+    """Only reads events: approving an event would cut the notice short for everyone on the machine."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
@@ -180,10 +186,10 @@ class _AzureEvents:
         headers = {"Metadata": "true"}
         if self._machine is None:
             query = {"api-version": "2021-02-01", "format": "text"}
-            reply = await self._endpoint.ask("/metadata/instance/compute/name", headers, query)
+            reply = await self._endpoint.request("/metadata/instance/compute/name", headers, query)
             self._machine = checked_word(reply.text(), r"[\w.-]{1,128}")
         query = {"api-version": "2020-07-01"}
-        reply = await self._endpoint.ask("/metadata/scheduledevents", headers, query, seconds=self._seconds)
+        reply = await self._endpoint.request("/metadata/scheduledevents", headers, query, seconds=self._seconds)
         notices = azure_events(reply.text(), self._machine)
         self._seconds = ANSWER_SECONDS
         return notices
@@ -212,7 +218,7 @@ _HOP_LIMIT = " A pod can reach it only if the instance's hop limit (HttpPutRespo
 
 
 async def watch_cloud(env: Mapping[str, str], on_change: OnChange, poll_seconds: float = _POLL_SECONDS) -> None:
-    """Return at once if no cloud is to be asked, and otherwise never."""
+    """Poll for ever, and call `on_change` with the notices and warnings. Return at once if no cloud is configured."""
     provider, url = env.get(constants.CLOUD_PROVIDER_ENV, ""), env.get(constants.CLOUD_ENDPOINT_ENV, "")
     if not provider and not url:
         return
@@ -244,16 +250,16 @@ class _NoticePoller:
     async def _poll(self, source: Source, poll_seconds: float) -> None:
         clock = asyncio.get_running_loop().time
         while True:
-            due = clock() + poll_seconds  # so a long poll is followed by the next at once
+            due = clock() + poll_seconds  # so that a long poll is followed by the next at once
             try:
                 notices = await source()
-            except Exception as error:  # no reply may cost the pod its link
-                self._failed(source, str(error)[:200] or type(error).__name__)
+            except Exception as error:  # whatever the reply, the sidecar must go on relaying
+                self._on_failure(source, str(error)[:200] or type(error).__name__)
             else:
-                self._answered(source, notices)
+                self._on_answer(source, notices)
             await asyncio.sleep(due - clock())
 
-    def _answered(self, source: Source, notices: Notices) -> None:
+    def _on_answer(self, source: Source, notices: Notices) -> None:
         self._failures[source] = 0
         if self._in_outage and not any(self._failures.values()):
             self._in_outage = False
@@ -263,7 +269,7 @@ class _NoticePoller:
             log.info("Cloud notices: %s", ", ".join(f"{n.key}={n.value}" for n in self._notices()) or "none")
             self._on_change(self._notices(), self._warnings)
 
-    def _failed(self, source: Source, problem: str) -> None:
+    def _on_failure(self, source: Source, problem: str) -> None:
         self._failures[source] += 1
         if self._in_outage or self._failures[source] < _FAILURES_OF_AN_OUTAGE:
             return

@@ -1,4 +1,4 @@
-"""Copies the in-pod code to the volume that the trainer container shares."""
+"""Copies rtj's in-pod code to the volume that the trainer container shares, so that users need not rebuild an image."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from trainer_sidecar.protocol import constants
 
 
 def install(volume: Path) -> None:
-    """A restarted sidecar leaves alone the code that the trainer is running."""
+    """Copy the code, then create the file that the trainer waits for. After a restart, leave the code in use alone."""
     ready = volume / constants.READY_FILE
     if ready.exists():
         return

@@ -1,4 +1,9 @@
-"""What the pod has to say: the supervisor's newest report, with the sidecar's own findings added."""
+"""The report that the sidecar sends to the operator: the supervisor's newest, with the sidecar's own findings added.
+
+`changed` is set when there is something to send. An urgent change always sets it, and a routine report does once in
+`report_every` times. If the supervisor falls silent while ranks are running, the sidecar goes on reporting for it, with
+a heartbeat that grows older, so that a frozen container shows as a stall.
+"""
 
 from __future__ import annotations
 
@@ -8,15 +13,15 @@ import random
 
 from trainer_sidecar.protocol.pod import AttemptReport, CloudNotice, Diagnostic, PodReport, urgent_fields
 
-_STALE_SECONDS = 3  # a live run's pulse is sent every second
+_STALE_SECONDS = 3  # the supervisor sends a live heartbeat every second
 
 
 class LatestReport:
     def __init__(self) -> None:
         self.changed = asyncio.Event()
         self.report_every = 1
-        self._reports = random.randrange(1 << 16)  # so that pods take turns
-        self._gist: object = None
+        self._report_count = random.randrange(1 << 16)  # so that pods forward their routine reports at different times
+        self._urgent_fields: object = None
         self._report: PodReport | None = None
         self._gone = False
         self._age_seconds = 0
@@ -25,12 +30,12 @@ class LatestReport:
         self._warnings: tuple[Diagnostic, ...] = ()
 
     def current(self) -> PodReport | None:
-        """There is none before the supervisor's first, which the operator takes for a sign that the trainer runs."""
+        """Return None until the supervisor has reported, since the operator takes a report to mean that it runs."""
         if self._report is None:
             return None
         return dataclasses.replace(
             self._report,
-            run=self._stale_run() or self._report.run,
+            run=self._aged_attempt() or self._report.run,
             gone=self._gone,
             unreachable=self._unreachable,
             cloud_notices=self._cloud_notices,
@@ -38,21 +43,23 @@ class LatestReport:
         )
 
     def set_report(self, report: PodReport) -> None:
-        gist, self._reports = urgent_fields(report), self._reports + 1
-        is_routine = gist == self._gist and _has_pulse(report.run) and not (self._gone or self._stale_run())
-        self._report, self._gist, self._gone, self._age_seconds = report, gist, False, 0
-        if not is_routine or self._reports % max(1, self.report_every) == 0:
+        urgent, self._report_count = urgent_fields(report), self._report_count + 1
+        is_routine = (
+            urgent == self._urgent_fields and report.has_live_heartbeat and not (self._gone or self._aged_attempt())
+        )
+        self._report, self._urgent_fields, self._gone, self._age_seconds = report, urgent, False, 0
+        if not is_routine or self._report_count % max(1, self.report_every) == 0:
             self.changed.set()
 
-    async def keep_time(self) -> None:
+    async def tick_every_second(self) -> None:
         while True:
             await asyncio.sleep(1)
             self.tick()
 
     def tick(self) -> None:
-        """Seconds are counted, so that time in which the sidecar was frozen too is no evidence."""
+        """Age the report by a second. Ticks are counted, so time in which the sidecar was frozen too adds nothing."""
         self._age_seconds += 1
-        if self._stale_run():
+        if self._aged_attempt():
             self.changed.set()
 
     def set_gone(self) -> None:
@@ -67,17 +74,12 @@ class LatestReport:
         self._cloud_notices, self._warnings = notices, warnings
         self.changed.set()
 
-    def _stale_run(self) -> AttemptReport | None:
-        run, age = self._report.run if self._report else None, self._age_seconds
-        if not _has_pulse(run) or self._gone or age < _STALE_SECONDS:
+    def _aged_attempt(self) -> AttemptReport | None:
+        """Return the attempt's report with the supervisor's silence added, if that silence is too long."""
+        report, age = self._report, self._age_seconds
+        if not (report and report.has_live_heartbeat) or self._gone or age < _STALE_SECONDS:
             return None
-        assert run and run.heartbeat
-        heartbeat = dataclasses.replace(
-            run.heartbeat, quiet_seconds=run.heartbeat.quiet_seconds + age, stale_seconds=age
-        )
-        return dataclasses.replace(run, heartbeat=heartbeat)
-
-
-def _has_pulse(run: AttemptReport | None) -> bool:
-    """Then another report follows within a second."""
-    return bool(run and run.alive and run.heartbeat)
+        assert report.run and report.run.heartbeat
+        heartbeat = report.run.heartbeat
+        aged = dataclasses.replace(heartbeat, quiet_seconds=heartbeat.quiet_seconds + age, stale_seconds=age)
+        return dataclasses.replace(report.run, heartbeat=aged)

@@ -141,7 +141,7 @@ TROUBLES = {
 
 @pytest.mark.parametrize("trouble", TROUBLES)
 @in_a_loop
-async def test_an_outage_keeps_the_last_answer_and_is_told_once(trouble, caplog):
+async def test_an_outage_keeps_the_last_answer_and_is_reported_once(trouble, caplog):
     async with watched("aws", {SPOT: TERMINATE}) as cloud:
         await cloud.shows(("aws/spot", "terminate"))
         cloud.trouble = TROUBLES[trouble]

@@ -38,9 +38,9 @@ def credentials(tmp_path_factory):
     return folder
 
 
-class Surroundings:
+class FakePeers:
     def __init__(self):
-        self.bulletin = LatestReport()
+        self.latest = LatestReport()
         self.links, self.reports = [], []
         self.silent = {DEAD}
         self.connects = Counter()
@@ -65,7 +65,7 @@ class Surroundings:
         finally:
             self.open_connects -= 1
 
-    async def order(self, *probe):
+    async def send_desired(self, *probe):
         await self.links[-1].send_bytes(encode(DesiredPodState("job", 0, 3, probe=probe)))
 
     async def hear(self, condition):
@@ -89,15 +89,15 @@ async def serving(credentials, handler):
 
 @contextlib.asynccontextmanager
 async def sidecar(credentials):
-    world = Surroundings()
+    world = FakePeers()
     async with serving(credentials, world.serve) as port, relaying(credentials, world, port):
         yield world
 
 
 @contextlib.asynccontextmanager
 async def relaying(credentials, world, port):
-    prober = PeerProber(world.bulletin.set_unreachable, world.connect, round_seconds=0.02)
-    relay = Relay(f"https://127.0.0.1:{port}", credentials, world.bulletin, prober)
+    prober = PeerProber(world.latest.set_unreachable, world.connect, round_seconds=0.02)
+    relay = Relay(f"https://127.0.0.1:{port}", credentials, world.latest, prober)
     with tempfile.TemporaryDirectory(prefix="rtj-") as volume:
         path = Path(volume, constants.SIDECAR_SOCKET)
         running = asyncio.create_task(relay.run(path))
@@ -113,9 +113,9 @@ async def relaying(credentials, world, port):
 
 
 @in_a_loop
-async def test_a_peer_is_unreachable_until_it_answers_or_is_no_longer_ordered(credentials):
+async def test_a_peer_is_unreachable_until_it_answers_or_is_no_longer_to_be_probed(credentials):
     async with sidecar(credentials) as world:
-        await world.order(ALIVE, DEAD, "localhost")
+        await world.send_desired(ALIVE, DEAD, "localhost")
         assert (await world.hear(lambda report: report.unreachable)).unreachable == (DEAD,)
         assert world.connects.keys() == {ALIVE, DEAD}
         assert world.connects[DEAD] >= SILENT_ROUNDS
@@ -125,7 +125,7 @@ async def test_a_peer_is_unreachable_until_it_answers_or_is_no_longer_ordered(cr
 
         world.silent.add(DEAD)
         await world.hear(lambda report: report.unreachable)
-        await world.order(ALIVE)
+        await world.send_desired(ALIVE)
         await world.hear(lambda report: not report.unreachable)
         await until(lambda: world.open_connects == 0)
 
@@ -133,7 +133,7 @@ async def test_a_peer_is_unreachable_until_it_answers_or_is_no_longer_ordered(cr
 @in_a_loop
 async def test_probes_and_their_verdicts_end_with_the_link(credentials):
     async with sidecar(credentials) as world:
-        await world.order(DEAD)
+        await world.send_desired(DEAD)
         await world.hear(lambda report: report.unreachable)
 
         await world.links[0].close()
@@ -148,7 +148,7 @@ async def test_every_report_has_the_sidecars_findings_and_not_the_trainers_claim
     notices = (CloudNotice("gcp/preempted", "TRUE"),)
     ours, theirs = Diagnostic("Ours", "of the sidecar"), Diagnostic("Theirs", "of the supervisor")
     async with sidecar(credentials) as world:
-        world.bulletin.set_cloud(notices, (ours,))
+        world.latest.set_cloud(notices, (ours,))
         world.supervisor.write(b"not a report\n")
         world.supervisor.write(encode(PodReport(store_port=2, gone=True, unreachable=(ALIVE,), warnings=(theirs,))))
         report = await world.hear(lambda report: report.store_port == 2)
@@ -159,7 +159,7 @@ async def test_every_report_has_the_sidecars_findings_and_not_the_trainers_claim
 
 
 @in_a_loop
-async def test_orders_reach_the_supervisor_as_they_came(credentials):
+async def test_the_desired_state_reaches_the_supervisor_unchanged(credentials):
     async with sidecar(credentials) as world:
         for orders in (b'{"version":99}\n', encode(DesiredPodState("job", 0, 1)).replace(b"{", b'{"newer":1,', 1)):
             await world.links[-1].send_bytes(orders)
@@ -182,7 +182,7 @@ async def test_a_real_connect_is_refused_or_accepted(family, address):
 
 
 @in_a_loop
-async def test_dials_that_a_standby_turns_away_leave_no_connection_behind(credentials, monkeypatch):
+async def test_connections_that_a_standby_refuses_are_all_freed(credentials, monkeypatch):
     contexts, create = [], ssl.create_default_context
 
     async def turn_away(request):
@@ -196,7 +196,7 @@ async def test_dials_that_a_standby_turns_away_leave_no_connection_behind(creden
     monkeypatch.setattr("trainer_sidecar.sidecar.relay._LONGEST_RETRY_SECONDS", 0)
     async with serving(credentials, turn_away) as port:
         relay = Relay(f"https://127.0.0.1:{port}", credentials, LatestReport(), PeerProber(print))
-        gc.disable()  # as good as it is in an idle sidecar
+        gc.disable()  # an idle sidecar hardly ever collects either
         dialling = asyncio.create_task(relay._stay_linked())
         try:
             await until(lambda: len(contexts) >= 8)

@@ -131,7 +131,7 @@ def test_a_command_that_cannot_be_run_fails_the_job_and_not_the_node(start_pod):
     assert "can't run ./no-such-check" in run.fatal.message
 
 
-def test_a_command_that_could_be_run_before_is_no_typo(start_pod):
+def test_a_command_that_could_be_run_before_is_not_taken_for_a_typo(start_pod):
     pod = start_pod("false")
     pod.order(preflight=shell("mkdir once || exit 127"))
     pod.train(1)
@@ -188,7 +188,7 @@ def test_only_a_fault_brings_a_recheck_and_only_once_the_old_ranks_are_gone(star
         ({"mode": 3, "context": 46}, UNKNOWN, "GPU 1 is in exclusive-process mode, and in use"),
     ],
 )
-def test_the_cuda_probe(start_gpu_pod, faults, verdict, text):
+def test_the_cuda_check(start_gpu_pod, faults, verdict, text):
     pod = start_gpu_pod("true", faults=faults)
     pod.order()
     assert verdict_of(pod).verdict is verdict
@@ -271,7 +271,7 @@ def test_ranks_start_cold_if_other_code_than_torchs_has_initialized_cuda(start_g
     assert (warning.reason, "CUDA was initialized" in warning.message) == ("ColdStart", True)
 
 
-def test_after_a_fault_nvrx_is_asked_while_the_probe_runs(start_gpu_pod, folder):
+def test_after_a_fault_nvrx_is_asked_while_the_cuda_check_runs(start_gpu_pod, folder):
     package = folder / "site/nvidia_resiliency_ext"
     (package / "shared_utils").mkdir(parents=True)
     (package / "__init__.py").touch()

@@ -126,7 +126,7 @@ def test_an_exit_0_after_a_signal_straight_to_the_rank_is_a_stop(start_pod, fold
     assert (run.stopping, run.signalled_rank, run.failures) == (True, 0, ())
 
 
-def test_sigterm_stops_the_ranks_without_any_word_from_the_operator(start_pod, folder):
+def test_sigterm_stops_the_ranks_without_a_desired_state_from_the_operator(start_pod, folder):
     (folder / "train.py").write_text(SAVES_AND_EXITS_0)
     pod = start_pod("python", "train.py", **COLD)
     pod.begin(1)
@@ -202,7 +202,7 @@ def test_the_port_of_an_attempt_that_the_pod_never_saw_is_not_offered_again(star
     assert pod.wait(lambda report: report.store_port != port, "another port").run is None
 
 
-def test_a_python_that_is_too_old_is_passed_over(start_pod, folder):
+def test_a_python_that_is_too_old_is_skipped(start_pod, folder):
     (folder / "old").mkdir()
     (folder / "old/python3").symlink_to("/bin/false")
     pod = start_pod("true", PATH=os.pathsep.join([str(folder / "old"), os.path.dirname(sys.executable), os.defpath]))

@@ -20,7 +20,7 @@ echo ran >> runs
 newest=$(ls saved/*.pt 2>/dev/null | tail -1)
 torchrun --nnodes $WORLD_SIZE --node_rank $RANK train.py $newest
 """
-# Rank 0 saves without a pause, so any two looks at the folder differ while it lives.
+# Rank 0 saves without a pause, so any two listings of the folder differ while it lives.
 SAVES = """
 import itertools, os, pathlib, sys, time
 rank, attempt = os.environ["RANK"], os.environ["RTJ_ATTEMPT"]
@@ -35,7 +35,7 @@ for step in itertools.count(first + 1):
 """
 
 
-def firsts(rig, attempt):
+def first_checkpoints(rig, attempt):
     """Wait until both ranks have begun and a few steps are saved. Return what each began with."""
     paths = [rig.folder / f"first-{attempt}-{rank}" for rank in (0, 1)]
     rig.wait(lambda: all(path.exists() and path.read_text() for path in paths), f"attempt {attempt}")
@@ -54,18 +54,18 @@ def test_every_pod_resumes_from_the_newest_checkpoint_after_a_kill_and_a_move_to
     (folder / "resume.sh").write_text(CHOOSES)
     (folder / "train.py").write_text(SAVES)
     with Rig(folder, ["sh", "resume.sh"], {}, replicas=2, spares=1, launcher={"warmStart": warm}) as rig:
-        assert firsts(rig, 1) == [(0, warm)] * 2
+        assert first_checkpoints(rig, 1) == [(0, warm)] * 2
         rig.wait(lambda: rig.status.spares == 1, "the spare")
         assert len((folder / "runs").read_text().split()) == 3
 
         saved = newest(rig)
         os.kill(read_pid(folder / "pid-1-1"), signal.SIGKILL)
-        one, other = firsts(rig, 2)
+        one, other = first_checkpoints(rig, 2)
         assert one == other and one[0] >= saved and one[1] == warm
 
         saved = newest(rig)
         rig.preempt(1)
-        one, other = firsts(rig, 3)
+        one, other = first_checkpoints(rig, 3)
         assert one == other and one[0] >= saved and one[1] == warm
 
         assert "CommandsDisagree" not in rig.log
@@ -78,12 +78,12 @@ def test_a_command_that_works_only_once_in_a_pod_gets_a_new_pod_at_no_cost(folde
     (folder / "resume.sh").write_text(f"mkdir $RTJ_SUPERVISOR_SOCKET.clone || exit 128\n{CHOOSES}")
     (folder / "train.py").write_text(SAVES)
     with Rig(folder, ["sh", "resume.sh"], {}, replicas=2, launcher={"warmStart": False}) as rig:
-        firsts(rig, 1)
+        first_checkpoints(rig, 1)
         saved = newest(rig)
         os.kill(read_pid(folder / "pid-1-1"), signal.SIGKILL)
 
         again = rig.wait(lambda: [each for each in folder.glob("first-*-1") if each.name != "first-1-1"], "ranks")
-        one, other = firsts(rig, int(again[0].name.split("-")[1]))
+        one, other = first_checkpoints(rig, int(again[0].name.split("-")[1]))
         assert one == other and one[0] >= saved
         assert (len(rig.nodes), len(rig.status.incidents), rig.status.restarts_counted) == (4, 1, 1)
 
@@ -183,7 +183,7 @@ def test_no_command_runs_while_old_ranks_may_write(start_pod, folder):
     assert (folder / "ran").exists()
 
 
-def test_a_rank_in_a_script_file_is_followed_too(start_pod, folder):
+def test_a_changed_rank_that_a_shell_script_uses_reruns_the_command(start_pod, folder):
     (folder / "train.py").touch()
     (folder / "run.sh").write_text("torchrun train.py; echo $RANK > uploader")
     pod = start_pod("sh", "run.sh", **COLD)

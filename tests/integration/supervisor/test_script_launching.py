@@ -13,15 +13,15 @@ from trainer_sidecar.supervisor.attempt import listen_on
 
 SUMS = """
 import os, sys, time, torch, torch.distributed as dist
-def add_up(*meeting, **place):
-    dist.init_process_group("gloo", *meeting, **place)
+def add_up(*init_method, **place):
+    dist.init_process_group("gloo", *init_method, **place)
     total = torch.tensor(dist.get_rank() + 1)
     dist.all_reduce(total)
     os.write(1, f"sum={total}\\n".encode())
     dist.barrier()
     dist.destroy_process_group()
 """
-MEETS_IN_EVERY_WAY = """
+FORMS_GROUPS_IN_EVERY_WAY = """
 rank = int(os.environ["RANK"])
 for turn in range(4):
     time.sleep(0.1 * ((rank + turn) % 2))  # the early one would read the other's last address
@@ -52,7 +52,7 @@ def free_ports(count):
 
 @pytest.mark.parametrize("env", [{}, pytest.param(COLD, marks=pytest.mark.slow)], ids=["warm", "cold"])
 def test_a_script_makes_further_groups_and_hosts_stores_of_its_own(start_pod, folder, env):
-    (folder / "train.py").write_text(SUMS + MEETS_IN_EVERY_WAY)
+    (folder / "train.py").write_text(SUMS + FORMS_GROUPS_IN_EVERY_WAY)
     pod = start_pod("python", "train.py", *free_ports(2), RTJ_NPROC_PER_NODE="2", **env)
     pod.wait_until_ready()
 
@@ -61,7 +61,7 @@ def test_a_script_makes_further_groups_and_hosts_stores_of_its_own(start_pod, fo
 
 
 @pytest.mark.slow
-def test_a_script_that_binds_the_masters_port_itself_is_left_it(folder):
+def test_a_script_that_binds_master_port_itself_gets_that_port(folder):
     (folder / "train.py").write_text("import os, socket\nsocket.create_server(('', int(os.environ['MASTER_PORT'])))")
     with Rig(folder, ["python", "train.py"], {}, replicas=1, launcher={"warmStart": False}) as rig:
         rig.wait(lambda: rig.status.is_over, "the end")
@@ -94,7 +94,7 @@ def test_a_script_that_starts_its_own_ranks_runs_once_in_each_pod(folder, way):
         assert rig.log.count("sum=") == rig.log.count("sum=10") == (8 if "twice" in way else 4)
 
 
-def test_a_rank_is_told_from_a_launcher_and_gets_its_own_copy_of_a_library(start_pod, folder):
+def test_a_rank_is_distinguished_from_a_launcher_and_gets_its_own_copy_of_a_library(start_pod, folder):
     for name, code in (("site", 1), ("ours", 42)):
         (folder / name).mkdir()
         (folder / name / "accelerate.py").write_text(f"CODE = {code}")
@@ -150,7 +150,7 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_through_a_wrapper_a_stop_reaches_the_script_and_a_kill_is_told_as_one(start_pod, folder, wrapper):
+def test_through_a_wrapper_a_stop_reaches_the_script_and_a_kill_is_reported_as_one(start_pod, folder, wrapper):
     (folder / "train.py").write_text(SAVES_AND_EXITS_0)
     pod = start_pod(*WRAPPERS[wrapper])
     pod.begin(1)
@@ -167,7 +167,7 @@ def test_through_a_wrapper_a_stop_reaches_the_script_and_a_kill_is_told_as_one(s
 
 
 @pytest.mark.slow
-def test_below_the_real_torchrun_a_kill_and_a_lost_peer_are_told_as_such(start_pod, folder):
+def test_below_the_real_torchrun_a_kill_and_a_lost_peer_are_reported_as_such(start_pod, folder):
     (folder / "train.py").write_text("""
 import os, time
 if os.environ["RANK"] == "1":

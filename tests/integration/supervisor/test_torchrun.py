@@ -34,9 +34,9 @@ def test_the_preamble_runs_once_and_the_rest_only_after_training(start_pod, fold
     pod = start_pod(
         "sh",
         "-c",
-        "echo before >> story; (sleep 600 & echo $! > daemon); export PYTHONPATH=/elsewhere;"
-        "torchrun --nnodes=8 --nproc-per-node=2 --rdzv-endpoint=localhost:1 train.py >> story; echo between >> story;"
-        "torchrun train.py second >> story; echo upload >> story",
+        "echo before >> events; (sleep 600 & echo $! > daemon); export PYTHONPATH=/elsewhere;"
+        "torchrun --nnodes=8 --nproc-per-node=2 --rdzv-endpoint=localhost:1 train.py >> events; echo between >> events;"
+        "torchrun train.py second >> events; echo upload >> events",
     )
     pod.order()
     assert pod.train(1).failures == ()
@@ -50,8 +50,8 @@ def test_the_preamble_runs_once_and_the_rest_only_after_training(start_pod, fold
     pod.order(attempt=None, stages_done=2)
     pod.wait(lambda report: report.done, "the command to end")
 
-    story = (folder / "story").read_text()  # in which some releases of gloo chatter
-    assert re.findall(r"before|between|upload|attempt=.*\]", story) == [
+    events = (folder / "events").read_text()  # some releases of gloo print to it too
+    assert re.findall(r"before|between|upload|attempt=.*\]", events) == [
         "before",
         *["attempt=1 sum=1 warm=True args=[]"] * 2,
         *["attempt=2 sum=1 warm=True args=[]"] * 2,
@@ -122,7 +122,7 @@ def test_torchrun_is_taken_over_with_a_module_with_log_options_and_below_a_wrapp
     assert "attempt=1 sum=0 warm=True args=[]" in pod.log
 
 
-def test_ranks_wait_for_the_word_that_every_pod_has_reached_torchrun(start_pod):
+def test_ranks_wait_until_every_pod_has_reached_torchrun(start_pod):
     pod = start_pod("sh", "-c", "torchrun train.py", RTJ_WARM_START="false")
     pod.order()
     pod.begin(1, may_start=False)
@@ -139,7 +139,7 @@ def test_a_replacement_skips_finished_training_and_a_failed_upload_fails_the_pod
     pod.order(prestart=True, stages_done=1)
 
     assert pod.exit_code() == 9
-    wait_for(lambda: "no bucket" in pod.log, "the command's last words")
+    wait_for(lambda: "no bucket" in pod.log, "the command's last output")
     assert "sum=" not in pod.log
 
 
@@ -168,11 +168,11 @@ def test_sigterm_lets_the_upload_finish(start_pod, folder):
 
 
 @pytest.mark.parametrize(
-    ("ending", "story"),
+    ("ending", "events"),
     [("echo upload", ["before", "upload"]), ("echo upload by $RANK", ["before", "before", "upload by 0"])],
 )
-def test_a_promoted_spare_runs_its_command_again_only_if_that_uses_its_rank(start_pod, folder, ending, story):
-    command = f"echo before >> story; torchrun --node_rank $RANK --nnodes=$WORLD_SIZE train.py; {ending} >> story"
+def test_a_promoted_spare_runs_its_command_again_only_if_that_uses_its_rank(start_pod, folder, ending, events):
+    command = f"echo before >> events; torchrun --node_rank $RANK --nnodes=$WORLD_SIZE train.py; {ending} >> events"
     pod = start_pod("sh", "-c", command, RTJ_WARM_START="false")
     pod.order(prestart=True, node_rank=3, nodes=3)
     pod.wait(lambda report: report.reaches_torchrun and report.ready_stage, "the call of torchrun")
@@ -182,7 +182,7 @@ def test_a_promoted_spare_runs_its_command_again_only_if_that_uses_its_rank(star
     pod.order(attempt=None, stages_done=1)
     pod.wait(lambda report: report.done, "the command to end")
 
-    assert (folder / "story").read_text().splitlines() == story
+    assert (folder / "events").read_text().splitlines() == events
     assert "attempt=1 sum=0" in pod.log
 
 

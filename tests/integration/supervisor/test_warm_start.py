@@ -26,7 +26,7 @@ facts = dict(
     argv=sys.argv, path=sys.path[0], name=__name__, file=__file__, package=__package__, main=__main__.late is late,
     globals=sorted(globals()), cmdline=open("/proc/self/cmdline").read().strip("\\0").split("\\0")[1:],
     sigchld=str(signal.getsignal(signal.SIGCHLD)), threads=torch.get_num_threads(),
-    files=len(os.listdir("/proc/self/fd")) - 3 * ("RTJ_ATTEMPT" in os.environ),  # less one for signals, two for pulse
+    files=len(os.listdir("/proc/self/fd")) - 3 * ("RTJ_ATTEMPT" in os.environ),  # without rtj's own files
 )
 draws = [random.random(), numpy.random.rand(), torch.rand(1).item()]
 unclosed = open("out.json", "w")
@@ -206,7 +206,7 @@ assert torch.backends.cuda.matmul.allow_tf32
     assert pod.train().failures == ()
 
 
-TELLS_WHAT_IS_LOADED = """
+PRINTS_WHAT_IS_LOADED = """
 import sys
 names = ("torch", "transformers.trainer", "torch._inductor.compile_fx")
 print("loaded:", *(name for name in names if name in sys.modules))
@@ -237,7 +237,7 @@ def __getattr__(name):
 """)
     (package / "modeling_utils.py").touch()
     (package / "trainer.py").write_text(trainer)
-    (folder / "train.py").write_text(TELLS_WHAT_IS_LOADED)
+    (folder / "train.py").write_text(PRINTS_WHAT_IS_LOADED)
     pod = start_pod("python", "train.py", PYTHONPATH=str(package.parent))
 
     assert pod.wait_until_ready().warnings == ()

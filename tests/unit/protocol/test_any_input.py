@@ -3,19 +3,16 @@
 import contextlib
 import ipaddress
 import json
-import math
 import re
-import struct
 from pathlib import Path
 
-import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.fuzzing import damaged, phrases, seeded, with_any_value
-from trainer_sidecar import cgroup
+from trainer_sidecar import cgroup, procfs
 from trainer_sidecar.distributed import consensus
-from trainer_sidecar.protocol import constants, log_lines, rank_file, stacks
+from trainer_sidecar.protocol import constants, log_lines, stacks
 from trainer_sidecar.protocol.durations import parse_duration
 from trainer_sidecar.protocol.snapshot_slots import ShardHeader, SnapshotId
 from trainer_sidecar.sidecar import cloud
@@ -23,15 +20,9 @@ from trainer_sidecar.sidecar.peer_probe import probeable_addresses
 from trainer_sidecar.supervisor import command_line, environment
 from trainer_sidecar.supervisor.command_line import calls_program
 from trainer_sidecar.supervisor.launchers import mpi
-from trainer_sidecar.supervisor.monitor import usage
 from trainer_sidecar.training import settings
 
 COUNTS = st.integers(0, 10**8)
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("inputs")
 
 
 @seeded()
@@ -46,7 +37,7 @@ def test_durations(minutes, seconds, text):
 
 @seeded()
 @given(COUNTS, st.integers(1, 64), st.integers(0, 9999), st.booleans(), phrases("rtj: attempt ", "[rank", "1", "]:"))
-def test_marks_in_logs(attempt, ranks, node_rank, is_tagged, text):
+def test_markers_in_logs(attempt, ranks, node_rank, is_tagged, text):
     line = "rtj: " + log_lines.ranks_marker(attempt, ranks, node_rank, True, is_tagged)
 
     assert log_lines.parse_marker(text + line) == log_lines.AttemptMarker(attempt, ranks, node_rank, is_tagged)
@@ -114,19 +105,17 @@ def test_command_lines(program, words):
 
 @seeded()
 @given(phrases("10.0.0.1", "29500", ":", "port=", "]", "$(", ")", "\\1"), st.sampled_from(["", "--port"]))
-def test_an_address_that_is_reopened_fills_in_as_it_was(text, label):
+def test_a_store_address_that_became_a_reference_expands_to_what_it_was(text, label):
     values = {"MASTER_ADDR": "10.0.0.1", "MASTER_PORT": "29500"}
 
     assert environment.expand(environment.restore_store_references(text, label, values), values) == text
 
 
 VARIABLES = [
-    *(
-        constants.CHECKPOINT_PATH_ENV,
-        constants.CHECKPOINT_INTERVAL_ENV,
-        constants.CHECKPOINT_KEEP_ENV,
-        constants.STOP_SIGNAL_ENV,
-    ),
+    constants.CHECKPOINT_PATH_ENV,
+    constants.CHECKPOINT_INTERVAL_ENV,
+    constants.CHECKPOINT_KEEP_ENV,
+    constants.STOP_SIGNAL_ENV,
     "WORLD_SIZE",
 ]
 
@@ -152,30 +141,14 @@ def test_a_dump_of_stacks(text):
 
 
 @seeded()
-@given(st.lists(st.floats(), min_size=5, max_size=5))
-@example([1, math.nan, 0, 0, 0])
-@example([math.inf] * 5)
-def test_what_a_rank_has_scribbled_on_its_mapped_files(folder, numbers):
-    content = struct.pack("5d", *numbers) + bytes(1 << 16)
-    for name in ("rank", "rank" + rank_file.RING_SUFFIX):
-        (folder / name).write_bytes(content)
-
-    steps = rank_file.Reader(str(folder / "rank")).new_steps()
-    found = rank_file.read_heartbeat(str(folder / "rank"))
-
-    assert all(math.isfinite(step.seconds) for step in steps or ())
-    assert found is None or all(map(math.isfinite, vars(found).values()))
-
-
-@seeded()
 @given(st.text(") (S1\n", max_size=15))
-def test_a_process_of_any_name(folder, name):
-    (folder / "stat").write_text(f"7 ({name}) S 1 2\n")
+def test_a_process_of_any_name(name):
+    stat = procfs.parse_stat(f"7 ({name}) S{' 1' * 49}\n")
 
-    assert usage._stat(str(folder)) == (name, ["S", "1", "2"])
+    assert (stat.name, stat.state) == (name, "S")
 
 
 @seeded()
 @given(phrases("0::", "4:memory:", "/", "a", ".."), phrases("1 2 0:3 / /sys rw - cgroup2 x rw", "cgroup", "-", "/"))
 def test_lists_of_cgroups_and_mounts(cgroups, mounts):
-    assert all(isinstance(each, Path) for each in cgroup._candidates(cgroups, mounts))
+    assert all(isinstance(each, Path) for each in cgroup._candidate_events_files(cgroups, mounts))

@@ -8,6 +8,7 @@ import dataclasses
 import enum
 import types
 import typing
+import zlib
 from pathlib import Path
 
 from trainer_sidecar.protocol import wire
@@ -16,7 +17,7 @@ from trainer_sidecar.protocol.pod import DesiredPodState, PodReport
 
 
 def describe(kind, path, is_required=False):
-    """Yield the path, JSON type and need of `kind` and of all that it holds. Each member of an enum has a row."""
+    """Yield the path and JSON type of `kind` and of all that it holds, and whether each is required."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is types.UnionType:
         yield path, "null", is_required
@@ -39,9 +40,14 @@ def describe(kind, path, is_required=False):
 
 ROWS = [row for kind in (DesiredPodState, PodReport, MpiOptions) for row in describe(kind, wire.tag_of(kind))]
 CURRENT = {(path, kind) for path, kind, _ in ROWS}
-RELEASED = {tuple(line.split()) for line in Path(__file__).with_name("cdfe312_schema.txt").read_text().splitlines()}
+SCHEMA = Path(__file__).with_name("cdfe312_schema.txt")
+RELEASED = {tuple(line.split()) for line in SCHEMA.read_text().splitlines()}
 RELEASED_PATHS = {path for path, _ in RELEASED}
 IGNORED = {("Report.run.pulse.ranks[].in_pause", "bool")}  # released pods send it, and the operator has no use for it
+
+
+def test_no_search_and_replace_has_changed_the_released_schema():
+    assert zlib.crc32(SCHEMA.read_bytes()) == 2932154541
 
 
 def test_every_released_tag_key_and_enum_value_is_still_there_with_its_type():

@@ -7,22 +7,22 @@ from trainer_sidecar.sidecar.latest_report import LatestReport
 LIVE = PodReport(run=AttemptReport(1, alive=1, heartbeat=Heartbeat(quiet_seconds=0.5)))
 
 
-def after(seconds, report):
-    bulletin = LatestReport()
-    bulletin.set_report(report)
-    bulletin.changed.clear()
+def aged(seconds, report):
+    latest = LatestReport()
+    latest.set_report(report)
+    latest.changed.clear()
     for _ in range(seconds):
-        bulletin.tick()
-    return bulletin
+        latest.tick()
+    return latest
 
 
-def test_a_pulse_ages_until_the_supervisor_speaks_again():
-    bulletin = after(10, LIVE)
-    assert bulletin.changed.is_set()
-    assert bulletin.current().run.heartbeat == Heartbeat(quiet_seconds=10.5, stale_seconds=10)
+def test_a_heartbeat_ages_until_the_supervisor_reports_again():
+    latest = aged(10, LIVE)
+    assert latest.changed.is_set()
+    assert latest.current().run.heartbeat == Heartbeat(quiet_seconds=10.5, stale_seconds=10)
 
-    bulletin.set_report(LIVE)
-    assert bulletin.current() == LIVE
+    latest.set_report(LIVE)
+    assert latest.current() == LIVE
 
 
 @pytest.mark.parametrize(
@@ -33,31 +33,31 @@ def test_a_pulse_ages_until_the_supervisor_speaks_again():
         (10, PodReport(run=AttemptReport(1, alive=1))),
         (10, PodReport(run=AttemptReport(1, heartbeat=Heartbeat()))),
     ],
-    ids=["a little late", "no run", "no pulse", "no ranks"],
+    ids=["a little late", "no attempt", "no heartbeat", "no ranks"],
 )
-def test_other_silences_are_no_news(seconds, report):
-    bulletin = after(seconds, report)
-    assert (bulletin.current(), bulletin.changed.is_set()) == (report, False)
+def test_any_other_silence_of_the_supervisor_sends_nothing(seconds, report):
+    latest = aged(seconds, report)
+    assert (latest.current(), latest.changed.is_set()) == (report, False)
 
 
-def passed_on(reports, every):
-    bulletin, count = after(0, LIVE), 0
-    bulletin.report_every = every
+def count_forwarded(reports, every):
+    latest, count = aged(0, LIVE), 0
+    latest.report_every = every
     for report in reports:
-        bulletin.set_report(report)
-        count += bulletin.changed.is_set()
-        bulletin.changed.clear()
+        latest.set_report(report)
+        count += latest.changed.is_set()
+        latest.changed.clear()
     return count
 
 
-def test_routine_reports_are_thinned_as_ordered_and_news_never_is():
+def test_routine_reports_are_thinned_as_desired_and_urgent_ones_never_are():
     steps = [PodReport(run=AttemptReport(1, alive=1, heartbeat=Heartbeat(steps=step))) for step in range(20)]
     attempts = [PodReport(run=AttemptReport(attempt, alive=1, heartbeat=Heartbeat())) for attempt in range(2, 22)]
 
-    assert [passed_on(steps, 1), passed_on(steps, 5), passed_on(attempts, 5)] == [20, 4, 20]
+    assert [count_forwarded(steps, 1), count_forwarded(steps, 5), count_forwarded(attempts, 5)] == [20, 4, 20]
 
 
-def test_a_timeout_that_runs_out_is_news():
-    assert (
-        passed_on([PodReport(run=AttemptReport(1, alive=1, heartbeat=Heartbeat(overdue=True))), LIVE], every=10**9) == 2
-    )
+def test_a_heartbeat_that_becomes_overdue_is_urgent():
+    overdue = PodReport(run=AttemptReport(1, alive=1, heartbeat=Heartbeat(overdue=True)))
+
+    assert count_forwarded([overdue, LIVE], every=10**9) == 2

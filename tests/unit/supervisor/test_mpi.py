@@ -52,7 +52,7 @@ def test_a_call_of_mpirun_is_found_in_the_command_and_its_scripts(command, calls
     ],
     ids=["signed", "wrong key", "changed", "replayed", "between attempts", "no command"],
 )
-def test_the_shell_runs_only_what_its_own_attempt_has_signed(key, answer, runs):
+def test_the_command_server_runs_only_what_its_own_attempt_has_signed(key, answer, runs):
     ran = []
 
     async def run(text):
@@ -69,7 +69,7 @@ def test_the_shell_runs_only_what_its_own_attempt_has_signed(key, answer, runs):
     assert (bool(asyncio.run(ask())), ran) == (runs, ["orted"] * runs)
 
 
-def test_silent_callers_do_not_keep_mpirun_out():
+def test_idle_connections_do_not_keep_mpirun_out():
     async def run(text):
         return CommandResult(7, "")
 
@@ -77,10 +77,10 @@ def test_silent_callers_do_not_keep_mpirun_out():
         port = CommandServer(lambda: "key", run).port
         silent = [await asyncio.open_connection("127.0.0.1", port) for _ in range(70)]
         assert all([await reader.readline() for reader, _ in silent])
-        outcome = await asyncio.to_thread(mpi_agents.run_remotely, "127.0.0.1", port, "key", "orted")
+        result = await asyncio.to_thread(mpi_agents.run_remotely, "127.0.0.1", port, "key", "orted")
         assert await silent[0][0].read() == b""
         for _, writer in silent:
             writer.close()
-        return outcome
+        return result
 
     assert asyncio.run(ask()) == CommandResult(7, "")

@@ -30,7 +30,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_missing_gpu_is_told_from_one_that_never_was_there(case):
+def test_a_missing_gpu_is_distinguished_from_one_that_never_was_there(case):
     findings, env, verdict = CASES[case]
     health = cuda_health(findings, env, seen_before=0)
     assert health.verdict is verdict
@@ -60,6 +60,6 @@ def test_gpus_that_a_pod_has_lost_or_that_are_not_ready_prove_nothing_of_the_nod
     ("alive", "stopping", "exit_code", "fault"),
     [(0, False, 0, False), (1, False, 0, True), (0, False, 1, True), (0, True, 143, False), (0, True, 1, True)],
 )
-def test_which_endings_are_faults(alive, stopping, exit_code, fault):
+def test_which_attempts_end_by_a_fault(alive, stopping, exit_code, fault):
     failures = (RankFailure(0, exit_code, 0.0),) if exit_code else ()
     assert ends_by_fault(AttemptReport(1, alive=alive, stopping=stopping, failures=failures), "SIGUSR1") is fault
