@@ -185,22 +185,22 @@ async def test_a_real_connect_is_refused_or_accepted(family, address):
 async def test_connections_that_a_standby_refuses_are_all_freed(credentials, monkeypatch):
     contexts, create = [], ssl.create_default_context
 
-    async def turn_away(request):
+    async def refuse(request):
         return web.Response(status=503)
 
-    def create_and_note(**options):
+    def create_and_record(**options):
         contexts.append(weakref.ref(context := create(**options)))
         return context
 
-    monkeypatch.setattr(ssl, "create_default_context", create_and_note)
+    monkeypatch.setattr(ssl, "create_default_context", create_and_record)
     monkeypatch.setattr("trainer_sidecar.sidecar.relay._LONGEST_RETRY_SECONDS", 0)
-    async with serving(credentials, turn_away) as port:
+    async with serving(credentials, refuse) as port:
         relay = Relay(f"https://127.0.0.1:{port}", credentials, LatestReport(), PeerProber(print))
         gc.disable()  # an idle sidecar hardly ever collects either
-        dialling = asyncio.create_task(relay._stay_linked())
+        connecting = asyncio.create_task(relay._stay_connected())
         try:
             await until(lambda: len(contexts) >= 8)
             assert sum(context() is not None for context in contexts) <= 3
         finally:
             gc.enable()
-            dialling.cancel()
+            connecting.cancel()

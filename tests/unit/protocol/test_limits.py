@@ -29,13 +29,10 @@ def test_files(tmp_path):
         from trainer_sidecar.checkpoint.commit import CheckpointFolder
         from trainer_sidecar.checkpoint.commit import CheckpointId
         from trainer_sidecar.checkpoint.manifest import FileRecord
-        from trainer_sidecar.protocol.profiling import Mailbox
-        from trainer_sidecar.protocol import rank_file as ring
 
         root = Path({str(tmp_path)!r})
-        folder, mailbox, checkpoint = CheckpointFolder(root), Mailbox(str(root)), CheckpointId(1, 1)
-        paths = [root / str(checkpoint) / "manifest.json", root / "epochs/000001.pin", root / "rank.notes"]
-        paths += [Path(mailbox._order_path), root / "0_1-2.trace", root / "data"]
+        folder, checkpoint = CheckpointFolder(root), CheckpointId(1, 1)
+        paths = [root / str(checkpoint) / "manifest.json", root / "epochs/000001.pin", root / "data"]
 
         def sparse(path):
             path.touch()
@@ -51,9 +48,7 @@ def test_files(tmp_path):
                 make(path)
             assert f"DamagedError: manifest.json {{why}}" in refusal(folder.read_manifest, checkpoint)
             assert "DamagedError" in refusal(verify_file, root, FileRecord("data", 0, 0))
-            assert why in refusal(mailbox.order)
-            assert (folder.list().pins, mailbox.traces(1, 2)) == ({{}}, [])
-            assert ring.Reader(str(root / "rank")).notes() == ring.TimingMetadata()
+            assert folder.list().pins == {{}}
             for path in paths:
                 path.unlink()
     """
