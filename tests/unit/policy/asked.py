@@ -1,4 +1,4 @@
-"""A world whose job has annotations."""
+"""A simulation whose job has annotations, in which users make their requests."""
 
 from dataclasses import replace
 

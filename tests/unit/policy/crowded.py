@@ -1,4 +1,4 @@
-"""Make-believe jobs that share a few nodes, with a scheduler and a clock."""
+"""Simulated jobs that share a few nodes, with a scheduler and a clock."""
 
 from collections import Counter
 

@@ -1,7 +1,7 @@
-"""A world in which the operator sees only what has been delivered to it, and pods only the orders that reached them.
+"""A simulation in which messages to the operator and to the pods can be late, repeated or lost.
 
-Pod and node events are versioned, as in the operator's store: they may come in any order, twice, or not until a list.
-Each link is a stream: its messages keep their order, but any of them may be late, repeated or dropped.
+Pod and node events are versioned, as in the operator's informers: they may come in any order, twice, or not until a
+list. Each connection is a stream: its messages keep their order, but any of them may be late, repeated or dropped.
 """
 
 import itertools
@@ -14,8 +14,8 @@ from tests.unit.policy.world import World
 class LaggingWorld(World):
     def __init__(self, **options):
         super().__init__(**options)
-        self.prompt = True  # everything is delivered before each pass
-        self.sent = []  # every pass's orders
+        self.prompt = True  # everything is delivered before each reconcile
+        self.sent = []  # the desired states of each reconcile
         self._versions = itertools.count(1)
         self._published, self._seen = {}, {}  # (version, state) by ("pod", uid) or ("node", name)
         self._watch = []
@@ -55,13 +55,13 @@ class LaggingWorld(World):
 
     def deliver(self, channel, index, fate):
         self.publish()
-        streams = {"watch": {None: self._watch}, "reports": self._reports, "orders": self._orders}[channel]
+        streams = {"watch": {None: self._watch}, "reports": self._reports, "desired states": self._orders}[channel]
         if waiting := [(uid, queue) for uid, queue in streams.items() if queue]:
             uid, queue = waiting[index % len(waiting)]
             position = index % len(queue) if channel == "watch" else 0
             message = queue[position] if fate == "repeated" else queue.pop(position)
             if fate != "lost":
-                {"watch": self._see, "reports": self._hear, "orders": self._order}[channel](uid, message)
+                {"watch": self._see, "reports": self._hear, "desired states": self._order}[channel](uid, message)
 
     def deliver_all(self):
         before = dict(self._seen), dict(self._heard)

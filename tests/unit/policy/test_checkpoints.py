@@ -1,4 +1,4 @@
-"""Work that the operator itself could lose."""
+"""Guards against losing saved work: lost or shared folders, long saves, non-finite weights and fixed sizes."""
 
 from dataclasses import replace
 
@@ -150,7 +150,7 @@ def test_a_deleted_jobs_pod_that_has_run_nothing_is_told_to_leave():
 
 
 @pytest.mark.parametrize("why", ["suspension", "sick node", "active deadline"])
-def test_a_stop_that_nothing_hurries_waits_for_a_long_save(why):
+def test_a_stop_without_a_notice_waits_for_a_long_save(why):
     world = World.training(spares=1)
     if why == "sick node":
         world.signals[world.pod(1).node] = [NodeSignal(SignalKind.CONDITION, "KernelDeadlock", "True")]
@@ -253,7 +253,7 @@ def test_a_job_whose_ranks_have_weights_of_their_own_keeps_its_size(change):
     assert world.reasons().count("SizeFixed") == 1 + (change != "a pod is lost")
 
 
-def test_a_new_operator_that_has_yet_to_hear_rank_0_forgets_no_checkpoint():
+def test_a_new_operator_that_has_no_report_from_rank_0_forgets_no_checkpoint():
     world = World.training()
     world._advance(world.pod(0), saved_step=10)
     world.step(10)

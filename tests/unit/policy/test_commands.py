@@ -82,7 +82,7 @@ def test_ranks_that_resume_through_rtj_wait_for_nothing_but_only_in_their_own_st
     assert (world.status.stages_done, {each.round for each in orders(world)}) == (1, {2})
 
 
-def test_pods_that_disagree_look_again():
+def test_pods_that_disagree_run_their_commands_again():
     world = restarting()
     call(world, "40.pt", "20.pt", "40.pt")
     assert not may_start(world)
@@ -135,7 +135,7 @@ def test_a_pods_own_rank_in_a_name_is_no_disagreement(names, pair):
 @pytest.mark.parametrize(
     ("remedy", "flags"), [(RelaunchMode.PER_POD, (True, False)), (RelaunchMode.COLD, (False, True))]
 )
-def test_a_false_start_is_no_incident_and_its_remedy_goes_to_every_pod(remedy, flags):
+def test_a_relaunch_is_no_incident_and_its_remedy_goes_to_every_pod(remedy, flags):
     world = World()
     world.settle()
     world.warm_up()
@@ -147,7 +147,7 @@ def test_a_false_start_is_no_incident_and_its_remedy_goes_to_every_pod(remedy, f
     assert {(each.per_pod, each.cold) for each in orders(world)} == {flags}
 
 
-def test_false_starts_without_end_fail_the_job():
+def test_relaunches_without_end_fail_the_job():
     world = restarting()
 
     for _ in range(6):

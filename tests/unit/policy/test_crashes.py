@@ -1,3 +1,5 @@
+"""Starting attempts, and restarting them after a crash."""
+
 import pytest
 
 from tests.unit.policy.world import VICTIM, World
@@ -54,7 +56,7 @@ def test_a_crash_is_recorded_and_the_next_attempt_begun_in_one_write_without_wai
 
 
 @pytest.mark.parametrize("victims_first", [False, True])
-def test_the_culprit_is_named_and_charged_once(victims_first):
+def test_the_culprit_is_named_and_counted_once(victims_first):
     world = World.training()
     if victims_first:
         world.exit(world.pod(0), 1, VICTIM)
@@ -167,7 +169,7 @@ def test_a_failed_restore_ends_the_job_without_a_retry():
     assert "another shape" in condition.message
 
 
-def test_commands_that_fail_before_any_attempt_are_charged_once_a_round():
+def test_commands_that_fail_before_any_attempt_are_counted_once_a_round():
     world = World(runPolicy={"backoffLimit": 1})
     for _ in range(2):
         world.settle()
@@ -182,7 +184,7 @@ def test_commands_that_fail_before_any_attempt_are_charged_once_a_round():
     assert len(world.pods) == 3, "their logs are kept"
 
 
-def test_a_pod_that_the_kubelet_turns_away_is_replaced_for_free_and_not_at_once():
+def test_a_pod_that_the_kubelet_rejects_is_replaced_for_free_and_not_at_once():
     world = World()
     world.settle()
     rejected = world.pod(0)
@@ -207,7 +209,7 @@ def test_status_stays_small():
     assert len(world.status.model_dump_json()) < 50_000
 
 
-def test_an_attempt_that_its_leader_never_heard_of_does_not_block_the_next():
+def test_an_attempt_that_its_first_pod_never_learned_of_does_not_block_the_next():
     world = World.training()
     world.exit(world.pod(1), 1)
     world.run_pass(killed_after_status=True)
@@ -219,7 +221,7 @@ def test_an_attempt_that_its_leader_never_heard_of_does_not_block_the_next():
     assert (world.status.attempt, len(world.running())) == (3, 3)
 
 
-def test_a_crash_is_charged_though_its_launcher_signals_the_other_ranks():
+def test_a_crash_is_counted_though_its_launcher_signals_the_other_ranks():
     world = World.training()
     world.report_run(world.pod(1), stopping=True, signalled_rank=1)
     world.settle()

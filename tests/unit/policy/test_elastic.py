@@ -83,7 +83,7 @@ def test_a_node_that_returns_in_the_middle_of_the_restart_adds_no_member(delay, 
     assert (max(crowd.sizes), sorted(world.nodes())) == (3, [0, 1, 2])
 
 
-def test_a_job_starts_small_when_that_is_all_there_is_and_not_below_its_least():
+def test_a_job_starts_small_when_that_is_all_there_is_and_not_below_its_minimum():
     crowd, world = training(2, **ELASTIC)
     assert (crowd.sizes, world.status.incidents) == ([2], [])
     assert "Shrunk" in world.reasons()
@@ -233,7 +233,7 @@ def test_scaling_an_elastic_job_takes_what_there_is(replicas, size):
     assert (crowd.sizes, world.status.incidents[0].steps_lost) == ([4, size], 0)
 
 
-def test_shrunken_running_counts_as_loss():
+def test_training_at_a_smaller_size_counts_as_loss():
     world = World.training(**ELASTIC)
     world.step(90)
     world.save()
@@ -324,7 +324,7 @@ def test_a_dying_spare_is_replaced_and_disturbs_nothing(death):
     assert (world.status.attempt, world.status.incidents, world.told_to_stop()) == (1, [], [False] * 3)
 
 
-def test_a_spare_that_fails_before_the_start_is_not_charged_and_a_replica_is():
+def test_a_spare_that_fails_before_the_start_is_not_counted_and_a_replica_is():
     world = World(spares=1, runPolicy={"backoffLimit": 0})
     world.settle()
 

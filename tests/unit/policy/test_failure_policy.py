@@ -1,4 +1,4 @@
-"""What a fault is called, and what it costs."""
+"""How a fault is classified, and whether it costs a retry, a backoff or the job."""
 
 import pytest
 
@@ -126,7 +126,7 @@ def test_crashes_days_apart_with_progress_between_them_do_not_add_up():
         assert world.status.restarts_counted == 0
 
 
-def test_neither_time_without_a_checkpoint_past_the_crash_nor_a_quick_one_earns_anything():
+def test_neither_time_without_a_checkpoint_past_the_crash_nor_a_quick_one_resets_the_count():
     world = World.training(**SAVING)
     world.crash()
     world.step(9, seconds=86400)
@@ -144,7 +144,7 @@ def test_neither_time_without_a_checkpoint_past_the_crash_nor_a_quick_one_earns_
     [([900, 400, 700, 200], "Running"), ([500, 501, 470, 520], "Failed")],
     ids=["resumes", "starts afresh"],
 )
-def test_a_script_with_its_own_checkpoints_earns_by_training_unless_it_dies_at_the_same_place(steps, phase):
+def test_a_script_with_its_own_checkpoints_resets_the_count_by_training_unless_it_dies_at_the_same_place(steps, phase):
     world = World.training(uses_training=False, runPolicy={"backoffLimit": 2})
     for count in steps:
         if not world.status.is_over:
@@ -155,7 +155,7 @@ def test_a_script_with_its_own_checkpoints_earns_by_training_unless_it_dies_at_t
     assert world.status.phase == phase
 
 
-def test_a_job_that_uses_training_and_saves_nothing_earns_nothing_by_starting_afresh():
+def test_a_job_that_uses_training_and_saves_nothing_does_not_reset_the_count_by_starting_afresh():
     world = World.training(runPolicy={"backoffLimit": 2})
     for steps in (1, 12, 6):
         world.step(steps, seconds=3600)

@@ -1,4 +1,4 @@
-"""Hangs, neither missed nor invented."""
+"""Real hangs are found and blamed on the right rank, and pauses are not taken for hangs."""
 
 import pytest
 
@@ -312,14 +312,14 @@ def test_mismatched_collectives_name_the_odd_rank_out_if_there_is_one(replicas, 
     assert (incident.rank, "collectives that don't match" in incident.message) == (rank, True)
 
 
-def test_a_pod_that_is_not_heard_may_be_the_one_at_work():
+def test_a_pod_that_is_not_connected_may_be_the_one_at_work():
     world = World.training()
     world.silence(world.pod(1))
 
     assert world.stall(1500, culprit=1, pauses=3) == 1500
 
 
-def test_a_pod_of_an_earlier_release_may_be_the_one_at_work():
+def test_a_pod_without_heartbeats_may_be_the_one_at_work():
     world = World.training()
     world.heartbeat(world.pod(0), quiet_seconds=9999)
 
@@ -329,7 +329,7 @@ def test_a_pod_of_an_earlier_release_may_be_the_one_at_work():
 
 
 def freeze(world, seconds, peers):
-    """Pod 1's pulse ages. `peers` is given the seconds so far, and a rank."""
+    """Pod 1's heartbeat ages. `peers` is given the seconds so far, and a rank."""
     for age in range(5, seconds + 1, 5):
         for rank in (0, 2):
             world.heartbeat(world.pod(rank), **peers(age, rank))

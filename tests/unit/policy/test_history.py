@@ -1,3 +1,5 @@
+"""A job's history stays small, and keeps what a report needs."""
+
 from itertools import pairwise
 
 from rtj.api.history import MAX_BANDS, MAX_FRAMES, MAX_INCIDENTS, MAX_POINTS, NO_SCORE, History, ProgressPoint

@@ -1,4 +1,4 @@
-"""Injected pods. The make-believe cluster's own job supplies their reports."""
+"""Injected pods. The simulation's own job supplies their reports."""
 
 from dataclasses import replace
 
@@ -62,7 +62,7 @@ def test_a_straggler_is_reported_and_evicted_only_on_request(evicts):
     assert [bool(world.orders[world.pod(rank).uid].scores) for rank in range(3)] == [True, False, False]
 
 
-def test_a_hang_is_told_once_and_so_is_its_end():
+def test_a_hang_is_reported_once_and_so_is_its_end():
     world = GuestWorld.watched()
 
     world.stall(590, culprit=2)

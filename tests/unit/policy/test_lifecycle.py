@@ -1,3 +1,5 @@
+"""Success, suspension, deadlines and cleaning up."""
+
 import pytest
 
 from tests.unit.policy.world import TEMPLATE, World
@@ -261,7 +263,7 @@ def test_an_evicted_pod_may_finish_its_upload():
     assert world.status.phase == "Succeeded"
 
 
-def test_an_extra_pod_that_fails_is_tried_again_and_never_charged():
+def test_an_extra_pod_that_fails_is_tried_again_and_never_counted():
     world = World.training(reaches_torchrun=True, runPolicy={"backoffLimit": 0})
     world.spec["replicas"] = 4
     world.settle()

@@ -1,3 +1,5 @@
+"""Routine traffic slows down as the cluster grows, and urgent traffic does not."""
+
 from dataclasses import replace
 
 import pytest

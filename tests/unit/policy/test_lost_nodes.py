@@ -1,4 +1,4 @@
-"""Silence, and what confirms that a node is gone."""
+"""Silent pods, and what confirms that their node is lost."""
 
 import pytest
 
@@ -103,7 +103,7 @@ def test_one_peer_that_can_reach_it_clears_the_node():
     assert world.kinds() == []
 
 
-def test_an_operator_that_hears_nobody_touches_nothing():
+def test_an_operator_that_has_no_connection_touches_nothing():
     world = World.training()
     for pod in world.running():
         world.power_off(pod)
@@ -147,7 +147,7 @@ def test_a_node_that_dies_in_the_middle_of_a_restart_is_not_waited_for():
     assert (world.status.attempt, world.kinds()) == (2, ["Preemption"])
 
 
-def test_a_pod_that_can_take_no_orders_is_replaced_once_a_restart_needs_it():
+def test_a_pod_that_cannot_be_reached_is_replaced_once_a_restart_needs_it():
     world = World.training()
     deaf = world.pod(1)
     world.silence(deaf)
@@ -181,7 +181,7 @@ def test_a_node_that_dies_during_a_stop_does_not_use_up_the_grace_period():
     assert world.status.phase == "Suspended"
 
 
-def test_errors_of_peers_that_come_before_the_shutdown_is_known_are_not_charged():
+def test_errors_of_peers_that_come_before_the_shutdown_is_known_are_not_counted():
     world = World.training()
     world.exit(world.pod(0), 1, VICTIM)
     world.exit(world.pod(2), 1, VICTIM)
@@ -207,7 +207,7 @@ def test_a_pod_that_falls_silent_explains_its_peers_errors_even_unknown_ones():
         assert (world.kinds(), world.status.restarts_counted) == (["NodeLost"], 0)
 
 
-def test_a_charge_without_a_culprit_is_refunded_when_the_shutdown_shows_late():
+def test_a_counted_restart_without_a_culprit_is_refunded_when_the_shutdown_shows_late():
     world = World.training()
     world.exit(world.pod(0), 1, VICTIM)
     world.wait(20)
@@ -232,7 +232,7 @@ def test_a_charge_without_a_culprit_is_refunded_when_the_shutdown_shows_late():
         ),
     ],
 )
-def test_a_sign_that_comes_after_training_has_gone_on_refunds_what_it_explains(code, error, signal, counted):
+def test_a_signal_that_comes_after_training_has_gone_on_refunds_what_it_explains(code, error, signal, counted):
     world = World.training()
     world.exit(world.pod(1), code, error)
     world.wait(6)

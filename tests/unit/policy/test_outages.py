@@ -1,4 +1,4 @@
-"""Faults that a restart in place does not mend at once, and those that the job brings on itself."""
+"""Faults that a restart in place does not fix at once, and evictions that the job causes itself."""
 
 import pytest
 
@@ -108,7 +108,7 @@ def test_evictions_under_pressure_are_free_until_they_keep_the_job_from_getting_
 
 
 @pytest.mark.parametrize(("error", "goes_off"), [("MemoryError", True), ("CUDA out of memory", False)])
-def test_snapshots_go_off_when_a_pod_runs_out_of_memory_and_pay_for_that_restart(error, goes_off):
+def test_snapshots_go_off_when_a_pod_runs_out_of_memory_and_that_restart_is_free(error, goes_off):
     world = World.training()
     world._advance(world.pod(0), snapshot_steps=5)
 
@@ -128,7 +128,7 @@ def test_snapshots_are_told_what_the_pod_asked_for():
     assert world.orders[world.pod(0).uid].snapshots.request_bytes == 2**30
 
 
-def test_a_later_preemption_does_not_pay_for_a_kill_that_the_job_has_trained_on_from():
+def test_a_later_preemption_does_not_refund_a_kill_that_the_job_has_trained_on_from():
     world = World.training()
     world.crash(1)
     world.step(40)

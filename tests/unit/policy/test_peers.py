@@ -1,3 +1,5 @@
+"""What the desired state says of the other members, for each launcher."""
+
 import pytest
 
 from tests.unit.policy.world import World

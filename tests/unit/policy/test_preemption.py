@@ -1,3 +1,5 @@
+"""Preemption notices: the handover, the stop and the save."""
+
 import pytest
 
 from rtj.policy.observed_state import PodLink
@@ -186,7 +188,7 @@ def test_an_exit_0_after_a_stop_is_not_success_and_a_slow_saver_is_waited_for():
     assert (world.status.phase, world.status.attempt) == ("Running", 2)
 
 
-def test_victims_of_a_pod_under_notice_are_not_charged():
+def test_victims_of_a_pod_under_notice_are_not_counted():
     world = World.training()
     world.taint(world.pod(1))
     world.settle()
@@ -244,7 +246,7 @@ def test_a_replacement_is_not_warm_until_its_command_has_reached_torchrun():
     assert world.told_to_stop() == [True] * 3
 
 
-def test_a_replacement_that_is_doomed_from_birth_is_not_replaced_at_once():
+def test_a_replacement_that_is_under_notice_from_its_start_is_not_replaced_at_once():
     world = World.training()
     doomed = world.pod(1)
     world.taint(doomed)

@@ -1,3 +1,5 @@
+"""Requests to profile, and `status.profiling`."""
+
 import json
 
 import pytest
@@ -30,7 +32,7 @@ def events(world):
 
 
 @pytest.mark.parametrize("profiling", [{}, {"path": "/traces", "options": {"t": "cuda"}}, {"workers": ["*"]}])
-def test_nothing_is_ordered_without_workers_and_steps(profiling):
+def test_nothing_is_requested_without_workers_and_steps(profiling):
     world = training(profiling)
     assert (order(world), world.status.profiling) == (None, None)
 
@@ -58,7 +60,7 @@ def test_a_running_job_is_profiled_without_a_restart_and_status_says_where_the_t
     assert events(world) == [("ProfileWritten", "2 workers wrote a trace of steps 20 to 24 to /shared/job/profiles.")]
 
 
-def test_a_finished_range_outlasts_restarts_and_is_not_ordered_again_but_a_new_one_is():
+def test_a_finished_range_outlasts_restarts_and_is_not_requested_again_but_a_new_one_is():
     world = training()
     tell(world, 0, 2)
     done = world.status.profiling

@@ -57,7 +57,7 @@ def test_it_happens_once_wherever_the_operator_is_killed(passes):
     assert_restarted_once(world, pods)
 
 
-def test_a_long_save_is_waited_for_even_by_a_new_operator_until_the_user_loses_patience():
+def test_a_long_save_is_waited_for_even_by_a_new_operator_until_the_user_asks_to_restart_at_once():
     world = asked_to_restart(hangs={"timeout": "never"})
     pods = set(world.pods)
     world.restart_operator()
@@ -147,7 +147,7 @@ def test_a_copied_or_garbled_request_restarts_nothing(value):
     assert world.told_to_stop() == [False] * 3
 
 
-def test_the_pause_is_booked_as_restarting():
+def test_the_pause_is_counted_as_restarting():
     world = asked_to_restart()
     world.settle()
     starting = world.status.seconds.starting

@@ -1,4 +1,4 @@
-"""Pods that hold a snapshot which is newer than the checkpoint write it out before they are given back."""
+"""A pod that holds a snapshot newer than the checkpoint writes it out before it is deleted."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""What must always hold, for any faults, late, repeated and lost messages, and restarts in any order."""
+"""Invariants that hold under any order of faults, operator restarts, and late, repeated or lost messages."""
 
 import os
 from unittest import mock
@@ -78,12 +78,12 @@ SHAPES = [{}, {}, {"spares": 1}, {"elasticPolicy": {"minReplicas": 2}}, {"elasti
 
 
 class CheckedWorld(LaggingWorld):
-    """Checks each pass, also those inside `settle` and `wait`."""
+    """Checks each reconcile, also those inside `reconcile` and `wait`."""
 
     def __init__(self, **options):
         super().__init__(**options)
         self.charged_attempts = []
-        self.attempts = {}  # what the orders said of each
+        self.attempts = {}  # the store and the size that the desired states gave for each
         self.starters = {}  # the pod that ran each (attempt, node rank)
 
     def run_pass(self, killed_after_status=False):
@@ -151,7 +151,7 @@ class Operator(RuleBasedStateMachine):
             self.world.run_pass()
 
     @rule(
-        channel=st.sampled_from(["watch", "reports", "orders"]),
+        channel=st.sampled_from(["watch", "reports", "desired states"]),
         index=INDEX,
         fate=st.sampled_from(["delivered", "repeated", "lost"]),
     )

@@ -1,4 +1,4 @@
-"""Where the time goes. The make-believe cluster's clock is the outside one."""
+"""`status.seconds` and goodput, measured against the simulation's clock."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Advice, health signals, preflight checks and quarantine."""
+"""Warning and health signals, preflight checks and quarantine."""
 
 from dataclasses import replace
 
@@ -20,7 +20,7 @@ def save_request(world):
     return request
 
 
-def test_a_sick_node_means_save_now_move_when_warm_and_avoid():
+def test_an_unhealthy_node_means_save_now_move_when_warm_and_avoid():
     world = World.training()
     sick = world.pod(1)
     world.signals[sick.node] = [SICK]
@@ -56,7 +56,7 @@ def test_a_drop_in_allocatable_gpus_concerns_only_jobs_that_use_them(limits, mov
     assert bool(world.pending()) == moves
 
 
-def test_a_crash_on_a_sick_node_is_the_nodes_and_one_elsewhere_is_the_jobs():
+def test_a_crash_on_an_unhealthy_node_is_the_nodes_and_one_elsewhere_is_the_jobs():
     for node_rank, kind in ((1, "NodeUnhealthy"), (0, "Crash")):
         world = World.training()
         world.signals[world.pod(1).node] = [SICK]
@@ -67,7 +67,7 @@ def test_a_crash_on_a_sick_node_is_the_nodes_and_one_elsewhere_is_the_jobs():
         assert world.kinds() == [kind]
 
 
-def test_a_deadline_on_a_node_that_has_long_been_sick_still_gets_its_handover():
+def test_a_deadline_on_a_node_that_has_long_been_unhealthy_still_gets_its_handover():
     world = World.training()
     sick = world.pod(1)
     world.signals[sick.node] = [SICK]
@@ -161,7 +161,7 @@ def test_a_job_says_which_nodes_it_keeps_off_and_why():
     assert "New pods keep off n1 (AcceleratedHardwareReady=False)." in [event.message for event in world.events]
 
 
-def test_a_job_that_is_pinned_to_a_sick_node_saves_and_trains_on():
+def test_a_job_that_is_pinned_to_an_unhealthy_node_saves_and_trains_on():
     world = World.training(replicas=1, template={"spec": {**TEMPLATE["spec"], "nodeName": "only"}})
     world.signals[world.pod(0).node] = [SICK]
 
@@ -187,7 +187,7 @@ def reject(world, node):
     world.wait(20)
 
 
-def test_a_node_that_rejects_pods_is_disliked_at_once_and_then_avoided_for_free():
+def test_a_node_that_rejects_pods_is_suspect_at_once_and_then_avoided_for_free():
     world = World(runPolicy={"backoffLimit": 0})
     world.settle()
 
@@ -334,7 +334,7 @@ def test_strikes_add_up_across_jobs_unless_they_are_one_fault_or_too_old(ages, q
 @pytest.mark.parametrize(
     ("nodes", "share", "avoided"), [(40, 0.25, 10), (3, 0.25, 1), (1, 1, 0), (4, 1, 3), (40, 0, 0)]
 )
-def test_a_wave_of_faults_excludes_only_a_share_of_the_nodes_the_newest_first(nodes, share, avoided):
+def test_a_burst_of_faults_excludes_only_a_share_of_the_nodes_the_newest_first(nodes, share, avoided):
     world = World()
     world.node_count, world.settings = nodes, replace(world.settings, quarantine_share=share)
     world.other_strikes = [[strike(world, f"n{age}", age, quarantined=True)] for age in range(nodes)]
@@ -359,7 +359,7 @@ def test_a_restart_of_the_device_plugin_moves_no_job_and_keeps_its_spare():
 
 
 @pytest.mark.parametrize("job", ["has no Training", "cannot save", "saves in its only pod"])
-def test_a_job_that_a_move_would_set_back_stays_on_a_sick_node(job):
+def test_a_job_that_a_move_would_cost_steps_stays_on_an_unhealthy_node(job):
     options = {"replicas": 1, "checkpoint": {"path": "/local"}} if job == "saves in its only pod" else {}
     world = World.training(uses_training=job != "has no Training", spares=1, **options)
     if job == "cannot save":

@@ -1,4 +1,4 @@
-"""The make-believe cluster, with ranks that report how long they compute."""
+"""A simulation whose ranks report how long they compute."""
 
 import random
 

@@ -1,6 +1,6 @@
-"""A make-believe cluster around the real policy: it carries out decisions, and its pods obey their orders.
+"""A simulated cluster around the real policy: it carries out decisions, and its pods follow their desired states.
 
-Nothing happens by itself. A test changes something and calls `settle`.
+Nothing happens by itself. A test changes something, and calls `reconcile`.
 """
 
 import itertools
@@ -132,13 +132,14 @@ class World:
         return uid in self.pods and uid in self.links and self.links[uid].lost_at is None
 
     def settle(self):
+        """Reconcile until nothing changes any more."""
         for _ in range(20):
             if not self.run_pass():
                 return
         raise AssertionError("the policy does not come to rest")
 
     def wait(self, seconds):
-        """Let time pass. The policy runs only when it asked to be woken."""
+        """Let time pass. The policy runs only when it has requeued the job."""
         end = self.now + seconds
         self.settle()
         while self.requeue_time is not None and self.requeue_time <= end:
@@ -147,7 +148,7 @@ class World:
         self.now = end
 
     def restart_operator(self):
-        """It decides once with nothing heard, and then the sidecars dial again."""
+        """The new operator reconciles once with no reports, and then the sidecars connect again."""
         links, self.links, self.listening_since = self.links, {}, self.now
         self.settle()
         self.links = {uid: link for uid, link in links.items() if link.lost_at is None}
@@ -289,7 +290,9 @@ class World:
                 }
                 state = {name: value(quiet) if callable(value) else value for name, value in state.items()}
                 self.heartbeat(pod, quiet_seconds=quiet, ranks=(RankState(pod.node_rank, **state),), **fields)
-            if quiet == 1 or (due is not None and due <= self.now):  # as in the operator, pulses cause no pass
+            if quiet == 1 or (
+                due is not None and due <= self.now
+            ):  # as in the operator, heartbeats trigger no reconcile
                 self.settle()
         return self.now - start
 
