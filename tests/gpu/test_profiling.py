@@ -36,7 +36,7 @@ def trace_with(start_pod, folder):
     def run(**fields):
         (folder / "train.py").write_text(TRAINS)
         pod = start_pod(sys.executable, "train.py", PATH=os.environ["PATH"])
-        pod.order(profiling=ProfileRequest(("rank-0",), START, STOP, str(folder / "traces"), **fields))
+        pod.send_desired(profiling=ProfileRequest(("rank-0",), START, STOP, str(folder / "traces"), **fields))
         pod.wait_until_ready()
         run = pod.train()
         [trace] = run.traces

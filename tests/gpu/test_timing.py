@@ -102,7 +102,7 @@ def run(start_pod, folder):
         (folder / "train.py").write_text(PRELUDE + script)
         env = {**POD_ENV, "PYTHONPATH": str(NVRX) if NVRX_FITS else "", **env}
         pod = start_pod("python", "train.py", SLOW_IN=slow_in, RTJ_NPROC_PER_NODE=str(ranks), **env)
-        pod.order(report_seconds=2.0)
+        pod.send_desired(report_seconds=2.0)
         pod.wait_until_ready()
         pod.begin(1)
 

@@ -21,13 +21,13 @@ class Node:
         self.signals = []
         self.off_since = None
         self.reports = []  # each with the time at which it came
-        self.bulletin = LatestReport()
+        self.latest_report = LatestReport()
         self._on_news = on_news
         self.supervisor = Supervisor(folder, name, command, env, self._hear)
 
     @property
     def link(self):
-        report = self.bulletin.current()
+        report = self.latest_report.current()
         return report and PodLink(report, self.off_since)
 
     @property
@@ -37,12 +37,12 @@ class Node:
         return code if code is None or code >= 0 else 128 - code
 
     def order(self, orders, dead_addresses):
-        if self.off_since is None and orders != self.supervisor.orders:
+        if self.off_since is None and orders != self.supervisor.desired:
             with contextlib.suppress(ConnectionError):
-                self.supervisor.order(**vars(orders))
+                self.supervisor.send_desired(**vars(orders))
         unreachable = tuple(address for address in orders.probe if address in dead_addresses)
         if self.link and self.link.report.unreachable != unreachable:
-            self.bulletin.set_unreachable(unreachable)
+            self.latest_report.set_unreachable(unreachable)
             self._on_news()
 
     def freeze(self):
@@ -60,7 +60,7 @@ class Node:
         for pid in self.freeze():
             send_signal(pid, signal.SIGKILL)
         self.supervisor.process.wait()
-        if snapshots := self.supervisor.orders.snapshots:
+        if snapshots := self.supervisor.desired.snapshots:
             shutil.rmtree(snapshots.folder, ignore_errors=True)
 
     def power_off(self):
@@ -72,11 +72,11 @@ class Node:
     def _hear(self, report):
         if self.off_since:
             return
-        before = self.bulletin.current()
+        before = self.latest_report.current()
         if report:
             self.reports.append((time.time(), report))
-            self.bulletin.set_report(report)
+            self.latest_report.set_report(report)
         else:
-            self.bulletin.set_gone()
-        if not (before and report) or urgent_fields(before) != urgent_fields(self.bulletin.current()):
+            self.latest_report.set_gone()
+        if not (before and report) or urgent_fields(before) != urgent_fields(self.latest_report.current()):
             self._on_news()

@@ -93,7 +93,7 @@ class Rig:
 
     def snapshots(self):
         """The copies that the nodes hold."""
-        orders = (node.supervisor.orders.snapshots for node in list(self.nodes.values()))
+        orders = (node.supervisor.desired.snapshots for node in list(self.nodes.values()))
         files = (path for order in orders if order for path in Path(order.folder).glob("*/*"))
         return [copy for path in files if (copy := snapshot_slots.read_copy(path))]
 
@@ -162,7 +162,7 @@ class Rig:
                 if time.time() >= next_second:
                     next_second = time.time() + 1
                     for node in self.nodes.values():
-                        node.bulletin.tick()
+                        node.latest_report.tick()
                 with self._api_lock:
                     assessment = self._assess_timings()
                     if self._sync_pods() or has_news or (requeue_time and time.time() >= requeue_time):

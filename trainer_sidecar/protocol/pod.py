@@ -202,7 +202,7 @@ class RelaunchMode(str, enum.Enum):
 class RelaunchRequest:
     """Asks for a new attempt, as the command can't work the way it was started. No step is lost, so it is no fault."""
 
-    remedy: RelaunchMode
+    mode: RelaunchMode
     reason: str
 
 

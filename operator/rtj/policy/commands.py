@@ -47,9 +47,9 @@ def record_relaunch(observed: ObservedState, decision: Decision, relaunch: Relau
     if state.false_starts >= _MAX_RELAUNCHES + observed.job.spec.spares:
         return JobFailure("CommandCannotStart", relaunch.reason)
     state.false_starts += 1
-    state.per_pod |= relaunch.remedy is RelaunchMode.PER_POD
-    state.cold |= relaunch.remedy is RelaunchMode.COLD
-    state.own_store |= relaunch.remedy is RelaunchMode.OWN_STORE
+    state.per_pod |= relaunch.mode is RelaunchMode.PER_POD
+    state.cold |= relaunch.mode is RelaunchMode.COLD
+    state.own_store |= relaunch.mode is RelaunchMode.OWN_STORE
     decision.emit("StartingAgain", f"Attempt {status.attempt} ends, and costs no retry. {relaunch.reason}")
     return None
 

@@ -20,13 +20,13 @@ def test_an_example_is_timed_logs_scores_and_saves_when_its_second_pod_is_ended(
     command = ("python", EXAMPLES / example / "train.py", "--steps=100000", "--log-every=1", "--pace=0.01")
     pods = first, second = [start_pod(*command, OMP_NUM_THREADS="1", **OFFLINE) for _ in range(2)]
     for node_rank, pod in enumerate(pods):
-        pod.order(
+        pod.send_desired(
             node_rank=node_rank, nodes=2, checkpointing=CheckpointConfig(str(folder / "saved")), report_seconds=0.2
         )
     first.begin(1)
-    second.order(attempt=first.orders.attempt)
+    second.send_desired(attempt=first.desired.attempt)
     second.wait(lambda report: report.run and report.run.timings, "timings")
-    first.order(scores=Scores(attempt=1, number=1))
+    first.send_desired(scores=Scores(attempt=1, number=1))
     wait_for(lambda: re.search(r"step \d+ stragglers/suspects=0", first.log), "the scores")
     assert first.report.run.progress.saves_on_stop
 

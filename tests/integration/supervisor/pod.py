@@ -39,7 +39,7 @@ class Pod:
         self._log = folder / f"{name}.log"
         self.report = PodReport()
         self.reports = []
-        self.orders = DesiredPodState(run_id="job", node_rank=0, nodes=1)
+        self.desired = DesiredPodState(run_id="job", node_rank=0, nodes=1)
         with socket.socket(socket.AF_UNIX) as listener, self._log.open("a") as log:
             listener.bind(str(volume / constants.SIDECAR_SOCKET))
             listener.listen()
@@ -69,9 +69,9 @@ class Pod:
     def log(self):
         return self._log.read_text()
 
-    def order(self, **changes):
-        self.orders = dataclasses.replace(self.orders, **changes)
-        self._connection.sendall(encode(self.orders))
+    def send_desired(self, **changes):
+        self.desired = dataclasses.replace(self.desired, **changes)
+        self._connection.sendall(encode(self.desired))
 
     def wait(self, condition, what):
         """Return the report that met the condition. A newer one may have come since."""
@@ -85,11 +85,11 @@ class Pod:
 
     def begin(self, number, leader=None, **attempt):
         port = (leader or self).report.store_port
-        self.order(attempt=DesiredAttempt(number, "127.0.0.1", port, **attempt))
+        self.send_desired(attempt=DesiredAttempt(number, "127.0.0.1", port, **attempt))
         self.wait(lambda report: report.run and report.run.attempt == number, f"attempt {number}")
 
     def amend(self, **changes):
-        self.order(attempt=dataclasses.replace(self.orders.attempt, **changes))
+        self.send_desired(attempt=dataclasses.replace(self.desired.attempt, **changes))
 
     def wait_until_ranks_end(self):
         return self.wait(lambda report: report.run.started_at and not report.run.alive, "the ranks to end").run
@@ -104,7 +104,7 @@ class Pod:
     def close(self):
         if self.process.poll() is None:
             with contextlib.suppress(ConnectionError):  # it may be exiting by itself
-                self.order(attempt=None, leave=True)
+                self.send_desired(attempt=None, leave=True)
             self.process.send_signal(signal.SIGTERM)
         self.exit_code()
         self._connection.close()

@@ -40,7 +40,7 @@ def test_the_next_attempt_builds_what_a_killed_rank_left_locked(pod, folder):
 
 
 def test_a_lock_that_another_pod_has_taken_since_is_waited_for(pod, folder):
-    pod.order(attempt=None)
+    pod.send_desired(attempt=None)
     pod.wait_until_ranks_end()
     (folder / "other").touch()
     (folder / "other").replace(folder / "lock")

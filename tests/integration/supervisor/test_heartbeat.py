@@ -107,7 +107,7 @@ class Job:
         self._attempts = 0
         (folder / "train.py").touch()
         self.pod = Pod(folder, "pod", ["torchrun", f"--nproc-per-node={len(CASES)}", "train.py"], {})
-        self.pod.order()
+        self.pod.send_desired()
         self.pod.wait_until_ready()
 
     def run(self, script, ranks):
@@ -311,7 +311,7 @@ if __name__ == "__main__":
     torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
 """)
     pod = start_pod("sh", "-c", "python train.py; exit $?")
-    pod.order(node_rank=5, nodes=6)
+    pod.send_desired(node_rank=5, nodes=6)
     pod.begin(1)
 
     assert pulse_when(pod, lambda heartbeat: heartbeat.activity == Activity.STEPPING, "the loop").ranks == ()
@@ -335,7 +335,7 @@ pathlib.Path("pid").write_text(str(os.getpid()))
 time.sleep(1e9)
 """)
     pod = start_pod("sh", "-c", "python train.py; true")
-    pod.order()
+    pod.send_desired()
     pod.begin(1)
     pid = read_pid(folder / "pid")
 

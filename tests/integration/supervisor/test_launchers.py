@@ -19,7 +19,7 @@ SAYS = "echo rank=$RANK of=$WORLD_SIZE per_pod=$PET_NPROC_PER_NODE own=$OWN $1"
 )
 def test_a_command_runs_as_given_once_per_rank_or_per_pod_in_each_attempt(start_pod, kind, lines):
     pod = start_pod("sh", "-c", SAYS, "sh", "a b", RTJ_LAUNCHER=kind, RTJ_NPROC_PER_NODE="2", OWN="kept")
-    pod.order(node_rank=1, nodes=2)
+    pod.send_desired(node_rank=1, nodes=2)
 
     assert [pod.train(number).failures for number in (1, 2)] == [(), ()]
 
@@ -35,7 +35,7 @@ def test_under_process_the_real_torchrun_runs_and_a_stop_reaches_its_ranks(start
         "signal.pause()"
     )
     pod = start_pod("torchrun", "train.py", RTJ_LAUNCHER="Process")
-    pod.order()
+    pod.send_desired()
     pod.begin(1)
     wait_for((folder / "training").exists, "the rank")
 
@@ -48,7 +48,7 @@ def test_under_process_the_real_torchrun_runs_and_a_stop_reaches_its_ranks(start
 
 def test_a_rank_that_turns_out_to_call_torchrun_fails_the_job_by_name(start_pod):
     pod = start_pod("sh", "-c", "torch${RUN} train.py", RTJ_LAUNCHER="Torch", RUN="run")
-    pod.order()
+    pod.send_desired()
 
     assert pod.train().fatal.reason == "NestedLauncher"
 
@@ -58,7 +58,7 @@ def test_mpi_without_mpirun_fails_the_job_by_name(start_pod, folder):
     for name, target in (("python3", sys.executable), ("sh", "/bin/sh")):
         (folder / "bin" / name).symlink_to(target)
     pod = start_pod("./train", RTJ_LAUNCHER="MPI", PATH=str(folder / "bin"))
-    pod.order()
+    pod.send_desired()
 
     pod.begin(1, hosts=("127.0.0.1",), shell_ports=(pod.report.shell_port,))
 

@@ -16,9 +16,9 @@ os.write(1, f"unfinished {rank}".encode())
 def test_lines_stay_whole_and_all_but_the_first_ranks_are_tagged(start_pod, folder):
     (folder / "train.py").write_text(SCRIPT)
     pod = start_pod("python", "train.py", RTJ_NPROC_PER_NODE="2", RTJ_WARM_START="false", RTJ_TAG_RANKS="true")
-    pod.order(node_rank=1, nodes=2)
+    pod.send_desired(node_rank=1, nodes=2)
     pod.train(4)
-    pod.order(attempt=None, leave=True)
+    pod.send_desired(attempt=None, leave=True)
     pod.exit_code()
 
     lines = pod.log.splitlines()

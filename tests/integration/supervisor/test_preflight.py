@@ -91,7 +91,7 @@ def test_without_a_driver_the_verdict_is_immediate_also_after_a_fault(start_pod)
 def test_ranks_wait_for_the_command_which_has_the_containers_environment(start_pod, folder):
     os.mkfifo(folder / "go")
     pod = start_pod("true", GREETING="hello")
-    pod.order(preflight=shell("echo $GREETING from $PWD; sleep 600 & echo $! > left; cat go"))
+    pod.send_desired(preflight=shell("echo $GREETING from $PWD; sleep 600 & echo $! > left; cat go"))
     pod.begin(1)
     left_behind = read_pid(folder / "left")
     assert (pod.report.health.verdict, pod.report.ready_stage, pod.report.run.started_at) == (CHECKING, 1, None)
@@ -106,7 +106,7 @@ def test_ranks_wait_for_the_command_which_has_the_containers_environment(start_p
 
 def test_a_failed_command_is_final_and_no_rank_starts(start_pod):
     pod = start_pod("true")
-    pod.order(preflight=shell("seq 2000; echo link is down >&2; exit 3"))
+    pod.send_desired(preflight=shell("seq 2000; echo link is down >&2; exit 3"))
     health = verdict_of(pod)
     assert health.verdict is UNHEALTHY
     assert health.message.startswith("The preflight command `sh -c")
@@ -114,14 +114,14 @@ def test_a_failed_command_is_final_and_no_rank_starts(start_pod):
     assert health.message.endswith("2000\nlink is down")
     assert len(health.message) <= 1000
 
-    pod.order(preflight=PreflightConfig(enabled=False))
+    pod.send_desired(preflight=PreflightConfig(enabled=False))
     pod.begin(1)
     assert (pod.report.health, pod.report.run.started_at) == (health, None)
 
 
 def test_a_command_that_cannot_be_run_fails_the_job_and_not_the_node(start_pod):
     pod = start_pod("true")
-    pod.order(preflight=PreflightConfig(command=("./no-such-check",)))
+    pod.send_desired(preflight=PreflightConfig(command=("./no-such-check",)))
     assert verdict_of(pod).verdict is HealthVerdict.MISCONFIGURED
 
     pod.begin(1)
@@ -133,7 +133,7 @@ def test_a_command_that_cannot_be_run_fails_the_job_and_not_the_node(start_pod):
 
 def test_a_command_that_could_be_run_before_is_not_taken_for_a_typo(start_pod):
     pod = start_pod("false")
-    pod.order(preflight=shell("mkdir once || exit 127"))
+    pod.send_desired(preflight=shell("mkdir once || exit 127"))
     pod.train(1)
     pod.begin(2)
     assert verdict_of(pod).verdict is UNHEALTHY
@@ -141,9 +141,9 @@ def test_a_command_that_could_be_run_before_is_not_taken_for_a_typo(start_pod):
 
 def test_switching_the_checks_off_ends_a_running_one(start_pod, folder):
     pod = start_pod("true")
-    pod.order(preflight=shell("sleep 600 & echo $! > pid; wait"))
+    pod.send_desired(preflight=shell("sleep 600 & echo $! > pid; wait"))
     pid = read_pid(folder / "pid")
-    pod.order(preflight=shell("exit 1", enabled=False))
+    pod.send_desired(preflight=shell("exit 1", enabled=False))
     assert verdict_of(pod) == Health(UNKNOWN, "")
     wait_for(lambda: not is_alive(pid), "the end of the check")
 
@@ -151,7 +151,7 @@ def test_switching_the_checks_off_ends_a_running_one(start_pod, folder):
 def test_only_a_fault_brings_a_recheck_and_only_once_the_old_ranks_are_gone(start_pod, folder):
     rank = "sleep 600 & echo $! > pid$RTJ_ATTEMPT; test $RTJ_ATTEMPT != 1 && wait"
     pod = start_pod("sh", "-c", rank)
-    pod.order(preflight=shell("echo >> checks; for pid in $(cat pid*); do ! kill -0 $pid || exit 1; done"))
+    pod.send_desired(preflight=shell("echo >> checks; for pid in $(cat pid*); do ! kill -0 $pid || exit 1; done"))
 
     def checks_before(attempt):
         pod.begin(attempt)
@@ -166,7 +166,7 @@ def test_only_a_fault_brings_a_recheck_and_only_once_the_old_ranks_are_gone(star
     pod.wait_until_ranks_end()
     assert checks_before(4) == 3  # after an orderly stop
 
-    pod.order(attempt=None, leave=True)
+    pod.send_desired(attempt=None, leave=True)
     assert pod.exit_code() == TERMINATED_EXIT_CODE
     assert len((folder / "checks").read_text()) == 3
     assert verdicts_so_far(pod)[:6] == [CHECKING, UNKNOWN] * 3
@@ -190,7 +190,7 @@ def test_only_a_fault_brings_a_recheck_and_only_once_the_old_ranks_are_gone(star
 )
 def test_the_cuda_check(start_gpu_pod, faults, verdict, text):
     pod = start_gpu_pod("true", faults=faults)
-    pod.order()
+    pod.send_desired()
     assert verdict_of(pod).verdict is verdict
     assert text in pod.report.health.message
     assert verdicts.CUDA_LIBRARY not in Path(f"/proc/{pod.process.pid}/maps").read_text()
@@ -198,13 +198,13 @@ def test_the_cuda_check(start_gpu_pod, faults, verdict, text):
 
 def test_an_exclusive_gpu_is_left_to_a_command_that_is_still_getting_ready(start_gpu_pod):
     pod = start_gpu_pod("sleep", "600", faults={"mode": 3, "context": 214})
-    pod.order(prestart=True)
+    pod.send_desired(prestart=True)
     assert verdict_of(pod) == Health(UNKNOWN, "GPU 0 is in exclusive-process mode")
 
 
 def test_a_wedged_driver_times_out(start_gpu_pod):
     pod = start_gpu_pod("true", faults={"hang": 1})
-    pod.order(preflight=PreflightConfig(timeout_seconds=0.3))
+    pod.send_desired(preflight=PreflightConfig(timeout_seconds=0.3))
     assert verdict_of(pod) == Health(UNHEALTHY, "The CUDA check timed out")
     children = Path(f"/proc/{pod.process.pid}/task/{pod.process.pid}/children")
     wait_for(lambda: not children.exists() or not children.read_text(), "the end of the probe")
@@ -212,7 +212,7 @@ def test_a_wedged_driver_times_out(start_gpu_pod):
 
 def test_a_fabric_that_is_coming_up_is_waited_for(start_gpu_pod, folder):
     pod = start_gpu_pod("true", faults={"init": 802})
-    pod.order()
+    pod.send_desired()
     wait_for(lambda: "error 802" in pod.log, "the first try")
     (folder / "init").unlink()
     verdict_of(pod)
@@ -222,7 +222,7 @@ def test_a_fabric_that_is_coming_up_is_waited_for(start_gpu_pod, folder):
 @pytest.mark.slow
 def test_a_fabric_that_stays_down_costs_the_pod_and_only_suspects_the_node(start_gpu_pod):
     pod = start_gpu_pod("true", faults={"init": 802})
-    pod.order(preflight=PreflightConfig(timeout_seconds=3))
+    pod.send_desired(preflight=PreflightConfig(timeout_seconds=3))
     health = verdict_of(pod)
     assert (health.verdict, health.may_be_transient) == (UNHEALTHY, True)
     assert "(802)" in health.message
@@ -255,7 +255,7 @@ def test_nvrx(start_gpu_pod, folder, source, gpus, env, verdict, text):
     (package / "__init__.py").touch()
     (package / "shared_utils/health_check.py").write_text(source)
     pod = start_gpu_pod("true", faults={"count": gpus}, PYTHONPATH=str(package.parent), **env)
-    pod.order()
+    pod.send_desired()
     assert verdict_of(pod).verdict is verdict
     assert text in pod.report.health.message
 

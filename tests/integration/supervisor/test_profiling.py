@@ -64,11 +64,11 @@ class Job:
         (folder / "bin").mkdir()
         path = f"{folder / 'bin'}:{Path(shutil.which('sh')).parent}"
         self.pod = Pod(folder, "pod", [sys.executable, "train.py"], {"RTJ_NPROC_PER_NODE": "2", "PATH": path})
-        self.pod.order()
+        self.pod.send_desired()
         self.pod.wait_until_ready()
 
     def ask(self, start, stop, workers=("rank-1",), **fields):
-        self.pod.order(
+        self.pod.send_desired(
             profiling=ProfileRequest(workers, start, stop, **{"path": str(self.folder / "traces"), **fields})
         )
 
@@ -101,7 +101,7 @@ class Job:
         (self.folder / "bin/nsys").chmod(0o755)
 
     def clear(self):
-        self.pod.order(attempt=None, profiling=None)
+        self.pod.send_desired(attempt=None, profiling=None)
         self.pod.wait(lambda report: not (report.run and report.run.alive), "the ranks to be gone")
         for path in [*self.folder.glob("checkpoints-*"), self.folder / "traces"]:
             shutil.rmtree(path, ignore_errors=True)

@@ -28,7 +28,7 @@ time.sleep(600)
 def test_ranks_get_torchruns_environment(start_pod, folder):
     (folder / "train.py").write_text("import os, sys\nopen('env' + sys.argv[1], 'w').write(repr(dict(os.environ)))")
     pod = start_pod("python", "train.py", "$(RANK)", RTJ_NPROC_PER_NODE="2", NCCL_DEBUG="INFO", OUT="r$(RANK)", **COLD)
-    pod.order(node_rank=1, nodes=3, checkpointing=CheckpointConfig("/ckpt", 90.0, 5))
+    pod.send_desired(node_rank=1, nodes=3, checkpointing=CheckpointConfig("/ckpt", 90.0, 5))
 
     assert pod.train(4).failures == ()
 
@@ -66,13 +66,13 @@ def test_a_failure_is_reported_with_its_code_and_traceback(start_pod, folder):
     assert (failure.rank, failure.exit_code) == (0, 1)
     assert failure.log_tail.endswith("ValueError: bad batch\n")
     wait_for(lambda: "ValueError: bad batch" in pod.log, "the traceback in the pod's log")
-    pod.order(attempt=None, leave=True)
+    pod.send_desired(attempt=None, leave=True)
     assert pod.exit_code() == 1
 
 
 def test_a_missing_program_fails_as_in_a_shell(start_pod):
     pod = start_pod("no-such-program")
-    pod.order()
+    pod.send_desired()
 
     [failure] = pod.train().failures
 
@@ -104,7 +104,7 @@ time.sleep(600)
 def test_a_stop_reaches_the_script_and_not_its_workers(start_pod, folder, command, stop_signal):
     (folder / "train.py").write_text(SAVES_AND_EXITS_0)
     pod = start_pod(*command, **COLD)
-    pod.order(stop_signal=stop_signal)
+    pod.send_desired(stop_signal=stop_signal)
     pod.begin(1)
     read_pid(folder / "pid")
 
@@ -142,7 +142,7 @@ def test_sigterm_stops_the_ranks_without_a_desired_state_from_the_operator(start
 def test_sigterm_is_held_while_the_operator_wants_training_to_go_on(start_pod, folder):
     (folder / "train.py").write_text(SAVES_AND_EXITS_0)
     pod = start_pod("python", "train.py", **COLD)
-    pod.order(hold_seconds=600)
+    pod.send_desired(hold_seconds=600)
     pod.begin(1)
     read_pid(folder / "pid")
 
@@ -166,13 +166,13 @@ def test_the_images_own_pythonpath_and_sitecustomize_keep_working(start_pod, fol
 
 def test_a_command_without_torchrun_is_run_again_for_each_attempt(start_pod, folder):
     pod = start_pod("sh", "-c", "echo $RTJ_ATTEMPT $(RANK)/$(WORLD_SIZE) $PET_NNODES >> runs")
-    pod.order(node_rank=1, nodes=2)
+    pod.send_desired(node_rank=1, nodes=2)
     pod.train(1)
-    pod.order(nodes=3)
+    pod.send_desired(nodes=3)
     pod.train(2)
 
     assert (folder / "runs").read_text() == "1 1/2 2\n2 1/3 3\n"
-    pod.order(attempt=None, stages_done=1, leave=True)
+    pod.send_desired(attempt=None, stages_done=1, leave=True)
     assert pod.exit_code() == 0
 
 
@@ -185,7 +185,7 @@ with Training(state={}) as training:
         assert os.environ["RTJ_ATTEMPT"] == "2", "bad batch"
 """)
     pod = start_pod("sh", "-c", "python train.py | cat")
-    pod.order()
+    pod.send_desired()
 
     [failure] = pod.train(1).failures
     assert "bad batch" in failure.log_tail
@@ -197,7 +197,7 @@ def test_the_port_of_an_attempt_that_the_pod_never_saw_is_not_offered_again(star
     pod = start_pod("true")
     port = pod.report.store_port
 
-    pod.order(last_store_port=port)
+    pod.send_desired(last_store_port=port)
 
     assert pod.wait(lambda report: report.store_port != port, "another port").run is None
 

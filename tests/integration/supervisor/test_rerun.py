@@ -89,13 +89,13 @@ def test_a_command_that_works_only_once_in_a_pod_gets_a_new_pod_at_no_cost(folde
 
 
 def call_again(pod, number):
-    pod.order(round=number)
+    pod.send_desired(round=number)
     pod.begin(number, may_start=False)
     return pod.wait(lambda report: report.call and report.call.round == number and report.ready_stage, "the call").call
 
 
 def run_ranks(pod):
-    pod.order(round=0)
+    pod.send_desired(round=0)
     pod.amend(may_start=True)
     return pod.wait_until_ranks_end()
 
@@ -124,7 +124,7 @@ def test_the_fork_server_stays_for_as_long_as_it_is_like_a_fresh_process(start_p
     assert [is_alive(int(pid)) for pid in (folder / "daemons").read_text().split()] == [False, True]
 
     (folder / "site/accelerate.py").write_text("VERSION = 22")
-    pod.order(round=3)
+    pod.send_desired(round=3)
     pod.begin(3, may_start=False)
     pod.wait(lambda report: "accelerate.py has changed" in pod.log and not is_alive(int(servers[0])), "another server")
 
@@ -135,7 +135,7 @@ def test_a_second_stage_runs_again_past_the_first(start_pod, folder):
     pod = start_pod("sh", "-c", command, **COLD)
     call_again(pod, 1)
     run_ranks(pod)
-    pod.order(attempt=None, stages_done=1, round=2)
+    pod.send_desired(attempt=None, stages_done=1, round=2)
     pod.wait_until_ready(stage=2)
 
     for number in (2, 3):
@@ -149,9 +149,9 @@ def test_a_skipped_call_does_not_make_a_command_that_ran_beside_the_ranks_up_to_
     command = "touch looked; until [ -e go ]; do sleep 0.02; done; torchrun one.py; torchrun two.py"
     pod = start_pod("sh", "-c", command, **COLD)
     port = pod.report.store_port
-    pod.order(prestart=True, stages_done=1, round=0)
+    pod.send_desired(prestart=True, stages_done=1, round=0)
     wait_for((folder / "looked").exists, "the command")
-    pod.order(round=5, last_store_port=port)
+    pod.send_desired(round=5, last_store_port=port)
     pod.wait(lambda report: report.store_port != port, "the orders to arrive")
 
     (folder / "go").touch()
@@ -164,11 +164,11 @@ def test_a_command_that_does_not_reach_torchrun_a_second_time_asks_for_a_new_pod
     pod = start_pod("sh", "-c", f"mkdir clone || exit {code}; torchrun train.py", **COLD)
     call_again(pod, 1)
 
-    pod.order(round=2)
+    pod.send_desired(round=2)
 
     report = pod.wait(lambda report: report.run.relaunch, "the request")
-    assert (report.run.relaunch.remedy, report.done, report.ready_stage) == (RelaunchMode.NEW_POD, False, None)
-    pod.order(attempt=None)
+    assert (report.run.relaunch.mode, report.done, report.ready_stage) == (RelaunchMode.NEW_POD, False, None)
+    pod.send_desired(attempt=None)
     assert pod.exit_code() == (code or 1)
 
 
@@ -187,12 +187,12 @@ def test_a_changed_rank_that_a_shell_script_uses_reruns_the_command(start_pod, f
     (folder / "train.py").touch()
     (folder / "run.sh").write_text("torchrun train.py; echo $RANK > uploader")
     pod = start_pod("sh", "run.sh", **COLD)
-    pod.order(prestart=True, node_rank=3)
+    pod.send_desired(prestart=True, node_rank=3)
     pod.wait(lambda report: report.call, "the call")
 
-    pod.order(node_rank=0)
+    pod.send_desired(node_rank=0)
     pod.train()
-    pod.order(attempt=None, stages_done=1)
+    pod.send_desired(attempt=None, stages_done=1)
 
     pod.wait(lambda report: report.done, "the command to end")
     assert (folder / "uploader").read_text() == "0\n"
@@ -211,7 +211,7 @@ def test_ranks_are_bound_to_the_cpus_that_torchrun_chooses(start_pod, folder):
     (folder / "launch").chmod(0o755)
     (folder / "train.py").write_text("import os\nprint(*os.sched_getaffinity(0), file=open(os.environ['RANK'], 'w'))")
     pod = start_pod("./launch", "--numa-binding=node", "--nproc-per-node=2", "train.py")
-    pod.order(prestart=True)
+    pod.send_desired(prestart=True)
     pod.wait_until_ready()
 
     assert pod.train().failures == ()

@@ -109,9 +109,9 @@ def test_a_rank_is_distinguished_from_a_launcher_and_gets_its_own_copy_of_a_libr
         return pod.wait(lambda report: report.run.relaunch or (report.run.ranks and not report.run.alive), "it").run
 
     spawn = "torch.multiprocessing.start_processes({}, nprocs={}, start_method='fork')"
-    assert run(1, SUMS + spawn.format("print", 2)).relaunch.remedy is RelaunchMode.PER_POD
+    assert run(1, SUMS + spawn.format("print", 2)).relaunch.mode is RelaunchMode.PER_POD
     assert (
-        run(2, SUMS + spawn.format("lambda n: add_up(rank=n, world_size=3)", 3)).relaunch.remedy is RelaunchMode.PER_POD
+        run(2, SUMS + spawn.format("lambda n: add_up(rank=n, world_size=3)", 3)).relaunch.mode is RelaunchMode.PER_POD
     )
     for number, helpers in enumerate(
         ["add_up();" + spawn.format("print", 2), spawn.format("lambda _: add_up()", 1)], 3
@@ -121,7 +121,7 @@ def test_a_rank_is_distinguished_from_a_launcher_and_gets_its_own_copy_of_a_libr
 
     joins = "torch.distributed.init_process_group('gloo')"
     late = run(5, OWN_COPY.format(before=joins, fetch="importlib.import_module('accelerate')"))
-    assert (late.relaunch.remedy, late.failures) == (RelaunchMode.COLD, ())
+    assert (late.relaunch.mode, late.failures) == (RelaunchMode.COLD, ())
     assert "own copy of accelerate" in late.relaunch.reason
 
 

@@ -34,7 +34,7 @@ def train(folder, *command):
     pod = Pod(folder, "pod", command, {"OUT": str(folder)})
     try:
         saving = CheckpointConfig(str(folder / "checkpoints"))
-        pod.order(checkpointing=saving, snapshots=SnapshotConfig("/dev/shm/rtj-snapshots-a", "node"))
+        pod.send_desired(checkpointing=saving, snapshots=SnapshotConfig("/dev/shm/rtj-snapshots-a", "node"))
         run = pod.train()
         failures, warnings = [each.log_tail for each in run.failures], [each.message for each in pod.report.warnings]
     finally:

@@ -38,16 +38,16 @@ def test_the_preamble_runs_once_and_the_rest_only_after_training(start_pod, fold
         "torchrun --nnodes=8 --nproc-per-node=2 --rdzv-endpoint=localhost:1 train.py >> events; echo between >> events;"
         "torchrun train.py second >> events; echo upload >> events",
     )
-    pod.order()
+    pod.send_desired()
     assert pod.train(1).failures == ()
     assert pod.train(2).failures == ()
     assert is_alive(int((folder / "daemon").read_text()))
 
-    pod.order(attempt=None, stages_done=1, prestart=True)
+    pod.send_desired(attempt=None, stages_done=1, prestart=True)
     pod.wait_until_ready(stage=2)
     assert pod.train(3).failures == ()
     assert not pod.report.done
-    pod.order(attempt=None, stages_done=2)
+    pod.send_desired(attempt=None, stages_done=2)
     pod.wait(lambda report: report.done, "the command to end")
 
     events = (folder / "events").read_text()  # some releases of gloo print to it too
@@ -82,7 +82,7 @@ def test_commands_as_people_write_them_form_one_group_and_again_after_a_crash(st
     (folder / "train.py").write_text(f"{ALL_REDUCES}os.environ['RTJ_ATTEMPT'] == '1' and os.abort()")
     pods = [start_pod(*command) for command in commands]
     for node_rank, pod in enumerate(pods):
-        pod.order(node_rank=node_rank, nodes=len(pods), prestart=True)
+        pod.send_desired(node_rank=node_rank, nodes=len(pods), prestart=True)
     assert [pod.wait_until_ready().reaches_torchrun for pod in pods] == [True] * 4 + [False] + [True] * 2
 
     assert [len(run.failures) for run in train_together(pods, 1)] == [1] * 7
@@ -97,7 +97,7 @@ def test_the_jobs_own_size_and_rendezvous_win(start_pod):
     flags = ("--nnodes=$(WORLD_SIZE)", "--node_rank=$(RANK)"), ("--nnodes=8", "--rdzv-endpoint=localhost:1")
     pods = [start_pod("torchrun", *each, "train.py", RTJ_NPROC_PER_NODE="2") for each in flags]
     for node_rank, pod in enumerate(pods):
-        pod.order(node_rank=node_rank, nodes=2)
+        pod.send_desired(node_rank=node_rank, nodes=2)
     for pod in pods:
         pod.wait_until_ready()
 
@@ -114,7 +114,7 @@ def test_torchrun_is_taken_over_with_a_module_with_log_options_and_below_a_wrapp
     (folder / "wrapper").mkdir()
     (folder / "wrapper/torchrun").write_text("from torch.distributed.run import main\nprint('wrapped')\nmain()")
     pod = start_pod("sh", "-c", call)
-    pod.order(prestart=True)
+    pod.send_desired(prestart=True)
     pod.wait_until_ready()
 
     assert pod.train(1).failures == ()
@@ -124,7 +124,7 @@ def test_torchrun_is_taken_over_with_a_module_with_log_options_and_below_a_wrapp
 
 def test_ranks_wait_until_every_pod_has_reached_torchrun(start_pod):
     pod = start_pod("sh", "-c", "torchrun train.py", RTJ_WARM_START="false")
-    pod.order()
+    pod.send_desired()
     pod.begin(1, may_start=False)
 
     assert pod.wait(lambda report: report.reaches_torchrun, "the call").run.started_at is None
@@ -136,7 +136,7 @@ def test_ranks_wait_until_every_pod_has_reached_torchrun(start_pod):
 def test_a_replacement_skips_finished_training_and_a_failed_upload_fails_the_pod(start_pod):
     pod = start_pod("sh", "-c", "torchrun train.py && echo no bucket >&2 && exit 9")
 
-    pod.order(prestart=True, stages_done=1)
+    pod.send_desired(prestart=True, stages_done=1)
 
     assert pod.exit_code() == 9
     wait_for(lambda: "no bucket" in pod.log, "the command's last output")
@@ -146,7 +146,7 @@ def test_a_replacement_skips_finished_training_and_a_failed_upload_fails_the_pod
 def test_the_stores_address_in_the_scripts_arguments_follows_the_attempt(start_pod):
     command = "torchrun train.py tcp://$MASTER_ADDR:$MASTER_PORT --port $MASTER_PORT --steps 29586"
     pod = start_pod("sh", "-c", command, RTJ_WARM_START="false")
-    pod.order(prestart=True)
+    pod.send_desired(prestart=True)
     port = pod.wait_until_ready().store_port
 
     assert pod.train().failures == ()
@@ -156,7 +156,7 @@ def test_the_stores_address_in_the_scripts_arguments_follows_the_attempt(start_p
 
 def test_sigterm_lets_the_upload_finish(start_pod, folder):
     pod = start_pod("sh", "-c", "torchrun train.py; touch uploading; until [ -e go ]; do sleep 0.05; done; touch up")
-    pod.order(prestart=True, stages_done=1)
+    pod.send_desired(prestart=True, stages_done=1)
     wait_for((folder / "uploading").exists, "the upload")
 
     pod.process.terminate()
@@ -174,12 +174,12 @@ def test_sigterm_lets_the_upload_finish(start_pod, folder):
 def test_a_promoted_spare_runs_its_command_again_only_if_that_uses_its_rank(start_pod, folder, ending, events):
     command = f"echo before >> events; torchrun --node_rank $RANK --nnodes=$WORLD_SIZE train.py; {ending} >> events"
     pod = start_pod("sh", "-c", command, RTJ_WARM_START="false")
-    pod.order(prestart=True, node_rank=3, nodes=3)
+    pod.send_desired(prestart=True, node_rank=3, nodes=3)
     pod.wait(lambda report: report.reaches_torchrun and report.ready_stage, "the call of torchrun")
 
-    pod.orders = dataclasses.replace(pod.orders, node_rank=0, nodes=1)
+    pod.desired = dataclasses.replace(pod.desired, node_rank=0, nodes=1)
     assert pod.train().failures == ()
-    pod.order(attempt=None, stages_done=1)
+    pod.send_desired(attempt=None, stages_done=1)
     pod.wait(lambda report: report.done, "the command to end")
 
     assert (folder / "events").read_text().splitlines() == events
@@ -193,7 +193,7 @@ def test_with_a_virtual_local_rank_each_rank_sees_its_own_gpu_alone(start_pod, f
         "from os import environ as e\nopen(e['RANK'], 'w').write(e['LOCAL_RANK'] + e['CUDA_VISIBLE_DEVICES'])"
     )
     pod = start_pod("torchrun", "--nproc-per-node=2", "--virtual-local-rank", "train.py", **env)
-    pod.order()
+    pod.send_desired()
     pod.wait_until_ready()
 
     assert pod.train().failures == ()

@@ -32,7 +32,7 @@ os.write(1, f"saved {weight.item():.0f}\\n".encode())
 def test_the_example_trains_in_each_rank(start_pod):
     """Each does so alone: PJRT joins no CPU processes."""
     pod = start_pod(PYTHON, str(EXAMPLE), RTJ_NPROC_PER_NODE="2", **ON_CPUS)
-    pod.order()
+    pod.send_desired()
     pod.wait_until_ready()
 
     assert pod.train().failures == ()
@@ -44,7 +44,7 @@ def test_the_example_trains_in_each_rank(start_pod):
 def test_it_saves_on_a_stop_and_resumes_also_after_a_kill(start_pod, folder):
     (folder / "train.py").write_text(RESUMES)
     pod = start_pod(PYTHON, "train.py", **ON_CPUS)
-    pod.order()
+    pod.send_desired()
     pod.wait_until_ready()
 
     def begin(number):

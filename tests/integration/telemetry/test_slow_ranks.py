@@ -37,7 +37,7 @@ class Job:
         self._files = [folder / f"{rank}.json" for rank in range(2)]
 
     def run(self):
-        self.pod.order(report_seconds=0.5)
+        self.pod.send_desired(report_seconds=0.5)
         self.pod.wait_until_ready()
         self.pod.begin(1)
         self.pod.wait(lambda report: report.run.failures or all(map(Path.exists, self._files)), "the cases")
@@ -115,14 +115,14 @@ def test_the_supervisor_reports_intervals_until_it_is_told_not_to(job):
     assert min(slow.sections["forward"], slow.sections["all"], slow.compute_seconds) >= DELAY
     assert healthy.sections["forward"] < 0.8 * DELAY < healthy.step_seconds
     assert timings.unreliable_reason == "the model has collectives inside a compiled graph"
-    job.pod.order(report_seconds=0.0)
+    job.pod.send_desired(report_seconds=0.0)
     job.pod.wait(lambda report: report.run.timings is None, "no interval")
 
 
 @pytest.mark.skipif(not NVRX.exists(), reason="`make test` installs NVRx")
 def test_the_reports_of_the_nvrx_example_reach_the_operator(job):
     shutil.copy(EXAMPLE, job.script)
-    job.pod.order(report_seconds=0.5)
+    job.pod.send_desired(report_seconds=0.5)
     job.pod.begin(2)
 
     def has_reports(report):
