@@ -13,7 +13,6 @@ _UNSAFE = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u206f\ud800-\udfff\ufeff"
     r"\U000e0000-\U000e007f]"
 )
-_PLURAL = re.compile(r"\b((\d+) (?:more )?[a-z]+)\(s\)")
 _MAX_CLAUSE_CHARACTERS = 400
 _MAX_LISTED = 6
 
@@ -78,11 +77,6 @@ def local_time(time: float, now: float) -> str:
 def sentence(text: str) -> str:
     """Capitalise `text` and add a full stop."""
     return f"{text[:1].upper()}{text[1:]}." if text else ""
-
-
-def without_brackets(text: str) -> str:
-    """The operator writes "2 pod(s)"."""
-    return _PLURAL.sub(lambda match: f"{match[1]}{'' if match[2] == '1' else 's'}", text)
 
 
 def listing(items: Sequence[str], conjunction: str = "and") -> str:

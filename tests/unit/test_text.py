@@ -3,7 +3,8 @@ import unicodedata
 import pytest
 from hypothesis import given, strategies
 
-from rtj.text import duration, listing, safe, without_brackets
+from rtj.plurals import plural
+from rtj.text import duration, listing, safe
 
 
 @given(
@@ -38,4 +39,4 @@ def test_durations(seconds, words):
 def test_lists_and_plurals():
     assert listing(list("abc"), "or") == "a, b or c"
     assert listing(list("abcdefgh")) == "a, b, c, d, e and 3 more"
-    assert without_brackets("1 pod(s), 11 more node(s), f(s)") == "1 pod, 11 more nodes, f(s)"
+    assert [plural(1, "pod"), plural(1024, "more node")] == ["1 pod", "1,024 more nodes"]

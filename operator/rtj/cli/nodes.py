@@ -190,10 +190,10 @@ def release(cluster: SyncClient, node: str) -> None:
     bodies = list(cluster.each(cluster.within(JOBS)))
     entries, _ = _fetch_entries(cluster, bodies, time.time())
     struck = {each.node: each for each in entries if each.state in _STRIKE_STATES}
-    signalled = [each for each in entries if each.node == node and each.state not in _STRIKE_STATES]
+    other_entries = [each for each in entries if each.node == node and each.state not in _STRIKE_STATES]
     if node not in struck:
-        if signalled:
-            remedy = f"it is {signalled[0].state}, which ends when that signal is gone (`rtj nodes` shows it)."
+        if other_entries:
+            remedy = f"it is {other_entries[0].state}, which ends when its cause is gone (`rtj nodes` shows it)."
         elif near := difflib.get_close_matches(node, struck):
             remedy = f"did you mean {listing(near, 'or')}?"
         else:
@@ -203,7 +203,7 @@ def release(cluster: SyncClient, node: str) -> None:
         if body["metadata"]["name"] in struck[node].jobs:
             _release_from(cluster, body, node)
     output.stdout(f"Released {node}: its faults no longer keep the jobs of the namespace {cluster.namespace} off it.")
-    for entry in signalled:
+    for entry in other_entries:
         output.stderr(f"It is still {entry.state}, so they may go on avoiding it. {entry.reason}", Tone.WARNING)
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from rtj.api.status import Action, Cause, Incident, IncidentKind
 from rtj.plurals import plural
-from rtj.text import duration, last_redraw, one_line, safe, sentence, without_brackets
+from rtj.text import duration, last_redraw, one_line, safe, sentence
 
 _MAX_ERROR_CHARACTERS = 200
 _ERROR = re.compile(r"^(?:\[rank\d+\]: )?((?:[\w.]+\.)?\w*(?:Error|Exception)(?::.*)?)$", re.MULTILINE)
@@ -60,7 +60,7 @@ def explain(incident: Incident) -> Explanation:
     if incident.kind not in (IncidentKind.CRASH, IncidentKind.HANG) and (match := _SAVE_OUTCOME.search(message)):
         message, save = message[: match.start()], match[1]
     headline, _, tail = message.partition("\n")
-    what, more = without_brackets(one_line(headline)).replace(" 1 rank wait ", " 1 rank waits "), ""
+    what, more = one_line(headline), ""
     # After the first sentence comes the advice of the matching error pattern, or what was done about a straggler.
     if (incident.kind is IncidentKind.STRAGGLER or incident.exit_code is not None) and ". " in what:
         first, _, more = what.partition(". ")

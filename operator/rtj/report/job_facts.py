@@ -8,7 +8,7 @@ from rtj.api.stragglers import Score, lowest
 from rtj.plurals import plural
 from rtj.report.job_state import Fact
 from rtj.report.job_view import JobView
-from rtj.text import duration, listing, local_time, sentence, without_brackets
+from rtj.text import duration, listing, local_time, sentence
 
 _MAX_LISTED = 3
 _NOTABLE_SCORE = 0.9
@@ -195,7 +195,7 @@ def _warnings(view: JobView) -> Iterator[Fact]:
         each.get("reason"): each for each in sorted(view.warnings, key=_time_of) if each.get("reason") not in covered
     }
     for event in sorted(newest.values(), key=_time_of)[-_MAX_LISTED:]:
-        message = without_brackets(event.get("message", "").partition("\n")[0])
+        message = event.get("message", "").partition("\n")[0]
         yield "Warning", f"{message} ({local_time(_time_of(event), view.now)})"
 
 

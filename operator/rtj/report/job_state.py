@@ -8,7 +8,7 @@ from rtj.cluster.pods import PendingStage
 from rtj.plurals import plural
 from rtj.report.incidents import explain
 from rtj.report.job_view import JobView
-from rtj.text import Tone, duration, listing, local_time, sentence, without_brackets
+from rtj.text import Tone, duration, listing, local_time, sentence
 
 Fact = tuple[str, str]  # a label and its text
 
@@ -70,8 +70,7 @@ def headline(view: JobView) -> str:
 
 def reasons(view: JobView) -> list[Fact]:
     """Return the lines Why, Waiting, Now, To do and Beware, as far as they apply."""
-    facts = _failure_reasons(view) if view.status.phase is Phase.FAILED else _other_reasons(view)
-    return [(label, without_brackets(text)) for label, text in facts]
+    return list(_failure_reasons(view) if view.status.phase is Phase.FAILED else _other_reasons(view))
 
 
 def _failure_reasons(view: JobView) -> Iterator[Fact]:
@@ -121,8 +120,8 @@ def _current_activity(view: JobView) -> str:
         return "Ranks have failed, and rtj is finding out which failed first."
     if live and live.notice_time:
         notice = next((each for each in reversed(view.warnings) if each.get("reason") == "PreemptionNotice"), {})
-        signal = notice.get("message", "").rpartition(". ")[0]
-        detail = f" ({signal})" if signal else ""
+        node_signal = notice.get("message", "").rpartition(". ")[0]
+        detail = f" ({node_signal})" if node_signal else ""
         return f"A pod is about to be taken away{detail}. Training goes on until another is warm."
     if status.finished:
         return "Training has finished, and the rest of the command is running."
