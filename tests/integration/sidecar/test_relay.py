@@ -102,7 +102,7 @@ async def relaying(credentials, world, port):
         path = Path(volume, constants.SIDECAR_SOCKET)
         running = asyncio.create_task(relay.run(path))
         await until(lambda: world.links)
-        world.orders, world.supervisor = await asyncio.open_unix_connection(path)
+        world.from_sidecar, world.supervisor = await asyncio.open_unix_connection(path)
         world.supervisor.write(encode(PodReport(store_port=1)))
         await world.hear(lambda report: report.store_port == 1)
         try:
@@ -161,9 +161,9 @@ async def test_every_report_has_the_sidecars_findings_and_not_the_trainers_claim
 @in_a_loop
 async def test_the_desired_state_reaches_the_supervisor_unchanged(credentials):
     async with sidecar(credentials) as world:
-        for orders in (b'{"version":99}\n', encode(DesiredPodState("job", 0, 1)).replace(b"{", b'{"newer":1,', 1)):
-            await world.links[-1].send_bytes(orders)
-            assert await world.orders.readline() == orders
+        for line in (b'{"version":99}\n', encode(DesiredPodState("job", 0, 1)).replace(b"{", b'{"newer":1,', 1)):
+            await world.links[-1].send_bytes(line)
+            assert await world.from_sidecar.readline() == line
 
 
 @pytest.mark.parametrize(("family", "address"), [(socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")])

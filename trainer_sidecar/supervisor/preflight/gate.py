@@ -81,7 +81,7 @@ class PreflightChecks:
         self._children = children
         self._env = env
         self._layout = layout
-        self._has_driver = _may_have_driver(env)
+        self._has_driver = may_have_driver(env)
         self._bus_ids: list[str] = []  # of the GPUs that the last check found
         self._is_not_ready = False  # whether CUDA said so in the last check
         self._passed_command: tuple[str, ...] = ()
@@ -157,7 +157,7 @@ class PreflightChecks:
             return exited, None
 
 
-def _may_have_driver(env: Mapping[str, str]) -> bool:
+def may_have_driver(env: Mapping[str, str]) -> bool:
     """Look for NVIDIA's driver without loading it. libcuda is no sign: CUDA images have stub and compat copies."""
     folders = filter(None, env.get("LD_LIBRARY_PATH", "").split(":"))
     mounted = [os.path.join(folder, verdicts.NVML_LIBRARY) for folder in folders]
