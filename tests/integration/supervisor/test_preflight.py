@@ -11,6 +11,7 @@ import pytest
 from tests.integration.supervisor.pod import is_alive, read_pid
 from tests.waiting import wait_for
 from trainer_sidecar.protocol.pod import TERMINATED_EXIT_CODE, Health, HealthVerdict, PreflightConfig
+from trainer_sidecar.supervisor.preflight import verdicts
 from trainer_sidecar.supervisor.preflight.gate import may_have_driver
 
 pytestmark = pytest.mark.skipif(may_have_driver({}), reason="a real driver would be checked too")

@@ -9,7 +9,7 @@ from tests.integration.supervisor.pod import read_pid
 from tests.integration.supervisor.test_ranks import COLD, SAVES_AND_EXITS_0
 from tests.rig.rig import Rig
 from trainer_sidecar.protocol.pod import RelaunchMode
-from trainer_sidecar.supervisor.attempt import listen_on
+from trainer_sidecar.supervisor.store import listen_on
 
 SUMS = """
 import os, sys, time, torch, torch.distributed as dist
