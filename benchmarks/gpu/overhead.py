@@ -44,7 +44,7 @@ def _under_rtj(arguments: Sequence[object]) -> dict:
             "saved_step": saved.saved_step,
             "save_ended_by": saved.latest.step,
             "pace": progresses[-1].snapshot_steps,
-            "fault_seconds": node.supervisor.orders.checkpointing.fault_seconds,
+            "fault_seconds": node.supervisor.desired.checkpointing.fault_seconds,
         }
 
 
