@@ -1,4 +1,4 @@
-"""Dead and sick nodes."""
+"""Lost and unhealthy nodes."""
 
 import pytest
 

@@ -72,7 +72,7 @@ def test_one_of_four_ranks_is_idle_and_deadlocked_although_nccls_threads_poll(st
     incident = hang_of(job, record_property, limit=30)
 
     assert (incident.rank, "it is deadlocked" in incident.message) == (3, True), incident.message
-    assert "3 rank(s) wait for it" in incident.message
+    assert "3 ranks wait for it" in incident.message
     [node] = job.nodes.values()
     pulses = [report.run.heartbeat for _, report in node.reports if report.run and report.run.heartbeat]
     assert (

@@ -6,7 +6,7 @@ import pytest
 
 from tests.unit.cli.api_server import job, pod
 from tests.unit.cli.conftest import Result
-from tests.unit.policy.world import World
+from tests.unit.policy.simulation import Simulation
 from tests.waiting import wait_for
 from trainer_sidecar.protocol.log_lines import command_marker, ranks_marker
 
@@ -36,18 +36,18 @@ def streams(server, name):
 @pytest.fixture
 def crashed(server):
     """Rank 1 crashed in attempt 1, and has a new pod since."""
-    world = World.training()
-    began = world.now - 5
-    world.exit(world.pod(1), 1, "Traceback:\nValueError: \x1b[2Jbad batch")
-    world.settle()
-    world.step(3)
-    server.put(JOBS, job(status=world.status))
+    sim = Simulation.training()
+    began = sim.now - 5
+    sim.exit(sim.pod(1), 1, "Traceback:\nValueError: \x1b[2Jbad batch")
+    sim.reconcile()
+    sim.step(3)
+    server.put(JOBS, job(status=sim.status))
     server.put("pods", pod("gpt-0-a", 0))
     server.put("pods", pod("gpt-1-b", 1, first_attempt=2))
     server.log("gpt-0-a", began, "pip install", start(1, 0), "loss 1")
-    server.log("gpt-0-a", world.now, start(2, 0), " 10%\r 20%\r", "loss 2")
-    server.log("gpt-1-b", world.now, start(2, 1), "again")
-    return world
+    server.log("gpt-0-a", sim.now, start(2, 0), " 10%\r 20%\r", "loss 2")
+    server.log("gpt-1-b", sim.now, start(2, 1), "again")
+    return sim
 
 
 def test_the_culprits_last_lines_outlive_its_pod(rtj, crashed):
@@ -117,7 +117,7 @@ def test_a_rank_is_found_across_a_swap_with_few_requests_in_a_large_job(server, 
 
 
 def test_following_outlasts_a_stalled_watch_and_a_stalled_log_of_the_new_pod(server, tmp_path):
-    world, stalled, out = World.training(), set(), tmp_path / "out"
+    sim, stalled, out = Simulation.training(), set(), tmp_path / "out"
 
     def stalls_once(request):
         is_first = bool({"watch", "follow"} & request.query.keys()) and request.path not in stalled
@@ -125,15 +125,15 @@ def test_following_outlasts_a_stalled_watch_and_a_stalled_log_of_the_new_pod(ser
         return is_first
 
     server.stalls = stalls_once
-    server.put(JOBS, job(status=world.status))
+    server.put(JOBS, job(status=sim.status))
     code = "from rtj.cli import jobs, main; jobs.RENEW_SECONDS = 0.2; main.main()"
     with out.open("w") as file, subprocess.Popen([sys.executable, "-c", code, "logs", "gpt", "-f"], stdout=file) as rtj:
         try:
             wait_for(lambda: any(path.endswith("/pods") for path in stalled), "the watch")
             server.put("pods", pod("gpt-0-b", 0))
-            server.log("gpt-0-b", world.now, start(1, 0), "one")
+            server.log("gpt-0-b", sim.now, start(1, 0), "one")
             wait_for(lambda: streams(server, "gpt-0-b") >= 3, "a quiet stream to be renewed")
-            server.log("gpt-0-b", world.now + 0.5, "two")
+            server.log("gpt-0-b", sim.now + 0.5, "two")
             wait_for(lambda: "two" in out.read_text(), "the new pod's lines")
         finally:
             rtj.kill()
@@ -141,23 +141,23 @@ def test_following_outlasts_a_stalled_watch_and_a_stalled_log_of_the_new_pod(ser
 
 
 def test_following_survives_a_broken_connection_and_a_replaced_pod(server):
-    world = World.training()
-    server.put(JOBS, job(status=world.status))
+    sim = Simulation.training()
+    server.put(JOBS, job(status=sim.status))
     server.put("pods", pod("gpt-0-a", 0))
-    server.log("gpt-0-a", world.now - 9, start(1, 0), "one")
+    server.log("gpt-0-a", sim.now - 9, start(1, 0), "one")
     with ThreadPoolExecutor() as pool:
         result = pool.submit(follow, "gpt")
         try:
             wait_for(lambda: streams(server, "gpt-0-a") == 1)
             server.cut_streams()
-            server.log("gpt-0-a", world.now - 8.5, "two")
+            server.log("gpt-0-a", sim.now - 8.5, "two")
             wait_for(lambda: streams(server, "gpt-0-a") >= 2)
             server.put("pods", pod("gpt-0-b", 0, first_attempt=2, state="waiting"))
-            server.log("gpt-0-b", world.now, start(2, 0), "three")
+            server.log("gpt-0-b", sim.now, start(2, 0), "three")
             server.put("pods", pod("gpt-0-a", 0, state="terminated"))
             server.put("pods", pod("gpt-0-b", 0, first_attempt=2, state="terminated"))
         finally:
-            world.finish()
-            server.put(JOBS, job(status=world.status))
+            sim.finish()
+            server.put(JOBS, job(status=sim.status))
     assert sorted(lines_of(result.result())) == ["one", "three", "two"]
     assert "gpt succeeded" in result.result().err

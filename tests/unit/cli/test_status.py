@@ -7,7 +7,7 @@ import yaml
 
 from rtj.api.history import History
 from tests.unit.cli.api_server import job, pod
-from tests.unit.policy.world import World
+from tests.unit.policy.simulation import Simulation
 from tests.waiting import wait_for
 
 JOBS = "resilienttrainingjobs"
@@ -15,22 +15,22 @@ HOSTILE = "ValueError: \x1b]0;title\x07\x1b[2J[bold]x[/bold] \u202etxt\x9b"
 
 
 @pytest.fixture
-def world():
-    world = World.training()
-    world.exit(world.pod(1), 1, HOSTILE)
-    world.settle()
-    world.step(12)
-    return world
+def sim():
+    sim = Simulation.training()
+    sim.exit(sim.pod(1), 1, HOSTILE)
+    sim.reconcile()
+    sim.step(12)
+    return sim
 
 
 def watches(server):
     return sum("watch" in request.query for request in server.requests)
 
 
-def test_the_list_is_read_in_pages(server, rtj, world):
+def test_the_list_is_read_in_pages(server, rtj, sim):
     server.page_size = 2
     for number in range(5):
-        server.put(JOBS, job(f"job{number}", "team", world.status))
+        server.put(JOBS, job(f"job{number}", "team", sim.status))
     assert "no jobs in the namespace default" in rtj("status").err
     header, *rows = rtj("status", "-A").out.splitlines()
     assert header.split()[:4] == ["NAMESPACE", "NAME", "STATE", "PODS"]
@@ -39,19 +39,19 @@ def test_the_list_is_read_in_pages(server, rtj, world):
 
 
 @pytest.mark.parametrize("form", ["text", "json", "yaml"])
-def test_escape_sequences_in_a_jobs_text_are_not_passed_on(server, rtj, world, form):
-    server.put(JOBS, job(status=world.status))
+def test_escape_sequences_in_a_jobs_text_are_not_passed_on(server, rtj, sim, form):
+    server.put(JOBS, job(status=sim.status))
     printed = rtj("status", "gpt", "-o", form).out
     assert "[bold]x[/bold]" in printed
     assert printed.replace("\n", "").isprintable()
     if form != "text":
         data = yaml.safe_load(printed)
-        assert data["status"] == world.status.to_json()
+        assert data["status"] == sim.status.to_json()
         assert data["explanation"]["incidents"][0]["culprit"] == "the script"
 
 
-def test_colour_is_used_only_on_a_terminal_without_no_color(server, rtj, world, monkeypatch):
-    server.put(JOBS, job(status=world.status))
+def test_colour_is_used_only_on_a_terminal_without_no_color(server, rtj, sim, monkeypatch):
+    server.put(JOBS, job(status=sim.status))
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("NO_COLOR", "")
@@ -60,9 +60,9 @@ def test_colour_is_used_only_on_a_terminal_without_no_color(server, rtj, world, 
     assert "\x1b" not in rtj("status", "gpt").out
 
 
-def test_the_history_adds_incidents_if_it_is_this_jobs_and_may_be_read(server, rtj, world):
-    server.put(JOBS, job(status=world.status))
-    older = world.status.incidents[0].model_copy(update={"time": 5.0})
+def test_the_history_adds_incidents_if_it_is_this_jobs_and_may_be_read(server, rtj, sim):
+    server.put(JOBS, job(status=sim.status))
+    older = sim.status.incidents[0].model_copy(update={"time": 5.0})
     metadata = {"name": "gpt", "namespace": "default", "ownerReferences": [{"uid": "uid-gpt"}]}
     server.put("traininghistories", {"metadata": metadata, "history": History(incidents=[older]).to_json()})
     assert "2 incidents" in rtj("status", "gpt").out
@@ -74,9 +74,9 @@ def test_the_history_adds_incidents_if_it_is_this_jobs_and_may_be_read(server, r
 
 
 def test_a_starting_job_shows_its_pods_and_warnings(server, rtj):
-    world = World()
-    world.settle()
-    server.put(JOBS, job(status=world.status))
+    sim = Simulation()
+    sim.reconcile()
+    server.put(JOBS, job(status=sim.status))
     server.put("pods", pod("gpt-0-a", 0))
     server.put("pods", pod("gpt-1-a", 1, state="waiting", node=None))
     event = {"type": "Warning", "involvedObject": {"uid": "uid-gpt"}, "lastTimestamp": "2026-01-01T00:00:00Z"}
@@ -89,22 +89,22 @@ def test_a_starting_job_shows_its_pods_and_warnings(server, rtj):
 
 
 def test_a_watch_outlasts_a_broken_connection_and_ends_with_the_job(server, rtj):
-    world = World.training(runPolicy={"backoffLimit": 0})
-    server.put(JOBS, job(status=world.status))
+    sim = Simulation.training(runPolicy={"backoffLimit": 0})
+    server.put(JOBS, job(status=sim.status))
     with ThreadPoolExecutor() as pool:
         result = pool.submit(rtj, "status", "gpt", "--watch")
         wait_for(lambda: watches(server) == 1)
         server.cut_streams()
         wait_for(lambda: watches(server) == 2)
-        world.crash()
-        server.put(JOBS, job(status=world.status))
+        sim.crash()
+        server.put(JOBS, job(status=sim.status))
     code, printed, _ = result.result()
     assert code == 1
     assert printed.startswith("gpt is running") and "\ngpt failed at" in printed
 
 
-def test_a_watch_ends_when_the_job_is_deleted(server, rtj, world):
-    server.put(JOBS, job(status=world.status))
+def test_a_watch_ends_when_the_job_is_deleted(server, rtj, sim):
+    server.put(JOBS, job(status=sim.status))
     with ThreadPoolExecutor() as pool:
         result = pool.submit(rtj, "status", "gpt", "-w")
         wait_for(lambda: watches(server))

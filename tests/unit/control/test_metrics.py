@@ -18,7 +18,7 @@ from rtj.control.metrics import Metrics
 from rtj.control.work_queue import WorkQueue
 from tests import prometheus
 from tests.unit.control.bodies import job
-from tests.unit.policy.world import World
+from tests.unit.policy.simulation import Simulation
 
 JOB = {"namespace": "a", "job_name": "gpt"}
 
@@ -56,10 +56,10 @@ class Operator:
         return {each.labels["job_name"] for each in self.samples() if "job_name" in each.labels}
 
 
-def crash_and_recover(world):
-    world.crash()
-    world.step(2)
-    return world.status
+def crash_and_recover(sim):
+    sim.crash()
+    sim.step(2)
+    return sim.status
 
 
 def finished(phase, seconds_ago=0):
@@ -73,10 +73,10 @@ def incident(number, kind=IncidentKind.CRASH, action=Action.RESTART, **more):
 @pytest.fixture(scope="module")
 def busy():
     """An operator whose job has every series."""
-    world = World.training()
-    world.save()
-    world.step(3)
-    status = crash_and_recover(world)
+    sim = Simulation.training()
+    sim.save()
+    sim.step(3)
+    status = crash_and_recover(sim)
     status.total_steps = 100
     status.stragglers.scores = [
         Score(rank=1, node="n", section="gpu", relative=0.5, individual=0.9),
@@ -131,12 +131,12 @@ def test_the_chart_asks_only_for_metrics_that_exist_and_the_manual_has_them_all(
 
 
 def test_a_job_that_is_down_has_no_pods_training_and_no_scores(busy):
-    world = World.training()
-    world.remove(world.pod(1))
-    world.settle()
-    world.status.stragglers = busy[1].stragglers
+    sim = Simulation.training()
+    sim.remove(sim.pod(1))
+    sim.reconcile()
+    sim.status.stragglers = busy[1].stragglers
 
-    operator = Operator().put(world.status)
+    operator = Operator().put(sim.status)
 
     assert operator.values("rtj_job_phase", phase="Restarting") == [1]
     assert operator.values("rtj_job_replicas") == operator.values("rtj_job_stragglers") == [0]
@@ -219,17 +219,17 @@ def test_a_new_operator_goes_on_from_the_same_count_or_from_zero(earlier, after_
 
 
 def test_a_stop_counts_once_it_is_over_since_it_may_turn_out_to_be_a_crash():
-    world = World.training()
-    counters = IncidentCounters(world.status)
+    sim = Simulation.training()
+    counters = IncidentCounters(sim.status)
 
-    world.delete(world.pod(1))
-    world.wait(10)
-    counters.update(world.status)
-    assert (world.kinds(), counters.totals) == (["Preemption"], Counter())
+    sim.delete(sim.pod(1))
+    sim.wait(10)
+    counters.update(sim.status)
+    assert (sim.kinds(), counters.totals) == (["Preemption"], Counter())
 
-    world.save_and_stop()
-    world.settle()
-    counters.update(world.status)
+    sim.save_and_stop()
+    sim.reconcile()
+    counters.update(sim.status)
     assert counters.totals[Measure.INCIDENTS, IncidentKind.PREEMPTION] == 1
 
 

@@ -19,7 +19,7 @@ from rtj.report.html.page import render
 from rtj.report.job_view import JobView
 from tests.fuzzing import ODD_TEXTS, mutated, seeded
 from tests.unit.api import schemas
-from tests.unit.policy.world import TEMPLATE, World
+from tests.unit.policy.simulation import TEMPLATE, Simulation
 from tests.unit.stored.record import SPEC
 from tests.unit.stored.releases import admitted, load
 from trainer_sidecar.protocol.pod import DesiredPodState
@@ -47,10 +47,10 @@ def valid(schema):
 
 
 def assert_runs(spec):
-    world = World.training(**spec)
-    world.spec["suspend"] = True
-    world.settle()
-    assert world.orders and all(decode(encode(each), DesiredPodState) == each for each in world.orders.values())
+    sim = Simulation.training(**spec)
+    sim.spec["suspend"] = True
+    sim.reconcile()
+    assert sim.desired and all(decode(encode(each), DesiredPodState) == each for each in sim.desired.values())
 
 
 @seeded(10)

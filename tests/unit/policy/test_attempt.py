@@ -1,7 +1,7 @@
 """The states that an attempt goes through. `test_state_machine.py` checks that no other transition ever occurs."""
 
 from rtj.policy.attempt import TRANSITIONS, AttemptState, Trigger, state_of
-from tests.unit.policy.world import VICTIM, World
+from tests.unit.policy.simulation import VICTIM, Simulation
 
 
 def test_the_table_has_every_state_and_trigger_and_no_state_is_a_dead_end():
@@ -11,35 +11,35 @@ def test_the_table_has_every_state_and_trigger_and_no_state_is_a_dead_end():
 
 
 def test_an_attempt_starts_when_its_pods_are_warm_and_finishes_with_its_ranks():
-    world = World()
-    world.settle()
-    assert state_of(world.status) is AttemptState.NOT_STARTED
+    sim = Simulation()
+    sim.reconcile()
+    assert state_of(sim.status) is AttemptState.NOT_STARTED
 
-    world.warm_up()
-    assert state_of(world.status) is AttemptState.RUNNING
+    sim.warm_up()
+    assert state_of(sim.status) is AttemptState.RUNNING
 
-    world.finish()
-    assert state_of(world.status) is AttemptState.FINISHED
+    sim.finish()
+    assert state_of(sim.status) is AttemptState.FINISHED
 
 
 def test_a_rank_that_only_lost_a_peer_makes_the_attempt_wait_for_a_culprit():
-    world = World.training()
+    sim = Simulation.training()
 
-    world.exit(world.pod(0), 1, VICTIM)
-    world.settle()
-    assert state_of(world.status) is AttemptState.AWAITING_CULPRIT
+    sim.exit(sim.pod(0), 1, VICTIM)
+    sim.reconcile()
+    assert state_of(sim.status) is AttemptState.AWAITING_CULPRIT
 
-    world.crash(node_rank=1)
-    assert (state_of(world.status), world.status.attempt) == (AttemptState.RUNNING, 2)
+    sim.crash(node_rank=1)
+    assert (state_of(sim.status), sim.status.attempt) == (AttemptState.RUNNING, 2)
 
 
 def test_a_suspension_stops_the_attempt_and_then_ends_it():
-    world = World.training()
+    sim = Simulation.training()
 
-    world.spec["suspend"] = True
-    world.settle()
-    assert state_of(world.status) is AttemptState.STOPPING
+    sim.spec["suspend"] = True
+    sim.reconcile()
+    assert state_of(sim.status) is AttemptState.STOPPING
 
-    world.save_and_stop()
-    world.settle()
-    assert state_of(world.status) is AttemptState.ENDED
+    sim.save_and_stop()
+    sim.reconcile()
+    assert state_of(sim.status) is AttemptState.ENDED

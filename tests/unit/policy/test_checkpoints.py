@@ -10,19 +10,19 @@ from rtj.cluster.jobs import Job
 from rtj.cluster.pods import Pod
 from rtj.cluster.signals import NodeSignal, SignalKind
 from rtj.policy.desired_state import desired_states_of_orphans
-from tests.unit.policy.world import TEMPLATE, World
+from tests.unit.policy.simulation import TEMPLATE, Simulation
 
 PATH = {"checkpoint": {"path": "/data/run"}}
 
 
-def ending(world):
-    return world.status.phase, world.status.conditions[-1].reason
+def ending(sim):
+    return sim.status.phase, sim.status.conditions[-1].reason
 
 
-def tell(world, **progress):
-    for pod in world.running():
-        world._advance(pod, **progress)
-    world.settle()
+def report_progress(sim, **progress):
+    for pod in sim.running():
+        sim._advance(pod, **progress)
+    sim.reconcile()
 
 
 def other_job(created_at, **status):
@@ -32,47 +32,47 @@ def other_job(created_at, **status):
 
 @pytest.mark.parametrize("names_its_folder", [False, True])
 def test_checkpoints_that_are_gone_stop_the_job(names_its_folder):
-    world = World.training(**PATH)
-    world.save()
-    tell(world, saved_steps={"/data/run": 10} if names_its_folder else {})
-    world.crash()
-    world.restart_operator()
+    sim = Simulation.training(**PATH)
+    sim.save()
+    report_progress(sim, saved_steps={"/data/run": 10} if names_its_folder else {})
+    sim.crash()
+    sim.restart_operator()
 
-    world.saved_step = 0
-    tell(world, fresh_folders=("/data/run",) if names_its_folder else ())
+    sim.saved_step = 0
+    report_progress(sim, fresh_folders=("/data/run",) if names_its_folder else ())
 
-    assert ending(world) == ("Failed", "RestoreFailed")
-    assert "had saved step 10 in /data/run" in world.status.conditions[-1].message
-    assert (world.status.checkpoint_step, world.status.incidents[0].steps_lost, world.running()) == (None, 10, [])
+    assert ending(sim) == ("Failed", "RestoreFailed")
+    assert "had saved step 10 in /data/run" in sim.status.conditions[-1].message
+    assert (sim.status.checkpoint_step, sim.status.incidents[0].steps_lost, sim.running()) == (None, 10, [])
 
 
 def test_a_new_path_or_a_later_training_may_start_from_nothing():
-    world = World.training(**PATH)
-    tell(world, fresh_folders=("/data/run",), saved_steps={"/data/run": 10})
-    world.step(10)
-    world.crash()
+    sim = Simulation.training(**PATH)
+    report_progress(sim, fresh_folders=("/data/run",), saved_steps={"/data/run": 10})
+    sim.step(10)
+    sim.crash()
 
-    tell(world, fresh_folders=("/data/run/2",), saved_steps={"/data/run": 10}, training=2)
-    world.step()
+    report_progress(sim, fresh_folders=("/data/run/2",), saved_steps={"/data/run": 10}, training=2)
+    sim.step()
 
-    assert world.status.phase == "Running"
+    assert sim.status.phase == "Running"
 
 
 def test_a_later_training_takes_back_no_step_of_an_earlier_one():
-    world = World.training()
-    world.save()
-    world.step()
-    tell(world, training=2, resumed_step=0, first=None, latest=None, saved_step=None, saved_steps={"/a": 11})
-    world.step(10)
+    sim = Simulation.training()
+    sim.save()
+    sim.step()
+    report_progress(sim, training=2, resumed_step=0, first=None, latest=None, saved_step=None, saved_steps={"/a": 11})
+    sim.step(10)
 
-    assert (world.status.step, world.status.seconds.redone, world.status.goodput) == (10, 0, 1)
+    assert (sim.status.step, sim.status.seconds.redone, sim.status.goodput) == (10, 0, 1)
 
-    world.crash()
-    tell(world, training=1, resumed_step=11, saved_steps={"/a": 11})
-    assert world.status.step == 10
-    tell(world, training=2, resumed_step=8)
-    world.step()
-    assert world.status.incidents[0].steps_lost == 2
+    sim.crash()
+    report_progress(sim, training=1, resumed_step=11, saved_steps={"/a": 11})
+    assert sim.status.step == 10
+    report_progress(sim, training=2, resumed_step=8)
+    sim.step()
+    assert sim.status.incidents[0].steps_lost == 2
 
 
 @pytest.mark.parametrize(
@@ -85,180 +85,178 @@ def test_a_later_training_takes_back_no_step_of_an_earlier_one():
     ],
 )
 def test_a_path_belongs_to_one_job(other, phase):
-    world = World(**PATH)
-    world.path_sharers = [other]
+    sim = Simulation(**PATH)
+    sim.path_sharers = [other]
 
-    world.settle()
+    sim.reconcile()
 
-    assert (world.status.phase, bool(world.pods)) == (phase, phase == "Pending")
-    assert phase == "Pending" or "belongs to the job first" in world.status.conditions[-1].message
+    assert (sim.status.phase, bool(sim.pods)) == (phase, phase == "Pending")
+    assert phase == "Pending" or "belongs to the job first" in sim.status.conditions[-1].message
 
 
 def test_the_job_that_trains_in_a_path_keeps_it():
-    world = World.training(**PATH)
-    world.path_sharers = [other_job(0, attempt=3)]
+    sim = Simulation.training(**PATH)
+    sim.path_sharers = [other_job(0, attempt=3)]
 
-    world.step()
+    sim.step()
 
-    assert world.status.phase == "Running"
+    assert sim.status.phase == "Running"
 
 
 @pytest.mark.parametrize("ends", [True, False])
 def test_a_job_that_is_made_again_waits_for_the_last_save_of_its_predecessor(ends):
-    world = World(**PATH)
-    old = Pod("ns", "old", "old", "old-job", 0, 1, "", 0, started_at=0, kill_time=world.now + 120)
-    world.predecessors = [old]
-    world.settle()
-    world.warm_up()
-    world.wait(100)
-    assert world.status.attempt == 0
+    sim = Simulation(**PATH)
+    old = Pod("ns", "old", "old", "old-job", 0, 1, "", 0, started_at=0, kill_time=sim.now + 120)
+    sim.predecessors = [old]
+    sim.reconcile()
+    sim.warm_up()
+    sim.wait(100)
+    assert sim.status.attempt == 0
 
     if ends:
-        world.predecessors = [replace(old, started_at=None)]
-    world.wait(1 if ends else 30)
+        sim.predecessors = [replace(old, started_at=None)]
+    sim.wait(1 if ends else 30)
 
-    assert world.status.attempt == 1
+    assert sim.status.attempt == 1
 
 
 def test_the_mpi_pods_of_a_deleted_job_leave_once_all_have_saved():
-    world = World.training()
-    for pod in world.running():
-        world.report(pod, leaving=True, shell_port=2222)
+    sim = Simulation.training()
+    for pod in sim.running():
+        sim.report(pod, leaving=True, shell_port=2222)
 
-    for pod in world.running():
-        assert desired_states_of_orphans(list(world.pods.values()), world.links) == {}
-        world.exit(pod, 3)
+    for pod in sim.running():
+        assert desired_states_of_orphans(list(sim.pods.values()), sim.links) == {}
+        sim.exit(pod, 3)
 
-    assert [each.leave for each in desired_states_of_orphans(list(world.pods.values()), world.links).values()] == [
-        True
-    ] * 3
+    assert [each.leave for each in desired_states_of_orphans(list(sim.pods.values()), sim.links).values()] == [True] * 3
 
 
 def test_a_deleted_jobs_pod_that_has_run_nothing_is_told_to_leave():
-    world = World.training()
-    trains, missed_sigterm, kept = world.running()
+    sim = Simulation.training()
+    trains, missed_sigterm, kept = sim.running()
     for pod in missed_sigterm, kept:
-        world.report(pod, run=None)
+        sim.report(pod, run=None)
     for pod in trains, missed_sigterm:
-        world.delete(pod)
+        sim.delete(pod)
 
-    orders = desired_states_of_orphans(list(world.pods.values()), world.links)
-    world.silence(missed_sigterm)  # it may have begun since
+    desired = desired_states_of_orphans(list(sim.pods.values()), sim.links)
+    sim.silence(missed_sigterm)  # it may have begun since
 
-    assert {uid: each.leave for uid, each in orders.items()} == {missed_sigterm.uid: True}
-    assert desired_states_of_orphans(list(world.pods.values()), world.links) == {}
+    assert {uid: each.leave for uid, each in desired.items()} == {missed_sigterm.uid: True}
+    assert desired_states_of_orphans(list(sim.pods.values()), sim.links) == {}
 
 
 @pytest.mark.parametrize("why", ["suspension", "sick node", "active deadline"])
 def test_a_stop_without_a_notice_waits_for_a_long_save(why):
-    world = World.training(spares=1)
+    sim = Simulation.training(spares=1)
     if why == "sick node":
-        world.signals[world.pod(1).node] = [NodeSignal(SignalKind.CONDITION, "KernelDeadlock", "True")]
+        sim.signals[sim.pod(1).node] = [NodeSignal(SignalKind.CONDITION, "KernelDeadlock", "True")]
     else:
-        world.spec |= {"suspend": True} if why == "suspension" else {"runPolicy": {"activeDeadlineSeconds": 1}}
+        sim.spec |= {"suspend": True} if why == "suspension" else {"runPolicy": {"activeDeadlineSeconds": 1}}
 
-    world.wait(300)
-    assert world.told_to_stop() == [True] * 3 and not any(pod.deleting for pod in world.running())
-    assert world.orders[world.pod(0).uid].checkpointing.deadline is None
-    world.save_and_stop()
-    world.settle()
+    sim.wait(300)
+    assert sim.told_to_stop() == [True] * 3 and not any(pod.deleting for pod in sim.running())
+    assert sim.desired[sim.pod(0).uid].checkpointing.deadline is None
+    sim.save_and_stop()
+    sim.reconcile()
 
-    assert "SaveMissed" not in world.reasons() and world.status.attempt == 1 + (why == "sick node")
+    assert "SaveMissed" not in sim.reasons() and sim.status.attempt == 1 + (why == "sick node")
 
 
 def test_ranks_are_told_when_a_notice_ends():
-    world = World.training()
-    world.delete(world.pod(1), grace=30)
-    end = world.now + 30
+    sim = Simulation.training()
+    sim.delete(sim.pod(1), grace=30)
+    end = sim.now + 30
 
-    world.wait(10)
+    sim.wait(10)
 
-    assert {world.orders[pod.uid].checkpointing.deadline for pod in world.running()} == {end}
+    assert {sim.desired[pod.uid].checkpointing.deadline for pod in sim.running()} == {end}
 
 
 @pytest.mark.parametrize(("steps_on", "phase"), [(True, "Suspended"), (False, "Running")])
 def test_a_script_without_training_is_waited_for_unless_it_ignores_the_signal(steps_on, phase):
-    world = World.training(uses_training=False)
-    world.step_optimizer(10)
-    world.spec["suspend"] = True
-    world.settle()
+    sim = Simulation.training(uses_training=False)
+    sim.step_optimizer(10)
+    sim.spec["suspend"] = True
+    sim.reconcile()
 
-    world.step_optimizer(125) if steps_on else world.wait(125)
+    sim.step_optimizer(125) if steps_on else sim.wait(125)
 
-    assert world.status.phase == phase
+    assert sim.status.phase == phase
 
 
 def test_a_suspension_in_the_middle_of_a_restart_saves_the_snapshot_first():
-    world = World.training()
-    tell(world, snapshot_steps=1)
-    world.step(10)
-    world.spec["suspend"] = True
-    world.exit(world.pod(1), 137)
-    world.settle()
-    assert world.told_to_stop() == [False] * 3
+    sim = Simulation.training()
+    report_progress(sim, snapshot_steps=1)
+    sim.step(10)
+    sim.spec["suspend"] = True
+    sim.exit(sim.pod(1), 137)
+    sim.reconcile()
+    assert sim.told_to_stop() == [False] * 3
 
-    tell(world, resumed_step=20, stored_step=0)
-    assert world.told_to_stop() == [True] * 3
-    world.step()
-    world.save_and_stop()
-    world.settle()
+    report_progress(sim, resumed_step=20, stored_step=0)
+    assert sim.told_to_stop() == [True] * 3
+    sim.step()
+    sim.save_and_stop()
+    sim.reconcile()
 
-    assert (world.status.phase, world.status.checkpoint_step) == ("Suspended", 21)
+    assert (sim.status.phase, sim.status.checkpoint_step) == ("Suspended", 21)
 
 
 def test_weights_that_are_not_finite_send_the_job_back_once_even_without_retries():
-    world = World.training(runPolicy={"backoffLimit": 0})
-    world.save()
-    world.step(10)
+    sim = Simulation.training(runPolicy={"backoffLimit": 0})
+    sim.save()
+    sim.step(10)
 
-    tell(world, non_finite_step=20)
-    assert (world.status.attempt, world.status.restarts_counted, world.status.strikes) == (2, 0, [])
-    world.step(10)
-    tell(world, non_finite_step=20)
+    report_progress(sim, non_finite_step=20)
+    assert (sim.status.attempt, sim.status.restarts_counted, sim.status.strikes) == (2, 0, [])
+    sim.step(10)
+    report_progress(sim, non_finite_step=20)
 
-    assert ending(world) == ("Failed", "NonFiniteWeights")
-    assert "by step 20" in world.status.conditions[-1].message and "step 10 is kept" in world.events[-1].message
+    assert ending(sim) == ("Failed", "NonFiniteWeights")
+    assert "by step 20" in sim.status.conditions[-1].message and "step 10 is kept" in sim.events[-1].message
 
 
 def test_a_job_that_has_got_well_past_weights_that_were_not_finite_may_go_back_again():
-    world = World.training()
-    tell(world, non_finite_step=10)
-    world.step(20, seconds=60)
-    world.save()
+    sim = Simulation.training()
+    report_progress(sim, non_finite_step=10)
+    sim.step(20, seconds=60)
+    sim.save()
 
-    tell(world, non_finite_step=20)
+    report_progress(sim, non_finite_step=20)
 
-    assert (world.status.phase, world.status.attempt) == ("Restarting", 3)
+    assert (sim.status.phase, sim.status.attempt) == ("Restarting", 3)
 
 
 @pytest.mark.parametrize("change", ["a pod is lost", "it is scaled", "it is scaled while suspended"])
 def test_a_job_whose_ranks_have_weights_of_their_own_keeps_its_size(change):
-    world = World.training(elasticPolicy={"minReplicas": 1}, **PATH)
-    tell(world, fixes_size=True)
+    sim = Simulation.training(elasticPolicy={"minReplicas": 1}, **PATH)
+    report_progress(sim, fixes_size=True)
     if change == "a pod is lost":
-        world.remove(world.pod(2))
-        world.wait(60)
-        assert world.running() == []
+        sim.remove(sim.pod(2))
+        sim.wait(60)
+        assert sim.running() == []
     elif change == "it is scaled while suspended":
-        world.spec["suspend"] = True
-        world.settle()
-        world.save_and_stop()
-        world.settle()
-    world.spec |= {"suspend": False, "replicas": 3 if change == "a pod is lost" else 2}
-    world.settle()
-    world.warm_up()
-    world.step()
+        sim.spec["suspend"] = True
+        sim.reconcile()
+        sim.save_and_stop()
+        sim.reconcile()
+    sim.spec |= {"suspend": False, "replicas": 3 if change == "a pod is lost" else 2}
+    sim.reconcile()
+    sim.warm_up()
+    sim.step()
 
-    assert (world.status.phase, len(world.running())) == ("Running", 3)
-    assert world.reasons().count("SizeFixed") == 1 + (change != "a pod is lost")
+    assert (sim.status.phase, len(sim.running())) == ("Running", 3)
+    assert sim.reasons().count("SizeFixed") == 1 + (change != "a pod is lost")
 
 
 def test_a_new_operator_that_has_no_report_from_rank_0_forgets_no_checkpoint():
-    world = World.training()
-    world._advance(world.pod(0), saved_step=10)
-    world.step(10)
+    sim = Simulation.training()
+    sim._advance(sim.pod(0), saved_step=10)
+    sim.step(10)
 
-    del world.links[world.pod(0).uid]
-    world.wait(70)
+    del sim.links[sim.pod(0).uid]
+    sim.wait(70)
 
-    assert world.status.checkpoint_step == 10
+    assert sim.status.checkpoint_step == 10

@@ -3,116 +3,116 @@
 import pytest
 
 from rtj.policy.commands import find_disagreement
-from tests.unit.policy.world import World
+from tests.unit.policy.simulation import Simulation
 from trainer_sidecar.protocol.pod import RelaunchMode, RelaunchRequest, TorchrunCall
 
 
-def call(world, *checkpoints, found=None):
+def call(sim, *checkpoints, found=None):
     """Each pod's command reaches torchrun in the round that it was told."""
     for node_rank, name in enumerate(checkpoints):
-        pod, named = world.pod(node_rank), (name,) * bool(name)
-        world.report(pod, call=TorchrunCall(world.orders[pod.uid].round, named, named if found is None else found))
-    world.settle()
+        pod, named = sim.pod(node_rank), (name,) * bool(name)
+        sim.report(pod, call=TorchrunCall(sim.desired[pod.uid].round, named, named if found is None else found))
+    sim.reconcile()
 
 
-def orders(world):
-    return [world.orders[world.pod(node_rank).uid] for node_rank in range(3)]
+def desired(sim):
+    return [sim.desired[sim.pod(node_rank).uid] for node_rank in range(3)]
 
 
-def may_start(world):
-    [answer] = {each.attempt.may_start for each in orders(world)}
+def may_start(sim):
+    [answer] = {each.attempt.may_start for each in desired(sim)}
     return answer
 
 
 def restarting(**options):
     """A plain script's second attempt has begun, and the commands still wait in their first calls."""
-    world = World.training(uses_training=False, reaches_torchrun=True, **options)
-    for pod in world.running():
-        world.report(pod, call=TorchrunCall(1))
-    world.crash(1)
-    assert world.status.attempt == 2
-    return world
+    sim = Simulation.training(uses_training=False, reaches_torchrun=True, **options)
+    for pod in sim.running():
+        sim.report(pod, call=TorchrunCall(1))
+    sim.crash(1)
+    assert sim.status.attempt == 2
+    return sim
 
 
 def test_ranks_wait_until_every_command_has_run_again():
-    world = restarting()
-    assert ({each.round for each in orders(world)}, may_start(world)) == ({2}, False)
+    sim = restarting()
+    assert ({each.round for each in desired(sim)}, may_start(sim)) == ({2}, False)
 
-    call(world, "40.pt", "40.pt")
-    assert not may_start(world)
-    call(world, "40.pt", "40.pt", "40.pt")
+    call(sim, "40.pt", "40.pt")
+    assert not may_start(sim)
+    call(sim, "40.pt", "40.pt", "40.pt")
 
-    assert ({each.round for each in orders(world)}, may_start(world)) == ({0}, True)
+    assert ({each.round for each in desired(sim)}, may_start(sim)) == ({0}, True)
 
 
 @pytest.mark.parametrize("reaches_torchrun", [False, True])
 def test_nothing_runs_while_a_pod_that_is_leaving_may_still_save(reaches_torchrun):
-    world = World.training(uses_training=False, reaches_torchrun=reaches_torchrun, spares=1)
-    leaving = world.pod(0)
-    world.report(leaving, may_write=True)
-    world.delete(leaving)
-    world.settle()
-    world.crash(1)
-    for pod in world.running():
-        world.exit(pod, 143)
-    world.settle()
-    assert world.status.attempt == 2
-    assert {(each.round, each.attempt.waits_for_old_ranks) for each in orders(world)} == {(0, True)}
+    sim = Simulation.training(uses_training=False, reaches_torchrun=reaches_torchrun, spares=1)
+    leaving = sim.pod(0)
+    sim.report(leaving, may_write=True)
+    sim.delete(leaving)
+    sim.reconcile()
+    sim.crash(1)
+    for pod in sim.running():
+        sim.exit(pod, 143)
+    sim.reconcile()
+    assert sim.status.attempt == 2
+    assert {(each.round, each.attempt.waits_for_old_ranks) for each in desired(sim)} == {(0, True)}
 
-    world.report(leaving, may_write=False)
-    world.settle()
+    sim.report(leaving, may_write=False)
+    sim.reconcile()
 
-    assert not any(each.attempt.waits_for_old_ranks for each in orders(world))
+    assert not any(each.attempt.waits_for_old_ranks for each in desired(sim))
 
 
 def test_ranks_that_resume_through_rtj_wait_for_nothing_but_only_in_their_own_stage():
-    world = World.training(reaches_torchrun=True)
-    world.can_save()
-    for pod in world.running():
-        world.report(pod, call=TorchrunCall(1), may_write=True)
-    world.crash(1)
+    sim = Simulation.training(reaches_torchrun=True)
+    sim.can_save()
+    for pod in sim.running():
+        sim.report(pod, call=TorchrunCall(1), may_write=True)
+    sim.crash(1)
 
-    assert {(each.round, each.attempt.waits_for_old_ranks) for each in orders(world)} == {(None, False)}
-    assert may_start(world)
+    assert {(each.round, each.attempt.waits_for_old_ranks) for each in desired(sim)} == {(None, False)}
+    assert may_start(sim)
 
-    for pod in world.running():
-        world.report_run(pod, alive=0)
-        world.report(pod, may_write=False)
-    world.settle()
-    assert (world.status.stages_done, {each.round for each in orders(world)}) == (1, {2})
+    for pod in sim.running():
+        sim.report_run(pod, alive=0)
+        sim.report(pod, may_write=False)
+    sim.reconcile()
+    assert (sim.status.stages_done, {each.round for each in desired(sim)}) == (1, {2})
 
 
 def test_pods_that_disagree_run_their_commands_again():
-    world = restarting()
-    call(world, "40.pt", "20.pt", "40.pt")
-    assert not may_start(world)
+    sim = restarting()
+    call(sim, "40.pt", "20.pt", "40.pt")
+    assert not may_start(sim)
 
-    world.wait(2)
-    call(world, "40.pt", "40.pt", "40.pt")
+    sim.wait(2)
+    call(sim, "40.pt", "40.pt", "40.pt")
 
-    assert (may_start(world), world.status.attempt, world.status.commands.disagreements) == (True, 2, 0)
+    assert (may_start(sim), sim.status.attempt, sim.status.commands.disagreements) == (True, 2, 0)
 
 
 def test_pods_that_go_on_disagreeing_fail_the_job_with_the_remedy():
-    world = restarting()
+    sim = restarting()
     for _ in range(3):
-        call(world, "40.pt", "", "")
-        world.wait(60)
-        assert not may_start(world)
+        call(sim, "40.pt", "", "")
+        sim.wait(60)
+        assert not may_start(sim)
 
-    call(world, "40.pt", "", "")
+    call(sim, "40.pt", "", "")
 
-    assert (world.status.phase, world.events[-1].reason) == ("Failed", "CommandsDisagree")
-    assert "node rank 0 from 40.pt, and node rank 1 from the start. Keep checkpoints" in world.events[-1].message
+    assert (sim.status.phase, sim.events[-1].reason) == ("Failed", "CommandsDisagree")
+    assert "node rank 0 from 40.pt, and node rank 1 from the start. Keep checkpoints" in sim.events[-1].message
 
 
 @pytest.mark.parametrize(("options", "found"), [({}, ()), ({"launcher": {"independentPods": True}}, None)])
 def test_files_yet_to_be_written_and_the_pods_of_a_sweep_may_differ(options, found):
-    world = restarting(**options)
+    sim = restarting(**options)
 
-    call(world, "1201/model.pt", "1202/model.pt", "1207/model.pt", found=found)
+    call(sim, "1201/model.pt", "1202/model.pt", "1207/model.pt", found=found)
 
-    assert may_start(world)
+    assert may_start(sim)
 
 
 @pytest.mark.parametrize(
@@ -136,23 +136,23 @@ def test_a_pods_own_rank_in_a_name_is_no_disagreement(names, pair):
     ("remedy", "flags"), [(RelaunchMode.PER_POD, (True, False)), (RelaunchMode.COLD, (False, True))]
 )
 def test_a_relaunch_is_no_incident_and_its_remedy_goes_to_every_pod(remedy, flags):
-    world = World()
-    world.settle()
-    world.warm_up()
+    sim = Simulation()
+    sim.reconcile()
+    sim.warm_up()
 
-    world.report_run(world.pod(1), relaunch=RelaunchRequest(remedy, "Why."))
-    world.settle()
+    sim.report_run(sim.pod(1), relaunch=RelaunchRequest(remedy, "Why."))
+    sim.reconcile()
 
-    assert (world.status.attempt, world.status.incidents, world.status.restarts_counted) == (2, [], 0)
-    assert {(each.per_pod, each.cold) for each in orders(world)} == {flags}
+    assert (sim.status.attempt, sim.status.incidents, sim.status.restarts_counted) == (2, [], 0)
+    assert {(each.per_pod, each.cold) for each in desired(sim)} == {flags}
 
 
 def test_relaunches_without_end_fail_the_job():
-    world = restarting()
+    sim = restarting()
 
     for _ in range(6):
-        assert not world.status.is_over
-        world.report_run(world.pod(1), relaunch=RelaunchRequest(RelaunchMode.NEW_POD, "Why."))
-        world.settle()
+        assert not sim.status.is_over
+        sim.report_run(sim.pod(1), relaunch=RelaunchRequest(RelaunchMode.NEW_POD, "Why."))
+        sim.reconcile()
 
-    assert (world.status.phase, world.events[-1].reason) == ("Failed", "CommandCannotStart")
+    assert (sim.status.phase, sim.events[-1].reason) == ("Failed", "CommandCannotStart")

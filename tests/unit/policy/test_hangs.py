@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.unit.policy.world import World
+from tests.unit.policy.simulation import Simulation
 from trainer_sidecar.protocol.heartbeat import Activity, CollectiveCounts, RankState
 
 BUSY = {"idle_seconds": 0}
@@ -11,41 +11,41 @@ BUSY = {"idle_seconds": 0}
 DEADLOCKED = {"blocked_seconds": lambda quiet: max(0.0, quiet - 5)}
 
 
-def stalls(world):
-    return [event for event in world.events if event.reason == "Stalled"]
+def stalls(sim):
+    return [event for event in sim.events if event.reason == "Stalled"]
 
 
 @pytest.mark.parametrize("uses_training", [True, False])
 @pytest.mark.parametrize("activity", Activity)
 def test_a_deadlocked_rank_is_named_with_its_stack_whatever_pauses_are_known(uses_training, activity):
-    world = World.training(uses_training=uses_training)
+    sim = Simulation.training(uses_training=uses_training)
     known = {"longest_quiet_seconds": 300, "longest_idle_seconds": 300}
 
-    assert world.stall(60, culprit=1, states={1: DEADLOCKED}, activity=activity, **known) == 20
+    assert sim.stall(60, culprit=1, states={1: DEADLOCKED}, activity=activity, **known) == 20
 
-    [incident] = world.status.incidents
-    assert (incident.kind, incident.rank, incident.node, incident.counted) == ("Hang", 1, world.pod(1).node, True)
+    [incident] = sim.status.incidents
+    assert (incident.kind, incident.rank, incident.node, incident.counted) == ("Hang", 1, sim.pod(1).node, True)
     assert "it is deadlocked" in incident.message
     assert "never entered collective 8 of group 0. 2 ranks wait for it." in incident.message
     assert incident.message.endswith("line 1, in <module>")
-    assert (world.status.attempt, len(world.pods), world.status.strikes, stalls(world)) == (2, 3, [], [])
+    assert (sim.status.attempt, len(sim.pods), sim.status.strikes, stalls(sim)) == (2, 3, [], [])
 
 
 def test_each_stall_is_reported_once_after_20_seconds_and_costs_nothing():
-    world = World.training()
+    sim = Simulation.training()
 
     for seconds, reports in [(19, 0), (20, 1), (500, 2), (30, 3), (30, 4), (30, 5)]:
-        assert world.stall(seconds, culprit=1) == seconds
-        assert len(stalls(world)) == reports
-        for pod in world.running():
-            world.heartbeat(pod)
-        world.wait(5)
+        assert sim.stall(seconds, culprit=1) == seconds
+        assert len(stalls(sim)) == reports
+        for pod in sim.running():
+            sim.heartbeat(pod)
+        sim.wait(5)
 
-    event = stalls(world)[0]
+    event = stalls(sim)[0]
     assert event.warning
-    assert event.message.startswith(f"Rank 1 on {world.pod(1).node} has stalled")
+    assert event.message.startswith(f"Rank 1 on {sim.pod(1).node} has stalled")
     assert event.message.endswith("line 1, in <module>")
-    assert (world.kinds(), world.status.strikes, world.status.pauses.stall_time) == ([], [], None)
+    assert (sim.kinds(), sim.status.strikes, sim.status.pauses.stall_time) == ([], [], None)
 
 
 @pytest.mark.parametrize(
@@ -54,9 +54,9 @@ def test_each_stall_is_reported_once_after_20_seconds_and_costs_nothing():
     ids=["a step as long as others", "the start", "a save"],
 )
 def test_ranks_at_their_usual_work_are_no_stall(work):
-    world = World.training()
-    world.stall(60, states=dict.fromkeys(range(3), BUSY), **work)
-    assert stalls(world) == []
+    sim = Simulation.training()
+    sim.stall(60, states=dict.fromkeys(range(3), BUSY), **work)
+    assert stalls(sim) == []
 
 
 @pytest.mark.parametrize(
@@ -83,57 +83,57 @@ def test_ranks_at_their_usual_work_are_no_stall(work):
     ],
 )
 def test_without_proof_a_rank_gets_ten_minutes_or_the_scripts_longer_timeout(pause, seconds):
-    world = World.training()
+    sim = Simulation.training()
 
-    assert world.stall(3000, **pause) == seconds
+    assert sim.stall(3000, **pause) == seconds
 
-    assert (world.kinds(), world.status.strikes) == (["Hang"], [])
+    assert (sim.kinds(), sim.status.strikes) == (["Hang"], [])
 
 
 def test_an_exception_that_does_not_end_the_process_is_a_crash():
-    world = World.training()
+    sim = Simulation.training()
     failed = {"waiting": False, "exit_code": 1, "failed_seconds": float}
     lost = "RuntimeError: Connection closed by peer [10.0.0.2]:1234"
     states = {0: failed | {"traceback": lost}, 1: failed | {"traceback": "Traceback:\nKeyError: 'out of luck'"}}
 
-    assert world.stall(60, culprit=1, states=states) == 15
+    assert sim.stall(60, culprit=1, states=states) == 15
 
-    [incident] = world.status.incidents
+    [incident] = sim.status.incidents
     assert (incident.kind, incident.rank, incident.exit_code, incident.counted) == ("Crash", 1, 1, True)
     assert incident.message.endswith("KeyError: 'out of luck'")
 
 
-def hang_before_a_save(world, saver, is_one_pod):
+def hang_before_a_save(sim, saver, is_one_pod):
     """Rank 1 stays in its step, and rank 0 has gone on to a save. Return when that is taken for a hang."""
     for quiet in range(1, 61):
         ranks = RankState(0, waiting_from=2, **saver), RankState(1, idle_seconds=quiet, in_loop=True)
         saving = {"activity": Activity.SAVING, "quiet_seconds": quiet}
-        world.heartbeat(world.pod(0), ranks=ranks if is_one_pod else ranks[:1], **saving)
-        for pod in world.running()[1:]:
+        sim.heartbeat(sim.pod(0), ranks=ranks if is_one_pod else ranks[:1], **saving)
+        for pod in sim.running()[1:]:
             state = RankState(2, waiting=True, in_loop=True) if is_one_pod or pod.node_rank == 2 else ranks[1]
-            world.heartbeat(pod, quiet_seconds=quiet, ranks=(state,))
-        world.wait(1)
-        if "Hang" in (event.reason for event in world.events) or world.kinds():
+            sim.heartbeat(pod, quiet_seconds=quiet, ranks=(state,))
+        sim.wait(1)
+        if "Hang" in (event.reason for event in sim.events) or sim.kinds():
             return quiet
     return None
 
 
 @pytest.mark.parametrize("is_one_pod", [False, True])
 def test_the_timeout_holds_for_a_rank_that_hangs_just_before_a_save_and_not_for_one_that_saves(is_one_pod):
-    world = World.training(hangs={"timeout": "15s"})
-    assert 15 <= hang_before_a_save(world, {"waiting": True}, is_one_pod) <= 18
-    assert world.status.incidents[0].rank == 1
+    sim = Simulation.training(hangs={"timeout": "15s"})
+    assert 15 <= hang_before_a_save(sim, {"waiting": True}, is_one_pod) <= 18
+    assert sim.status.incidents[0].rank == 1
 
-    assert not hang_before_a_save(World.training(hangs={"timeout": "15s"}), {"waiting": False}, is_one_pod)
+    assert not hang_before_a_save(Simulation.training(hangs={"timeout": "15s"}), {"waiting": False}, is_one_pod)
 
 
 @pytest.mark.parametrize("activity", Activity)
 def test_a_stopped_rank_is_named_whatever_the_job_is_doing(activity):
-    world = World.training()
+    sim = Simulation.training()
 
-    assert world.stall(60, states={2: {"stopped_seconds": float, "stack": ""}}, activity=activity) == 10
+    assert sim.stall(60, states={2: {"stopped_seconds": float, "stack": ""}}, activity=activity) == 10
 
-    assert (world.kinds(), world.status.incidents[0].rank) == (["Hang"], 2)
+    assert (sim.kinds(), sim.status.incidents[0].rank) == (["Hang"], 2)
 
 
 @pytest.mark.parametrize(
@@ -149,37 +149,37 @@ def test_a_stopped_rank_is_named_whatever_the_job_is_doing(activity):
     ids=["start", "save", "export", "evaluation", "one polls", "a moving wait"],
 )
 def test_a_pause_of_25_minutes_is_no_hang_before_any_is_known(pause):
-    world = World.training()
+    sim = Simulation.training()
 
-    assert world.stall(1500, **pause) == 1500
+    assert sim.stall(1500, **pause) == 1500
 
-    assert world.kinds() == []
+    assert sim.kinds() == []
 
 
 def test_ranks_that_work_while_nobody_waits_are_never_hung():
-    world = World.training()
+    sim = Simulation.training()
 
-    assert world.stall(4000, states=dict.fromkeys(range(3), BUSY), pauses=5) == 4000
+    assert sim.stall(4000, states=dict.fromkeys(range(3), BUSY), pauses=5) == 4000
 
 
 def test_the_time_for_an_idle_rank_is_learned_from_the_pauses_of_earlier_attempts():
-    world = World.training()
-    world.heartbeat(world.pod(0), longest_quiet_seconds=400, longest_idle_seconds=400)
-    world.crash()
-    world.step()
+    sim = Simulation.training()
+    sim.heartbeat(sim.pod(0), longest_quiet_seconds=400, longest_idle_seconds=400)
+    sim.crash()
+    sim.step()
 
-    assert world.stall(2000) == 800
+    assert sim.stall(2000) == 800
 
-    assert world.kinds()[-1] == "Hang"
+    assert sim.kinds()[-1] == "Hang"
 
 
 @pytest.mark.parametrize(("longest", "seconds"), [(5, 1800), (500, 2000)])
 def test_short_pauses_do_not_cut_short_a_rank_that_works(longest, seconds):
-    world = World.training()
+    sim = Simulation.training()
 
-    assert world.stall(2100, culprit=2, states={2: BUSY}, pauses=3, longest_quiet_seconds=longest) == seconds
+    assert sim.stall(2100, culprit=2, states={2: BUSY}, pauses=3, longest_quiet_seconds=longest) == seconds
 
-    assert (world.kinds(), world.status.incidents[-1].rank) == (["Hang"], 2)
+    assert (sim.kinds(), sim.status.incidents[-1].rank) == (["Hang"], 2)
 
 
 @pytest.mark.parametrize(
@@ -192,37 +192,37 @@ def test_short_pauses_do_not_cut_short_a_rank_that_works(longest, seconds):
     ids=["rank 0 prepares the data", "rank 0 sleeps", "there never is a beat"],
 )
 def test_before_the_first_step_only_idle_ranks_are_hung(timeout, pause, kinds):
-    world = World.training(hangs={"timeout": timeout})
+    sim = Simulation.training(hangs={"timeout": timeout})
 
-    world.stall(1810, activity=Activity.STARTING, steps=0, **pause)
+    sim.stall(1810, activity=Activity.STARTING, steps=0, **pause)
 
-    assert world.kinds() == kinds
+    assert sim.kinds() == kinds
 
 
 def test_long_busy_pauses_do_not_slow_the_verdict_on_an_idle_rank():
-    assert World.training().stall(2000, culprit=1, pauses=9, longest_quiet_seconds=900) == 600
+    assert Simulation.training().stall(2000, culprit=1, pauses=9, longest_quiet_seconds=900) == 600
 
 
 @pytest.mark.parametrize(("state", "seconds"), [({}, [600, 2400]), (DEADLOCKED, [20, 20])])
 def test_a_hang_at_the_same_step_gets_longer_each_time_unless_it_is_proven_and_uses_up_the_retries(state, seconds):
-    world = World.training(runPolicy={"backoffLimit": 1})
+    sim = Simulation.training(runPolicy={"backoffLimit": 1})
     waits = []
     for _ in range(2):
-        waits.append(world.stall(3000, culprit=1, states={1: state}))
-        if not world.status.is_over:
-            while not world.status.live:
-                world.wait(5)
-            world.step(10)
+        waits.append(sim.stall(3000, culprit=1, states={1: state}))
+        if not sim.status.is_over:
+            while not sim.status.live:
+                sim.wait(5)
+            sim.step(10)
 
-    assert (waits, world.status.conditions[-1].reason) == (seconds, "BackoffLimitExceeded")
+    assert (waits, sim.status.conditions[-1].reason) == (seconds, "BackoffLimitExceeded")
 
 
 def test_another_rank_that_hangs_at_that_step_gets_no_longer():
-    world = World.training()
-    world.stall(700, culprit=1)
-    world.step(10)
+    sim = Simulation.training()
+    sim.stall(700, culprit=1)
+    sim.step(10)
 
-    assert world.stall(700, culprit=2) == 600
+    assert sim.stall(700, culprit=2) == 600
 
 
 @pytest.mark.parametrize(
@@ -235,34 +235,36 @@ def test_another_rank_that_hangs_at_that_step_gets_no_longer():
     ],
 )
 def test_the_specs_timeout_overrides_what_is_learned(timeout, pause, seconds):
-    assert World.training(hangs={"timeout": timeout}).stall(2000, **pause) == seconds
+    assert Simulation.training(hangs={"timeout": timeout}).stall(2000, **pause) == seconds
 
 
 @pytest.mark.parametrize(("timeout", "seconds"), [("auto", 0), ("never", 0), ("90s", 90)])
 def test_pods_are_told_a_timeout_so_that_they_report_when_it_runs_out(timeout, seconds):
-    assert {orders.hang_seconds for orders in World.training(hangs={"timeout": timeout}).orders.values()} == {seconds}
+    assert {desired.hang_seconds for desired in Simulation.training(hangs={"timeout": timeout}).desired.values()} == {
+        seconds
+    }
 
 
 @pytest.mark.parametrize(("steps_since", "is_lost"), [(0, True), (30, False)])
 def test_a_short_timeout_blames_a_pod_that_fell_silent_as_the_job_stopped(steps_since, is_lost):
-    world = World.training(hangs={"timeout": "3s"})
-    world.silence(pod := world.pod(1))
-    world.step(steps_since)
+    sim = Simulation.training(hangs={"timeout": "3s"})
+    sim.silence(pod := sim.pod(1))
+    sim.step(steps_since)
 
-    world.stall(60)
+    sim.stall(60)
 
-    (incident,) = world.status.incidents
+    (incident,) = sim.status.incidents
     expected = ("NodeLost", pod.node, False) if is_lost else ("Hang", None, True)
     assert (incident.kind, incident.node, incident.counted) == expected
 
 
 def test_a_short_timeout_waits_for_evidence_only_while_it_can_name_no_rank():
-    assert World.training(hangs={"timeout": "3s"}).stall(60, culprit=1) == 3
-    assert World.training(hangs={"timeout": "3s"}).stall(60) == 5
+    assert Simulation.training(hangs={"timeout": "3s"}).stall(60, culprit=1) == 3
+    assert Simulation.training(hangs={"timeout": "3s"}).stall(60) == 5
 
 
 def test_on_a_gpu_the_rank_whose_device_never_started_the_collective_is_named():
-    world = World.training()
+    sim = Simulation.training()
     states = {
         rank: {"waiting": True, "sequences": (CollectiveCounts("0", 9 + rank, 7 + (rank != 2), 7),)}
         for rank in range(3)
@@ -271,89 +273,91 @@ def test_on_a_gpu_the_rank_whose_device_never_started_the_collective_is_named():
     for state in states.values():
         state["waits_on_gpu"] = True
 
-    assert world.stall(600, states=states) == 20
+    assert sim.stall(600, states=states) == 20
 
-    assert world.status.incidents[0].rank == 2
-    assert "never started collective 8" in world.status.incidents[0].message
+    assert sim.status.incidents[0].rank == 2
+    assert "never started collective 8" in sim.status.incidents[0].message
 
 
 def test_a_rank_that_waits_in_another_group_is_only_a_link_in_the_chain():
-    world = World.training()
+    sim = Simulation.training()
     states = {
         0: {"waiting": True, "sequences": (CollectiveCounts("a", 5, 5, 4),)},
         1: {"waiting": True, "sequences": (CollectiveCounts("a", 4, 4, 4), CollectiveCounts("b", 3, 3, 2))},
         2: {"sequences": (CollectiveCounts("b", 2, 2, 2),)},
     }
 
-    world.stall(600, states=states)
+    sim.stall(600, states=states)
 
-    assert world.status.incidents[0].rank == 2
+    assert sim.status.incidents[0].rank == 2
 
 
 def test_no_culprit_is_invented_when_all_wait_in_the_same_collective():
-    world = World.training()
+    sim = Simulation.training()
 
-    assert world.stall(600, culprit=-1, longest_quiet_seconds=300) == 20
+    assert sim.stall(600, culprit=-1, longest_quiet_seconds=300) == 20
 
-    [incident] = world.status.incidents
-    assert (incident.kind, incident.rank, world.status.strikes) == ("Hang", None, [])
+    [incident] = sim.status.incidents
+    assert (incident.kind, incident.rank, sim.status.strikes) == ("Hang", None, [])
     assert "no rank can be named" in incident.message
 
 
 @pytest.mark.parametrize(("replicas", "rank"), [(3, 1), (2, None)])
 def test_mismatched_collectives_name_the_odd_rank_out_if_there_is_one(replicas, rank):
-    world = World.training(replicas=replicas)
+    sim = Simulation.training(replicas=replicas)
     elsewhere = {"sequences": (CollectiveCounts("0", 7, 7, 7), CollectiveCounts("1", 1, 1, 0))}
     others = {"sequences": (CollectiveCounts("0", 8, 8, 7), CollectiveCounts("1", 0, 0, 0))}
 
-    assert world.stall(600, culprit=-1, states={0: others, 1: elsewhere, 2: others}) == 20
+    assert sim.stall(600, culprit=-1, states={0: others, 1: elsewhere, 2: others}) == 20
 
-    [incident] = world.status.incidents
+    [incident] = sim.status.incidents
     assert (incident.rank, "collectives that don't match" in incident.message) == (rank, True)
 
 
 def test_a_pod_that_is_not_connected_may_be_the_one_at_work():
-    world = World.training()
-    world.silence(world.pod(1))
+    sim = Simulation.training()
+    sim.silence(sim.pod(1))
 
-    assert world.stall(1500, culprit=1, pauses=3) == 1500
+    assert sim.stall(1500, culprit=1, pauses=3) == 1500
 
 
 def test_a_pod_without_heartbeats_may_be_the_one_at_work():
-    world = World.training()
-    world.heartbeat(world.pod(0), quiet_seconds=9999)
+    sim = Simulation.training()
+    sim.heartbeat(sim.pod(0), quiet_seconds=9999)
 
-    world.wait(60)
+    sim.wait(60)
 
-    assert world.kinds() == []
+    assert sim.kinds() == []
 
 
-def freeze(world, seconds, peers):
+def freeze(sim, seconds, peers):
     """Pod 1's heartbeat ages. `peers` is given the seconds so far, and a rank."""
     for age in range(5, seconds + 1, 5):
         for rank in (0, 2):
-            world.heartbeat(world.pod(rank), **peers(age, rank))
-        world.heartbeat(world.pod(1), quiet_seconds=age, stale_seconds=age)
-        world.wait(5)
-        if world.kinds():
+            sim.heartbeat(sim.pod(rank), **peers(age, rank))
+        sim.heartbeat(sim.pod(1), quiet_seconds=age, stale_seconds=age)
+        sim.wait(5)
+        if sim.kinds():
             return age
     return None
 
 
 def test_a_frozen_container_that_the_others_wait_for_is_named_and_replaced():
-    world = World.training()
-    frozen = world.pod(1)
+    sim = Simulation.training()
+    frozen = sim.pod(1)
 
-    assert freeze(world, 60, lambda age, rank: {"quiet_seconds": age, "ranks": (RankState(rank, waiting=True),)}) == 20
+    assert freeze(sim, 60, lambda age, rank: {"quiet_seconds": age, "ranks": (RankState(rank, waiting=True),)}) == 20
 
-    assert (world.kinds(), world.status.incidents[0].rank, world.status.restarts_counted) == (["Hang"], 1, 0)
-    assert world.pod(1).uid != frozen.uid
+    assert (sim.kinds(), sim.status.incidents[0].rank, sim.status.restarts_counted) == (["Hang"], 1, 0)
+    assert sim.pod(1).uid != frozen.uid
 
 
 def test_a_silent_supervisor_is_left_alone_while_the_others_step_or_work():
-    assert not freeze(World.training(), 2000, lambda age, rank: {"steps": age})
+    assert not freeze(Simulation.training(), 2000, lambda age, rank: {"steps": age})
     assert not freeze(
-        World.training(), 600, lambda age, rank: {"quiet_seconds": age, "ranks": (RankState(rank, waiting=rank > 0),)}
+        Simulation.training(),
+        600,
+        lambda age, rank: {"quiet_seconds": age, "ranks": (RankState(rank, waiting=rank > 0),)},
     )
 
 
@@ -363,11 +367,11 @@ STALLED = {"idle_seconds": 0, "waiting": False, "stalled_seconds": float}
 @pytest.mark.parametrize("has_queued", [False, True])
 @pytest.mark.parametrize("replicas", [1, 3])
 def test_a_stuck_gpu_is_named_although_its_host_spins(replicas, has_queued):
-    world, last = World.training(replicas=replicas), replicas - 1
+    sim, last = Simulation.training(replicas=replicas), replicas - 1
 
-    assert world.stall(600, culprit=last, states={last: STALLED | {"waiting": has_queued}}) == 40
+    assert sim.stall(600, culprit=last, states={last: STALLED | {"waiting": has_queued}}) == 40
 
-    [incident] = world.status.incidents
+    [incident] = sim.status.incidents
     assert (incident.kind, incident.rank) == ("Hang", last)
     assert "its GPU has been stuck for 40 s" in incident.message
 
@@ -382,11 +386,11 @@ def test_a_stuck_gpu_is_named_although_its_host_spins(replicas, has_queued):
     ids=["all alike", "one has not queued it", "one is deadlocked"],
 )
 def test_a_gpu_that_may_be_in_an_unseen_collective_is_not_blamed(states, rank):
-    world = World.training()
+    sim = Simulation.training()
 
-    assert world.stall(600, states=states) <= 40
+    assert sim.stall(600, states=states) <= 40
 
-    assert (world.kinds(), world.status.incidents[0].rank) == (["Hang"], rank)
+    assert (sim.kinds(), sim.status.incidents[0].rank) == (["Hang"], rank)
 
 
 @pytest.mark.parametrize(
@@ -400,4 +404,4 @@ def test_a_gpu_that_may_be_in_an_unseen_collective_is_not_blamed(states, rank):
     ids=["a peer works", "long kernels end", "the first step", "steps are that long"],
 )
 def test_a_gpu_that_is_long_at_its_work_is_no_hang(pause):
-    assert World.training().stall(1500, **pause) == 1500
+    assert Simulation.training().stall(1500, **pause) == 1500

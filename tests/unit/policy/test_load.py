@@ -6,12 +6,12 @@ import pytest
 
 from rtj.policy import observed_state
 from rtj.policy.decide import decide
-from tests.unit.policy.world import World
+from tests.unit.policy.simulation import Simulation
 from trainer_sidecar.protocol.pod import RankFailure
 
 
-def among(world, pods, jobs=1):
-    observed = world.observed()
+def among(sim, pods, jobs=1):
+    observed = sim.observed()
     return replace(observed, cluster=replace(observed.cluster, pod_count=pods, training_jobs=jobs))
 
 
@@ -19,18 +19,18 @@ def among(world, pods, jobs=1):
     ("pods", "interval", "every"), [(1000, "10s", 1), (3000, "10s", 3), (50_000, "10s", 5), (5000, "2s", 1)]
 )
 def test_pods_report_less_often_in_a_large_cluster_but_twice_in_each_interval_of_timings(pods, interval, every):
-    world = World.training(stragglers={"reportInterval": interval})
+    sim = Simulation.training(stragglers={"reportInterval": interval})
 
-    assert {orders.report_every for orders in decide(among(world, pods)).desired_states.values()} == {every}
+    assert {desired.report_every for desired in decide(among(sim, pods)).desired_states.values()} == {every}
 
 
 @pytest.mark.parametrize(("pods", "jobs", "seconds"), [(500, 50, 5), (4000, 500, 50), (5000, 1, 12.5)])
 def test_progress_is_written_less_often_in_a_large_cluster(pods, jobs, seconds):
-    assert observed_state.status_seconds(among(World.training(), pods, jobs)) == seconds
+    assert observed_state.status_seconds(among(Simulation.training(), pods, jobs)) == seconds
 
 
 def test_a_crash_is_acted_on_at_once_however_large_the_cluster():
-    world = World.training()
-    world.report_run(world.pod(1), alive=0, failures=(RankFailure(1, 137, world.now),))
+    sim = Simulation.training()
+    sim.report_run(sim.pod(1), alive=0, failures=(RankFailure(1, 137, sim.now),))
 
-    assert decide(among(world, 50_000, 5000)).status.attempt == 2
+    assert decide(among(sim, 50_000, 5000)).status.attempt == 2

@@ -3,7 +3,7 @@
 import pytest
 
 from rtj.policy.observed_state import PodLink
-from tests.unit.policy.world import TEMPLATE, VICTIM, World
+from tests.unit.policy.simulation import TEMPLATE, VICTIM, Simulation
 from trainer_sidecar.protocol.pod import PodReport, RankFailure
 
 NOTICE_TAINTS = [
@@ -19,54 +19,54 @@ NOTICE_TAINTS = [
 ]
 
 
-def preempt(world, pod):
-    world.taint(pod)
-    world.settle()
-    world.warm_up()
-    world.save_and_stop()
-    world.settle()
-    world.step()
+def preempt(sim, pod):
+    sim.taint(pod)
+    sim.reconcile()
+    sim.warm_up()
+    sim.save_and_stop()
+    sim.reconcile()
+    sim.step()
 
 
 @pytest.mark.parametrize("key", NOTICE_TAINTS)
 def test_any_notice_taint_stops_the_ranks_well_within_15_seconds(key):
-    world = World.training()
-    world.taint(world.pod(1), key)
+    sim = Simulation.training()
+    sim.taint(sim.pod(1), key)
 
-    world.wait(8)
+    sim.wait(8)
 
-    assert world.told_to_stop() == [True] * 3
-    assert key in world.status.incidents[0].message
+    assert sim.told_to_stop() == [True] * 3
+    assert key in sim.status.incidents[0].message
 
 
 @pytest.mark.parametrize(
     "key", ["DeletionCandidateOfClusterAutoscaler", "aws-node-termination-handler/rebalance-recommendation"]
 )
 def test_advice_is_no_notice(key):
-    world = World.training()
-    world.taint(world.pod(1), key)
+    sim = Simulation.training()
+    sim.taint(sim.pod(1), key)
 
-    world.wait(600)
+    sim.wait(600)
 
-    assert (world.told_to_stop(), len(world.pods)) == ([False] * 3, 3)
+    assert (sim.told_to_stop(), len(sim.pods)) == ([False] * 3, 3)
 
 
 @pytest.mark.parametrize("node_rank", [0, 1])
 def test_training_goes_on_until_the_replacement_is_warm_and_loses_no_step(node_rank):
-    world = World.training()
-    doomed, survivor = world.pod(node_rank), world.pod(2)
-    world.delete(doomed)
-    world.step(2)
-    assert world.told_to_stop() == [False] * 3
-    assert world.orders[doomed.uid].hold_seconds > 2
+    sim = Simulation.training()
+    doomed, survivor = sim.pod(node_rank), sim.pod(2)
+    sim.delete(doomed)
+    sim.step(2)
+    assert sim.told_to_stop() == [False] * 3
+    assert sim.desired[doomed.uid].hold_seconds > 2
 
-    world.warm_up()
-    assert world.told_to_stop() == [True] * 3
-    world.save_and_stop()
-    world.settle()
-    world.step()
+    sim.warm_up()
+    assert sim.told_to_stop() == [True] * 3
+    sim.save_and_stop()
+    sim.reconcile()
+    sim.step()
 
-    [incident] = world.status.incidents
+    [incident] = sim.status.incidents
     assert (incident.kind, incident.rank, incident.node, incident.steps_lost) == (
         "Preemption",
         node_rank,
@@ -74,211 +74,211 @@ def test_training_goes_on_until_the_replacement_is_warm_and_loses_no_step(node_r
         0,
     )
     assert incident.message.endswith("All ranks saved at step 12.")
-    assert doomed.uid in world.pods, "nothing waits for a Terminating pod"
-    assert (world.orders[doomed.uid].attempt, world.orders[doomed.uid].leave) == (None, True)
-    assert world.orders[survivor.uid].attempt.master_addr == world.pod(0).ip
-    assert (world.status.attempt, world.status.restarts_counted) == (2, 0)
+    assert doomed.uid in sim.pods, "nothing waits for a Terminating pod"
+    assert (sim.desired[doomed.uid].attempt, sim.desired[doomed.uid].leave) == (None, True)
+    assert sim.desired[survivor.uid].attempt.master_addr == sim.pod(0).ip
+    assert (sim.status.attempt, sim.status.restarts_counted) == (2, 0)
 
 
 @pytest.mark.parametrize(("grace", "save_seconds"), [(3, 0.1), (120, 60)])
 def test_the_stop_is_immediate_when_the_notice_barely_fits_a_save(grace, save_seconds):
-    world = World.training()
-    world.save(save_seconds)
-    world.delete(world.pod(1), grace)
+    sim = Simulation.training()
+    sim.save(save_seconds)
+    sim.delete(sim.pod(1), grace)
 
-    world.settle()
+    sim.reconcile()
 
-    assert world.told_to_stop() == [True] * 3
+    assert sim.told_to_stop() == [True] * 3
 
 
 def test_a_long_save_gets_the_whole_grace_period():
-    world = World.training()
-    world.delete(world.pod(1))
+    sim = Simulation.training()
+    sim.delete(sim.pod(1))
 
-    world.wait(115)
+    sim.wait(115)
 
-    assert len(world.running()) == 3
+    assert len(sim.running()) == 3
 
 
 def test_a_stop_that_comes_too_late_falls_back_and_says_so():
-    world = World.training()
-    world.save()
-    world.step(5)
-    doomed = world.pod(1)
-    world.delete(doomed, grace=10)
-    world.wait(10)
-    world.remove(doomed)
-    world.wait(5)
-    world.warm_up()
-    world.step()
+    sim = Simulation.training()
+    sim.save()
+    sim.step(5)
+    doomed = sim.pod(1)
+    sim.delete(doomed, grace=10)
+    sim.wait(10)
+    sim.remove(doomed)
+    sim.wait(5)
+    sim.warm_up()
+    sim.step()
 
-    [incident] = world.status.incidents
+    [incident] = sim.status.incidents
     assert incident.message.endswith("falls back to the checkpoint of step 10.")
-    assert (incident.steps_lost, world.status.restarts_counted) == (5, 0)
-    assert "SaveMissed" in world.reasons()
+    assert (incident.steps_lost, sim.status.restarts_counted) == (5, 0)
+    assert "SaveMissed" in sim.reasons()
 
 
 def test_a_tainted_node_that_goes_silent_is_not_waited_for():
-    world = World.training()
-    doomed = world.pod(1)
-    world.taint(doomed)
-    world.settle()
-    world.warm_up()
-    world.silence(doomed)
+    sim = Simulation.training()
+    doomed = sim.pod(1)
+    sim.taint(doomed)
+    sim.reconcile()
+    sim.warm_up()
+    sim.silence(doomed)
 
-    world.wait(21)
+    sim.wait(21)
 
-    assert world.status.attempt == 2
+    assert sim.status.attempt == 2
 
 
 def test_an_eviction_that_the_operator_missed_is_a_free_preemption():
-    world = World.training()
-    world.step(3, settle=False)
-    world.save_and_stop()
-    world.remove(world.pod(1))
+    sim = Simulation.training()
+    sim.step(3, reconcile=False)
+    sim.save_and_stop()
+    sim.remove(sim.pod(1))
 
-    world.restart_operator()
-    world.warm_up()
-    world.step()
+    sim.restart_operator()
+    sim.warm_up()
+    sim.step()
 
-    [incident] = world.status.incidents
-    assert (incident.kind, incident.steps_lost, world.status.restarts_counted) == ("Preemption", 0, 0)
-    assert "SaveMissed" not in world.reasons()
+    [incident] = sim.status.incidents
+    assert (incident.kind, incident.steps_lost, sim.status.restarts_counted) == ("Preemption", 0, 0)
+    assert "SaveMissed" not in sim.reasons()
 
 
 def test_a_signal_to_one_rank_restarts_in_place():
-    world = World.training()
-    pods = set(world.pods)
-    world.report_run(world.pod(0), stopping=True)
-    world.settle()
-    world.report_run(world.pod(2), stopping=True, signalled_rank=2)
-    world.settle()
-    world.save_and_stop()
-    world.settle()
+    sim = Simulation.training()
+    pods = set(sim.pods)
+    sim.report_run(sim.pod(0), stopping=True)
+    sim.reconcile()
+    sim.report_run(sim.pod(2), stopping=True, signalled_rank=2)
+    sim.reconcile()
+    sim.save_and_stop()
+    sim.reconcile()
 
-    [incident] = world.status.incidents
+    [incident] = sim.status.incidents
     assert (incident.kind, incident.rank, incident.action) == ("Preemption", 2, "Restart")
-    assert (set(world.pods), world.status.attempt) == (pods, 2)
+    assert (set(sim.pods), sim.status.attempt) == (pods, 2)
 
 
 def test_preemptions_are_free():
-    world = World.training(runPolicy={"backoffLimit": 1})
+    sim = Simulation.training(runPolicy={"backoffLimit": 1})
     for node_rank in (0, 1, 2, 1, 0):
-        preempt(world, world.pod(node_rank))
+        preempt(sim, sim.pod(node_rank))
 
-    world.finish()
+    sim.finish()
 
-    assert (world.status.phase, world.status.restarts_counted, len(world.status.incidents)) == ("Succeeded", 0, 5)
+    assert (sim.status.phase, sim.status.restarts_counted, len(sim.status.incidents)) == ("Succeeded", 0, 5)
 
 
 def test_an_exit_0_after_a_stop_is_not_success_and_a_slow_saver_is_waited_for():
-    world = World.training(uses_training=False)
-    world.taint(world.pod(1))
-    world.settle()
-    world.warm_up()
-    saver, *others = world.running()
+    sim = Simulation.training(uses_training=False)
+    sim.taint(sim.pod(1))
+    sim.reconcile()
+    sim.warm_up()
+    saver, *others = sim.running()
     for pod in others:
-        world.report_run(pod, stopping=True, alive=0)
-    world.wait(60)
-    assert world.running() == [saver]
+        sim.report_run(pod, stopping=True, alive=0)
+    sim.wait(60)
+    assert sim.running() == [saver]
 
-    world.report_run(saver, stopping=True, alive=0)
-    world.settle()
+    sim.report_run(saver, stopping=True, alive=0)
+    sim.reconcile()
 
-    assert (world.status.phase, world.status.attempt) == ("Running", 2)
+    assert (sim.status.phase, sim.status.attempt) == ("Running", 2)
 
 
 def test_victims_of_a_pod_under_notice_are_not_counted():
-    world = World.training()
-    world.taint(world.pod(1))
-    world.settle()
+    sim = Simulation.training()
+    sim.taint(sim.pod(1))
+    sim.reconcile()
 
-    world.exit(world.pod(0), 1, VICTIM)
-    world.settle()
+    sim.exit(sim.pod(0), 1, VICTIM)
+    sim.reconcile()
 
-    assert ([incident.kind for incident in world.status.incidents], world.status.restarts_counted) == (
+    assert ([incident.kind for incident in sim.status.incidents], sim.status.restarts_counted) == (
         ["Preemption"],
         0,
     )
 
 
 def test_a_withdrawn_taint_costs_nothing():
-    world = World.training()
-    pods = set(world.pods)
-    world.taint(world.pod(1), "karpenter.sh/disrupted")
-    world.wait(1)
-    assert len(world.pods) == 4
+    sim = Simulation.training()
+    pods = set(sim.pods)
+    sim.taint(sim.pod(1), "karpenter.sh/disrupted")
+    sim.wait(1)
+    assert len(sim.pods) == 4
 
-    world.signals.clear()
-    world.wait(60)
+    sim.signals.clear()
+    sim.wait(60)
 
-    assert (set(world.pods), world.status.attempt, world.status.incidents) == (pods, 1, [])
+    assert (set(sim.pods), sim.status.attempt, sim.status.incidents) == (pods, 1, [])
 
 
 def test_a_template_that_tolerates_everything_is_kept_off_the_node_while_it_is_tainted():
-    world = World.training(template={"spec": {**TEMPLATE["spec"], "tolerations": [{"operator": "Exists"}]}})
-    doomed = world.pod(1)
-    world.taint(doomed)
-    world.wait(8)
-    world.save_and_stop()
-    world.settle()
-    assert world.pod(1).avoided_nodes == {doomed.node}
+    sim = Simulation.training(template={"spec": {**TEMPLATE["spec"], "tolerations": [{"operator": "Exists"}]}})
+    doomed = sim.pod(1)
+    sim.taint(doomed)
+    sim.wait(8)
+    sim.save_and_stop()
+    sim.reconcile()
+    assert sim.pod(1).avoided_nodes == {doomed.node}
 
-    world.signals.clear()
-    world.settle()
+    sim.signals.clear()
+    sim.reconcile()
 
-    assert world.pod(1).avoided_nodes == set()
+    assert sim.pod(1).avoided_nodes == set()
 
 
 def test_a_replacement_is_not_warm_until_its_command_has_reached_torchrun():
-    world = World.training(reaches_torchrun=True)
-    world.taint(world.pod(1))
-    world.settle()
-    [replacement] = world.pending()
-    world.change_pod(replacement, node="new", ip="10.0.1.1")
-    world.links[replacement.uid] = PodLink(PodReport(ready_stage=1))
-    world.settle()
-    assert world.told_to_stop() == [False] * 3
+    sim = Simulation.training(reaches_torchrun=True)
+    sim.taint(sim.pod(1))
+    sim.reconcile()
+    [replacement] = sim.pending()
+    sim.change_pod(replacement, node="new", ip="10.0.1.1")
+    sim.links[replacement.uid] = PodLink(PodReport(ready_stage=1))
+    sim.reconcile()
+    assert sim.told_to_stop() == [False] * 3
 
-    world.report(replacement, reaches_torchrun=True)
-    world.settle()
+    sim.report(replacement, reaches_torchrun=True)
+    sim.reconcile()
 
-    assert world.told_to_stop() == [True] * 3
+    assert sim.told_to_stop() == [True] * 3
 
 
 def test_a_replacement_that_is_under_notice_from_its_start_is_not_replaced_at_once():
-    world = World.training()
-    doomed = world.pod(1)
-    world.taint(doomed)
-    world.settle()
-    [replacement] = world.pending()
+    sim = Simulation.training()
+    doomed = sim.pod(1)
+    sim.taint(doomed)
+    sim.reconcile()
+    [replacement] = sim.pending()
 
-    world.change_pod(replacement, node=doomed.node)
-    world.wait(4)
-    assert len(world.pods) == 4
+    sim.change_pod(replacement, node=doomed.node)
+    sim.wait(4)
+    assert len(sim.pods) == 4
 
-    world.wait(2)
-    assert world.pods[replacement.uid].deleting
+    sim.wait(2)
+    assert sim.pods[replacement.uid].deleting
 
 
 def test_a_link_that_was_down_before_the_notice_does_not_cut_the_save_short():
-    world = World.training()
-    doomed = world.pod(1)
-    world.silence(doomed)
-    world.wait(60)
+    sim = Simulation.training()
+    doomed = sim.pod(1)
+    sim.silence(doomed)
+    sim.wait(60)
 
-    world.delete(doomed)
-    world.wait(100)
+    sim.delete(doomed)
+    sim.wait(100)
 
-    assert len(world.running()) == 3
+    assert len(sim.running()) == 3
 
 
 def test_a_rank_that_dies_during_the_stop_ends_the_wait_though_its_pod_has_others():
-    world = World.training()
-    world.delete(world.pod(1))
-    world.wait(8)
+    sim = Simulation.training()
+    sim.delete(sim.pod(1))
+    sim.wait(8)
 
-    world.report_run(world.pod(0), failures=(RankFailure(0, 137, world.now),))
-    world.wait(6)
+    sim.report_run(sim.pod(0), failures=(RankFailure(0, 137, sim.now),))
+    sim.wait(6)
 
-    assert world.running() == []
+    assert sim.running() == []

@@ -6,7 +6,7 @@ import pytest
 
 from rtj.api.status import Action, Cause, Incident, IncidentKind
 from rtj.report.incidents import explain
-from tests.unit.policy.world import VICTIM, World
+from tests.unit.policy.simulation import VICTIM, Simulation
 
 
 def test_every_kind_cause_and_action_has_whole_sentences():
@@ -34,36 +34,36 @@ def test_every_kind_cause_and_action_has_whole_sentences():
     ],
 )
 def test_crashes(code, tail, title, culprit, advice):
-    world = World.training()
-    node = world.pod(1).node
-    world.exit(world.pod(1), code, tail)
-    world.wait(6)
-    explanation = explain(world.status.incidents[0])
+    sim = Simulation.training()
+    node = sim.pod(1).node
+    sim.exit(sim.pod(1), code, tail)
+    sim.wait(6)
+    explanation = explain(sim.status.incidents[0])
     assert (explanation.title, explanation.culprit, explanation.evidence) == (title, culprit.format(node=node), tail)
     assert advice in explanation.advice
     assert (tail.splitlines()[-1] in explanation.what) == (code == 1)
 
 
 def test_the_tense_and_the_cost_follow_the_recovery():
-    world = World.training()
-    world.crash()
-    explanation = explain(world.status.incidents[0])
+    sim = Simulation.training()
+    sim.crash()
+    explanation = explain(sim.status.incidents[0])
     assert explanation.action.startswith("rtj is restarting all ranks") and explanation.cost == "Not known yet."
-    world.step()
-    explanation = explain(world.status.incidents[0])
+    sim.step()
+    explanation = explain(sim.status.incidents[0])
     assert explanation.action == "rtj restarted all ranks in the same pods. That counts against the job's backoffLimit."
     assert explanation.cost == "1 s without training, and 10 steps to do again."
 
 
 def test_a_preemption_reports_its_save():
-    world = World.training()
-    world.taint(world.pod(1))
-    world.settle()
-    world.warm_up()
-    world.save_and_stop()
-    world.settle()
-    world.step()
-    explanation = explain(world.status.incidents[0])
+    sim = Simulation.training()
+    sim.taint(sim.pod(1))
+    sim.reconcile()
+    sim.warm_up()
+    sim.save_and_stop()
+    sim.reconcile()
+    sim.step()
+    explanation = explain(sim.status.incidents[0])
     assert explanation.fault.startswith("Not the job's") and "saved" not in explanation.what
     assert (
         explanation.action.startswith("All ranks saved at step 10. rtj replaced the pod")
@@ -73,9 +73,9 @@ def test_a_preemption_reports_its_save():
 
 
 def test_a_hang_names_the_rank_and_keeps_its_stack():
-    world = World.training()
-    world.deadlock(600, culprit=2)
-    explanation = explain(world.status.incidents[0])
+    sim = Simulation.training()
+    sim.deadlock(600, culprit=2)
+    explanation = explain(sim.status.incidents[0])
     assert (explanation.culprit, explanation.evidence) == ("rank 2", '  File "train.py", line 2, in <module>')
     assert explanation.what.endswith("2 ranks wait for it.")
 

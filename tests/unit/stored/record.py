@@ -17,7 +17,7 @@ from rtj.cluster.jobs import Job
 from rtj.manifests.pod import build_pod
 from rtj.manifests.sidecar import SidecarConfig
 from rtj.policy import history
-from tests.unit.policy.timed import TimedWorld
+from tests.unit.policy.timed import TimedSimulation
 from trainer_sidecar.protocol.profiling import Trace, TraceState
 from trainer_sidecar.protocol.wire import encode
 
@@ -58,14 +58,14 @@ SPEC = {
 }
 
 
-class Recorded(TimedWorld):
+class Recorded(TimedSimulation):
     def __init__(self):
         super().__init__(**with_defaults(SPEC, DEFAULTS))
         self.now, self.uid, self.status.defaults = CREATED, UID, DEFAULTS
         self.passes = []
 
-    def run_pass(self):
-        has_changed = super().run_pass()
+    def reconcile_once(self):
+        has_changed = super().reconcile_once()
         self.passes.append((self.status, self.assessment, self.now))
         return has_changed
 
@@ -79,7 +79,7 @@ class Recorded(TimedWorld):
         self.rounds(4)
 
     def run_through_faults(self):
-        self.settle()
+        self.reconcile()
         self.resume_training()
         self.report_run(
             self.pod(0), traces=(Trace(0, 20, 25, "/shared/gpt/profiles/0.json", TraceState.WRITTEN, 20, 24),)
@@ -89,7 +89,7 @@ class Recorded(TimedWorld):
         self.deadlock(120, culprit=2)
         self.resume_training()
         self.taint(self.pod(0))
-        self.settle()
+        self.reconcile()
         self.resume_training()
         self.power_off(self.pod(2))
         self.wait(30)
@@ -149,15 +149,15 @@ def main(folder):
             file.write(json.dumps(value, indent=1, sort_keys=True) + "\n")  # an API server sorts the keys
 
     folder.mkdir()
-    world = Recorded()
-    world.run_through_faults()
-    write("running", world.stored())
-    world.finish()
-    for pod in list(world.pods.values()):
-        world.end(pod, 0, "Completed")
-    world.settle()
-    write("finished", world.stored())
-    write("history", world.stored_history())
+    sim = Recorded()
+    sim.run_through_faults()
+    write("running", sim.stored())
+    sim.finish()
+    for pod in list(sim.pods.values()):
+        sim.end(pod, 0, "Completed")
+    sim.reconcile()
+    write("finished", sim.stored())
+    write("history", sim.stored_history())
 
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ from rtj.api.units import amounts_in
 from rtj.cluster.nodes import ClusterCapacity, NodeCapacity
 from rtj.cluster.pods import PendingReason, PendingStage
 from rtj.cluster.signals import NodeSignal, SignalKind
-from tests.unit.policy.crowded import NO_ROOM, Crowd, template
-from tests.unit.policy.world import World
+from tests.unit.policy.shared_cluster import NO_ROOM, SharedCluster, template
+from tests.unit.policy.simulation import Simulation
 from trainer_sidecar.protocol.pod import HeldSnapshot
 
 BIG = {"nvidia.com/gpu": 8, "cpu": 96}
@@ -23,25 +23,25 @@ def node(name, used=None, taint=None):
     return NodeCapacity(name, amounts_in(has), amounts_in(used), {}, taints)
 
 
-def explained(nodes=(), pending_reason=NO_ROOM, placed=0, world=None, survey=None, **spec):
-    world = world or World(**{"replicas": 4, "template": template(BIG), **spec})
-    world.settle()
-    for pod in list(world.pods.values()):
+def explained(nodes=(), pending_reason=NO_ROOM, placed=0, sim=None, survey=None, **spec):
+    sim = sim or Simulation(**{"replicas": 4, "template": template(BIG), **spec})
+    sim.reconcile()
+    for pod in list(sim.pods.values()):
         if pod.node_rank < placed:
-            world.warm_up(pod, node=nodes[pod.node_rank].name)
+            sim.warm_up(pod, node=nodes[pod.node_rank].name)
         else:
-            world.change_pod(pod, pending_reason=pending_reason)
-    world.survey = ClusterCapacity(world.now + 10, nodes, **(survey or {}))
-    world.wait(11)
-    return world
+            sim.change_pod(pod, pending_reason=pending_reason)
+    sim.survey = ClusterCapacity(sim.now + 10, nodes, **(survey or {}))
+    sim.wait(11)
+    return sim
 
 
 def test_the_nodes_are_counted_by_what_is_wrong_with_them():
     nodes = [node(f"n{number}", used=BIG) for number in range(10)] + [node("t", taint="team"), node("q")]
-    world = World(replicas=4, template=template(BIG))
-    world.other_strikes = [[Strike(node="q", time=world.now, reason="", quarantined_until=world.now + 999)]]
+    sim = Simulation(replicas=4, template=template(BIG))
+    sim.other_strikes = [[Strike(node="q", time=sim.now, reason="", quarantined_until=sim.now + 999)]]
 
-    waiting = explained(nodes, placed=3, world=world).status.waiting
+    waiting = explained(nodes, placed=3, sim=sim).status.waiting
 
     assert (waiting.reason, waiting.message) == (
         "ClusterBusy",
@@ -74,10 +74,10 @@ def test_a_job_that_can_never_fit_is_distinguished_from_a_busy_cluster(pod, one_
 
 
 def test_the_sidecar_is_named_when_it_is_what_does_not_fit():
-    world = World(replicas=1, template=template({"cpu": 128}))
-    world.settings = replace(world.settings, sidecar_requests=amounts_in({"cpu": "50m"}))
+    sim = Simulation(replicas=1, template=template({"cpu": 128}))
+    sim.settings = replace(sim.settings, sidecar_requests=amounts_in({"cpu": "50m"}))
 
-    message = explained([node("n")], world=world).status.waiting.message
+    message = explained([node("n")], sim=sim).status.waiting.message
 
     assert "No node has over 128 CPUs, and rtj's sidecar takes 0.05 CPUs." in message
 
@@ -102,54 +102,54 @@ def test_the_sidecar_is_named_when_it_is_what_does_not_fit():
     ],
 )
 def test_each_pending_reason_has_its_waiting_reason_and_one_event(pending_reason, reason, said):
-    world = explained(pending_reason=pending_reason)
-    writes = world.writes
-    world.wait(1000)
+    sim = explained(pending_reason=pending_reason)
+    writes = sim.writes
+    sim.wait(1000)
 
-    assert (world.status.waiting.reason, world.status.conditions[-1].type) == (reason, "Pending")
-    assert said in world.status.waiting.message
-    assert world.reasons().count("Waiting") == 1
-    assert world.writes - writes < 35, "only its time is written, ever more seldom"
+    assert (sim.status.waiting.reason, sim.status.conditions[-1].type) == (reason, "Pending")
+    assert said in sim.status.waiting.message
+    assert sim.reasons().count("Waiting") == 1
+    assert sim.writes - writes < 35, "only its time is written, ever more seldom"
 
 
 def test_a_volume_that_cannot_be_mounted_is_reported_and_a_long_pull_is_not():
-    world = World()
-    world.settle()
-    for pod in list(world.pods.values()):
-        world.change_pod(pod, node=f"n{pod.node_rank}", scheduled_at=world.now)
-    world.survey = ClusterCapacity(world.now + 10, [])
-    world.wait(3000)
-    assert (world.status.waiting, len(world.pods)) == (None, 3)
+    sim = Simulation()
+    sim.reconcile()
+    for pod in list(sim.pods.values()):
+        sim.change_pod(pod, node=f"n{pod.node_rank}", scheduled_at=sim.now)
+    sim.survey = ClusterCapacity(sim.now + 10, [])
+    sim.wait(3000)
+    assert (sim.status.waiting, len(sim.pods)) == (None, 3)
 
-    world.survey = ClusterCapacity(world.now, [], setup_errors={world.pod(2).uid: "Multi-Attach error"})
-    world.settle()
+    sim.survey = ClusterCapacity(sim.now, [], setup_errors={sim.pod(2).uid: "Multi-Attach error"})
+    sim.reconcile()
 
-    assert "n2 says: Multi-Attach error" in world.status.waiting.message
+    assert "n2 says: Multi-Attach error" in sim.status.waiting.message
 
 
 def test_nothing_is_said_while_pods_keep_being_placed():
-    world = World(replicas=6)
-    world.settle()
-    for pod in list(world.pods.values()):
-        world.change_pod(pod, pending_reason=NO_ROOM)
+    sim = Simulation(replicas=6)
+    sim.reconcile()
+    for pod in list(sim.pods.values()):
+        sim.change_pod(pod, pending_reason=NO_ROOM)
     for node_rank in range(6):
-        world.survey = ClusterCapacity(world.now + 9, [])
-        world.wait(9)
-        world.warm_up(world.pod(node_rank))
+        sim.survey = ClusterCapacity(sim.now + 9, [])
+        sim.wait(9)
+        sim.warm_up(sim.pod(node_rank))
 
-    assert [each.type for each in world.status.conditions] == ["Pending", "Running"]
+    assert [each.type for each in sim.status.conditions] == ["Pending", "Running"]
 
 
 @pytest.mark.parametrize(("found", "value"), [(True, None), (False, True)])
 def test_an_autoscaler_gets_a_minute(found, value):
-    world = World(replicas=4, template=template(BIG))
-    world.settings = replace(world.settings, autoscaler=value)
-    explained([], world=world, survey={"has_autoscaler": found}).wait(48)
-    assert world.status.waiting is None
+    sim = Simulation(replicas=4, template=template(BIG))
+    sim.settings = replace(sim.settings, autoscaler=value)
+    explained([], sim=sim, survey={"has_autoscaler": found}).wait(48)
+    assert sim.status.waiting is None
 
-    world.wait(2)
+    sim.wait(2)
 
-    assert "An autoscaler may yet add nodes" in world.status.waiting.message
+    assert "An autoscaler may yet add nodes" in sim.status.waiting.message
 
 
 def test_without_a_list_of_nodes_the_scheduler_is_quoted():
@@ -157,69 +157,69 @@ def test_without_a_list_of_nodes_the_scheduler_is_quoted():
 
 
 def test_a_refusal_by_quota_is_quoted_until_the_pods_are_made():
-    world = World()
-    world.settle()
-    world._create = lambda *_: None
-    world.remove(world.pod(2))
-    world.create_error = 'pods "job-2-abcde" is forbidden: exceeded quota: two, requested: pods=1, limited: pods=2'
-    world.survey, world.now = ClusterCapacity(world.now + 10, []), world.now + 10
-    world.run_pass()
+    sim = Simulation()
+    sim.reconcile()
+    sim._create = lambda *_: None
+    sim.remove(sim.pod(2))
+    sim.create_error = 'pods "job-2-abcde" is forbidden: exceeded quota: two, requested: pods=1, limited: pods=2'
+    sim.survey, sim.now = ClusterCapacity(sim.now + 10, []), sim.now + 10
+    sim.reconcile_once()
 
-    assert world.status.waiting.reason == "QuotaExceeded"
-    assert "2 of the 3 pods that it needs, and the API server refuses more: exceeded" in world.status.waiting.message
+    assert sim.status.waiting.reason == "QuotaExceeded"
+    assert "2 of the 3 pods that it needs, and the API server refuses more: exceeded" in sim.status.waiting.message
 
-    del world._create
-    world.create_error = None
-    world.settle()
-    world.warm_up()
-    assert (world.status.phase, world.status.conditions[0].status) == ("Running", "False")
+    del sim._create
+    sim.create_error = None
+    sim.reconcile()
+    sim.warm_up()
+    assert (sim.status.phase, sim.status.conditions[0].status) == ("Running", "False")
 
 
 @pytest.mark.parametrize("jobs", [2, 3])
 def test_three_pod_jobs_on_four_slots_all_finish(jobs):
-    crowd = Crowd(4)
-    worlds = [crowd.submit() for _ in range(jobs)]
-    crowd.run(30)
-    assert all(crowd.held(world) and world.status.attempt == 0 for world in worlds)
+    shared = SharedCluster(4)
+    sims = [shared.submit() for _ in range(jobs)]
+    shared.run(30)
+    assert all(shared.held(sim) and sim.status.attempt == 0 for sim in sims)
 
-    for _ in worlds:
-        assert crowd.run(200, until=lambda: any(world.running() for world in worlds)) < 100
-        winner = next(world for world in worlds if world.running())
-        crowd.run(300)
+    for _ in sims:
+        assert shared.run(200, until=lambda: any(sim.running() for sim in sims)) < 100
+        winner = next(sim for sim in sims if sim.running())
+        shared.run(300)
         winner.finish()
         for pod in list(winner.pods.values()):
             winner.remove(pod)
 
-    assert [(world.status.phase, world.status.attempt) for world in worlds] == [("Succeeded", 1)] * jobs
+    assert [(sim.status.phase, sim.status.attempt) for sim in sims] == [("Succeeded", 1)] * jobs
 
 
 @pytest.mark.parametrize(("nodes", "broken", "reason"), [(3, None, "NeverFits"), (4, BAD_IMAGE, "ImagePullFailed")])
 def test_idle_gpus_are_given_back_and_the_reason_stays(nodes, broken, reason):
-    crowd = Crowd(nodes)
-    crowd.broken = broken
-    world = crowd.submit(replicas=4)
-    crowd.run(15)
+    shared = SharedCluster(nodes)
+    shared.broken = broken
+    sim = shared.submit(replicas=4)
+    shared.run(15)
 
     held = []
     for _ in range(1500):
-        crowd.run(1)
-        held.append(crowd.held(world) > 0)
-        assert world.status.waiting.reason == reason
+        shared.run(1)
+        held.append(shared.held(sim) > 0)
+        assert sim.status.waiting.reason == reason
 
     assert 45 <= held.index(False) <= 65
     assert sum(held) < len(held) / 2
-    assert (world.reasons().count("Waiting"), world.reasons().count("PodsReleased")) == (1, 1)
+    assert (sim.reasons().count("Waiting"), sim.reasons().count("PodsReleased")) == (1, 1)
 
 
 def test_a_job_that_has_given_its_pods_back_asks_again_as_soon_as_there_is_room():
-    crowd = Crowd(3)
-    world = crowd.submit(replicas=4)
-    assert crowd.run(2000, until=lambda: world.status.scheduling.releases == 5) < 2000
-    crowd.run(10)
+    shared = SharedCluster(3)
+    sim = shared.submit(replicas=4)
+    assert shared.run(2000, until=lambda: sim.status.scheduling.releases == 5) < 2000
+    shared.run(10)
 
-    crowd.nodes.append("node4")
+    shared.nodes.append("node4")
 
-    assert crowd.run(100, until=world.running) < 5
+    assert shared.run(100, until=sim.running) < 5
 
 
 @pytest.mark.parametrize(
@@ -227,62 +227,62 @@ def test_a_job_that_has_given_its_pods_back_asks_again_as_soon_as_there_is_room(
     [({}, 900), ({"placementTimeout": "30s"}, 30), ({"schedulingPolicy": {"scheduleTimeoutSeconds": 50}}, 50)],
 )
 def test_survivors_wait_long_for_a_replacement_but_not_for_ever(policy, seconds):
-    crowd = Crowd(3)
-    world = crowd.submit(runPolicy=policy)
-    crowd.run(10)
-    crowd.preempt("node1")
+    shared = SharedCluster(3)
+    sim = shared.submit(runPolicy=policy)
+    shared.run(10)
+    shared.preempt("node1")
 
-    assert seconds < crowd.run(2000, until=lambda: not crowd.held(world)) < 1.25 * seconds + 15
+    assert seconds < shared.run(2000, until=lambda: not shared.held(sim)) < 1.25 * seconds + 15
 
-    crowd.heal("node1")
-    crowd.run(15)
-    assert (world.status.phase, world.status.incidents[0].steps_lost) == ("Running", 0)
+    shared.heal("node1")
+    shared.run(15)
+    assert (sim.status.phase, sim.status.incidents[0].steps_lost) == ("Running", 0)
 
 
 @pytest.mark.parametrize("held", [HeldSnapshot.UNWRITTEN, HeldSnapshot.UNWRITABLE])
 def test_survivors_are_kept_until_they_have_written_out_a_snapshot_that_is_newer_than_the_checkpoint(held):
-    crowd = Crowd(3)
-    world = crowd.submit(runPolicy={"placementTimeout": "30s"})
-    crowd.run(10)
-    world.take_snapshots()
-    world.step(10)
-    world.save = lambda: None  # the notice is too short
-    survivors = [pod for pod in world.running() if pod.node != "node1"]
-    crowd.preempt("node1")
+    shared = SharedCluster(3)
+    sim = shared.submit(runPolicy={"placementTimeout": "30s"})
+    shared.run(10)
+    sim.take_snapshots()
+    sim.step(10)
+    sim.save = lambda: None  # the notice is too short
+    survivors = [pod for pod in sim.running() if pod.node != "node1"]
+    shared.preempt("node1")
     for pod in survivors:
-        world.report(pod, snapshot=held)
+        sim.report(pod, snapshot=held)
 
-    assert crowd.run(200, until=lambda: not crowd.held(world)) == 200
-    assert [world.orders[pod.uid].write_snapshot for pod in survivors] == [True, True]
+    assert shared.run(200, until=lambda: not shared.held(sim)) == 200
+    assert [sim.desired[pod.uid].write_snapshot for pod in survivors] == [True, True]
     for pod in survivors:
-        world.report(pod, snapshot=HeldSnapshot.NONE, written_step=20)
-    assert crowd.run(200, until=lambda: not crowd.held(world)) < 15
+        sim.report(pod, snapshot=HeldSnapshot.NONE, written_step=20)
+    assert shared.run(200, until=lambda: not shared.held(sim)) < 15
 
 
 def test_a_timeout_of_never_keeps_the_pods():
-    crowd = Crowd(2)
-    world = crowd.submit(runPolicy={"placementTimeout": "never"})
-    crowd.run(2)
+    shared = SharedCluster(2)
+    sim = shared.submit(runPolicy={"placementTimeout": "never"})
+    shared.run(2)
 
-    assert crowd.run(1200, until=lambda: not crowd.held(world)) == 1200
+    assert shared.run(1200, until=lambda: not shared.held(sim)) == 1200
 
 
 def test_a_shrunken_job_gives_back_only_the_pod_that_it_cannot_use_and_survives_a_crash_meanwhile():
-    crowd = Crowd(3)
-    world = crowd.submit(replicas=4, elasticPolicy={"sizes": [2, 4]}, runPolicy={"placementTimeout": "30s"})
-    crowd.run(5)
-    trainers = {pod.uid for pod in world.running()}
+    shared = SharedCluster(3)
+    sim = shared.submit(replicas=4, elasticPolicy={"sizes": [2, 4]}, runPolicy={"placementTimeout": "30s"})
+    shared.run(5)
+    trainers = {pod.uid for pod in sim.running()}
 
-    assert crowd.run(100, until=lambda: crowd.held(world) == 2) < 100
-    world.crash()
+    assert shared.run(100, until=lambda: shared.held(sim) == 2) < 100
+    sim.crash()
 
-    assert (world.status.attempt, {pod.uid for pod in world.running()}) == (2, trainers)
+    assert (sim.status.attempt, {pod.uid for pod in sim.running()}) == (2, trainers)
 
 
 def test_suspending_ends_the_wait():
-    world = explained(pending_reason=BAD_IMAGE)
+    sim = explained(pending_reason=BAD_IMAGE)
 
-    world.spec["suspend"] = True
-    world.settle()
+    sim.spec["suspend"] = True
+    sim.reconcile()
 
-    assert (world.status.phase, world.status.waiting) == ("Suspended", None)
+    assert (sim.status.phase, sim.status.waiting) == ("Suspended", None)

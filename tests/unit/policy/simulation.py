@@ -22,14 +22,14 @@ ECC = "Traceback (most recent call last):\nRuntimeError: CUDA error: uncorrectab
 TEMPLATE = {"spec": {"containers": [{"name": "trainer", "image": "i", "command": ["python", "train.py"]}]}}
 
 
-class World:
+class Simulation:
     def __init__(self, uses_training=True, reaches_torchrun=False, **spec):
         self.now = 1_000_000.0
         self.spec = {"replicas": 3, "template": TEMPLATE, **spec}
         self.status = JobStatus()
         self.pods = {}
         self.links = {}
-        self.orders = {}
+        self.desired = {}
         self.signals = {}  # by node
         self.settings = PolicySettings()
         self.node_count = 8
@@ -52,19 +52,19 @@ class World:
 
     @classmethod
     def training(cls, warm_up_seconds=0, **options):
-        world = cls(**options)
-        world.settle()
-        world.now += warm_up_seconds
-        world.warm_up()
-        world.step(10)
-        return world
+        sim = cls(**options)
+        sim.reconcile()
+        sim.now += warm_up_seconds
+        sim.warm_up()
+        sim.step(10)
+        return sim
 
     # The operator.
 
     def observed(self):
-        return self._situation(self.pods, self.links, self.signals)
+        return self._observed_state(self.pods, self.links, self.signals)
 
-    def _situation(self, pods, links, signals):
+    def _observed_state(self, pods, links, signals):
         job = Job("ns", "job", self.uid, JobSpec.model_validate(self.spec), self.status, labels=self.labels)
         job = replace(job, created_at=1_000_000.0)
         links = {uid: link for uid, link in links.items() if uid in pods}
@@ -83,7 +83,7 @@ class World:
             self.create_error,
         )
 
-    def run_pass(self, killed_after_status=False):
+    def reconcile_once(self, killed_after_status=False):
         observed = self.observed()
         decision = decide(observed)
         changed = decision.status.to_json() != self.status.to_json()
@@ -98,7 +98,7 @@ class World:
             self._relabel(pod)
         self.spec["suspend"] = self.spec.get("suspend", False) or decision.suspend_job
         for pod in decision.delete:
-            self._dismiss(pod)
+            self._delete(pod)
         for new in decision.create:
             self._create(new, observed.job.spec.template_hash)
         return (
@@ -110,7 +110,7 @@ class World:
     def _relabel(self, pod):
         self.change_pod(pod, node_rank=pod.node_rank)
 
-    def _dismiss(self, pod):
+    def _delete(self, pod):
         self.delete(pod)
 
     def _create(self, new, spec_hash):
@@ -121,38 +121,38 @@ class World:
         self.suspect_nodes = new.suspect_nodes
         return self.pods[uid]
 
-    def _send(self, all_orders):
+    def _send(self, desired_states):
         before = dict(self.links)
-        for uid, orders in all_orders.items():
+        for uid, desired in desired_states.items():
             if self.is_linked(uid):
-                self._obey(self.pods[uid], orders)
+                self._apply_desired_state(self.pods[uid], desired)
         return before != self.links
 
     def is_linked(self, uid):
         return uid in self.pods and uid in self.links and self.links[uid].lost_at is None
 
-    def settle(self):
+    def reconcile(self):
         """Reconcile until nothing changes any more."""
         for _ in range(20):
-            if not self.run_pass():
+            if not self.reconcile_once():
                 return
         raise AssertionError("the policy does not come to rest")
 
     def wait(self, seconds):
         """Let time pass. The policy runs only when it has requeued the job."""
         end = self.now + seconds
-        self.settle()
+        self.reconcile()
         while self.requeue_time is not None and self.requeue_time <= end:
             self.now = self.requeue_time
-            self.settle()
+            self.reconcile()
         self.now = end
 
     def restart_operator(self):
         """The new operator reconciles once with no reports, and then the sidecars connect again."""
         links, self.links, self.listening_since = self.links, {}, self.now
-        self.settle()
+        self.reconcile()
         self.links = {uid: link for uid, link in links.items() if link.lost_at is None}
-        self.settle()
+        self.reconcile()
 
     # The cluster.
 
@@ -175,7 +175,7 @@ class World:
             self.links[pod.uid] = PodLink(
                 PodReport(self.status.stages_done + 1, number, self._reaches_torchrun, **report)
             )
-        self.settle()
+        self.reconcile()
 
     def delete(self, pod, grace=120):
         if self.pods[pod.uid].node is None or self.pods[pod.uid].all_ended:
@@ -223,13 +223,13 @@ class World:
     def nodes(self):
         return {pod.node_rank: pod.node for pod in self.running()}
 
-    def _obey(self, pod, orders):
-        self.orders[pod.uid] = orders
-        self.report(pod, unreachable=tuple(address for address in orders.probe if address in self.cut_off))
-        run, attempt = self.run(pod), orders.attempt
+    def _apply_desired_state(self, pod, desired):
+        self.desired[pod.uid] = desired
+        self.report(pod, unreachable=tuple(address for address in desired.probe if address in self.cut_off))
+        run, attempt = self.run(pod), desired.attempt
         if run and run.alive and (attempt is None or attempt.number != run.attempt):
             self.report_run(pod, alive=0)
-        if attempt is None and self.links[pod.uid].report.store_port == orders.last_store_port:
+        if attempt is None and self.links[pod.uid].report.store_port == desired.last_store_port:
             self.report(pod, store_port=next(self._numbers))
         if attempt and (run is None or run.attempt < attempt.number):
             report = self.links[pod.uid].report
@@ -246,7 +246,7 @@ class World:
         progress = self.run(pod).progress or TrainingProgress(resumed_step=self.saved_step, saves_on_stop=True)
         self.report_run(pod, progress=replace(progress, **changes))
 
-    def step(self, count=1, seconds=1.0, settle=True):
+    def step(self, count=1, seconds=1.0, reconcile=True):
         for _ in range(count):
             self.now += seconds
             for pod in self.running() if self._uses_training else ():
@@ -254,8 +254,8 @@ class World:
                 progress = self.run(pod).progress
                 mark = StepMark((progress.latest.step if progress.latest else progress.resumed_step) + 1, self.now)
                 self._advance(pod, first=progress.first or mark, latest=mark, step_seconds=seconds)
-            if settle:
-                self.settle()
+            if reconcile:
+                self.reconcile()
 
     def step_optimizer(self, count=1, seconds=1.0, **fields):
         """Steps of a script without `Training`."""
@@ -265,7 +265,7 @@ class World:
                 before = self.run(pod).heartbeat or Heartbeat()
                 times = {"first_step_at": before.first_step_at or self.now, "last_step_at": self.now}
                 self.heartbeat(pod, **{"steps": before.steps + 1, "spans_pods": True, **times, **fields})
-            self.settle()
+            self.reconcile()
 
     def heartbeat(self, pod, **fields):
         self.report_run(pod, heartbeat=Heartbeat(**{"activity": Activity.STEPPING, "steps": 10, **fields}))
@@ -293,7 +293,7 @@ class World:
             if quiet == 1 or (
                 due is not None and due <= self.now
             ):  # as in the operator, heartbeats trigger no reconcile
-                self.settle()
+                self.reconcile()
         return self.now - start
 
     def deadlock(self, seconds, culprit):
@@ -326,12 +326,12 @@ class World:
 
     def crash(self, node_rank=1, code=137):
         self.exit(self.pod(node_rank), code)
-        self.settle()
+        self.reconcile()
 
     def finish(self):
         for pod in self.running():
             self.exit(pod)
-        self.settle()
+        self.reconcile()
 
     def told_to_stop(self):
-        return [self.orders[pod.uid].attempt.stop for pod in self.running()]
+        return [self.desired[pod.uid].attempt.stop for pod in self.running()]

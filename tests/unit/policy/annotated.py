@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from rtj.api import names
 from rtj.cluster.jobs import Job, RestartRequest
-from tests.unit.policy.world import World
+from tests.unit.policy.simulation import Simulation
 
 
-class Asked(World):
+class AnnotatedSimulation(Simulation):
     def __init__(self, **options):
         super().__init__(**options)
         self.annotations = {}
@@ -16,8 +16,8 @@ class Asked(World):
         metadata = {"namespace": "ns", "name": "job", "uid": self.uid, "annotations": self.annotations}
         return {"metadata": metadata, "spec": self.spec, "status": self.status.to_json()}
 
-    def _situation(self, pods, links, signals):
-        return replace(super()._situation(pods, links, signals), job=Job.from_json(self.body()))
+    def _observed_state(self, pods, links, signals):
+        return replace(super()._observed_state(pods, links, signals), job=Job.from_json(self.body()))
 
     def ask_to_restart(self, at_once=False):
         request = RestartRequest(self.status.attempt, at_once)
