@@ -28,10 +28,9 @@ def rules(messages_by_rule: dict[str, str]) -> ConfigDict:
 
 
 def parse_time(value: str | float) -> float:
-    """Return the Unix time of an RFC 3339 string. A number is returned as it is."""
-    if not isinstance(value, str):
-        return value
-    if not _FIRST_TIME <= (seconds := datetime.fromisoformat(value).timestamp()) <= _LAST_TIME:
+    """Return the Unix time of an RFC 3339 string. A number is only checked for its range."""
+    seconds = datetime.fromisoformat(value).timestamp() if isinstance(value, str) else value
+    if isinstance(seconds, int | float) and not _FIRST_TIME <= seconds <= _LAST_TIME:  # pydantic refuses other types
         raise ValueError(f"{value} is outside the years 1 to 9999")
     return seconds
 

@@ -1,4 +1,8 @@
-"""Guests: pods that another controller runs, and that have had rtj's sidecar injected."""
+"""An injected pod as rtj reads it: one that another controller runs, and that has had rtj's sidecar added.
+
+The pods of one owner form a group, which takes the place of a job: its key is used where a job's uid would be.
+Annotations on the pod take the place of the spec.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -12,8 +16,8 @@ from rtj.cluster.pods import Pod
 JOBSET_API_VERSION = "jobset.x-k8s.io/v1alpha2"
 _JOBSET_NAME_LABEL = "jobset.sigs.k8s.io/jobset-name"
 _JOBSET_UID_LABEL = "jobset.sigs.k8s.io/jobset-uid"
-# By annotation: the spec's field that it stands for, and the words that it takes beside a time.
-_TIMES = {
+# By annotation: the spec's field that it sets, and the words that it takes instead of a duration.
+_DURATION_ANNOTATIONS = {
     names.REPORT_INTERVAL_ANNOTATION: ("stragglers", "reportInterval", ()),
     names.HANG_TIMEOUT_ANNOTATION: ("hangs", "timeout", ("auto", "never")),
 }
@@ -49,7 +53,7 @@ def has_sidecar(pod_spec: Json) -> bool:
 
 
 def owner_of(metadata: Json) -> Owner:
-    """A JobSet's pods train together, whichever of its Jobs they have. A pod without a controller stands alone."""
+    """Return the owner of the pod's group: its JobSet, whose Jobs train together, else its controller, else itself."""
     labels = metadata.get("labels") or {}
     if jobset := labels.get(_JOBSET_NAME_LABEL):
         return Owner(JOBSET_API_VERSION, "JobSet", jobset, labels.get(_JOBSET_UID_LABEL, ""))
@@ -62,7 +66,7 @@ def controller_of(metadata: Json) -> Owner | None:
 
 
 def group_key(namespace: str, owner: Owner) -> str:
-    """No job's uid has a slash."""
+    """Return the group's key. It has slashes, so it can't be mistaken for a job's uid."""
     return f"{namespace}/{owner.kind}/{owner.name}/{owner.uid}"
 
 
@@ -73,7 +77,7 @@ def is_group_key(key: str) -> bool:
 def policies_in(annotations: Json) -> tuple[Json, list[str]]:
     """Return what the annotations set, and what is wrong with them."""
     policies, problems = {}, []
-    for name, (policy, field, words) in _TIMES.items():
+    for name, (policy, field, words) in _DURATION_ANNOTATIONS.items():
         if (text := annotations.get(name)) is None:
             continue
         if text in words or is_duration(text):

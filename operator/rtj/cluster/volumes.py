@@ -34,7 +34,7 @@ def locate(spec: JobSpec, folder: str) -> VolumeLocation | None:
     volumes = spec.template["spec"].get("volumes") or []
     volume: Json = next((volume for volume in volumes if volume.get("name") == mount.get("name")), {})
     kind = next((key for key in volume if key != "name"), "emptyDir")
-    source = dict(volume.get(kind) or {})
+    source = {**(volume.get(kind) or {})}  # a malformed source raises TypeError, which callers expect
     is_read_only = bool(source.pop("readOnly", False) or mount.get("readOnly"))
     within = PurePosixPath(mount.get("subPath") or "", path.relative_to(mount["mountPath"]))
     is_known = kind not in _NODE_LOCAL_KINDS and not mount.get("subPathExpr")
