@@ -86,27 +86,15 @@ TRANSITIONS: dict[AttemptState, dict[Trigger, AttemptState]] = {
         Trigger.PODS_READY: AttemptState.RUNNING,
         Trigger.COMMAND_FAILED: AttemptState.NOT_STARTED,
     },
-    AttemptState.RUNNING: {
-        Trigger.UNEXPLAINED_FAULT: AttemptState.AWAITING_CULPRIT,
-        **_FROM_ANY_LIVE_STATE,
-    },
-    AttemptState.AWAITING_CULPRIT: {
-        Trigger.FAULT_CLEARED: AttemptState.RUNNING,
-        **_FROM_ANY_LIVE_STATE,
-    },
-    AttemptState.STOPPING: {
-        Trigger.RANKS_STOPPED: AttemptState.ENDED,
-        **_FROM_ANY_LIVE_STATE,
-    },
+    AttemptState.RUNNING: {Trigger.UNEXPLAINED_FAULT: AttemptState.AWAITING_CULPRIT, **_FROM_ANY_LIVE_STATE},
+    AttemptState.AWAITING_CULPRIT: {Trigger.FAULT_CLEARED: AttemptState.RUNNING, **_FROM_ANY_LIVE_STATE},
+    AttemptState.STOPPING: {Trigger.RANKS_STOPPED: AttemptState.ENDED, **_FROM_ANY_LIVE_STATE},
     AttemptState.FINISHED: {
         Trigger.PODS_READY: AttemptState.RUNNING,  # for the command's next call of torchrun
         Trigger.COMMAND_FAILED: AttemptState.ENDED,
         Trigger.TEMPLATE_CHANGED: AttemptState.ENDED,
     },
-    AttemptState.ENDED: {
-        Trigger.PODS_READY: AttemptState.RUNNING,
-        Trigger.COMMAND_FAILED: AttemptState.ENDED,
-    },
+    AttemptState.ENDED: {Trigger.PODS_READY: AttemptState.RUNNING, Trigger.COMMAND_FAILED: AttemptState.ENDED},
 }
 
 

@@ -62,11 +62,8 @@ def check_for_fault(
 
 def fault_of_pod(observed: ObservedState, status: JobStatus, pod: Pod) -> Fault:
     """Return the fault of a pod whose trainer container has ended, or that failed its preflight checks."""
-    rank, termination, report = (
-        first_rank(observed, pod.node_rank, status.attempt),
-        pod.termination,
-        observed.report(pod),
-    )
+    termination, report = pod.termination, observed.report(pod)
+    rank = first_rank(observed, pod.node_rank, status.attempt)
     fault = Fault(IncidentKind.CRASH, "", Action.REPLACE, rank, pod.node)
     if report and observed.failed_preflight(pod):
         message = with_tail(f"Pod {pod.name} failed its preflight checks on {pod.node}.", report.health.message)

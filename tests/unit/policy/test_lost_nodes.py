@@ -279,4 +279,4 @@ def test_thirty_nodes_that_lose_power_are_one_incident_and_no_strike():
     sim.warm_up()
 
     assert (sim.kinds(), sim.status.attempt, sim.status.strikes) == (["NodeLost"], 2, [])
-    assert "29 more" in sim.status.incidents[0].message
+    assert "30 nodes were lost in all" in sim.status.incidents[0].message

@@ -196,10 +196,7 @@ def test_victims_of_a_pod_under_notice_are_not_counted():
     sim.exit(sim.pod(0), 1, VICTIM)
     sim.reconcile()
 
-    assert ([incident.kind for incident in sim.status.incidents], sim.status.restarts_counted) == (
-        ["Preemption"],
-        0,
-    )
+    assert ([incident.kind for incident in sim.status.incidents], sim.status.restarts_counted) == (["Preemption"], 0)
 
 
 def test_a_withdrawn_taint_costs_nothing():
