@@ -1,4 +1,8 @@
-"""What can go wrong with a checkpoint, by what the caller should do about it."""
+"""The errors of saving and restoring, by what the caller should do about them.
+
+Ranks tell each other which of these a failure was, so they are defined below both `checkpoint` and `distributed`.
+Users import them from `trainer_sidecar.checkpoint`.
+"""
 
 
 class DamagedError(Exception):
@@ -6,11 +10,11 @@ class DamagedError(Exception):
 
 
 class RestoreError(Exception):
-    """Checkpoints exist, but training cannot go on from them, and starting again will not change that."""
+    """Checkpoints exist, but training cannot resume from them, and a restart will not change that."""
 
 
 class PathInUseError(RestoreError):
-    """The checkpoint path is another job's."""
+    """The checkpoint path belongs to another job."""
 
 
 class NonFiniteError(ArithmeticError):
@@ -18,10 +22,11 @@ class NonFiniteError(ArithmeticError):
 
 
 class SaveError(Exception):
-    """Nothing was committed. Every rank raises this together, so training can go on."""
+    """A save committed nothing. Every rank raises this together, so training can continue."""
 
 
 def describe(error: BaseException) -> str:
+    """Return the text of `error` for a user, preceded by its class unless the text explains itself."""
     if isinstance(error, (OSError, DamagedError, RestoreError, SaveError)):
         return str(error)
     return f"{type(error).__name__}: {error}"

@@ -23,8 +23,8 @@ class Job:
     """One rank with a snapshot at every step, and `gigabytes` of state beside its model's."""
 
     def __init__(self, root, gigabytes=0, **options):
-        order = SnapshotConfig(str(root / "a"), "node", limit_bytes=(4 * gigabytes + 1) << 30)
-        os.environ[constants.SNAPSHOTS_ENV] = encode(order).decode()
+        config = SnapshotConfig(str(root / "a"), "node", limit_bytes=(4 * gigabytes + 1) << 30)
+        os.environ[constants.SNAPSHOTS_ENV] = encode(config).decode()
         planning.interval_steps = lambda *_: 1
         torch.manual_seed(0)
         self.root, self.model, self.x = root, nn.Linear(8, 8, device=DEVICE), torch.ones(8, device=DEVICE)
@@ -144,7 +144,7 @@ def test_both_snapshots_stay_whole_until_the_gpu_gets_to_the_next_and_a_failing_
 
 
 def train_where_pinning_is_refused(root):
-    writer._PORTABLE = 1 << 20  # no such flag
+    writer._HOST_REGISTER_PORTABLE = 1 << 20  # no such flag
     job = Job(root)
     with job.training as training:
         job.train_until_both_slots_are_sealed(training.batches(1000))

@@ -1,4 +1,8 @@
-"""How a DTensor lies on the ranks, in built-in types, and DTensors made from that."""
+"""Describes how a DTensor is spread over the ranks, in built-in types, and builds DTensors from such descriptions.
+
+A checkpoint stores a `Layout` for each DTensor. A `DeviceMesh` can't be stored or made again without collective calls,
+so a restore looks for a live mesh with the same description.
+"""
 
 from __future__ import annotations
 
@@ -16,21 +20,22 @@ from trainer_sidecar.errors import RestoreError
 Mesh = tuple[tuple[int, ...], tuple[int, ...], tuple[str, ...] | None]  # its ranks, its shape, its dimensions' names
 Layout = tuple[Mesh, tuple[tuple[Any, ...], ...]]  # with each placement's kind and arguments
 
-_PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
+_PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
 class MeshRegistry:
-    """Describes and finds each mesh once. It holds them, so it should live for one save or one restore."""
+    """Maps between live meshes and their descriptions. It keeps the meshes alive, so use one per save or restore."""
 
     def __init__(self, tensors: Iterable[torch.Tensor] = ()) -> None:
         self._described: dict[int, Mesh] = {}
         self._held: list[DeviceMesh] = []
         self.meshes: dict[Mesh, DeviceMesh] = {}
-        self._others: dict[Mesh, DeviceMesh] | None = None
+        self._unused_meshes: dict[Mesh, DeviceMesh] | None = None
         for tensor in tensors:
-            self.of(tensor)
+            self.layout_of(tensor)
 
-    def of(self, tensor: torch.Tensor) -> Layout | None:
+    def layout_of(self, tensor: torch.Tensor) -> Layout | None:
+        """Return the layout of a DTensor, and add its mesh to `meshes`. Return None for any other tensor."""
         if not isinstance(tensor, DTensor):
             return None
         mesh = tensor.device_mesh
@@ -41,25 +46,31 @@ class MeshRegistry:
         return self._described[id(mesh)], tuple(map(_describe_placement, tensor.placements))
 
     def find(self, mesh: Mesh) -> DeviceMesh | None:
-        """An object may have no tensor on its mesh until it has been used, so all of the process's are looked at."""
+        """Return a live mesh with this description.
+
+        An object may have no tensor on its mesh until it has been used, so this falls back to all of the process's.
+        """
         if mesh in self.meshes:
             return self.meshes[mesh]
-        if self._others is None:
+        if self._unused_meshes is None:
             made = (each for each in gc.get_objects() if issubclass(type(each), DeviceMesh))
-            self._others = {_describe_mesh(each): each for each in made if getattr(each, "_dim_group_names", None)}
-        return self._others.get(mesh)
+            self._unused_meshes = {
+                _describe_mesh(each): each for each in made if getattr(each, "_dim_group_names", None)
+            }
+        return self._unused_meshes.get(mesh)
 
     def assemble(self, local: torch.Tensor, layout: Layout, shape: Sequence[int], stride: Sequence[int]) -> DTensor:
+        """Wrap this rank's `local` part in a DTensor, without a copy or a collective call."""
         if (mesh := self.find(layout[0])) is None:
             raise RestoreError(
                 f"it has a tensor on a mesh of ranks {list(layout[0][0])}, and this run has no such mesh"
             )
         meta = TensorMeta(torch.Size(shape), tuple(stride), local.dtype)
         # Not `from_local`, which would move a shard that is offloaded to the host.
-        return DTensor(local, DTensorSpec(mesh, placements_of(layout), meta), requires_grad=False)
+        return DTensor(local, DTensorSpec(mesh, _placements_of(layout), meta), requires_grad=False)
 
 
-def placements_of(layout: Layout) -> tuple[Any, ...]:
+def _placements_of(layout: Layout) -> tuple[Any, ...]:
     def make(kind: str, *arguments: Any) -> Any:
         if kind == "strided":
             return placement_types._StridedShard(arguments[0], split_factor=arguments[1])
@@ -73,13 +84,20 @@ def is_sharding(placement: tuple[Any, ...]) -> bool:
 
 
 def is_partial(layout: Layout | None) -> bool:
+    """Whether the ranks hold terms of a reduction that has not been done yet."""
     return layout is not None and any(each[0] == "partial" for each in layout[1])
 
 
+def local_tensor(tensor: DTensor) -> torch.Tensor:
+    """Return the very tensor that a DTensor wraps. With gradients enabled, `to_local` would make a new view."""
+    with torch.no_grad():
+        return tensor.to_local()
+
+
 def plain_local_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
-    """This rank's part as a plain tensor, or None if it is encoded, as 8-bit optimizer state is."""
-    local: Any = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-    if type(local) in _PLAIN:
+    """Return this rank's part as a plain tensor, or None if a subclass encodes it, as in 8-bit optimizer state."""
+    local: Any = local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+    if type(local) in _PLAIN_TYPES:
         return local  # type: ignore[no-any-return]
     names = local.__tensor_flatten__()[0] if hasattr(local, "__tensor_flatten__") else []
     first, *others = [getattr(local, name) for name in names] or [None]
@@ -88,8 +106,9 @@ def plain_local_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    numbers = plain_local_tensor(tensor)
-    return tensor if numbers is None else numbers
+    """Return this rank's part as a plain tensor, or `tensor` itself if it is encoded."""
+    plain = plain_local_tensor(tensor)
+    return tensor if plain is None else plain
 
 
 def _describe_mesh(mesh: DeviceMesh) -> Mesh:

@@ -1,6 +1,8 @@
-"""The modules, optimizers and tensors that an object of `state` holds or refers to, however it wraps them.
+"""Finds the modules, optimizers and tensors that the objects of a training's state hold, however they wrap them.
 
-Which of the saved tensors are weights, or their optimizer state. If ranks differ in those, the size can't change.
+`take_inventory` walks attributes, containers and closures, within limits on depth and size, and avoids running the
+objects' own code. `WeightFilter` uses it to tell weights from other saved tensors, because the world size may change
+only if the ranks' weights are equal or are DTensors.
 """
 
 from __future__ import annotations
@@ -20,20 +22,21 @@ from torch.optim.lr_scheduler import LRScheduler
 from trainer_sidecar.checkpoint.state_dicts import PackedState, Stateful, TensorRecord
 from trainer_sidecar.errors import RestoreError
 
-_DEPTH = 6
-_MOST_ITEMS = 20_000  # a longer container is data
-_MOST_OBJECTS = 100_000
+_MAX_DEPTH = 6
+_MAX_ITEMS = 20_000  # a longer container is data
+_MAX_OBJECTS = 100_000
 _LEAVES = (type, types.ModuleType, str, bytes, int, float, type(None), torch.utils.data.DataLoader)
+_MODULE_INTERNALS = frozenset(vars(Module()))
 
 
 @dataclass
 class Inventory:
-    """Each is named by the way to it."""
+    """What was found, each by its dotted path from the state, such as `trainer.model`."""
 
-    modules: dict[str, Module] = field(default_factory=dict)  # the outermost
+    modules: dict[str, Module] = field(default_factory=dict)  # not their submodules
     optimizers: dict[str, Any] = field(default_factory=dict)
-    tensors: dict[str, torch.Tensor] = field(default_factory=dict)  # outside of both
-    others: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)  # outside of modules and optimizers
+    others: dict[str, Any] = field(default_factory=dict)  # anything else that has a `state_dict`
 
     def parameters(self) -> list[torch.Tensor]:
         found: list[torch.Tensor] = [each for module in self.modules.values() for each in module.parameters()]
@@ -44,9 +47,9 @@ class Inventory:
 def take_inventory(state: Mapping[str, object]) -> Inventory:
     found = Inventory()
     seen: dict[int, object] = {}
-    waiting: deque[tuple[str, Any, int]] = deque((name, state[name], 0) for name in sorted(state))
-    while waiting and len(seen) < _MOST_OBJECTS:
-        name, value, depth = waiting.popleft()
+    queue: deque[tuple[str, Any, int]] = deque((name, state[name], 0) for name in sorted(state))
+    while queue and len(seen) < _MAX_OBJECTS:
+        name, value, depth = queue.popleft()
         kind = type(value)  # `isinstance` would run a proxy's code
         if issubclass(kind, _LEAVES) or id(value) in seen:
             continue
@@ -58,16 +61,16 @@ def take_inventory(state: Mapping[str, object]) -> Inventory:
         else:
             if hasattr(kind, "state_dict"):
                 found.others[name] = value
-        if depth < _DEPTH and not issubclass(kind, torch.Tensor) and not has_torch_state_dict(value):
-            waiting += ((f"{name}.{key}", each, depth + 1) for key, each in _parts(value))
+        if depth < _MAX_DEPTH and not issubclass(kind, torch.Tensor) and not has_torch_state_dict(value):
+            queue += ((f"{name}.{key}", each, depth + 1) for key, each in _children(value))
     return found
 
 
-def has_torch_state_dict(holder: object) -> bool:
-    """Whether its `state_dict` is torch's, which saves no other object that it refers to."""
-    kind: Any = type(holder)
+def has_torch_state_dict(stateful: object) -> bool:
+    """Whether `stateful` uses torch's own `state_dict`, which saves no other object that it refers to."""
+    kind: Any = type(stateful)
     if issubclass(kind, Module):
-        has_more = kind.get_extra_state is not Module.get_extra_state or "state_dict" in vars(holder)
+        has_more = kind.get_extra_state is not Module.get_extra_state or "state_dict" in vars(stateful)
         return kind.state_dict is Module.state_dict and not has_more
     return issubclass(kind, LRScheduler) or kind.__module__.startswith(("torch.optim.", "torch.amp."))
 
@@ -77,12 +80,12 @@ def parameters_of(optimizer: Any) -> list[torch.Tensor]:
 
 
 def is_instance_named(value: object, package: str, *names: str) -> bool:
-    """Test for a class of a library that need not be installed."""
+    """Like `isinstance`, for the classes `names` of a `package` that need not be installed."""
     return any(kind.__name__ in names and kind.__module__.startswith(package) for kind in type(value).__mro__)
 
 
 def captured_variables(function: object) -> Iterator[tuple[str, Any]]:
-    """What a function has bound, or reads from its closure and its module."""
+    """Yield the names and values that `function` has bound, or reads from its closure and its module."""
     if isinstance(function, functools.partial):
         yield from ((str(index), each) for index, each in enumerate(function.args))
         yield from function.keywords.items()
@@ -103,10 +106,11 @@ def captured_variables(function: object) -> Iterator[tuple[str, Any]]:
         yield from ((name, function.__globals__[name]) for name in code.co_names if name in function.__globals__)
 
 
-def _parts(value: Any) -> Iterable[tuple[object, object]]:
+def _children(value: Any) -> Iterable[tuple[object, object]]:
+    """Return the items, attributes or captured variables of `value`, each with its key."""
     kind = type(value)
     if issubclass(kind, (dict, list, tuple, deque)):
-        if len(value) > _MOST_ITEMS:
+        if len(value) > _MAX_ITEMS:
             return ()
         pairs = list(dict.items(value) if issubclass(kind, dict) else enumerate(value))
         return [(key if isinstance(key, (str, int)) else index, each) for index, (key, each) in enumerate(pairs)]
@@ -121,36 +125,36 @@ def _parts(value: Any) -> Iterable[tuple[object, object]]:
             key: each for key, each in parts.items() if key not in ("state", "param_groups") and "_hooks" not in key
         }
     elif issubclass(kind, Module):
-        parts = {key: each for key, each in parts.items() if key not in _MODULES_OWN}
+        parts = {key: each for key, each in parts.items() if key not in _MODULE_INTERNALS}
     parts |= {key: each for key, each in vars(kind).items() if issubclass(type(each), torch.Tensor)}
     return [*parts.items(), *captured_variables(getattr(kind, "state_dict", None))]
 
 
-_MODULES_OWN = frozenset(vars(Module()))
-
-
 class WeightFilter:
-    """Buffers, such as BatchNorm's statistics, and whatever else a rank keeps for itself, are not among them."""
+    """Picks the weights and their optimizer state out of saved tensors.
+
+    Buffers, such as BatchNorm's statistics, are left out, as is whatever else a rank keeps for itself.
+    """
 
     def __init__(self, state: Mapping[str, Stateful]) -> None:
         self._state = state
         self._shapes: dict[str, set[tuple[int, ...]]] = {}
         self._buffers: dict[str, set[str]] = {}
-        self._optimizing: set[str] = set()
-        for name, holder in state.items():
-            held = take_inventory({name: holder})
+        self._with_optimizers: set[str] = set()
+        for name, stateful in state.items():
+            held = take_inventory({name: stateful})
             parameters = (each for each in held.parameters() if not torch.nn.parameter.is_lazy(each))
             self._shapes[name] = {tuple(each.shape) for each in parameters}
             modules = [each for module in held.modules.values() for each in module.modules()]
             self._buffers[name] = {key for each in modules for key, _ in each._buffers.items()} | {"_extra_state"}
             self._buffers[name] -= {key for each in modules for key, _ in each._parameters.items()}
             if held.optimizers:
-                self._optimizing.add(name)
+                self._with_optimizers.add(name)
 
-    def weights_in(self, entries: Mapping[str, PackedState]) -> Iterator[tuple[str, TensorRecord]]:
-        """Yield each with the name that the script knows it by."""
-        for name, entry in entries.items():
-            for record in entry["tensors"] if name in self._state else ():
+    def weights_in(self, packed_by_name: Mapping[str, PackedState]) -> Iterator[tuple[str, TensorRecord]]:
+        """Yield the record of each weight, with the name that the script knows it by."""
+        for name, packed in packed_by_name.items():
+            for record in packed["tensors"] if name in self._state else ():
                 if self._is_weight(name, record):
                     yield ".".join(map(str, (name, *record["place"]))), record
 
@@ -159,12 +163,15 @@ class WeightFilter:
             return False
         if isinstance(self._state[name], (torch.nn.Module, torch.optim.Optimizer)):
             return True
-        is_encoded = name in self._optimizing and str(record["place"][:1]).startswith("('#")
+        is_encoded = name in self._with_optimizers and str(record["place"][:1]).startswith("('#")
         return is_encoded or (record["shape"] in self._shapes[name] and "float" in record["dtype"])
 
 
 def sums_gradients(modules: Iterable[torch.nn.Module]) -> bool:
-    """Over gloo, torch 2.8's FSDP2 adds gradients up where it should average them, so the size scales the rate."""
+    """Whether FSDP2 sums gradients instead of averaging them, as torch 2.8's does over gloo.
+
+    The world size then scales the learning rate, and so must not change.
+    """
     if torch.__version__ >= "2.9":
         return False
     sharded = (each for outer in modules for each in outer.modules() if is_instance_named(each, "torch", "FSDPModule"))
@@ -172,6 +179,7 @@ def sums_gradients(modules: Iterable[torch.nn.Module]) -> bool:
 
 
 def resize_error(source: object, weight: str, saved_size: int, size: int) -> RestoreError:
+    """Return the error for a restore at another world size, where `weight` differs between the saved ranks."""
     return RestoreError(
         f"{source} is of {saved_size} ranks that each have their own {weight}, so going on with {size} would drop some "
         f"of them, or give a rank another's. Run it on {saved_size} ranks, without an elasticPolicy. Only weights and "

@@ -1,6 +1,8 @@
-"""The two JSON documents of the format: a checkpoint's manifest and an epoch's pin.
+"""The manifest, which lists a checkpoint's files with their checksums, and the writing and verifying of those files.
 
-Writing files durably with their checksums, and checking them later.
+A manifest and a pin (see `commit`) are JSON documents with a format version and a checksum of their own. The decoders
+trust nothing in them: any content is either a valid document or a `DamagedError`, so that a restore can fall back to an
+older checkpoint.
 """
 
 from __future__ import annotations
@@ -9,22 +11,23 @@ import contextlib
 import io
 import json
 import os
-import stat
 import zlib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+from trainer_sidecar.bounded_read import FileRejected
+from trainer_sidecar.checkpoint.storage import Storage
 from trainer_sidecar.errors import DamagedError, RestoreError, SaveError
 
 FORMAT_VERSION = 1
 MAX_BYTES = 64 << 20  # a manifest takes about 160 bytes a rank
+_READ_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class FileRecord:
-    name: str
+    name: str  # relative to the checkpoint
     size: int
     crc32: int
 
@@ -38,7 +41,7 @@ class Manifest:
 
 @dataclass(frozen=True)
 class Pin:
-    """The checkpoints that an epoch took over: the one that it resumed from, then older ones."""
+    """The checkpoints that a start of training took over: the one that it resumed from, then older ones."""
 
     inherits: tuple[str, ...]
 
@@ -52,55 +55,36 @@ def encode(document: Manifest | Pin) -> bytes:
 
 
 def decode_manifest(text: bytes) -> Manifest:
-    body = _unseal(text)
+    """Raises `DamagedError`, or `RestoreError` for a newer format. Their messages follow the file's name."""
+    body = _decode_document(text)
     try:
         files = tuple(
-            FileRecord(_name(file["name"]), _count(file["size"]), _count(file["crc32"]))
-            for file in _list(body["files"])
+            FileRecord(_as_name(file["name"]), _as_count(file["size"]), _as_count(file["crc32"]))
+            for file in _as_list(body["files"])
         )
-        return Manifest(_count(body["step"]), _count(body["world_size"], least=1), files)
+        return Manifest(_as_count(body["step"]), _as_count(body["world_size"], least=1), files)
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise DamagedError(f"is not a manifest ({error!r:.200})") from None
 
 
 def decode_pin(text: bytes) -> Pin:
-    body = _unseal(text)
+    """Raises as `decode_manifest` does."""
+    body = _decode_document(text)
     try:
-        return Pin(tuple(map(_name, _list(body["inherits"]))))
+        return Pin(tuple(map(_as_name, _as_list(body["inherits"]))))
     except (KeyError, ValueError, RecursionError) as error:
         raise DamagedError(f"is not a pin ({error!r:.200})") from None
 
 
-def _list(value: object) -> list[Any]:
-    if type(value) is not list:
-        raise ValueError(f"{value!r:.40} is no list")
-    return value
-
-
-def _count(value: object, least: int = 0) -> int:
-    if type(value) is not int or value < least:
-        raise ValueError(f"{value!r:.40} is no whole number from {least} on")
-    return value
-
-
-def _name(value: object) -> str:
-    if type(value) is str and b"\0" not in os.fsencode(value) and {"", ".."}.isdisjoint(value.split("/")):
-        return value
-    raise ValueError(f"{value!r:.40} is no name within the folder")
-
-
-def _checksum(body: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
-
-
-def _unseal(text: bytes) -> dict[str, Any]:
+def _decode_document(text: bytes) -> dict[str, Any]:
+    """Parse a document, and check its version and its checksum."""
     try:
         body = json.loads(text)
     except (ValueError, RecursionError):
         raise DamagedError("is not valid JSON") from None
     if not isinstance(body, dict) or not isinstance(body.get("version"), int):
         raise DamagedError("names no format version")
-    # Before the checksum, which a later format may compute differently: newer work must never pass for damage.
+    # The version comes first: a later format may compute its checksum differently, and must never pass for damage.
     if body["version"] > FORMAT_VERSION:
         raise RestoreError(
             f"has format version {body['version']}, and this release of rtj reads up to {FORMAT_VERSION}: upgrade rtj"
@@ -111,13 +95,32 @@ def _unseal(text: bytes) -> dict[str, Any]:
     raise DamagedError("does not match its own checksum")
 
 
-_READ_BYTES = 1 << 20
+def _checksum(body: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
+
+
+def _as_list(value: object) -> list[Any]:
+    if type(value) is not list:
+        raise ValueError(f"{value!r:.40} is not a list")
+    return value
+
+
+def _as_count(value: object, least: int = 0) -> int:
+    if type(value) is not int or value < least:
+        raise ValueError(f"{value!r:.40} is not a whole number of {least} or more")
+    return value
+
+
+def _as_name(value: object) -> str:
+    if type(value) is str and b"\0" not in os.fsencode(value) and {"", ".."}.isdisjoint(value.split("/")):
+        return value
+    raise ValueError(f"{value!r:.40} is not a path inside the folder")
 
 
 class ChecksummingWriter(io.RawIOBase):
-    """Sums what passes through it, so that nothing has to be read back."""
+    """Checksums what is written through it, so that the file need not be read back. Closing it leaves `file` open."""
 
-    def __init__(self, file: io.BufferedWriter) -> None:
+    def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self.size = 0
         self.crc32 = 0
@@ -141,69 +144,37 @@ class ChecksummingWriter(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def create_file(path: Path, records: list[FileRecord]) -> Iterator[ChecksummingWriter]:
-    """Write a file front to back, sync it, and add it to `records`."""
-    with open(path, "wb") as file:
+def create_file(storage: Storage, name: str, records: list[FileRecord]) -> Iterator[ChecksummingWriter]:
+    """Stream a file to `storage`, and append its record to `records` once it is durable."""
+    with storage.create(name) as file:
         writer = ChecksummingWriter(file)
         try:
             yield writer
         finally:
             if writer.error:  # torch.save turns a full disk into "unexpected pos 704 vs 598"
                 raise writer.error
-        file.flush()
-        os.fsync(file.fileno())
-    records.append(FileRecord(path.name, writer.size, writer.crc32))
+    records.append(FileRecord(name, writer.size, writer.crc32))
 
 
-def publish(path: Path, *parts: bytes | memoryview) -> None:
-    """Make a file appear whole: by a rename, or, on object stores that have none, by closing it."""
-    draft = path.with_name(path.name + ".draft")
-    try:
-        with create_file(draft, []) as file:
-            file.writelines(parts)
-        try:
-            draft.rename(path)
-        except OSError:
-            with create_file(path, []) as file:
-                file.writelines(parts)
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-
-
-def sync_folder(path: Path) -> None:
-    with contextlib.suppress(OSError):  # many network and FUSE file systems can't
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def checksum_file(folder: Path, name: str) -> FileRecord:
-    """Sync and sum a file that other code has written."""
+def checksum_file(storage: Storage, name: str) -> FileRecord:
+    """Read a whole file, and return its record."""
     size = crc32 = 0
-    with open(folder / name, "rb", buffering=0) as file:
+    with storage.open(name) as file:
         while block := file.read(_READ_BYTES):
             size, crc32 = size + len(block), zlib.crc32(block, crc32)
-        with contextlib.suppress(OSError):  # some file systems sync only what is open for writing
-            os.fsync(file.fileno())
     return FileRecord(name, size, crc32)
 
 
-def verify_file(folder: Path, record: FileRecord) -> None:
-    """Raise `DamagedError` if the file is wrong. Any other error says nothing about the file, and is passed on."""
-    crc32 = 0
+def verify_file(storage: Storage, record: FileRecord) -> None:
+    """Raise `DamagedError` unless the file matches `record`. Any other error says nothing about the file."""
     try:
-        if not stat.S_ISREG(os.stat(folder / record.name).st_mode):  # a FIFO or a device might never end
-            raise DamagedError(f"{record.name} is not a regular file")
-        with open(folder / record.name, "rb", buffering=0) as file:
-            size = os.fstat(file.fileno()).st_size
-            if size != record.size:
-                raise DamagedError(f"{record.name} has {size} bytes instead of {record.size}")
-            while block := file.read(_READ_BYTES):
-                crc32 = zlib.crc32(block, crc32)
-    except (FileNotFoundError, NotADirectoryError):
+        if (size := storage.size(record.name)) is None:
+            raise FileNotFoundError
+        if size != record.size:
+            raise DamagedError(f"{record.name} has {size} bytes instead of {record.size}")
+        if checksum_file(storage, record.name) != record:
+            raise DamagedError(f"{record.name} does not match its checksum")
+    except FileNotFoundError:
         raise DamagedError(f"{record.name} is missing") from None
-    if crc32 != record.crc32:
-        raise DamagedError(f"{record.name} does not match its checksum")
+    except FileRejected as error:
+        raise DamagedError(f"{record.name} {error}") from None

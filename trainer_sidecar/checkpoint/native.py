@@ -1,9 +1,13 @@
-"""Checkpoints whose files a framework writes and reads, in folders that are committed and fenced as our own are."""
+"""Checkpoints in a framework's own format, committed, fenced and pruned as rtj's are.
+
+Lightning and Hugging Face write and read only local paths, so they get a folder from `Storage.upload_folder` or
+`Storage.download_folder`. rtj adds one file for each rank, with the progress that the framework doesn't save, and
+checksums all files for the manifest afterwards.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import os
 import pickle
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,9 +16,10 @@ from typing import Any
 from trainer_sidecar.checkpoint import manifest
 from trainer_sidecar.checkpoint.commit import CheckpointFolder, CheckpointId
 from trainer_sidecar.checkpoint.manifest import FileRecord, Manifest
-from trainer_sidecar.checkpoint.restoring import CandidateCheckpoint, CheckpointSelector, Restored
+from trainer_sidecar.checkpoint.restoring import CheckpointSelector, Restored, VerifiedCheckpoint
 from trainer_sidecar.checkpoint.saving import rank_file
 from trainer_sidecar.checkpoint.state_dicts import PICKLE_PROTOCOL
+from trainer_sidecar.checkpoint.storage import Storage
 from trainer_sidecar.distributed.control_group import ControlGroup, RankError
 from trainer_sidecar.errors import RestoreError, SaveError
 
@@ -22,7 +27,7 @@ FORMAT_VERSION = 1  # of the ranks' files; the manifest has its own
 
 
 class NativeCheckpoints:
-    """`find`, `take_over` and `save` are collective calls."""
+    """The checkpoints of one `framework` in `folder`. `find`, `take_over` and `save` are collective calls."""
 
     def __init__(
         self, control_group: ControlGroup, folder: CheckpointFolder, framework: str, warn: Callable[[str, str], None]
@@ -30,80 +35,94 @@ class NativeCheckpoints:
         self.folder = folder
         self._control_group = control_group
         self._framework = framework
-        self._choice = CheckpointSelector(control_group, folder, warn)
+        self._selector = CheckpointSelector(control_group, folder, warn)
 
-    def find(self, recall: Callable[[CheckpointSelector], Restored | None] = lambda _: None) -> Restored | None:
-        """Return the newest intact checkpoint, for the framework to load. Raises as `restoring.restore` does."""
-        with self._choice.withdrawing_on_error():
-            if snapshot := recall(self._choice):
+    def find(self, try_snapshot: Callable[[CheckpointSelector], Restored | None] = lambda _: None) -> Restored | None:
+        """Return what `try_snapshot` has loaded, or else the newest intact checkpoint, for the framework to load.
+
+        A checkpoint's `path` is a local folder. Raises as `restoring.restore` does.
+        """
+        with self._selector.releasing_claim_on_error():
+            if snapshot := try_snapshot(self._selector):
                 return snapshot
-            candidate = self._choice.choose()
-            if candidate is None:
+            checkpoint = self._selector.choose()
+            if checkpoint is None:
                 return None
-            progress: dict[str, Any] = {}
-            self._control_group.gather_broadcast(
-                lambda: progress.update(self._read_progress(candidate)), lambda _: None
-            )
-        return Restored(candidate.path, candidate.step, candidate.world_size, progress)
+            found: list[Restored] = []
+            self._control_group.gather_broadcast(lambda: found.append(self._open(checkpoint)), lambda _: None)
+        return found[0]
 
     def take_over(self) -> None:
-        """Call this when the framework has loaded what `find` returned."""
-        self._control_group.gather_broadcast(lambda: None, self._choice.pin)
+        """Pin the checkpoint that `find` returned. Call this once the framework has loaded it."""
+        self._control_group.gather_broadcast(lambda: None, self._selector.pin)
 
     def save(self, step: int, write: Callable[[Path], Exception | None], progress: Mapping[str, Any]) -> Path:
-        """Commit what all ranks `write` into a new folder, or raise `SaveError` on every rank.
+        """Commit what all ranks `write` into a new local folder, or raise `SaveError` on every rank.
 
-        `write` returns the error that all ranks are to hear of. One that it raises is for this rank alone.
+        An error that `write` returns fails the save on all ranks. One that it raises reaches this rank alone.
         `progress` is what this rank needs and the framework doesn't save, in built-in types.
         """
+        group = self._control_group
         checkpoint: CheckpointId | None = None
         try:
-            checkpoint = begun = self._control_group.gather_broadcast(lambda: None, lambda _: self.folder.begin(step))
-            path = self.folder.path_of(begun)
-            failure = write(path)
-            share = self._control_group.gather_scatter(
-                lambda: self._write(path, failure, progress), lambda _: self._deal(path)
-            )
-            self._control_group.gather_broadcast(
-                lambda: [manifest.checksum_file(path, name) for name in share], lambda sent: self._commit(begun, sent)
-            )
+            checkpoint = begun = group.gather_broadcast(lambda: None, lambda _: self.folder.begin(step))
+            storage = self.folder.storage_of(begun)
+            with contextlib.ExitStack() as upload:
+                # `write` may make collective calls, so no rank enters it unless every rank has its folder.
+                folders: list[Path] = []
+                group.gather_broadcast(
+                    lambda: folders.append(upload.enter_context(storage.upload_folder())), lambda _: None
+                )
+                failure = write(folders[0])
+
+                def finish_writing() -> None:
+                    if failure:
+                        raise failure
+                    upload.close()
+                    self._write_rank_file(storage, progress)
+
+                share = group.gather_scatter(finish_writing, lambda _: self._divide_files(storage))
+            group.gather_broadcast(lambda: _sync_and_checksum(storage, share), lambda sent: self._commit(begun, sent))
         except RankError as error:
             if checkpoint:
                 with contextlib.suppress(OSError):  # on every rank, in case they don't share the volume
                     self.folder.remove(checkpoint)
             raise SaveError(str(error)) from error
-        return path
+        return storage.path
 
-    def _write(self, path: Path, failure: Exception | None, progress: Mapping[str, Any]) -> None:
-        if failure:
-            raise failure
-        # With an empty `state`, `Training` says that this checkpoint doesn't fit it.
+    def _write_rank_file(self, storage: Storage, progress: Mapping[str, Any]) -> None:
+        # The empty `state` makes `Training` report that this checkpoint doesn't fit it.
         content = {"framework": self._framework, "version": FORMAT_VERSION, "state": {}, "progress": progress}
-        (path / rank_file(self._control_group.rank)).write_bytes(pickle.dumps(content, PICKLE_PROTOCOL))
+        with storage.create(rank_file(self._control_group.rank)) as file:
+            file.write(pickle.dumps(content, PICKLE_PROTOCOL))
 
-    def _deal(self, path: Path) -> list[list[str]]:
-        """Divide the files among the ranks, to be summed."""
-        own = [rank_file(rank) for rank in range(self._control_group.size)]
-        found = {os.path.relpath(Path(parent, name), path) for parent, _, names in os.walk(path) for name in names}
-        others = sorted(found - set(own))
+    def _divide_files(self, storage: Storage) -> list[list[str]]:
+        """On rank 0: return the files that each rank is to checksum."""
+        size = self._control_group.size
+        rank_files = [rank_file(rank) for rank in range(size)]
+        others = sorted(storage.walk().keys() - set(rank_files))
         if not others:
-            raise SaveError(f"{self._framework} wrote no file to {path}")
-        return [[name, *others[rank :: self._control_group.size]] for rank, name in enumerate(own)]
+            raise SaveError(f"{self._framework} wrote no file to {storage.path}")
+        return [[name, *others[rank::size]] for rank, name in enumerate(rank_files)]
 
     def _commit(self, checkpoint: CheckpointId, shares: list[list[FileRecord]]) -> None:
         records = sorted((record for share in shares for record in share), key=lambda record: record.name)
-        for parent in {Path(record.name).parent for record in records}:
-            manifest.sync_folder(self.folder.path_of(checkpoint) / parent)
         self.folder.commit(checkpoint, Manifest(checkpoint.step, self._control_group.size, tuple(records)))
 
-    def _read_progress(self, candidate: CandidateCheckpoint) -> Any:
-        saved = pickle.loads((candidate.path / rank_file(self._control_group.rank % candidate.world_size)).read_bytes())
-        writer = saved.get("framework", "Training")
-        if writer != self._framework:
-            raise RestoreError(f"{candidate.path} was saved by {writer}, not {self._framework}: use another path")
+    def _open(self, checkpoint: VerifiedCheckpoint) -> Restored:
+        saved, path = checkpoint.read_rank_file(self._control_group.rank), checkpoint.storage.path
+        saved_by = saved.get("framework", "Training")
+        if saved_by != self._framework:
+            raise RestoreError(f"{path} was saved by {saved_by}, not {self._framework}: use another path")
         if saved["version"] > FORMAT_VERSION:
             raise RestoreError(
-                f"{candidate.path} has format version {saved['version']}, and this release of rtj reads up to "
+                f"{path} has format version {saved['version']}, and this release of rtj reads up to "
                 f"{FORMAT_VERSION}: upgrade rtj"
             )
-        return saved["progress"]
+        return Restored(checkpoint.storage.download_folder(), checkpoint.step, checkpoint.world_size, saved["progress"])
+
+
+def _sync_and_checksum(storage: Storage, names: list[str]) -> list[FileRecord]:
+    for name in names:
+        storage.sync(name)
+    return [manifest.checksum_file(storage, name) for name in names]

@@ -1,8 +1,11 @@
-"""A training's hold on its checkpoint path: finding its own folder there, and keeping other jobs out of it.
+"""Takes a training's checkpoint path: finds the training's own folder under it, and keeps other jobs out.
 
-`checkpoint.owners` decides whose a path is, and `checkpoint.lease` whether someone is training on it now.
+`checkpoint.ownership` has the rules and the stored records. This module describes the running process to those rules,
+applies them on rank 0, and updates the record as the training starts and finishes.
 
-What tells a script's trainings apart, for one that skips those it has finished when it starts again.
+A script may run several trainings on one path, as for folds. Each is known by its script, its arguments and its
+ordinal in the process. A script that skips its finished trainings on a restart changes the ordinals, so each training
+also has *traits* by which it can be recognised.
 """
 
 from __future__ import annotations
@@ -23,9 +26,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
-from trainer_sidecar.checkpoint import manifest, ownership
-from trainer_sidecar.checkpoint.commit import CheckpointFolder, read_owner
+from trainer_sidecar.checkpoint import ownership
+from trainer_sidecar.checkpoint.commit import CheckpointFolder
+from trainer_sidecar.checkpoint.dtensors import local_tensor
 from trainer_sidecar.checkpoint.ownership import (
     OWNER_FILE,
     LeaseStatus,
@@ -34,6 +39,7 @@ from trainer_sidecar.checkpoint.ownership import (
     TrainingRecord,
     TrainingStart,
 )
+from trainer_sidecar.checkpoint.storage import Storage, storage_at
 from trainer_sidecar.distributed.control_group import ControlGroup, RankError, has_process_group
 from trainer_sidecar.errors import PathInUseError
 from trainer_sidecar.protocol import constants
@@ -42,67 +48,75 @@ from trainer_sidecar.telemetry.rank import telemetry
 from trainer_sidecar.training.settings import Settings
 from trainer_sidecar.training.supervisor_client import SupervisorClient
 
-_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
+_SAMPLE_SIZE = 64  # of the indices and of the weights in a trait
 _REMEDY = "Give this run a checkpoint path of its own"
 
 
 @dataclass
-class _Trainings:
-    """This process's, on one path."""
+class _ProcessTrainings:
+    """The trainings that this process has started on one path."""
 
     count: int = 0
-    open: set[int] = field(default_factory=set)
-    interrupted: tuple[int, list[weakref.ref[object]] | None] | None = None  # its ordinal, and its objects
+    open: set[int] = field(default_factory=set)  # the ordinals of those that have not been released
+    # The ordinal of the last one, if it ended with an error, and the objects that a retry must have.
+    interrupted: tuple[int, list[weakref.ref[object]] | None] | None = None
 
 
-_trainings: defaultdict[Path | None, _Trainings] = defaultdict(_Trainings)
-_serials = itertools.count(1)  # of all of this process's trainings, and the same on all ranks
+_trainings: defaultdict[Path | None, _ProcessTrainings] = defaultdict(_ProcessTrainings)
+_serials = itertools.count(1)  # numbers this process's trainings on all paths, alike on all ranks
 
 
 class PathOwnership:
-    """Call `acquire`, restore from the folder, and then `resumed`, `enter_loop`, `finish` and `release`, on all ranks.
+    """One training's hold on its checkpoint path. `objects` and `data` are what is trained, and identify the training.
 
-    Only `acquire` is a collective call. `objects` are what is trained, by which a retry in one process is known.
+    On all ranks, call `acquire`, restore from the folder, and then call `report_resumed`, `enter_loop`, `finish` and
+    `release`. Only `acquire` is a collective call.
     """
 
     def __init__(
-        self, settings: Settings, reporter: SupervisorClient, objects: Collection[object] = (), data: object = None
+        self, settings: Settings, supervisor: SupervisorClient, objects: Collection[object] = (), data: object = None
     ) -> None:
-        self._settings, self._reporter, self._objects = settings, reporter, objects
+        self._settings, self._supervisor, self._objects = settings, supervisor, objects
         self._trainings = _trainings[settings.path]
         job = os.environ.get(constants.JOB_ENV, "")
-        # Outside a job, a script that names one path twice is taken to mean the same checkpoints.
-        self._is_one_of_many = bool(job) or not settings.path_is_fixed
-        self._start = _this_start(os.environ, self._take_ordinal())
+        # Outside a job, a script that names one path twice means the same checkpoints, so no record is kept.
+        self._has_own_folder = bool(job) or not settings.path_is_fixed
+        self._start = _describe_start(os.environ, self._take_ordinal())
         self._serial = next(_serials)
-        self._ordinal = self._start.ordinal  # until it is released
-        if self._is_one_of_many and settings.path and reporter.rank == 0:
-            self._start = replace(self._start, traits=traits_of(objects, data))
+        self._ordinal = self._start.ordinal  # as taken, while that of `_start` may change to a record's
+        if self._has_own_folder and settings.path and supervisor.rank == 0:
+            self._start = replace(self._start, traits=_traits(objects, data))
         self._folder: CheckpointFolder | None = None
         self._lease: PathLease | None = None  # on rank 0
         parent = multiprocessing.parent_process()
         self._spawned_by = (parent.pid or 0) if parent and not has_process_group() else 0
         self._number = 1
-        self._origin = ""  # of the checkpoints, while they are another's and we have trained no step on them
-        self._is_leader = self._is_recorded = self._has_looped = False
+        self._origin = ""  # the other job or script that made the checkpoints, until this one trains on them
+        self._is_rank_0 = self._has_recorded = self._has_entered_loop = False
 
     def acquire(self, control_group: ControlGroup) -> CheckpointFolder | None:
-        """Wait for a predecessor's last save. Raises `PathInUseError` on all ranks if the path is another's."""
+        """Take the lease, after any predecessor's last save, and return this training's folder, or None without a path.
+
+        Raises `PathInUseError` on all ranks if the path belongs to another job or run.
+        """
         if (path := self._settings.path) is None:
             return None
-        self._is_leader = control_group.rank == 0
-        if self._lease:  # of the time before there was a process group
+        self._is_rank_0, storage = control_group.rank == 0, storage_at(path)
+        if self._lease:  # from an earlier call, before there was a process group
             self._lease.release()
             self._lease = None
         try:
             with telemetry.saving():
-                while (answer := control_group.gather_broadcast(lambda: None, lambda _: self._try(path))) is None:
-                    time.sleep(_LOOK_SECONDS)
+                while (
+                    answer := control_group.gather_broadcast(lambda: None, lambda _: self._try_acquire(storage))
+                ) is None:
+                    time.sleep(_POLL_SECONDS)
         except RankError as error:
             kind = OSError if issubclass(error.kind, OSError) else RuntimeError
             raise kind(f"could not read the checkpoints in {path}: {error}") from error.__cause__
         if isinstance(answer, str):
-            raise self._refuse(answer)
+            raise self._report_refusal(answer)
         self._number, self._origin = int(answer[0]), answer[1]
         self._folder = CheckpointFolder(path / ownership.subfolder(self._number), self._start.job, self._start.uid)
         return self._folder
@@ -110,41 +124,42 @@ class PathOwnership:
     def report_resumed(
         self, step: int, seconds: float = 0.0, stored_step: int | None = None, *, is_fresh: bool
     ) -> None:
-        """The state is restored, or `is_fresh`. This tells the supervisor too."""
+        """Record the training in `owner.json`, and tell the supervisor that its state is restored or `is_fresh`."""
         if is_fresh:
             self._origin = ""
         if not self._origin:
-            self._record(is_finished=False)
+            self._write_record(is_finished=False)
         folder = str(self._folder.path) if self._folder else ""
         name = f"{self._start.script} {self._serial}"  # not its arguments, which may differ by rank
-        self._reporter.send(Resumed(step, seconds, stored_step, folder, name, is_fresh))
+        self._supervisor.send(Resumed(step, seconds, stored_step, folder, name, is_fresh))
 
     def enter_loop(self, has_steps_to_do: bool) -> None:
-        self._has_looped = True
+        """Once there are steps to do on another job's checkpoints, warn, and record the path as this job's."""
+        self._has_entered_loop = True
         if self._origin and has_steps_to_do and self._folder:
-            self._reporter.warn(
+            self._supervisor.warn(
                 "ResumedFromAnother", f"Training goes on from the checkpoints of {self._origin} in {self._folder.path}"
             )
             self._origin = ""
-            self._record(is_finished=False)
+            self._write_record(is_finished=False)
 
     def finish(self) -> None:
-        """The training has ended well, and is saved. Raises `PathInUseError` if all of it was another's work."""
-        if self._origin and self._has_looped and self._folder:
-            raise self._refuse(
+        """Record that the training is finished and saved. Raises `PathInUseError` if all of it was another's work."""
+        if self._origin and self._has_entered_loop and self._folder:
+            raise self._report_refusal(
                 f"{self._folder.path} holds the finished training of {self._origin}, so this run would succeed "
                 f"without training a step. {_REMEDY}"
             )
-        if self._is_recorded:
-            self._record(is_finished=True)
+        if self._has_recorded:
+            self._write_record(is_finished=True)
 
     def mark_stopping(self) -> None:
-        """From any thread."""
+        """Make a successor wait for the last save. Any thread may call this."""
         if self._lease:
             self._lease.mark_stopping()
 
     def release(self, error: BaseException | None = None) -> None:
-        """After an `error`, this process's next training may be the same one again."""
+        """Give up the lease. After an `error`, this process's next training may be a retry of this one."""
         if self._lease:
             self._lease.release()
         trainings, ordinal = self._trainings, self._start.ordinal
@@ -158,7 +173,7 @@ class PathOwnership:
         trainings = self._trainings
         interrupted, trainings.interrupted = trainings.interrupted, None
         ours = set(map(id, self._objects))
-        if not self._is_one_of_many:
+        if not self._has_own_folder:
             ordinal = max(trainings.open, default=0) + 1
         elif interrupted and (interrupted[1] is None or all(id(each()) in ours for each in interrupted[1])):
             ordinal = interrupted[0]
@@ -168,38 +183,40 @@ class PathOwnership:
         trainings.open.add(ordinal)
         return ordinal
 
-    def _try(self, path: Path) -> tuple[int, str] | str | None:
-        """On rank 0: the training's number and its origin, or why it is refused, or None while it must wait."""
-        if refusal := self._refusal(path, read_owner(path)):
+    def _try_acquire(self, storage: Storage) -> tuple[int, str] | str | None:
+        """On rank 0: return the training's number and `_origin`, or why it is refused, or None while it must wait."""
+        path = storage.path
+        if refusal := self._reason_to_refuse(storage, ownership.read_owner(storage)):
             return refusal
         start = self._start
-        if is_first_look := self._lease is None:
+        if is_first_try := self._lease is None:
             is_injected = not start.job and constants.SUPERVISOR_SOCKET_ENV in os.environ
             self._lease = PathLease(
-                path, ownership.holder_for_this_process(start.job, start.uid, is_injected, self._spawned_by)
+                storage, ownership.holder_for_this_process(start.job, start.uid, is_injected, self._spawned_by)
             )
         assert self._lease
-        verdict, other = self._lease.try_acquire()
-        if verdict is LeaseStatus.IN_USE:
+        status, other = self._lease.try_acquire()
+        if status is LeaseStatus.IN_USE:
             return f"{path} is in use by {other}, which is training now. {_REMEDY}"
-        if verdict is LeaseStatus.WAIT:
-            if is_first_look:
-                self._reporter.log(f"Waiting to see {other} leave {path}")
+        if status is LeaseStatus.WAIT:
+            if is_first_try:
+                self._supervisor.log(f"Waiting for {other} to release {path}")
             return None
-        owner = read_owner(path)  # its last holder may have written it since
-        if refusal := self._refusal(path, owner):
+        owner = ownership.read_owner(storage)  # its last holder may have written it since
+        if refusal := self._reason_to_refuse(storage, owner):
             return refusal
-        if not self._is_one_of_many:
+        if not self._has_own_folder:
             return start.ordinal, ""
-        if entry := ownership.find_training(owner, start):
-            self._start = replace(start, ordinal=entry.start.ordinal)
-            self._trainings.count = max(self._trainings.count, entry.start.ordinal)
-        return entry.number if entry else ownership.next_training_number(owner, start), ownership.foreign_origin(
-            entry, start
-        ) or ""
+        if record := ownership.find_training(owner, start):
+            self._start = replace(start, ordinal=record.start.ordinal)
+            self._trainings.count = max(self._trainings.count, record.start.ordinal)
+        number = record.number if record else ownership.next_training_number(owner, start)
+        return number, ownership.foreign_origin(record, start) or ""
 
-    def _refusal(self, path: Path, owner: PathOwner) -> str | None:
-        is_copy = bool(owner.job) and owner.path != str(path) and owner.inode != path.stat().st_ino
+    def _reason_to_refuse(self, storage: Storage, owner: PathOwner) -> str | None:
+        """A path that has no checkpoints is free, whoever owns it."""
+        path = storage.path
+        is_copy = bool(owner.job) and owner.path != str(path) and owner.inode != storage.identity()
         why = ownership.reason_to_refuse(owner, self._start, not self._settings.path_is_fixed, is_copy)
         if why is None or not any(
             CheckpointFolder(path / ownership.subfolder(each.number)).list().committed for each in owner.entries
@@ -209,23 +226,26 @@ class PathOwnership:
             f"{path} {why}. {_REMEDY}. If that job is gone and this one is to go on from it, delete {path / OWNER_FILE}"
         )
 
-    def _record(self, is_finished: bool) -> None:
-        if not (self._is_leader and self._is_one_of_many and (path := self._settings.path)):
+    def _write_record(self, is_finished: bool) -> None:
+        if not (self._is_rank_0 and self._has_own_folder and (path := self._settings.path)):
             return
-        self._is_recorded = True
+        self._has_recorded = True
         with contextlib.suppress(OSError):  # the saves will say what is wrong with the volume
-            owner = ownership.with_training(read_owner(path), TrainingRecord(self._number, self._start, is_finished))
+            storage = storage_at(path)
+            owner = ownership.with_training(
+                ownership.read_owner(storage), TrainingRecord(self._number, self._start, is_finished)
+            )
             if self._start.job:
                 is_from_spec = not self._settings.path_is_fixed
-                owner = replace(owner, is_from_spec=is_from_spec, path=str(path), inode=path.stat().st_ino)
-            manifest.publish(path / OWNER_FILE, ownership.encode_record(owner))
+                owner = replace(owner, is_from_spec=is_from_spec, path=str(path), inode=storage.identity() or 0)
+            ownership.write_owner(storage, owner)
 
-    def _refuse(self, message: str) -> PathInUseError:
-        self._reporter.fatal("PathInUse", message)
+    def _report_refusal(self, message: str) -> PathInUseError:
+        self._supervisor.fatal("PathInUse", message)
         return PathInUseError(message)
 
 
-def _this_start(environment: Mapping[str, str], ordinal: int) -> TrainingStart:
+def _describe_start(environment: Mapping[str, str], ordinal: int) -> TrainingStart:
     words = sys.argv or [""]
     module = getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "name", None)
     script = os.path.basename(words[0])
@@ -241,12 +261,14 @@ def _this_start(environment: Mapping[str, str], ordinal: int) -> TrainingStart:
     return replace(start, job=job, uid=uid, attempt=attempt, stage=stage)
 
 
-_SAMPLE = 64
-
-
-def traits_of(objects: Collection[object], data: object) -> str:
-    """Digests, the most telling first. Any of them may differ from start to start, or be the same for all trainings."""
-    traits = _lines_of_script, lambda: _indices(data), lambda: _settings(objects), lambda: _first_weights(objects)
+def _traits(objects: Collection[object], data: object) -> str:
+    """Return digests, the most reliable first. Any may differ between starts, or be the same for all trainings."""
+    traits = (
+        _lines_of_script,
+        lambda: _indices(data),
+        lambda: _optimizer_settings(objects),
+        lambda: _first_weights(objects),
+    )
     return " ".join(map(_digest, traits))
 
 
@@ -258,6 +280,7 @@ def _digest(trait: Callable[[], object]) -> str:
 
 
 def _lines_of_script() -> list[int]:
+    """Return the lines of the main script that are on the call stack."""
     script, frame, lines = vars(sys.modules["__main__"]), inspect.currentframe(), []
     while frame:
         lines += [frame.f_lineno] * (frame.f_globals is script)
@@ -266,19 +289,19 @@ def _lines_of_script() -> list[int]:
 
 
 def _indices(data: Any) -> list[list[int]]:
-    """Of a `Subset` or a `SubsetRandomSampler`, as for a fold."""
+    """Sample the indices of a `Subset` or a `SubsetRandomSampler`, which differ from fold to fold."""
     parts = (getattr(getattr(data, name, None), "indices", None) for name in ("dataset", "sampler"))
-    return [[len(each), *map(int, each[:: len(each) // _SAMPLE + 1])] for each in parts if each is not None]
+    return [[len(each), *map(int, each[:: len(each) // _SAMPLE_SIZE + 1])] for each in parts if each is not None]
 
 
-def _settings(objects: Collection[object]) -> list[object]:
+def _optimizer_settings(objects: Collection[object]) -> list[object]:
     groups = [group for each in objects if isinstance(each, torch.optim.Optimizer) for group in each.param_groups]
     return [value for group in groups for value in group.values() if isinstance(value, int | float)]
 
 
 def _first_weights(objects: Collection[object]) -> object:
     weight = next(next(each for each in objects if isinstance(each, torch.nn.Module)).parameters())
-    local = getattr(weight, "_local_tensor", weight).detach()
-    return tuple(weight.shape), local[(0,) * (local.dim() - 1)][
-        :_SAMPLE
-    ].tolist() if local.is_cpu or local.is_cuda else ()
+    local = (local_tensor(weight) if isinstance(weight, DTensor) else weight).detach()
+    if not (local.is_cpu or local.is_cuda):
+        return tuple(weight.shape), ()
+    return tuple(weight.shape), local[(0,) * (local.dim() - 1)][:_SAMPLE_SIZE].tolist()

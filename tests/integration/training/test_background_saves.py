@@ -61,8 +61,8 @@ def test_training_goes_on_during_a_save_which_has_the_state_of_its_own_step(tmp_
     assert outcome(resumed) == outcome(succeed(train, **options | {"path": None}))
 
 
-def is_called_off(save):
-    return save._writer._planner.is_called_off
+def is_cancelled(save):
+    return save._writer._planner.is_cancelled
 
 
 def stop_while_held(training):
@@ -70,8 +70,8 @@ def stop_while_held(training):
         os.kill(os.getpid(), signal.SIGTERM)
 
 
-def test_a_stop_calls_off_an_older_save_instead_of_waiting_for_it(tmp_path):
-    held = partial(hold_the_first_save, is_called_off)
+def test_a_stop_cancels_an_older_save_instead_of_waiting_for_it(tmp_path):
+    held = partial(hold_the_first_save, is_cancelled)
 
     stopped = run(train, path=tmp_path, steps=10**6, interval="auto", before=held, during_step=stop_while_held)
 
@@ -84,7 +84,7 @@ def test_a_stop_calls_off_an_older_save_instead_of_waiting_for_it(tmp_path):
 def fail_once_on_rank_2():
     create = manifest.create_file
 
-    def full(path, records):
+    def full(*_):
         manifest.create_file = create
         raise OSError(28, "No space left on device")
 

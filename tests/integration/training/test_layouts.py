@@ -193,7 +193,7 @@ def start(root, case, source, fault=None, steps=STEPS):
             for number in training.batches(steps):
                 if number == fault:
                     if source == "memory":
-                        wait_for(lambda: len(pieces_in(folder, fault)) == dist.get_world_size(), "the snapshot")
+                        wait_for(lambda: len(own_shards_in(folder, fault)) == dist.get_world_size(), "the snapshot")
                     dist.barrier()
                     raise Fault
                 step()
@@ -208,7 +208,7 @@ def start(root, case, source, fault=None, steps=STEPS):
     return first, ended
 
 
-def pieces_in(folder, step):
+def own_shards_in(folder, step):
     copies = (snapshot_slots.read_copy(path) for path in folder.glob("pod/*/own-*"))
     return [each.header for each in copies if each and each.header.snapshot_id.step == step]
 

@@ -24,10 +24,10 @@ STEPS = 14
 
 
 def in_pods(root, pods="abc", limit_bytes=None, **arguments):
-    """The pace is fixed, since that of steps this short would depend on the machine."""
+    """The interval is fixed, since that of steps this short would depend on the machine."""
     pod = pods[dist.get_rank()]
-    order = SnapshotConfig(str(root / pod), f"node-{pod}", limit_bytes=limit_bytes)
-    os.environ[constants.SNAPSHOTS_ENV] = encode(order).decode()
+    config = SnapshotConfig(str(root / pod), f"node-{pod}", limit_bytes=limit_bytes)
+    os.environ[constants.SNAPSHOTS_ENV] = encode(config).decode()
     planning.interval_steps = lambda *_: 1
     return train(root / "checkpoints", **{"steps": STEPS, **arguments})
 
@@ -94,13 +94,13 @@ def test_a_state_that_is_torn_within_an_update_is_never_used(tmp_path, undisturb
 def test_replicas_share_the_work_and_can_go_on_smaller_and_with_several_ranks_to_a_pod(tmp_path):
     width = 300
     crash(tmp_path, size=4, pods="aabb", copies=8, width=width)
-    pieces = {each.header.rank: each.header.length for each in copies_in(tmp_path)}
+    shards = {each.header.rank: each.header.length for each in copies_in(tmp_path)}
     shutil.rmtree(tmp_path / "a")
 
     smaller = succeed(in_pods, size=2, root=tmp_path, pods="bb", width=width, steps=8)
 
     whole = 3 * 4 * width**2  # the weights, and Adam's two moments
-    assert whole < sum(pieces.values()) < 1.3 * whole
+    assert whole < sum(shards.values()) < 1.3 * whole
     assert [each["weights"] for each in smaller.results] == [
         succeed(train, size=4, path=None, steps=8, width=width).results[0]["weights"]
     ] * 2
@@ -189,7 +189,7 @@ def one_is_slower():
     planning.interval_steps = lambda *_: 4 if dist.get_rank() == 2 else 1
 
 
-def test_all_ranks_keep_the_pace_of_the_one_that_can_afford_least(tmp_path):
+def test_all_ranks_keep_the_interval_of_the_one_that_can_afford_least(tmp_path):
     crashed = crash(tmp_path, after=24, steps=99, before=one_is_slower)
 
     assert crashed.supervisor.of(SnapshotInterval)[-1] == SnapshotInterval(4)

@@ -1,4 +1,4 @@
-"""How ranks go on when snapshots end: for lack of memory, by order, or because a `state_dict` fails."""
+"""How ranks go on when snapshots end: for lack of memory, by the job's settings, or because a `state_dict` fails."""
 
 import os
 import signal
@@ -14,7 +14,7 @@ from tests.integration.training.scripts import train
 from tests.integration.training.test_resuming import outcome
 from tests.integration.training.test_snapshots import STEPS, copies_in, crash, in_pods
 from tests.waiting import wait_for
-from trainer_sidecar.checkpoint.memory import writer
+from trainer_sidecar.checkpoint.memory import planning, writer
 from trainer_sidecar.protocol import snapshot_slots
 from trainer_sidecar.protocol.rank import Resumed, Saved, SnapshotInterval
 
@@ -53,9 +53,7 @@ def free_a_pod(root, training):
         )
     if training.step == 7:
         consensus = training._session.membership.consensus
-        wait_for(
-            lambda: writer.plans.NEVER in (consensus.snapshot_interval, *consensus._intervals.values()), "the vote"
-        )
+        wait_for(lambda: planning.NEVER in (consensus.snapshot_interval, *consensus._intervals.values()), "the vote")
     if training.step == STEPS - 1:
         wait_for(lambda: not copies_in(root), "the other pod to free its own")
 
@@ -104,7 +102,9 @@ def test_a_state_dict_that_fails_between_its_collectives_costs_one_restart(tmp_p
 
 
 @pytest.mark.parametrize(("step", "ranks", "after"), [(1, [0, 1], 1), (4, [1], 2)], ids=["on all", "after both"])
-def test_one_that_leaves_them_matched_only_ends_the_snapshots(tmp_path, undisturbed, step, ranks, after):
+def test_a_state_dict_that_fails_with_its_collectives_matched_only_ends_the_snapshots(
+    tmp_path, undisturbed, step, ranks, after
+):
     attempt = succeed(in_pods, size=2, root=tmp_path, before=partial(gather_and_fail, step, ranks, after))
 
     assert "no memory for the gather" in attempt.supervisor.notes("SnapshotsOff")[0]

@@ -173,9 +173,11 @@ def test_a_passing_read_error_is_neither_fatal_nor_a_reason_to_go_back(saved):
 def linger_after_step_2(gate, is_blind, training):
     if training.step == 2:
         wait_for(gate.exists)
-        if is_blind:  # as when its view of the volume is stale, or it looked just before the new epoch began
-            CheckpointFolder._refuse_if_superseded = lambda _: None
-            CheckpointFolder._own_epoch = lambda _: 1
+        if (
+            is_blind
+        ):  # as when its view of the volume is stale, or it looked just before the new start claimed its token
+            CheckpointFolder._raise_if_superseded = lambda _: None
+            CheckpointFolder._ensure_pinned = lambda _: 1
     training.save()
 
 

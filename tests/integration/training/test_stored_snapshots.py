@@ -24,13 +24,13 @@ from trainer_sidecar.protocol.rank import Resumed
 from trainer_sidecar.protocol.snapshot_memory import ShmStore
 
 
-def give_back(root, pods, lost=""):
+def flush_and_delete_pods(root, pods, lost=""):
     """Return what each pod says is whole, once it has written."""
     steps = []
     for pod in pods:
-        home = ShmStore(SnapshotConfig(str(root / pod), "node"), root / "checkpoints")
+        shm = ShmStore(SnapshotConfig(str(root / pod), "node"), root / "checkpoints")
         steps.append(
-            flush.write_shards(home.path, home.copies(), CheckpointFolder(root / "checkpoints"), lambda length: None)
+            flush.write_shards(shm.path, shm.copies(), CheckpointFolder(root / "checkpoints"), lambda length: None)
         )
     for pod in pods + lost:
         shutil.rmtree(root / pod)
@@ -49,7 +49,7 @@ def crash_after_a_save(root, **arguments):
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_new_pods_go_on_from_what_two_of_three_wrote_and_change_no_bit(tmp_path, undisturbed, parallel):  # noqa: F811
     crash_after_a_save(tmp_path, parallel=parallel)
-    assert give_back(tmp_path, "ac", lost="b") == [None, 8]
+    assert flush_and_delete_pods(tmp_path, "ac", lost="b") == [None, 8]
 
     resumed = succeed(in_pods, root=tmp_path, pods="xyz", parallel=parallel)
 
@@ -58,9 +58,9 @@ def test_new_pods_go_on_from_what_two_of_three_wrote_and_change_no_bit(tmp_path,
     assert files_in(tmp_path) == []
 
 
-def test_pieces_in_memory_and_on_the_volume_make_one_snapshot(tmp_path, undisturbed):  # noqa: F811
+def test_shards_in_memory_and_on_the_volume_make_one_snapshot(tmp_path, undisturbed):  # noqa: F811
     crash(tmp_path)
-    assert give_back(tmp_path, "a", lost="b") == [None]
+    assert flush_and_delete_pods(tmp_path, "a", lost="b") == [None]
 
     resumed = succeed(in_pods, root=tmp_path, pods="xyc")
 
@@ -69,7 +69,7 @@ def test_pieces_in_memory_and_on_the_volume_make_one_snapshot(tmp_path, undistur
 
 def test_one_pod_of_fewer_ranks_resumes_replicas_from_the_volume(tmp_path):
     crash(tmp_path)
-    give_back(tmp_path, "abc")
+    flush_and_delete_pods(tmp_path, "abc")
 
     smaller = succeed(in_pods, size=2, root=tmp_path, pods="xx", steps=8)
 
@@ -94,7 +94,7 @@ def save_twice(root, training):
 @pytest.mark.parametrize(("change", "first_step"), [(delete_the_checkpoint, 3), (damage_rank_0, 5)])
 def test_a_damaged_one_and_one_whose_checkpoint_was_deleted_are_not_used(tmp_path, undisturbed, change, first_step):  # noqa: F811
     crash(tmp_path, during_step=partial(save_twice, tmp_path))
-    give_back(tmp_path, "abc")
+    flush_and_delete_pods(tmp_path, "abc")
     change(tmp_path)
 
     resumed = succeed(in_pods, root=tmp_path, pods="xyz")
@@ -112,7 +112,7 @@ def as_job(uid):
 
 def test_a_job_resumes_from_it_twice_at_most_and_so_does_one_that_is_applied_again(tmp_path):
     crash_after_a_save(tmp_path)
-    give_back(tmp_path, "abc")
+    flush_and_delete_pods(tmp_path, "abc")
 
     starts = []
     for uid, pods in (("one", "def"), ("one", "ghi"), ("one", "jkl"), ("two", "mno")):

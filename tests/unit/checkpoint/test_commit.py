@@ -12,7 +12,7 @@ from trainer_sidecar.errors import SaveError
 
 def started(path):
     folder = CheckpointFolder(path)
-    folder.take_over(lineage(folder.open()))
+    folder.take_over(lineage(folder.claim_and_list()))
     return folder
 
 
@@ -23,7 +23,7 @@ def save(folder, step, keep=9):
     return folder.path_of(checkpoint)
 
 
-def test_epochs_go_on_from_whatever_the_folder_holds(tmp_path):
+def test_fencing_tokens_continue_from_whatever_the_folder_holds(tmp_path):
     save(started(tmp_path), 1)
     started(tmp_path)
     assert save(started(tmp_path), 2).name == "epoch-000003-step-000000002"
@@ -31,17 +31,17 @@ def test_epochs_go_on_from_whatever_the_folder_holds(tmp_path):
     assert save(started(tmp_path), 3).name == "epoch-000004-step-000000003"
 
 
-def test_a_checkpoint_that_a_new_epoch_is_reading_is_not_pruned(tmp_path):
+def test_a_checkpoint_that_a_new_start_is_reading_is_not_pruned(tmp_path):
     old = started(tmp_path)
     being_read = save(old, 1)
     new = CheckpointFolder(tmp_path)
-    inherits = lineage(new.open())
+    inherits = lineage(new.claim_and_list())
     save(old, 2, keep=1)
     new.take_over(inherits)
     assert newest_checkpoint(tmp_path) == being_read
 
 
-def test_a_save_that_was_begun_before_the_new_epoch_cannot_commit(tmp_path):
+def test_a_save_that_was_begun_before_the_new_start_cannot_commit(tmp_path):
     old = started(tmp_path)
     checkpoint = old.begin(5)
     started(tmp_path)
@@ -53,7 +53,7 @@ def test_a_start_that_fails_does_not_disturb_the_running_one(tmp_path):
     running = started(tmp_path)
     pruned = save(running, 1)
     failing = CheckpointFolder(tmp_path)
-    failing.open()
+    failing.claim_and_list()
     failing.release_claim()
     assert save(running, 2, keep=1) == newest_checkpoint(tmp_path)
     assert not pruned.exists()

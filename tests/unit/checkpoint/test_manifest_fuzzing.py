@@ -11,6 +11,7 @@ from tests.fuzzing import phrases, seeded, with_any_value
 from trainer_sidecar.checkpoint import manifest
 from trainer_sidecar.checkpoint.commit import CheckpointId
 from trainer_sidecar.checkpoint.manifest import FileRecord, Manifest, Pin
+from trainer_sidecar.checkpoint.storage import LocalStorage
 from trainer_sidecar.errors import DamagedError, RestoreError, SaveError
 
 COUNTS = st.integers(0, 2**64)
@@ -38,7 +39,7 @@ def test_even_with_the_right_checksum_a_document_is_usable_or_damaged(tmp_path_f
         contents = manifest.decode_manifest(text)
         assert contents.step >= 0 and contents.world_size >= 1
         for record in sorted(contents.files, key=lambda record: -record.size):
-            manifest.verify_file(tmp_path_factory.getbasetemp() / "none", record)
+            manifest.verify_file(LocalStorage(tmp_path_factory.getbasetemp() / "none"), record)
     with contextlib.suppress(DamagedError, RestoreError):
         for name in manifest.decode_pin(text).inherits:
             CheckpointId.parse(name)

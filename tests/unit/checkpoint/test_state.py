@@ -16,7 +16,7 @@ from torch.distributed.checkpoint import filesystem
 from torch.utils.data import DataLoader
 
 from trainer_sidecar import Training
-from trainer_sidecar.checkpoint import RestoreError, manifest, newest_checkpoint
+from trainer_sidecar.checkpoint import RestoreError, newest_checkpoint, storage
 from trainer_sidecar.checkpoint.dedup import plan_key_renames
 
 VERSION_1 = Path(__file__).with_name("version_1")
@@ -125,7 +125,7 @@ def test_a_full_disk_is_named_and_leaves_nothing(tmp_path, monkeypatch, capsys):
     def open_on_a_full_disk(path, mode):
         return open("/dev/full" if path.suffix == ".distcp" else path, mode)
 
-    monkeypatch.setattr(manifest, "open", open_on_a_full_disk, raising=False)
+    monkeypatch.setattr(storage, "open", open_on_a_full_disk, raising=False)
     save(tmp_path, box=Box({"big": torch.ones(100_000)}))
     assert os.strerror(errno.ENOSPC) in capsys.readouterr().err
     assert not list(tmp_path.glob("epoch-*"))
@@ -166,6 +166,14 @@ def test_a_version_1_checkpoint_still_resumes(tmp_path):
     shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
     assert newest_checkpoint(tmp_path).name == "epoch-000001-step-000000002"
     assert train_the_fixtures_model(tmp_path, 3) == (2, -(1 + 2.5 + 5.25), [1, 2, 4])
+
+
+def test_no_stored_file_names_a_module_of_rtj(tmp_path):
+    """Otherwise moving a class would make checkpoints unreadable."""
+    train_the_fixtures_model(tmp_path, 2)
+
+    contents = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+    assert contents and not any(b"trainer_sidecar" in content for content in contents)
 
 
 def test_a_save_does_not_use_the_copies_that_wait_only_for_the_current_gpu(tmp_path, monkeypatch):

@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 
 from tests.fuzzing import JSON, damaged, seeded
 from trainer_sidecar.checkpoint import restoring
+from trainer_sidecar.checkpoint.commit import CheckpointId
 from trainer_sidecar.checkpoint.memory import planning, shards
 from trainer_sidecar.checkpoint.memory.replication import ReceiverAddress
 from trainer_sidecar.distributed import safe_pickle
@@ -64,7 +65,7 @@ def test_an_array_comes_back_writable():
     assert safe_pickle.load_plain_data(pickle.dumps(numpy.ones(2), 5)).flags.writeable
 
 
-def test_a_class_of_the_users_travels_once_it_is_declared_safe():
+def test_a_class_of_the_users_loads_once_it_is_declared_safe():
     content = pickle.dumps([Best(0.5), Mode.LOW, Call(getattr, (Mode, "LOW"))], 5)
 
     with pytest.raises(safe_pickle.NotPlainDataError, match=r"holds a .*Best"):
@@ -73,20 +74,14 @@ def test_a_class_of_the_users_travels_once_it_is_declared_safe():
         assert safe_pickle.load_plain_data(content) == [Best(0.5), Mode.LOW, Mode.LOW]
 
 
-@pytest.mark.parametrize(
-    ("load", "refusal"),
-    [
-        (safe_pickle.load_plain_data, safe_pickle.UnsafePickleError),
-        (safe_pickle.load_message, safe_pickle.BadMessageError),
-    ],
-)
+@pytest.mark.parametrize("load", [safe_pickle.load_plain_data, safe_pickle.load_message])
 @pytest.mark.parametrize("protocol", [0, 5])
-def test_a_pickle_that_calls_a_function_is_refused(load, refusal, protocol, tmp_path):
+def test_a_pickle_that_calls_a_function_is_refused(load, protocol, tmp_path):
     made = tmp_path / "made"
     calls = [(os.mkdir, (str(made),)), (Path.mkdir, (made,)), (getattr, (made, "mkdir")), (open, (str(made), "w"))]
 
     for call in calls:
-        with pytest.raises(refusal):
+        with pytest.raises(safe_pickle.UnsafePickleError):
             load(pickle.dumps(Call(*call), protocol))
 
     assert not made.exists()
@@ -102,14 +97,14 @@ def test_a_pickle_that_calls_a_function_is_refused(load, refusal, protocol, tmp_
     ],
     ids=["an array of objects", "one over raw bytes", "a dtype that claims to hold objects", "a change of a class"],
 )
-def test_what_is_known_cannot_be_bent(content):
+def test_an_allowed_class_cannot_be_misused(content):
     with pytest.raises(safe_pickle.UnsafePickleError):
         safe_pickle.load_plain_data(content)
 
 
 @seeded(100)
 @given(JSON, damaged(pickle.dumps(DATA, 5)), st.integers(0, 2000))
-def test_any_section_of_a_piece_is_data_or_refused(value, content, length):
+def test_any_section_of_a_shard_is_data_or_refused(value, content, length):
     assert repr(safe_pickle.load_plain_data(pickle.dumps(value, 5))) == repr(value)
     for section in (content[:7], *(content + struct.pack("<Q", each) for each in (length, len(content)))):
         with contextlib.suppress(safe_pickle.UnsafePickleError):
@@ -117,7 +112,7 @@ def test_any_section_of_a_piece_is_data_or_refused(value, content, length):
 
 
 def test_the_records_that_ranks_exchange_are_allowed():
-    records = [SaveError, restoring.CandidateCheckpoint(Path("/a"), 1, 1, []), HEADER, {1}]
-    records.append(planning._Answer(0, 1, True, ReceiverAddress("::1", 1, b""), frozenset()))
+    records = [SaveError, Path("/a"), restoring._Offer(CheckpointId(1, 1), 1, 1, []), HEADER, {1}]
+    records.append(planning._RankAssignment(0, 1, True, ReceiverAddress("::1", 1, b""), frozenset()))
 
     assert safe_pickle.load_message(pickle.dumps(records)) == pickle.loads(safe_pickle.dump_message(records)) == records

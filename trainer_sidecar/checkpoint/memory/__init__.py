@@ -1,8 +1,15 @@
-"""Recent state in memory, so that a fault costs a step or two.
+"""Snapshots: recent state in shared memory, so that a fault costs a step or two instead of a checkpoint interval.
 
-A rank's *piece* of a step is what only it holds, and its share of what all ranks hold. `keeper` copies the piece to a
-`slots` file, which outlives the rank, and `ring` sends it on to a rank on another node. After a restart, `recalling`
-has the new ranks put a whole step together from whatever their pods hold. `room` says how much memory they may
-hold, and the supervisor has `freeing` give it back when the job needs it. A pod that goes while its snapshot is newer
-than the checkpoint leaves it `stored` on the checkpoint volume.
+A rank's *shard* of a snapshot is what only that rank holds, plus its share of what all ranks hold alike.
+
+- `planning` gives each rank its share and a peer on another node, and chooses the snapshot to resume from.
+- `shards` lays a rank's state out as bytes.
+- `writer` copies the shard to a slot in shared memory, which outlives the rank.
+- `replication` sends a *replica* of it to the peer.
+- `collectives` detects a `state_dict` that has failed between its collective calls.
+- `reader` has the next attempt's ranks assemble a whole snapshot from whatever their pods hold.
+- `flush` runs in the supervisor, and writes a pod's shards to checkpoint storage before the pod goes.
+
+The slots' layout and memory budget, which ranks share with the supervisor, are in `protocol.snapshot_slots` and
+`protocol.snapshot_memory`.
 """

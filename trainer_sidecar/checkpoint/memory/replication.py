@@ -1,11 +1,11 @@
-"""How the two ends of a snapshot's connection show each other that they hold the secret of that port.
+"""Sends each shard to a peer rank on another node, over one TCP connection, so that it survives the loss of its pod.
 
-The receiver made the secret, and it is good for one connection, so neither proof needs a nonce. The sender needs one
-too: by the time it dials, its peer may be dead and the address another job's.
+Each rank has a `ReplicaSender` to one peer and a `ReplicaReceiver` for another. A receiver's port takes one
+connection, and no shard is ever read out of it: restores use the control group.
 
-A rank's two connections: on one it sends its pieces, and on the other it takes in a guest's.
-
-The port takes one connection, after `greeting`. No piece is ever read out of it.
+Both ends first prove that they hold the secret which the receiver made, and which reached the sender over the control
+group. The sender needs that proof too, since by the time it dials, its peer may be dead and the address another
+job's. A secret is good for one connection, so neither proof needs a nonce.
 """
 
 from __future__ import annotations
@@ -22,84 +22,11 @@ from trainer_sidecar.distributed.control_group import address_towards
 from trainer_sidecar.distributed.safe_pickle import allow_unpickling
 from trainer_sidecar.protocol import snapshot_slots
 from trainer_sidecar.protocol.snapshot_memory import SnapshotTooLargeError
-from trainer_sidecar.protocol.snapshot_slots import HEADER_BYTES, ShardHeader, SlotPair
+from trainer_sidecar.protocol.snapshot_slots import HEADER_BYTES, ShardHeader, SlotPair, SnapshotsFreedError
 
-_BYTES = 32
-_MAX_STRANGERS = 64
-_LOOK_SECONDS = 1.0  # closing the listener need not wake a wait for it
-
-
-def new_secret() -> bytes:
-    return os.urandom(_BYTES)
-
-
-def introduce(connection: socket.socket, secret: bytes) -> None:
-    """Raise `OSError` unless pieces may be sent."""
-    connection.sendall(_proof(secret, b"sender"), socket.MSG_NOSIGNAL)
-    answer = b""
-    while len(answer) < _BYTES and (more := connection.recv(_BYTES - len(answer))):
-        answer += more
-    if not hmac.compare_digest(answer, _proof(secret, b"receiver")):
-        raise ConnectionRefusedError("the peer's address is not the peer's")
-
-
-def admit(listener: socket.socket, secret: bytes) -> socket.socket:
-    """Return the sender's connection. All callers are heard at once, so a silent one holds nobody up."""
-    heard: dict[socket.socket, bytes] = {}  # the oldest first
-
-    def forget(connection: socket.socket) -> socket.socket:
-        selector.unregister(connection)
-        del heard[connection]
-        return connection
-
-    def turn_all_away() -> None:
-        for each in heard:
-            each.close()
-
-    with selectors.PollSelector() as selector, contextlib.ExitStack() as cleanup:
-        cleanup.callback(turn_all_away)
-        listener.setblocking(False)
-        with contextlib.suppress(ValueError):  # it is closed already
-            selector.register(listener, selectors.EVENT_READ)
-        while listener.fileno() >= 0:
-            ready = {key.fileobj for key, _ in selector.select(_LOOK_SECONDS)}
-            for connection in [each for each in heard if each in ready]:
-                more = _receive(connection, _BYTES - len(heard[connection]))
-                said = heard[connection] = heard[connection] + more
-                if not more or len(said) == _BYTES:
-                    if _is_sender(forget(connection), said, secret):
-                        return connection
-                    connection.close()
-            if listener in ready:
-                with contextlib.suppress(BlockingIOError, ConnectionAbortedError):
-                    connection = listener.accept()[0]
-                    connection.settimeout(None)  # whatever default the script has set
-                    heard[connection] = b""
-                    selector.register(connection, selectors.EVENT_READ)
-            if len(heard) > _MAX_STRANGERS:
-                forget(next(iter(heard))).close()
-    raise ConnectionAbortedError("the port was closed")
-
-
-def _receive(connection: socket.socket, most_bytes: int) -> bytes:
-    try:
-        return connection.recv(most_bytes, socket.MSG_DONTWAIT)
-    except OSError:
-        return b""
-
-
-def _is_sender(connection: socket.socket, said: bytes, secret: bytes) -> bool:
-    if hmac.compare_digest(said, _proof(secret, b"sender")):
-        with contextlib.suppress(OSError):  # the first read will show it
-            connection.sendall(_proof(secret, b"receiver"), socket.MSG_NOSIGNAL)
-        return True
-    return False
-
-
-def _proof(secret: bytes, role: bytes) -> bytes:
-    return hmac.digest(secret, role, "sha256")
-
-
+_SECRET_BYTES = 32  # a proof has as many
+_MAX_UNAUTHENTICATED = 64
+_POLL_SECONDS = 1.0  # on some kernels, shutting a listener down doesn't wake a wait for it
 _STALL_SECONDS = 60.0
 
 
@@ -111,61 +38,157 @@ class ReceiverAddress(NamedTuple):
 
 
 class ReplicaReceiver:
+    """Listens from the time it is made. After `start`, a thread writes the peer's shards into a pair of slots."""
+
     def __init__(self) -> None:
         host, family = address_towards(os.environ.get("MASTER_ADDR", "localhost"))
         self._listener = socket.create_server((host, 0), family=family)
         self._connection: socket.socket | None = None
+        self._thread: threading.Thread | None = None
         self._is_closed = False
-        self.address = ReceiverAddress(host, self._listener.getsockname()[1], new_secret())
+        self.address = ReceiverAddress(host, self._listener.getsockname()[1], os.urandom(_SECRET_BYTES))
 
-    def start(self, pair: SlotPair) -> None:
-        threading.Thread(target=self._serve, args=(pair,), name="rtj-guest", daemon=True).start()
+    def start(self, slots: SlotPair) -> None:
+        self._thread = threading.Thread(target=self._receive, args=(slots,), name="rtj-replica", daemon=True)
+        self._thread.start()
 
     def close(self) -> None:
+        """Stop receiving, without waiting. The thread closes the sockets and unmaps the slots as it ends."""
         self._is_closed = True
         for each in filter(None, (self._listener, self._connection)):
-            _hang_up(each)
+            _shut_down(each)
+        if self._thread is None:
+            self._listener.close()
 
-    def _serve(self, pair: SlotPair) -> None:
-        with (
-            contextlib.closing(self),
-            contextlib.suppress(OSError, SnapshotTooLargeError, snapshot_slots.SnapshotsFreedError),
-        ):  # the sender says so
-            self._connection = connection = admit(self._listener, self.address.secret)
-            _hang_up(self._listener)
-            start = memoryview(bytearray(HEADER_BYTES))
-            while not self._is_closed and (header := ShardHeader.decode(bytes(_fill(connection, start)))):
-                if not pair.has_room(header.length):
-                    pair.make_room(header.length)
-                with snapshot_slots.in_use(pair.older.path):
-                    _fill(connection, pair.take_older().body[: header.length])
-                    pair.commit(header)
+    def join(self, timeout_seconds: float) -> bool:
+        """After `close`, wait for the thread, and return whether it has ended."""
+        if self._thread:
+            self._thread.join(timeout_seconds)
+        return not (self._thread and self._thread.is_alive())
+
+    def _receive(self, slots: SlotPair) -> None:
+        try:
+            self._connection = connection = self._accept_sender()
+            _close(self._listener)
+            head = memoryview(bytearray(HEADER_BYTES))
+            while not self._is_closed and (header := ShardHeader.decode(bytes(_receive_into(connection, head)))):
+                if not slots.has_room(header.length):
+                    slots.make_room(header.length)
+                with snapshot_slots.locked(slots.older.path):
+                    _receive_into(connection, slots.unseal_older().body[: header.length])
+                    slots.commit(header)
+        except (OSError, SnapshotTooLargeError, SnapshotsFreedError):
+            pass  # the sender warns when its connection ends
+        finally:
+            for each in filter(None, (self._listener, self._connection)):
+                _close(each)
+
+    def _accept_sender(self) -> socket.socket:
+        """Return the first connection with a valid proof. All are read at once, so a silent one holds nobody up."""
+        listener = self._listener
+        pending: dict[socket.socket, bytes] = {}  # what each has sent so far, the oldest first
+
+        def stop_reading(connection: socket.socket) -> socket.socket:
+            selector.unregister(connection)
+            del pending[connection]
+            return connection
+
+        def close_pending() -> None:
+            for each in pending:
+                each.close()
+
+        with selectors.PollSelector() as selector, contextlib.ExitStack() as cleanup:
+            cleanup.callback(close_pending)
+            listener.setblocking(False)
+            selector.register(listener, selectors.EVENT_READ)
+            while not self._is_closed:
+                ready = {key.fileobj for key, _ in selector.select(_POLL_SECONDS)}
+                for connection in [each for each in pending if each in ready]:
+                    more = _receive_available(connection, _SECRET_BYTES - len(pending[connection]))
+                    proof = pending[connection] = pending[connection] + more
+                    if not more or len(proof) == _SECRET_BYTES:
+                        if _authenticate_sender(stop_reading(connection), proof, self.address.secret):
+                            return connection
+                        connection.close()
+                if listener in ready:
+                    with contextlib.suppress(BlockingIOError, ConnectionAbortedError):
+                        connection = listener.accept()[0]
+                        connection.settimeout(None)  # whatever default the script has set
+                        pending[connection] = b""
+                        selector.register(connection, selectors.EVENT_READ)
+                if len(pending) > _MAX_UNAUTHENTICATED:
+                    stop_reading(next(iter(pending))).close()
+        raise ConnectionAbortedError("the port was closed")
 
 
 class ReplicaSender:
+    """Connects at the first `send`. `close` may come from another thread, and makes a blocked `send` raise."""
+
     def __init__(self, address: ReceiverAddress) -> None:
         self._address = address
         self._connection: socket.socket | None = None
+        self._is_closed = False
 
     def send(self, header: ShardHeader, body: memoryview) -> None:
-        if self._connection is None:
-            self._connection = socket.create_connection(self._address[:2], _STALL_SECONDS)
-            try:
-                self._connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                introduce(self._connection, self._address.secret)
-            except OSError:
-                self.close()  # so that no later piece goes to whoever that was
-                raise
-        self._connection.sendall(header.encode(), socket.MSG_NOSIGNAL | socket.MSG_MORE)
-        while body:  # the timeout of `sendall` would be for the whole
-            body = body[self._connection.send(body, socket.MSG_NOSIGNAL) :]
+        """Raises `OSError` if the peer is gone, has no room, or takes nothing for a minute."""
+        connection = self._connection or self._connect()
+        connection.sendall(header.encode(), socket.MSG_NOSIGNAL | socket.MSG_MORE)
+        while body:  # the timeout of `sendall` would be for the whole body
+            body = body[connection.send(body, socket.MSG_NOSIGNAL) :]
 
     def close(self) -> None:
+        self._is_closed = True
         if self._connection:
-            _hang_up(self._connection)
+            _close(self._connection)
+
+    def _connect(self) -> socket.socket:
+        host, port, secret = self._address
+        # Not `create_connection`, which would leave `close` no socket to interrupt.
+        self._connection = connection = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        try:
+            if self._is_closed:
+                raise ConnectionAbortedError("the sender was closed")
+            connection.settimeout(_STALL_SECONDS)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.connect((host, port))
+            _authenticate_receiver(connection, secret)
+        except OSError:
+            self.close()  # so that no later shard goes to whoever that was
+            raise
+        return connection
 
 
-def _fill(connection: socket.socket, buffer: memoryview) -> memoryview:
+def _authenticate_receiver(connection: socket.socket, secret: bytes) -> None:
+    """Send the sender's proof, and raise `OSError` unless the receiver answers with its own."""
+    connection.sendall(_proof(secret, b"sender"), socket.MSG_NOSIGNAL)
+    answer = b""
+    while len(answer) < _SECRET_BYTES and (more := connection.recv(_SECRET_BYTES - len(answer))):
+        answer += more
+    if not hmac.compare_digest(answer, _proof(secret, b"receiver")):
+        raise ConnectionRefusedError("something other than the peer listens at its address")
+
+
+def _authenticate_sender(connection: socket.socket, proof: bytes, secret: bytes) -> bool:
+    """Return whether `proof` is valid, and if so answer with the receiver's."""
+    if not hmac.compare_digest(proof, _proof(secret, b"sender")):
+        return False
+    with contextlib.suppress(OSError):  # the first read will fail too
+        connection.sendall(_proof(secret, b"receiver"), socket.MSG_NOSIGNAL)
+    return True
+
+
+def _proof(secret: bytes, role: bytes) -> bytes:
+    return hmac.digest(secret, role, "sha256")
+
+
+def _receive_available(connection: socket.socket, max_bytes: int) -> bytes:
+    try:
+        return connection.recv(max_bytes, socket.MSG_DONTWAIT)
+    except OSError:
+        return b""
+
+
+def _receive_into(connection: socket.socket, buffer: memoryview) -> memoryview:
     rest = buffer
     while rest:
         if not (count := connection.recv_into(rest, min(len(rest), 1 << 30), socket.MSG_WAITALL)):
@@ -174,7 +197,12 @@ def _fill(connection: socket.socket, buffer: memoryview) -> memoryview:
     return buffer
 
 
-def _hang_up(connection: socket.socket) -> None:
+def _shut_down(connection: socket.socket) -> None:
+    """Unlike closing, this wakes a blocked thread, and also ends the copies that a loader's workers have inherited."""
     with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)  # which wakes its thread, and holds for a loader's workers too
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+def _close(connection: socket.socket) -> None:
+    _shut_down(connection)
     connection.close()

@@ -1,12 +1,13 @@
-"""A cheap look at a stock module or optimizer, which shows whether its `state_dict` would be laid out as before.
+"""Lays a rank's state out as the body of a slot, and reads it back.
 
-For a small model, packing the state anew is three quarters of a snapshot's cost.
+A body has two sections. The *shared* section holds this rank's share of the tensors that DDP keeps equal on all ranks,
+and may be empty. The *own* section holds everything else, with checksums of all the tensors that the rank assumes to be
+equal: a snapshot is used only if all ranks' checksums agree. Each section is its tensors, a pickle that describes them,
+and that pickle's length. Bodies are also written to storage, so the pickles hold only built-in types and keep their
+form.
 
-A rank's state as the body of a slot, and back.
-
-A body has two sections, of which the shared one may be empty. Each is tensors, a pickle that says what they are,
-and that pickle's length. The own section also has checksums of all that the rank takes to be shared: only a snapshot
-whose ranks agree in those is used.
+Packing a state dict takes about 6 µs a tensor, which is several percent of a step for a large model. So the layout of
+a module or optimizer of torch's own is reused for as long as a much cheaper `_Outline` of it stays the same.
 """
 
 from __future__ import annotations
@@ -23,157 +24,35 @@ from torch.nn import Module
 
 from trainer_sidecar.checkpoint import dedup, state_dicts
 from trainer_sidecar.checkpoint.dtensors import local_part
-from trainer_sidecar.checkpoint.state_dicts import PackedState, PickleLoader, Stateful
-from trainer_sidecar.distributed import safe_pickle
+from trainer_sidecar.checkpoint.state_dicts import PICKLE_PROTOCOL, PackedState, PickleLoader, Stateful
+from trainer_sidecar.distributed.safe_pickle import UnsafePickleError, load_plain_data
+
+_LENGTH = struct.Struct("<Q")
+_ALIGNMENT = 64
+_CHECKSUM = "checksum."  # begins the key of a checksum; other keys begin with a number
 
 _PLAIN_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
 _PLAIN_VALUES = frozenset((bool, int, float, str, type(None)))
 _SAVING_METHODS = ("state_dict", "_save_to_state_dict", "get_extra_state")
 
-
-class Outline(NamedTuple):
-    structure: object
-    tensors: list[torch.Tensor]
-    identities: list[object]  # one for each tensor
-    settings: list[dict[str, Any]] | None = None  # of an optimizer's groups, which a schedule changes at every step
-
-
-def outline_of(holder: object) -> Outline | None:
-    if isinstance(holder, Module):
-        return _of_module(holder)
-    if isinstance(holder, torch.optim.Optimizer):
-        return _of_optimizer(holder)
-    return None
-
-
-def saves_as_stock(holder: object) -> bool:
-    """This is too slow for every snapshot, and holds for as long as the outline does."""
-    if isinstance(holder, Module):
-        return all(_inherits(module, Module, _SAVING_METHODS) for module in holder.modules())
-    return isinstance(holder, torch.optim.Optimizer) and _inherits(holder, torch.optim.Optimizer, ["state_dict"])
-
-
-def identity(tensor: torch.Tensor) -> object:
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-
-
-def _of_module(root: Module) -> Outline | None:
-    structure: list[object] = []
-    tensors: list[Any] = []
-    modules: list[Any] = [root]
-    for module in modules:
-        if module._state_dict_hooks or module._state_dict_pre_hooks:
-            return None
-        structure += type(module), *module._parameters, *module._buffers, *module._modules
-        structure += module._non_persistent_buffers_set
-        tensors += *module._parameters.values(), *module._buffers.values()
-        modules += [child for child in module._modules.values() if child is not None]
-    return _outline(structure, [tensor for tensor in tensors if tensor is not None])
-
-
-def _of_optimizer(optimizer: Any) -> Outline | None:
-    if optimizer._optimizer_state_dict_pre_hooks or optimizer._optimizer_state_dict_post_hooks:
-        return None
-    structure: list[object] = []
-    tensors = []
-    for parameter, state in optimizer.state.items():
-        structure += id(parameter), *state
-        tensors += state.values()
-    structure += ([*map(id, group["params"])] for group in optimizer.param_groups)
-    settings = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
-    outline = _outline(structure, tensors)
-    return outline._replace(settings=settings) if outline and all(map(_is_plain, settings)) else None
-
-
-def _outline(structure: object, tensors: list[Any]) -> Outline | None:
-    if all(type(tensor) in _PLAIN_TENSORS and tensor.layout is torch.strided for tensor in tensors):
-        return Outline(structure, tensors, [*map(identity, tensors)])
-    return None
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) in (dict, tuple, list):
-        return all(map(_is_plain, value.values() if type(value) is dict else value))
-    return type(value) in _PLAIN_VALUES
-
-
-def _inherits(holder: object, base: type, methods: Iterable[str]) -> bool:
-    return all(getattr(type(holder), name) is getattr(base, name) and name not in vars(holder) for name in methods)
-
-
-_LENGTH = struct.Struct("<Q")
-_ALIGNMENT = 64
-_CHECKSUM = "checksum."  # other keys begin with a number
-
-TensorLocation = tuple[int, torch.dtype, Sequence[int]]  # a tensor's offset in its section, its dtype and its shape
+TensorLocation = tuple[int, torch.dtype, Sequence[int]]  # a tensor's offset, dtype and shape
 
 
 class ReplicatedState(NamedTuple):
-    """The parameters that all ranks hold alike, and with them their optimizer state."""
+    """The parameters that all ranks hold alike. Their optimizer state counts with them."""
 
     names: Mapping[int, str]  # by address
-    kept_here: frozenset[str]
-    holders: frozenset[str]  # those of `state` that have the same ones on every rank
-    are_alike: Callable[[str], bool] = lambda name: True  # whether one of `holders` has not been seen to differ
-
-
-class ShardContents(NamedTuple):
-    """What a rank's own section holds."""
-
-    entries: dict[str, PackedState]
-    progress: Mapping[str, Any]
-    spots: dict[str, TensorLocation]  # by key
-    shared: list[str]  # the keys whose tensors are in some rank's shared section
-    settings: dict[str, list[dict[str, Any]]]  # of optimizers' groups, newer than those in their entries
-    checksums: list[int]  # of the shared tensors, as this rank had them
-
-
-class _Run(NamedTuple):
-    """One object's tensors in one section."""
-
-    spots: list[TensorLocation]  # from the run's start
-    length: int
-    listing: bytes  # a pickle of the spots, by key
-    picks: list[int]  # which of the object's tensors they are
-
-
-class _Part:
-    """One object of `state`, laid out. It keeps no tensor, since the script may want its memory back."""
-
-    def __init__(self, prefix: str, holder: Stateful, sharing: ReplicatedState, is_replicated: bool) -> None:
-        taken: dict[str, torch.Tensor] = {}
-        entry = state_dicts.pack(prefix, holder, taken, avoid_device_reads=True)
-        parameters = state_dicts.optimized_parameters(holder)
-        shared, kept = [], []
-        for record in entry["tensors"] if is_replicated else ():
-            owner = state_dicts.owning_parameter(parameters, record["place"])
-            if name := sharing.names.get((taken[record["key"]] if owner is None else owner).data_ptr()):
-                shared.append(record["key"])
-                kept += [record["key"]] * (name in sharing.kept_here)
-        self.is_replicated = is_replicated
-        self.is_sharded = isinstance(holder, state_dicts.FlatShards) or any(
-            isinstance(t, DTensor) for t in taken.values()
-        )
-        self.tensors = [*map(local_part, taken.values())]  # until the first use
-        picks = {key: pick for pick, key in enumerate(taken)}
-        self.layout: tuple[object, list[object]] | None = None  # under which it can be used again
-        with contextlib.suppress(Exception):  # as with TorchScript, which only looks like a module
-            if saves_as_stock(holder) and (outline := outline_of(holder)):
-                live = {identity: pick for pick, identity in enumerate(outline.identities)}
-                picks = {key: live[identity(tensor)] for key, tensor in taken.items()}
-                self.tensors, self.layout = outline.tensors, (outline.structure, outline.identities)
-        self.shared_picks = [picks[key] for key in sorted(shared)]
-        own = sorted(taken.keys() - shared)
-        self.runs = [_run({key: picks[key] for key in keys}, self.tensors) for keys in (kept, own)]
-        self.entry = pickle.dumps((entry, shared), state_dicts.PICKLE_PROTOCOL)
+    kept_here: frozenset[str]  # this rank's share of `names`
+    objects: frozenset[str]  # the objects of the state that have the same parameters on every rank
+    is_in_sync: Callable[[str], bool] = lambda name: True  # false once one of `objects` has been seen to differ
 
 
 class SnapshotShard(NamedTuple):
-    """The state as it is now, by reference: it must be copied before training goes on."""
+    """A rank's state, by reference, with its layout in a body. It must be copied before training continues."""
 
     sources: list[torch.Tensor]
-    spots: list[tuple[int, list[TensorLocation]]]  # where they go: runs, each with its start in the body
-    pickles: list[tuple[int, bytes]]  # each with its end
+    locations: list[tuple[int, list[TensorLocation]]]  # of `sources`, in blocks, each with its offset in the body
+    pickles: list[tuple[int, bytes]]  # of the two sections, each with the offset at which it ends
     is_sharded: bool
 
     @property
@@ -190,103 +69,244 @@ class SnapshotShard(NamedTuple):
 
 
 class ShardPacker:
-    def __init__(self, state: Mapping[str, Stateful], sharing: ReplicatedState) -> None:
-        self._state, self._sharing = state, sharing
-        self._parts: dict[str, _Part] = {}
+    """Lays `state` out for each snapshot, reusing each object's last layout where it still holds."""
+
+    def __init__(self, state: Mapping[str, Stateful], replicated: ReplicatedState) -> None:
+        self._state, self._replicated = state, replicated
+        self._layouts: dict[str, _ObjectLayout] = {}
 
     def pack(self, progress: Mapping[str, Any]) -> SnapshotShard:
-        parts, tensors, settings = {}, {}, {}
+        layouts, tensors, settings = {}, {}, {}
         for number, name in enumerate(sorted(self._state)):
-            holder, part = state_dicts.unwrap(self._state[name]), self._parts.get(name)
-            is_replicated = name in self._sharing.holders and self._sharing.are_alike(name)
-            if part and part.is_replicated != is_replicated:
-                part = None
-            outline = outline_of(holder) if part and part.layout else None
-            if part and outline and part.layout == (outline.structure, outline.identities):
+            stateful, layout = state_dicts.unwrap(self._state[name]), self._layouts.get(name)
+            is_replicated = name in self._replicated.objects and self._replicated.is_in_sync(name)
+            if layout and layout.is_replicated != is_replicated:
+                layout = None
+            outline = _outline_of(stateful) if layout and layout.valid_for else None
+            if layout and outline and layout.valid_for == (outline.structure, outline.identities):
                 tensors[name], settings[name] = outline.tensors, outline.settings
             else:
-                part = _Part(str(number), state_dicts.unwrap_to_shards(holder), self._sharing, is_replicated)
-                tensors[name], part.tensors = part.tensors, []
-            parts[name] = part
-        self._parts = parts
-        piece = SnapshotShard([], [], [], any(part.is_sharded for part in parts.values()))
-        entries = {name: part.entry for name, part in parts.items()}
-        runs = [(part.runs, tensors[name]) for name, part in parts.items()]
-        if sums := dedup.checksums_by_device(
-            tensors[name][pick] for name in parts for pick in parts[name].shared_picks
-        ):
-            picks = {f"{_CHECKSUM}{pick}": pick for pick in range(len(sums))}
-            runs.append(([_run({}, sums), _run(picks, sums)], sums))
-        start = 0
-        for section, extra in enumerate((None, (entries, progress, settings))):
-            end, indices = start, []
-            for by_section, sources in runs:
-                if (run := by_section[section]).picks:
-                    piece.sources.extend([sources[pick] for pick in run.picks])
-                    piece.spots.append((end, run.spots))
-                    indices.append((end - start, run.listing))
-                    end += run.length
-            tail = _tail((indices, extra)) if indices or extra else b""
-            start = _aligned(end + len(tail))
-            piece.pickles.append((start, tail))
-        return piece
+                shards = state_dicts.unwrap_to_shards(stateful)
+                layout = _ObjectLayout(str(number), shards, self._replicated, is_replicated)
+                tensors[name], layout.tensors = layout.tensors, []
+            layouts[name] = layout
+        self._layouts = layouts
+
+        blocks = [(layout.blocks, tensors[name]) for name, layout in layouts.items()]
+        replicated = (tensors[name][index] for name in layouts for index in layouts[name].replicated_indices)
+        if checksums := dedup.checksums_by_device(replicated):
+            indices = {f"{_CHECKSUM}{index}": index for index in range(len(checksums))}
+            blocks.append(([_lay_out({}, checksums), _lay_out(indices, checksums)], checksums))
+        pickled = {name: layout.pickled for name, layout in layouts.items()}
+        return _join_blocks(blocks, (pickled, progress, settings), any(each.is_sharded for each in layouts.values()))
 
 
-def read_locations(section: memoryview, load: PickleLoader = safe_pickle.load_plain_data) -> dict[str, TensorLocation]:
-    runs = ((start, load(index)) for start, index in _read_tail(section, load)[0])
-    return {key: (start + at, dtype, shape) for start, spots in runs for key, (at, dtype, shape) in spots.items()}
+class _Block(NamedTuple):
+    """One object's tensors in one section."""
+
+    locations: list[TensorLocation]  # from the block's start
+    length: int
+    pickled_locations: bytes  # by key
+    indices: list[int]  # into the object's list of tensors
 
 
-def read_contents(own_section: memoryview, load: PickleLoader = safe_pickle.load_plain_data) -> ShardContents:
-    pickled, progress, settings = _read_tail(own_section, load)[1]
-    parts = {name: load(content) for name, content in pickled.items()}
-    entries = {name: entry for name, (entry, _) in parts.items()}
-    shared = [key for _, keys in parts.values() for key in keys]
-    settings = {name: groups for name, groups in settings.items() if groups}
-    spots = read_locations(own_section, load)
-    sums = [int(view_tensor(own_section, spots.pop(key))) for key in list(spots) if key.startswith(_CHECKSUM)]
-    return ShardContents(entries, progress, spots, shared, settings, sums)
+class _ObjectLayout:
+    """The layout of one object of the state. The caller takes `tensors` away, so that their memory can be freed."""
+
+    def __init__(self, prefix: str, stateful: Stateful, replicated: ReplicatedState, is_replicated: bool) -> None:
+        by_key: dict[str, torch.Tensor] = {}
+        packed = state_dicts.pack(prefix, stateful, by_key, avoid_device_reads=True)
+        parameters = state_dicts.optimized_parameters(stateful)
+        shared_keys, kept_keys = [], []
+        for record in packed["tensors"] if is_replicated else ():
+            owner = state_dicts.owning_parameter(parameters, record["place"])
+            if name := replicated.names.get((by_key[record["key"]] if owner is None else owner).data_ptr()):
+                shared_keys.append(record["key"])
+                if name in replicated.kept_here:
+                    kept_keys.append(record["key"])
+        self.is_replicated = is_replicated
+        has_dtensors = any(isinstance(each, DTensor) for each in by_key.values())
+        self.is_sharded = has_dtensors or isinstance(stateful, state_dicts.FlatShards)
+        self.tensors = [*map(local_part, by_key.values())]
+        indices = {key: index for index, key in enumerate(by_key)}
+        self.valid_for: tuple[object, list[object]] | None = None  # the outline under which it can be used again
+        with contextlib.suppress(Exception):  # as with TorchScript, which only looks like a module
+            if _saves_as_torch_does(stateful) and (outline := _outline_of(stateful)):
+                in_outline = {identity: index for index, identity in enumerate(outline.identities)}
+                indices = {key: in_outline[_identity(tensor)] for key, tensor in by_key.items()}
+                self.tensors, self.valid_for = outline.tensors, (outline.structure, outline.identities)
+        self.replicated_indices = [indices[key] for key in sorted(shared_keys)]
+        own_keys = sorted(by_key.keys() - shared_keys)
+        self.blocks = [_lay_out({key: indices[key] for key in keys}, self.tensors) for keys in (kept_keys, own_keys)]
+        self.pickled = pickle.dumps((packed, shared_keys), PICKLE_PROTOCOL)
 
 
-def check_is_plain_data(entries: Mapping[str, PackedState], tensor_of: Callable[[str], torch.Tensor]) -> None:
-    """Raise `plain.Refused` unless another pod could load these entries."""
-    for name, entry in entries.items():
-        try:
-            state_dicts.unpack(
-                entry, [tensor_of(record["key"]) for record in entry["tensors"]], None, safe_pickle.load_plain_data
-            )
-        except safe_pickle.UnsafePickleError as error:
-            raise type(error)(f"{name!r} {error}") from None
-
-
-def view_tensor(section: memoryview, spot: TensorLocation) -> torch.Tensor:
-    offset, dtype, shape = spot
-    count = torch.Size(shape).numel()
-    if not count:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    return torch.frombuffer(section, dtype=dtype, count=count, offset=offset).view(shape)
-
-
-def _run(picks: Mapping[str, int], tensors: Sequence[torch.Tensor]) -> _Run:
-    spots: dict[str, TensorLocation] = {}
+def _lay_out(indices: Mapping[str, int], tensors: Sequence[torch.Tensor]) -> _Block:
+    locations: dict[str, TensorLocation] = {}
     end = 0
-    for key, pick in picks.items():
-        spots[key] = end, tensors[pick].dtype, tuple(tensors[pick].shape)
-        end = _aligned(end + tensors[pick].nbytes)
-    return _Run([*spots.values()], end, pickle.dumps(spots, state_dicts.PICKLE_PROTOCOL), [*picks.values()])
+    for key, index in indices.items():
+        locations[key] = end, tensors[index].dtype, tuple(tensors[index].shape)
+        end = _aligned(end + tensors[index].nbytes)
+    return _Block([*locations.values()], end, pickle.dumps(locations, PICKLE_PROTOCOL), [*indices.values()])
+
+
+def _join_blocks(
+    blocks: Sequence[tuple[list[_Block], list[torch.Tensor]]], description: object, is_sharded: bool
+) -> SnapshotShard:
+    """`blocks` has each object's two blocks and its tensors. `description` goes into the own section's pickle."""
+    shard = SnapshotShard([], [], [], is_sharded)
+    start = 0
+    for section, extra in enumerate((None, description)):
+        end, listed = start, []
+        for by_section, tensors in blocks:
+            if (block := by_section[section]).indices:
+                shard.sources.extend([tensors[index] for index in block.indices])
+                shard.locations.append((end, block.locations))
+                listed.append((end - start, block.pickled_locations))
+                end += block.length
+        tail = _encode_tail((listed, extra)) if listed or extra else b""
+        start = _aligned(end + len(tail))
+        shard.pickles.append((start, tail))
+    return shard
 
 
 def _aligned(offset: int) -> int:
     return -(-offset // _ALIGNMENT) * _ALIGNMENT
 
 
-def _tail(value: object) -> bytes:
-    content = pickle.dumps(value, state_dicts.PICKLE_PROTOCOL)
+def _encode_tail(value: object) -> bytes:
+    content = pickle.dumps(value, PICKLE_PROTOCOL)
     return content + _LENGTH.pack(len(content))
+
+
+# Reading.
+
+
+class ShardContents(NamedTuple):
+    """What a rank's own section holds."""
+
+    packed: dict[str, PackedState]
+    progress: Mapping[str, Any]
+    locations: dict[str, TensorLocation]  # by key, from the section's start
+    shared_keys: list[str]  # those whose tensors are in some rank's shared section
+    settings: dict[str, list[dict[str, Any]]]  # of optimizers' groups, newer than those in `packed`
+    checksums: list[int]  # of the shared tensors, as this rank had them
+
+
+def read_locations(section: memoryview, load: PickleLoader = load_plain_data) -> dict[str, TensorLocation]:
+    """Return where each of a section's tensors lies in it, by key."""
+    blocks = ((start, load(pickled)) for start, pickled in _read_tail(section, load)[0])
+    return {key: (start + at, dtype, shape) for start, block in blocks for key, (at, dtype, shape) in block.items()}
+
+
+def read_contents(own_section: memoryview, load: PickleLoader = load_plain_data) -> ShardContents:
+    pickled, progress, settings = _read_tail(own_section, load)[1]
+    objects = {name: load(content) for name, content in pickled.items()}
+    packed = {name: each for name, (each, _) in objects.items()}
+    shared_keys = [key for _, keys in objects.values() for key in keys]
+    settings = {name: groups for name, groups in settings.items() if groups}
+    locations = read_locations(own_section, load)
+    checksum_keys = [key for key in locations if key.startswith(_CHECKSUM)]
+    checksums = [int(view_tensor(own_section, locations.pop(key))) for key in checksum_keys]
+    return ShardContents(packed, progress, locations, shared_keys, settings, checksums)
+
+
+def check_is_plain_data(packed: Mapping[str, PackedState], tensor_of: Callable[[str], torch.Tensor]) -> None:
+    """Raise `UnsafePickleError` unless another pod could load `packed`. `tensor_of` gives a tensor for a key."""
+    for name, each in packed.items():
+        try:
+            state_dicts.unpack(each, [tensor_of(record["key"]) for record in each["tensors"]], None, load_plain_data)
+        except UnsafePickleError as error:
+            raise type(error)(f"{name!r} {error}") from None
+
+
+def view_tensor(section: memoryview, location: TensorLocation) -> torch.Tensor:
+    """Return a tensor that shares its memory with `section`."""
+    offset, dtype, shape = location
+    count = torch.Size(shape).numel()
+    if not count:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.frombuffer(section, dtype=dtype, count=count, offset=offset).view(shape)
 
 
 def _read_tail(section: memoryview, load: PickleLoader) -> Any:
     end = len(section) - _LENGTH.size
     if end < 0 or (length := _LENGTH.unpack_from(section, end)[0]) > end:
-        raise safe_pickle.UnsafePickleError("is shorter than it says")
+        raise UnsafePickleError("is shorter than it says")
     return load(section[end - length : end])
+
+
+# Outlines. These read torch's private attributes, since the public iterators cost as much as `state_dict` does.
+
+
+class _Outline(NamedTuple):
+    """While `structure` and `identities` stay equal, so does the layout of the object's state dict."""
+
+    structure: object
+    tensors: list[torch.Tensor]
+    identities: list[object]  # one for each tensor
+    settings: list[dict[str, Any]] | None = None  # of an optimizer's groups, which a schedule changes at every step
+
+
+def _outline_of(stateful: object) -> _Outline | None:
+    """Return None for an object whose state dict can't be predicted, such as one with hooks."""
+    if isinstance(stateful, Module):
+        return _outline_module(stateful)
+    if isinstance(stateful, torch.optim.Optimizer):
+        return _outline_optimizer(stateful)
+    return None
+
+
+def _outline_module(root: Module) -> _Outline | None:
+    structure: list[object] = []
+    tensors: list[Any] = []
+    modules: list[Any] = [root]
+    for module in modules:
+        if module._state_dict_hooks or module._state_dict_pre_hooks:
+            return None
+        structure += type(module), *module._parameters, *module._buffers, *module._modules
+        structure += module._non_persistent_buffers_set
+        tensors += *module._parameters.values(), *module._buffers.values()
+        modules += [child for child in module._modules.values() if child is not None]
+    return _outline_tensors(structure, [tensor for tensor in tensors if tensor is not None])
+
+
+def _outline_optimizer(optimizer: Any) -> _Outline | None:
+    if optimizer._optimizer_state_dict_pre_hooks or optimizer._optimizer_state_dict_post_hooks:
+        return None
+    structure: list[object] = []
+    tensors = []
+    for parameter, state in optimizer.state.items():
+        structure += id(parameter), *state
+        tensors += state.values()
+    structure += ([*map(id, group["params"])] for group in optimizer.param_groups)
+    settings = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
+    outline = _outline_tensors(structure, tensors)
+    return outline._replace(settings=settings) if outline and all(map(_is_plain_value, settings)) else None
+
+
+def _outline_tensors(structure: object, tensors: list[Any]) -> _Outline | None:
+    if all(type(tensor) in _PLAIN_TENSORS and tensor.layout is torch.strided for tensor in tensors):
+        return _Outline(structure, tensors, [*map(_identity, tensors)])
+    return None
+
+
+def _identity(tensor: torch.Tensor) -> object:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _is_plain_value(value: Any) -> bool:
+    if type(value) in (dict, tuple, list):
+        return all(map(_is_plain_value, value.values() if type(value) is dict else value))
+    return type(value) in _PLAIN_VALUES
+
+
+def _saves_as_torch_does(stateful: object) -> bool:
+    """Whether no saving method is overridden. This is too slow for every snapshot, and holds while the outline does."""
+    if isinstance(stateful, Module):
+        return all(_inherits(module, Module, _SAVING_METHODS) for module in stateful.modules())
+    return isinstance(stateful, torch.optim.Optimizer) and _inherits(stateful, torch.optim.Optimizer, ["state_dict"])
+
+
+def _inherits(value: object, base: type, methods: Iterable[str]) -> bool:
+    return all(getattr(type(value), name) is getattr(base, name) and name not in vars(value) for name in methods)

@@ -7,5 +7,5 @@ from trainer_sidecar.protocol.snapshot_memory import ShmStore
 
 
 @pytest.fixture
-def home(tmp_path):
+def shm(tmp_path):
     return ShmStore(SnapshotConfig(str(tmp_path / "pod"), "node"), Path("/checkpoints"))

@@ -9,10 +9,11 @@ import zlib
 import pytest
 
 from tests.waiting import wait_for
-from trainer_sidecar.checkpoint import manifest, ownership
+from trainer_sidecar.checkpoint import ownership
 from trainer_sidecar.checkpoint.commit import CheckpointFolder
 from trainer_sidecar.checkpoint.manifest import Manifest
 from trainer_sidecar.checkpoint.memory import flush
+from trainer_sidecar.checkpoint.storage import LocalStorage
 from trainer_sidecar.protocol.pod import DesiredPodState, HeldSnapshot, SnapshotConfig
 from trainer_sidecar.protocol.snapshot_memory import ShmStore
 from trainer_sidecar.protocol.snapshot_slots import ShardHeader, SnapshotId
@@ -20,41 +21,41 @@ from trainer_sidecar.supervisor.snapshots import SnapshotManager
 
 
 class Pod:
-    """That of rank 0 of two, in a job that has saved step 5."""
+    """The pod of rank 0 of two, in a job that has saved step 5."""
 
     def __init__(self, root, number=1):
         self.root, self.warnings = root / "checkpoints", []
         self.folder = CheckpointFolder(self.root / ownership.subfolder(number))
-        self.folder.open()
+        self.folder.claim_and_list()
         self.folder.take_over([])
         self.save(5)
-        self.give_to("uid", number)
-        order = SnapshotConfig(str(root / "pod"), "node", limit_bytes=10 << 20)
-        home = ShmStore(order, self.folder.path)
-        self._pairs = [home.pair("own"), home.pair("guest")]
+        self.set_owner("uid", number)
+        config = SnapshotConfig(str(root / "pod"), "node", limit_bytes=10 << 20)
+        shm = ShmStore(config, self.folder.path)
+        self._pairs = [shm.own_slots(), shm.replica_slots()]
 
         async def start():
             return SnapshotManager(lambda *warning: self.warnings.append(warning), str(root / "no volume"))
 
         self.snapshots = asyncio.run(start())
-        self.snapshots.apply_desired_state(DesiredPodState("uid", 0, 2, snapshots=order))
+        self.snapshots.apply_desired_state(DesiredPodState("uid", 0, 2, snapshots=config))
         self.snapshots.add_checkpoint_folder(str(self.folder.path))
 
     def save(self, step):
         self.folder.commit(self.folder.begin(step), Manifest(step, 2, ()))
         self.folder.prune(3)
 
-    def give_to(self, uid, number=1):
+    def set_owner(self, uid, number=1):
         owner = ownership.PathOwner(
             "team/job", entries=(ownership.TrainingRecord(number, ownership.TrainingStart("team/job", uid)),)
         )
-        manifest.publish(self.root / ownership.OWNER_FILE, ownership.encode_record(owner))
+        ownership.write_owner(LocalStorage(self.root), owner)
 
     def hold(self, step, ranks=(0, 1)):
         for rank in ranks:
             pair, body = self._pairs[rank], f"step {step} of rank {rank}".encode()
             pair.make_room(len(body))
-            pair.take_older().body[: len(body)] = body
+            pair.unseal_older().body[: len(body)] = body
             pair.commit(
                 ShardHeader(SnapshotId(self.folder.fencing_token, step, 2, 0), rank, 0, len(body), zlib.crc32(body))
             )
@@ -64,7 +65,7 @@ class Pod:
         return self.snapshots.held, self.snapshots.written_step
 
     def written(self):
-        return sorted(bytes(flush.open_body(self.folder, copy)).decode() for copy in flush.copies_in(self.folder))
+        return sorted(bytes(flush.open_body(self.folder, copy)).decode() for copy in flush.stored_copies(self.folder))
 
 
 @pytest.fixture
@@ -87,7 +88,7 @@ def test_only_the_newest_is_written_if_that_is_whole_and_the_next_save_removes_i
     assert not pod.folder.snapshots_path.exists()
 
 
-def test_the_one_before_is_written_too_if_a_piece_of_the_newest_is_missing(pod):
+def test_the_one_before_is_written_too_if_a_shard_of_the_newest_is_missing(pod):
     pod.hold(7)
     pod.hold(8, ranks=[0])
 
@@ -112,25 +113,25 @@ def test_a_folder_that_was_deleted_is_not_made_again(pod):
 
 def test_nothing_is_written_into_another_jobs_folder(pod):
     pod.hold(8)
-    pod.give_to("another uid")
+    pod.set_owner("another uid")
 
     assert (pod.flush(), pod.written()) == ((HeldSnapshot.UNWRITABLE, None), [])
     assert "another job has taken it over" in pod.warnings[0][1]
 
 
 def test_the_writing_ends_once_training_has_gone_on(pod, monkeypatch):
-    def publish_and_start(*arguments):
+    def put_and_start(*arguments):
         monkeypatch.undo()
-        manifest.publish(*arguments)
-        (later := CheckpointFolder(pod.folder.path)).take_over(sorted(later.open().committed))
+        LocalStorage.put(*arguments)
+        (later := CheckpointFolder(pod.folder.path)).take_over(sorted(later.claim_and_list().committed))
 
     pod.hold(8)
-    monkeypatch.setattr(manifest, "publish", publish_and_start)
+    monkeypatch.setattr(LocalStorage, "put", put_and_start)
 
     assert (pod.flush(), pod.written()) == ((HeldSnapshot.NONE, None), ["step 8 of rank 0"])
 
 
-def test_a_full_volume_is_told_of_once_and_tried_again(pod, monkeypatch):
+def test_a_full_volume_is_reported_once_and_tried_again(pod, monkeypatch):
     def refuse(*_):
         tries.append(None)
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -139,7 +140,7 @@ def test_a_full_volume_is_told_of_once_and_tried_again(pod, monkeypatch):
     tries = []
     monkeypatch.setattr(flush, "_RETRY_SECONDS", 0.05)
     with monkeypatch.context() as full:
-        full.setattr(manifest, "publish", refuse)
+        full.setattr(LocalStorage, "put", refuse)
         wait_for(lambda: pod.flush() == (HeldSnapshot.UNWRITABLE, None) and len(tries) > 1, "a second try")
 
     wait_for(lambda: pod.flush() == (HeldSnapshot.NONE, 8), "the snapshot")
@@ -151,16 +152,16 @@ def test_a_volume_that_does_not_answer_is_given_up_on_until_it_does(pod, monkeyp
     pod.hold(8)
     answers, listing = threading.Event(), CheckpointFolder.list
     monkeypatch.setattr(CheckpointFolder, "list", lambda folder: answers.wait() and listing(folder))
-    monkeypatch.setattr(flush, "_PATIENCE_SECONDS", 0.0)
+    monkeypatch.setattr(flush, "_TIMEOUT_SECONDS", 0.0)
 
     assert pod.flush() == (HeldSnapshot.UNWRITABLE, None)
     assert "does not answer" in pod.warnings[0][1]
-    monkeypatch.setattr(flush, "_PATIENCE_SECONDS", 30.0)
+    monkeypatch.setattr(flush, "_TIMEOUT_SECONDS", 30.0)
     answers.set()
     wait_for(lambda: pod.flush() == (HeldSnapshot.NONE, 8), "the snapshot")
 
 
-def test_a_save_that_runs_out_of_room_gets_that_of_the_snapshot(pod):
+def test_a_save_that_runs_out_of_room_deletes_the_stored_snapshots(pod):
     pod.hold(8)
     pod.flush()
 

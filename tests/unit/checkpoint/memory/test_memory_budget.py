@@ -1,4 +1,4 @@
-"""Snapshots give way to the job. The container's cgroup and the node's memory are make-believe files."""
+"""Snapshots give way to the job. The container's cgroup and the node's memory are fake files."""
 
 import asyncio
 import os
@@ -37,7 +37,7 @@ PLENTY = 1000 * GIB
 
 
 @pytest.mark.parametrize(
-    ("now", "limit_bytes", "gibibytes"),
+    ("headroom", "limit_bytes", "gibibytes"),
     [
         (Headroom(0, PLENTY, PLENTY, limit=8 * GIB, request=8 * GIB), None, 4),
         (Headroom(2 * GIB, PLENTY, PLENTY, limit=6 * GIB, request=6 * GIB), None, 4),
@@ -50,8 +50,8 @@ PLENTY = 1000 * GIB
     ],
     ids=["limit", "held", "request", "past it", "volume", "neither", "the user's", "the user's is too much"],
 )
-def test_snapshots_stay_within_what_the_pod_asked_for(now, limit_bytes, gibibytes):
-    assert snapshot_memory.allowance(now, limit_bytes) == gibibytes * GIB
+def test_snapshots_stay_within_what_the_pod_asked_for(headroom, limit_bytes, gibibytes):
+    assert snapshot_memory.allowance(headroom, limit_bytes) == gibibytes * GIB
 
 
 @given(st.integers(0, PLENTY), st.none() | st.integers(0, PLENTY), st.none() | st.integers(0, PLENTY))
@@ -61,7 +61,7 @@ def test_what_is_allowed_is_no_shortage_at_once(spare, request, limit_bytes):
     assert snapshot_memory.shortage(after, limit_bytes) is None
 
 
-def test_looks_come_quicker_as_memory_fills():
+def test_checks_come_sooner_as_memory_fills():
     seconds = [
         snapshot_memory.seconds_to_next_check(Headroom(GIB, spare, PLENTY)) for spare in (PLENTY, 2 * GIB, GIB // 2)
     ]
@@ -88,13 +88,13 @@ class Machine:
 
 
 class Pod:
-    """A supervisor's care of snapshots, and a rank's keeper with 4 MiB of state."""
+    """A supervisor's SnapshotManager, and a rank's writer with 4 MiB of state."""
 
     def __init__(self, folder, machine):
-        self.order = SnapshotConfig(str(folder / "pod"), "node")
-        self.orders = DesiredPodState("job", 0, 1, DesiredAttempt(1, "127.0.0.1", 1), snapshots=self.order)
-        self.home = ShmStore(self.order, Path("/checkpoints"))
-        self.warnings, self.keepers = [], []
+        self.config = SnapshotConfig(str(folder / "pod"), "node")
+        self.desired = DesiredPodState("job", 0, 1, DesiredAttempt(1, "127.0.0.1", 1), snapshots=self.config)
+        self.shm = ShmStore(self.config, Path("/checkpoints"))
+        self.warnings, self.writers = [], []
         self.loop = asyncio.new_event_loop()
 
         async def start():
@@ -107,14 +107,14 @@ class Pod:
         self.warnings.append(f"{reason}: {message}")
 
     def apply_desired_state(self, **changes):
-        self.orders = replace(self.orders, **changes)
-        return self.supervisor.apply_desired_state(self.orders)
+        self.desired = replace(self.desired, **changes)
+        return self.supervisor.apply_desired_state(self.desired)
 
     def train(self):
         alone = SnapshotPlacement(ReplicatedState({}, frozenset(), frozenset()), None, None)
         state = {"model": torch.nn.Linear(1024, 1024)}
-        self.keepers.append(
-            rank := writer.SnapshotWriter(SimpleNamespace(rank=0, size=1), self.home, alone, state, self.warn)
+        self.writers.append(
+            rank := writer.SnapshotWriter(SimpleNamespace(rank=0, size=1), self.shm, alone, state, self.warn)
         )
         if not rank.is_off:
             rank.take(1, 1, 60.0, dict)
@@ -123,7 +123,7 @@ class Pod:
 
     @property
     def held(self):
-        return snapshot_slots.allocated_bytes(snapshot_slots.slots_in(Path(self.order.folder)))
+        return snapshot_slots.allocated_bytes(snapshot_slots.slots_in(Path(self.config.folder)))
 
 
 @pytest.fixture
@@ -134,10 +134,10 @@ def machine(tmp_path):
 @pytest.fixture
 def pod(tmp_path, machine, monkeypatch):
     monkeypatch.setattr(snapshots, "_COUNT_SECONDS", 0.01)
-    monkeypatch.setattr(snapshot_memory, "_LONGEST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(snapshot_memory, "_MAX_CHECK_SECONDS", 0.01)
     pod = Pod(tmp_path, machine)
     yield pod
-    for rank in pod.keepers:
+    for rank in pod.writers:
         rank.close(is_needed=True, has_failed=False)
     pod.supervisor.close()
     pod.loop.call_soon_threadsafe(pod.loop.stop)
@@ -164,9 +164,9 @@ def test_caches_are_not_counted_as_used(tmp_path, machine):
     ids=["limit", "request", "neither"],
 )
 def test_a_late_peak_gets_the_memory_in_the_middle_of_a_step(pod, machine, request_bytes, peak, why):
-    pod.apply_desired_state(snapshots=replace(pod.order, request_bytes=request_bytes))
+    pod.apply_desired_state(snapshots=replace(pod.config, request_bytes=request_bytes))
     rank = pod.train()
-    mapped = [os.open(path, os.O_RDONLY) for path in pod.home.path.iterdir()]
+    mapped = [os.open(path, os.O_RDONLY) for path in pod.shm.path.iterdir()]
     assert pod.held > 8 * MIB
 
     machine.set(**peak)
@@ -184,14 +184,14 @@ def test_a_late_peak_gets_the_memory_in_the_middle_of_a_step(pod, machine, reque
 def test_a_copy_that_is_being_read_stays_whole_until_then(pod, machine):
     pod.apply_desired_state()
     pod.train().close(is_needed=True, has_failed=False)
-    [copy] = pod.home.copies()
-    body = snapshot_slots.open_body(pod.home.path, copy)
+    [copy] = pod.shm.copies()
+    body = snapshot_slots.open_for_restore(pod.shm.path, copy)
     content = bytes(body)
 
     machine.set(used=4 * GIB)
 
     wait_for(lambda: pod.warnings, "the shortage")
-    assert (bytes(body) == content, pod.home.copies()[0].header) == (True, copy.header)
+    assert (bytes(body) == content, pod.shm.copies()[0].header) == (True, copy.header)
     del body
     wait_for(lambda: not pod.held, "the rest to go")
 
@@ -214,23 +214,23 @@ STEPPED = TrainingProgress(1, latest=StepMark(2, 0.0))
 KILLED = (RankFailure(0, 137, 0.0, out_of_memory=True),)
 
 
-@pytest.mark.parametrize("limit_bytes", [None, 0], ids=["no order", "no bytes"])
+@pytest.mark.parametrize("limit_bytes", [None, 0], ids=["no config", "no bytes"])
 def test_snapshots_that_are_turned_off_go_once_the_next_attempt_has_resumed(pod, limit_bytes):
     pod.apply_desired_state()
     pod.train()
-    off = None if limit_bytes is None else replace(pod.order, limit_bytes=0)
+    off = None if limit_bytes is None else replace(pod.config, limit_bytes=0)
 
-    for number, run in ((1, AttemptReport(1, failures=KILLED, progress=STEPPED)), (2, AttemptReport(2, alive=1))):
-        orders = pod.apply_desired_state(snapshots=off, attempt=DesiredAttempt(number, "127.0.0.1", 1))
-        pod.supervisor.observe_attempt(run, orders)
-        assert pod.apply_desired_state().snapshots.folder == pod.order.folder
-    assert (len(pod.home.copies()), pod.home.is_off, pod.home.is_freed) == (1, True, False)
+    for number, report in ((1, AttemptReport(1, failures=KILLED, progress=STEPPED)), (2, AttemptReport(2, alive=1))):
+        desired = pod.apply_desired_state(snapshots=off, attempt=DesiredAttempt(number, "127.0.0.1", 1))
+        pod.supervisor.observe_attempt(report, desired)
+        assert pod.apply_desired_state().snapshots.folder == pod.config.folder
+    assert (len(pod.shm.copies()), pod.shm.is_off, pod.shm.is_freed) == (1, True, False)
 
-    pod.supervisor.observe_attempt(AttemptReport(2, alive=1, progress=STEPPED), orders)
+    pod.supervisor.observe_attempt(AttemptReport(2, alive=1, progress=STEPPED), desired)
     wait_for(lambda: not pod.held, "the memory")
     assert (pod.apply_desired_state().snapshots, pod.warnings) == (off, [])
-    pod.apply_desired_state(snapshots=pod.order)
-    assert not pod.home.is_off
+    pod.apply_desired_state(snapshots=pod.config)
+    assert not pod.shm.is_off
 
 
 def test_ranks_that_failed_before_they_resumed_get_the_memory_first():
@@ -250,23 +250,23 @@ def test_ranks_that_failed_before_they_resumed_get_the_memory_first():
 )
 def test_a_crash_for_lack_of_shared_memory_does_not_repeat(pod, tmp_path, monkeypatch, exit_code, words, is_off):
     monkeypatch.setattr(snapshots, "_SHARED_MEMORY", tmp_path)
-    orders = pod.apply_desired_state()
+    desired = pod.apply_desired_state()
     pod.train()
 
     pod.supervisor.observe_attempt(
-        AttemptReport(1, failures=(RankFailure(0, exit_code, 0.0, words),), progress=STEPPED), orders
+        AttemptReport(1, failures=(RankFailure(0, exit_code, 0.0, words),), progress=STEPPED), desired
     )
 
-    assert len(pod.home.copies()) == 1
+    assert len(pod.shm.copies()) == 1
     assert (pod.train().is_off, not pod.held, len(pod.warnings)) == (is_off, is_off, is_off)
 
 
 def test_snapshots_go_to_a_volume_of_their_own_if_there_is_one(monkeypatch):
-    monkeypatch.setattr(snapshots.SnapshotManager, "_watch", lambda _: None)
+    monkeypatch.setattr(snapshots.SnapshotManager, "_watch_memory", lambda _: None)
 
     async def folder_with(volume):
-        orders = DesiredPodState("job", 0, 1, snapshots=SnapshotConfig("/dev/shm/rtj-snapshots-uid", "node"))
-        return snapshots.SnapshotManager(print, volume).apply_desired_state(orders).snapshots.folder
+        desired = DesiredPodState("job", 0, 1, snapshots=SnapshotConfig("/dev/shm/rtj-snapshots-uid", "node"))
+        return snapshots.SnapshotManager(print, volume).apply_desired_state(desired).snapshots.folder
 
     assert asyncio.run(folder_with("/proc")) == "/proc/rtj-snapshots-uid"
 

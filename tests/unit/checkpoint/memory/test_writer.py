@@ -11,6 +11,7 @@ from trainer_sidecar.checkpoint import state_dicts
 from trainer_sidecar.checkpoint.memory import planning, shards, writer
 from trainer_sidecar.checkpoint.memory.planning import RankHost, SnapshotPlacement
 from trainer_sidecar.checkpoint.memory.shards import ReplicatedState, ShardPacker
+from trainer_sidecar.checkpoint.memory.writer import SlotTransfer
 from trainer_sidecar.distributed import safe_pickle
 from trainer_sidecar.protocol import snapshot_slots
 from trainer_sidecar.protocol.pod import SnapshotConfig
@@ -18,14 +19,14 @@ from trainer_sidecar.protocol.snapshot_memory import ShmStore, SnapshotTooLargeE
 from trainer_sidecar.protocol.snapshot_slots import ShardCopy, ShardHeader, SnapshotId
 
 
-def copy(rank, step, fencing_token=1, size=2, is_sharded=0, recalls=0):
+def copy(rank, step, fencing_token=1, size=2, is_sharded=0, restores=0):
     return ShardCopy(
-        f"{rank}-{step}", ShardHeader(SnapshotId(fencing_token, step, size, is_sharded), rank, 0, 0, 0), recalls
+        f"{rank}-{step}", ShardHeader(SnapshotId(fencing_token, step, size, is_sharded), rank, 0, 0, 0), restores
     )
 
 
 @given(st.lists(st.integers(0, 5), min_size=1, max_size=40))
-def test_a_peer_is_on_another_node_and_has_one_guest(nodes):
+def test_a_peer_is_on_another_node_and_has_one_replica(nodes):
     peers = planning.choose_peers([RankHost(str(node), f"pod-{node}") for node in nodes])
 
     chosen = [peer for peer in peers if peer is not None]
@@ -37,18 +38,18 @@ def test_on_one_node_a_peer_is_in_another_pod():
     assert planning.choose_peers([RankHost("node", pod) for pod in "aabb"]) == [2, 3, 0, 1]
 
 
-def test_shared_state_is_dealt_out_evenly():
+def test_shared_state_is_divided_evenly():
     assert planning.assign_parameters({"a": 5, "b": 3, "c": 2, "d": 1}, 2) == {"a": 0, "b": 1, "c": 1, "d": 0}
 
 
 @pytest.mark.parametrize(
-    ("cost", "flight", "pace"), [(0.002, 0.1, 1), (0.011, 0.1, 2), (0.035, 0.1, 4), (0.002, 4.5, 5)]
+    ("delay", "latency", "interval"), [(0.002, 0.1, 1), (0.011, 0.1, 2), (0.035, 0.1, 4), (0.002, 4.5, 5)]
 )
-def test_the_pace_fits_the_budget_and_the_network(cost, flight, pace):
-    assert planning.interval_steps(cost, flight, 0.01) == pace
+def test_the_interval_fits_the_budget_and_the_network(delay, latency, interval):
+    assert planning.interval_steps(planning.SnapshotCost(delay, latency), 0.01) == interval
 
 
-def test_a_snapshot_is_priced_at_the_least_of_its_recent_costs():
+def test_a_snapshot_is_estimated_at_the_least_of_its_recent_costs():
     assert planning.estimate_cost(
         [planning.SnapshotCost(9, 1), planning.SnapshotCost(5, 4), planning.SnapshotCost(7, 2)]
     ) == (5, 1)
@@ -66,7 +67,7 @@ def test_a_snapshot_is_priced_at_the_least_of_its_recent_costs():
         ({"a": [copy(0, 9), copy(1, 9)]}, "ab", (2, 6), 2, None, None),
         ({"a": [copy(0, 9), copy(1, 9)]}, "ab", (0, 0), 0, None, None),
         ({"a": [copy(0, 9, is_sharded=1), copy(1, 9, is_sharded=1)]}, "a", (1, 5), 1, None, None),
-        ({"a": [copy(0, 9, recalls=2), copy(1, 9), copy(0, 8), copy(1, 8)]}, "ab", (1, 5), 3, None, None),
+        ({"a": [copy(0, 9, restores=2), copy(1, 9), copy(0, 8), copy(1, 8)]}, "ab", (1, 5), 3, None, None),
     ],
     ids=[
         "own pods",
@@ -88,15 +89,15 @@ def test_the_nearest_copies_of_the_newest_whole_snapshot_are_chosen(copies, pods
 
 
 def test_memory_is_bounded_by_the_limit_and_shared_by_a_pods_ranks(tmp_path):
-    home = ShmStore(SnapshotConfig(str(tmp_path / "pod"), "node", limit_bytes=10 << 20), Path("/checkpoints"))
-    home.local_world_size = 2
+    shm = ShmStore(SnapshotConfig(str(tmp_path / "pod"), "node", limit_bytes=10 << 20), Path("/checkpoints"))
+    shm.local_world_size = 2
 
-    for kind in ("own", "guest"):
-        home.pair(kind).make_room(1 << 20)
+    for pair in (shm.own_slots(), shm.replica_slots()):
+        pair.make_room(1 << 20)
     with pytest.raises(SnapshotTooLargeError, match=r"need 8\.5 MiB a rank, and may take 5\.0 MiB"):
-        home.pair("own").make_room(2 << 20)
+        shm.own_slots().make_room(2 << 20)
 
-    assert sum(path.stat().st_size for path in home.path.iterdir()) <= 5 << 20
+    assert sum(path.stat().st_size for path in shm.path.iterdir()) <= 5 << 20
 
 
 class LateDevice:
@@ -105,7 +106,7 @@ class LateDevice:
     is_queued = True
 
     def __init__(self, *arguments):
-        self.copy = lambda: writer.SlotTransfer(*arguments)
+        self.copy = lambda: SlotTransfer(*arguments)
         self.outcome = None
         LateDevice.newest = self
 
@@ -115,37 +116,39 @@ class LateDevice:
         return 0.0 if self.outcome == "done" else None
 
 
-def test_a_snapshot_counts_only_once_the_device_has_finished_it_with_no_error(home, monkeypatch):
-    monkeypatch.setattr(writer, "Transfer", LateDevice)
+def test_a_snapshot_counts_only_once_the_device_has_finished_it_with_no_error(shm, monkeypatch):
+    monkeypatch.setattr(writer, "SlotTransfer", LateDevice)
     alone = SnapshotPlacement(ReplicatedState({}, frozenset(), frozenset()), None, None)
-    taker = writer.SnapshotWriter(SimpleNamespace(rank=0, size=1), home, alone, {"model": torch.nn.Linear(2, 2)}, print)
+    rank = writer.SnapshotWriter(SimpleNamespace(rank=0, size=1), shm, alone, {"model": torch.nn.Linear(2, 2)}, print)
 
-    taker.take(1, 1, 60.0, dict)
-    assert home.copies() == []
+    rank.take(1, 1, 60.0, dict)
+    assert shm.copies() == []
     LateDevice.newest.outcome = "done"
-    taker.take(1, 2, 60.0, dict)
+    rank.take(1, 2, 60.0, dict)
     LateDevice.newest.outcome = "aborted"
-    taker.close(is_needed=True, has_failed=False)
+    rank.close(is_needed=True, has_failed=False)
 
-    [kept] = home.copies()
+    [kept] = shm.copies()
     assert kept.header.snapshot_id.step == 1
-    assert snapshot_slots.open_body(home.path, kept) is not None
+    assert snapshot_slots.open_for_restore(shm.path, kept) is not None
 
 
 def through_memory(packer):
     """Return each object's state, as a restore would put it together."""
-    piece = packer.pack({})
-    body = memoryview(bytearray(piece.length))
-    piece.write_pickles(body)
-    views = [shards.view_tensor(body[start:], spot) for start, spots in piece.spots for spot in spots]
-    writer.SlotTransfer(SimpleNamespace(unseal=lambda: None), views, piece.sources)
-    contents = shards.read_contents(own := body[piece.split :])
-    views = {key: shards.view_tensor(own, spot) for key, spot in contents.spots.items()}
+    shard = packer.pack({})
+    body = memoryview(bytearray(shard.length))
+    shard.write_pickles(body)
+    views = [
+        shards.view_tensor(body[start:], location) for start, locations in shard.locations for location in locations
+    ]
+    writer.SlotTransfer(SimpleNamespace(unseal=lambda: None), views, shard.sources)
+    contents = shards.read_contents(own := body[shard.split :])
+    views = {key: shards.view_tensor(own, location) for key, location in contents.locations.items()}
     states = {
         name: state_dicts.unpack(
             entry, [views[each["key"]] for each in entry["tensors"]], None, safe_pickle.load_plain_data
         )
-        for name, entry in contents.entries.items()
+        for name, entry in contents.packed.items()
     }
     for name, groups in contents.settings.items():
         for group, settings in zip(states[name]["param_groups"], groups, strict=True):
