@@ -44,7 +44,7 @@ from trainer_sidecar.distributed.control_group import ControlGroup, RankError, h
 from trainer_sidecar.errors import PathInUseError
 from trainer_sidecar.protocol import constants
 from trainer_sidecar.protocol.rank import Resumed
-from trainer_sidecar.telemetry.rank import telemetry
+from trainer_sidecar.telemetry.rank import Pause, telemetry
 from trainer_sidecar.training.settings import Settings
 from trainer_sidecar.training.supervisor_client import SupervisorClient
 
@@ -107,7 +107,7 @@ class PathOwnership:
             self._lease.release()
             self._lease = None
         try:
-            with telemetry.saving():
+            with telemetry.paused(Pause.SAVE):
                 while (
                     answer := control_group.gather_broadcast(lambda: None, lambda _: self._try_acquire(storage))
                 ) is None:
