@@ -129,8 +129,8 @@ class SnapshotScheduler:
 
     def _drop_placement(self) -> None:
         placement, self._placement = self._placement, None
-        if placement and placement.inlet:
-            placement.inlet.close()
+        if placement and placement.receiver:
+            placement.receiver.close()
 
     def _fall_back_to_checkpoints(self, writer: SnapshotWriter, saved_step: int) -> None:
         """Saves were rare because there were snapshots, so ask for one now. Once it is made, free the memory."""

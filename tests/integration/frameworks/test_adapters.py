@@ -10,6 +10,7 @@ import pytest
 from tests.waiting import wait_for
 from trainer_sidecar import Training
 from trainer_sidecar.checkpoint import manifest
+from trainer_sidecar.checkpoint.storage import LocalStorage
 from trainer_sidecar.integrations import newest_checkpoint
 from trainer_sidecar.protocol.rank import (
     Fatal,
@@ -203,7 +204,7 @@ def test_another_frameworks_or_a_newer_format_fails_the_job(job):
     for change, complaint in (({"framework": "transformers"}, "saved by transformers"), ({"version": 2}, "upgrade")):
         own.write_bytes(pickle.dumps(saved | change))
         (folder / "manifest.json").write_bytes(
-            manifest.encode(manifest.Manifest(1, 1, (manifest.checksum_file(folder, own.name),)))
+            manifest.encode(manifest.Manifest(1, 1, (manifest.checksum_file(LocalStorage(folder), own.name),)))
         )
         assert complaint in job.run(1).supervisor.of(Fatal)[0].message
 

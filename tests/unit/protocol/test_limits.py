@@ -47,7 +47,7 @@ def test_files(tmp_path):
                 path.parent.mkdir(exist_ok=True)
                 make(path)
             assert f"DamagedError: manifest.json {{why}}" in refusal(folder.read_manifest, checkpoint)
-            assert "DamagedError" in refusal(verify_file, root, FileRecord("data", 0, 0))
+            assert "DamagedError" in refusal(verify_file, folder.storage, FileRecord("data", 0, 0))
             assert folder.list().pins == {{}}
             for path in paths:
                 path.unlink()
@@ -147,7 +147,7 @@ def test_what_other_ranks_send(tmp_path):
         os.environ["MASTER_ADDR"] = "127.0.0.1"
         home = ShmStore(SnapshotConfig({str(tmp_path / "pod")!r}, "node", limit_bytes=1 << 20), Path("/checkpoints"))
         inlet = replication.ReplicaReceiver()
-        inlet.start(home.pair("guest"))
+        inlet.start(home.replica_slots())
         outlet = replication.ReplicaSender(inlet.address)
         outlet.send(ShardHeader(SnapshotId(1, 1, 2, 0), 1, 0, 1 << 60, 0), memoryview(b""))
         assert outlet._connection.recv(1) == b"" and not any(home.path.iterdir())

@@ -81,10 +81,10 @@ def crash_after(step, steps=9, **options):
 def fail_writes(monkeypatch, while_, number=errno.EIO):
     create = manifest.create_file
 
-    def failing(path, records):
-        if path.suffix == ".distcp" and while_():
+    def failing(storage, name, records):
+        if name.endswith(".distcp") and while_():
             raise OSError(number, os.strerror(number))
-        return create(path, records)
+        return create(storage, name, records)
 
     monkeypatch.setattr(manifest, "create_file", failing)
 
@@ -160,8 +160,8 @@ def limit_volume(monkeypatch, path, checkpoints, is_quota):
     room, create = checkpoints * used(newest_checkpoint(path)), manifest.create_file
 
     @contextlib.contextmanager
-    def limited(file, records):
-        with create(file, records) as writer:
+    def limited(storage, name, records):
+        with create(storage, name, records) as writer:
             yield writer
         if used() > room:
             raise OSError(errno.EDQUOT if is_quota else errno.ENOSPC, "Full")

@@ -48,7 +48,7 @@ class SnapshotPlacement(NamedTuple):
     """One rank's part in every snapshot."""
 
     replicated: ReplicatedState
-    inlet: ReplicaReceiver | None  # listening, if a peer sends to this rank
+    receiver: ReplicaReceiver | None  # listening, if a peer sends to this rank
     peer: ReceiverAddress | None  # where this rank sends
 
 

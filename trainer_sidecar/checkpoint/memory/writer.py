@@ -75,7 +75,7 @@ class SnapshotWriter:
         self._shm, self._state, self._warn = shm, state, warn
         self._packer = ShardPacker(state, placement.replicated)
         self._collectives = CollectiveCounter(control_group)
-        self._receiver = placement.inlet
+        self._receiver = placement.receiver
         self._sender = ReplicaSender(placement.peer) if placement.peer else None
         shm.holds_replica = self._receiver is not None
         self._slots = shm.own_slots()
