@@ -118,7 +118,7 @@ class JobReconciler:
         self._histories.record(
             job, observed.job.status, observed.assessment, now, observed_state.status_seconds(observed)
         )
-        if decision.wants_survey:
+        if decision.wants_capacity_scan:
             self._scanner.request_scan(job.uid)
         await for_each(decision.relabel, self._relabel)
         if decision.suspend_job:

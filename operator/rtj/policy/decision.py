@@ -44,7 +44,7 @@ class Decision:
     delete: list[Pod] = field(default_factory=list)
     create: list[NewPod] = field(default_factory=list)
     relabel: list[Pod] = field(default_factory=list)  # each with its new node rank
-    wants_survey: bool = False
+    wants_capacity_scan: bool = False
     suspend_job: bool = False
     delete_job: bool = False
     events: list[Event] = field(default_factory=list)

@@ -72,7 +72,7 @@ class ClusterState:
     node_count: int = 0  # of the nodes that the job could use
     strikes: Sequence[Sequence[Strike]] = ()  # of each other job in the namespace
     listening_since: float = 0.0  # when sidecars could first reach this operator
-    survey: ClusterCapacity | None = None  # the newest, however old
+    capacity: ClusterCapacity | None = None  # of the newest scan, however old
     pod_count: int = 0  # of all jobs that this operator serves
     training_jobs: int = 0
     path_sharers: Sequence[Job] = ()  # the namespace's other unfinished jobs with the same checkpoint folder

@@ -64,8 +64,8 @@ class SharedCluster:
         return seconds
 
     def _tick(self, sim):
-        if sim.wants_survey:
-            sim.survey = ClusterCapacity(sim.now, self._rooms())
+        if sim.wants_capacity_scan:
+            sim.capacity = ClusterCapacity(sim.now, self._rooms())
         if sim.cut_off & {pod.ip for pod in sim.running()}:
             sim.now += 1
         else:

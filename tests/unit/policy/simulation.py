@@ -41,7 +41,7 @@ class Simulation:
         self.events = []
         self.template_error = self.create_error = None
         self.uid, self.labels = "job-uid", {}
-        self.survey, self.wants_survey = None, False
+        self.capacity, self.wants_capacity_scan = None, False
         self.assessment = None
         self.writes = 0
         self.job_deleted = False
@@ -68,8 +68,8 @@ class Simulation:
         job = Job("ns", "job", self.uid, JobSpec.model_validate(self.spec), self.status, labels=self.labels)
         job = replace(job, created_at=1_000_000.0)
         links = {uid: link for uid, link in links.items() if uid in pods}
-        findings = {node: self.settings.signals.classify(each) for node, each in signals.items()}
-        cluster = ClusterState(findings, self.node_count, self.other_strikes, self.listening_since, self.survey)
+        classified = {node: self.settings.signals.classify(each) for node, each in signals.items()}
+        cluster = ClusterState(classified, self.node_count, self.other_strikes, self.listening_since, self.capacity)
         cluster = replace(cluster, path_sharers=self.path_sharers, predecessors=self.predecessors)
         return ObservedState(
             job,
@@ -93,7 +93,7 @@ class Simulation:
             return True
         self.events += decision.events
         self.requeue_time, self.job_deleted = decision.requeue_time, decision.delete_job
-        self.wants_survey = decision.wants_survey
+        self.wants_capacity_scan = decision.wants_capacity_scan
         for pod in decision.relabel:
             self._relabel(pod)
         self.spec["suspend"] = self.spec.get("suspend", False) or decision.suspend_job

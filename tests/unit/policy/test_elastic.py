@@ -295,7 +295,7 @@ def test_a_spare_never_blocks_the_start_even_by_taking_the_last_node(unplaced):
     sim.change_pod(sim.pod(unplaced), pending_reason=NO_ROOM)
 
     sim.warm_up(*(sim.pod(node_rank) for node_rank in range(4) if node_rank != unplaced))
-    sim.survey = ClusterCapacity(sim.now + 100)
+    sim.capacity = ClusterCapacity(sim.now + 100)
     sim.wait(2000)
 
     assert (sorted(sim.nodes()), sim.status.waiting) == ([0, 1, 2], None)
@@ -425,7 +425,7 @@ def with_a_slow_node_and_no_other(factor, **spec):
     sim.slow[slow] = factor
     sim.rounds(8, until=sim.pending)
     sim.change_pod(sim.pending()[0], pending_reason=PendingReason(PendingStage.SCHEDULER))
-    sim.survey = ClusterCapacity(sim.now + 10**6)
+    sim.capacity = ClusterCapacity(sim.now + 10**6)
     return sim, slow
 
 

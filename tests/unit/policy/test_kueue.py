@@ -30,7 +30,7 @@ def test_a_job_that_is_not_admitted_names_its_queue_and_workload_and_keeps_its_p
     pods = set(sim.pods)
     for pod in list(sim.pods.values()):
         sim.change_pod(pod, pending_reason=PendingReason(PendingStage.GATE, KUEUE_GATE))
-    sim.survey = ClusterCapacity(sim.now + 10, [])
+    sim.capacity = ClusterCapacity(sim.now + 10, [])
 
     sim.wait(5000)
 
@@ -60,7 +60,7 @@ def test_a_pod_on_a_dead_node_is_named_as_what_holds_up_its_replacement():
     sim = training()
     old = sim.pod(1)
     sim.power_off(old)
-    sim.survey = ClusterCapacity(sim.now + 100, [])
+    sim.capacity = ClusterCapacity(sim.now + 100, [])
 
     sim.wait(30)
 

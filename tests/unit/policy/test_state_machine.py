@@ -68,7 +68,7 @@ OTHER_EVENTS = {
     "resumed": lambda sim, pod: sim.spec.update(suspend=False),
     "scaled": lambda sim, pod: sim.spec.update(replicas=2 + pod.node_rank % 3),
     "no room": lambda sim, pod: pod.node or sim.change_pod(pod, pending_reason=PendingReason(PendingStage.SCHEDULER)),
-    "surveyed": lambda sim, pod: setattr(sim, "survey", ClusterCapacity(sim.now)),
+    "capacity scanned": lambda sim, pod: setattr(sim, "capacity", ClusterCapacity(sim.now)),
 }
 EVENTS = OWN_FAULTS | OTHER_EVENTS
 INDEX = st.integers(0, 9)
@@ -210,7 +210,7 @@ class Operator(RuleBasedStateMachine):
         if (sim := self.sim) is None:
             return
         sim.prompt = True
-        sim.signals, sim.assessment, sim.survey = {}, None, None
+        sim.signals, sim.assessment, sim.capacity = {}, None, None
         pods = 3 + sim.spec.get("spares", 0)
         for pod in sim.pods.values():
             if pod.ip in sim.cut_off:

@@ -38,13 +38,13 @@ def update_condition(observed: ObservedState, decision: Decision, usable: Member
     if not decision.due_or_requeue(shortage.since + settings.explain_seconds, now):
         return
     decision.requeue_at(now + _REFRESH_SECONDS)
-    capacity = observed.cluster.survey
+    capacity = observed.cluster.capacity
     if capacity is None or capacity.time < shortage.since:
-        decision.wants_survey = True
+        decision.wants_capacity_scan = True
         return
     # A queue may hold the pods for days, during which the cluster need not be scanned again.
     is_queued = all(pod.pending_reason and pod.pending_reason.stage is PendingStage.GATE for pod in shortage.unstarted)
-    decision.wants_survey = not is_queued and now >= capacity.time + _REFRESH_SECONDS
+    decision.wants_capacity_scan = not is_queued and now >= capacity.time + _REFRESH_SECONDS
     explain_at = shortage.since + settings.explain_seconds_with_autoscaler
     if reasons.has_autoscaler(observed, capacity) and not decision.due_or_requeue(explain_at, now):
         return
@@ -120,11 +120,11 @@ def end_release_if_due(observed: ObservedState, decision: Decision) -> None:
 
 def _has_room(observed: ObservedState, decision: Decision, release: PodRelease) -> bool:
     """Whether a fresh capacity scan, which this asks for, shows that the released pods would fit."""
-    status, capacity = decision.status, observed.cluster.survey
+    status, capacity = decision.status, observed.cluster.capacity
     earliest = release.time + _SHORTEST_PAUSE_SECONDS * _jitter(observed, decision)
     if not (release.for_room and decision.due_or_requeue(earliest, observed.now)):
         return False
-    decision.wants_survey = True
+    decision.wants_capacity_scan = True
     decision.requeue_at(observed.now + _SHORTEST_PAUSE_SECONDS)
     if capacity is None or capacity.time < earliest:
         return False

@@ -23,7 +23,7 @@ def node(name, used=None, taint=None):
     return NodeCapacity(name, amounts_in(has), amounts_in(used), {}, taints)
 
 
-def explained(nodes=(), pending_reason=NO_ROOM, placed=0, sim=None, survey=None, **spec):
+def explained(nodes=(), pending_reason=NO_ROOM, placed=0, sim=None, capacity=None, **spec):
     sim = sim or Simulation(**{"replicas": 4, "template": template(BIG), **spec})
     sim.reconcile()
     for pod in list(sim.pods.values()):
@@ -31,7 +31,7 @@ def explained(nodes=(), pending_reason=NO_ROOM, placed=0, sim=None, survey=None,
             sim.warm_up(pod, node=nodes[pod.node_rank].name)
         else:
             sim.change_pod(pod, pending_reason=pending_reason)
-    sim.survey = ClusterCapacity(sim.now + 10, nodes, **(survey or {}))
+    sim.capacity = ClusterCapacity(sim.now + 10, nodes, **(capacity or {}))
     sim.wait(11)
     return sim
 
@@ -117,11 +117,11 @@ def test_a_volume_that_cannot_be_mounted_is_reported_and_a_long_pull_is_not():
     sim.reconcile()
     for pod in list(sim.pods.values()):
         sim.change_pod(pod, node=f"n{pod.node_rank}", scheduled_at=sim.now)
-    sim.survey = ClusterCapacity(sim.now + 10, [])
+    sim.capacity = ClusterCapacity(sim.now + 10, [])
     sim.wait(3000)
     assert (sim.status.waiting, len(sim.pods)) == (None, 3)
 
-    sim.survey = ClusterCapacity(sim.now, [], setup_errors={sim.pod(2).uid: "Multi-Attach error"})
+    sim.capacity = ClusterCapacity(sim.now, [], setup_errors={sim.pod(2).uid: "Multi-Attach error"})
     sim.reconcile()
 
     assert "n2 says: Multi-Attach error" in sim.status.waiting.message
@@ -133,7 +133,7 @@ def test_nothing_is_said_while_pods_keep_being_placed():
     for pod in list(sim.pods.values()):
         sim.change_pod(pod, pending_reason=NO_ROOM)
     for node_rank in range(6):
-        sim.survey = ClusterCapacity(sim.now + 9, [])
+        sim.capacity = ClusterCapacity(sim.now + 9, [])
         sim.wait(9)
         sim.warm_up(sim.pod(node_rank))
 
@@ -144,7 +144,7 @@ def test_nothing_is_said_while_pods_keep_being_placed():
 def test_an_autoscaler_gets_a_minute(found, value):
     sim = Simulation(replicas=4, template=template(BIG))
     sim.settings = replace(sim.settings, autoscaler=value)
-    explained([], sim=sim, survey={"has_autoscaler": found}).wait(48)
+    explained([], sim=sim, capacity={"has_autoscaler": found}).wait(48)
     assert sim.status.waiting is None
 
     sim.wait(2)
@@ -162,7 +162,7 @@ def test_a_refusal_by_quota_is_quoted_until_the_pods_are_made():
     sim._create = lambda *_: None
     sim.remove(sim.pod(2))
     sim.create_error = 'pods "job-2-abcde" is forbidden: exceeded quota: two, requested: pods=1, limited: pods=2'
-    sim.survey, sim.now = ClusterCapacity(sim.now + 10, []), sim.now + 10
+    sim.capacity, sim.now = ClusterCapacity(sim.now + 10, []), sim.now + 10
     sim.reconcile_once()
 
     assert sim.status.waiting.reason == "QuotaExceeded"
