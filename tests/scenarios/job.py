@@ -22,7 +22,7 @@ class RigWithStragglers(Rig):
                 self._analyzed[pod.uid] = self._analyzed.get(pod.uid, 0) + len(new)
                 for _, report in new:
                     if report.run:
-                        self._analyzer.take(self.job, pod, report.run)
+                        self._analyzer.add_timings(self.job, pod, report.run)
             await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
 
         asyncio.run(analyze())
