@@ -5,8 +5,6 @@ rank is raised on all of them, so that they stay in step.
 
 The group forms on the script's store, under a prefix that no earlier group has used. torchrun keeps its store across
 restarts, and a group that finds a dead rank's address there fails to form.
-
-The address at which other pods reach this one. With `hostNetwork`, the host name may resolve to loopback.
 """
 
 from __future__ import annotations
@@ -213,8 +211,11 @@ def _portable_type(error: Exception) -> type[Exception]:
 
 
 def address_towards(host: str) -> tuple[str, socket.AddressFamily]:
-    """The address from which `host` is reached. Connecting a datagram socket sends nothing."""
+    """The local address from which `host` is reached, and so the one at which other pods reach this one.
+
+    The host name won't do: with `hostNetwork` it may resolve to loopback. Connecting a datagram socket sends nothing.
+    """
     family, kind, _, _, remote = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as probe:
-        probe.connect(remote)
-        return probe.getsockname()[0], family
+    with socket.socket(family, kind) as datagram:
+        datagram.connect(remote)
+        return datagram.getsockname()[0], family

@@ -1,12 +1,13 @@
 """Adapters that run a framework's trainer on a `TrainingSession`. docs/frameworks.md is their manual.
 
-To add a framework, make a package like `huggingface`, which is the shorter of the two:
+To add a framework, make a package like `huggingface`:
 
 1. Subclass `framework.FrameworkAdapter`. Its abstract methods say how the framework saves and loads.
 2. Call that class's loop methods from the framework's hooks, in the order that its docstring gives. Where the
    framework has no hook, wrap a method of the trainer with `patches.Patches`.
 3. Export a `ResilienceCallback` that makes one adapter for each training.
-4. Give tests/integration/adapters a script for it. `test_every_adapter.py` then covers it.
+4. Give tests/integration/frameworks a script for it, and add its name to `ADAPTERS` there. `test_every_adapter.py`
+   then covers it.
 """
 
 from __future__ import annotations

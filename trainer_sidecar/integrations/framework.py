@@ -224,7 +224,7 @@ class FrameworkAdapter(Adapter):
         return {"model": self.model(), "optimizer": self._placeholders[0], self.name: self._placeholders[1]}
 
     def position(self, place: Place) -> Mapping[str, Any]:
-        return {**self.loop_position(), "place": place.value}
+        return {"place": place.value, **self.loop_position()}
 
     def load(self, restored: Restored | None) -> None:
         self.restored = restored

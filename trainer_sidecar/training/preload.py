@@ -1,4 +1,4 @@
-"""What runs inside each rank: counting steps, agreeing when to save or stop, saving and resuming."""
+"""The imports that the fork server does once, so that no rank does them between its start and its first step."""
 
 import importlib
 import pickle
@@ -18,7 +18,7 @@ _NEEDED_BY_THE_FIRST_STEP = (
 
 
 def import_ahead() -> None:
-    """Import ahead, in a process that ranks are forked from. Runs no tensor op, starts no thread, leaves CUDA alone."""
+    """Keeps the process safe to fork: it runs no tensor op, starts no thread and leaves CUDA alone."""
     for name in _NEEDED_BY_THE_FIRST_STEP:
         try:
             importlib.import_module(name)

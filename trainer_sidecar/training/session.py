@@ -69,6 +69,7 @@ class TrainingSession:
         self._from_supervisor = SaveSettings()
         self._has_reported_stopping = threading.Lock()  # a flag that only one thread can set
         self._has_stopped = self._has_failed = self._is_closed = False
+        self._is_memory_usable = True  # unless an earlier membership has left a snapshot thread behind
 
         self._membership: Membership | None = None
         self.checkpointer: Checkpointer  # these four from `resume` on
@@ -162,7 +163,8 @@ class TrainingSession:
             )
         self._load_seconds, random_state = 0.0, rng.capture()
         with self.loading():
-            store = ShmStore(self.settings.snapshots, folder.path) if folder and self.settings.snapshots else None
+            config = self.settings.snapshots if self._is_memory_usable else None
+            store = ShmStore(config, folder.path) if folder and config else None
             self._snapshots = SnapshotScheduler(membership, self.client, store, adapter, self.request_save)
             self.checkpointer = Checkpointer(group, self.client, folder, adapter)
             membership.close_with(self._close_snapshots)
@@ -409,7 +411,7 @@ class TrainingSession:
     def _close_snapshots(self) -> None:
         # A rank that leaves without ending its session may resume from its snapshot in the next membership.
         is_needed = not self._is_closed or self.checkpointer.saved_step != self.step
-        self._snapshots.close(keep_snapshots=is_needed, has_failed=self._has_failed)
+        self._is_memory_usable &= self._snapshots.close(keep_snapshots=is_needed, has_failed=self._has_failed)
 
     # Stopping.
 
@@ -454,10 +456,10 @@ class TrainingSession:
         if membership := self._membership:
             membership.consensus.request_stop()
 
-    def _on_settings(self, told: SaveSettings) -> None:
-        self.settings, self._from_supervisor = self.settings.updated(told), told
+    def _on_settings(self, spec: SaveSettings) -> None:
+        self.settings, self._from_supervisor = self.settings.updated(spec), spec
         if membership := self._membership:
-            membership.consensus.request_saves_up_to(told.requests)
+            membership.consensus.request_saves_up_to(spec.requests)
 
     def _on_store_lost(self, error: Exception) -> None:
         if self._is_looping:  # after the loop, a lost store only means that rank 0 was the first to exit

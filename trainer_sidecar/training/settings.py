@@ -1,4 +1,8 @@
-"""The settings of `Training`: its keyword arguments first, then the supervisor's word, then the environment."""
+"""The settings of a training session, parsed and checked.
+
+The script's keyword arguments win over the job's spec, which the supervisor sends and may change while the job runs.
+The spec wins over the environment's variables.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +28,8 @@ _WORLD_SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_T
 
 @dataclass(frozen=True)
 class Settings:
+    """A setting `is_fixed` if the script gave it, so that the job's spec does not change it."""
+
     path: Path | None
     interval_seconds: float | None  # None is `auto`
     keep: int
@@ -38,13 +44,14 @@ class Settings:
     def stop_signals(self) -> frozenset[signal.Signals]:
         return frozenset((self.stop_signal, self.job_signal or self.stop_signal))
 
-    def updated(self, told: SaveSettings) -> Settings:
-        if not told.has_spec:
+    def updated(self, spec: SaveSettings) -> Settings:
+        """These settings, with what the supervisor has sent of the job's spec."""
+        if not spec.has_spec:
             return self
         return replace(
             self,
-            interval_seconds=self.interval_seconds if self.interval_is_fixed else told.interval_seconds,
-            keep=self.keep if self.keep_is_fixed else max(told.keep, 1),
+            interval_seconds=self.interval_seconds if self.interval_is_fixed else spec.interval_seconds,
+            keep=self.keep if self.keep_is_fixed else max(spec.keep, 1),
         )
 
 
@@ -55,6 +62,8 @@ def resolve(
     keep: int | None = None,
     stop_signal: str | int | None = None,
 ) -> Settings:
+    """Combine the script's arguments with `environment`. A `ValueError` names the argument or variable at fault."""
+
     def choose(parse: Callable[[Any], Value], keyword: str, given: object, variable: str, default: object) -> Value:
         source, value = (keyword, given) if given is not None else (variable, environment.get(variable) or default)
         try:
@@ -62,17 +71,17 @@ def resolve(
         except (TypeError, ValueError, OverflowError, RuntimeError) as error:  # the last is for an unknown ~user
             raise ValueError(f"{source}: {error}") from None
 
-    is_told = environment.get(constants.STOP_SIGNAL_ENV) or environment.get(constants.SUPERVISOR_SOCKET_ENV)
+    is_in_job = environment.get(constants.STOP_SIGNAL_ENV) or environment.get(constants.SUPERVISOR_SOCKET_ENV)
     return Settings(
-        path=choose(_path, "path", path, constants.CHECKPOINT_PATH_ENV, None),
-        interval_seconds=choose(_interval, "interval", interval, constants.CHECKPOINT_INTERVAL_ENV, "auto"),
-        keep=choose(_keep, "keep", keep, constants.CHECKPOINT_KEEP_ENV, SaveSettings.keep),
-        stop_signal=choose(_signal, "stop_signal", stop_signal, constants.STOP_SIGNAL_ENV, "SIGTERM"),
+        path=choose(_parse_path, "path", path, constants.CHECKPOINT_PATH_ENV, None),
+        interval_seconds=choose(_parse_interval, "interval", interval, constants.CHECKPOINT_INTERVAL_ENV, "auto"),
+        keep=choose(_parse_keep, "keep", keep, constants.CHECKPOINT_KEEP_ENV, SaveSettings.keep),
+        stop_signal=choose(_parse_signal, "stop_signal", stop_signal, constants.STOP_SIGNAL_ENV, "SIGTERM"),
         interval_is_fixed=interval is not None,
         keep_is_fixed=keep is not None,
-        job_signal=choose(_signal, "", None, constants.STOP_SIGNAL_ENV, "SIGTERM") if is_told else None,
+        job_signal=choose(_parse_signal, "", None, constants.STOP_SIGNAL_ENV, "SIGTERM") if is_in_job else None,
         snapshots=decode(text, SnapshotConfig) if (text := environment.get(constants.SNAPSHOTS_ENV)) else None,
-        path_is_fixed=path is not None and not _is_the_jobs(path, environment),
+        path_is_fixed=path is not None and not _is_jobs_own_path(path, environment),
     )
 
 
@@ -82,11 +91,11 @@ def launched_world_size(environment: Mapping[str, str]) -> int:
     return next((int(size) for size in sizes if size.isdecimal()), 1)
 
 
-def _is_the_jobs(path: str | os.PathLike[str], environment: Mapping[str, str]) -> bool:
+def _is_jobs_own_path(path: str | os.PathLike[str], environment: Mapping[str, str]) -> bool:
     return constants.JOB_ENV in environment and os.fspath(path) == environment.get(constants.CHECKPOINT_PATH_ENV)
 
 
-def _path(value: Any) -> Path | None:
+def _parse_path(value: Any) -> Path | None:
     if value is None:
         return None
     text = os.fspath(value)
@@ -95,7 +104,7 @@ def _path(value: Any) -> Path | None:
     return Path(text).expanduser().absolute()
 
 
-def _interval(value: Any) -> float | None:
+def _parse_interval(value: Any) -> float | None:
     if value == "auto":
         return None
     if isinstance(value, timedelta):
@@ -106,13 +115,13 @@ def _interval(value: Any) -> float | None:
     return seconds
 
 
-def _keep(value: Any) -> int:
+def _parse_keep(value: Any) -> int:
     if not str(value).isdecimal() or int(value) < 1:
         raise ValueError(f"{value!r} is not a number of checkpoints to keep: give 1 or more")
     return int(value)
 
 
-def _signal(value: Any) -> signal.Signals:
+def _parse_signal(value: Any) -> signal.Signals:
     try:
         chosen = signal.Signals[value] if isinstance(value, str) else signal.Signals(value)
     except (KeyError, ValueError):

@@ -109,12 +109,14 @@ class SnapshotScheduler:
             self._snapshots_taken += 1
             self._steps_since, self._seconds_since = 0, 0.0
 
-    def close(self, *, keep_snapshots: bool, has_failed: bool) -> None:
-        """End the writer's threads and connections. With `keep_snapshots`, its shards stay in the pod's memory."""
+    def close(self, *, keep_snapshots: bool, has_failed: bool) -> bool:
+        """End the writer's threads and connections. With `keep_snapshots`, its shards stay in the pod's memory.
+
+        Returns False if a thread is stuck, and so may yet write to that memory.
+        """
         self._drop_placement()
         writer, self._writer = self._writer, None
-        if writer:
-            writer.close(is_needed=keep_snapshots, has_failed=has_failed)
+        return writer is None or writer.close(is_needed=keep_snapshots, has_failed=has_failed)
 
     def _plan_placement(self, state: Mapping[str, Stateful]) -> SnapshotPlacement | None:
         """A collective call. It returns None on all ranks if any rank can't take snapshots."""

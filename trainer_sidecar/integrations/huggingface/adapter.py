@@ -4,7 +4,7 @@ Where no event of the Trainer's comes at the right moment, the adapter wraps one
 snapshot, the Trainer is given a temporary checkpoint folder that holds only `trainer_state.json`, and its methods that
 would read the other files take their state from the snapshot.
 
-The callback, which makes an adapter for each call of `train` and passes the Trainer's events on to it.
+`ResilienceCallback` makes an adapter for each call of `train`, and passes the Trainer's events on to it.
 """
 
 from __future__ import annotations

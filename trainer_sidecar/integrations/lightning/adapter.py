@@ -4,7 +4,7 @@ No hook of Lightning's comes after all that belongs to one batch and before the 
 checkpoint. So the adapter wraps methods of the trainer's loops and connectors. A snapshot is loaded by the same code as
 a checkpoint: the adapter puts the checkpoint's dict together again, and returns it in place of the file's.
 
-The callback, which makes an adapter for each call of `fit` and passes Lightning's hooks on to it.
+`ResilienceCallback` makes an adapter for each call of `fit`, and passes Lightning's hooks on to it.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ from trainer_sidecar.training.adapter import Place
 from trainer_sidecar.training.settings import Settings
 
 _FILE = "checkpoint.ckpt"  # a folder, under a strategy that shards it
+_PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
 _STRATEGIES_WITH_SNAPSHOTS = ("SingleDeviceStrategy", "DDPStrategy")
 
 
@@ -96,7 +97,7 @@ class LightningAdapter(FrameworkAdapter):
         return checkpoint
 
     def loop_position(self) -> Mapping[str, Any]:
-        if self._modes is None:  # a snapshot was restored, and no step was left to do
+        if self._modes is None:  # no step was left after a snapshot, so the loops are still at that snapshot's place
             assert self.restored is not None
             return self.restored.progress
         stopped_early = bool(self.trainer.should_stop)
@@ -212,9 +213,6 @@ def job_size() -> dict[str, int]:
             f"Lightning needs as many ranks on every node, but WORLD_SIZE is {ranks} and LOCAL_WORLD_SIZE {local_ranks}"
         )
     return {"num_nodes": int(ranks) // int(local_ranks), "devices": int(local_ranks)}
-
-
-_PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
 
 
 def _callback_classes() -> tuple[type, ...]:

@@ -3,9 +3,8 @@
 Left to itself, Lightning resumes mid-epoch with the epoch's first batches and ends the epoch early. It saves no random
 state, and guesses from its counters whether a validation is due.
 
-What hooks and callbacks have switched since training began, and Lightning's checkpoints leave out.
-
-They do it once, as an epoch starts, so after a resume nothing would unfreeze a backbone or change a dropout rate again.
+Lightning's checkpoints also leave out what hooks and callbacks have switched since training began. They switch it once,
+as an epoch starts, so without `Modes` nothing would unfreeze a backbone or change a dropout rate again after a resume.
 """
 
 from __future__ import annotations
@@ -31,6 +30,8 @@ from trainer_sidecar.training.data.sampling import DataPosition
 from trainer_sidecar.training.supervisor_client import SupervisorClient
 
 _NOT_RESUMABLE = "You're resuming from a checkpoint that ended before the epoch ended"
+# Other flags and whole numbers often describe a cache, which a new process doesn't have.
+_FLAGS = ("training", "track_running_stats")
 
 
 class LoopPosition:
@@ -180,10 +181,6 @@ def _drop_batches(fetcher: Any, loaders: list[Any], count: int) -> None:
 
 def _is_scalar(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.numel() == 1
-
-
-# Other flags and whole numbers often describe a cache, which a new process doesn't have.
-_FLAGS = ("training", "track_running_stats")
 
 
 class Modes:
