@@ -12,17 +12,24 @@ from pathlib import Path
 
 from tests.integration.training import ranks
 from trainer_sidecar.protocol import constants
+from trainer_sidecar.protocol.pod import SnapshotConfig
+from trainer_sidecar.protocol.wire import encode
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-_SCRIPTS = {name: f"tests.integration.frameworks.{name}_script" for name in ("lightning", "huggingface")}
+ADAPTERS = ("loop", "lightning", "huggingface")  # each has its `NAME_script.py` in this folder
 
 
 @dataclass
 class Outcome:
     supervisor: ranks.FakeSupervisor
+    pids: list = None
     exit_codes: list = None
     results: list = None
     errors: list = None
+
+    def steps(self, kind, rank=0):
+        """The step of each message of that kind from the rank."""
+        return [message.step for message in self.supervisor.of(kind, rank)]
 
 
 class ForkServer:
@@ -36,12 +43,12 @@ class ForkServer:
         self._process.join()
 
     @contextlib.contextmanager
-    def running(self, framework, size, **arguments):
-        """Run that framework's script. When the block ends, so have the ranks, and the outcome is filled in."""
+    def running(self, adapter, size, pods, **arguments):
+        """Run that adapter's script. When the block ends, so have the ranks, and the outcome is filled in."""
         with tempfile.TemporaryDirectory(prefix="rtj-") as scratch:  # short, for the socket
             folder, store = Path(scratch), ranks.host_store()
             outcome = Outcome(ranks.FakeSupervisor(folder / "socket"))
-            environment = {constants.SUPERVISOR_SOCKET_ENV: outcome.supervisor.path}
+            environment = {constants.SUPERVISOR_SOCKET_ENV: outcome.supervisor.path, constants.ATTEMPT_ENV: "7"}
             if size > 1:
                 environment |= {
                     "WORLD_SIZE": str(size),
@@ -53,8 +60,8 @@ class ForkServer:
                     "TORCHELASTIC_USE_AGENT_STORE": "True",
                     "TORCHELASTIC_RUN_ID": "job",
                 }
-            self._pipe.send((framework, size, environment, arguments, folder))
-            pids = self._receive()
+            self._pipe.send((adapter, size, pods, environment, arguments, folder))
+            outcome.pids = pids = self._receive()
             try:
                 yield outcome
                 outcome.exit_codes = self._receive()
@@ -75,13 +82,13 @@ class ForkServer:
 
 def _serve(pipe):
     os.environ.update(OFFLINE)
-    scripts = {name: importlib.import_module(module).train for name, module in _SCRIPTS.items()}
+    scripts = {name: importlib.import_module(f"{__package__}.{name}_script").train for name in ADAPTERS}
     gc.freeze()
     forks = multiprocessing.get_context("fork")
     while True:
-        framework, size, environment, arguments, folder = pipe.recv()
-        common = (environment, scripts[framework], arguments, folder)
-        processes = [forks.Process(target=_rank, args=(rank, size, *common)) for rank in range(size)]
+        adapter, size, pods, environment, arguments, folder = pipe.recv()
+        common = (environment, scripts[adapter], arguments, folder)
+        processes = [forks.Process(target=_rank, args=(rank, size, pods, *common)) for rank in range(size)]
         for process in processes:
             process.start()
         pipe.send([process.pid for process in processes])
@@ -90,10 +97,13 @@ def _serve(pipe):
         pipe.send([process.exitcode for process in processes])
 
 
-def _rank(rank, size, environment, script, arguments, folder):
+def _rank(rank, size, pods, environment, script, arguments, folder):
     def with_its_launchers_variables(**arguments):
         if size == 1:
             del os.environ["RANK"], os.environ["LOCAL_RANK"]
+        if pods:
+            config = SnapshotConfig(str(arguments["folder"] / pods[rank]), f"node-{pods[rank]}")
+            os.environ[constants.SNAPSHOTS_ENV] = encode(config).decode()
         return script(**arguments)
 
     ranks._rank(rank, environment, None, with_its_launchers_variables, arguments, folder)

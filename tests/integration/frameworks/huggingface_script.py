@@ -27,7 +27,7 @@ class Model(PreTrainedModel):
         return {"loss": (self.layers(labels) - 1).square().mean()}
 
 
-class Diarist(TrainerCallback):
+class Logger(TrainerCallback):
     def __init__(self, scenario):
         self.scenario = scenario
 
@@ -52,8 +52,9 @@ def train(
     options=(),
     extra_layer=False,
     arguments=(),
-    adapter=None,
+    peft_route=None,
     gathers=False,
+    own_loader=False,
 ):
     scenario = Scenario(folder, events)
     if load:
@@ -83,6 +84,9 @@ def train(
             scenario.reach("save")
             super()._save_rng_state(output_dir)
 
+    if own_loader:
+        Watched._load_scaler = lambda *arguments: Trainer._load_scaler(*arguments)
+
     def on_batch(batch):
         if model.training:
             scenario.note("batch", [trainer.state.global_step, batch.tolist()])
@@ -92,12 +96,12 @@ def train(
     torch.manual_seed(0)
     model = Model(Config(width=width, extra_layer=extra_layer))
     model.on_batch, scenario.model = on_batch, model
-    if adapter:
+    if peft_route:
         import peft
 
         lora = peft.LoraConfig(r=2, target_modules=["layers.2"])
         embedding = model.layers[0]
-        if adapter == "added":
+        if peft_route == "added":
             model.add_adapter(lora)
         else:
             model = peft.get_peft_model(model, lora)
@@ -122,7 +126,7 @@ def train(
     }
     data = [{"labels": sample} for sample in samples()]
     trainer = Watched(model, TrainingArguments(**settings | dict(arguments)), train_dataset=data, eval_dataset=data)
-    trainer.add_callback(Diarist(scenario))
+    trainer.add_callback(Logger(scenario))
     trainer.add_callback(
         ResilienceCallback(**{"path": scenario.folder / "checkpoints", "interval": "1h", **dict(options)})
     )

@@ -46,9 +46,6 @@ def model_class(pl):
         def on_validation_end(self):
             self.scenario.note("validated", self.global_step)
 
-        def on_save_checkpoint(self, checkpoint):
-            self.scenario.reach("save")
-
         def configure_optimizers(self):
             self.scenario.reach("start")
             optimizer = torch.optim.AdamW(self.parameters(), lr=0.1)
@@ -57,8 +54,32 @@ def model_class(pl):
     return Model
 
 
+def with_two_optimizers(model_class):
+    """Lightning then counts two steps for each batch."""
+
+    class Model(model_class):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.automatic_optimization = False
+            self.save_hyperparameters({"rate": 0.1})
+
+        def training_step(self, batch):
+            self.manual_backward(super().training_step(batch))
+            for optimizer in self.optimizers():
+                optimizer.step()
+                optimizer.zero_grad()
+
+        def on_load_checkpoint(self, checkpoint):
+            assert checkpoint["hyper_parameters"] == {"rate": 0.1}
+
+        def configure_optimizers(self):
+            return [torch.optim.AdamW(self.layers[index].parameters(), lr=self.hparams.rate) for index in (0, 2)]
+
+    return Model
+
+
 class Logger(lightning.pytorch.loggers.Logger):
-    name, version = "diary", 0
+    name, version = "log", 0
 
     def __init__(self, scenario):
         self.scenario = scenario
@@ -97,12 +118,14 @@ def train(
     sharded=False,
     finder=False,
     thaw=False,
+    save_hook=False,
+    manual=False,
 ):
     pl, scenario = importlib.import_module(package), Scenario(folder, events)
     if load:
         return digest(model_class(pl).load_from_checkpoint(load))
     torch.manual_seed(0)
-    model = model_class(pl)(scenario, width)
+    model = (with_two_optimizers(model_class(pl)) if manual else model_class(pl))(scenario, width)
     scenario.model = model
     ours = ResilienceCallback(**{"path": scenario.folder / "checkpoints", "interval": "1h", **dict(options)})
     finders = [pl.callbacks.LearningRateFinder(num_training_steps=1, update_attr=False)] if finder else []
@@ -111,7 +134,7 @@ def train(
         **(job_size() if distribute else {}),
         strategy=pl.strategies.ModelParallelStrategy(2, 1) if sharded else "auto",
         max_steps=steps,
-        accumulate_grad_batches=2,
+        accumulate_grad_batches=1 if manual else 2,
         num_sanity_val_steps=0,
         default_root_dir=scenario.folder / "own",
         logger=Logger(scenario),
@@ -119,6 +142,15 @@ def train(
         enable_progress_bar=False,
         enable_model_summary=False,
     )
+    save = trainer.strategy.save_checkpoint
+
+    def watched_save(*arguments, **options):
+        scenario.reach("save")
+        save(*arguments, **options)
+
+    trainer.strategy.save_checkpoint = watched_save
+    if save_hook:
+        model.on_save_checkpoint = lambda checkpoint: None
     loader = DataLoader(Stream() if stream else samples(), batch_size=2, shuffle=not stream, num_workers=workers)
     trainer.fit(model, loader, DataLoader(samples(), batch_size=4) if validate else None, ckpt_path=start_from)
     scenario.note("finished")

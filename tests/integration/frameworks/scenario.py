@@ -1,4 +1,4 @@
-"""What the two scripts share: their data, their diary, and the things that a test has happen to them."""
+"""What the scripts share: their data, their log, and the faults that a test injects into them."""
 
 import hashlib
 import json
@@ -9,8 +9,10 @@ from pathlib import Path
 import torch
 
 from tests.waiting import wait_for
+from trainer_sidecar.checkpoint.memory import planning, writer
 from trainer_sidecar.distributed.consensus import StepConsensus
 from trainer_sidecar.integrations import framework
+from trainer_sidecar.protocol import snapshot_slots
 from trainer_sidecar.supervisor.monitor.ranks import is_looping
 from trainer_sidecar.telemetry.rank import telemetry
 from trainer_sidecar.training import schedule
@@ -28,7 +30,10 @@ def digest(model):
 
 
 class Scenario:
-    """`events` maps a moment, such as "batch 3" of this start, to what then happens to the last rank."""
+    """`events` maps a moment, such as "batch 3" of this start, to a method that the last rank then calls.
+
+    The method is given by its name, or by a tuple of its name and its arguments.
+    """
 
     def __init__(self, folder, events):
         self.folder = Path(folder)
@@ -37,17 +42,19 @@ class Scenario:
         self._counts = {}
         self.model = None
         framework._SHORT_VALIDATION_SECONDS = 3600  # however loaded the machine is
+        planning.interval_steps = lambda *_: 1  # a snapshot at every step, which is never skipped
+        writer._MIN_IDLE_WAIT_SECONDS = 60
         adopt = StepConsensus._adopt
 
-        def adopt_and_note(agreement, decision):
-            adopt(agreement, decision)
+        def adopt_and_note(consensus, decision):
+            adopt(consensus, decision)
             self._is_decided |= decision.stop or decision.save_requests > 0
 
         StepConsensus._adopt, self._is_decided = adopt_and_note, False
 
     def note(self, kind, value=None):
-        with (self.folder / f"diary-{self.rank}").open("a") as diary:
-            diary.write(json.dumps([kind, value]) + "\n")
+        with (self.folder / f"log-{self.rank}").open("a") as log:
+            log.write(json.dumps([kind, value]) + "\n")
         self.reach(kind)
 
     def note_validation_batch(self):
@@ -56,13 +63,14 @@ class Scenario:
     def reach(self, kind):
         self._counts[kind] = self._counts.get(kind, 0) + 1
         if event := self._events.get(f"{kind} {self._counts[kind]}"):
-            getattr(self, event)()
+            name, *arguments = event if isinstance(event, tuple) else (event,)
+            getattr(self, name)(*arguments)
 
     def signal(self):
         os.kill(os.getpid(), signal.SIGTERM)
 
     def stop(self):
-        """Signal, and linger for the vote, which steps this short would outrun."""
+        """Signal, and wait for the vote. Steps this short would otherwise end before it does."""
         self.signal()
         self.await_decision()
 
@@ -79,7 +87,16 @@ class Scenario:
     def die(self):
         os.kill(os.getpid(), signal.SIGKILL)
 
-    def spoil(self):
+    def die_after_snapshot(self, step):
+        def count_copies():
+            copies = map(snapshot_slots.read_copy, self.folder.glob("?/*/*"))
+            return sum(each.header.snapshot_id.step == step for each in copies if each)
+
+        size = int(os.environ.get("WORLD_SIZE", 1))
+        wait_for(lambda: count_copies() == size * min(size, 2), "each shard and its replica")
+        self.die()
+
+    def make_weights_nan(self):
         next(self.model.parameters()).data.fill_(float("nan"))
 
     def fill_the_disk_for_good(self):

@@ -18,13 +18,11 @@ from trainer_sidecar import Training
 from trainer_sidecar.distributed import consensus
 from trainer_sidecar.protocol.rank import (
     STOPPED_EXIT_CODE,
-    Hello,
     LoopInfo,
     RankWarning,
     Resumed,
     Saved,
     SaveSettings,
-    SessionEnded,
     Stepped,
     Stopped,
     Stopping,
@@ -33,7 +31,7 @@ from trainer_sidecar.protocol.rank import (
 ENDLESS = 10**9
 
 
-def jittery(path, steps=ENDLESS, synchronous=True, **options):
+def train_with_jitter(path, steps=ENDLESS, synchronous=True, **options):
     jitter = random.Random()
     with Training({}, path=path, **{"interval": "1h", **options}) as training:
         for _ in training.batches(steps):
@@ -50,8 +48,8 @@ def wait_for_a_step(attempt):
 def agreed_stop_step(attempt):
     """Check that every rank finished, saved and stopped at one step, and return it."""
     assert attempt.exit_codes == [STOPPED_EXIT_CODE] * attempt.size, attempt.errors
-    heard = attempt.supervisor
-    (step,) = {heard.of(kind, rank)[-1].step for kind in (Stepped, Saved, Stopped) for rank in range(attempt.size)}
+    supervisor = attempt.supervisor
+    (step,) = {supervisor.of(kind, rank)[-1].step for kind in (Stepped, Saved, Stopped) for rank in range(attempt.size)}
     return step
 
 
@@ -61,7 +59,7 @@ def test_a_signal_to_one_other_rank_stops_all_at_one_step(tmp_path):
         # Some trials have saves in flight when the signal comes, and some have ranks that drift apart.
         arguments = {"path": tmp_path, "interval": "1ms" if trial % 3 == 0 else "1h", "synchronous": trial % 5 != 4}
         signalled = 1 + trial % 2
-        with Attempt(jittery, arguments=arguments) as attempt:
+        with Attempt(train_with_jitter, arguments=arguments) as attempt:
             wait_for_a_step(attempt)
             os.kill(attempt.processes[signalled].pid, signal.SIGTERM)
             attempt.wait()
@@ -73,18 +71,12 @@ def test_a_signal_to_one_other_rank_stops_all_at_one_step(tmp_path):
 
 
 def test_all_ranks_may_get_a_signal_of_the_jobs_choice(tmp_path):
-    with Attempt(jittery, arguments={"path": tmp_path, "stop_signal": "SIGUSR1"}) as attempt:
+    with Attempt(train_with_jitter, arguments={"path": tmp_path, "stop_signal": "SIGUSR1"}) as attempt:
         wait_for_a_step(attempt)
         for process in attempt.processes:
             os.kill(process.pid, signal.SIGUSR1)
         attempt.wait()
     agreed_stop_step(attempt)
-
-
-def test_a_notice_in_the_last_step_stops_and_the_restart_has_nothing_to_do(tmp_path):
-    assert agreed_stop_step(run(train, path=tmp_path, steps=4, during_step=partial(signal_at, 4, 2))) == 4
-    restarted = succeed(train, path=tmp_path, steps=4)
-    assert restarted.supervisor.heard[0][1:] == [Resumed(4), LoopInfo(True, 4), SessionEnded()]
 
 
 def signal_within(method):
@@ -140,7 +132,7 @@ def test_a_group_that_appears_unannounced_resumes_together(tmp_path):
 
 
 def on_a_used_store(path):
-    # torch's own groups don't survive an earlier run's keys, so this one meets elsewhere and only Training sees them.
+    # torch's own groups don't survive an earlier run's keys, so this one gets a new prefix. Only Training sees them.
     store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
     rank = int(os.environ["RANK"])
     dist.init_process_group(
@@ -167,27 +159,27 @@ def test_stops_work_without_a_path():
     assert len(attempt.supervisor.notes("NoCheckpointPath")) == 1
 
 
-def trouble_in_the_vote(path, trouble):
+def fault_in_the_vote(path, fault):
     consensus.VOTE_TIMEOUT = timedelta(seconds=0.2)
     vote = consensus.StoreVote.vote
 
-    def troubled(self, round_, ballot):
+    def faulty_vote(self, round_, ballot):
         if dist.get_rank() == 2 and round_ == 0:
-            if trouble == "death":
+            if fault == "death":
                 os.kill(os.getpid(), signal.SIGKILL)
             self._own.wait(["0/decision"])  # until the others have given up on it
         return vote(self, round_, ballot)
 
-    consensus.StoreVote.vote = troubled
+    consensus.StoreVote.vote = faulty_vote
     train(path, ENDLESS, during_step=partial(signal_at, 2, 1))
 
 
 def test_a_death_during_the_vote_holds_nobody_for_ever(tmp_path):
-    assert run(trouble_in_the_vote, path=tmp_path, trouble="death").exit_codes == [1, 1, -signal.SIGKILL]
+    assert run(fault_in_the_vote, path=tmp_path, fault="death").exit_codes == [1, 1, -signal.SIGKILL]
 
 
 def test_a_rank_that_votes_too_late_only_delays_the_stop(tmp_path):
-    agreed_stop_step(run(trouble_in_the_vote, path=tmp_path, trouble="delay"))
+    agreed_stop_step(run(fault_in_the_vote, path=tmp_path, fault="delay"))
 
 
 def signal_children(training):
@@ -210,15 +202,6 @@ def test_a_signal_to_a_forked_child_is_no_stop(tmp_path, stop_signal):
     assert not attempt.supervisor.of(Stopping)
 
 
-def test_the_supervisor_hears_every_rank(tmp_path):
-    attempt = succeed(train, path=tmp_path, steps=2)
-    for rank, process in enumerate(attempt.processes):
-        hello, resumed, *rest, left = attempt.supervisor.heard[rank]
-        assert (hello, resumed, left) == (Hello(7, rank, process.pid), Resumed(0), SessionEnded())
-        assert rest[0] == rest[-1] == LoopInfo(saves_on_stop=True, last_step=2)
-        assert [(type(each), each.step) for each in rest[1:-1]] == [(Stepped, 1), (Stepped, 2), (Saved, 2)]
-
-
 def train_in_a_job_that_sends_sigterm(**options):
     os.environ["RTJ_STOP_SIGNAL"] = "SIGTERM"
     train(**options)
@@ -233,20 +216,20 @@ def test_a_script_with_a_stop_signal_of_its_own_saves_on_the_jobs_too(tmp_path):
 
 
 def test_a_request_saves_once_however_late_a_pod_hears_of_it(tmp_path):
-    with Attempt(jittery, arguments={"path": tmp_path, "interval": None}) as attempt:
-        heard = attempt.supervisor
+    with Attempt(train_with_jitter, arguments={"path": tmp_path, "interval": None}) as attempt:
+        supervisor = attempt.supervisor
         wait_for_a_step(attempt)
         for requests in (1, 2):
-            heard.tell(0, SaveSettings(3600, keep=1, requests=requests - 1))
-            heard.tell(2, SaveSettings(3600, keep=1, requests=requests))
-            wait_for(lambda: len(heard.of(Saved)) >= requests, "the save")  # noqa: B023
+            supervisor.tell(0, SaveSettings(3600, keep=1, requests=requests - 1))
+            supervisor.tell(2, SaveSettings(3600, keep=1, requests=requests))
+            wait_for(lambda: len(supervisor.of(Saved)) >= requests, "the save")  # noqa: B023
             for rank in (0, 1):
-                heard.tell(rank, SaveSettings(3600, keep=1, requests=requests))
-        wait_for(lambda: heard.of(Stepped)[-1].step > heard.of(Saved)[-1].step + 10, "more steps")
-        assert len(heard.of(Saved)) == 2
+                supervisor.tell(rank, SaveSettings(3600, keep=1, requests=requests))
+        wait_for(lambda: supervisor.of(Stepped)[-1].step > supervisor.of(Saved)[-1].step + 10, "more steps")
+        assert len(supervisor.of(Saved)) == 2
         assert len(checkpoints_in(tmp_path)) == 1
-        heard.tell(0, SaveSettings(0.001, keep=1, requests=2))
-        wait_for(lambda: len(heard.of(Saved)) > 5, "the new interval to apply")
+        supervisor.tell(0, SaveSettings(0.001, keep=1, requests=2))
+        wait_for(lambda: len(supervisor.of(Saved)) > 5, "the new interval to apply")
 
 
 def test_a_script_that_asks_on_every_rank_gets_that_very_step(tmp_path):
