@@ -12,7 +12,7 @@ FOR_GPU_MACHINE := --only-binary=:all: --python-version=$(GPU_PYTHON_VERSION) \
 	$(foreach glibc,17 28 31,--platform=manylinux_2_$(glibc)_x86_64)
 ON_GPU := PYTHONPATH=$(CURDIR):$(CURDIR)/operator:$(abspath $(GPU))/site RTJ_TEST_NVRX=$(abspath $(GPU))/nvrx
 # The integration tests that time nothing, and so may be starved.
-UNTIMED := tests/integration/training tests/integration/frameworks/test_adapters.py tests/integration/report
+UNTIMED := tests/integration/training tests/integration/frameworks/test_every_adapter.py tests/integration/frameworks/test_frameworks.py tests/integration/report
 SELECT ?= -m 'not slow'
 # pip compiles on one core. Like pip, pass over the files that are meant for another Python.
 COMPILE := $(BIN)/python -m compileall -qq -j0 $(VENV)/lib || true
