@@ -25,11 +25,11 @@ def test_working_gpus_pass_before_the_first_attempt_and_after_a_crash(start_pod,
 def test_the_cuda_checks_kernel_loads(start_pod):
     """The check would silently do without a kernel that the driver can't compile."""
     code = """
-from trainer_sidecar.supervisor.preflight import cuda_check as probe
-cuda = probe._Cuda()
+from trainer_sidecar.supervisor.preflight import cuda_check
+cuda = cuda_check._Cuda()
 cuda("cuInit", 0)
-probe._write_and_read(cuda, probe.c_int(0))
-assert probe._load_kernel(cuda)
+cuda_check._write_and_read(cuda, cuda_check.c_int(0))
+assert cuda_check._load_kernel(cuda)
 """
     assert start_pod("python", "-c", code).train().failures == ()
 

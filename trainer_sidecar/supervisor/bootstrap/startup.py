@@ -14,6 +14,8 @@ from trainer_sidecar.telemetry.import_hooks import AfterImport, after_import
 
 _LAUNCHER_MODULE = "torch.distributed.launcher.api"
 
+_set_by_telemetry: set[str] = set()  # the names of the variables that it has added to this process
+
 
 def install_hooks() -> None:
     report_signals()
@@ -51,7 +53,7 @@ def report_signals() -> None:
 def _take_over_torchrun(launcher_api: ModuleType) -> None:
     from trainer_sidecar.supervisor.bootstrap.torchrun import take_over
 
-    take_over(launcher_api)
+    take_over(launcher_api, _set_by_telemetry)
 
 
 def _hook_build_locks(file_baton: ModuleType) -> None:
@@ -65,5 +67,7 @@ def _install_telemetry(torch: ModuleType) -> None:
         from trainer_sidecar.telemetry.rank import telemetry
     except Exception:  # as when the script's own modules hide the standard library's
         return
+    before = set(os.environ)
     telemetry.install_hooks()
+    _set_by_telemetry.update(os.environ.keys() - before)
     telemetry.record_torch_import()

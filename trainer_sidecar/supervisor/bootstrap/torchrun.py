@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import socket
 import sys
+from collections.abc import Collection
 from typing import Any
 
 from trainer_sidecar.protocol import constants
@@ -17,8 +18,12 @@ from trainer_sidecar.supervisor import environment, messages
 _NOT_RUN = "rtj: this call of torchrun was not run: a pod runs one at a time"
 
 
-def take_over(launcher_api: Any) -> None:
-    """Replace `launch_agent` in `torch.distributed.launcher.api`."""
+def take_over(launcher_api: Any, set_by_telemetry: Collection[str]) -> None:
+    """Replace `launch_agent` in `torch.distributed.launcher.api`.
+
+    The variables in `set_by_telemetry` are left out of the call. Only a command that runs as a worker has them, so its
+    next call would differ and cost a new fork server. Each rank sets them for itself.
+    """
     from trainer_sidecar.telemetry.rank import telemetry
 
     original = launcher_api.launch_agent
@@ -29,6 +34,8 @@ def take_over(launcher_api: Any) -> None:
         if not isinstance(entrypoint, str):  # a function can't be run by another process
             return original(config, entrypoint, args, *more, **options)
         telemetry.close()  # this process is no rank after all
+        for name in set_by_telemetry:
+            os.environ.pop(name, None)
         is_virtual = getattr(config, "virtual_local_rank", False)  # since torch 2.10
         if is_virtual and (gpus := environment.visible_gpus(os.environ)) and len(gpus) < config.nproc_per_node:
             sys.exit(f"rtj: --virtual-local-rank needs a GPU for each rank, and CUDA_VISIBLE_DEVICES has {len(gpus)}")
