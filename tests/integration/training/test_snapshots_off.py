@@ -71,9 +71,9 @@ def gather_and_fail(step, ranks, after):
     """Each snapshot makes two collective calls, and that of `step` fails on `ranks` after so many."""
     state_dict, take, taken = scripts.Diary.state_dict, writer.SnapshotWriter.take, []
 
-    def noting_take(self, epoch, number, *arguments):
+    def noting_take(self, fencing_token, number, *arguments):
         taken[:] = [number]
-        take(self, epoch, number, *arguments)
+        take(self, fencing_token, number, *arguments)
         taken.clear()
 
     def gathering(diary):

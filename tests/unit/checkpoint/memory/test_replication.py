@@ -31,9 +31,9 @@ def receiver(shm, monkeypatch):
 
 
 def test_only_the_holder_of_the_secret_can_store_a_shard_and_half_of_one_does_not_count(shm, receiver):
-    with socket.create_connection(receiver.address[:2]) as stranger:
-        stranger.sendall(os.urandom(32))
-        assert stranger.recv(1) == b""
+    with socket.create_connection(receiver.address[:2]) as other_client:
+        other_client.sendall(os.urandom(32))
+        assert other_client.recv(1) == b""
     sender = ReplicaSender(receiver.address)
 
     for step, body in ((1, b"first"), (2, b"whole"), (3, b"ha")):
@@ -59,7 +59,7 @@ def send_to_a_listener(secret, answer):
 
 
 @pytest.mark.parametrize("answer", [lambda _: bytes(32), lambda proof: proof], ids=["a guess", "an echo"])
-def test_a_stranger_at_the_peers_address_gets_neither_the_secret_nor_a_shard(receiver, answer):
+def test_another_listener_at_the_peers_address_gets_neither_the_secret_nor_a_shard(receiver, answer):
     received, error = send_to_a_listener(receiver.address.secret, answer)
 
     assert isinstance(error, ConnectionRefusedError)
@@ -73,7 +73,7 @@ def test_the_bare_secret_is_not_accepted(shm, receiver):
         assert connection.recv(1) == b""
 
 
-def test_silent_strangers_do_not_keep_the_sender_out(shm, receiver):
+def test_silent_clients_do_not_keep_the_sender_out(shm, receiver):
     with contextlib.ExitStack() as stack:
         silent = [stack.enter_context(socket.create_connection(receiver.address[:2])) for _ in range(70)]
         assert silent[0].recv(1) == b""
