@@ -56,7 +56,7 @@ class Switch:
 
     @contextlib.contextmanager
     def off(self) -> Iterator[None]:
-        is_aside = timer.begin_excluded()  # or steps would seem longer, and more of them be timed
+        is_excluded = timer.begin_excluded()  # or steps would seem longer, and more of them be timed
         tables = [
             optimizers._global_optimizer_pre_hooks,
             optimizers._global_optimizer_post_hooks,
@@ -72,7 +72,7 @@ class Switch:
             setattr(owner, name, wrapper)
         for table, own in zip(tables, hooks, strict=True):
             table.update(own)
-        if is_aside:
+        if is_excluded:
             timer.end_excluded()
 
 

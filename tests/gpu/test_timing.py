@@ -31,7 +31,7 @@ for _ in range(3):
 CYCLES = int(10**8 * {SLOW} * 1000 / began.elapsed_time(ended))
 slow_in = os.environ["SLOW_IN"] if rank == dist.get_world_size() - 1 else None
 
-class Dawdle(torch.autograd.Function):
+class Delay(torch.autograd.Function):
     @staticmethod
     def forward(context, x):
         if slow_in == "forward": torch.cuda._sleep(CYCLES)
@@ -48,7 +48,7 @@ class Model(nn.Module):
         self.first, self.norm, self.last = nn.Linear(256, 256), nn.BatchNorm1d(256), nn.Linear(256, 256)
 
     def forward(self, x):
-        return self.last(self.norm(Dawdle.apply(self.first(x))))
+        return self.last(self.norm(Delay.apply(self.first(x))))
 
 model, x = Model().cuda(), torch.randn(64, 256, device="cuda")
 
@@ -98,7 +98,7 @@ while True:
 
 @pytest.fixture
 def run(start_pod, folder):
-    def run(script, slow_in="forward", ranks=1, until=lambda timings: True, complaints=(), **env):
+    def run(script, slow_in="forward", ranks=1, until=lambda timings: True, warnings=(), **env):
         (folder / "train.py").write_text(PRELUDE + script)
         env = {**POD_ENV, "PYTHONPATH": str(NVRX) if NVRX_FITS else "", **env}
         pod = start_pod("python", "train.py", SLOW_IN=slow_in, RTJ_NPROC_PER_NODE=str(ranks), **env)
@@ -113,7 +113,7 @@ def run(start_pod, folder):
             ]
 
         pod.wait(lambda _: wanted(), "an interval")
-        assert re.findall(r"rtj: this rank's ([^:]*)", pod.log) == list(complaints)
+        assert re.findall(r"rtj: this rank's ([^:]*)", pod.log) == list(warnings)
         return wanted()[0]
 
     return run
@@ -145,7 +145,7 @@ def test_a_graph_can_be_captured_between_timed_steps(run):
 
 @pytest.mark.skipif(not NVRX.exists() or NVRX_FITS, reason="needs NVRx, and a torch that is not for CUDA 12")
 def test_an_nvrx_that_cannot_load_is_one_line_in_the_log(run):
-    options = {"until": lambda timings: timings.last_step > 60, "complaints": ["kernels are not timed"]}
+    options = {"until": lambda timings: timings.last_step > 60, "warnings": ["kernels are not timed"]}
     assert slow_sections(run("train()", PYTHONPATH=str(NVRX), **options)) == {(0, "forward")}
 
 

@@ -1,6 +1,7 @@
-"""Which ranks are to be profiled, and what became of their traces.
+"""Requests to profile ranks, and what became of their traces.
 
-The folder in the pod through which a run's ranks get their order, and tell what came of it.
+The operator puts a `ProfileRequest` in the desired state. The supervisor writes it to a file, which the ranks poll,
+since a script without a training session has no socket. Each rank publishes its `Trace` in its telemetry file.
 """
 
 from __future__ import annotations
@@ -13,8 +14,10 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from trainer_sidecar.bounded_read import read_at_most
-from trainer_sidecar.protocol.wire import MAX_MESSAGE_BYTES, ProtocolError, decode, encode
+from trainer_sidecar.protocol.wire import MAX_MESSAGE_BYTES, decode, encode
 
+NSYS_REPORT_ENV = "RTJ_NSYS_REPORT"  # set under nsys: the report's path, with any of nsys's patterns but %p
+_REQUEST_FILE = "request"
 _LONG_FLAGS = {
     "b": "backtrace",
     "c": "capture-range",
@@ -34,16 +37,18 @@ _LONG_FLAGS = {
 
 @dataclass(frozen=True)
 class ProfileRequest:
+    """Asks the ranks that match `workers` to profile a range of steps."""
+
     workers: tuple[str, ...]  # glob patterns over rank-N
     start: int  # the first profiled step, from 1
     stop: int  # the first step after them
     path: str
     options: dict[str, str] = field(default_factory=dict)  # flags of nsys
-    may_wrap: bool = True  # whether ranks that start now may do so under nsys
+    may_wrap: bool = True  # whether ranks that start now may be started under nsys
     is_retry: bool = False  # an earlier attempt was interrupted in this range
 
     def file_stem(self, rank: int, pid: object) -> str:
-        """A new pod often repeats the old one's pids, so a retry needs a name of its own."""
+        """Return the trace's name. A new pod often repeats the old one's pids, so a retry gets a suffix."""
         return f"{worker_name(rank)}_{self.start}-{self.stop}_{pid}{'_retry' if self.is_retry else ''}"
 
 
@@ -55,7 +60,7 @@ class TraceState(str, enum.Enum):
 
 @dataclass(frozen=True)
 class Trace:
-    """One rank's part in the range from `start` to `stop`."""
+    """What became of one rank's trace of the steps from `start` up to `stop`."""
 
     rank: int
     start: int
@@ -82,57 +87,28 @@ def long_flag(name: str) -> str:
 
 
 def breaks_the_rank(name: str, value: str) -> bool:
-    """With these nsys would end the rank, or leave it and pass for it, or withhold its variables."""
+    """Whether this flag would make nsys kill the rank, exit while the rank runs on, or withhold its variables."""
     flag = long_flag(name)
     return flag in ("duration", "kill", "inherit-environment") or (flag == "capture-range-end" and "shutdown" in value)
 
 
-NSYS_REPORT_ENV = "RTJ_NSYS_REPORT"  # set under nsys: the report's path, with any of nsys's patterns but %p
-_ORDER = "order"
-_TRACE_SUFFIX = ".trace"
-
-
-class Mailbox:
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
-        self._order_path = os.path.join(folder, _ORDER)
-
-    def post_order(self, order: ProfileRequest | None) -> None:
-        if order is None:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(self._order_path)
-        else:
-            _publish(self._order_path, order)
-
-    def order(self) -> ProfileRequest | None:
-        if not os.access(self._order_path, os.F_OK):  # the usual case, and cheaper than an exception
-            return None
-        try:
-            return decode(read_at_most(self._order_path, MAX_MESSAGE_BYTES), ProfileRequest)
-        except FileNotFoundError:
-            return None
-
-    def post_trace(self, trace: Trace) -> None:
-        _publish(self._path_of(trace), trace)
-
-    def withdraw(self, trace: Trace) -> None:
+def write_request(folder: str, request: ProfileRequest | None) -> None:
+    """Replace the request in `folder` atomically. None withdraws it."""
+    path = os.path.join(folder, _REQUEST_FILE)
+    if request is None:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(self._path_of(trace))
-
-    def traces(self, start: int, stop: int) -> list[Trace]:
-        traces = []
-        for name in os.listdir(self._folder):
-            if name.endswith(f"_{start}-{stop}{_TRACE_SUFFIX}"):
-                with contextlib.suppress(OSError, ProtocolError):
-                    traces.append(decode(read_at_most(os.path.join(self._folder, name), MAX_MESSAGE_BYTES), Trace))
-        return sorted(traces, key=lambda trace: trace.rank)
-
-    def _path_of(self, trace: Trace) -> str:
-        return os.path.join(self._folder, f"{trace.rank}_{trace.start}-{trace.stop}{_TRACE_SUFFIX}")
+            os.unlink(path)
+        return
+    with open(f"{path}.new", "wb") as file:
+        file.write(encode(request))
+    os.replace(f"{path}.new", path)
 
 
-def _publish(path: str, message: object) -> None:
-    draft = f"{path}.{os.getpid()}"
-    with open(draft, "wb") as file:
-        file.write(encode(message))
-    os.replace(draft, path)
+def read_request(folder: str) -> ProfileRequest | None:
+    path = os.path.join(folder, _REQUEST_FILE)
+    if not os.access(path, os.F_OK):  # the usual case, and cheaper than an exception
+        return None
+    try:
+        return decode(read_at_most(path, MAX_MESSAGE_BYTES), ProfileRequest)
+    except FileNotFoundError:
+        return None

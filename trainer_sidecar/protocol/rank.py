@@ -1,10 +1,10 @@
-"""Between a rank's callback and its supervisor, on the Unix socket named by `constants.SUPERVISOR_SOCKET_ENV`.
+"""Messages between a training session and its supervisor, on the Unix socket named by `SUPERVISOR_SOCKET_ENV`.
 
-The rank says `Hello` first. The supervisor sends `SaveSettings` then, and again whenever they change, and in the
-first pod `timings.Scores` too. A request to stop is not a message: it is the job's signal, sent to the process that
-said hello.
+The socket carries events. Steps go through the telemetry file instead, so that a step wakes nobody.
 
-After a `Stepped`, the supervisor may read nothing for a second. Any new connection makes it read at once.
+The rank sends `Hello` first. The supervisor answers with `SaveSettings`, and sends them again whenever they change. In
+the first pod it sends `timings.Scores` too. A request to stop is not a message: it is the job's stop signal, sent to
+the process that said hello.
 """
 
 from __future__ import annotations
@@ -16,6 +16,8 @@ STOPPED_EXIT_CODE = 75  # EX_TEMPFAIL: training is unfinished, run it again
 
 @dataclass(frozen=True)
 class Hello:
+    """The first message on a connection. It also says that the process is ready for the stop signal."""
+
     attempt: int
     rank: int
     pid: int
@@ -29,7 +31,7 @@ class Resumed:
     load_seconds: float = field(default=0.0, compare=False)
     stored_step: int | None = None  # of the newest checkpoint, if that is an earlier one
     folder: str = field(default="", compare=False)  # of its checkpoints, if it has any
-    name: str = field(default="", compare=False)  # with `folder`, it tells this `Training` from a run's others
+    name: str = field(default="", compare=False)  # with `folder`, it tells this session from the attempt's others
     is_fresh: bool = field(default=False, compare=False)  # it found neither a checkpoint nor a snapshot
 
 
@@ -45,17 +47,26 @@ class LoopInfo:
 
 @dataclass(frozen=True)
 class Stepped:
-    """`step` steps are finished. The last took `seconds`, from one boundary to the next, without any save."""
+    """`step` steps were finished at the Unix time `time`. This is a row of the telemetry file, not a message."""
 
     step: int
-    seconds: float
-    saving_seconds: float = 0.0  # in all, up to this step
-    sent_at: float = field(default=0.0, compare=False)  # set by the link, so that the message may be read late
+    seconds: float  # that the last one took, without pauses
+    saving_seconds: float = 0.0  # for which saves and snapshots had held the session up by then
+    time: float = field(default=0.0, compare=False)
+
+
+@dataclass(frozen=True)
+class FirstStep:
+    """The session has finished its first step. The later ones are in the telemetry file `path`, under `session`."""
+
+    first: Stepped
+    path: str = ""  # empty if the file could not be created
+    session: int = 0
 
 
 @dataclass(frozen=True)
 class SnapshotInterval:
-    snapshot_steps: int | None  # None once they have been given up
+    snapshot_steps: int | None  # between snapshots; None once they have been turned off
 
 
 @dataclass(frozen=True)
@@ -75,7 +86,7 @@ class NonFinite:
 
 @dataclass(frozen=True)
 class Stopping:
-    """The ranks are settling on a stop step. `signalled` says that this rank is one that got the signal."""
+    """The ranks are agreeing on a step to stop at. `signalled` says whether this rank got the signal itself."""
 
     signalled: bool
 
@@ -89,7 +100,7 @@ class Stopped:
 
 @dataclass(frozen=True)
 class SessionEnded:
-    """The `Training` block ended without an error."""
+    """The session ended without an error."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +113,7 @@ class RankWarning:
 
 @dataclass(frozen=True)
 class Fatal:
-    """The rank is about to fail in a way that no restart can mend."""
+    """The rank is about to fail in a way that no restart can fix."""
 
     reason: str
     message: str
@@ -110,11 +121,13 @@ class Fatal:
 
 @dataclass(frozen=True)
 class SaveSettings:
+    """From the supervisor: the checkpoint settings that can change while the job runs."""
+
     interval_seconds: float | None = None  # None is `auto`
     keep: int = 3
     requests: int = 0  # how many saves were asked for during this attempt
     has_spec: bool = True  # without one, as in an injected pod, only `requests` counts
-    fault_seconds: float | None = None
+    fault_seconds: float | None = None  # the job's expected time between faults, for the `auto` interval
     deadline: float | None = None  # the Unix time at which the ranks will be gone, saved or not
 
 
@@ -122,7 +135,7 @@ FROM_RANK = (
     Hello,
     Resumed,
     LoopInfo,
-    Stepped,
+    FirstStep,
     SnapshotInterval,
     Saved,
     NonFinite,
@@ -132,4 +145,4 @@ FROM_RANK = (
     RankWarning,
     Fatal,
 )
-ProgressMessage = Resumed | LoopInfo | SnapshotInterval | Stepped | Saved | NonFinite | Stopped
+ProgressMessage = Resumed | LoopInfo | SnapshotInterval | FirstStep | Saved | NonFinite | Stopped

@@ -1,16 +1,19 @@
-"""The files that one process keeps for the supervisor.
+"""The telemetry file: the one mapped file in which a process publishes its telemetry for the supervisor.
 
-The sheet is a row of numbers in mapped memory: a write costs no system call, and survives SIGKILL. Its times are
-`time.monotonic()`, which all processes share. The details are rewritten while the process is quiet.
+A write to mapped memory costs no system call, wakes nobody and survives SIGKILL, so a rank can write at every step, and
+the supervisor still knows the last step of a rank that has died. The file has three parts:
 
-The files through which a rank hands its timings to the supervisor.
+- The `HeartbeatRecord`: a row of numbers that are overwritten in place.
+- Two rings of rows: the steps that training sessions have finished, and the steps whose sections were timed.
+- One slot for each kind of message that changes seldom, such as `StallDetails`. A checksum exposes a torn read.
 
-The ring is in mapped memory: a count, then the newest steps as rows of floats. The notes hold what changes seldom.
+The file is in the rank's own memory, so the reader trusts nothing in it. Two things can't live in this file:
+faulthandler's dump, which needs a descriptor, and the page that a GPU writes to, which the driver must pin.
 """
 
 from __future__ import annotations
 
-import array
+import binascii
 import contextlib
 import enum
 import math
@@ -19,65 +22,72 @@ import os
 import signal
 import struct
 from dataclasses import dataclass, field, fields
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from trainer_sidecar.bounded_read import read_at_most
+from trainer_sidecar import procfs
 from trainer_sidecar.protocol.heartbeat import CollectiveCounts
+from trainer_sidecar.protocol.profiling import Trace
+from trainer_sidecar.protocol.rank import Stepped
 from trainer_sidecar.protocol.timings import MAX_SECTIONS, Kernel
-from trainer_sidecar.protocol.wire import MAX_MESSAGE_BYTES, ProtocolError, decode, encode
+from trainer_sidecar.protocol.wire import ProtocolError, decode, encode
 
-DETAILS_SUFFIX = ".details"
-CRASH_SUFFIX = ".crash"  # a traceback
-DUMP_SUFFIX = ".dump"  # faulthandler's
+DUMP_SUFFIX = ".dump"  # of faulthandler's file, which lies beside the telemetry file
 DUMP_SIGNAL = signal.SIGURG  # ignored by default, so one that goes astray does no harm
+GPU_PAGE_NAME = "rtj-device"
+BUILT_IN_SECTIONS = ("data", "forward", "backward", "optimizer")
+
+_Message = TypeVar("_Message")
 
 
 class RankEvidence(enum.IntEnum):
     """How sure it is that a process is a rank."""
 
-    NONE = 0  # the sheet is yet to be filled in
-    IMPORTED = 1
-    TRAINS = 2
-    JOINED = 3  # a process group, so its rank is the real one
+    NONE = 0  # the record has not been filled in yet
+    IMPORTED = 1  # it has imported torch
+    TRAINS = 2  # it has run an optimizer or begun a training session
+    JOINED = 3  # it has joined a process group, so its rank number is the real one
 
 
 class LoopPhase(enum.IntEnum):
-    NO_SESSION = 0  # there is no `Training`
+    NO_SESSION = 0  # the steps are the optimizer's
     STARTING = 1
     STEPPING = 2
-    SAVING = 3
+    SAVING = 3  # or any other announced pause
     ENDING = 4
 
 
 @dataclass
 class HeartbeatRecord:
-    """Each number has one writer. They are all floats, so that each is one aligned word."""
+    """A process's counters. Each is a float, and so one aligned word, and has one thread that writes it.
+
+    Fields that end in `_at` are `time.monotonic()`, which all processes share. Those in `_time` are Unix times.
+    """
 
     evidence: float = 0
     rank: float = 0
     created_at: float = 0
     phase: float = 0
-    steps: float = 0
+    steps: float = 0  # finished by this process: its sessions' if it has had any, and otherwise its optimizers'
     first_step_at: float = 0
     stepped_at: float = 0
     pause_ended_at: float = 0
-    first_step_time: float = 0  # these two are Unix times
+    first_step_time: float = 0
     last_step_time: float = 0
     world_size: float = 0  # of the largest default process group that it has had
-    has_other_peers: float = 0  # see `peers.py`
+    has_other_peers: float = 0  # it works with other pods without a process group that reaches them
     main_thread: float = 0  # as `threading.get_ident` has it
-    gpu_page_fd: float = 0  # of the page of `device.Marks`, or 0
+    gpu_page_fd: float = 0  # see `GpuPosition`; 0 if there is none
     timeout_seconds: float = 0  # the longest that the script has set for collectives
     exit_code: float = 0  # with which the script has failed
-    # The sampler's.
-    socket_bytes: float = 0  # counted only while the process is quiet
+    # The sampler thread writes the rest.
+    socket_bytes: float = 0  # counted only during a stall
     sampler_tid: float = 0
-    dump_fd: float = 0  # 0 where faulthandler is not listening
+    dump_fd: float = 0  # 0 if faulthandler is not listening
     sampled_at: float = 0
-    detailed_at: float = 0
-    advances: float = 0  # how many samples found a beat that is no step
+    detailed_at: float = 0  # when `StallDetails` were last brought up to date
+    advances: float = 0  # how many samples found progress other than a step, such as a finished collective
     advanced_at: float = 0
-    device_waits: float = 0  # whether the last sample found collectives unfinished on a GPU
+    device_waits: float = 0  # whether the last sample found unfinished collectives on a GPU
 
     @property
     def progress_at(self) -> float:
@@ -85,164 +95,268 @@ class HeartbeatRecord:
 
     @property
     def is_closed(self) -> bool:
-        """Whether the sampler has ended, as Python exits."""
+        """Whether the sampler has ended, as it does when Python exits."""
         return bool(self.sampled_at and self.phase == LoopPhase.ENDING and not self.sampler_tid)
 
     @property
     def is_detailed(self) -> bool:
-        """Whether the details are of the present quiet spell."""
+        """Whether the published `StallDetails` describe the present stall."""
         return self.detailed_at > self.progress_at
-
-
-@dataclass(frozen=True)
-class StallDetails:
-    waiting: bool = False  # the host does. `Sheet.device_waits` is for the GPU
-    sequences: tuple[CollectiveCounts, ...] = ()
-    stack: str = ""
-    is_synchronizing: bool = False
-    is_launching: bool = False  # a compiled kernel, without ever letting go of the GIL
-    awaits_workers: bool = False  # of a data loader
-    has_other_work: bool = False  # than its open collectives: it waits for a thread, or one may issue more
-    unrelated_tids: tuple[int, ...] | None = (
-        None  # the threads that can't end the main one's wait; None if not looked into
-    )
-    service_tids: tuple[int, ...] = ()  # of rtj and of loggers. These are kept up to date while steps come too
-
-
-_NAMES = [field.name for field in fields(HeartbeatRecord)]
-_HEARTBEAT_BYTES = 8 * len(_NAMES)
-
-
-def _shared(index: int) -> property:
-    def write(record: MappedHeartbeatRecord, value: float) -> None:
-        record.numbers[index] = value
-
-    return property(lambda record: record.numbers[index], write)
-
-
-class MappedHeartbeatRecord(HeartbeatRecord):
-    """A sheet whose fields are in the file."""
-
-    def __init__(self, path: str) -> None:
-        fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
-        try:
-            os.write(fd, bytes(_HEARTBEAT_BYTES))  # a full disk must show now, not as SIGBUS later
-            self.numbers = memoryview(mmap.mmap(fd, _HEARTBEAT_BYTES)).cast("d")
-        finally:
-            os.close(fd)
-
-
-for _index, _name in enumerate(_NAMES):
-    setattr(MappedHeartbeatRecord, _name, _shared(_index))
-
-
-def read_heartbeat(path: str) -> HeartbeatRecord | None:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            data = file.read(_HEARTBEAT_BYTES)
-    except OSError:
-        return None
-    numbers = array.array("d", data) if len(data) == _HEARTBEAT_BYTES else ()
-    record = (
-        HeartbeatRecord(*numbers) if numbers and all(map(math.isfinite, numbers)) else None
-    )  # a rank's stray write is no beat
-    return record if record and record.evidence else None
-
-
-def path_of_this_process(prefix: str) -> str:
-    """Return `prefix-pid-start`. With the start time, a pid that is used again is another name."""
-    with open("/proc/self/stat", "rb") as file:
-        started = int(file.read().rpartition(b") ")[2].split()[19])
-    return f"{prefix}-{os.getpid()}-{started}"
-
-
-RING_SUFFIX = ".ring"
-NOTES_SUFFIX = ".notes"
-BUILT_IN_SECTIONS = ("data", "forward", "backward", "optimizer")
-
-_ROWS = 256
-_ROWS_IN_FLUX = 16  # the oldest, which the rank may overwrite while they are read
-_COUNT = struct.Struct("d")
-_ROW = struct.Struct(f"{4 + MAX_SECTIONS}d")
-_BYTES = _COUNT.size + _ROWS * _ROW.size
 
 
 class TimedStep(NamedTuple):
     number: int
     ended_at: float  # `time.monotonic()`
-    is_disturbed: bool  # by a save or an evaluation. That time is left out, but not what prepared for it
+    is_disturbed: bool  # by a save or an evaluation, whose own time is left out, but not that of preparing for it
     seconds: float
-    sections: tuple[float, ...]  # in the order of `Notes.sections`; NaN for one that did not run
+    sections: tuple[float, ...]  # in the order of `TimingMetadata.sections`; NaN for one that did not run
+
+
+@dataclass(frozen=True)
+class StallDetails:
+    """Where a stalled process stands, as its sampler sees it."""
+
+    waiting: bool = False  # the host waits for another rank. `HeartbeatRecord.device_waits` is for the GPU
+    sequences: tuple[CollectiveCounts, ...] = ()
+    stack: str = ""
+    is_synchronizing: bool = False
+    is_launching: bool = False  # a compiled kernel, without ever releasing the GIL
+    awaits_workers: bool = False  # of a data loader
+    has_other_work: bool = False  # besides its open collectives: it waits for a thread, or a thread may issue more
+    unrelated_tids: tuple[int, ...] | None = None  # threads that can't end the main thread's wait; None if not known
+    service_tids: tuple[int, ...] = ()  # rtj's and loggers' threads, which are kept up to date outside stalls too
 
 
 @dataclass(frozen=True)
 class TimingMetadata:
+    """What is needed to read the `TimedStep`s, and the newest measurements by CUPTI and NVRx."""
+
     sections: tuple[str, ...] = BUILT_IN_SECTIONS
     unreliable_reason: str = ""
     kernels: tuple[Kernel, ...] = ()
-    kernels_step: int = 0  # during which they were noted
+    kernels_step: int = 0  # the step during which they were published
     forwarded: dict[str, float] = field(default_factory=dict)  # the sections of the script's own NVRx
     forwarded_step: int = 0
 
 
-class Writer:
+@dataclass(frozen=True)
+class CrashTraceback:
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class RecentTraces:
+    traces: tuple[Trace, ...] = ()
+
+
+@dataclass(frozen=True)
+class MissingPatches:
+    """The targets in `telemetry/patches.py` that the process could not patch."""
+
+    torch_version: str = ""
+    targets: tuple[str, ...] = ()
+
+
+# The layout.
+
+_FIELDS = [each.name for each in fields(HeartbeatRecord)]
+_HEARTBEAT = struct.Struct(f"{len(_FIELDS)}d")
+_COUNT = struct.Struct("d")
+_RING_ROWS = 256
+_UNSAFE_ROWS = 16  # the oldest, which the rank may overwrite while they are read
+_RING_CLOSED = -1
+_SLOT_HEADER = struct.Struct("II")  # the message's length and CRC-32
+_SLOT_READ_TRIES = 3
+
+
+class _Ring(NamedTuple):
+    """The count of all rows written so far, followed by the newest rows."""
+
+    offset: int
+    row: struct.Struct
+
+    @property
+    def size(self) -> int:
+        return _COUNT.size + _RING_ROWS * self.row.size
+
+    def position_of(self, index: int) -> int:
+        return _COUNT.size + index % _RING_ROWS * self.row.size
+
+
+_SESSION_STEPS = _Ring(_HEARTBEAT.size, struct.Struct("5d"))
+_TIMED_STEPS = _Ring(_SESSION_STEPS.offset + _SESSION_STEPS.size, struct.Struct(f"{4 + MAX_SECTIONS}d"))
+_SLOTS_OFFSET = _TIMED_STEPS.offset + _TIMED_STEPS.size
+_SLOT_BYTES = 56 * 1024  # enough for the longest traceback, with every character escaped
+_SLOTS: tuple[type, ...] = (StallDetails, TimingMetadata, CrashTraceback, RecentTraces, MissingPatches)
+FILE_BYTES = _SLOTS_OFFSET + len(_SLOTS) * _SLOT_BYTES
+
+
+def _slot_offset(kind: type) -> int:
+    return _SLOTS_OFFSET + _SLOTS.index(kind) * _SLOT_BYTES
+
+
+def path_of_this_process(prefix: str) -> str:
+    """Return `prefix-pid-start`. With the start time in it, a pid that is used again gives another name."""
+    if (stat := procfs.read_stat()) is None:
+        raise OSError("/proc/self/stat can't be read")
+    return f"{prefix}-{os.getpid()}-{stat.start_ticks}"
+
+
+# The rank's side.
+
+
+class _MappedHeartbeatRecord(HeartbeatRecord):
+    """A record whose fields are properties that read and write the file."""
+
+    def __init__(self, words: memoryview[Any]) -> None:
+        self.words = words
+
+
+def _mapped_field(index: int) -> property:
+    def write(record: _MappedHeartbeatRecord, value: float) -> None:
+        record.words[index] = value
+
+    return property(lambda record: record.words[index], write)
+
+
+for _index, _name in enumerate(_FIELDS):
+    setattr(_MappedHeartbeatRecord, _name, _mapped_field(_index))
+
+
+class TelemetryFile:
+    """Creates the file and writes to it. Raises `OSError` if it can't be created."""
+
     def __init__(self, path: str) -> None:
-        self._path = path
-        self._count = 0
-        fd = os.open(path + RING_SUFFIX, os.O_RDWR | os.O_CREAT, 0o644)
+        self.path = path
+        fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
         try:
-            if os.write(fd, bytes(_BYTES)) < _BYTES:  # a full disk must show now, not as SIGBUS later
-                raise OSError(f"no room for {path}{RING_SUFFIX}")
-            self._memory = mmap.mmap(fd, _BYTES)
+            if os.write(fd, bytes(FILE_BYTES)) < FILE_BYTES:  # a full disk must show now, not as SIGBUS later
+                raise OSError(f"there is no room for {path}")
+            self._memory = mmap.mmap(fd, FILE_BYTES)
         finally:
             os.close(fd)
-        self._published = memoryview(self._memory).cast("d")  # unlike `pack_into`, this stores in one go
+        self._words: memoryview[Any] = memoryview(self._memory).cast("d")  # unlike `pack_into`, it stores whole words
+        self.record: HeartbeatRecord = _MappedHeartbeatRecord(self._words)
+        self.set_timed(False)
 
-    def add(self, step: TimedStep) -> None:
-        padding = (math.nan,) * (MAX_SECTIONS - len(step.sections))
-        _ROW.pack_into(self._memory, _offset(self._count), *step[:4], *step.sections, *padding)
-        self._count += 1
-        self._published[0] = self._count
+    def add_session_step(self, session: int, step: Stepped) -> None:
+        self._append(_SESSION_STEPS, session, step.step, step.seconds, step.saving_seconds, step.time)
 
-    def note(self, notes: TimingMetadata) -> None:
-        with open(self._path + NOTES_SUFFIX + ".new", "wb") as file:
-            file.write(encode(notes))
-        os.replace(self._path + NOTES_SUFFIX + ".new", self._path + NOTES_SUFFIX)
+    def set_timed(self, is_timed: bool) -> None:
+        """Empty the ring of timed steps, and say whether the supervisor should wait for rows in it."""
+        self._words[_TIMED_STEPS.offset // _COUNT.size] = 0 if is_timed else _RING_CLOSED
 
-    def withdraw(self) -> None:
-        """Tell the supervisor not to wait for more steps."""
-        with contextlib.suppress(OSError):
-            os.unlink(self._path + RING_SUFFIX)
+    def add_timed_step(self, step: TimedStep) -> None:
+        self._append(_TIMED_STEPS, *step[:4], *step.sections, *(math.nan,) * (MAX_SECTIONS - len(step.sections)))
+
+    def publish(self, message: object) -> None:
+        """Replace the message of this type. Raises `ValueError` if it is too long for its slot."""
+        line, offset = encode(message), _slot_offset(type(message))
+        content = _SLOT_HEADER.pack(len(line), binascii.crc32(line)) + line
+        if len(content) > _SLOT_BYTES:
+            raise ValueError(f"{type(message).__name__} takes {len(content)} bytes, and the limit is {_SLOT_BYTES}")
+        self._memory[offset : offset + len(content)] = content
+
+    def _append(self, ring: _Ring, *values: float) -> None:
+        word = ring.offset // _COUNT.size
+        count = int(self._words[word])
+        ring.row.pack_into(self._memory, ring.offset + ring.position_of(count), *values)
+        self._words[word] = count + 1
 
 
-class Reader:
+# The supervisor's side.
+
+
+def read_heartbeat(path: str) -> HeartbeatRecord | None:
+    """Return the record, or None if the file is missing, not filled in yet, or damaged."""
+    if not (data := _read_exactly(path, 0, _HEARTBEAT.size)):
+        return None
+    record = HeartbeatRecord(*(numbers := _HEARTBEAT.unpack(data)))
+    return record if record.evidence and all(map(math.isfinite, numbers)) else None
+
+
+def read_message(path: str, kind: type[_Message]) -> _Message | None:
+    """Return the newest message of this type, or None if there is none, or if it is damaged."""
+    offset = _slot_offset(kind)
+    for _ in range(_SLOT_READ_TRIES):  # the rank may be writing it
+        header = _read_exactly(path, offset, _SLOT_HEADER.size)
+        length, checksum = _SLOT_HEADER.unpack(header) if header else (0, 0)
+        if not 0 < length <= _SLOT_BYTES:
+            break
+        if binascii.crc32(line := _read_exactly(path, offset + _SLOT_HEADER.size, length)) == checksum:
+            with contextlib.suppress(ProtocolError):
+                return decode(line, kind)
+    return None
+
+
+class StepReader:
+    """Reads a file's rings. Each call returns the rows that were added since the last call, or the newest of them."""
+
     def __init__(self, path: str) -> None:
         self._path = path
-        self._count = 0
-        self._notes, self._encoded_notes = TimingMetadata(), b""
+        self._counts = {_SESSION_STEPS: 0, _TIMED_STEPS: 0}
 
-    def new_steps(self) -> list[TimedStep] | None:
-        """Return None if the rank is not timed."""
+    def new_session_steps(self, session: int) -> list[Stepped]:
+        rows = self._new_rows(_SESSION_STEPS) or ()
+        valid = (row for row in rows if row[0] == session and all(0 <= each < 2**53 for each in row))
+        return [Stepped(int(row[1]), *row[2:]) for row in valid]
+
+    def new_timed_steps(self) -> list[TimedStep] | None:
+        """Return None if the process is not timed."""
+        if (rows := self._new_rows(_TIMED_STEPS)) is None:
+            return None
+        valid = (row for row in rows if all(map(math.isfinite, row[:4])))
+        return [TimedStep(int(row[0]), row[1], bool(row[2]), row[3], row[4:]) for row in valid]
+
+    def _new_rows(self, ring: _Ring) -> list[tuple[float, ...]] | None:
+        data = _read_exactly(self._path, ring.offset, ring.size)
+        if not (data and 0 <= (written := _COUNT.unpack_from(data)[0]) < math.inf):
+            return None
+        count = int(written)
+        first, self._counts[ring] = max(self._counts[ring], count - _RING_ROWS + _UNSAFE_ROWS), count
+        return [ring.row.unpack_from(data, ring.position_of(index)) for index in range(first, count)]
+
+
+def _read_exactly(path: str, offset: int, size: int) -> bytes:
+    """Return no bytes unless all are there."""
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a FIFO would wait for a writer
         try:
-            with open(self._path + RING_SUFFIX, "rb", buffering=0) as file:
-                data = file.read(_BYTES)
-        except OSError:
-            return None
-        # A rank that corrupts its own memory must not take the supervisor with it.
-        if len(data) < _BYTES or not 0 <= (published := _COUNT.unpack_from(data)[0]) < math.inf:
-            return None
-        count = int(published)
-        first, self._count = max(self._count, count - _ROWS + _ROWS_IN_FLUX), count
-        rows = (_ROW.unpack_from(data, _offset(index)) for index in range(first, count))
-        sound = (row for row in rows if all(map(math.isfinite, row[:4])))
-        return [TimedStep(int(row[0]), row[1], bool(row[2]), row[3], row[4:]) for row in sound]
-
-    def notes(self) -> TimingMetadata:
-        with contextlib.suppress(OSError, ProtocolError):
-            if (encoded := read_at_most(self._path + NOTES_SUFFIX, MAX_MESSAGE_BYTES)) != self._encoded_notes:
-                self._notes, self._encoded_notes = decode(encoded, TimingMetadata), encoded
-        return self._notes
+            data = os.pread(fd, size, offset)
+        finally:
+            os.close(fd)
+    except (OSError, ValueError):
+        return b""
+    return data if len(data) == size else b""
 
 
-def _offset(index: int) -> int:
-    return _COUNT.size + index % _ROWS * _ROW.size
+# The GPU's page.
+
+
+class GpuPosition(NamedTuple):
+    """The words of the page that `telemetry.cuda.GpuMarks` maps.
+
+    The host writes the first word of each pair, and the GPU repeats it in the second when it gets there.
+    """
+
+    steps_queued: int = 0
+    steps_done: int = 0
+    checks_queued: int = 0
+    checks_done: int = 0
+    is_in_wait: int = 0
+
+    @property
+    def is_behind(self) -> bool:
+        return self.steps_queued != self.steps_done or self.checks_queued != self.checks_done
+
+
+_GPU_PAGE = struct.Struct(f"{len(GpuPosition._fields)}I")
+
+
+def read_gpu_position(pid: int, fd: int) -> GpuPosition | None:
+    path = f"/proc/{pid}/fd/{fd}"
+    with contextlib.suppress(OSError, struct.error):
+        if GPU_PAGE_NAME in os.readlink(path):  # the script may have closed the descriptor, and opened a pipe
+            with open(path, "rb", buffering=0) as page:
+                return GpuPosition(*_GPU_PAGE.unpack(page.read(_GPU_PAGE.size)))
+    return None

@@ -1,4 +1,8 @@
-"""Stacks: what they say of a rank, and how they are shown. Pure."""
+"""Python stacks: what they show of a stalled rank, and how they are rendered for a report. Pure.
+
+A rank's sampler reads its frames directly. When the sampler can't get the GIL, the supervisor parses faulthandler's
+dump instead. Both then use these functions.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +17,8 @@ MAX_DUMP_BYTES = 16 << 20  # faulthandler stops at 100 threads of 100 frames
 _MAX_FRAMES = 20
 _MAX_SOURCE_CHARACTERS = 160
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_WRAPPERS = f"{_PACKAGE}/telemetry/"
-_OURS = (f"{_PACKAGE}/supervisor/", _WRAPPERS)
+_TELEMETRY = f"{_PACKAGE}/telemetry/"  # whose wrappers lie between torch's frames and its native code
+_OURS = (f"{_PACKAGE}/supervisor/", _TELEMETRY)
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3[^/]*/|/trainer_sidecar/|/torchinductor_|^<")
 _BOOTSTRAP = re.compile(r"<string>|<frozen runpy>|.*/runpy\.py")
 _C10D = ("/torch/distributed/distributed_c10d.py", "/torch/distributed/rendezvous.py")
@@ -33,8 +37,8 @@ class Frame(NamedTuple):
 
 
 def is_waiting(frames: Sequence[Frame], has_peers: bool) -> bool:
-    """Say whether the innermost frame waits for another rank. gloo's recorder knows nothing of sends and receives."""
-    frames = [frame for frame in frames if not frame.file.startswith(_WRAPPERS)]
+    """Whether the innermost frame waits for another rank. gloo's flight recorder misses sends and receives."""
+    frames = [frame for frame in frames if not frame.file.startswith(_TELEMETRY)]
     if not frames:
         return False
     return frames[-1].file.endswith(_C10D) or (has_peers and bool(_WAITS_FOR_WORK.search(frames[-1].source)))
@@ -45,8 +49,8 @@ def is_synchronizing(frames: Sequence[Frame]) -> bool:
 
 
 def is_launching(frames: Sequence[Frame]) -> bool:
-    """Inductor keeps the GIL while it waits for room in the GPU's queue. It calls its launchers from generated code."""
-    named = [frame for frame in frames if frame.file != "<string>"]
+    """Whether inductor is launching a kernel. It keeps the GIL while it waits for room in the GPU's queue."""
+    named = [frame for frame in frames if frame.file != "<string>"]  # it calls its launchers from generated code
     return bool(named and named[-1].function == "run" and _INDUCTOR_LAUNCHERS.search(named[-1].file))
 
 
@@ -73,7 +77,7 @@ def parse_dump(dump: str, thread: int) -> list[Frame]:
 
 
 def render(frames: Sequence[Frame]) -> str:
-    """Return a traceback that fits. Libraries give way first, since the script's line is what its owner looks for."""
+    """Return a traceback of at most `MAX_CHARACTERS`. Libraries' frames are cut first, and the script's last."""
     kept = [frame for frame in frames if not frame.file.startswith(_OURS)]
     while len(kept) > 1 and _BOOTSTRAP.fullmatch(kept[0].file):
         del kept[0]

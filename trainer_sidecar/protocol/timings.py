@@ -1,4 +1,7 @@
-"""How long ranks compute, and the scores that the operator makes of it."""
+"""How long ranks compute, and the straggler scores that the operator derives from that.
+
+`Timings` travel in a pod's report. `Scores` come back in the first pod's desired state, for its log and its script.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from trainer_sidecar.protocol.wire import json_key
 GPU_SECTION = "gpu"  # the operator's name for the score of a rank's kernels
 MAX_SECTIONS = 15
 MAX_SECTION_CHARACTERS = 64
-MAX_KERNELS = 24  # of a rank: those that took the most time, so that every rank of a pod fits one message
+MAX_KERNELS = 24  # for each rank, those that took longest, so that all of a pod's ranks fit one message
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class Timings:
     first_step: int
     last_step: int
     ranks: tuple[RankTimings, ...]
+    # If set, waits may have been counted as computing, and no straggler is named from the sections. It completes the
+    # sentence "No slow rank can be named: ...".
     unreliable_reason: str = field(default="", metadata=json_key("blind"))
 
 
@@ -56,14 +61,14 @@ class RankScore:
 
 @dataclass(frozen=True)
 class Scores:
-    """One report, from the operator to the first pod, and from there to its ranks. Each list has its extreme first."""
+    """One report of straggler scores. Each list begins with its most extreme rank."""
 
     attempt: int
     number: int
     worst: tuple[RankScore, ...] = ()
     best: tuple[RankScore, ...] = ()  # without those in `worst`
     suspects: tuple[int, ...] = ()  # the first few ranks that are persistently slow, with their node under suspicion
-    workload: tuple[int, ...] = ()  # and those that are slow by their work
+    workload: tuple[int, ...] = ()  # those that are slow because they have more work
 
     def metrics(self) -> dict[str, float]:
         """Return figures for an experiment's logger, under names that don't depend on the job's size."""

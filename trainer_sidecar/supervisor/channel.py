@@ -1,4 +1,8 @@
-"""Messages, and the open files that come with them, over a Unix socket on the event loop."""
+"""The supervisor's end of a Unix socket, which carries lines of JSON and open file descriptors.
+
+Its peers are the ranks, the fork server and the sidecar. They run other people's code or may die at any moment, so a
+message that is invalid is ignored, and a peer that exceeds a limit is disconnected.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +17,13 @@ from trainer_sidecar.protocol.wire import ProtocolError, decode
 from trainer_sidecar.supervisor import messages
 from trainer_sidecar.supervisor.output import log
 
-_MAX_FILES = 64  # that no message has claimed
+_MAX_FILES = 64  # received, and not yet taken
 _SEND_TIMEOUT_SECONDS = 2.0
 
 
 class Channel:
+    """Calls `on_message` for each message of an `expected` type, and `on_close` once, when either side has closed."""
+
     def __init__(
         self,
         connection: socket.socket,
@@ -31,12 +37,12 @@ class Channel:
         self._on_close = on_close
         self._received = b""
         self._fds: list[int] = []
-        self.closed = self._is_resting = False
+        self.closed = False
         connection.setblocking(False)
         asyncio.get_running_loop().add_reader(connection, self.drain)
 
     def send(self, message: object, fds: Sequence[int] = ()) -> None:
-        """A peer that has stopped reading is hung up on, so that it can't stall the supervisor for long."""
+        """Send `message`. A peer that has stopped reading is disconnected, so that it can't block the supervisor."""
         if self.closed:
             return
         try:
@@ -45,29 +51,18 @@ class Channel:
         except TimeoutError:
             self.close()
         except OSError:
-            pass  # the peer is gone; reading finds that out, after its last words
+            pass  # the peer is gone, which `drain` will find once it has read the peer's last messages
         finally:
             if not self.closed:
                 self._connection.setblocking(False)
 
     def take_fds(self) -> list[int]:
+        """Return the descriptors that have been received. The caller must close them."""
         fds, self._fds = self._fds, []
         return fds
 
-    def rest(self, seconds: float) -> None:
-        """Leave what arrives to `drain` for so long. A write that wakes nobody costs the peer far less."""
-        if not (self.closed or self._is_resting):
-            self._is_resting, loop = True, asyncio.get_running_loop()
-            loop.remove_reader(self._connection)
-            loop.call_later(seconds, self._wake)
-
-    def _wake(self) -> None:
-        self._is_resting = False
-        if not self.closed:
-            asyncio.get_running_loop().add_reader(self._connection, self.drain)
-
     def drain(self) -> None:
-        """Handle all that has arrived."""
+        """Handle every message that has arrived. The event loop calls this, as may code that can't wait for it."""
         while not self.closed:
             try:
                 data, fds, _, _ = socket.recv_fds(self._connection, 65536, 4)
@@ -105,6 +100,7 @@ class Channel:
 
 
 def listen(path: Path, on_connection: Callable[[socket.socket], None]) -> None:
+    """Accept connections on the Unix socket `path`, for as long as the event loop runs."""
     path.unlink(missing_ok=True)
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(str(path))

@@ -1,4 +1,7 @@
-"""Acts on a module once the script imports it. Every Python process in the pod loads this, so it must stay cheap."""
+"""Runs a callback once the script has imported a module, without importing that module here.
+
+Every Python process in the pod loads this file, so it imports next to nothing.
+"""
 
 from __future__ import annotations
 
@@ -9,19 +12,19 @@ from types import ModuleType
 
 
 def after_import(name: str, then: Callable[[ModuleType], None]) -> None:
-    """For telemetry, whose failure must not fail the import."""
+    """Like `AfterImport`, but an error in `then` is ignored, so that it can't fail the script's import."""
 
-    def try_to(module: ModuleType) -> None:
+    def call_and_ignore_errors(module: ModuleType) -> None:
         try:  # noqa: SIM105 (contextlib is slow to import)
             then(module)
         except Exception:
             pass
 
-    AfterImport(name, try_to)
+    AfterImport(name, call_and_ignore_errors)
 
 
 class AfterImport:
-    """Calls `then` with a module as soon as it has been imported, by whatever way."""
+    """A finder on `sys.meta_path` that calls `then` with the module `name`: now, or as soon as it is imported."""
 
     def __init__(self, name: str, then: Callable[[ModuleType], None]) -> None:
         self._name = name
@@ -46,12 +49,12 @@ class AfterImport:
             return None
         execute = spec.loader.exec_module
 
-        # The finder stays until then: libraries look for torch without importing it.
-        def execute_and_tell(module: ModuleType) -> None:
+        # The finder stays until the module has run, because libraries look for torch without importing it.
+        def execute_and_call_back(module: ModuleType) -> None:
             execute(module)
             if module.__name__ == name and self in sys.meta_path:
                 sys.meta_path.remove(self)
                 self._then(module)
 
-        spec.loader.exec_module = execute_and_tell  # type: ignore[method-assign]
+        spec.loader.exec_module = execute_and_call_back  # type: ignore[method-assign]
         return spec

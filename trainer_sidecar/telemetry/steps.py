@@ -1,32 +1,33 @@
-"""Counts the steps of a script without `Training`, through torch's global optimizer hooks."""
+"""rtj's one pair of global optimizer hooks, which find the steps of a script that has no training session."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
-from trainer_sidecar.telemetry.patches import hide
+from trainer_sidecar import torch_compat
 
 _MAX_OPTIMIZERS = 100_000  # some scripts have one for each parameter, and some make new ones for ever
 
 
 class OptimizerStepCounter:
-    """A step is counted as its first optimizer finishes, and lasts until one of its updates is made again.
+    """Tells steps from updates, of which a step may have several.
 
-    An update is known by its optimizer and its first parameter: DeepSpeed calls one optimizer once for each group.
+    A step is counted as its first update finishes, and lasts until one of its updates is made again. An update is
+    identified by its optimizer and its first parameter, because DeepSpeed calls one optimizer once for each group.
     """
 
     def __init__(self) -> None:
         self._is_updating = False
         self._in_this_step: set[tuple[int, int]] = set()
-        self._fewest = 0  # optimizers in any step so far
-        self.is_step_over = False  # as far as earlier steps tell, the newest update was its step's last
+        self._fewest_updates = 0  # in any step so far
+        self.is_step_over = False  # to judge by earlier steps, the newest update was the last of its step
 
-    def begin_update(self, *_: object) -> None:
+    def begin_update(self) -> None:
         self._is_updating = True
 
     def end_update(self, optimizer: Any) -> bool:
-        """Say whether this is a new step."""
+        """Return whether this update begins a new step."""
         self.is_step_over = False
         if not self._is_updating:  # the outer one of nested calls, as in a subclass
             return False
@@ -35,45 +36,55 @@ class OptimizerStepCounter:
         update = id(optimizer), id(first)
         is_new = update in self._in_this_step or not 0 < len(self._in_this_step) < _MAX_OPTIMIZERS
         if is_new:
-            self._fewest = min(self._fewest or _MAX_OPTIMIZERS, len(self._in_this_step))
+            self._fewest_updates = min(self._fewest_updates or _MAX_OPTIMIZERS, len(self._in_this_step))
             self._in_this_step.clear()
         self._in_this_step.add(update)
-        self.is_step_over = len(self._in_this_step) == (self._fewest or 1)
+        self.is_step_over = len(self._in_this_step) == (self._fewest_updates or 1)
         return is_new
 
 
 class CompiledUpdateFlag:
-    """Set by compiled code, which can replay an assignment but can't call us without breaking its graph."""
+    """Set by compiled code, which can replay an assignment, but can't call rtj without breaking its graph."""
 
     has_updated = False
 
 
-def watch(
+def install_optimizer_hooks(
     torch: Any,
-    on_update: Callable[[bool], None],
     compiled: CompiledUpdateFlag,
-    between_steps: Callable[[], None] = lambda: None,
+    before_update: Callable[[Any], None],
+    after_update: Callable[[bool, bool], None],
 ) -> None:
+    """Call back around every optimizer's `step`.
+
+    `before_update` gets the optimizer. `after_update` gets whether the update begins a new step, and whether it is the
+    last of its step. An update that is compiled into one graph only sets `compiled`.
+    """
     from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
     counter = OptimizerStepCounter()
-    is_compiling = torch.compiler.is_compiling
+    is_traced, is_compiling = torch.compiler.is_dynamo_compiling, torch.compiler.is_compiling
 
-    def note(optimizer: object) -> None:
-        on_update(counter.end_update(optimizer))
-        if counter.is_step_over:
-            between_steps()
+    def pre_hook(optimizer: object, *_: object) -> None:
+        counter.begin_update()
+        if not is_traced():
+            before_update(optimizer)
 
-    note_between_graphs = torch._disable_dynamo(note)  # too slow for a step that isn't compiled
-    hide(note, with_callees=True)
+    def end_update(optimizer: object) -> None:
+        is_new_step = counter.end_update(optimizer)
+        after_update(is_new_step, counter.is_step_over)
 
-    def after_update(optimizer: object, *_: object) -> None:
+    end_update_between_graphs = torch_compat.DISABLE_DYNAMO.find()(end_update)  # too slow for an eager step
+
+    def post_hook(optimizer: object, *_: object) -> None:
         if not is_compiling():
-            note(optimizer)
+            end_update(optimizer)
         elif type(optimizer).__module__.startswith("torch.optim."):  # these break the graph anyway
-            note_between_graphs(optimizer)
-        else:  # a break may be an error
+            end_update_between_graphs(optimizer)
+        else:  # under `fullgraph`, a break would be an error
             compiled.has_updated = True
 
-    register_optimizer_step_pre_hook(counter.begin_update)
-    register_optimizer_step_post_hook(after_update)
+    for function in (pre_hook, end_update, post_hook):
+        torch_compat.hide_from_dynamo(function, with_callees=True)
+    register_optimizer_step_pre_hook(pre_hook)
+    register_optimizer_step_post_hook(post_hook)

@@ -1,13 +1,8 @@
-"""Which of a process's threads could end the wait of its main thread. In doubt one could.
+"""Reads the stacks of this process's Python threads, for evidence of a deadlock or a crash.
 
-The supervisor sees in /proc which threads are blocked for good (`supervisor/monitor/usage.py`). This tells it which
-of the others it may leave out, such as a progress bar's.
-
-What a file's source says about who can hold or release a lock. Pure, but for reading the source.
-
-A lock has no owner that could be asked. It is released only by a call of `release`, or at the end of a `with` block.
-
-Finds the error that has ended the script, in a process that lives on for a thread or an exit handler.
+The supervisor sees in /proc which threads are blocked with no timeout (`supervisor/monitor/usage.py`). That proves a
+deadlock only if no running thread could end the main thread's wait. `unrelated_threads` names the threads that can't,
+such as a progress bar's. In doubt a thread could, so that no healthy rank is restarted.
 """
 
 from __future__ import annotations
@@ -31,7 +26,7 @@ from typing import Any, NamedTuple
 from trainer_sidecar.protocol import stacks
 from trainer_sidecar.protocol.stacks import Frame
 
-# Their threads serve only callers that wait inside the same package.
+# A thread that one of these packages has started can end only a wait inside that same package.
 _SERVICES = (
     "trainer_sidecar",
     "multiprocessing.resource_sharer",
@@ -44,7 +39,7 @@ _SERVICES = (
     "mlflow",
     "sentry_sdk",
 )
-_WAKING = frozenset(("set", "put", "put_nowait", "release", "notify", "notify_all", "set_result"))
+_WAKING_METHODS = frozenset(("set", "put", "put_nowait", "release", "notify", "notify_all", "set_result"))
 _LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
 _COLLECTIVES = frozenset(
     (
@@ -64,6 +59,8 @@ _COLLECTIVES = frozenset(
 
 
 class ThreadStack(NamedTuple):
+    """A thread of this process, as it stood when `read_stacks` was called."""
+
     frames: Sequence[Frame]  # outermost first
     tid: int = 0  # the kernel's; 0 if `threading` did not start it
     service: str = ""  # the package in `_SERVICES` that started it
@@ -82,7 +79,7 @@ def awaits_workers(main: ThreadStack) -> bool:
 
 
 def may_communicate(others: Sequence[ThreadStack]) -> bool:
-    """Say whether another thread may yet issue the collective that the other ranks wait for."""
+    """Whether another thread may yet issue the collective that the other ranks wait for."""
     frames = (frame for each in others if not each.service for frame in each.frames if not stacks.is_stdlib(frame))
     return any(frame.module.startswith("torch.distributed") or _calls_collectives(frame) for frame in frames)
 
@@ -92,7 +89,7 @@ def _calls_collectives(frame: Frame) -> bool:
 
 
 def _holders(main: ThreadStack, others: Sequence[ThreadStack]) -> list[ThreadStack] | None:
-    """Return all that may hold the lock that `main` waits for, or one that they wait for. None if it could be any."""
+    """Return the threads that may hold the lock that `main` waits for, and so on in turn. None means any thread."""
     found, rest = [main], list(others)
     for waiter in found:
         if not _waits_for_a_lock(waiter):
@@ -103,10 +100,10 @@ def _holders(main: ThreadStack, others: Sequence[ThreadStack]) -> list[ThreadSta
 
 
 def _waits_for_a_lock(thread: ThreadStack) -> bool:
-    """Events, queues, futures and joins are built on locks too, but those are released from anywhere."""
-    if not (thread.frames and may_take((frame := thread.frames[-1]).source)) or stacks.is_stdlib(frame):
+    """Whether it waits for a plain lock. Events, queues, futures and joins can be ended from anywhere."""
+    if not (thread.frames and _may_acquire((frame := thread.frames[-1]).source)) or stacks.is_stdlib(frame):
         return False
-    source = lock_usage_of(frame.file)
+    source = _lock_usage_of(frame.file)
     return source is not None and frame.line in source.takes and not source.releases_freely
 
 
@@ -118,7 +115,7 @@ def _may_release(thread: ThreadStack, waiters_file: str) -> bool:
             return True
         if stacks.is_stdlib(frame):
             continue
-        if (source := lock_usage_of(frame.file)) is None:
+        if (source := _lock_usage_of(frame.file)) is None:
             return True
         if stacks.is_library(frame.file) and not stacks.is_library(waiters_file):
             if frame.line in source.in_lock or not {"acquire", "release"}.isdisjoint(frame.names):
@@ -129,7 +126,7 @@ def _may_release(thread: ThreadStack, waiters_file: str) -> bool:
 
 
 def _runs_a_callback(frame: Frame) -> bool:
-    """A `Timer` and an executor's task end in code that is on no stack yet."""
+    """A `threading.Timer` and an executor's task will go on to run code that is on no stack yet."""
     is_timer = frame.module == "threading" and "interval" in frame.names
     return is_timer or (frame.module, frame.function) == ("concurrent.futures.thread", "run")
 
@@ -142,24 +139,28 @@ def _service_of(module: str) -> str:
 
 
 def _running_threads() -> Mapping[int, threading.Thread]:
-    """By ident. `threading.enumerate` would take a lock, which a deadlocked thread may hold."""
+    """Return them by ident. `threading.enumerate` would take a lock, which a deadlocked thread may hold."""
     return dict(threading._active)  # type: ignore[attr-defined]
 
 
 def service_tids() -> tuple[int, ...]:
-    return tuple(each.native_id for each in _running_threads().values() if each.native_id and _starter_of(each))
+    return tuple(
+        each.native_id for each in _running_threads().values() if each.native_id and _service_that_started(each)
+    )
 
 
 def has_waking_handler() -> bool:
-    """Say whether a signal, other than one that asks the process to end, has a handler that may end a wait."""
+    """Whether a signal, other than one that asks the process to end, has a handler that may end a wait."""
     handlers = map(signal.getsignal, signal.valid_signals() - {signal.SIGINT, signal.SIGTERM})
     own = (each for each in handlers if not _service_of(str(getattr(each, "__module__", ""))))
-    return any(not _WAKING.isdisjoint(code.co_names) for each in own if (code := getattr(each, "__code__", None)))
+    return any(
+        not _WAKING_METHODS.isdisjoint(code.co_names) for each in own if (code := getattr(each, "__code__", None))
+    )
 
 
 def read_stacks(main: int, with_others: bool) -> tuple[ThreadStack, list[ThreadStack]]:
-    """`main` is that thread's ident. The caller's own thread is left out."""
-    known, frames = _running_threads(), current_frames()
+    """Return the stack of the thread whose ident is `main`, and those of the others, without the caller's own."""
+    known, frames = _running_threads(), _current_frames()
     idents = frames.keys() - {threading.get_ident()} if with_others else frames.keys() & {main}
     places = {
         ident: [
@@ -184,16 +185,18 @@ def read_stacks(main: int, with_others: bool) -> tuple[ThreadStack, list[ThreadS
             for code, line, module in reversed(stack)
         ]
         found[ident] = (
-            ThreadStack(described, thread.native_id or 0, _starter_of(thread)) if thread else ThreadStack(described)
+            ThreadStack(described, thread.native_id or 0, _service_that_started(thread))
+            if thread
+            else ThreadStack(described)
         )
     return found.pop(main, ThreadStack(())), list(found.values())
 
 
-def _starter_of(thread: threading.Thread) -> str:
+def _service_that_started(thread: threading.Thread) -> str:
     return _service_of(str(getattr(getattr(thread, "_target", None) or type(thread), "__module__", "")))
 
 
-def current_frames() -> dict[int, FrameType]:
+def _current_frames() -> dict[int, FrameType]:
     if sys.version_info[:2] != (3, 11) or not gc.isenabled():
         return sys._current_frames()
     gc.disable()  # in 3.11, a collection inside this call can deadlock
@@ -203,34 +206,39 @@ def current_frames() -> dict[int, FrameType]:
         gc.enable()
 
 
-_MAY_TAKE = re.compile(r"with\b|.*\.acquire\(")
+# Who can release a lock. A lock has no owner that could be asked, so the source is read instead: a lock is released
+# only by a call of `release`, or at the end of a `with` block.
+
+_MAY_ACQUIRE = re.compile(r"with\b|.*\.acquire\(")
 _RELEASES = re.compile(r"\.release\b|\b__exit__\b|\benter_context\b")
-_CALLS_OF_TAKING = ("acquire", "Lock", "RLock")
+_ACQUIRING_CALLS = ("acquire", "Lock", "RLock")
 
 
 @dataclass(frozen=True)
 class LockUsage:
+    """What one source file does with locks."""
+
     takes: frozenset[int]  # the lines that can block only on a lock
     in_block: frozenset[int]  # the lines of all `with` blocks
     in_lock: frozenset[int]  # of those that call nothing to get their object, as in `with self._lock:`
-    releases_freely: bool  # somewhere other than at the end of a block that is on a stack
+    releases_freely: bool  # it may release one elsewhere than at the end of a `with` block that is on a stack
 
 
-def may_take(line: str) -> bool:
-    """A quick test, before a file is parsed."""
-    return bool(_MAY_TAKE.match(line))
+def _may_acquire(line: str) -> bool:
+    """Whether this line may acquire a lock. It saves parsing the file in most cases."""
+    return bool(_MAY_ACQUIRE.match(line))
 
 
 @functools.lru_cache(maxsize=128)
-def lock_usage_of(file: str) -> LockUsage | None:
+def _lock_usage_of(file: str) -> LockUsage | None:
     text = "".join(linecache.getlines(file))
     try:
-        return parse_lock_usage(text) if text else None
+        return _parse_lock_usage(text) if text else None
     except (SyntaxError, ValueError, RecursionError):
         return None
 
 
-def parse_lock_usage(text: str) -> LockUsage:
+def _parse_lock_usage(text: str) -> LockUsage:
     takes: set[int] = set()
     in_block: set[int] = set()
     in_lock: set[int] = set()
@@ -250,7 +258,7 @@ def parse_lock_usage(text: str) -> LockUsage:
             name = getattr(node.func, "attr", None) or getattr(node.func, "id", None)
             if name == "acquire":
                 takes.add(node.lineno)
-            elif name not in _CALLS_OF_TAKING:
+            elif name not in _ACQUIRING_CALLS:
                 other_calls.update(_lines(node))
     return LockUsage(frozenset(takes - other_calls), frozenset(in_block), frozenset(in_lock), releases_freely)
 
@@ -259,6 +267,8 @@ def _lines(node: ast.With | ast.Call) -> range:
     return range(node.lineno, (node.end_lineno or node.lineno) + 1)
 
 
+# Crashes.
+
 _MAX_TRACEBACK_CHARACTERS = 4000
 _TOP_LEVELS = (("__main__", "<module>"), ("runpy", "_run_module_as_main"))
 
@@ -266,7 +276,7 @@ _TOP_LEVELS = (("__main__", "<module>"), ("runpy", "_run_module_as_main"))
 class Crash(NamedTuple):
     exit_code: int
     error: BaseException | None = None
-    traceback: str = ""  # where only its text is left
+    traceback: str = ""  # in place of `error`, where only its text is left
 
     def render(self) -> str:
         return ("".join(traceback.format_exception(self.error)) if self.error else self.traceback)[
@@ -275,22 +285,23 @@ class Crash(NamedTuple):
 
 
 def find_crash(main_thread: int) -> Crash | None:
+    """Return the error that has ended the script, in a process that lives on for a thread or an exit handler."""
     if not getattr(threading, "_SHUTTING_DOWN", False):
         return None
-    # Python leaves it there as it prints it. So may a library, with an error that never reached the top.
+    # Python sets `last_value` as it prints an error. So may a library, for an error that never reached the top.
     if (error := getattr(sys, "last_value", None)) and error.__traceback__:
         top = error.__traceback__.tb_frame
         if (top.f_globals.get("__name__"), top.f_code.co_name) in _TOP_LEVELS:
             return Crash(1, error)
     # A rank that multiprocessing started.
-    for frame, _ in traceback.walk_stack(current_frames()[main_thread]):
+    for frame, _ in traceback.walk_stack(_current_frames()[main_thread]):
         if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("multiprocessing.process", "_bootstrap"):
             code = frame.f_locals.get("exitcode")
-            return Crash(code, traceback=_left_for_parent(frame.f_locals.get("self"))) if code else None
+            return Crash(code, traceback=_traceback_left_for_parent(frame.f_locals.get("self"))) if code else None
     return None
 
 
-def _left_for_parent(process: Any) -> str:
+def _traceback_left_for_parent(process: Any) -> str:
     """torch's `spawn` prints no traceback. It leaves one in a file, which the parent reads when the rank has exited."""
     with contextlib.suppress(Exception):
         if process._target.__module__ == "torch.multiprocessing.spawn":

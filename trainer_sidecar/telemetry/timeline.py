@@ -1,11 +1,8 @@
-"""The marks of one step, and their sums. Pure.
+"""The marks of one timed step, the clocks that make them, and the publisher that turns them into a `TimedStep`.
 
-Where marks are made: on the host, or in a GPU's queue of work.
-
-On a GPU the host runs ahead, so only events in the stream tell how long things took. A section then lasts as long as
-the device worked on it or stood idle for it. So `data` is what the loader cost the step: nothing, if it kept ahead.
-
-Takes finished timelines, and publishes each one once its clock can be read.
+On a GPU the host runs ahead, so only events in the stream tell how long things took. They are read later, with no
+synchronisation. A section then lasts as long as the device worked on it or stood idle for it. So `data` is what the
+loader cost the step, which is nothing if the loader kept ahead.
 """
 
 from __future__ import annotations
@@ -19,14 +16,24 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from trainer_sidecar.protocol.rank_file import BUILT_IN_SECTIONS, TimedStep, TimingMetadata, Writer
+from trainer_sidecar.protocol.rank_file import BUILT_IN_SECTIONS, TelemetryFile, TimedStep, TimingMetadata
 from trainer_sidecar.protocol.timings import MAX_SECTIONS
 
 DATA, FORWARD, BACKWARD, OPTIMIZER, WAITING, EXCLUDED = range(6)
 
+_MAX_PENDING = 64  # timed steps that the host may be ahead of the device
+_STEPS_PER_REPORT = 16  # enough for a report's medians
+_MAX_MARKS_PER_SECOND = 400  # a CUDA event takes the host about 15 µs, so this is 0.6% of its time
+_LEAST_SHARE = 1 / 50  # so that a rank notices when its steps have become long
+_GOLDEN_RATIO = 0.6180339887498949
+
+
+def print_warning(message: str) -> None:
+    print(f"rtj: {message}", file=sys.stderr)
+
 
 class Span:
-    """What some time was spent on. That may show only at its end, so `kind` can be changed after it is marked."""
+    """What the time after a mark was spent on. That may show only at the span's end, so `kind` can be changed."""
 
     __slots__ = ("kind",)
 
@@ -35,56 +42,53 @@ class Span:
 
 
 class Timeline:
-    """From each stamp to the next, the rank was in a stretch and in some of the user's sections, given by place."""
+    """One step. From `stamps[i]` to `stamps[i + 1]`, the rank was in `spans[i]` and in the sections `named[i]`."""
 
     __slots__ = ("ended_at", "is_disturbed", "is_profiled", "named", "number", "spans", "stamps")
 
     def __init__(self, is_profiled: bool = False) -> None:
-        self.is_profiled = is_profiled  # which slows it
+        self.is_profiled = is_profiled  # by CUPTI, which slows the step
         self.stamps: list[Any] = []
         self.spans: list[Span] = []
-        self.named: list[tuple[int, ...]] = []
+        self.named: list[tuple[int, ...]] = []  # the user's, as indices into `TimingMetadata.sections`
         self.number = 0
         self.ended_at = 0.0
         self.is_disturbed = False
 
-    def add_up(self, gaps: Sequence[float], sections: int) -> TimedStep:
+    def add_up(self, durations: Sequence[float], section_count: int) -> TimedStep:
         totals = [0.0] * (EXCLUDED + 1)
-        own: dict[int, float] = {}
-        for seconds, span, named in zip(gaps, self.spans, self.named, strict=False):
+        by_index: dict[int, float] = {}
+        for seconds, span, named in zip(durations, self.spans, self.named, strict=False):
             totals[span.kind] += seconds
             if named and span.kind < WAITING:
-                for place in set(named):
-                    own[place] = own.get(place, 0.0) + seconds
-        values = totals[:WAITING] + [own.get(place, math.nan) for place in range(len(BUILT_IN_SECTIONS), sections)]
+                for index in set(named):
+                    by_index[index] = by_index.get(index, 0.0) + seconds
+        users = [by_index.get(index, math.nan) for index in range(len(BUILT_IN_SECTIONS), section_count)]
         is_disturbed = self.is_disturbed or self.is_profiled
-        return TimedStep(self.number, self.ended_at, is_disturbed, sum(totals[:EXCLUDED]), tuple(values))
+        return TimedStep(self.number, self.ended_at, is_disturbed, sum(totals[:EXCLUDED]), (*totals[:WAITING], *users))
 
 
 class Clock(Protocol):
-    seconds_per_mark: float  # a rough cost to the host, all told
-
     def stamp(self) -> Any: ...
 
-    def follow(self) -> None:
-        """Call this on the training thread, where it uses the stream that it computes on."""
+    def use_current_stream(self) -> None:
+        """Call this on the training thread, at a point where its current stream is the one that it computes on."""
 
-    def gaps(self, stamps: Sequence[Any]) -> list[float] | None:
+    def durations(self, stamps: Sequence[Any]) -> list[float] | None:
         """Return the seconds from each stamp to the next, or None until they are known. Never waits."""
 
-    def release(self, stamps: Sequence[Any]) -> None: ...
+    def release(self, stamps: Sequence[Any]) -> None:
+        """Take back stamps that have been read, to be used again."""
 
 
 class HostClock:
-    seconds_per_mark = 4e-6
-
     def __init__(self, now: Callable[[], float] = time.perf_counter) -> None:
         self.stamp = now
 
-    def follow(self) -> None:
+    def use_current_stream(self) -> None:
         pass
 
-    def gaps(self, stamps: Sequence[float]) -> list[float]:
+    def durations(self, stamps: Sequence[float]) -> list[float]:
         return [later - earlier for earlier, later in itertools.pairwise(stamps)]
 
     def release(self, stamps: Sequence[float]) -> None:
@@ -92,9 +96,7 @@ class HostClock:
 
 
 class DeviceClock:
-    """`cuda` is `torch.cuda`. Nothing here may be called while a CUDA graph is captured."""
-
-    seconds_per_mark = 15e-6
+    """Its stamps are CUDA events. `cuda` is `torch.cuda`. No method may be called while a CUDA graph is captured."""
 
     def __init__(self, cuda: Any, device: int) -> None:
         self._cuda = cuda
@@ -107,11 +109,11 @@ class DeviceClock:
         event.record(self._stream)
         return event
 
-    def follow(self) -> None:
+    def use_current_stream(self) -> None:
         self._stream = self._cuda.current_stream(self.device)
 
-    def gaps(self, stamps: Sequence[Any]) -> list[float] | None:
-        # The last one nearly always decides, but the script may have changed streams on the way.
+    def durations(self, stamps: Sequence[Any]) -> list[float] | None:
+        # The last event nearly always decides, but the script may have changed streams on the way.
         if not all(event.query() for event in reversed(stamps)):
             return None
         return [max(0.0, earlier.elapsed_time(later)) / 1000 for earlier, later in itertools.pairwise(stamps)]
@@ -120,77 +122,70 @@ class DeviceClock:
         self._pool += stamps
 
 
-_MAX_UNREAD = 64  # steps that the host is ahead of the device
-_SECONDS_PER_TIMELINE = 150e-6  # its hooks and sums, which run from cold caches
-_FREE_SECONDS = 100e-6  # what timing may cost in any step,
-_FREE_SHARE = 0.001  # or this share of a longer one
-_LEAST_SHARE = 1 / 50
-_STEPS_IN_A_REPORT = 16  # enough for its medians
-_GOLDEN_RATIO = 0.6180339887498949
-
-
 class TimingPublisher:
-    def __init__(self) -> None:
-        self.notes = TimingMetadata()
-        self.report_seconds = 0.0  # if known
-        self._writer: Writer | None = None
-        self._unread: deque[tuple[Clock, Timeline]] = deque()
-        self._share = self._needed_share = 1.0
-        self._has_complained = False
+    """Chooses the steps to time, and writes each finished timeline to the telemetry file once its clock can be read."""
 
-    def open(self, path: str) -> None:
-        self._writer = Writer(path)
-        if self.notes != TimingMetadata():
-            self._writer.note(self.notes)
+    def __init__(self) -> None:
+        self.metadata = TimingMetadata()
+        self.report_seconds = 0.0  # 0 if it is not known
+        self._file: TelemetryFile | None = None
+        self._pending: deque[tuple[Clock, Timeline]] = deque()
+        self._share = 1.0  # of the steps, that are timed
+        self._has_warned_of_sections = False
+
+    def open(self, file: TelemetryFile) -> None:
+        self._file = file
+        file.publish(self.metadata)
+        file.set_timed(True)
 
     def close(self) -> None:
-        self._unread.clear()
-        if self._writer:
-            self._writer.withdraw()
-        self._writer = None
+        self._pending.clear()
+        if self._file:
+            self._file.set_timed(False)
+        self._file = None
 
-    def unread(self) -> list[Timeline]:
-        return [timeline for _, timeline in self._unread]
+    def pending(self) -> list[Timeline]:
+        return [timeline for _, timeline in self._pending]
 
     def update_metadata(self, **changes: Any) -> None:
-        self.notes = dataclasses.replace(self.notes, **changes)
-        if self._writer:
-            self._writer.note(self.notes)
+        self.metadata = dataclasses.replace(self.metadata, **changes)
+        if self._file:
+            self._file.publish(self.metadata)
 
-    def section_index(self, name: str) -> int | None:
-        if name not in self.notes.sections:
-            if len(self.notes.sections) == MAX_SECTIONS:
-                if not self._has_complained:
-                    print_warning(f"section {name!r} and any further ones are not timed: {MAX_SECTIONS} is the most")
-                self._has_complained = True
+    def register_section(self, name: str) -> int | None:
+        """Return the index of the section, which is added if it is new. Return None if there are too many."""
+        if name not in self.metadata.sections:
+            if len(self.metadata.sections) == MAX_SECTIONS:
+                if not self._has_warned_of_sections:
+                    print_warning(f"section {name!r} and any further ones are not timed: the limit is {MAX_SECTIONS}")
+                self._has_warned_of_sections = True
                 return None
-            self.update_metadata(sections=(*self.notes.sections, name))
-        return self.notes.sections.index(name)
+            self.update_metadata(sections=(*self.metadata.sections, name))
+        return self.metadata.sections.index(name)
 
-    def wants(self, step: int) -> bool:
-        """Where steps are short or marks many, some are timed. Ranks pick the same, in step with no period."""
-        return step * _GOLDEN_RATIO % 1 < self._share and len(self._unread) < _MAX_UNREAD
+    def should_time(self, step: int) -> bool:
+        """With the golden ratio, all ranks choose the same steps, and the choice matches no period of the script's."""
+        return step * _GOLDEN_RATIO % 1 < self._share and len(self._pending) < _MAX_PENDING
 
     def add(self, clock: Clock, timeline: Timeline) -> None:
-        self._unread.append((clock, timeline))
+        self._pending.append((clock, timeline))
 
-    def publish(self) -> None:
-        while self._unread and self._writer:
-            clock, timeline = self._unread[0]
-            if (gaps := clock.gaps(timeline.stamps)) is None:
+    def publish_ready(self) -> None:
+        while self._pending and self._file:
+            clock, timeline = self._pending[0]
+            if (durations := clock.durations(timeline.stamps)) is None:
                 return
-            self._unread.popleft()
+            self._pending.popleft()
             clock.release(timeline.stamps)
-            step = timeline.add_up(gaps, len(self.notes.sections))
-            self._writer.add(step)
-            # An evaluation makes many marks, which say nothing of the steps to come.
-            marks = sum(span.kind != EXCLUDED for span in timeline.spans)
-            cost = _SECONDS_PER_TIMELINE + marks * clock.seconds_per_mark
-            allowed = max(_FREE_SECONDS, _FREE_SHARE * step.seconds)
-            needed = _STEPS_IN_A_REPORT * step.seconds / self.report_seconds if self.report_seconds else 1.0
-            self._needed_share = min(1.0, max(needed, self._needed_share / 2))  # one short step says little
-            self._share = max(_LEAST_SHARE, min(self._needed_share, allowed / max(cost, allowed)))
+            step = timeline.add_up(durations, len(self.metadata.sections))
+            self._file.add_timed_step(step)
+            self._update_share(timeline, step.seconds)
 
-
-def print_warning(message: str) -> None:
-    print(f"rtj: {message}", file=sys.stderr)
+    def _update_share(self, timeline: Timeline, step_seconds: float) -> None:
+        """Aim at `_STEPS_PER_REPORT` timed steps in each report, within `_MAX_MARKS_PER_SECOND`."""
+        marks = sum(span.kind != EXCLUDED for span in timeline.spans)  # an evaluation's say nothing of later steps
+        steps_per_second = _MAX_MARKS_PER_SECOND / max(marks, 1)
+        if self.report_seconds:
+            steps_per_second = min(steps_per_second, _STEPS_PER_REPORT / self.report_seconds)
+        # The share falls by half at most, since one short step says little.
+        self._share = min(1.0, max(steps_per_second * step_seconds, self._share / 2, _LEAST_SHARE))

@@ -1,21 +1,8 @@
-"""Connects the timer to torch.
+"""Connects the `SectionTimer` to torch: forward passes, backward passes, waits for other ranks, and saves.
 
-Notices where a forward pass begins, at a cost that does not grow with the model.
-
-A global module hook is in place only during the gaps of a step, and takes itself away at the first call of a model.
-Another is there while a model is evaluated, to see that end. Nothing is put on the model, which may be copied or
-pickled at any moment. Dynamo must never see the hooks come and go, or it would recompile. So they also leave while any
-compiled function runs, whose call then stands for the model's.
-
-Marks the backward pass, and the place in it where the last gradient is done and the waiting begins.
-
-DDP and FSDP wait in callbacks that autograd runs in turn at the pass's end. Ours is queued from its first node, and so
-runs ahead of theirs. That takes one hook for each loss, however many parameters there are.
-
-The places where a rank may wait for another, and those where it can't be seen to.
-
-Collectives are caught below `torch.distributed`'s functions: scripts import those by name, and dynamo knows them by
-identity. On gloo the host waits in `Work.wait`. On NCCL the stream waits, there or in the collective's own call.
+The cost of a step's hooks does not grow with the model. Nothing is put on the model itself, which the script may copy
+or pickle at any moment. Where waits can't be seen, as inside a compiled graph, the timings are marked unreliable.
+`patches.py` lists the functions that are wrapped, and says why.
 """
 
 from __future__ import annotations
@@ -23,76 +10,110 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
+from trainer_sidecar import torch_compat
 from trainer_sidecar.protocol import constants
-from trainer_sidecar.telemetry import sections
+from trainer_sidecar.telemetry import patches
 from trainer_sidecar.telemetry.cuda import gpu_in_use
-from trainer_sidecar.telemetry.import_hooks import after_import
 from trainer_sidecar.telemetry.nvrx import KernelSampler, NvrxReportForwarder
-from trainer_sidecar.telemetry.patches import Function, bracket, hide, hide_methods, replace
-from trainer_sidecar.telemetry.sections import SectionTimer
+from trainer_sidecar.telemetry.patches import Function, Purpose
+from trainer_sidecar.telemetry.sections import SectionTimer, enable_user_sections
 from trainer_sidecar.telemetry.timeline import Clock, DeviceClock, HostClock, print_warning
 
 _MODES = ("on", "sections", "off")
+_OTHER_TRANSPORTS = ("horovod.torch", "mpi4py.MPI")
+_module_tracker: Any = None
 
 
-def install(torch: Any, timer: SectionTimer) -> bool:
-    """Say whether timing is on."""
+def install(torch: Any, timer: SectionTimer) -> TimingHooks | None:
+    """Install the hooks that `RTJ_TIMING` asks for. Return None if timing is off."""
     mode = os.environ.get(constants.TIMING_ENV, "").strip().lower() or "on"
     if mode not in _MODES:
-        print_warning(f"{constants.TIMING_ENV} must be one of {', '.join(_MODES)}, not {mode!r}; taking it as on")
-    if mode != "off":
-        Hooks(torch, timer).install()
-        NvrxReportForwarder(timer).install()
-    if mode not in ("off", "sections"):
-        sampler = KernelSampler(torch)
-        sampler.watch_rivals()
-        timer.profiles_next = sampler.pass_step
-    return mode != "off"
+        print_warning(f"{constants.TIMING_ENV} must be one of {', '.join(_MODES)}, not {mode!r}; using on")
+    if mode == "off":
+        return None
+    hooks = TimingHooks(torch, timer, None if mode == "sections" else KernelSampler(torch))
+    hooks.install()
+    return hooks
 
 
-class Hooks:
-    def __init__(self, torch: Any, timer: SectionTimer) -> None:
+def is_in_backward() -> bool:
+    """Whether the calling thread is running a backward pass."""
+    global _module_tracker
+    if _module_tracker is None:
+        from torch.utils.module_tracker import ModuleTracker
+
+        _module_tracker = ModuleTracker()  # it is never entered, so it registers no hook
+    return bool(_module_tracker.is_bw)
+
+
+class TimingHooks:
+    """Installs the hooks. `RankTelemetry` calls the `begin_` methods from the hooks that timing shares with it."""
+
+    def __init__(self, torch: Any, timer: SectionTimer, kernels: KernelSampler | None) -> None:
+        self.kernels = kernels
         self._torch = torch
         self._timer = timer
-        self._waits = Waits(torch, timer)
         self._is_traced = torch.compiler.is_dynamo_compiling
-        self._device: Any = None
+        self._device: Any = None  # of the first optimizer's parameters
+        self._has_patched_collectives = False
 
     def install(self) -> None:
-        from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+        """Call this before anything is compiled, since dynamo guards on the functions that it has traced."""
+        timer = self._timer
+        torch_compat.hide_methods_from_dynamo(TimingHooks, _ForwardHooks, _GlobalHook, _BackwardPass, SectionTimer)
+        forwards = _ForwardHooks(self._torch, timer)
+        is_in_backward()  # so that its import does not happen on one of autograd's threads
+        timer.reset_in_forks()
+        timer.set_module_hook, timer.choose_clock = forwards.set_listening, self._choose_clock
+        timer.is_in_backward = is_in_backward
+        enable_user_sections(timer, self._is_traced)
+        forwards.patch_dynamo()
+        patches.install(Purpose.BACKWARD, self._wrap_backward)
+        patches.install(Purpose.FUNCTIONAL_WAIT, self._wrap_functional_wait)
+        patches.install(Purpose.FSDP1, self._wrap_fsdp1)
+        self.patch_waits(Purpose.NATIVE_WAIT)
+        # A mark in the stream is behind all work that was queued, so this takes away only the device's idle time.
+        self.patch_waits(Purpose.STREAM_WAIT)
+        patches.bracket(Purpose.GRAPH_CAPTURE_END, lambda: True, lambda: timer.set_capturing(False))
+        patches.bracket(Purpose.SAVE, timer.begin_excluded, timer.end_excluded)
+        NvrxReportForwarder(timer).install()
+        if self.kernels:
+            self.kernels.install(timer)
 
-        torch, timer = self._torch, self._timer
-        hide_methods(Hooks, Forwards, SectionTimer)
-        forwards = Forwards(torch, timer)
-        timer.forget_in_forks()
-        timer.listen, timer.choose_clock = forwards.listen, self._choose_clock
-        timer.works_for_backward = lambda: bool(torch._C._current_graph_task_id() != -1)
-        sections.connect(timer, self._is_traced)
-        register_optimizer_step_pre_hook(self._before_update)
-        register_optimizer_step_post_hook(self._after_update)
-        _watch_backward(torch, timer, self._waits)
-        after_import("torch._dynamo.eval_frame", forwards.watch_dynamo)
-        after_import("torch._dynamo.convert_frame", forwards.watch_export)
-        self._waits.watch_torch()
-        self._watch_graphs(torch.cuda.CUDAGraph)
-        # `torch.save` itself also pickles tensors for other processes.
-        self._set_aside(torch.serialization, "_save")
-        after_import("torch.distributed.checkpoint", self._watch_distributed_saves)
-        after_import("safetensors.torch", lambda module: self._set_aside(module, "serialize_file"))
+    def patch_waits(self, purpose: Purpose) -> None:
+        patches.bracket(purpose, self._timer.begin_wait, self._timer.end_wait)
+
+    def begin_update(self, optimizer: Any) -> None:
+        if self._device is None:
+            self._device = _device_of(optimizer)
+        self._timer.begin_update()
+
+    def begin_capture(self) -> None:
+        self._patch_collectives()
+        self._timer.set_capturing(True)
+
+    def begin_replay(self) -> None:
+        timer = self._timer
+        if timer.has_captured_waits and self._has_peers():
+            timer.mark_unreliable("the model may have collectives inside a CUDA graph")
+        if self._torch.is_grad_enabled() and not timer.is_updating:
+            timer.begin_forward()
 
     def _choose_clock(self) -> Clock:
-        self._waits.watch_backends()
-        self._waits.check_transport()
+        """Called at the end of the first step, when the script's devices and process groups are known."""
+        self._patch_collectives()
+        if not self._has_peers() and os.environ.get("WORLD_SIZE", "1") != "1":
+            for name in sys.modules.keys() & _OTHER_TRANSPORTS:
+                self._timer.mark_unreliable(f"the ranks communicate through {name.partition('.')[0]}")
         if (gpu := self._find_gpu()) is None:
             return HostClock()
-        self._waits.watch_fsdp2_streams()
+        self.patch_waits(Purpose.FSDP2_WAIT)
         return DeviceClock(self._torch.cuda, gpu)
 
     def _find_gpu(self) -> int | None:
-        """The current device may be one that the script never chose, which must not get a context from us."""
+        """The current device may be one that the script never chose, on which rtj must not create a context."""
         device = self._device
         if device is not None and device.type == "cuda":
             return int(device.index)
@@ -101,53 +122,61 @@ class Hooks:
             return None
         return gpu_in_use(self._torch)  # the optimizer may be offloaded
 
-    def _before_update(self, optimizer: Any, *_: object) -> None:
-        if self._is_traced():
-            return
-        if self._device is None:
-            self._device = _device_of(optimizer)
-        self._timer.begin_update()
+    def _patch_collectives(self) -> None:
+        """Call this late: once a method is wrapped, pybind refuses an extension's subclass that defines it."""
+        if self._torch.distributed.is_available() and not self._has_patched_collectives:
+            self._has_patched_collectives = True
+            self.patch_waits(Purpose.COLLECTIVE_WAIT)
 
-    def _after_update(self, *_: object) -> None:
-        if not self._is_traced():
-            self._timer.end_update()
+    def _has_peers(self) -> bool:
+        distributed = self._torch.distributed
+        return bool(distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1)
 
-    def _watch_graphs(self, graph: type) -> None:
-        timer = self._timer
+    def _wrap_backward(self, run: Function) -> Function:
+        timer, is_traced, has_peers = self._timer, self._is_traced, self._has_peers
+        engine = torch_compat.AUTOGRAD_ENGINE.find()
 
-        def begin_capture(original: Function) -> Function:
-            def capture_begin(*arguments: Any, **options: Any) -> None:
-                self._waits.watch_backends()
-                timer.set_capturing(True)
-                try:
-                    original(*arguments, **options)
-                except BaseException:
-                    timer.set_capturing(False)
-                    raise
+        def run_backward(roots: Any, *arguments: Any, **options: Any) -> Any:
+            if is_traced() or not options.get("accumulate_grad") or not timer.begin_backward():
+                return run(roots, *arguments, **options)
+            backward = _BackwardPass(timer, engine)
+            backward.attach(roots, has_peers)
+            try:
+                return run(roots, *arguments, **options)
+            finally:
+                backward.end()
 
-            return capture_begin
+        return run_backward
 
-        def before_replay() -> bool:
-            if timer.has_captured_waits and self._waits.has_peers():
-                timer.mark_unreliable("the model may have collectives inside a CUDA graph")
-            if self._torch.is_grad_enabled() and not timer.is_updating:
-                timer.begin_forward()
-            return False
+    def _wrap_functional_wait(self, original: Function) -> Function:
+        timer, has_peers = self._timer, self._has_peers
+        if (is_tracing := torch_compat.IS_TRACING_COLLECTIVES.find()) is None:
+            raise AttributeError(torch_compat.IS_TRACING_COLLECTIVES)
 
-        hide(before_replay, with_callees=True)
-        replace(graph, "capture_begin", begin_capture)
-        bracket(graph, "capture_end", lambda: True, lambda: timer.set_capturing(False))
-        bracket(graph, "replay", before_replay, lambda: None)
+        def mark_unreliable() -> bool:
+            if has_peers():
+                timer.mark_unreliable("the model has collectives inside a compiled graph")
+            return True
 
-    def _watch_distributed_saves(self, package: ModuleType) -> None:
-        saver = package.state_dict_saver
-        for name in ("save", "async_save", "save_state_dict"):
-            if hasattr(saver, name):
-                self._set_aside(saver, name)
-                setattr(package, name, getattr(saver, name))
+        torch_compat.assume_constant_result(mark_unreliable)
 
-    def _set_aside(self, owner: object, name: str) -> None:
-        bracket(owner, name, self._timer.begin_excluded, self._timer.end_excluded)
+        def wait_tensor(tensor: Any) -> Any:
+            if (is_tracing() and mark_unreliable()) or not timer.begin_wait():
+                return original(tensor)
+            try:
+                return original(tensor)
+            finally:
+                timer.end_wait()
+
+        return wait_tensor
+
+    def _wrap_fsdp1(self, original: Function) -> Function:
+        def construct(*arguments: Any, **options: Any) -> None:
+            original(*arguments, **options)
+            if self._has_peers():
+                self._timer.mark_unreliable("the model is wrapped in FSDP1")
+
+        return construct
 
 
 def _device_of(optimizer: Any) -> Any:
@@ -157,71 +186,130 @@ def _device_of(optimizer: Any) -> Any:
         return None
 
 
-class Forwards:
+class _BackwardPass:
+    """Finds the point in one backward pass at which the last gradient is done, and the waiting begins.
+
+    DDP and FSDP wait in callbacks that autograd runs in turn at the end of the pass. Ours is queued from the pass's
+    first node, and so runs ahead of theirs. That takes one hook for each loss, however many parameters there are.
+    Reentrant checkpointing runs passes within a pass, and DDP may wait at the end of any of them.
+    """
+
+    def __init__(self, timer: SectionTimer, engine: Any) -> None:
+        self._timer = timer
+        self._engine = engine
+        self._handles: list[Any] = []
+        self._is_waiting = False
+
+    def attach(self, roots: Any, has_peers: Callable[[], bool]) -> None:
+        try:
+            if torch_compat.COMPILED_AUTOGRAD_ENABLED.find():  # it would trace the hook
+                if has_peers():
+                    self._timer.mark_unreliable("the backward pass runs under compiled autograd")
+                return
+            self._queue_callback = self._engine.queue_callback
+            for root in roots:  # any of them may be the first to run
+                if node := getattr(root, "grad_fn", None) or getattr(root, "node", None):
+                    self._handles.append(node.register_prehook(self._on_first_node))
+        except Exception as error:
+            self._timer.disable(error)
+
+    def end(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._timer.end_backward(self._is_waiting)
+
+    def _on_first_node(self, _: object) -> None:
+        self._queue_callback(self._begin_wait)
+
+    def _begin_wait(self) -> None:
+        self._is_waiting |= self._timer.begin_wait()
+
+
+class _GlobalHook:
+    """A global module hook that can be switched on and off."""
+
+    def __init__(self, register: Callable[[Function], Any], hook: Function) -> None:
+        self._register = register
+        self._hook = hook
+        self._handles: list[Any] = []  # at most one, unless two threads raced to register
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self._handles)
+
+    def switch(self, is_on: bool) -> None:
+        if is_on and not self._handles:
+            self._handles.append(self._register(self._hook))
+        elif not is_on and self._handles:
+            handles, self._handles = self._handles, []
+            for handle in handles:
+                handle.remove()
+
+
+class _ForwardHooks:
+    """Notices where a forward pass or an evaluation begins.
+
+    A global pre-hook is in place only during the gaps of a step, and is removed at the first call of a model. A second
+    hook is in place while a model is evaluated, to see the evaluation end. Dynamo would recompile if it saw the hooks
+    come and go. So they are also removed while any compiled function runs, whose call then stands for the model's.
+    """
+
     def __init__(self, torch: Any, timer: SectionTimer) -> None:
         self._torch = torch
         self._timer = timer
-        self._hooks = torch.nn.modules.module._global_forward_pre_hooks
-        self._end_hooks = torch.nn.modules.module._global_forward_hooks
+        modules = torch.nn.modules.module
+        self._pre_hook = _GlobalHook(modules.register_module_forward_pre_hook, self._before_module)
+        self._post_hook = _GlobalHook(modules.register_module_forward_hook, self._after_module)
         self._evaluated: object = None
-        self._key = torch.utils.hooks.RemovableHandle(self._hooks).id
-        self._compiled_calls: list[bool] = []  # whether each is an evaluation
-        self._compiled_module: tuple[type, ...] = ()
+        self._compiled_calls: list[bool] = []  # for each that is running, whether it is an evaluation
+        self._compiled_module: type | tuple[()] = ()
         self._is_traced = torch.compiler.is_dynamo_compiling
 
-    def listen(self, is_on: bool) -> None:
-        if is_on and not self._compiled_calls:
-            self._hooks[self._key] = self._before_module
-        else:
-            self._hooks.pop(self._key, None)
+    def set_listening(self, is_on: bool) -> None:
+        self._pre_hook.switch(is_on and not self._compiled_calls)
         if self._evaluated is None:
             return
         if not self._timer.is_evaluating:
             self._evaluated = None
-        if self._evaluated is None or self._compiled_calls:
-            self._end_hooks.pop(self._key, None)
-        else:
-            self._end_hooks[self._key] = self._after_module
+        self._post_hook.switch(self._evaluated is not None and not self._compiled_calls)
 
-    def watch_dynamo(self, eval_frame: ModuleType) -> None:
-        self._compiled_module = (eval_frame.OptimizedModule,)
+    def patch_dynamo(self) -> None:
+        patches.install(Purpose.COMPILED_CALL, self._wrap_optimize_context)
+        patches.install(Purpose.GLOBAL_HOOK_CHECK, self._wrap_global_hook_check)
+        patches.call_before(Purpose.EXPORT, self._timer.drop_step)
 
-        def add_hook(original: Function) -> Function:
-            def construct(context: Any, *arguments: Any, **options: Any) -> None:
-                original(context, *arguments, **options)
-                getattr(context, "enter_exit_hooks", []).append(self._before_compiled)
+    def _wrap_optimize_context(self, original: Function) -> Function:
+        self._compiled_module = torch_compat.COMPILED_MODULE.find() or ()
 
-            return construct
+        def construct(context: Any, *arguments: Any, **options: Any) -> None:
+            original(context, *arguments, **options)
+            if hasattr(context, "enter_exit_hooks"):
+                context.enter_exit_hooks.append(self._before_compiled)
+            else:
+                patches.missing.add("torch._dynamo.eval_frame.OptimizeContext.enter_exit_hooks")
 
-        def overlook_ours(original: Function) -> Function:  # or a compiled module would warn of global hooks
-            def has_any_global_hook() -> Any:
-                if self._is_traced():
-                    return original()
-                ours = [(hooks, hooks.pop(self._key)) for hooks in (self._hooks, self._end_hooks) if self._key in hooks]
-                found = bool(original())
-                for hooks, hook in ours:
-                    hooks[self._key] = hook
-                return found
+        return construct
 
-            return has_any_global_hook
+    def _wrap_global_hook_check(self, original: Function) -> Function:
+        def has_any_global_hook() -> Any:
+            if self._is_traced():
+                return original()
+            ours = [hook for hook in (self._pre_hook, self._post_hook) if hook.is_on]
+            for hook in ours:
+                hook.switch(False)
+            found = bool(original())
+            for hook in ours:
+                hook.switch(True)
+            return found
 
-        replace(eval_frame.OptimizeContext, "__init__", add_hook)
-        replace(self._torch.nn.modules.module, "_has_any_global_hook", overlook_ours)
-
-    def watch_export(self, convert_frame: ModuleType) -> None:
-        """Export traces without a compiled function, and fails on any global hook."""
-        bracket(convert_frame, "get_traced_fn", self._before_export, lambda: None)
-
-    def _before_export(self) -> bool:
-        self._timer.drop_step()
-        return False
+        return has_any_global_hook
 
     def _before_module(self, module: Any, _: object) -> None:
         if self._is_traced() or isinstance(module, self._compiled_module):
             return
         try:
             if self._timer.on_next_forward and _has_parameters(module):
-                self._announce()
+                self._run_forward_callback()
             if not (self._timer.awaits_forward and _has_parameters(module)):  # a transform of the data, or a metric
                 return
             if self._torch.is_grad_enabled():
@@ -238,185 +326,26 @@ class Forwards:
 
     def _before_compiled(self) -> Callable[[], None]:
         timer, evaluates = self._timer, False
-        self._announce()
+        self._run_forward_callback()
         if not self._compiled_calls and timer.awaits_forward:
             if self._torch.is_grad_enabled():
                 timer.begin_forward()
-            elif evaluates := not (timer.is_updating or timer.follows_backward):
+            elif evaluates := not (timer.is_updating or timer.is_after_backward):
                 timer.begin_evaluation()
         self._compiled_calls.append(evaluates)
-        self.listen(False)
+        self.set_listening(False)
         return self._after_compiled
 
     def _after_compiled(self) -> None:
         if self._compiled_calls.pop():
             self._timer.end_evaluation()
-        self._timer.resume_listening()
+        self._timer.update_module_hook()
 
-    def _announce(self) -> None:
-        if (then := self._timer.on_next_forward) and self._torch.is_grad_enabled():
-            self._timer.await_forward(None)
-            then()
+    def _run_forward_callback(self) -> None:
+        if (callback := self._timer.on_next_forward) and self._torch.is_grad_enabled():
+            self._timer.call_before_next_forward(None)
+            callback()
 
 
 def _has_parameters(module: Any) -> bool:
-    return bool(module._parameters) or any(
-        child is not None and _has_parameters(child) for child in module._modules.values()
-    )
-
-
-def _watch_backward(torch: Any, timer: SectionTimer, waits: Waits) -> None:
-    is_traced, engine = torch.compiler.is_dynamo_compiling, torch.autograd.Variable._execution_engine
-
-    def wrap(run: Function) -> Function:
-        def run_backward(roots: Any, *arguments: Any, **options: Any) -> Any:
-            if is_traced() or not options.get("accumulate_grad") or not timer.begin_backward():
-                return run(roots, *arguments, **options)
-            tail = _Tail(timer, engine)
-            tail.attach(roots, waits)
-            try:
-                return run(roots, *arguments, **options)
-            finally:
-                tail.end()
-
-        return run_backward
-
-    hide_methods(_Tail)
-    replace(torch.autograd, "_engine_run_backward", wrap)
-
-
-class _Tail:
-    """Of one pass. Reentrant checkpointing runs passes within a pass, and DDP may wait at the end of any."""
-
-    def __init__(self, timer: SectionTimer, engine: Any) -> None:
-        self._timer = timer
-        self._engine = engine
-        self._handles: list[Any] = []
-        self._is_waiting = False
-
-    def attach(self, roots: Any, waits: Waits) -> None:
-        try:
-            if getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False):
-                if waits.has_peers():  # it would trace the hook
-                    self._timer.mark_unreliable("the backward pass runs under compiled autograd")
-                return
-            for root in roots:  # any of them may be the first to run
-                if node := getattr(root, "grad_fn", None) or getattr(root, "node", None):
-                    self._handles.append(node.register_prehook(self._queue))
-        except Exception as error:
-            self._timer.disable(error)
-
-    def end(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-        self._timer.end_backward(self._is_waiting)
-
-    def _queue(self, _: object) -> None:
-        self._engine.queue_callback(self._begin_wait)
-
-    def _begin_wait(self) -> None:
-        self._is_waiting |= self._timer.begin_wait()
-
-
-_COLLECTIVES = (
-    *("allreduce", "allreduce_coalesced", "reduce", "broadcast", "gather", "scatter"),
-    *("allgather", "allgather_coalesced", "_allgather_base", "all_gather_single"),
-    *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single", "alltoall"),
-    *("send", "recv", "recv_anysource", "barrier", "monitored_barrier", "_end_coalescing"),
-)
-# With both names wrapped, pybind takes each wrapper for an override of the other, and recurses for ever.
-_FORMER_NAMES = {
-    "all_gather_single_coalesced": "allgather_into_tensor_coalesced",
-    "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
-    "all_to_all_single": "alltoall_base",
-}
-_OTHER_TRANSPORTS = ("horovod.torch", "mpi4py.MPI")
-
-
-class Waits:
-    def __init__(self, torch: Any, timer: SectionTimer) -> None:
-        self._torch = torch
-        self._timer = timer
-        self._has_backends = False
-
-    def watch_torch(self) -> None:
-        """Call this before anything is compiled, since dynamo guards on the functions that it has traced."""
-        after_import("torch.distributed._functional_collectives", self._watch_functional)
-        after_import("torch.distributed.fsdp.fully_sharded_data_parallel", self._watch_fsdp1)
-        after_import("torch.distributed.tensor.placement_types", lambda module: self._at(module, "shard_dim_alltoall"))
-        torch = self._torch
-        self._at(getattr(torch.distributed, "Reducer", None), "_rebuild_buckets")
-        self._at(torch.distributed, "_broadcast_coalesced")  # DDP's buffers
-        # Libraries run collectives on streams of their own. A mark in the stream is behind all work that was queued,
-        # so these take away only the time that the device stood idle.
-        self._at(torch.cuda.Stream, "wait_event", "synchronize")
-        self._at(torch.cuda.Event, "synchronize")
-        self._at(torch._C, "_cuda_synchronize")
-
-    def watch_backends(self) -> None:
-        """Call this late: once a method is wrapped, pybind refuses an extension's subclass that defines it."""
-        distributed = self._torch.distributed
-        if distributed.is_available() and not self._has_backends:
-            self._has_backends = True
-            group = distributed.ProcessGroup
-            self._at(group, *_COLLECTIVES, *(new if hasattr(group, new) else old for new, old in _FORMER_NAMES.items()))
-            self._at(distributed.Work, "wait", "block_current_stream")
-            self._at(distributed.Store, "get", "wait")
-            self._at(self._torch._C.Future, "wait")
-
-    def watch_fsdp2_streams(self) -> None:
-        """On a GPU, FSDP2's waits are spread over several streams and calls. Whole methods take fewer marks."""
-
-        def watch(module: ModuleType) -> None:
-            self._at(module.FSDPParamGroup, "wait_for_unshard", "post_backward")
-
-        for package in ("torch.distributed.fsdp._fully_shard", "torch.distributed._composable.fsdp"):
-            after_import(f"{package}._fsdp_param_group", watch)
-
-    def has_peers(self) -> bool:
-        distributed = self._torch.distributed
-        return bool(distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1)
-
-    def check_transport(self) -> None:
-        if not self.has_peers() and os.environ.get("WORLD_SIZE", "1") != "1":
-            for name in sys.modules.keys() & _OTHER_TRANSPORTS:
-                self._timer.mark_unreliable(f"the ranks talk through {name.partition('.')[0]}")
-
-    def _at(self, owner: Any, *names: str) -> None:
-        for name in names:
-            bracket(owner, name, self._timer.begin_wait, self._timer.end_wait)
-
-    def _watch_fsdp1(self, module: ModuleType) -> None:
-        def wrap(original: Function) -> Function:
-            def construct(*arguments: Any, **options: Any) -> None:
-                original(*arguments, **options)
-                if self.has_peers():
-                    self._timer.mark_unreliable("the model is wrapped in FSDP1")
-
-            return construct
-
-        replace(module.FullyShardedDataParallel, "__init__", wrap)
-
-    def _watch_functional(self, module: ModuleType) -> None:
-        """DTensor's collectives end in `wait_tensor`, and so do all those that dynamo traces."""
-        timer, has_peers, is_tracing = self._timer, self.has_peers, module._are_we_tracing
-
-        def note_tracing() -> bool:
-            if has_peers():
-                timer.mark_unreliable("the model has collectives inside a compiled graph")
-            return True
-
-        note_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]  # so dynamo runs it as it traces
-
-        def wrap(original: Function) -> Function:
-            def wait_tensor(tensor: Any) -> Any:
-                if (is_tracing() and note_tracing()) or not timer.begin_wait():
-                    return original(tensor)
-                try:
-                    return original(tensor)
-                finally:
-                    timer.end_wait()
-
-            return wait_tensor
-
-        replace(module, "wait_tensor", wrap)
+    return next(iter(module.parameters()), None) is not None

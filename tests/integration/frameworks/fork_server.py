@@ -48,7 +48,7 @@ class ForkServer:
         with tempfile.TemporaryDirectory(prefix="rtj-") as scratch:  # short, for the socket
             folder, store = Path(scratch), ranks.host_store()
             outcome = Outcome(ranks.FakeSupervisor(folder / "socket"))
-            environment = {constants.SUPERVISOR_SOCKET_ENV: outcome.supervisor.path, constants.ATTEMPT_ENV: "7"}
+            environment = {**outcome.supervisor.env, constants.ATTEMPT_ENV: "7"}
             if size > 1:
                 environment |= {
                     "WORLD_SIZE": str(size),

@@ -127,7 +127,7 @@ def job():
     shutil.rmtree(folder)
 
 
-def pulse_when(pod, condition, what):
+def heartbeat_when(pod, condition, what):
     def find():
         run = pod.report.run
         assert not run.failures, run.failures
@@ -175,12 +175,12 @@ def fit_and_validate():
         script += f"    if rank == {rank}:\n" + "".join(f"        {line}\n" for line in code.splitlines())
     job.run(script + "fit_and_validate()", ranks=len(CASES))
 
-    def has_settled(heartbeat):
+    def is_conclusive(heartbeat):
         ranks = by_rank(heartbeat)
         are_blocked = heartbeat.steps and ranks and all(ranks[RANK_OF[name]].blocked_seconds >= 2 for name in DEADLOCKS)
         return are_blocked and all(ranks[RANK_OF[name]].idle_seconds >= 3 for name in IDLES)
 
-    heartbeat = pulse_when(job.pod, has_settled, "the idle ranks")
+    heartbeat = heartbeat_when(job.pod, is_conclusive, "the idle ranks")
     done.set()
 
     ranks = {name: by_rank(heartbeat)[rank] for name, rank in RANK_OF.items()}
@@ -221,17 +221,17 @@ os.kill(os.getpid(), signal.SIGSTOP)
         ranks=2,
     )
 
-    def has_settled(heartbeat):
+    def is_conclusive(heartbeat):
         ranks = by_rank(heartbeat)
         return ranks and ranks[0].stack and ranks[0].idle_seconds >= 2 and ranks[1].stopped_seconds >= 2
 
-    holder = by_rank(pulse_when(job.pod, has_settled, "both ranks"))[0]
+    holder = by_rank(heartbeat_when(job.pod, is_conclusive, "both ranks"))[0]
 
     assert [line.rpartition(" in ")[2] for line in holder.stack.splitlines()] == ["<module>", "stuck_in_c"]
     assert (holder.waiting, holder.stopped_seconds) == (False, 0)
 
 
-def test_training_tells_its_steps_saves_and_end(job):
+def test_training_reports_its_steps_saves_and_end(job):
     job.run(
         """
 from trainer_sidecar import Training
@@ -256,15 +256,15 @@ with Training(state, path="checkpoints", interval="1h") as training:
     )
 
     assert (
-        pulse_when(
+        heartbeat_when(
             job.pod, lambda heartbeat: heartbeat.activity == Activity.STEPPING and heartbeat.steps > 1, "steps"
         ).steps
         == 2
     )
     (job.folder / "stepping").touch()
-    pulse_when(job.pod, lambda heartbeat: heartbeat.activity == Activity.SAVING, "the save")
+    heartbeat_when(job.pod, lambda heartbeat: heartbeat.activity == Activity.SAVING, "the save")
     (job.folder / "saved").touch()
-    assert pulse_when(job.pod, lambda heartbeat: heartbeat.activity == Activity.ENDING, "the end").steps == 3
+    assert heartbeat_when(job.pod, lambda heartbeat: heartbeat.activity == Activity.ENDING, "the end").steps == 3
 
 
 def test_the_report_of_a_kill_has_the_exact_step_of_the_rank_that_died(job):
@@ -314,9 +314,9 @@ if __name__ == "__main__":
     pod.send_desired(node_rank=5, nodes=6)
     pod.begin(1)
 
-    assert pulse_when(pod, lambda heartbeat: heartbeat.activity == Activity.STEPPING, "the loop").ranks == ()
+    assert heartbeat_when(pod, lambda heartbeat: heartbeat.activity == Activity.STEPPING, "the loop").ranks == ()
     (folder / "hang").touch()
-    heartbeat = pulse_when(
+    heartbeat = heartbeat_when(
         pod, lambda heartbeat: heartbeat.ranks and all(state.stack for state in heartbeat.ranks), "the hang"
     )
 
@@ -327,7 +327,7 @@ if __name__ == "__main__":
     assert (run.failures, run.heartbeat.world_size, run.heartbeat.spans_pods) == ((), 2, False)
 
 
-def test_a_script_without_torch_has_a_pulse_only_while_it_is_stopped(start_pod, folder):
+def test_a_script_without_torch_has_a_heartbeat_only_while_it_is_stopped(start_pod, folder):
     (folder / "train.py").write_text("""
 import os, pathlib, sys, time
 assert "torch" not in sys.modules and "trainer_sidecar.telemetry.rank" not in sys.modules
@@ -340,7 +340,7 @@ time.sleep(1e9)
     pid = read_pid(folder / "pid")
 
     os.kill(pid, signal.SIGSTOP)
-    [state] = pulse_when(pod, lambda heartbeat: heartbeat.ranks, "the stop").ranks
+    [state] = heartbeat_when(pod, lambda heartbeat: heartbeat.ranks, "the stop").ranks
     os.kill(pid, signal.SIGCONT)
 
     assert state.stopped_seconds > 0

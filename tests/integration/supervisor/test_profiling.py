@@ -21,7 +21,7 @@ from torch.profiler import record_function
 from trainer_sidecar import Training
 from trainer_sidecar.telemetry import profiler
 
-profiler._LOOK_SECONDS = 0
+profiler._POLL_SECONDS = 0
 rank = int(os.environ["RANK"])
 model = torch.nn.Linear(2, 2)
 optimizers = [torch.optim.SGD([each], lr=0.1) for each in model.parameters()]
@@ -92,9 +92,9 @@ class Job:
     def release(self, name):
         (self.folder / name).touch()
 
-    def wait_for_order(self, condition):
-        path = self.folder / f"pod/run/profiles/{self._attempts}/order"
-        wait_for(lambda: condition(json.loads(path.read_text()) if path.exists() else {}), "the order")
+    def wait_for_request(self, condition):
+        path = self.folder / f"pod/run/profiles/{self._attempts}/request"
+        wait_for(lambda: condition(json.loads(path.read_text()) if path.exists() else {}), "the request")
 
     def install_nsys(self):
         (self.folder / "bin/nsys").write_text(NSYS)
@@ -173,10 +173,10 @@ def test_a_frameworks_steps_are_its_own_count(job):
 from types import SimpleNamespace
 from trainer_sidecar.training import settings
 from trainer_sidecar.integrations.framework import FrameworkAdapter
-class MakeBelieve(FrameworkAdapter):
-    name, model = "make-believe", lambda self: self.trainer.model
+class FakeAdapter(FrameworkAdapter):
+    name, model = "fake", lambda self: self.trainer.model
     wrapped_model = optimizer = trainer_state = loop_position = write_checkpoint = log_metrics = None
-adapter = MakeBelieve(SimpleNamespace(model=model), settings.resolve(os.environ))
+adapter = FakeAdapter(SimpleNamespace(model=model), settings.resolve(os.environ))
 adapter.open(1)
 adapter.session.resume(adapter)
 adapter.begin(40)
@@ -198,7 +198,7 @@ def test_a_running_job_is_told_what_is_past_and_is_profiled_again_and_again(job)
         if held == 3:
             seen += job.pod.wait(lambda report: report.run.traces, "the refusal").run.traces
         job.ask(start, stop)
-        job.wait_for_order(lambda order, start=start: order.get("start") == start)
+        job.wait_for_request(lambda request, start=start: request.get("start") == start)
         job.release(f"live-{held}")
     [past], [last] = seen, job.finish()
 
@@ -216,7 +216,7 @@ def test_profiled_steps_are_not_timed_and_the_export_is_a_pause(job):
 from trainer_sidecar.telemetry.sections import timer
 export = torch.profiler.profile.export_chrome_trace
 torch.profiler.profile.export_chrome_trace = lambda *arguments: (hold("export"), export(*arguments))
-timer.ledger.wants, timed = lambda step: True, []
+timer.publisher.should_time, timed = lambda step: True, []
 for number in range(1, 11):
     timed += [number] if timer.timeline else []
     step(number, optimizers[:1])

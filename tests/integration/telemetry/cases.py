@@ -21,33 +21,34 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from trainer_sidecar import Training, section
-from trainer_sidecar.protocol.rank_file import Reader, path_of_this_process
+from trainer_sidecar.protocol.rank_file import StepReader, TimingMetadata, read_message
+from trainer_sidecar.telemetry.patches import Purpose
+from trainer_sidecar.telemetry.rank import telemetry
 from trainer_sidecar.telemetry.sections import timer
-from trainer_sidecar.telemetry.timing_hooks import Waits
 
 DELAY = 0.04
 STEPS = 4
 RANK = int(os.environ["RANK"])
-reader = Reader(path_of_this_process(os.environ["RTJ_RANK_FILE"]))
-timer.publisher.wants = lambda step: True  # short steps with many waits would only be sampled
+reader = StepReader(telemetry.file.path)
+timer.publisher.should_time = lambda step: True  # short steps with many waits would only be sampled
 results = {}
 slow_in = None
 
 
-def dawdle(place):
+def delay(place):
     if RANK == 1 and place == slow_in:
         time.sleep(DELAY)
 
 
-class Dawdle(torch.autograd.Function):
+class Delay(torch.autograd.Function):
     @staticmethod
     def forward(context, x):
-        dawdle("forward")
+        delay("forward")
         return x.clone()
 
     @staticmethod
     def backward(context, gradient):
-        dawdle("backward")
+        delay("backward")
         return gradient
 
 
@@ -62,24 +63,24 @@ class Model(nn.Module):
             x = self.first(x)
         else:  # the last gradients come from a backward pass within the backward pass
             x = checkpoint(self.first, x.requires_grad_(), use_reentrant=self.reentrant)
-        return self.last(self.norm(Dawdle.apply(x)))
+        return self.last(self.norm(Delay.apply(x)))
 
 
 class Optimizer(torch.optim.SGD):
     def step(self, closure=None):
         super().step(closure)
-        dawdle("optimizer")
+        delay("optimizer")
 
 
 def load():
     x = nn.Identity()(torch.randn(3, 4))  # a transform is no forward pass
-    dawdle("data")
+    delay("data")
     return x
 
 
 def usual(model, optimizer):
     model(load()).sum().backward()
-    dawdle("clipping")
+    delay("clipping")
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
@@ -96,8 +97,8 @@ def in_a_closure(model, optimizer):
 
 
 def with_two_losses(model, optimizer):
-    aside = torch.ones(1, requires_grad=True).sum()
-    torch.autograd.backward([aside, model(load()).sum()])
+    other_loss = torch.ones(1, requires_grad=True).sum()
+    torch.autograd.backward([other_loss, model(load()).sum()])
     optimizer.step()
 
 
@@ -105,7 +106,7 @@ def by_hand(model, optimizer):
     x = load()
     with section("talk"):
         dist.barrier()
-        dawdle("talk")
+        delay("talk")
         dist.broadcast(x, 1)
     loss = model(x).sum()
     (dist.send if RANK else dist.recv)(loss.detach().clone(), 1 - RANK)
@@ -119,7 +120,7 @@ def by_hand(model, optimizer):
 def evaluating(model, optimizer, count=[0]):  # noqa: B006
     count[0] += 1
     for _ in range(2 * (count[0] % 2)):
-        dawdle("pause")
+        delay("pause")
         with torch.inference_mode():
             model.module(torch.randn(3, 4))
     usual(model, optimizer)
@@ -127,7 +128,7 @@ def evaluating(model, optimizer, count=[0]):  # noqa: B006
 
 class SlowToSave:
     def __reduce__(self):
-        dawdle("pause")
+        delay("pause")
         return int, ()
 
 
@@ -162,7 +163,7 @@ def run(name, make, step, places, numbers=range):
     optimizer = Optimizer(model.parameters(), lr=0.01)
     step(model, optimizer)
     for slow_in in places:
-        reader.new_steps()
+        reader.new_timed_steps()
         for _ in numbers(STEPS):
             step(model, optimizer)
         record(f"{name} {slow_in}")
@@ -170,8 +171,8 @@ def run(name, make, step, places, numbers=range):
 
 
 def record(name):
-    names = reader.notes().sections
-    steps = reader.new_steps()[1:]  # the first began in the case before
+    names = read_message(telemetry.file.path, TimingMetadata).sections
+    steps = reader.new_timed_steps()[1:]  # the first began in the case before
     results[name] = [
         {"disturbed": each.is_disturbed, "step": each.seconds, **dict(zip(names, each.sections, strict=False))}
         for each in steps
@@ -192,7 +193,7 @@ def compiled():
             return model(x).sum()
 
     slow_in = "data"
-    reader.new_steps()
+    reader.new_timed_steps()
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         for _ in range(STEPS):
@@ -206,7 +207,10 @@ def compiled():
     results["clean"] = b"trainer_sidecar" not in pickle.dumps(copy.deepcopy(model))
     torch.export.export(model, (torch.randn(3, 4),), strict=True)
     optimizer.step()
-    results["graphs"], results["blind before"] = len(graphs), reader.notes().unreliable_reason
+    results["graphs"], results["unreliable before"] = (
+        len(graphs),
+        read_message(telemetry.file.path, TimingMetadata).unreliable_reason,
+    )
 
     @compile_whole
     def reduced(x):
@@ -233,7 +237,7 @@ class GroupInPython(dist.ProcessGroup):
         self._set_default_backend(gloo)
 
 
-def oddities():
+def edge_cases():
     assert timer.awaits_forward
     with torch.no_grad():
         results["clean in evaluation"] = b"trainer_sidecar" not in PicklesItself(1, 1)(None)
@@ -252,7 +256,7 @@ def main():
     run("reentrant", lambda: DistributedDataParallel(Model(reentrant=True)), usual, ["backward"])
     run("closure", ddp, in_a_closure, three)
     run("two losses", ddp, with_two_losses, ["data"])
-    oddities()
+    edge_cases()
     run("unwrapped", Model, by_hand, (*three, "optimizer", "talk"))
     run("evaluating", ddp, evaluating, ["pause"])
     run("saving", ddp, saving, ["pause"])
@@ -263,7 +267,7 @@ def main():
             return training.batches(training.step + count)
 
         run("training ddp", ddp, usual, three, batches)
-        Waits(torch, timer).watch_fsdp2_streams()  # as on a GPU
+        telemetry._timing.patch_waits(Purpose.FSDP2_WAIT)  # as on a GPU
         run("training fsdp2", fsdp2, usual, three, batches)
         Path(f"{RANK}.new").write_text(json.dumps(results))
         os.rename(f"{RANK}.new", f"{RANK}.json")

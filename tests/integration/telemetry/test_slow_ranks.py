@@ -91,7 +91,12 @@ def test_saves_are_left_out_even_if_every_step_has_one(job):
 
 def test_compiled_code_stays_whole_and_models_stay_clean(job):
     for results in job.results:
-        assert (results["graphs"], results["clean"], results["blind before"], results["reduced"]) == (2, True, "", 2)
+        assert (results["graphs"], results["clean"], results["unreliable before"], results["reduced"]) == (
+            2,
+            True,
+            "",
+            2,
+        )
 
 
 def test_a_model_can_be_pickled_while_it_is_evaluated(job):

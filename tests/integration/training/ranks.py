@@ -16,7 +16,8 @@ import torch.distributed as dist
 from tests.gpu.sharing import SHARED_GPU
 from tests.waiting import wait_for
 from trainer_sidecar.protocol import constants, wire
-from trainer_sidecar.protocol.rank import FROM_RANK, Hello, RankWarning
+from trainer_sidecar.protocol.rank import FROM_RANK, FirstStep, Hello, RankWarning
+from trainer_sidecar.protocol.rank_file import StepReader
 
 PATIENCE = 90
 FORKS = multiprocessing.get_context("forkserver")
@@ -32,11 +33,14 @@ def host_store():
 
 
 class FakeSupervisor:
-    """Collects what each rank says."""
+    """Collects each rank's messages in `heard`, with the steps from its telemetry file among them."""
 
     def __init__(self, path):
         self.path = str(path)
+        self.env = {constants.SUPERVISOR_SOCKET_ENV: self.path, constants.RANK_FILE_ENV: f"{self.path}-rank"}
         self.heard = {}
+        self._step_readers = {}
+        self._lock = threading.Lock()
         self._connections = {}
         self._readers = []
         self._listener = socket.socket(socket.AF_UNIX)
@@ -49,6 +53,7 @@ class FakeSupervisor:
         self._connections[rank].sendall(wire.encode(message))
 
     def of(self, kind, rank=0):
+        self._read_steps(rank)
         return [message for message in list(self.heard.get(rank, ())) if isinstance(message, kind)]
 
     def notes(self, reason):
@@ -59,6 +64,8 @@ class FakeSupervisor:
         for thread in [self._acceptor, *self._readers]:
             thread.join(PATIENCE)
         self._listener.close()
+        for rank in self.heard:
+            self._read_steps(rank)
 
     def _accept(self):
         with contextlib.suppress(OSError):
@@ -68,13 +75,26 @@ class FakeSupervisor:
 
     def _read(self, connection):
         with connection, connection.makefile("rb") as lines, contextlib.suppress(ConnectionResetError):
-            if not (first := lines.readline()):  # a knock
+            if not (first := lines.readline()):  # the rank was killed as it connected
                 return
             hello = wire.decode(first, Hello)
             self._connections[hello.rank] = connection
-            self.heard[hello.rank] = [hello]
+            with self._lock:
+                self._step_readers.pop(hello.rank, None)
+                self.heard[hello.rank] = [hello]
             for line in lines:
-                self.heard[hello.rank].append(wire.decode(line, *FROM_RANK))
+                message = wire.decode(line, *FROM_RANK)
+                self._read_steps(hello.rank)
+                if isinstance(message, FirstStep):
+                    self._step_readers[hello.rank] = StepReader(message.path), message.session
+                else:
+                    self.heard[hello.rank].append(message)
+
+    def _read_steps(self, rank):
+        with self._lock:
+            if rank in self._step_readers:
+                reader, session = self._step_readers[rank]
+                self.heard[rank] += reader.new_session_steps(session)
 
 
 @dataclass
@@ -98,7 +118,7 @@ class Attempt:
             "MASTER_PORT": str(self.store.port),
             "GLOO_SOCKET_IFNAME": "lo",
             "TORCHELASTIC_USE_AGENT_STORE": "True",
-            constants.SUPERVISOR_SOCKET_ENV: self.supervisor.path,
+            **self.supervisor.env,
             constants.ATTEMPT_ENV: "7",
         }
         self.processes = [
@@ -136,8 +156,8 @@ def succeed(script, size=3, backend="gloo", **arguments):
     return attempt
 
 
-def _leave(path, outcome):
-    """At one stroke, since a survivor may be killed while it writes its error."""
+def _write_outcome(path, outcome):
+    """Write it atomically, since a survivor may be killed while it writes its error."""
     draft = path.with_suffix(".new")
     draft.write_text(json.dumps(outcome))
     draft.rename(path)
@@ -160,9 +180,9 @@ def _rank(rank, environment, backend, script, arguments, folder):
     if backend:
         dist.init_process_group(backend)
     try:
-        _leave(folder / str(rank), {"result": script(**arguments)})
+        _write_outcome(folder / str(rank), {"result": script(**arguments)})
     except Exception as error:
-        _leave(folder / str(rank), {"error": f"{type(error).__name__}: {error}"})
+        _write_outcome(folder / str(rank), {"error": f"{type(error).__name__}: {error}"})
         raise
     if backend == "nccl":  # or its last message may not get out before it exits
         dist.destroy_process_group()

@@ -1,8 +1,8 @@
-"""A timer on a make-believe clock or GPU, with the supervisor's end of its ring."""
+"""A timer on a simulated clock or GPU, with the supervisor's end of its telemetry file."""
 
 from types import SimpleNamespace
 
-from trainer_sidecar.protocol.rank_file import Reader
+from trainer_sidecar.protocol.rank_file import StepReader, TelemetryFile, TimingMetadata, read_message
 from trainer_sidecar.telemetry.sections import WARM_UP_STEPS, SectionTimer
 from trainer_sidecar.telemetry.timeline import DeviceClock, HostClock
 
@@ -53,8 +53,9 @@ class Rig:
         self.work = self.gpu.queue if on_gpu else self.idle
         self.timer = SectionTimer()
         self.timer.choose_clock = lambda: DeviceClock(self.gpu, 0) if on_gpu else HostClock(lambda: self.now)
-        self.timer.attach(str(folder / "rank"))
-        self.reader = Reader(str(folder / "rank"))
+        self.file = TelemetryFile(str(folder / "rank"))
+        self.timer.attach(self.file)
+        self.reader = StepReader(self.file.path)
         for _ in range(WARM_UP_STEPS):
             self.step(forward=99)
 
@@ -91,6 +92,9 @@ class Rig:
         self.update()
         self.end_step()
 
+    def metadata(self):
+        return read_message(self.file.path, TimingMetadata)
+
     def published(self):
         """Return each new step's seconds, and those of its four sections."""
-        return [(step.seconds, *step.sections[:4]) for step in self.reader.new_steps()]
+        return [(step.seconds, *step.sections[:4]) for step in self.reader.new_timed_steps()]

@@ -1,4 +1,4 @@
-"""What a supervisor makes of a rank's marks, on a make-believe GPU that runs only when it is told to."""
+"""What a supervisor makes of a rank's marks, on a simulated GPU that runs only when it is told to."""
 
 import ctypes
 import os
@@ -9,12 +9,11 @@ import pytest
 
 from trainer_sidecar.protocol import stacks
 from trainer_sidecar.protocol.heartbeat import CollectiveCounts
-from trainer_sidecar.protocol.rank_file import DETAILS_SUFFIX, HeartbeatRecord, StallDetails
-from trainer_sidecar.protocol.wire import encode
+from trainer_sidecar.protocol.rank_file import HeartbeatRecord, StallDetails, TelemetryFile, read_gpu_position
 from trainer_sidecar.supervisor.monitor.observer import RankObserver
 from trainer_sidecar.supervisor.monitor.ranks import TorchProcess
 from trainer_sidecar.telemetry import cuda as cuda_module
-from trainer_sidecar.telemetry.cuda import GpuMarks, read_gpu_position
+from trainer_sidecar.telemetry.cuda import GpuMarks
 
 STUCK = None
 
@@ -52,21 +51,19 @@ class Rank:
         self.marks = GpuMarks(SimpleNamespace(cuda=cuda), self.gpu, 0)
         self.gpu.run()
         self.record = HeartbeatRecord(gpu_page_fd=self.marks.fd)
-        self._member, self._watch = (
-            TorchProcess(0, os.getpid(), 0, str(folder / "sheet"), self.record),
-            RankObserver(os.getpid()),
-        )
-        self._details = folder / f"sheet{DETAILS_SUFFIX}"
+        self._file = TelemetryFile(str(folder / "rank"))
+        self._process = TorchProcess(0, os.getpid(), 0, self._file.path, self.record)
+        self._observer = RankObserver(os.getpid())
 
     def after(self, seconds, details=lambda now: StallDetails(), writes=10**9, has_gil=True):
         """Return whether it waits, and for how long it is stalled. The GPU makes so many `writes` a second."""
         for _ in range(seconds):
             self._now = self.record.detailed_at = self._now + 1
-            self._details.write_bytes(encode(details(self._now)))
+            self._file.publish(details(self._now))
             if has_gil:
                 self.marks.check()
             self.gpu.run(writes)
-            state = self._watch.state(0, self._member, self._now, self._now)
+            state = self._observer.state(0, self._process, self._now, self._now)
         return state.waiting, state.stalled_seconds
 
 
@@ -92,7 +89,7 @@ def test_a_gpu_that_is_stuck_within_a_wait_is_waiting_with_no_recorder_and_no_gi
     assert rank.after(11, lambda now: StallDetails(is_launching=True), has_gil=False) == (True, 0)
 
 
-def test_so_is_one_whose_collective_is_known_to_have_started(rank):
+def test_a_stuck_gpu_whose_collective_is_known_to_have_started_is_waiting(rank):
     rank.gpu.queue.append(STUCK)
     assert rank.after(11, lambda now: StallDetails(sequences=(CollectiveCounts("nccl:0@0", 9, 8, 7),))) == (True, 0)
 

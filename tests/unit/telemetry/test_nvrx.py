@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.unit.telemetry.rig import Rig
+from trainer_sidecar.telemetry import patches
 from trainer_sidecar.telemetry.nvrx import KernelSampler, NvrxReportForwarder
 
 NVRX = Path(sys.prefix) / "nvrx"
@@ -45,6 +46,7 @@ class Profiler:
 def cupti(monkeypatch):
     monkeypatch.syspath_prepend(NVRX)
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    monkeypatch.setattr(patches, "PATCHES", [each for each in patches.PATCHES if "nvidia" in each.target.module])
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setitem(sys.modules, "nvrx_cupti_module", Cupti())
     yield sys.modules["nvrx_cupti_module"]
@@ -55,12 +57,8 @@ def cupti(monkeypatch):
 @pytest.fixture
 def rig(tmp_path, cupti):
     rig = Rig(tmp_path, on_gpu=True)
-    rig.profiler = SimpleNamespace(_prepare_profiler=lambda: cupti.calls.append("kineto"))
-    sampler = KernelSampler(
-        SimpleNamespace(cuda=rig.gpu, autograd=SimpleNamespace(profiler=rig.profiler)), lambda: rig.now
-    )
-    sampler.watch_rivals()
-    rig.timer.profiles_next = sampler.pass_step
+    rig.sampler = KernelSampler(SimpleNamespace(cuda=rig.gpu), lambda: rig.now)
+    rig.sampler.install(rig.timer)
     NvrxReportForwarder(rig.timer).install()
     return rig
 
@@ -72,7 +70,7 @@ def train(rig, until):
 
 
 def kernels_of(rig):
-    return [(kernel.median_seconds, kernel.total_seconds) for kernel in rig.reader.notes().kernels]
+    return [(kernel.median_seconds, kernel.total_seconds) for kernel in rig.metadata().kernels]
 
 
 def test_a_few_steps_are_profiled_and_read_without_waiting_or_nccls_kernels(rig, cupti):
@@ -84,7 +82,7 @@ def test_a_few_steps_are_profiled_and_read_without_waiting_or_nccls_kernels(rig,
     train(rig, 60)
     assert cupti.calls[1:] == ["start", "stop", "get_stats", "reset"] * 2
     assert (kernels_of(rig), rig.gpu.synchronisations) == ([(200e-6, 2e-3)], 0)
-    assert [step.number for step in rig.reader.new_steps() if step.is_disturbed] == [26, 51]
+    assert [step.number for step in rig.reader.new_timed_steps() if step.is_disturbed] == [26, 51]
 
 
 def test_the_kernels_of_a_step_that_evaluates_are_thrown_away(rig):
@@ -94,11 +92,11 @@ def test_the_kernels_of_a_step_that_evaluates_are_thrown_away(rig):
     assert kernels_of(rig) == []
 
 
-def test_torchs_profiler_gets_cupti_for_good(rig, cupti):
+def test_cupti_is_released_for_good(rig, cupti):
     train(rig, 25)
-    rig.profiler._prepare_profiler()
+    rig.sampler.release_cupti()
     train(rig, 60)
-    assert cupti.calls == ["initialize", "start", "stop", "reset", "shutdown", "kineto"]
+    assert cupti.calls == ["initialize", "start", "stop", "reset", "shutdown"]
 
 
 def test_nsight_has_it_from_the_start(rig, cupti, monkeypatch):
@@ -136,11 +134,11 @@ def test_a_scripts_detector_gets_cupti_and_its_reports_are_forwarded(rig, cupti,
         pass
     report = Detector.generate_report()
 
-    notes = rig.reader.notes()
+    metadata = rig.metadata()
     seconds = report.local_section_summaries["load"][Statistic.MED] / 1000
-    assert notes.forwarded["nvrx/load"] == pytest.approx(seconds, abs=1e-7)
-    assert [(len(name), name[-11:]) for name in notes.forwarded] == [(64, "train.py:12"), (9, "nvrx/load")]
-    assert (kernels_of(rig), notes.kernels_step, notes.forwarded_step) == ([(200e-6, 2e-3 / 4)], 55, 55)
+    assert metadata.forwarded["nvrx/load"] == pytest.approx(seconds, abs=1e-7)
+    assert [(len(name), name[-11:]) for name in metadata.forwarded] == [(64, "train.py:12"), (9, "nvrx/load")]
+    assert (kernels_of(rig), metadata.kernels_step, metadata.forwarded_step) == ([(200e-6, 2e-3 / 4)], 55, 55)
     assert cupti.calls.count("start") == 1
     Detector.shutdown()
 
@@ -151,4 +149,4 @@ def test_figures_that_are_no_numbers_are_left_out(rig):
 
     summaries = {"good": {Statistic.MED: 1500.0}, "bad": {Statistic.MED: float("nan")}}
     ReportGenerator(["individual_perf_scores"]).generate_report(section_summaries=summaries, kernel_summaries={})
-    assert rig.reader.notes().forwarded == {"nvrx/good": 1.5}
+    assert rig.metadata().forwarded == {"nvrx/good": 1.5}

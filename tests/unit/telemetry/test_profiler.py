@@ -1,11 +1,11 @@
-"""nsys's command line, and a rank under it on a make-believe GPU."""
+"""nsys's command line, and a rank under it on a simulated GPU."""
 
 import contextlib
 from types import SimpleNamespace
 
 import pytest
 
-from trainer_sidecar.protocol.profiling import NSYS_REPORT_ENV, Mailbox, ProfileRequest, TraceState
+from trainer_sidecar.protocol.profiling import NSYS_REPORT_ENV, ProfileRequest, TraceState, read_request, write_request
 from trainer_sidecar.supervisor.monitor import profiling
 from trainer_sidecar.telemetry import profiler
 from trainer_sidecar.telemetry.sections import SectionTimer
@@ -39,8 +39,8 @@ def test_options_replace_add_and_remove_single_flags_but_never_end_the_rank():
 @pytest.fixture
 def rank(tmp_path, monkeypatch):
     monkeypatch.setenv(NSYS_REPORT_ENV, str(tmp_path / "%h.nsys-rep"))
-    monkeypatch.setattr(profiler, "_LOOK_SECONDS", 0)
-    calls, mailbox = [], Mailbox(str(tmp_path))
+    monkeypatch.setattr(profiler, "_POLL_SECONDS", 0)
+    calls, traces, folder = [], [], str(tmp_path)
 
     def stop():
         calls.append("stop")
@@ -55,48 +55,52 @@ def rank(tmp_path, monkeypatch):
         profiler=SimpleNamespace(start=lambda: calls.append("start"), stop=stop),
         nvtx=SimpleNamespace(range_start=lambda name: 0, range_end=lambda opened: None),
     )
-    toolbox = profiler.BackendSelector(
-        SimpleNamespace(cuda=cuda, autograd=SimpleNamespace(_profiler_enabled=lambda: False))
+
+    def publish(newest):
+        traces[:] = newest
+
+    backends = profiler.BackendSelector(SimpleNamespace(cuda=cuda))
+    step_profiler = profiler.StepProfiler(
+        lambda: read_request(folder), publish, backends, SectionTimer(), contextlib.nullcontext
     )
-    follower = profiler.StepProfiler(mailbox, toolbox, SectionTimer(), contextlib.nullcontext)
 
     def run(*numbers):
         for number in numbers:
-            follower.begin_step(number, 0)
+            step_profiler.begin_step(number, 0)
             calls.append(number)
-            follower.end_step(number)
+            step_profiler.end_step(number)
 
-    mailbox.post_order(ProfileRequest(("rank-0",), 2, 4, str(tmp_path)))
-    return SimpleNamespace(calls=calls, mailbox=mailbox, cuda=cuda, toolbox=toolbox, run=run)
+    write_request(folder, ProfileRequest(("rank-0",), 2, 4, str(tmp_path)))
+    return SimpleNamespace(calls=calls, traces=traces, folder=folder, cuda=cuda, backends=backends, run=run)
 
 
 def test_the_range_holds_the_devices_work_of_just_those_steps(rank, tmp_path):
     rank.run(1, 2, 3, 4, 5)
-    [trace] = rank.mailbox.traces(2, 4)
+    [trace] = rank.traces
     assert rank.calls == [1, "wait", "start", 2, 3, "wait", "stop", 4, 5]
     assert (trace.state, trace.path) == (TraceState.WRITTEN, str(tmp_path / "host.nsys-rep"))
-    assert "no kernels" in rank.toolbox.choose("later").note  # nsys has CUPTI still
+    assert "no kernels" in rank.backends.choose("later").note  # nsys has CUPTI still
 
 
-def test_a_withdrawn_order_ends_the_capture(rank):
+def test_a_withdrawn_request_ends_the_capture(rank):
     rank.run(1, 2)
-    rank.mailbox.post_order(None)
+    write_request(rank.folder, None)
     rank.run(3, 4)
-    [trace] = rank.mailbox.traces(2, 4)
+    [trace] = rank.traces
     assert (rank.calls[-3:], trace.last_step, trace.is_cut_short) == (["stop", 3, 4], 2, False)
 
 
 @pytest.mark.parametrize("call", ["start", "stop"])
-def test_an_error_of_cudas_profiler_is_told_and_training_goes_on(rank, call):
+def test_an_error_of_cudas_profiler_is_reported_and_training_goes_on(rank, call):
     setattr(rank.cuda.profiler, call, lambda: 1 / 0)
     rank.run(1, 2, 3, 4)
-    [trace] = rank.mailbox.traces(2, 4)
+    [trace] = rank.traces
     assert (trace.state, trace.note) == (TraceState.FAILED, "ZeroDivisionError: division by zero")
 
 
 def test_a_report_that_nsys_did_not_write_is_not_claimed(rank, monkeypatch):
-    monkeypatch.setattr(profiler, "_REPORT_SECONDS", -1)
+    monkeypatch.setattr(profiler, "_NSYS_REPORT_SECONDS", -1)
     rank.cuda.profiler.stop = lambda: None
     rank.run(1, 2, 3)
-    [trace] = rank.mailbox.traces(2, 4)
+    [trace] = rank.traces
     assert (trace.state, trace.path) == (TraceState.FAILED, "")

@@ -1,12 +1,11 @@
-"""What a rank finds out about itself, as far as that can be tested without torch."""
+"""The sampler thread, as far as it can be tested without torch."""
 
 import math
 import socket
-from types import SimpleNamespace
 
 import pytest
 
-from trainer_sidecar.protocol.rank_file import HeartbeatRecord, RankEvidence
+from trainer_sidecar.protocol.rank_file import RankEvidence, TelemetryFile
 from trainer_sidecar.telemetry import sampler, steps
 from trainer_sidecar.telemetry.flight_recorder import FlightRecorder, GroupBackend
 
@@ -18,11 +17,9 @@ def test_a_connection_to_the_first_pod_is_a_sign_of_peers():
             assert sampler.is_connected_to("127.0.0.77")
 
 
-def test_a_send_on_gloo_is_a_beat_and_entering_a_collective_is_none():
+def test_a_send_on_gloo_is_progress_and_entering_a_collective_is_not():
     status, issued = '{"pg_status": {}}', 0
-    recorder = FlightRecorder(
-        SimpleNamespace(_dump_fr_trace_json=lambda *_: status), lambda: [GroupBackend("0", 0, issued, None)]
-    )
+    recorder = FlightRecorder(lambda *_: status, None, lambda: [GroupBackend("0", 0, issued, None)])
     assert not recorder.poll()
     issued += 1
     assert [recorder.poll(), recorder.poll()] == [True, False]
@@ -34,11 +31,12 @@ def test_a_send_on_gloo_is_a_beat_and_entering_a_collective_is_none():
 
 @pytest.fixture
 def sampled(tmp_path, monkeypatch):
-    """A sheet, and a way to sample it at which every poll finds a beat."""
+    """A heartbeat record, and a way to sample it in which every poll finds progress."""
     monkeypatch.setattr(FlightRecorder, "poll", lambda _: True)
     monkeypatch.setattr(sampler.HeartbeatSampler, "_listen_for_dumps", lambda _: None)
-    record = HeartbeatRecord(RankEvidence.TRAINS)
-    thread = sampler.HeartbeatSampler(str(tmp_path / "sheet"), record, steps.CompiledUpdateFlag())
+    file = TelemetryFile(str(tmp_path / "rank"))
+    record, file.record.evidence = file.record, RankEvidence.TRAINS
+    thread = sampler.HeartbeatSampler(file, steps.CompiledUpdateFlag())
     thread.stop()
     record.sampled_at = 0.0
     return record, thread._sample
@@ -67,10 +65,11 @@ def test_the_recorder_is_left_alone_while_steps_come_and_that_delays_no_timeout(
 
 
 @pytest.mark.parametrize(("timeout", "seconds"), [(math.inf, 1.5), (60, 1.5), (1.5, 0.75)])
-def test_a_quiet_rank_says_where_it_is_well_before_its_timeout(tmp_path, monkeypatch, timeout, seconds):
+def test_a_stalled_rank_publishes_its_details_well_before_its_timeout(tmp_path, monkeypatch, timeout, seconds):
     monkeypatch.setattr(sampler.HeartbeatSampler, "_listen_for_dumps", lambda _: None)
-    record = HeartbeatRecord(RankEvidence.TRAINS)
-    thread = sampler.HeartbeatSampler(str(tmp_path / "sheet"), record, steps.CompiledUpdateFlag(), timeout)
+    file = TelemetryFile(str(tmp_path / "rank"))
+    record, file.record.evidence = file.record, RankEvidence.TRAINS
+    thread = sampler.HeartbeatSampler(file, steps.CompiledUpdateFlag(), timeout)
     thread.stop()
     record.stepped_at, record.sampled_at, record.detailed_at = 100.0, 100.0, 0.0
 

@@ -1,3 +1,5 @@
+"""The section timer, on a simulated clock and GPU."""
+
 import math
 import subprocess
 import sys
@@ -71,7 +73,7 @@ def test_saves_and_evaluation_with_its_loading_are_no_part_of_the_step(rig):
     rig.timer.end_excluded()
     rig.step()
     rig.step()
-    assert [(step.is_disturbed, step.seconds) for step in rig.reader.new_steps()] == [(True, 31), (False, 15)]
+    assert [(step.is_disturbed, step.seconds) for step in rig.reader.new_timed_steps()] == [(True, 31), (False, 15)]
 
 
 def test_a_snapshot_is_no_part_of_its_step_and_does_not_spoil_it(rig):
@@ -80,27 +82,27 @@ def test_a_snapshot_is_no_part_of_its_step_and_does_not_spoil_it(rig):
     rig.timer.end_excluded()
     rig.step()
     rig.step()
-    assert [(step.is_disturbed, step.seconds) for step in rig.reader.new_steps()] == [(False, 15), (False, 15)]
+    assert [(step.is_disturbed, step.seconds) for step in rig.reader.new_timed_steps()] == [(False, 15), (False, 15)]
 
 
 def test_a_named_section_overlaps_the_others_and_may_span_steps(rig):
     rig.step()
-    place = rig.timer.begin_section("mine")
+    index = rig.timer.begin_section("mine")
     rig.step(wait=100)
     rig.idle(16)
-    rig.timer.end_section(place)
+    rig.timer.end_section(index)
     rig.step()
     rig.step()
-    assert rig.reader.notes().sections[4:] == ("mine",)
-    assert [step.sections[4] for step in rig.reader.new_steps()] == pytest.approx(
+    assert rig.metadata().sections[4:] == ("mine",)
+    assert [step.sections[4] for step in rig.reader.new_timed_steps()] == pytest.approx(
         [math.nan, 15, 16, math.nan], nan_ok=True
     )
 
 
-def test_sections_past_the_limit_are_passed_over_with_one_warning(rig, capsys):
-    places = [rig.timer.begin_section(f"s{number}") for number in range(MAX_SECTIONS)]
+def test_sections_past_the_limit_are_ignored_with_one_warning(rig, capsys):
+    indices = [rig.timer.begin_section(f"s{number}") for number in range(MAX_SECTIONS)]
     rig.step()
-    assert places == [*range(4, MAX_SECTIONS), None, None, None, None]
+    assert indices == [*range(4, MAX_SECTIONS), None, None, None, None]
     assert capsys.readouterr().err.count("not timed") == len(rig.published()) == 1
 
 
@@ -113,14 +115,28 @@ def test_another_threads_wait_is_not_the_ranks(rig):
 
 
 def test_with_many_marks_only_some_steps_are_timed_odd_and_even_alike(rig):
-    for _ in range(200):
+    for _ in range(400):
         for _ in range(100):
             rig.wait(0)
         rig.passes(0.01, 0.01, 0.01)
         rig.end_step()
-    numbers = [step.number for step in rig.reader.new_steps()]
+    numbers = [step.number for step in rig.reader.new_timed_steps()]
     assert 20 <= len(numbers) <= 30
     assert 8 <= sum(number % 2 for number in numbers) <= len(numbers) - 8
+
+
+@pytest.mark.parametrize(("step_seconds", "waits"), [(0.05, 2), (0.1, 150), (0.6, 700), (8, 4500)])
+def test_timing_takes_under_a_hundredth_of_a_real_jobs_time(rig, step_seconds, waits):
+    """A mark costs the host about 15 µs on a GPU, and a timed step 150 µs more."""
+    rig.timer.publisher.report_seconds, cost, steps = 10, 0.0, 200
+    for number in range(-10, steps):
+        for _ in range(waits if rig.timer.timeline else 0):
+            rig.wait(0)
+        rig.passes(0, step_seconds / 2, step_seconds / 2)
+        if rig.timer.timeline and number >= 0:
+            cost += 150e-6 + 15e-6 * len(rig.timer.timeline.stamps)
+        rig.end_step()
+    assert 0 < cost < 0.01 * steps * step_seconds
 
 
 @pytest.mark.parametrize(("report_seconds", "timed"), [(0, 200), (4, 200), (40, 40)])
@@ -129,7 +145,7 @@ def test_no_more_steps_are_timed_than_a_report_needs(rig, report_seconds, timed)
     for _ in range(200):
         rig.passes(0.1, 0.2, 0.2)
         rig.end_step()
-    assert len(rig.reader.new_steps()) == pytest.approx(timed, abs=2)
+    assert len(rig.reader.new_timed_steps()) == pytest.approx(timed, abs=2)
 
 
 def test_one_short_step_does_not_stop_the_timing_of_long_ones(rig):
@@ -137,13 +153,13 @@ def test_one_short_step_does_not_stop_the_timing_of_long_ones(rig):
     for seconds in (0.001, *[1] * 10):
         rig.passes(0, seconds, seconds)
         rig.end_step()
-    assert len(rig.reader.new_steps()) >= 10
+    assert len(rig.reader.new_timed_steps()) >= 10
 
 
 def test_a_slow_reader_gets_the_newest_steps(rig):
     for _ in range(1000):
         rig.step()
-    numbers = [step.number for step in rig.reader.new_steps()]
+    numbers = [step.number for step in rig.reader.new_timed_steps()]
     assert numbers == list(range(1003 - len(numbers), 1003))
 
 
@@ -151,7 +167,7 @@ def test_an_error_ends_the_timing_and_nothing_else(gpu_rig, capsys):
     gpu_rig.gpu.is_capturing = True  # unknown to the timer, so that every event raises
     gpu_rig.step()
     gpu_rig.step()
-    assert gpu_rig.reader.new_steps() is None
+    assert gpu_rig.reader.new_timed_steps() is None
     assert capsys.readouterr().err.count("no longer timed") == 1
 
 
@@ -194,7 +210,7 @@ def test_no_event_is_touched_while_a_graph_is_captured(gpu_rig):
     for _ in range(3):
         gpu_rig.gpu.synchronize()
         gpu_rig.step()
-    assert [step.number for step in gpu_rig.reader.new_steps()] == [3, 6]
+    assert [step.number for step in gpu_rig.reader.new_timed_steps()] == [3, 6]
     assert gpu_rig.timer.has_captured_waits
 
 
@@ -214,9 +230,9 @@ def test_off_touches_nothing_of_torch(monkeypatch):
     assert not timing_hooks.install(torch=None, timer=None)
 
 
-def test_both_ends_of_each_wait_are_told_also_in_a_step_that_is_not_timed(tmp_path):
-    timer, told = Rig(tmp_path, on_gpu=True).timer, []
-    timer.on_wait = told.append
+def test_both_ends_of_each_wait_are_reported_also_in_a_step_that_is_not_timed(tmp_path):
+    timer, ends = Rig(tmp_path, on_gpu=True).timer, []
+    timer.on_wait = ends.append
     timer.drop_step()
 
     assert timer.begin_wait()
@@ -225,4 +241,4 @@ def test_both_ends_of_each_wait_are_told_also_in_a_step_that_is_not_timed(tmp_pa
     assert timer.begin_backward()
     timer.end_backward(was_waiting=timer.begin_wait())
 
-    assert told == [True, False, True, False]
+    assert ends == [True, False, True, False]

@@ -1,8 +1,8 @@
-"""Samples one run's ranks. While beats come, that is four small files for each rank.
+"""Samples a worker group about once a second, and makes the pod's `Heartbeat` from what it finds.
 
-The pod's beats, and the quiet spells between them. Pure.
-
-Chooses the ranks and stacks that a report has room for. Pure.
+While the ranks make progress, a sample is a few small reads of each rank's telemetry file. Once they have stalled for a
+second, it also reads their threads in /proc (`observer.py`). The supervisor only gathers evidence: the operator decides
+whether a stall is a hang, since that takes every pod's view.
 """
 
 from __future__ import annotations
@@ -21,42 +21,31 @@ from pathlib import Path
 from typing import Protocol
 
 from trainer_sidecar.protocol import rank_file
-from trainer_sidecar.protocol import rank_file as sheets
-from trainer_sidecar.protocol.heartbeat import Activity, Heartbeat, RankState
+from trainer_sidecar.protocol.heartbeat import Activity, Heartbeat, RankState, sampling_period
 from trainer_sidecar.protocol.pod import Diagnostic
+from trainer_sidecar.protocol.rank_file import CrashTraceback, HeartbeatRecord, MissingPatches
 from trainer_sidecar.protocol.timings import Timings
 from trainer_sidecar.protocol.wire import encode
-from trainer_sidecar.supervisor.monitor import usage
-from trainer_sidecar.supervisor.monitor.observer import RankObserver, traceback_of
-from trainer_sidecar.supervisor.monitor.ranks import (
-    TorchProcess,
-    activity_of,
-    has_lost_a_rank,
-    have_started_again,
-    is_looping,
-    ranks_among,
-    spans_pods,
-    step_times,
-    steps_of,
-    world_of,
-)
+from trainer_sidecar.supervisor.monitor import ranks, usage
+from trainer_sidecar.supervisor.monitor.observer import RankObserver
+from trainer_sidecar.supervisor.monitor.ranks import TorchProcess
 from trainer_sidecar.supervisor.monitor.timings import TimingAggregator
 from trainer_sidecar.supervisor.output import Tee, log
 from trainer_sidecar.supervisor.processes import Process, main_processes, scan
 
-_SAMPLE_SECONDS = 0.9  # just under the time between reports
+_REPORT_SECONDS = 1.0  # the supervisor asks for a heartbeat at least this often
+_SAMPLE_SECONDS = 0.9 * _REPORT_SECONDS  # so that each of those gets a new sample
+_PERIODS_PER_SAMPLE = 4  # at most, as a hang timeout is about to expire
 _HELD_UP_SECONDS = 3.0  # between samples: the supervisor was frozen or starved, and likely its ranks too
-_MEASURE_AFTER_SECONDS = 1.0
-_TELL_AFTER_SECONDS = 3.0
-_SUFFIXES = (
-    "",
-    sheets.DETAILS_SUFFIX,
-    sheets.DUMP_SUFFIX,
-    sheets.CRASH_SUFFIX,
-    rank_file.RING_SUFFIX,
-    rank_file.NOTES_SUFFIX,
-)
-_SHEET_NAME = re.compile(r"(\d+)-(\d+)-(\d+)")
+_MEASURE_AFTER_SECONDS = 1.0  # of a stall, after which /proc is read for each thread
+_STATES_AFTER_SECONDS = 3.0  # of a stall, after which the ranks' states are sent
+_FILE_NAME = re.compile(r"(\d+)-(\d+)-(\d+)")  # the spawned rank, the pid and the start time
+_MAX_PATCH_WARNINGS = 3
+_MAX_STATES_BYTES = 64 * 1024
+_MAX_STACKS = 2
+_LONG_STALL_SECONDS = 3.0  # a stall counts among `Heartbeat.pauses` if it lasts this long,
+_LONG_STALL_STEPS = 5  # and as long as this many steps
+_WINDOW = 51
 
 
 class SpawnedProcess(Protocol):
@@ -70,340 +59,368 @@ class SpawnedProcess(Protocol):
 @dataclass(frozen=True)
 class _Rank:
     number: int
-    watch: RankObserver
-    member: TorchProcess | None
+    observer: RankObserver
+    process: TorchProcess | None  # None if it has no telemetry file
 
     @property
     def has_failed(self) -> bool:
-        return bool(self.member and self.member.record.exit_code)
+        return bool(self.process and self.process.record.exit_code)
 
 
 class HeartbeatMonitor:
+    """Monitors one worker group, whose telemetry files are in `folder`. It deletes earlier groups' folders."""
+
     def __init__(self, folder: Path) -> None:
-        """The folder's parent is cleared of what earlier runs left."""
         self._folder = folder
-        self._warnings: list[Diagnostic] = []
-        self._roots: dict[int, SpawnedProcess] = {}
-        self._members: dict[str, TorchProcess] = {}
-        self._watches: dict[int, RankObserver] = {}
+        self._spawned: dict[int, SpawnedProcess] = {}
+        self._processes: dict[str, TorchProcess] = {}  # by file name
+        self._files_to_delete: list[str] = []
+        self._observers: dict[int, RankObserver] = {}  # by pid
         self._stalls = StallTracker()
-        self._intervals: TimingAggregator | None = TimingAggregator()
+        self._aggregator: TimingAggregator | None = TimingAggregator()
         self._sampled_at = time.monotonic()
-        self._look_at = math.inf  # a sample out of turn, as a timeout runs out
-        self._cut_at = math.inf
+        self._next_sample_at = math.inf  # finite only while a hang timeout is about to expire
+        self._next_interval_at = math.inf
         self._looping_since = 0.0
-        self._has_exits = self._has_complained = False
-        self._at_failure: list[TorchProcess] | None = None  # whose steps count, as they were when a rank failed
-        self._pulse: Heartbeat | None = None
+        self._has_exits = self._has_logged_error = False
+        self._at_failure: list[TorchProcess] | None = None  # those whose steps count, as they were when a rank failed
+        self._heartbeat: Heartbeat | None = None
+        self._missing_patches: dict[str, str] = {}  # the version of torch, by target
         shutil.rmtree(folder.parent, ignore_errors=True)
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True)
+            folder.chmod(0o777)  # the command may switch user
 
-    def add(self, root: SpawnedProcess) -> str:
-        """Return the value of `constants.PULSE_ENV` for this process."""
-        self._roots[root.rank] = root
-        return str(self._folder / str(root.rank))
+    def add(self, spawned: SpawnedProcess) -> str:
+        """Monitor this process and those below it, and return the value of `RANK_FILE_ENV` for it."""
+        self._spawned[spawned.rank] = spawned
+        return str(self._folder / str(spawned.rank))
 
-    def record_exit(self, root: SpawnedProcess, failed: bool) -> None:
-        """A restart may be waiting, so this reads no more than it must."""
-        self._roots.pop(root.rank, None)
+    def record_exit(self, spawned: SpawnedProcess, failed: bool) -> None:
+        """A restart may be waiting for this call, so it reads no more than it must."""
+        self._spawned.pop(spawned.rank, None)
         self._has_exits = True
         if failed and self._at_failure is None:
-            self._read_sheets()
-            members = list(self._members.values())
-            # The others may or may not have finished the step that the failed rank was in.
-            self._at_failure = [each for each in members if each.slot == root.rank and each.trains] or members
-            self._pulse = self._with_totals(self._pulse)
+            self._read_records()
+            processes = list(self._processes.values())
+            # The other ranks may or may not have finished the step that the failed rank was in.
+            own = [each for each in processes if each.spawned_rank == spawned.rank and each.trains]
+            self._at_failure = own or processes
+            self._heartbeat = self._with_totals(self._heartbeat)
 
     def reset_if_ranks_restarted(self) -> bool:
-        """Say whether the command has started its ranks again. If so, steps count from 0, as on a new pod."""
-        if not have_started_again(self._members.values()):
+        """Return whether the command has started its ranks again. If so, steps count from 0, as in a new pod."""
+        if not ranks.have_restarted(self._processes.values()):
             return False
-        self._members = {name: member for name, member in self._members.items() if member.alive}
-        self._stalls, self._intervals, self._looping_since = StallTracker(), TimingAggregator(), 0.0
+        self._processes = {name: process for name, process in self._processes.items() if process.alive}
+        self._stalls, self._aggregator, self._looping_since = StallTracker(), TimingAggregator(), 0.0
         return True
 
     @property
     def timings(self) -> Timings | None:
-        """The newest interval, as of the last call of `pulse`."""
-        return self._intervals.newest if self._intervals else None
+        """The newest interval, as of the last call of `heartbeat`."""
+        return self._aggregator.newest if self._aggregator else None
 
     @property
     def rank_files(self) -> list[str]:
-        return [member.path for member in self._members.values()]
+        """The paths of the telemetry files, as of the last call of `heartbeat`."""
+        return [process.path for process in self._processes.values() if process.alive] + self._files_to_delete
 
     @property
     def warnings(self) -> tuple[Diagnostic, ...]:
-        return tuple(self._warnings)
+        """One for each target that a rank could not patch. They name no rank, so all pods make the same event."""
+        return tuple(
+            Diagnostic(
+                "TorchPatchMissing",
+                f"rtj could not patch {target} under torch {version}. Training goes on, but its timings are "
+                "unreliable, so no straggler is named from them. Use a version of torch that rtj supports.",
+            )
+            for target, version in sorted(self._missing_patches.items())
+        )
 
     @property
     def seconds_to_next_sample(self) -> float:
-        return max(0.0, min(self._look_at, self._cut_at) - time.monotonic())
+        """When `heartbeat` should next be called, if that matters more than usual. It is infinite otherwise."""
+        return max(0.0, min(self._next_sample_at, self._next_interval_at) - time.monotonic())
 
     def heartbeat(self, is_live: bool, report_seconds: float = 0.0, hang_seconds: float = 0.0) -> Heartbeat | None:
-        """Return the newest pulse, after a sample if one is due."""
+        """Return the newest heartbeat, after taking a sample if one is due."""
         now = time.monotonic()
-        due = self._look_at if self._look_at < math.inf else self._sampled_at + _SAMPLE_SECONDS
-        if not (is_live and self._roots):
-            self._look_at = self._cut_at = math.inf
-            self._read_sheets()  # they outlive their ranks
-            self._pulse = self._with_totals(self._pulse)
+        due = self._next_sample_at if self._next_sample_at < math.inf else self._sampled_at + _SAMPLE_SECONDS
+        if not (is_live and self._spawned):
+            self._next_sample_at = self._next_interval_at = math.inf
+            self._read_records()  # they outlive their ranks
+            self._read_missing_patches()
+            self._heartbeat = self._with_totals(self._heartbeat)
         elif now >= due:
-            elapsed, self._sampled_at, self._look_at = now - self._sampled_at, now, math.inf
+            elapsed, self._sampled_at, self._next_sample_at = now - self._sampled_at, now, math.inf
             try:
-                self._pulse = self._sample(now, elapsed if elapsed < _HELD_UP_SECONDS else 0.0, hang_seconds)
+                self._heartbeat = self._sample(now, elapsed if elapsed < _HELD_UP_SECONDS else 0.0, hang_seconds)
             except Exception as error:  # no evidence is better than old evidence, or a dead supervisor
-                self._pulse = None
-                if not self._has_complained:
+                self._heartbeat = None
+                if not self._has_logged_error:
                     log(f"can't watch for hangs: {error!r}")
-                self._has_complained = True
-            self._cut_intervals(now, report_seconds)
-        elif now >= self._cut_at:
-            self._cut_intervals(now, report_seconds)
-        if self._pulse and self._has_exits:
-            ranks = self._pulse.ranks if is_live and self._roots else ()
-            return replace(self._pulse, activity=Activity.ENDING, ranks=ranks)
-        return self._pulse
+                self._has_logged_error = True
+            self._aggregate_timings(now, report_seconds)
+        elif now >= self._next_interval_at:
+            self._aggregate_timings(now, report_seconds)
+        if self._heartbeat and self._has_exits:
+            states = self._heartbeat.ranks if is_live and self._spawned else ()
+            return replace(self._heartbeat, activity=Activity.ENDING, ranks=states)
+        return self._heartbeat
 
-    def _cut_intervals(self, now: float, seconds: float) -> None:
-        self._cut_at = math.inf
-        if self._intervals and not self._has_exits:  # an interval must have every rank
+    def _aggregate_timings(self, now: float, seconds: float) -> None:
+        self._next_interval_at = math.inf
+        if self._aggregator and not self._has_exits:  # an interval must have every rank
             try:
-                self._cut_at = self._intervals.advance(self._members.values(), now, seconds)
+                self._next_interval_at = self._aggregator.advance(self._processes.values(), now, seconds)
             except Exception as error:
-                self._intervals = None
+                self._aggregator = None
                 log(f"can't report timings: {error!r}")
 
     def _sample(self, now: float, elapsed: float, hang_seconds: float) -> Heartbeat | None:
-        self._read_sheets()
-        members, tracker = self._members.values(), self._stalls
-        lives = self._check_lives()
-        activity, steps = activity_of(members), steps_of(members)
-        self._note_beats(now, elapsed, activity, steps)
-        limit = hang_seconds if hang_seconds and activity == Activity.STEPPING else math.inf
-        is_overdue = round(tracker.quiet, 1) >= limit
-        is_quiet = is_overdue or tracker.quiet >= _MEASURE_AFTER_SECONDS
-        processes = scan() if is_quiet else []
-        ranks = self._find_ranks(lives, processes, elapsed)
-        is_down = any(rank.watch.stopped_seconds or rank.has_failed for rank in ranks.values())
-        if not members and not is_down:
+        self._delete_old_files()
+        self._read_records()
+        self._read_missing_patches()
+        processes, stalls = self._processes.values(), self._stalls
+        live = self._update_liveness()
+        activity, steps = ranks.activity_of(processes), ranks.steps_of(processes)
+        self._track_progress(now, elapsed, activity, steps)
+        timeout = hang_seconds if hang_seconds and activity == Activity.STEPPING else math.inf
+        is_overdue = round(stalls.quiet, 1) >= timeout
+        is_stalled = is_overdue or stalls.quiet >= _MEASURE_AFTER_SECONDS
+        table = scan() if is_stalled else []
+        observed = self._observe_ranks(live, table, elapsed)
+        is_down = any(rank.observer.stopped_seconds or rank.has_failed for rank in observed.values())
+        if not processes and not is_down:
             return None
-        self._measure(ranks, processes, elapsed)
-        states = self._describe(ranks, now) if is_quiet or is_down else []
+        self._measure_usage(observed, table, elapsed)
+        states = self._rank_states(observed, now) if is_stalled or is_down else []
         if activity != Activity.SAVING:
             idle = max((state.idle_seconds for state in states if state.is_awaited), default=0.0)
-            tracker.note_idle(min(idle, now - max((member.record.pause_ended_at for member in members), default=0.0)))
-        self._look_at = now + tracker.seconds_to_next_sample(limit)
-        # A rank that has yet to say where it is would pass for the one that the others wait for.
-        have_said = all(rank.member and rank.member.record.is_detailed for rank in ranks.values())
-        tells = is_down or (is_overdue and have_said) or round(tracker.quiet, 1) >= _TELL_AFTER_SECONDS
+            stalls.record_idle(min(idle, now - max((each.record.pause_ended_at for each in processes), default=0.0)))
+        self._next_sample_at = now + stalls.seconds_to_next_sample(timeout)
+        # A rank that has not yet published its details would pass for the one that the others wait for.
+        are_detailed = all(rank.process and rank.process.record.is_detailed for rank in observed.values())
+        sends_states = is_down or (is_overdue and are_detailed) or round(stalls.quiet, 1) >= _STATES_AFTER_SECONDS
         heartbeat = Heartbeat(
             activity=activity,
-            quiet_seconds=round(tracker.quiet, 1),
-            pauses=tracker.pauses,
-            longest_quiet_seconds=round(tracker.longest_quiet, 1),
-            longest_idle_seconds=round(tracker.longest_idle, 1),
-            ranks=shortlist(states) if tells else (),
+            quiet_seconds=round(stalls.quiet, 1),
+            pauses=stalls.pauses,
+            longest_quiet_seconds=round(stalls.longest_quiet, 1),
+            longest_idle_seconds=round(stalls.longest_idle, 1),
+            ranks=shortlist(states) if sends_states else (),
             overdue=is_overdue,
         )
         return self._with_totals(heartbeat)
 
-    def _describe(self, ranks: Mapping[int, _Rank], now: float) -> list[RankState]:
-        is_whole = not (self._has_exits or has_lost_a_rank(self._members.values()))
+    def _rank_states(self, observed: Mapping[int, _Rank], now: float) -> list[RankState]:
+        has_all_ranks = not (self._has_exits or ranks.has_lost_a_rank(self._processes.values()))
         states = []
-        for pid, rank in ranks.items():
-            state, member = rank.watch.state(rank.number, rank.member, now, self._stalls.quiet), rank.member
-            root = self._roots.get(member.slot) if member else None
-            if member and root and (member.trains or pid == root.pid):
-                # A script that called `sys.exit` has no traceback.
-                traceback = (traceback_of(member) or root.stderr.tail()) if rank.has_failed else ""
-                state = replace(state, in_loop=is_whole and is_looping(member.record), traceback=traceback)
+        for pid, rank in observed.items():
+            state, process = rank.observer.state(rank.number, rank.process, now, self._stalls.quiet), rank.process
+            spawned = self._spawned.get(process.spawned_rank) if process else None
+            if process and spawned and (process.trains or pid == spawned.pid):
+                traceback = _traceback_of(process, spawned) if rank.has_failed else ""
+                state = replace(state, in_loop=has_all_ranks and ranks.is_looping(process.record), traceback=traceback)
             else:  # it may be a helper that the command can do without
                 state = replace(state, blocked_seconds=0.0, exit_code=0, failed_seconds=0.0)
             states.append(state)
         return states
 
     def _with_totals(self, heartbeat: Heartbeat | None) -> Heartbeat | None:
-        """Add what stays true when the ranks are gone."""
-        if not (members := self._members.values()):
+        """Add the fields that stay true when the ranks are gone."""
+        if not (processes := self._processes.values()):
             return heartbeat
-        counted = self._at_failure or members
-        first_step_at, last_step_at = step_times(counted)
-        world_size, joined_ranks = world_of(members)
+        counted = self._at_failure or processes
+        first_step_at, last_step_at = ranks.step_times(counted)
+        world_size, joined_ranks = ranks.world_of(processes)
         return replace(
             heartbeat or Heartbeat(),
-            steps=steps_of(counted),
+            steps=ranks.steps_of(counted),
             training_seconds=self._training_seconds(),
             first_step_at=first_step_at,
             last_step_at=last_step_at,
             world_size=world_size,
             joined_ranks=joined_ranks,
-            collective_timeout_seconds=max(member.record.timeout_seconds for member in members),
-            spans_pods=spans_pods(members),
+            collective_timeout_seconds=max(each.record.timeout_seconds for each in processes),
+            spans_pods=ranks.spans_pods(processes),
         )
 
-    def _read_sheets(self) -> None:
+    def _read_records(self) -> None:
         try:
             names = os.listdir(self._folder)
         except OSError:
             return
         for name in names:
-            known = self._members.get(name)
-            if (known is None or known.alive) and (parts := _SHEET_NAME.fullmatch(name)):
+            known = self._processes.get(name)
+            if (known is None or known.alive) and (parts := _FILE_NAME.fullmatch(name)):
                 path = os.path.join(self._folder, name)
-                if record := sheets.read_heartbeat(path):
-                    self._members[name] = TorchProcess(int(parts[1]), int(parts[2]), int(parts[3]), path, record)
+                if path not in self._files_to_delete and (record := rank_file.read_heartbeat(path)):
+                    self._processes[name] = TorchProcess(int(parts[1]), int(parts[2]), int(parts[3]), path, record)
 
-    def _check_lives(self) -> dict[int, usage.Liveness]:
-        lives = {}
-        for member in self._members.values():
-            if not member.alive:
+    def _read_missing_patches(self) -> None:
+        for path in self.rank_files:
+            missing = rank_file.read_message(path, MissingPatches) or MissingPatches()
+            for target in missing.targets:
+                if len(self._missing_patches) < _MAX_PATCH_WARNINGS:
+                    self._missing_patches[target[:200]] = missing.torch_version[:100]
+
+    def _update_liveness(self) -> dict[int, usage.Liveness]:
+        """Mark the processes that have ended, and return the others' liveness by pid."""
+        live = {}
+        for process in self._processes.values():
+            if not process.alive:
                 continue
-            if (life := usage.liveness_of(member.pid)) and life.started == member.started:
-                lives[member.pid] = life
+            if (liveness := usage.liveness_of(process.pid)) and liveness.started == process.start_ticks:
+                live[process.pid] = liveness
                 continue
-            member.alive = False
-            member.record = sheets.read_heartbeat(member.path) or member.record
-            for suffix in _SUFFIXES:
+            process.alive = False
+            process.record = rank_file.read_heartbeat(process.path) or process.record
+            self._files_to_delete.append(process.path)
+        return live
+
+    def _delete_old_files(self) -> None:
+        """An ended process's files stay until the next sample, so that one report reads its last steps and traces."""
+        for path in self._files_to_delete:
+            for name in (path, path + rank_file.DUMP_SUFFIX):
                 with contextlib.suppress(OSError):
-                    os.unlink(member.path + suffix)
-        return lives
+                    os.unlink(name)
+        self._files_to_delete = []
 
-    def _note_beats(self, now: float, elapsed: float, activity: Activity, steps: int) -> None:
-        all_sheets = [member.record for member in self._members.values()]
-        progress_at = max((record.progress_at for record in all_sheets), default=0.0)
-        stepped_at = max((record.stepped_at for record in all_sheets), default=0.0)
+    def _track_progress(self, now: float, elapsed: float, activity: Activity, steps: int) -> None:
+        records = [process.record for process in self._processes.values()]
+        progress_at = max((record.progress_at for record in records), default=0.0)
+        stepped_at = max((record.stepped_at for record in records), default=0.0)
         if activity == Activity.STEPPING and not self._looping_since:
             self._looping_since = progress_at
         self._stalls.advance(now, elapsed, progress_at, steps, stepped_at, begun=bool(steps or self._looping_since))
 
     def _training_seconds(self) -> float:
-        all_sheets = [member.record for member in self._members.values()]
-        first = min(
-            (record.first_step_at for record in all_sheets if record.first_step_at), default=self._looping_since
-        )
-        return round(max(record.progress_at for record in all_sheets) - first, 2) if first else 0.0
+        records = [process.record for process in self._processes.values()]
+        first = min((record.first_step_at for record in records if record.first_step_at), default=self._looping_since)
+        return round(max(record.progress_at for record in records) - first, 2) if first else 0.0
 
-    def _find_ranks(
-        self, lives: Mapping[int, usage.Liveness], processes: Sequence[Process], elapsed: float
+    def _observe_ranks(
+        self, live: Mapping[int, usage.Liveness], table: Sequence[Process], elapsed: float
     ) -> dict[int, _Rank]:
-        """Return the ranks by pid. Where none has a sheet, it is the process that a stop would be sent to."""
-        members = ranks_among(self._members.values())
-        found: dict[int, tuple[int, TorchProcess | None]] = {member.pid: (member.rank, member) for member in members}
-        for slot in self._roots.keys() - {member.slot for member in members}:
-            if pid := self._roots[slot].pid:
-                found[main_processes(processes, pid, known=())[0]] = slot, None
-        ranks = {}
-        for pid, (number, member) in found.items():
-            if life := lives.get(pid) or usage.liveness_of(pid):
-                ranks[pid] = _Rank(number, self._watches.get(pid) or RankObserver(pid), member)
-                ranks[pid].watch.look(life, member.record if member else sheets.HeartbeatRecord(), elapsed)
-        self._watches = {pid: rank.watch for pid, rank in ranks.items()}
-        return ranks
+        """Update each rank's observer, and return the ranks by pid.
 
-    def _measure(self, ranks: Mapping[int, _Rank], processes: Sequence[Process], elapsed: float) -> None:
+        Where no process below a spawned one has a telemetry file, the rank is the process that a stop is sent to.
+        """
+        with_files = ranks.ranks_among(self._processes.values())
+        found: dict[int, tuple[int, TorchProcess | None]] = {each.pid: (each.rank, each) for each in with_files}
+        for number in self._spawned.keys() - {each.spawned_rank for each in with_files}:
+            if pid := self._spawned[number].pid:
+                found[main_processes(table, pid, known=())[0]] = number, None
+        observed = {}
+        for pid, (number, process) in found.items():
+            if liveness := live.get(pid) or usage.liveness_of(pid):
+                observed[pid] = _Rank(number, self._observers.get(pid) or RankObserver(pid), process)
+                observed[pid].observer.update(liveness, process.record if process else HeartbeatRecord(), elapsed)
+        self._observers = {pid: rank.observer for pid, rank in observed.items()}
+        return observed
+
+    def _measure_usage(self, observed: Mapping[int, _Rank], table: Sequence[Process], elapsed: float) -> None:
         children: defaultdict[int, list[int]] = defaultdict(list)
-        for process in processes:
+        for process in table:
             children[process.parent].append(process.pid)
-        samplers = {int(member.record.sampler_tid) for member in self._members.values() if member.alive}
-        for pid, rank in ranks.items():
-            if not processes or self._stalls.quiet <= elapsed:
-                rank.watch.forget_spell()
-            if processes:
-                rank.watch.measure(_tree(pid, children, others=ranks), samplers, elapsed)
+        sampler_tids = {int(each.record.sampler_tid) for each in self._processes.values() if each.alive}
+        for pid, rank in observed.items():
+            if not table or self._stalls.quiet <= elapsed:
+                rank.observer.reset_stall()
+            if table:
+                rank.observer.measure(_subtree(pid, children, other_ranks=observed), sampler_tids, elapsed)
 
 
-def _tree(pid: int, children: Mapping[int, list[int]], others: Collection[int]) -> Iterator[int]:
-    """Lightning's rank 0 starts the other ranks, whose work is not its own."""
+def _subtree(pid: int, children: Mapping[int, list[int]], other_ranks: Collection[int]) -> Iterator[int]:
+    """Yield `pid` and its descendants. Lightning's rank 0 starts the other ranks, whose work is not its own."""
     yield pid
     for child in children.get(pid, ()):
-        if child not in others:
-            yield from _tree(child, children, others)
+        if child not in other_ranks:
+            yield from _subtree(child, children, other_ranks)
 
 
-_PAUSE_SECONDS = 3.0
-_PAUSE_STEPS = 5
-_WINDOW = 51
-_LOOK_SECONDS = 1.0  # between samples, as a rule
-_SHORTEST_LIMIT_SECONDS = 1.0
+def _traceback_of(process: TorchProcess, spawned: SpawnedProcess) -> str:
+    """A script that called `sys.exit` has no traceback, so the end of its stderr stands in."""
+    crash = rank_file.read_message(process.path, CrashTraceback)
+    return crash.text if crash and crash.text else spawned.stderr.tail()
 
 
 class StallTracker:
+    """Measures the pod's present stall, in `quiet` seconds, and learns from those that have ended. Pure."""
+
     def __init__(self) -> None:
         self.quiet = self.longest_quiet = self.longest_idle = 0.0
         self.pauses = 0
-        self._beat_at = self._stepped_at = 0.0
+        self._progress_at = self._stepped_at = 0.0
         self._steps = 0
         self._has_begun = False
         self._idle = 0.0
         self._step_seconds: deque[float] = deque(maxlen=_WINDOW)
-        self._spells: deque[float] = deque(maxlen=_WINDOW)
+        self._stall_seconds: deque[float] = deque(maxlen=_WINDOW)
 
     def advance(
         self, now: float, elapsed: float, progress_at: float, steps: int, stepped_at: float, begun: bool
     ) -> None:
-        """Take in a sample. `elapsed` is the watched time since the last, and `begun` that the first step is over."""
+        """Take in a sample. `elapsed` is the observed time since the last, and `begun` says that training has begun."""
         self.quiet += elapsed
-        if progress_at > self._beat_at:
+        if progress_at > self._progress_at:
             age = min(max(now - progress_at, 0.0), elapsed)
             if self._has_begun:
-                self._end_spell(self.quiet - age, steps - self._steps)
-            self.quiet, self._beat_at, self._idle = age, progress_at, 0.0
+                self._end_stall(self.quiet - age, steps - self._steps)
+            self.quiet, self._progress_at, self._idle = age, progress_at, 0.0
         if steps != self._steps:
             if 0 < self._steps < steps:
                 self._step_seconds.append((stepped_at - self._stepped_at) / (steps - self._steps))
             self._steps, self._stepped_at = steps, stepped_at
         self._has_begun = begun
 
-    def seconds_to_next_sample(self, limit: float) -> float:
-        """When to sample next, so that a sample falls on the moment at which the spell has lasted `limit` seconds.
+    def seconds_to_next_sample(self, timeout: float) -> float:
+        """Time the samples so that one falls on the moment at which the stall has lasted `timeout` seconds.
 
-        None comes hard upon another: over so short a time, a rank that is idle can't be told from one at work.
+        None follows closely on another: over so short a time, an idle rank can't be told from a working one.
         """
-        left, look = limit - self.quiet, min(_LOOK_SECONDS, max(limit, _SHORTEST_LIMIT_SECONDS) * 2 / 3)
-        if not 0 < left < 2 * look:
+        left, gap = timeout - self.quiet, min(_REPORT_SECONDS, _PERIODS_PER_SAMPLE * sampling_period(timeout))
+        if not 0 < left < 2 * gap:
             return math.inf
-        return left / 2 if left > look else max(left, look / 2)
+        return left / 2 if left > gap else max(left, gap / 2)
 
-    def note_idle(self, seconds: float) -> None:
+    def record_idle(self, seconds: float) -> None:
         self._idle = max(self._idle, seconds)
 
-    def _end_spell(self, seconds: float, new_steps: int) -> None:
-        usual = self._step_seconds or (() if self._steps else self._spells)
+    def _end_stall(self, seconds: float, new_steps: int) -> None:
+        usual = self._step_seconds or (() if self._steps else self._stall_seconds)
         step = statistics.median(usual) if usual else None
-        # A sample shows only the last of its beats, so the steps before that one are taken off.
+        # A sample shows only the last progress before it, so the steps before that one are subtracted.
         if step is not None:
             seconds = max(seconds - max(new_steps - 1, 0) * step, min(seconds, step))
-            self.pauses += seconds >= max(_PAUSE_SECONDS, _PAUSE_STEPS * step)
-        self._spells.append(seconds)
+            self.pauses += seconds >= max(_LONG_STALL_SECONDS, _LONG_STALL_STEPS * step)
+        self._stall_seconds.append(seconds)
         self.longest_quiet = max(self.longest_quiet, seconds)
         self.longest_idle = max(self.longest_idle, self._idle)
 
 
-_MAX_BYTES = 64 * 1024
-_MAX_STACKS = 2
-
-
-def shortlist(ranks: Collection[RankState]) -> tuple[RankState, ...]:
-    """Return, by rank, the likeliest culprits that fit. One that waits is kept too, as the evidence against them."""
+def shortlist(states: Collection[RankState]) -> tuple[RankState, ...]:
+    """Return, by rank, the likeliest culprits that fit a report. A waiting rank is kept as evidence."""
     furthest: dict[str, int] = {}
-    for state in ranks:
-        for sequence in state.sequences:
-            furthest[sequence.group] = max(furthest.get(sequence.group, 0), sequence.queued)
+    for state in states:
+        for counts in state.sequences:
+            furthest[counts.group] = max(furthest.get(counts.group, 0), counts.queued)
 
-    def innocence(state: RankState) -> tuple[float, ...]:
-        behind = sum(furthest[sequence.group] - sequence.queued for sequence in state.sequences)
+    def likeliest_first(state: RankState) -> tuple[float, ...]:
+        behind = sum(furthest[counts.group] - counts.queued for counts in state.sequences)
         idle = 0 if state.waiting else round(state.idle_seconds)
         proofs = -state.stopped_seconds, -state.failed_seconds, -state.blocked_seconds, not state.stalled_seconds
-        # Of ranks that wait, the ones that may yet move must not be left out.
+        # Of the ranks that wait, those that may yet move must not be left out.
         return *proofs, state.waiting, not state.may_go_on, -idle, -behind, -state.waiting_from, state.rank
 
-    ordered = sorted(ranks, key=innocence)
+    ordered = sorted(states, key=likeliest_first)
     with_stack = [state.rank for state in ordered if state.stack][:_MAX_STACKS]
-    if witness := next((state for state in ordered[_MAX_STACKS:] if state.waiting), None):
-        ordered.remove(witness)
-        ordered.insert(_MAX_STACKS, witness)
-    kept, room = [], _MAX_BYTES
+    if waiter := next((state for state in ordered[_MAX_STACKS:] if state.waiting), None):
+        ordered.remove(waiter)
+        ordered.insert(_MAX_STACKS, waiter)
+    kept, room = [], _MAX_STATES_BYTES
     for state in ordered:
         sent = state if state.rank in with_stack else replace(state, stack="")
         if (room := room - len(encode(sent))) < 0:

@@ -1,6 +1,8 @@
-"""Follows one rank's process from sample to sample, and says for how long each thing has been true of it.
+"""Turns the samples of one rank's process into its `RankState`: what is true of it, and for how long.
 
-Gets a quiet rank's `Details`: from its sampler, or from faulthandler if the sampler can't get the GIL.
+It combines three sources: the `StallDetails` that the rank's sampler publishes, what /proc shows of its threads
+(`usage.py`), and the marks of its GPU. If native code keeps the GIL, so that the sampler can't run, faulthandler dumps
+the stack instead.
 """
 
 from __future__ import annotations
@@ -14,98 +16,94 @@ from trainer_sidecar.bounded_read import read_at_most
 from trainer_sidecar.protocol import stacks
 from trainer_sidecar.protocol.heartbeat import Blocker, RankState
 from trainer_sidecar.protocol.rank_file import (
-    CRASH_SUFFIX,
-    DETAILS_SUFFIX,
     DUMP_SIGNAL,
     DUMP_SUFFIX,
+    GpuPosition,
     HeartbeatRecord,
     StallDetails,
+    read_gpu_position,
+    read_message,
 )
-from trainer_sidecar.protocol.wire import MAX_MESSAGE_BYTES, ProtocolError, decode
 from trainer_sidecar.supervisor.monitor import usage
 from trainer_sidecar.supervisor.monitor.ranks import TorchProcess
-from trainer_sidecar.supervisor.monitor.usage import (
-    ProcessUsage,
-    deadlock_fingerprint,
-    did_move_data,
-    did_work,
-    find_blocked_worker,
-    gil_waiters,
-    is_in_host_collective,
-)
+from trainer_sidecar.supervisor.monitor.usage import Liveness, ProcessUsage
 from trainer_sidecar.supervisor.processes import send_signal
-from trainer_sidecar.telemetry import cuda
+
+_STALE_SECONDS = 2.0  # a sampler that has not run for so long is taken to be waiting for the GIL
 
 
-class _Stopwatch:
-    """Times how long a mark has stayed the same. None is no mark."""
+class _UnchangedTimer:
+    """Measures how long a value has stayed the same. None always counts as a change."""
 
     def __init__(self) -> None:
-        self._mark: object = None
+        self._value: object = None
         self._since = 0.0
 
-    def read(self, mark: object, now: float) -> float:
-        if mark is None or mark != self._mark:
-            self._mark, self._since = mark, now
+    def update(self, value: object, now: float) -> float:
+        if value is None or value != self._value:
+            self._value, self._since = value, now
         return now - self._since
 
 
 class RankObserver:
-    """`elapsed` is always the watched time since the last sample: 0 if the supervisor itself was held up."""
+    """Observes one process. `elapsed` is the time since the last sample, or 0 if the supervisor itself was held up."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
-        self._details = DetailsReader(pid)
         self.stopped_seconds = self._failed_seconds = 0.0
         self._stop: object = None
         self._record = HeartbeatRecord()
-        self._silent_seconds = 0.0  # how long the process has been free to run, and its sampler has not
+        self._silent_seconds = 0.0  # how long the process has been free to run, and its sampler has not run
         self._gil_waiters: set[int] = set()
-        self._transfers = 0  # samples at which it had moved data in bulk
-        self.forget_spell()
+        self._has_asked_for_dump = False
+        self._transfers = 0  # how many samples found that it had moved data in bulk
+        self.reset_stall()
 
-    def forget_spell(self) -> None:
+    def reset_stall(self) -> None:
+        """Forget what was measured during the last stall, because the pod has made progress."""
         self._usage: dict[int, ProcessUsage] = {}
         self._idle_seconds = 0.0
-        self._wait, self._standstill, self._blockage = _Stopwatch(), _Stopwatch(), _Stopwatch()
+        self._wait, self._standstill, self._blockage = _UnchangedTimer(), _UnchangedTimer(), _UnchangedTimer()
 
-    def look(self, life: usage.Liveness, record: HeartbeatRecord, elapsed: float) -> None:
-        is_still_stopped = life.stop is not None and life.stop == self._stop
+    def update(self, liveness: Liveness, record: HeartbeatRecord, elapsed: float) -> None:
+        """Call this at every sample."""
+        is_still_stopped = liveness.stop is not None and liveness.stop == self._stop
         self.stopped_seconds = self.stopped_seconds + elapsed if is_still_stopped else 0.0
-        if record.sampled_at != self._record.sampled_at or life.stop is not None:
-            self._silent_seconds, self._gil_waiters = 0.0, set()
-            self._details.forget_dump()
+        if record.sampled_at != self._record.sampled_at or liveness.stop is not None:
+            self._silent_seconds, self._gil_waiters, self._has_asked_for_dump = 0.0, set(), False
         elif self._stop is None:
             self._silent_seconds += elapsed
         self._failed_seconds += elapsed if self._record.exit_code else 0.0
-        self._stop, self._record = life.stop, record
+        self._stop, self._record = liveness.stop, record
 
-    def measure(self, pids: Iterable[int], samplers: Collection[int], elapsed: float) -> None:
+    def measure(self, pids: Iterable[int], sampler_tids: Collection[int], elapsed: float) -> None:
+        """Read the usage of `pids`: the rank and the processes below it. Call this at every sample of a stall."""
         before = self._usage
-        self._usage = {pid: usage.usage_of(pid, samplers, before.get(pid)) for pid in pids}
+        self._usage = {pid: usage.usage_of(pid, sampler_tids, before.get(pid)) for pid in pids}
         if own := self._usage.get(self._pid):
             self._usage[self._pid] = replace(own, socket_bytes=int(self._record.socket_bytes))
-        if elapsed and not did_work(before, self._usage, elapsed, self._pid if self._silent_seconds else None):
+        if elapsed and not usage.did_work(before, self._usage, elapsed, self._pid if self._silent_seconds else None):
             self._idle_seconds += elapsed
         else:
             self._idle_seconds = 0.0
-        if did_move_data(before, self._usage, elapsed):  # after a crash, it may be the script's own save
+        if usage.did_move_data(before, self._usage, elapsed):  # after a crash, that may be the script's own save
             self._transfers, self._failed_seconds = self._transfers + 1, 0.0
 
-    def state(self, rank: int, member: TorchProcess | None, now: float, quiet: float) -> RankState:
+    def state(self, rank: int, process: TorchProcess | None, now: float, quiet: float) -> RankState:
+        """Describe the rank, `quiet` seconds into the pod's stall. This may signal it, to make it dump its stack."""
         state = RankState(rank, round(self.stopped_seconds, 1), round(self._idle_seconds, 1))
-        if member is None:
+        if process is None:
             return state
-        record, details = member.record, self._details.read(member, now, self._silent_seconds)
-        position = cuda.read_gpu_position(self._pid, int(record.gpu_page_fd)) if record.gpu_page_fd else None
-        on_gpu, stalled_seconds = self._judge_gpu(record, position, details, quiet)
+        record, details = process.record, self._read_details(process, now)
+        position = read_gpu_position(self._pid, int(record.gpu_page_fd)) if record.gpu_page_fd else None
+        on_gpu, stalled_seconds = self._assess_gpu(record, position, details, quiet)
         waiting = on_gpu or details.waiting
         may_go_on = waiting and self._may_go_on(details, on_gpu)
-        # A host that moves on is not stuck. One that only runs ahead of its GPU is soon blocked.
-        main = self._usage.get(self._pid, ProcessUsage()).threads.get(self._pid)
+        # A host that wakes up is not stuck. One that only runs ahead of its GPU is soon blocked.
+        main = self._own_usage.threads.get(self._pid)
         wakes = main.wakes if main and not (on_gpu or may_go_on) else 0
-        waited = self._wait.read((details.stack, may_go_on, wakes, self._transfers) if waiting else None, quiet)
-        blocker, mark = (None, None) if position and position.is_behind else self._find_blocker(record, details)
+        waited = self._wait.update((details.stack, may_go_on, wakes, self._transfers) if waiting else None, quiet)
+        blocker, fingerprint = (None, None) if position and position.is_behind else self._find_blocker(record, details)
         return replace(
             state,
             waiting=waiting,
@@ -115,21 +113,25 @@ class RankObserver:
             waits_on_gpu=on_gpu,
             may_go_on=may_go_on,
             stalled_seconds=0.0 if may_go_on else round(stalled_seconds, 1),
-            blocked_seconds=round(self._blockage.read(mark, quiet), 1),
+            blocked_seconds=round(self._blockage.update(fingerprint, quiet), 1),
             blocker=blocker or Blocker.LOCK,
             exit_code=int(record.exit_code),
             failed_seconds=round(self._failed_seconds, 1),
         )
 
-    def _judge_gpu(
-        self, record: HeartbeatRecord, position: cuda.GpuPosition | None, details: StallDetails, quiet: float
+    @property
+    def _own_usage(self) -> ProcessUsage:
+        return self._usage.get(self._pid, ProcessUsage())
+
+    def _assess_gpu(
+        self, record: HeartbeatRecord, position: GpuPosition | None, details: StallDetails, quiet: float
     ) -> tuple[bool, float]:
-        """Return whether the rank waits for another on its GPU, and for how long it is stalled outside such a wait."""
+        """Return whether the rank waits for another on its GPU, and how long it has stood still outside such a wait."""
         has_open_work = bool(record.device_waits)
         if position is None:
             return has_open_work, 0.0
         standstill = (position, details.stack) if position.is_behind or details.is_launching else None
-        if not (seconds := self._standstill.read(standstill, quiet)):
+        if not (seconds := self._standstill.update(standstill, quiet)):
             # A pipeline posts its receives ahead, and works meanwhile.
             return has_open_work and bool(self._idle_seconds or details.is_synchronizing), 0.0
         # A collective is known to have started only under TORCH_NCCL_ENABLE_TIMING.
@@ -137,73 +139,55 @@ class RankObserver:
         return (True, 0.0) if is_in_wait else (has_open_work, seconds)
 
     def _may_go_on(self, details: StallDetails, on_gpu: bool) -> bool:
-        """Say whether a rank with a collective open is held up by something else, such as a sleep or a read."""
-        usage = self._usage.get(self._pid, ProcessUsage())
-        if details.has_other_work or (main := usage.threads.get(self._pid)) is None:
+        """Whether a rank with a collective open is held up by something else, such as a sleep or a read."""
+        if details.has_other_work or (main := self._own_usage.threads.get(self._pid)) is None:
             return details.has_other_work
         if on_gpu:  # CUDA spins, or else blocks on a lock. torch's own waits may sleep in a loop
             return not (main.state == "R" or main.futex or details.waiting or details.is_synchronizing)
         is_recorded = any(each.queued > each.finished for each in details.sequences)
-        return not is_in_host_collective(main, usage, is_recorded)
+        return not usage.is_in_host_collective(main, self._own_usage, is_recorded)
 
     def _find_blocker(self, record: HeartbeatRecord, details: StallDetails) -> tuple[Blocker | None, object]:
-        usage = self._usage.get(self._pid, ProcessUsage())
+        """Return what may have blocked the rank for good, and a fingerprint that must stay the same to prove it."""
         if details.awaits_workers:
             workers = {pid: each for pid, each in self._usage.items() if pid != self._pid}
-            return find_blocked_worker(workers) or (None, None)
+            return usage.find_blocked_worker(workers) or (None, None)
         if details.unrelated_tids is not None:
-            return Blocker.LOCK, deadlock_fingerprint(self._pid, usage, details.unrelated_tids)
-        if self._silent_seconds >= FRESH_SECONDS and not record.is_closed:  # native code has kept the GIL
-            self._gil_waiters |= gil_waiters(usage, int(record.sampler_tid))  # they wake all the time
+            return Blocker.LOCK, usage.deadlock_fingerprint(self._pid, self._own_usage, details.unrelated_tids)
+        if self._silent_seconds >= _STALE_SECONDS and not record.is_closed:  # native code has kept the GIL
+            self._gil_waiters |= usage.gil_waiters(self._own_usage, int(record.sampler_tid))  # they wake all the time
             if self._gil_waiters:
-                return Blocker.LOCK, deadlock_fingerprint(self._pid, usage, {*self._gil_waiters, *details.service_tids})
+                unrelated_tids = {*self._gil_waiters, *details.service_tids}
+                return Blocker.LOCK, usage.deadlock_fingerprint(self._pid, self._own_usage, unrelated_tids)
         return None, None
 
-
-FRESH_SECONDS = 2.0
-
-
-class DetailsReader:
-    def __init__(self, pid: int) -> None:
-        self._pid = pid
-        self._has_asked = False
-
-    def read(self, member: TorchProcess, now: float, silent_seconds: float) -> StallDetails:
-        """`silent_seconds` is how long the process has been free to run, and its sampler has not."""
-        record, last = member.record, StallDetails()
-        with contextlib.suppress(OSError, ProtocolError):
-            last = decode(read_at_most(member.path + DETAILS_SUFFIX, MAX_MESSAGE_BYTES), StallDetails)
+    def _read_details(self, process: TorchProcess, now: float) -> StallDetails:
+        """Return the sampler's details if they are fresh, and otherwise what is still true of them, or a dump shows."""
+        record, last = process.record, read_message(process.path, StallDetails) or StallDetails()
         if not record.is_detailed or record.is_closed:
             last = StallDetails(service_tids=last.service_tids)
-        elif now - record.detailed_at < FRESH_SECONDS:
+        elif now - record.detailed_at < _STALE_SECONDS:
             return last
-        frames = self._dump(member) if silent_seconds >= FRESH_SECONDS else []
+        frames = self._dump_stack(process) if self._silent_seconds >= _STALE_SECONDS else []
         if not frames:
             return replace(last, sequences=(), unrelated_tids=None)
-        waiting = last.waiting or stacks.is_waiting(frames, has_peers=False)
-        launching = stacks.is_launching(frames)
-        return StallDetails(waiting, (), stacks.render(frames), is_launching=launching, service_tids=last.service_tids)
+        return StallDetails(
+            waiting=last.waiting or stacks.is_waiting(frames, has_peers=False),
+            stack=stacks.render(frames),
+            is_launching=stacks.is_launching(frames),
+            service_tids=last.service_tids,
+        )
 
-    def forget_dump(self) -> None:
-        self._has_asked = False
-
-    def _dump(self, member: TorchProcess) -> list[stacks.Frame]:
-        """Ask once, and read from the next sample on: no frame can change until the GIL is let go."""
-        record, path = member.record, member.path + DUMP_SUFFIX
+    def _dump_stack(self, process: TorchProcess) -> list[stacks.Frame]:
+        """Ask for a dump once, and read it from the next sample on: no frame can change until the GIL is released."""
+        record, path = process.record, process.path + DUMP_SUFFIX
         with contextlib.suppress(OSError):
-            if self._has_asked:
+            if self._has_asked_for_dump:
                 dump = read_at_most(path, stacks.MAX_DUMP_BYTES).decode(errors="replace")
                 return stacks.parse_dump(dump, int(record.main_thread))
             tid = int(record.sampler_tid)
             if os.path.exists(f"/proc/{self._pid}/task/{tid}") and usage.has_open(self._pid, int(record.dump_fd), path):
                 os.truncate(path, 0)
                 send_signal(tid, DUMP_SIGNAL)  # Linux offers it to that thread first
-                self._has_asked = True
+                self._has_asked_for_dump = True
         return []
-
-
-def traceback_of(member: TorchProcess) -> str:
-    try:
-        return read_at_most(member.path + CRASH_SUFFIX, MAX_MESSAGE_BYTES).decode(errors="replace")
-    except OSError:
-        return ""

@@ -1,4 +1,8 @@
-"""What the sheets of a run's processes say together: who the ranks are, and what the pod is doing. Pure."""
+"""Works out from the heartbeat records which processes are ranks, and what the pod as a whole is doing. Pure.
+
+The supervisor can't simply take the processes that it started: each may be a shell, a launcher that starts ranks of its
+own, or several scripts in a row.
+"""
 
 from __future__ import annotations
 
@@ -9,16 +13,19 @@ from dataclasses import dataclass
 from trainer_sidecar.protocol.heartbeat import Activity
 from trainer_sidecar.protocol.rank_file import HeartbeatRecord, LoopPhase, RankEvidence
 
-_ADVANCES_OF_A_LOOP = 120  # a minute's worth at least, since setting up takes collectives too
+_ADVANCES_OF_A_LOOP = 120  # a minute's worth at least, since a script's set-up runs collectives too
 
 
 @dataclass
 class TorchProcess:
-    """A process with a sheet. `slot` stands for the process that the supervisor started: this one, or one above it."""
+    """A process with a telemetry file.
 
-    slot: int
+    `spawned_rank` is the rank as which the supervisor started this process, or the ancestor of it that it started.
+    """
+
+    spawned_rank: int
     pid: int
-    started: int
+    start_ticks: int
     path: str
     record: HeartbeatRecord
     alive: bool = True
@@ -32,81 +39,82 @@ class TorchProcess:
         return self.record.evidence >= RankEvidence.TRAINS
 
 
-def ranks_among(members: Iterable[TorchProcess]) -> list[TorchProcess]:
-    """Leave out launchers, such as the caller of `mp.spawn`, and helpers that share their rank's number."""
-    live = [member for member in members if member.alive]
-    training_slots = {member.slot for member in live if member.trains}
+def ranks_among(processes: Iterable[TorchProcess]) -> list[TorchProcess]:
+    """Return the live ranks, without launchers such as the caller of `mp.spawn`, or a rank's helpers."""
+    live = [process for process in processes if process.alive]
+    training = {process.spawned_rank for process in live if process.trains}
     chosen: dict[tuple[int, int], TorchProcess] = {}
-    for member in sorted(live, key=lambda each: (-each.record.evidence, each.record.created_at)):
-        if member.trains or member.slot not in training_slots:
-            chosen.setdefault((member.slot, member.rank), member)
+    for process in sorted(live, key=lambda each: (-each.record.evidence, each.record.created_at)):
+        if process.trains or process.spawned_rank not in training:
+            chosen.setdefault((process.spawned_rank, process.rank), process)
     return list(chosen.values())
 
 
-def steps_of(members: Iterable[TorchProcess]) -> int:
+def steps_of(processes: Iterable[TorchProcess]) -> int:
     """Return the furthest rank's steps. A shell may have run several scripts as that rank."""
     steps: Counter[tuple[int, int]] = Counter()
-    for member in members:
-        steps[member.slot, member.rank] += int(member.record.steps)
+    for process in processes:
+        steps[process.spawned_rank, process.rank] += int(process.record.steps)
     return max(steps.values(), default=0)
 
 
-def step_times(members: Iterable[TorchProcess]) -> tuple[float | None, float | None]:
+def step_times(processes: Iterable[TorchProcess]) -> tuple[float | None, float | None]:
     """Return the Unix times of the first step and the last."""
-    sheets = [member.record for member in members if member.record.steps]
-    first = min((record.first_step_time for record in sheets), default=0)
-    return first or None, max((record.last_step_time for record in sheets), default=0) or None
+    records = [process.record for process in processes if process.record.steps]
+    first = min((record.first_step_time for record in records), default=0)
+    return first or None, max((record.last_step_time for record in records), default=0) or None
 
 
-def world_of(members: Collection[TorchProcess]) -> tuple[int, int]:
+def world_of(processes: Collection[TorchProcess]) -> tuple[int, int]:
     """Return the size of the largest default process group, and how many of its ranks this pod has run."""
-    size = int(max(member.record.world_size for member in members))
-    return size, len({member.rank for member in members if 0 < member.record.world_size == size})
+    size = int(max(process.record.world_size for process in processes))
+    return size, len({process.rank for process in processes if 0 < process.record.world_size == size})
 
 
-def spans_pods(members: Collection[TorchProcess]) -> bool:
-    """Say whether a process group has had ranks that this pod has not. So it seems until the last of its own joins."""
+def spans_pods(processes: Collection[TorchProcess]) -> bool:
+    """Whether a process group has had ranks outside this pod. It seems so until the pod's last rank has joined."""
     ranks: defaultdict[float, set[int]] = defaultdict(set)
-    for member in members:
-        ranks[member.record.world_size].add(member.rank)
-    return any(size > len(own) for size, own in ranks.items()) or any(each.record.has_other_peers for each in members)
+    for process in processes:
+        ranks[process.record.world_size].add(process.rank)
+    return any(size > len(own) for size, own in ranks.items()) or any(each.record.has_other_peers for each in processes)
 
 
-def have_started_again(members: Collection[TorchProcess]) -> bool:
-    """Say whether every live rank began after the last of the earlier ones had ended."""
-    ends = [member.record.sampled_at for member in members if member.trains and not member.alive]
-    births = [member.record.created_at for member in members if member.trains and member.alive]
+def have_restarted(processes: Collection[TorchProcess]) -> bool:
+    """Whether every live rank began after the last of the earlier ones had ended."""
+    ends = [process.record.sampled_at for process in processes if process.trains and not process.alive]
+    births = [process.record.created_at for process in processes if process.trains and process.alive]
     return bool(ends and births) and min(births) > max(ends)
 
 
 def is_looping(record: HeartbeatRecord) -> bool:
+    """Whether the process is in its training loop."""
     if record.phase != LoopPhase.NO_SESSION:
         return record.phase == LoopPhase.STEPPING
     return record.steps > 0 or record.advances >= _ADVANCES_OF_A_LOOP
 
 
-def activity_of(members: Collection[TorchProcess]) -> Activity:
-    ranks = ranks_among(members)
-    phases = {member.record.phase for member in ranks}
-    if has_lost_a_rank(members):
+def activity_of(processes: Collection[TorchProcess]) -> Activity:
+    ranks = ranks_among(processes)
+    phases = {process.record.phase for process in ranks}
+    if has_lost_a_rank(processes):
         return Activity.ENDING
     if LoopPhase.SAVING in phases:
         return Activity.SAVING
-    if any(member.trains and member.record.phase == LoopPhase.ENDING for member in ranks):
+    if any(process.trains and process.record.phase == LoopPhase.ENDING for process in ranks):
         return Activity.ENDING
-    return Activity.STEPPING if any(is_looping(member.record) for member in ranks) else Activity.STARTING
+    return Activity.STEPPING if any(is_looping(process.record) for process in ranks) else Activity.STARTING
 
 
-def has_lost_a_rank(members: Collection[TorchProcess]) -> bool:
-    """A rank has exited below a process that lives on, and no later script has taken its place."""
-    ranks = ranks_among(members)
-    live = {(member.slot, member.rank) for member in ranks}
+def has_lost_a_rank(processes: Collection[TorchProcess]) -> bool:
+    """Whether a rank has exited below a process that lives on, and no later script has taken its place."""
+    ranks = ranks_among(processes)
+    live = {(process.spawned_rank, process.rank) for process in ranks}
     newest: defaultdict[int, float] = defaultdict(float)
-    for member in ranks:
-        newest[member.slot] = max(newest[member.slot], member.record.created_at)
+    for process in ranks:
+        newest[process.spawned_rank] = max(newest[process.spawned_rank], process.record.created_at)
     return any(
-        member.trains
-        and (member.slot, member.rank) not in live
-        and newest[member.slot] < max(member.record.sampled_at, member.record.progress_at)
-        for member in members
+        process.trains
+        and (process.spawned_rank, process.rank) not in live
+        and newest[process.spawned_rank] < max(process.record.sampled_at, process.record.progress_at)
+        for process in processes
     )

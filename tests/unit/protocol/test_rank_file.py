@@ -1,0 +1,114 @@
+"""The telemetry file, whose reader must survive anything that a rank puts in its place."""
+
+import math
+import os
+import struct
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.fuzzing import seeded
+from trainer_sidecar.protocol import rank_file
+from trainer_sidecar.protocol.profiling import read_request
+from trainer_sidecar.protocol.rank import Stepped
+from trainer_sidecar.protocol.rank_file import (
+    FILE_BYTES,
+    CrashTraceback,
+    StallDetails,
+    StepReader,
+    TelemetryFile,
+    TimingMetadata,
+    read_heartbeat,
+    read_message,
+)
+
+
+@pytest.fixture
+def file(tmp_path):
+    return TelemetryFile(str(tmp_path / "rank"))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("files")
+
+
+def read_all(path):
+    reader = StepReader(path)
+    return read_heartbeat(path), reader.new_timed_steps(), reader.new_session_steps(1), read_message(path, StallDetails)
+
+
+def test_a_new_file_holds_nothing(file):
+    assert read_all(file.path) == (None, None, [], None)
+
+
+def test_each_slot_holds_its_newest_message(file):
+    longest = CrashTraceback("\N{ROCKET}" * 4000)
+    for message in (StallDetails(stack="a long stack"), longest, StallDetails(stack="short")):
+        file.publish(message)
+    found = [read_message(file.path, kind) for kind in (StallDetails, CrashTraceback, TimingMetadata)]
+    assert found == [StallDetails(stack="short"), longest, None]
+
+
+def test_a_message_that_is_too_long_leaves_the_last_one(file):
+    file.publish(StallDetails(stack="short"))
+    with pytest.raises(ValueError, match="the limit is"):
+        file.publish(StallDetails(stack="x" * FILE_BYTES))
+    assert read_message(file.path, StallDetails).stack == "short"
+
+
+def test_a_torn_message_is_not_read(file):
+    file.publish(StallDetails(stack="before"))
+    with open(file.path, "r+b") as raw:
+        raw.seek(raw.read().index(b"before"))
+        raw.write(b"aft")
+    assert read_message(file.path, StallDetails) is None
+
+
+def test_each_step_is_read_once_and_by_its_own_session(file):
+    reader = StepReader(file.path)
+    for session, number in [(1, 50), (2, 1), (1, 51), (2, 2)]:
+        file.add_session_step(session, Stepped(number, 0.5))
+    assert [step.step for step in reader.new_session_steps(2)] == [1, 2]
+    assert reader.new_session_steps(2) == []
+
+
+@seeded()
+@given(st.lists(st.floats() | st.just(1.0), min_size=1, max_size=7), st.integers(0, FILE_BYTES) | st.just(FILE_BYTES))
+def test_a_file_of_any_content(folder, numbers, size):
+    pattern = struct.pack(f"{len(numbers)}d", *numbers)
+    (folder / "rank").write_bytes((pattern * (size // len(pattern) + 1))[:size])
+
+    record, timed, steps, _ = read_all(str(folder / "rank"))
+
+    assert record is None or all(map(math.isfinite, vars(record).values()))
+    assert all(math.isfinite(step.seconds) for step in (*(timed or ()), *steps))
+
+
+def make_sparse(path):
+    path.touch()
+    os.truncate(path, 1 << 34)
+
+
+@pytest.mark.parametrize(
+    ("make", "why"),
+    [
+        (make_sparse, "is longer than the limit of"),
+        (os.mkfifo, "is not a regular file"),
+        (lambda path: path.symlink_to("/dev/zero"), "is not a regular file"),
+    ],
+)
+def test_a_huge_or_endless_file_blocks_no_reader(tmp_path, make, why):
+    for name in ("rank", "request"):
+        make(tmp_path / name)
+
+    assert not any(read_all(str(tmp_path / "rank")))
+    with pytest.raises(OSError, match=why):
+        read_request(str(tmp_path))
+
+
+def test_a_full_disk_shows_when_the_file_is_created(tmp_path, monkeypatch):
+    monkeypatch.setattr(rank_file.os, "write", lambda fd, data: 4096)
+    with pytest.raises(OSError, match="no room"):
+        TelemetryFile(str(tmp_path / "rank"))
