@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.integration.training.ranks import succeed
-from tests.unit.checkpoint.test_state import Box
+from tests.unit.checkpoint.test_round_trips import Box
 from tests.waiting import wait_for
 from trainer_sidecar import Training
 from trainer_sidecar.checkpoint import RestoreError, newest_checkpoint

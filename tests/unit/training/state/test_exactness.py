@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler as schedulers
 
-from tests.unit.checkpoint.test_state import VERSION_1, Box
+from tests.unit.checkpoint.test_round_trips import VERSION_1, Box
 from trainer_sidecar import Training
 from trainer_sidecar.checkpoint import dcp_io, dedup
 from trainer_sidecar.training.state import hyperparameters
