@@ -116,7 +116,7 @@ def seconds_of(step: Callable[[], None]) -> float:
 
 def take_turns(folder: str, parallelism: str, script: str, seconds: float) -> list[tuple[float, float]]:
     """Return a step's seconds with rtj and without, for each turn."""
-    os.environ[constants.RANK_FILE_ENV] = f"{folder}/0"
+    os.environ[constants.TELEMETRY_FILE_ENV] = f"{folder}/0"
     torch.set_num_threads(1)
     switch, later = Switch(), Later()
     with contextlib.ExitStack() as stack:

@@ -148,7 +148,7 @@ class Attempt:
             progress=self._progress.report(),
             heartbeat=heartbeat,
             timings=monitor.timings if monitor else None,
-            traces=self.profiles.traces(monitor.rank_files if monitor else ()),
+            traces=self.profiles.traces(monitor.telemetry_files if monitor else ()),
             relaunch=self._relaunch,
         )
 
@@ -166,7 +166,7 @@ class Attempt:
         if self._monitor is None or not self.workers.alive:  # a command may call mpirun more than once
             self._monitor = HeartbeatMonitor(self._runtime / "heartbeats" / str(time.monotonic_ns()))
         worker = self.workers.add(rank_number, stderr, writer)
-        worker.env |= {constants.RANK_FILE_ENV: self._monitor.add(worker), **self.profiles.env}
+        worker.env |= {constants.TELEMETRY_FILE_ENV: self._monitor.add(worker), **self.profiles.env}
         self._ranks.add(rank_number)
         return worker
 

@@ -78,8 +78,8 @@ def common_to_ranks(env: Mapping[str, str], layout: VolumeLayout, nproc: int) ->
     common = {**defaults, **with_library(env, layout)}
     for name in (
         constants.HANDOFF_ENV,
-        constants.RANK_FILE_ENV,
-        constants.RANK_FILE_TAKEN_ENV,
+        constants.TELEMETRY_FILE_ENV,
+        constants.TELEMETRY_FILE_TAKEN_ENV,
     ):  # the caller of torchrun had these
         common.pop(name, None)
     return common

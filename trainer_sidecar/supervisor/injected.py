@@ -47,7 +47,7 @@ class InjectedSupervisor(BaseSupervisor):
             self._loop.add_signal_handler(number, self._signal_command, number)
         env = {
             **environment.with_torchrun_shim(env, self._layout),
-            constants.RANK_FILE_ENV: self._worker.env[constants.RANK_FILE_ENV],
+            constants.TELEMETRY_FILE_ENV: self._worker.env[constants.TELEMETRY_FILE_ENV],
             constants.ATTEMPT_ENV: str(self._attempt.number),
         }
         exited: asyncio.Future[int] = self._loop.create_future()

@@ -19,7 +19,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from trainer_sidecar import procfs
-from trainer_sidecar.protocol.rank_file import RankEvidence, read_heartbeat
+from trainer_sidecar.protocol.telemetry_file import RankEvidence, read_heartbeat
 from trainer_sidecar.supervisor.processes import Process, descendants, is_python, scan
 
 _SHELL = re.compile(r"(a|ba|da|k|z)?sh")

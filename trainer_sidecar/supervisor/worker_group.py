@@ -92,7 +92,7 @@ class WorkerGroup:
             if worker.pid and not worker.was_asked_to_stop and worker.rank not in skip_ranks:
                 worker.was_asked_to_stop = True
                 log(f"asking rank {worker.rank} to stop, with {stop_signal.name}")
-                rank_file_prefix = worker.env[constants.RANK_FILE_ENV]
+                rank_file_prefix = worker.env[constants.TELEMETRY_FILE_ENV]
                 pids += stop_targets.find(worker.pid, self._training_ranks, rank_file_prefix, stop_signal)
         for pid in pids:
             processes.send_signal(pid, stop_signal)

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from ctypes import byref, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-from trainer_sidecar.protocol.rank_file import GPU_PAGE_NAME, GpuPosition
+from trainer_sidecar.protocol.telemetry_file import GPU_PAGE_NAME, GpuPosition
 
 LIBRARY = "libcuda.so.1"
 _RELAXED_CAPTURE_MODE = 2

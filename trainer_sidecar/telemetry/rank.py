@@ -26,7 +26,7 @@ from trainer_sidecar import torch_compat
 from trainer_sidecar.protocol import constants
 from trainer_sidecar.protocol.profiling import read_request
 from trainer_sidecar.protocol.rank import FirstStep, Stepped
-from trainer_sidecar.protocol.rank_file import (
+from trainer_sidecar.protocol.telemetry_file import (
     HeartbeatRecord,
     LoopPhase,
     MissingPatches,
@@ -110,7 +110,7 @@ class RankTelemetry:
                 timer.call_before_next_forward(self._before_first_forward)  # no update comes before that step
 
     def record_torch_import(self) -> None:
-        if constants.RANK_FILE_ENV in os.environ and constants.RANK_FILE_TAKEN_ENV not in os.environ:
+        if constants.TELEMETRY_FILE_ENV in os.environ and constants.TELEMETRY_FILE_TAKEN_ENV not in os.environ:
             self._record_evidence(RankEvidence.IMPORTED)
 
     def record_failure(self, exit_code: int, error: BaseException | None = None) -> None:
@@ -337,11 +337,11 @@ class RankTelemetry:
         self.record.evidence = max(self.record.evidence, evidence)
 
     def _open(self) -> None:
-        if constants.RANK_FILE_ENV not in os.environ or _is_loader_worker():
+        if constants.TELEMETRY_FILE_ENV not in os.environ or _is_loader_worker():
             return
-        self.file = file = TelemetryFile(path_of_this_process(os.environ[constants.RANK_FILE_ENV]))
+        self.file = file = TelemetryFile(path_of_this_process(os.environ[constants.TELEMETRY_FILE_ENV]))
         self.record = record = file.record
-        os.environ[constants.RANK_FILE_TAKEN_ENV] = "1"
+        os.environ[constants.TELEMETRY_FILE_TAKEN_ENV] = "1"
         rank = os.environ.get("RANK", "")
         record.rank = int(rank) if rank.isdecimal() else 0
         record.created_at = time.monotonic()

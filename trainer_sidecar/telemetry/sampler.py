@@ -26,7 +26,7 @@ from dataclasses import replace
 from trainer_sidecar import torch_compat
 from trainer_sidecar.protocol import stacks
 from trainer_sidecar.protocol.heartbeat import sampling_period
-from trainer_sidecar.protocol.rank_file import (
+from trainer_sidecar.protocol.telemetry_file import (
     DUMP_SIGNAL,
     DUMP_SUFFIX,
     CrashTraceback,

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from threading import get_ident
 
 from trainer_sidecar import torch_compat
-from trainer_sidecar.protocol.rank_file import BUILT_IN_SECTIONS, TelemetryFile
+from trainer_sidecar.protocol.telemetry_file import BUILT_IN_SECTIONS, TelemetryFile
 from trainer_sidecar.protocol.timings import GPU_SECTION, MAX_SECTION_CHARACTERS
 from trainer_sidecar.telemetry.timeline import (
     BACKWARD,

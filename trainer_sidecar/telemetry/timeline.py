@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from trainer_sidecar.protocol.rank_file import BUILT_IN_SECTIONS, TelemetryFile, TimedStep, TimingMetadata
+from trainer_sidecar.protocol.telemetry_file import BUILT_IN_SECTIONS, TelemetryFile, TimedStep, TimingMetadata
 from trainer_sidecar.protocol.timings import MAX_SECTIONS
 
 DATA, FORWARD, BACKWARD, OPTIMIZER, WAITING, EXCLUDED = range(6)

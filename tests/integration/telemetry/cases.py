@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from trainer_sidecar import Training, section
-from trainer_sidecar.protocol.rank_file import StepReader, TimingMetadata, read_message
+from trainer_sidecar.protocol.telemetry_file import StepReader, TimingMetadata, read_message
 from trainer_sidecar.telemetry.patches import Purpose
 from trainer_sidecar.telemetry.rank import telemetry
 from trainer_sidecar.telemetry.sections import timer

@@ -17,7 +17,7 @@ from tests.gpu.sharing import SHARED_GPU
 from tests.waiting import wait_for
 from trainer_sidecar.protocol import constants, wire
 from trainer_sidecar.protocol.rank import FROM_RANK, FirstStep, Hello, RankWarning
-from trainer_sidecar.protocol.rank_file import StepReader
+from trainer_sidecar.protocol.telemetry_file import StepReader
 
 PATIENCE = 90
 FORKS = multiprocessing.get_context("forkserver")
@@ -37,7 +37,7 @@ class FakeSupervisor:
 
     def __init__(self, path):
         self.path = str(path)
-        self.env = {constants.SUPERVISOR_SOCKET_ENV: self.path, constants.RANK_FILE_ENV: f"{self.path}-rank"}
+        self.env = {constants.SUPERVISOR_SOCKET_ENV: self.path, constants.TELEMETRY_FILE_ENV: f"{self.path}-rank"}
         self.heard = {}
         self._step_readers = {}
         self._lock = threading.Lock()

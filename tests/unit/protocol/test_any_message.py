@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from tests.fuzzing import TEXT, damaged, seeded, with_any_value
 from trainer_sidecar.protocol import heartbeat, launching, pod, profiling, rank, timings
-from trainer_sidecar.protocol.rank_file import StallDetails, TimingMetadata
+from trainer_sidecar.protocol.telemetry_file import StallDetails, TimingMetadata
 from trainer_sidecar.protocol.wire import ProtocolError, decode, encode
 from trainer_sidecar.supervisor import messages
 from trainer_sidecar.supervisor.launchers import mpi_agents

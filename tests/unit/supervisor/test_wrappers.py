@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from trainer_sidecar.protocol.rank_file import RankEvidence
+from trainer_sidecar.protocol.telemetry_file import RankEvidence
 from trainer_sidecar.supervisor import output
 from trainer_sidecar.supervisor.bootstrap import import_guard
 from trainer_sidecar.supervisor.launchers import command

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from trainer_sidecar.protocol.rank_file import StepReader, TelemetryFile, TimingMetadata, read_message
+from trainer_sidecar.protocol.telemetry_file import StepReader, TelemetryFile, TimingMetadata, read_message
 from trainer_sidecar.telemetry.sections import WARM_UP_STEPS, SectionTimer
 from trainer_sidecar.telemetry.timeline import DeviceClock, HostClock
 

@@ -9,7 +9,7 @@ import pytest
 
 from trainer_sidecar.protocol import stacks
 from trainer_sidecar.protocol.heartbeat import CollectiveCounts
-from trainer_sidecar.protocol.rank_file import HeartbeatRecord, StallDetails, TelemetryFile, read_gpu_position
+from trainer_sidecar.protocol.telemetry_file import HeartbeatRecord, StallDetails, TelemetryFile, read_gpu_position
 from trainer_sidecar.supervisor.monitor.observer import RankObserver
 from trainer_sidecar.supervisor.monitor.ranks import TorchProcess
 from trainer_sidecar.telemetry import cuda as cuda_module

@@ -30,7 +30,7 @@ BOOTSTRAP = {Purpose.TORCHRUN, Purpose.SPAWN, Purpose.RENDEZVOUS, Purpose.OWN_ST
 RANK = """
 import importlib, json, torch, torch.distributed as dist
 {change_torch}
-from trainer_sidecar.protocol.rank_file import MissingPatches, TimingMetadata, read_message
+from trainer_sidecar.protocol.telemetry_file import MissingPatches, TimingMetadata, read_message
 from trainer_sidecar.telemetry import patches
 from trainer_sidecar.telemetry.rank import telemetry
 
@@ -64,7 +64,7 @@ print(json.dumps({{
 
 def run_rank(folder, change_torch=""):
     root = str(Path(torch_compat.__file__).parents[1])
-    env = {**os.environ, "PYTHONPATH": root, constants.RANK_FILE_ENV: str(folder / "0")}
+    env = {**os.environ, "PYTHONPATH": root, constants.TELEMETRY_FILE_ENV: str(folder / "0")}
     script = RANK.format(change_torch=change_torch)
     return json.loads(subprocess.run([sys.executable, "-c", script], env=env, stdout=-1, check=True).stdout)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from trainer_sidecar.protocol.rank import FirstStep, Stepped
-from trainer_sidecar.protocol.rank_file import StepReader, TelemetryFile
+from trainer_sidecar.protocol.telemetry_file import StepReader, TelemetryFile
 from trainer_sidecar.telemetry import patches, rank
 from trainer_sidecar.telemetry.rank import Pause, RankTelemetry, StepTimer
 from trainer_sidecar.telemetry.sections import SectionTimer

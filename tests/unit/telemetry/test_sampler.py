@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from trainer_sidecar.protocol.rank_file import RankEvidence, TelemetryFile
+from trainer_sidecar.protocol.telemetry_file import RankEvidence, TelemetryFile
 from trainer_sidecar.telemetry import sampler, steps
 from trainer_sidecar.telemetry.flight_recorder import FlightRecorder, GroupBackend
 

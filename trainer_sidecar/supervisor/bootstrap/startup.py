@@ -22,7 +22,7 @@ def install_hooks() -> None:
     hook_process_groups()
     if constants.HANDOFF_ENV in os.environ:
         AfterImport(_LAUNCHER_MODULE, _take_over_torchrun)
-    if constants.RANK_FILE_ENV in os.environ:
+    if constants.TELEMETRY_FILE_ENV in os.environ:
         AfterImport("torch", _install_telemetry)
     if constants.SUPERVISOR_SOCKET_ENV in os.environ:
         after_import("torch.utils.file_baton", _hook_build_locks)

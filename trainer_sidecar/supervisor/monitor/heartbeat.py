@@ -20,10 +20,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
-from trainer_sidecar.protocol import rank_file
+from trainer_sidecar.protocol import telemetry_file
 from trainer_sidecar.protocol.heartbeat import Activity, Heartbeat, RankState, sampling_period
 from trainer_sidecar.protocol.pod import Diagnostic
-from trainer_sidecar.protocol.rank_file import CrashTraceback, HeartbeatRecord, MissingPatches
+from trainer_sidecar.protocol.telemetry_file import CrashTraceback, HeartbeatRecord, MissingPatches
 from trainer_sidecar.protocol.timings import Timings
 from trainer_sidecar.protocol.wire import encode
 from trainer_sidecar.supervisor.monitor import ranks, usage
@@ -92,7 +92,7 @@ class HeartbeatMonitor:
             folder.chmod(0o777)  # the command may switch user
 
     def add(self, spawned: SpawnedProcess) -> str:
-        """Monitor this process and those below it, and return the value of `RANK_FILE_ENV` for it."""
+        """Monitor this process and those below it, and return the value of `TELEMETRY_FILE_ENV` for it."""
         self._spawned[spawned.rank] = spawned
         return str(self._folder / str(spawned.rank))
 
@@ -122,7 +122,7 @@ class HeartbeatMonitor:
         return self._aggregator.newest if self._aggregator else None
 
     @property
-    def rank_files(self) -> list[str]:
+    def telemetry_files(self) -> list[str]:
         """The paths of the telemetry files, as of the last call of `heartbeat`."""
         return [process.path for process in self._processes.values() if process.alive] + self._files_to_delete
 
@@ -256,12 +256,12 @@ class HeartbeatMonitor:
             known = self._processes.get(name)
             if (known is None or known.alive) and (parts := _FILE_NAME.fullmatch(name)):
                 path = os.path.join(self._folder, name)
-                if path not in self._files_to_delete and (record := rank_file.read_heartbeat(path)):
+                if path not in self._files_to_delete and (record := telemetry_file.read_heartbeat(path)):
                     self._processes[name] = TorchProcess(int(parts[1]), int(parts[2]), int(parts[3]), path, record)
 
     def _read_missing_patches(self) -> None:
-        for path in self.rank_files:
-            missing = rank_file.read_message(path, MissingPatches) or MissingPatches()
+        for path in self.telemetry_files:
+            missing = telemetry_file.read_message(path, MissingPatches) or MissingPatches()
             for target in missing.targets:
                 if len(self._missing_patches) < _MAX_PATCH_WARNINGS:
                     self._missing_patches[target[:200]] = missing.torch_version[:100]
@@ -276,14 +276,14 @@ class HeartbeatMonitor:
                 live[process.pid] = liveness
                 continue
             process.alive = False
-            process.record = rank_file.read_heartbeat(process.path) or process.record
+            process.record = telemetry_file.read_heartbeat(process.path) or process.record
             self._files_to_delete.append(process.path)
         return live
 
     def _delete_old_files(self) -> None:
         """An ended process's files stay until the next sample, so that one report reads its last steps and traces."""
         for path in self._files_to_delete:
-            for name in (path, path + rank_file.DUMP_SUFFIX):
+            for name in (path, path + telemetry_file.DUMP_SUFFIX):
                 with contextlib.suppress(OSError):
                     os.unlink(name)
         self._files_to_delete = []
@@ -343,7 +343,7 @@ def _subtree(pid: int, children: Mapping[int, list[int]], other_ranks: Collectio
 
 def _traceback_of(process: TorchProcess, spawned: SpawnedProcess) -> str:
     """A script that called `sys.exit` has no traceback, so the end of its stderr stands in."""
-    crash = rank_file.read_message(process.path, CrashTraceback)
+    crash = telemetry_file.read_message(process.path, CrashTraceback)
     return crash.text if crash and crash.text else spawned.stderr.tail()
 
 

@@ -15,7 +15,7 @@ from dataclasses import replace
 from trainer_sidecar.bounded_read import read_at_most
 from trainer_sidecar.protocol import stacks
 from trainer_sidecar.protocol.heartbeat import Blocker, RankState
-from trainer_sidecar.protocol.rank_file import (
+from trainer_sidecar.protocol.telemetry_file import (
     DUMP_SIGNAL,
     DUMP_SUFFIX,
     GpuPosition,

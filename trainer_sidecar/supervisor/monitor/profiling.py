@@ -24,7 +24,7 @@ from trainer_sidecar.protocol.profiling import (
     worker_name,
     write_request,
 )
-from trainer_sidecar.protocol.rank_file import RecentTraces, read_message
+from trainer_sidecar.protocol.telemetry_file import RecentTraces, read_message
 from trainer_sidecar.supervisor.output import log
 
 _NSYS_FAILED = Diagnostic(
@@ -82,11 +82,11 @@ class ProfilingMonitor:
         self._has_used_nsys = True
         return nsys_prefix(program, request, rank, str(self._folder / f"started-{rank}"), self._refused)
 
-    def traces(self, rank_files: Sequence[str]) -> tuple[Trace, ...]:
+    def traces(self, telemetry_files: Sequence[str]) -> tuple[Trace, ...]:
         """Return each rank's trace of the newest range. It is remembered when the rank's telemetry file is gone."""
         if self._steps is None:
             return ()
-        for path in rank_files:
+        for path in telemetry_files:
             if published := read_message(path, RecentTraces):
                 self._traces[path] = published.traces
         known = (trace for traces in self._traces.values() for trace in traces)

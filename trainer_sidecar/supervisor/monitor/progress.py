@@ -23,7 +23,7 @@ from trainer_sidecar.protocol.rank import (
     Stepped,
     Stopped,
 )
-from trainer_sidecar.protocol.rank_file import StepReader
+from trainer_sidecar.protocol.telemetry_file import StepReader
 
 _WINDOW_STEPS = 201  # for the median step time
 _MAX_FOLDERS = 200  # they must fit a message

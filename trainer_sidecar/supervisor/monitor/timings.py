@@ -13,7 +13,13 @@ from dataclasses import replace
 from statistics import median
 from typing import Generic, TypeVar
 
-from trainer_sidecar.protocol.rank_file import BUILT_IN_SECTIONS, StepReader, TimedStep, TimingMetadata, read_message
+from trainer_sidecar.protocol.telemetry_file import (
+    BUILT_IN_SECTIONS,
+    StepReader,
+    TimedStep,
+    TimingMetadata,
+    read_message,
+)
 from trainer_sidecar.protocol.timings import MAX_SECTIONS, Kernel, RankScore, RankTimings, Scores, Timings
 from trainer_sidecar.protocol.wire import MAX_MESSAGE_BYTES, encode
 from trainer_sidecar.supervisor.monitor.ranks import TorchProcess, ranks_among

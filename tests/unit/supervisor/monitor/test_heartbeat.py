@@ -12,7 +12,7 @@ import pytest
 
 from tests.waiting import wait_for
 from trainer_sidecar.protocol.heartbeat import Activity, CollectiveCounts, Heartbeat, RankState
-from trainer_sidecar.protocol.rank_file import (
+from trainer_sidecar.protocol.telemetry_file import (
     HeartbeatRecord,
     LoopPhase,
     MissingPatches,
@@ -368,7 +368,7 @@ def test_an_ended_ranks_file_lasts_for_one_more_report(sleeper, stepped):
     for _ in range(2):
         clock.now += 1
         steps = monitor.heartbeat(is_live=True).steps
-        seen.append((steps, monitor.rank_files, os.path.exists(file.path)))
+        seen.append((steps, monitor.telemetry_files, os.path.exists(file.path)))
 
     assert seen == [(1, [file.path], True), (1, [], False)]
 

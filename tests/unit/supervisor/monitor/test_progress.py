@@ -4,7 +4,7 @@ import pytest
 
 from trainer_sidecar.protocol.pod import StepMark
 from trainer_sidecar.protocol.rank import FirstStep, LoopInfo, NonFinite, Resumed, Saved, Stepped
-from trainer_sidecar.protocol.rank_file import TelemetryFile
+from trainer_sidecar.protocol.telemetry_file import TelemetryFile
 from trainer_sidecar.supervisor.monitor.progress import ProgressTracker
 
 

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from trainer_sidecar.protocol import wire
-from trainer_sidecar.protocol.rank_file import (
+from trainer_sidecar.protocol.telemetry_file import (
     BUILT_IN_SECTIONS,
     HeartbeatRecord,
     RankEvidence,

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.fuzzing import seeded
-from trainer_sidecar.protocol import rank_file
+from trainer_sidecar.protocol import telemetry_file
 from trainer_sidecar.protocol.profiling import read_request
 from trainer_sidecar.protocol.rank import Stepped
-from trainer_sidecar.protocol.rank_file import (
+from trainer_sidecar.protocol.telemetry_file import (
     FILE_BYTES,
     CrashTraceback,
     StallDetails,
@@ -109,6 +109,6 @@ def test_a_huge_or_endless_file_blocks_no_reader(tmp_path, make, why):
 
 
 def test_a_full_disk_shows_when_the_file_is_created(tmp_path, monkeypatch):
-    monkeypatch.setattr(rank_file.os, "write", lambda fd, data: 4096)
+    monkeypatch.setattr(telemetry_file.os, "write", lambda fd, data: 4096)
     with pytest.raises(OSError, match="no room"):
         TelemetryFile(str(tmp_path / "rank"))
