@@ -17,6 +17,8 @@ _LAUNCHER_MODULES = (*_TORCHRUN_MODULES, "accelerate.commands.launch", "accelera
 LAUNCHER_PATTERN = re.compile(r"\btorchrun\b|torch\.distributed\.(run|launch)\b|\baccelerate[ .-](commands|launch)\b")
 _PYTHON = re.compile(r"python[0-9.]*t?")
 _HARMLESS_OPTION = re.compile(r"-[uOBbqs]+|-[WX].+")
+_MAX_SCRIPT_BYTES = 1024 * 1024
+_COMMENT = re.compile(r"(^|\s)#.*")
 
 
 @dataclass(frozen=True)
@@ -71,10 +73,6 @@ def is_training_script(argv: Sequence[str]) -> bool:
     """Return whether the command is one rank, as opposed to something that starts ranks."""
     call = parse_python(argv)
     return call is not None and not is_torchrun(argv) and call.target not in _LAUNCHER_MODULES
-
-
-_MAX_SCRIPT_BYTES = 1024 * 1024
-_COMMENT = re.compile(r"(^|\s)#.*")
 
 
 def calls_program(command: Sequence[str], launcher: re.Pattern[str]) -> bool:

@@ -76,11 +76,8 @@ def common_to_ranks(env: Mapping[str, str], layout: VolumeLayout, nproc: int) ->
     if nproc > 1:
         defaults["OMP_NUM_THREADS"] = "1"
     common = {**defaults, **with_library(env, layout)}
-    for name in (
-        constants.HANDOFF_ENV,
-        constants.TELEMETRY_FILE_ENV,
-        constants.TELEMETRY_FILE_TAKEN_ENV,
-    ):  # the caller of torchrun had these
+    # These were meant for the process that called torchrun.
+    for name in (constants.HANDOFF_ENV, constants.TELEMETRY_FILE_ENV, constants.TELEMETRY_FILE_TAKEN_ENV):
         common.pop(name, None)
     return common
 

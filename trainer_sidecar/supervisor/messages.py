@@ -15,6 +15,8 @@ from dataclasses import dataclass, field
 
 from trainer_sidecar.protocol.wire import encode
 
+MAX_LINE_BYTES = 4 * 1024 * 1024  # a `Handoff` carries a whole environment
+
 _LIMITS = [name for name in dir(resource) if name.startswith("RLIMIT_")]
 _UNLIMITED_FROM = 2**53  # a message holds no larger number
 
@@ -61,9 +63,6 @@ def own_attributes() -> ProcessAttributes:
     }
     os.umask(umask := os.umask(0o077))
     return ProcessAttributes(limits, umask, tuple(sorted(os.sched_getaffinity(0))), os.getpriority(os.PRIO_PROCESS, 0))
-
-
-MAX_LINE_BYTES = 4 * 1024 * 1024  # a `Handoff` carries a whole environment
 
 
 @dataclass(frozen=True)

@@ -126,6 +126,8 @@ def _write_all(target: int, data: bytes) -> None:
             data = data[os.write(target, data) :]
 
 
+# Reading a failure from stderr.
+
 _KEPT_BYTES = 256 * 1024
 _TAIL_BYTES = 3000
 # Native stack frames, and the warning with which each freed CUDA event repeats an earlier CUDA error.

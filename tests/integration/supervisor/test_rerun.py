@@ -152,7 +152,7 @@ def test_a_skipped_call_does_not_make_a_command_that_ran_beside_the_ranks_up_to_
     pod.send_desired(prestart=True, stages_done=1, round=0)
     wait_for((folder / "looked").exists, "the command")
     pod.send_desired(round=5, last_store_port=port)
-    pod.wait(lambda report: report.store_port != port, "the orders to arrive")
+    pod.wait(lambda report: report.store_port != port, "the desired state to arrive")
 
     (folder / "go").touch()
 

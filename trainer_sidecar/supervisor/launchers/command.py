@@ -8,8 +8,7 @@ every pod, and goes on with what follows the call.
 
 The blocked command outlives an attempt only while what it found before the call is still true. It may have chosen a
 checkpoint, or used a node rank that has since changed. Then it is killed and run again, and its next call gets the same
-fork server. The words of a call that say where to resume are reported, so that the operator can compare them across
-pods.
+fork server. The arguments that say where to resume are reported, so that the operator can compare them across pods.
 """
 
 from __future__ import annotations
@@ -127,8 +126,7 @@ class CommandLauncher:
         if not self.reaches_torchrun:
             self._start_as_worker(attempt)
         elif self._caller and (names := self._outdated_variables(desired)):
-            # What follows torchrun may be for rank 0 alone, and a running shell can't be told that it has that rank
-            # now.
+            # What follows torchrun may be for rank 0 alone, and a running shell's variables can't be changed.
             message = f"The command uses {names[0]}, which has changed, so it runs again from its start."
             self._context.warn("CommandRerun", message)
             self._begin_rerun(attempt)
