@@ -179,6 +179,7 @@ def _live_tensors(stateful: Stateful) -> dict[KeyPath, torch.Tensor]:
 
 
 def _can_hold(tensor: torch.Tensor, record: TensorRecord) -> bool:
+    """Whether the saved tensor can be read straight into the live `tensor`."""
     if (
         is_lazy(tensor)
         or (not isinstance(tensor, ShardedTensor) and tensor.is_meta)
@@ -219,7 +220,7 @@ def _module_mismatches(name: str, stateful: Stateful, packed: PackedState) -> It
         record["place"][0]: record["shape"]
         for record in packed["tensors"]
         if len(record["place"]) == 1 and not _is_extra_state(record["place"]) and record["place"][0][0] != "#"
-        if record["place"][0] in live or record["place"] not in tensors  # or else it is a tensor that is pickled
+        if record["place"][0] in live or record["place"] not in tensors  # not where the live one is no dense tensor
     }
     yield from _missing_or_extra(name, live, saved)
     for key, tensor in live.items():
@@ -243,7 +244,7 @@ def _optimizer_mismatches(name: str, stateful: Stateful, packed: PackedState) ->
 
 @contextlib.contextmanager
 def _preserving_dtypes(optimizers: Iterable[Any]) -> Iterator[None]:
-    """Undo torch's cast of loaded state to its weight's dtype and device, as of an fp32 copy of a bf16 weight.
+    """Undo torch's cast of loaded state to its weight's dtype and device, which would spoil an fp32 master copy.
 
     This uses hooks, so that it also works for an optimizer that a wrapper loads.
     """

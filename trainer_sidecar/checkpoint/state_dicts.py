@@ -59,7 +59,7 @@ class TensorRecord(_OptionalTensorFields):
     """Describes one tensor that `pack` has taken out of a state dict."""
 
     key: str  # in the torch.distributed.checkpoint files
-    place: KeyPath
+    place: KeyPath  # or `("#N",)` for a tensor that is inside some other object
     shape: tuple[int, ...]
     dtype: str
     device: str
@@ -214,9 +214,8 @@ def unpack(
 def accelerator_of(state: Mapping[str, Stateful]) -> torch.device | None:
     """Return the device on which this rank trains, or None for the CPU."""
     for stateful in state.values():
-        for parameter in (
-            stateful.parameters() if isinstance(stateful, torch.nn.Module) else optimized_parameters(stateful)
-        ):
+        parameters = stateful.parameters() if isinstance(stateful, torch.nn.Module) else optimized_parameters(stateful)
+        for parameter in parameters:
             if parameter.device.type not in ("cpu", "meta"):
                 return parameter.device
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
@@ -256,7 +255,7 @@ def _describe_tensor(key: str, place: KeyPath, tensor: torch.Tensor, registry: M
         record["layout"], record["local_shape"] = layout, tuple(local_part(tensor).shape)
         record["stride"] = tensor.stride()
     elif type(tensor) is not ShardedTensor and not tensor.is_contiguous():
-        # Fused optimizers go through a weight and its state in the order of memory.
+        # Fused optimizers walk a weight and its state in memory order, so both must get their strides back.
         record["stride"] = torch.empty_like(tensor, device="meta").stride()
     return record
 

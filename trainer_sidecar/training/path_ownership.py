@@ -106,11 +106,13 @@ class PathOwnership:
         if self._lease:  # from an earlier call, before there was a process group
             self._lease.release()
             self._lease = None
+
+        def try_acquire(_: object) -> tuple[int, str] | str | None:
+            return self._try_acquire(storage)
+
         try:
             with telemetry.paused(Pause.SAVE):
-                while (
-                    answer := control_group.gather_broadcast(lambda: None, lambda _: self._try_acquire(storage))
-                ) is None:
+                while (answer := control_group.gather_broadcast(lambda: None, try_acquire)) is None:
                     time.sleep(_POLL_SECONDS)
         except RankError as error:
             kind = OSError if issubclass(error.kind, OSError) else RuntimeError
