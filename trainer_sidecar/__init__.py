@@ -1,4 +1,7 @@
-"""Everything of rtj that runs in a training pod."""
+"""Everything of rtj that runs in a training pod: the `sidecar`, the `supervisor`, and the ranks' own code.
+
+A script needs only `Training` and `section` from here, or a callback from `integrations`.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -10,7 +13,7 @@ __all__ = ["Training", "section"]
 
 
 def __getattr__(name: str) -> object:
-    # The supervisor, sidecar and operator import this package too, and must not pay for torch.
+    # The supervisor, sidecar and operator import this package too, and must not import torch.
     if name == "Training":
         from trainer_sidecar.training.loop import Training
 

@@ -140,7 +140,7 @@ class Training:
             replicas = loader.replicas or count_replicas(self._state, self._session.control_group.size)
         split = loader.plan_split(global_batch, _whole_number("replicas", replicas, 1))
         wrappers = find_wrappers(self._state).values() if sync_once and len(split.sizes) > 1 else ()
-        deferring = [each for each in wrappers if not each.static_graph]  # its first pass must exchange them
+        deferring = [each for each in wrappers if not each.static_graph]  # its first pass must exchange gradients
         return self._run_loop(steps, lambda: MicroBatches(loader, split, deferring))
 
     def save(self) -> None:

@@ -1,4 +1,4 @@
-"""Jobs that meet on one path, a stop during a slow save, and non-finite weights, with real ranks."""
+"""Jobs that share a path, a stop during a slow save, and non-finite weights, with real ranks."""
 
 import math
 import os
@@ -37,7 +37,7 @@ def hold_saves(gate):
     Save.write = held
 
 
-def open_gate_at_the_second_look(gate):
+def open_gate_at_the_second_poll(gate):
     look, looks = PathLease.try_acquire, []
 
     def counting(lease):
@@ -56,7 +56,7 @@ def test_a_copied_job_is_refused_and_a_recreated_one_waits_for_the_last_save(tmp
         copy = run(as_job, 2, **{**job, "job": "b/copy", "uid": "2"})
         os.kill(first.processes[0].pid, signal.SIGTERM)
         wait_for(gate.with_suffix(".reached").exists, "the last save")
-        with Attempt(as_job, 2, {**job, "uid": "3", "before": partial(open_gate_at_the_second_look, gate)}) as again:
+        with Attempt(as_job, 2, {**job, "uid": "3", "before": partial(open_gate_at_the_second_poll, gate)}) as again:
             wait_for(lambda: again.supervisor.of(Stepped), "a step")
         first.wait()
 
@@ -95,13 +95,13 @@ def test_a_stop_lets_the_save_finish_that_can_finish_by_the_deadline(tmp_path):
     assert older.step <= told_at < last.step
 
 
-def look_at_every_step(looks):
+def check_weights_at_every_step(looks):
     finite._SAMPLING_SHARE = math.inf
     if not looks:
         finite.FiniteCheck.sample = lambda *_: False
 
 
-def spoil_a_shard_in_step_5(root, dies, training):
+def put_nan_in_a_shard_in_step_5(root, dies, training):
     if training.step == 1:
         training.save()
     if training.step == 4 and dist.get_rank() == 1:
@@ -113,13 +113,15 @@ def spoil_a_shard_in_step_5(root, dies, training):
 
 def test_non_finite_weights_come_back_neither_from_a_snapshot_nor_from_a_checkpoint(tmp_path):
     options = {"root": tmp_path, "parallel": "fsdp", "keep": 1, "steps": 99}
-    spoil = partial(spoil_a_shard_in_step_5, tmp_path)
-    killed = {**options, "before": partial(look_at_every_step, False), "during_step": partial(spoil, True)}
+    spoil = partial(put_nan_in_a_shard_in_step_5, tmp_path)
+    killed = {**options, "before": partial(check_weights_at_every_step, False), "during_step": partial(spoil, True)}
     with Attempt(in_pods, 2, killed) as attempt:
         attempt.processes[1].join()
     assert attempt.exit_codes[1] == -signal.SIGKILL, attempt.errors
 
-    found = run(in_pods, 2, before=partial(look_at_every_step, True), during_step=partial(spoil, False), **options)
+    found = run(
+        in_pods, 2, before=partial(check_weights_at_every_step, True), during_step=partial(spoil, False), **options
+    )
 
     assert found.supervisor.of(Resumed) == [Resumed(2)]
     assert "step 5 is not used" in found.supervisor.notes("SnapshotSkipped")[0]

@@ -120,7 +120,7 @@ def test_retries_end_at_the_deadline_and_soon_where_no_volume_is_to_blame():
 
 
 @pytest.mark.parametrize(
-    ("running", "last", "left", "calls_off"),
+    ("running", "last", "left", "cancels"),
     [
         (31.6, 40, 30, False),
         (31.6, None, 30, False),
@@ -130,8 +130,8 @@ def test_retries_end_at_the_deadline_and_soon_where_no_volume_is_to_blame():
         (1, 2, 30, True),
     ],
 )
-def test_a_stop_calls_off_a_save_only_for_one_that_can_finish(running, last, left, calls_off):
-    assert schedule.should_cancel_older_save(running, last, left) == calls_off
+def test_a_stop_cancels_a_save_only_for_one_that_can_finish(running, last, left, cancels):
+    assert schedule.should_cancel_older_save(running, last, left) == cancels
 
 
 def test_a_restart_after_a_break_trains_no_further_and_a_new_run_decides_again(start, tmp_path):
@@ -148,7 +148,7 @@ def test_a_restart_after_a_break_trains_no_further_and_a_new_run_decides_again(s
     assert train(9, break_at=6, keep=1) == [3, 4, 5, 6]
 
 
-# Room.
+# A full volume.
 
 
 def limit_volume(monkeypatch, path, checkpoints, is_quota):
@@ -342,7 +342,7 @@ def test_after_an_exception_the_same_objects_resume_and_others_begin(start):
 # Non-finite weights.
 
 
-def spoil(model, value):
+def set_a_weight(model, value):
     return lambda: model.weight.data[3, :1].fill_(value)
 
 
@@ -352,7 +352,7 @@ def test_non_finite_weights_are_never_saved(start, tmp_path, value, ending):
     train(2, path=tmp_path, keep=1)
     model = nn.Linear(64, 64)
     with pytest.raises(NonFiniteError, match=f"after step [456].*model.weight holds {value}".replace("nan", "NaN")):
-        train(6, {4: spoil(model, value)}, model=model, path=tmp_path, keep=1, **ending)
+        train(6, {4: set_a_weight(model, value)}, model=model, path=tmp_path, keep=1, **ending)
     assert saved_steps(tmp_path) in ([2], [3])
 
 
@@ -363,7 +363,7 @@ def test_they_are_found_between_saves_and_without_a_path(monkeypatch, dtype):
     wrapper = SimpleNamespace(model=model, state_dict=dict, load_state_dict=lambda _: None)
     with pytest.raises(NonFiniteError, match="after step 4"), Training({"all": wrapper}) as training:
         for step in training.batches(99):
-            step == 3 and spoil(model, math.nan)()
+            step == 3 and set_a_weight(model, math.nan)()
     assert training.step == 4
 
 
@@ -373,7 +373,7 @@ def test_they_are_found_however_deep_an_object_holds_its_model(start, tmp_path):
     agent = SimpleNamespace(learner=learner, state_dict=model.state_dict, load_state_dict=model.load_state_dict)
     with pytest.raises(NonFiniteError, match="weight holds NaN"), Training({"agent": agent}, path=tmp_path) as training:
         for step in training.batches(4):
-            step == 3 and spoil(model, math.nan)()
+            step == 3 and set_a_weight(model, math.nan)()
     assert 4 not in saved_steps(tmp_path)
 
 

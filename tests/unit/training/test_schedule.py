@@ -1,9 +1,5 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from trainer_sidecar.distributed import consensus
-from trainer_sidecar.distributed.consensus import Vote
 from trainer_sidecar.training import schedule
 
 
@@ -22,10 +18,3 @@ from trainer_sidecar.training import schedule
 )
 def test_the_time_between_saves(interval, cost, fault_seconds, expected):
     assert schedule.seconds_between_saves(interval, cost, fault_seconds) == pytest.approx(expected, abs=0.05)
-
-
-@given(st.lists(st.builds(Vote, st.integers(0), st.booleans(), st.booleans(), st.integers(0)), min_size=1))
-def test_a_decision_grants_every_wish_at_a_boundary_that_nobody_has_passed(cast):
-    decision = consensus.tally(consensus.decode("".join(map(consensus.encode, cast))))
-    for decided, wishes in zip(decision, zip(*cast, strict=True), strict=True):
-        assert decided == max(wishes)

@@ -35,7 +35,7 @@ _FLAGS = ("training", "track_running_stats")
 
 
 class LoopPosition:
-    """Captures the position, and after a resume brings the loop back to it in three calls, as Lightning gets there."""
+    """Captures the position. After a resume, `begin_restore`, `open_epoch` and `finish_restore` return to it."""
 
     def __init__(self, trainer: Any, stop_signal: signal.Signals, client: SupervisorClient, patches: Patches) -> None:
         self._trainer = trainer
@@ -74,7 +74,7 @@ class LoopPosition:
             fit_loop.restarting = True
             fit_loop.update_restart_stage()
 
-    def open_epoch(self, open_as_usual: Callable[[Any], None], fetcher: Any) -> None:
+    def open_epoch(self, on_run_start: Callable[[Any], None], fetcher: Any) -> None:
         """In place of the epoch loop's `on_run_start`: record how the epoch began, or skip what is done of it."""
         fit_loop = self._trainer.fit_loop
         loaders = fit_loop._combined_loader.flattened
@@ -99,7 +99,7 @@ class LoopPosition:
                 loader.record_epoch_start()
         elif saved and not any(hasattr(loader, "load_state_dict") for loader in loaders):
             _drop_batches(fetcher, loaders, done)
-        open_as_usual(fetcher)
+        on_run_start(fetcher)
 
     def finish_restore(self) -> Place | None:
         """Call before each batch. The first time after a resume, return the place of the save."""
@@ -161,6 +161,7 @@ class LoopPosition:
 
 
 def _can_seek(loaders: list[Any]) -> bool:
+    """Whether the finished batches of an epoch can be skipped without loading them."""
     loader = loaders[0]
     is_plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
     is_stateful = hasattr(loader, "load_state_dict")
@@ -172,6 +173,7 @@ def _has_fixed_order(loader: Any) -> bool:
 
 
 def _drop_batches(fetcher: Any, loaders: list[Any], count: int) -> None:
+    """Load and discard the first `count` batches of the epoch."""
     if all(isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset) for loader in loaders):
         iter(fetcher)  # Lightning opened them before it told their samplers the epoch
     if hasattr(fetcher, "batches"):  # the other kind leaves fetching to `training_step`
