@@ -31,7 +31,7 @@ class Noisy(Dataset):
         return index, torch.randn(8) + index / SAMPLES + random.random() + numpy.random.rand()
 
 
-class Diary:
+class History:
     """State that grows, and differs from rank to rank."""
 
     def __init__(self):
@@ -92,14 +92,14 @@ def train(
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.9)
     scaler = torch.amp.GradScaler(device, growth_interval=2, enabled="sdp" not in parallel)
-    diary = Diary()
+    history = History()
     loader = DataLoader(Noisy(), batch_size=4, sampler=DistributedSampler(Noisy()), num_workers=workers)
     state = {"model": net if parallel == "inner" else model, "optimizer": optimizer}
-    state |= {"schedule": schedule, "scaler": scaler, "diary": diary}
+    state |= {"schedule": schedule, "scaler": scaler, "history": history}
     if before:
         before()
     with Training(state, loader, path=path, **{"interval": "1h", **options}) as training:
-        first_step, known_samples = training.step, len(diary.samples)
+        first_step, known_samples = training.step, len(history.samples)
         for indices, x in training.batches(steps):
             loss = model(x.to(device)).square().mean()
             scaler.scale(loss).backward()
@@ -107,15 +107,15 @@ def train(
             scaler.update()
             optimizer.zero_grad()
             schedule.step()
-            diary.samples += indices.tolist()
-            diary.losses = torch.cat([diary.losses, loss.detach().cpu()[None]])
+            history.samples += indices.tolist()
+            history.losses = torch.cat([history.losses, loss.detach().cpu()[None]])
             if during_step:
                 during_step(training)
     return {
         "first_step": first_step,
-        "new_samples": diary.samples[known_samples:],
+        "new_samples": history.samples[known_samples:],
         "weights": digest(dict(net.named_parameters()), optimizer.state_dict()["state"]),
-        "everything": [digest(net.state_dict(), diary.losses), diary.samples, scaler.state_dict(), random.random()],
+        "everything": [digest(net.state_dict(), history.losses), history.samples, scaler.state_dict(), random.random()],
     }
 
 

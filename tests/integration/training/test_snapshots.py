@@ -141,8 +141,8 @@ class Souvenir:
 
 
 def keep_a_souvenir():
-    state_dict = scripts.Diary.state_dict
-    scripts.Diary.state_dict = lambda diary: {**state_dict(diary), "souvenir": Souvenir()}
+    state_dict = scripts.History.state_dict
+    scripts.History.state_dict = lambda history: {**state_dict(history), "souvenir": Souvenir()}
 
 
 def test_an_object_of_the_users_comes_back_from_its_own_pod_and_else_from_storage(tmp_path, undisturbed):
@@ -155,7 +155,7 @@ def test_an_object_of_the_users_comes_back_from_its_own_pod_and_else_from_storag
 
     assert [each.supervisor.of(Resumed)[0].step for each in (second, last)] == [4, 2]
     for note in (first.supervisor.notes("SnapshotsNotShared")[0], last.supervisor.notes("SnapshotSkipped")[0]):
-        assert f"'diary' holds a {__name__}.Souvenir" in note
+        assert f"'history' holds a {__name__}.Souvenir" in note
     assert outcome(last) == undisturbed["ddp"]
 
 

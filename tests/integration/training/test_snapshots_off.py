@@ -69,22 +69,22 @@ def test_when_one_pod_gives_its_memory_back_all_ranks_save_and_train_on(tmp_path
 
 def gather_and_fail(step, ranks, after):
     """Each snapshot makes two collective calls, and that of `step` fails on `ranks` after so many."""
-    state_dict, take, taken = scripts.Diary.state_dict, writer.SnapshotWriter.take, []
+    state_dict, take, taken = scripts.History.state_dict, writer.SnapshotWriter.take, []
 
     def noting_take(self, fencing_token, number, *arguments):
         taken[:] = [number]
         take(self, fencing_token, number, *arguments)
         taken.clear()
 
-    def gathering(diary):
+    def gathering(history):
         for calls in range(3):
             if (taken, calls) == ([step], after) and dist.get_rank() in ranks:
                 raise ValueError("no memory for the gather")
             if taken and calls < 2:
                 dist.all_reduce(torch.ones(1))
-        return state_dict(diary)
+        return state_dict(history)
 
-    scripts.Diary.state_dict, writer.SnapshotWriter.take = gathering, noting_take
+    scripts.History.state_dict, writer.SnapshotWriter.take = gathering, noting_take
 
 
 @pytest.mark.parametrize("step", [pytest.param(1, marks=pytest.mark.slow), 4])

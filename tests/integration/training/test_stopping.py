@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from tests.integration.training.ranks import Attempt, host_store, run, succeed
-from tests.integration.training.scripts import Diary, checkpoints_in, save_every_step, signal_at, train
+from tests.integration.training.scripts import History, checkpoints_in, save_every_step, signal_at, train
 from tests.waiting import wait_for
 from trainer_sidecar import Training
 from trainer_sidecar.distributed import consensus
@@ -80,14 +80,14 @@ def test_all_ranks_may_get_a_signal_of_the_jobs_choice(tmp_path):
 
 
 def signal_within(method):
-    original = getattr(Diary, method)
+    original = getattr(History, method)
 
     def signalling(*arguments):
         if dist.get_rank() == 1:
             os.kill(os.getpid(), signal.SIGTERM)
         return original(*arguments)
 
-    setattr(Diary, method, signalling)
+    setattr(History, method, signalling)
 
 
 def test_a_notice_during_a_save_or_a_restore_stops_without_another_step(tmp_path):
