@@ -9,19 +9,21 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import functools
 import hashlib
 import os
 from typing import Any, TextIO
 
 from trainer_sidecar import procfs
+from trainer_sidecar.telemetry import patches
+from trainer_sidecar.telemetry.patches import Function, Purpose
 
 
-def remove_abandoned_locks(baton_class: Any, folder: str) -> None:
+def install(folder: str) -> None:
     """Patch torch's `FileBaton`. `folder` is where the holders are recorded."""
-    acquire = baton_class.try_acquire
+    patches.install(Purpose.BUILD_LOCK, lambda original: _wrap_try_acquire(original, folder))
 
-    @functools.wraps(acquire)
+
+def _wrap_try_acquire(acquire: Function, folder: str) -> Function:
     def try_acquire(baton: Any) -> Any:
         lock = os.path.realpath(baton.lock_file_path)
         name = f"build-lock-{hashlib.sha256(os.fsencode(lock)).hexdigest()[:16]}"
@@ -38,7 +40,7 @@ def remove_abandoned_locks(baton_class: Any, folder: str) -> None:
                     print(os.getpid(), _start_time(os.getpid()), _file_identity(lock), file=record, flush=True)
             return is_acquired
 
-    baton_class.try_acquire = try_acquire
+    return try_acquire
 
 
 def _remove_if_abandoned(lock: str, record: TextIO) -> None:

@@ -9,51 +9,50 @@ the script runs once per pod.
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any
 
 from trainer_sidecar.protocol import constants
-from trainer_sidecar.telemetry.import_hooks import after_import
+from trainer_sidecar.telemetry import patches
+from trainer_sidecar.telemetry.patches import Function, Purpose
 
 
 def install() -> None:
     if len((assumed := os.environ.get(constants.ASSUMED_RANK_ENV, "")).split()) == 3:
         os.environ[constants.ASSUMED_RANK_ENV] = f"{assumed} {os.getpid()}"
     world_size = os.environ.get("WORLD_SIZE", "")
-    after_import("torch.distributed.distributed_c10d", lambda c10d: _hook_rendezvous(c10d, world_size))
+    patches.install(Purpose.RENDEZVOUS, lambda original: _wrap_rendezvous(original, world_size))
     if constants.SCRIPT_ENV in os.environ:
-        after_import("torch.distributed.rendezvous", _allow_own_stores)
-    if assumed:
-        after_import("torch.multiprocessing", _hook_spawn)
-        after_import("torch.distributed.launcher.api", _hook_torchrun)
+        patches.install(Purpose.OWN_STORE, _wrap_create_store)
+    if assumed:  # then `torchrun.py`, which patches `launch_agent` too, is not in use
+        patches.install(Purpose.SPAWN, _wrap_start_processes)
+        patches.install(Purpose.TORCHRUN, _wrap_launch_agent)
 
 
 def _is_supervisors_store(port: object) -> bool:
     return str(port) == os.environ.get(constants.STORE_PORT_ENV)
 
 
-def _allow_own_stores(module: Any) -> None:
-    create, uses_agent_store = module._create_c10d_store, module._torchelastic_use_agent_store
+def _wrap_create_store(original: Function) -> Function:
+    """Let rank 0 host a store on any port but the supervisor's."""
+    module: Any = sys.modules["torch.distributed.rendezvous"]
+    uses_agent_store = module._torchelastic_use_agent_store
 
-    @functools.wraps(create)
     def create_store(hostname: str, port: int, *more: Any, **options: Any) -> Any:
         module._torchelastic_use_agent_store = uses_agent_store if _is_supervisors_store(port) else lambda: False
         try:
-            return create(hostname, port, *more, **options)
+            return original(hostname, port, *more, **options)
         finally:
             module._torchelastic_use_agent_store = uses_agent_store
 
-    module._create_c10d_store = create_store
+    return create_store
 
 
-def _hook_rendezvous(c10d: Any, launched_size: str) -> None:
-    original = c10d.rendezvous  # only `init_process_group` calls it by this name
+def _wrap_rendezvous(original: Function, launched_size: str) -> Function:
+    """Give each further process group keys of its own in the supervisor's store."""
 
-    @functools.wraps(original)
     def rendezvous(url: str, rank: int = -1, world_size: int = -1, **options: Any) -> Iterator[Any]:
         _check_assumed_rank(_given_or_variable(rank, "RANK"), _given_or_variable(world_size, "WORLD_SIZE"))
         store, rank, world_size = next(original(url, rank, world_size, **options))
@@ -61,10 +60,10 @@ def _hook_rendezvous(c10d: Any, launched_size: str) -> None:
             # Counted in the store, since another process may have made the last group.
             count = store.add(f"rtj/groups/{world_size}/{rank}", 1)
             if count > 1 or str(world_size) != launched_size:
-                store = c10d.PrefixStore(f"rtj/group-{count}-of-{world_size}", store)
+                store = sys.modules["torch.distributed"].PrefixStore(f"rtj/group-{count}-of-{world_size}", store)
         yield store, rank, world_size
 
-    c10d.rendezvous = rendezvous
+    return rendezvous
 
 
 def _given_or_variable(given: int, variable: str) -> int:
@@ -84,29 +83,22 @@ def _check_assumed_rank(rank: int, world_size: int) -> None:
         _request_per_pod_relaunch("The script starts ranks of its own")
 
 
-def _hook_spawn(package: Any) -> None:
-    module: Any = sys.modules["torch.multiprocessing.spawn"]
-    start = module.start_processes
-
-    @functools.wraps(start)
+def _wrap_start_processes(original: Function) -> Function:
     def start_processes(fn: Any, args: Any = (), nprocs: int = 1, *more: Any, **options: Any) -> Any:
         if (assumed := _assumed_rank()) and nprocs == assumed[2] > 1:
             _request_per_pod_relaunch("The script spawns ranks of its own")
-        return start(fn, args, nprocs, *more, **options)
+        return original(fn, args, nprocs, *more, **options)
 
-    module.start_processes = package.start_processes = start_processes
+    return start_processes
 
 
-def _hook_torchrun(launcher_api: ModuleType) -> None:
-    launch = launcher_api.launch_agent
-
-    @functools.wraps(launch)
+def _wrap_launch_agent(original: Function) -> Function:
     def launch_agent(*arguments: Any, **options: Any) -> Any:
         if _assumed_rank():
             _request_per_pod_relaunch("The script calls torchrun")
-        return launch(*arguments, **options)
+        return original(*arguments, **options)
 
-    vars(launcher_api)["launch_agent"] = launch_agent
+    return launch_agent
 
 
 def _assumed_rank() -> list[int]:

@@ -57,9 +57,9 @@ def _take_over_torchrun(launcher_api: ModuleType) -> None:
 
 
 def _hook_build_locks(file_baton: ModuleType) -> None:
-    from trainer_sidecar.supervisor.bootstrap.build_locks import remove_abandoned_locks
+    from trainer_sidecar.supervisor.bootstrap import build_locks
 
-    remove_abandoned_locks(file_baton.FileBaton, os.path.dirname(os.environ[constants.SUPERVISOR_SOCKET_ENV]))
+    build_locks.install(os.path.dirname(os.environ[constants.SUPERVISOR_SOCKET_ENV]))
 
 
 def _install_telemetry(torch: ModuleType) -> None:

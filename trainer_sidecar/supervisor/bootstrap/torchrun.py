@@ -14,6 +14,8 @@ from typing import Any
 
 from trainer_sidecar.protocol import constants
 from trainer_sidecar.supervisor import environment, messages
+from trainer_sidecar.telemetry import patches
+from trainer_sidecar.telemetry.patches import Function, Purpose
 
 _NOT_RUN = "rtj: this call of torchrun was not run: a pod runs one at a time"
 
@@ -24,9 +26,14 @@ def take_over(launcher_api: Any, set_by_telemetry: Collection[str]) -> None:
     The variables in `set_by_telemetry` are left out of the call. Only a command that runs as a worker has them, so its
     next call would differ and cost a new fork server. Each rank sets them for itself.
     """
-    from trainer_sidecar.telemetry.rank import telemetry
-
     original = launcher_api.launch_agent
+    patches.install(Purpose.TORCHRUN, lambda original: _wrap_launch_agent(original, set_by_telemetry))
+    if launcher_api.launch_agent is original:  # the real torchrun would start ranks outside any attempt
+        raise RuntimeError("rtj can't take over this release of torchrun: set spec.launcher.kind to Process")
+
+
+def _wrap_launch_agent(original: Function, set_by_telemetry: Collection[str]) -> Function:
+    from trainer_sidecar.telemetry.rank import telemetry
 
     def launch_agent(config: Any, entrypoint: Any, args: list[Any], *more: Any, **options: Any) -> Any:
         if getattr(entrypoint, "__name__", None) == "run_script_path":  # --run-path
@@ -44,7 +51,7 @@ def take_over(launcher_api: Any, set_by_telemetry: Collection[str]) -> None:
             sys.exit(_NOT_RUN)
         return dict.fromkeys(range(config.nproc_per_node))
 
-    launcher_api.launch_agent = launch_agent
+    return launch_agent
 
 
 def _numa_cpus(config: Any) -> tuple[tuple[int, ...], ...]:
