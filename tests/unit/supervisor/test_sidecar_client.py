@@ -11,7 +11,7 @@ from trainer_sidecar.protocol.wire import encode
 from trainer_sidecar.supervisor import base
 from trainer_sidecar.supervisor.base import SidecarClient
 from trainer_sidecar.supervisor.monitor.heartbeat import shortlist
-from trainer_sidecar.supervisor.monitor.timings import fit
+from trainer_sidecar.supervisor.monitor.timings import shrink_to_fit
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def test_only_a_report_with_a_live_heartbeat_is_repeated(sent_for):
 def crowded(letter):
     """The report of a pod with 1,024 ranks, each part of it as large as it may be."""
     ranks, sections = range(1024), {f"section {number}": 0.1234567 for number in range(15)}
-    timings = fit(Timings(1, 9, tuple(RankTimings(rank, 9, 0.1234567, 0.1, sections) for rank in ranks)))
+    timings = shrink_to_fit(Timings(1, 9, tuple(RankTimings(rank, 9, 0.1234567, 0.1, sections) for rank in ranks)))
     heartbeat = Heartbeat(ranks=shortlist([RankState(rank, stack=letter * 1500) for rank in ranks]))
     failures = tuple(RankFailure(rank, 1, 0.0, f"{letter * 2990}the error") for rank in range(8))
     run = AttemptReport(1, ranks=1024, alive=1016, failures=failures, heartbeat=heartbeat, timings=timings)
