@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import importlib.util
 import re
 import sys
 from collections.abc import Callable
@@ -19,12 +20,13 @@ Version = tuple[int, int]
 
 
 class Build(enum.Enum):
-    """What torch must have been built with for a name to exist."""
+    """What torch must have been built or installed with for a name to exist."""
 
     ANY = enum.auto()
     DISTRIBUTED = enum.auto()  # implied for every name under `torch.distributed`
     CUDA = enum.auto()  # or ROCm
     NCCL = enum.auto()
+    CUPTI_PYTHON = enum.auto()  # NVIDIA's package `cupti`
 
 
 class TorchName(NamedTuple):
@@ -71,11 +73,12 @@ def _version_range(version: str) -> tuple[Version, Version]:
 
 
 def _is_built_with(build: Build) -> bool:
-    torch = sys.modules["torch"]
-    if build is Build.CUDA:
-        return bool(torch.backends.cuda.is_built())
     if build is Build.ANY:
         return True
+    if build is Build.CUDA:
+        return bool(sys.modules["torch"].backends.cuda.is_built())
+    if build is Build.CUPTI_PYTHON:
+        return importlib.util.find_spec("cupti") is not None
     distributed = sys.modules["torch.distributed"]
     return bool(distributed.is_available() and (build is Build.DISTRIBUTED or distributed.is_nccl_available()))
 

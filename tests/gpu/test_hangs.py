@@ -38,9 +38,9 @@ def test_a_healthy_job_is_left_alone(start_job, case, ranks, seconds):
 
     assert job.status.phase == "Succeeded"
     [node] = job.nodes.values()
-    pulses = [report.run.heartbeat for _, report in node.reports if report.run and report.run.heartbeat]
-    first_rank = [state for heartbeat in pulses if heartbeat.steps for state in heartbeat.ranks if state.rank == 0]
-    assert not ON_GPU or max(heartbeat.quiet_seconds for heartbeat in pulses) > 0.8 * seconds
+    heartbeats = [report.run.heartbeat for _, report in node.reports if report.run and report.run.heartbeat]
+    first_rank = [state for heartbeat in heartbeats if heartbeat.steps for state in heartbeat.ranks if state.rank == 0]
+    assert not ON_GPU or max(heartbeat.quiet_seconds for heartbeat in heartbeats) > 0.8 * seconds
     assert max((state.stalled_seconds for state in first_rank), default=0) < 10
 
 
@@ -74,11 +74,11 @@ def test_one_of_four_ranks_is_idle_and_deadlocked_although_nccls_threads_poll(st
     assert (incident.rank, "it is deadlocked" in incident.message) == (3, True), incident.message
     assert "3 ranks wait for it" in incident.message
     [node] = job.nodes.values()
-    pulses = [report.run.heartbeat for _, report in node.reports if report.run and report.run.heartbeat]
+    heartbeats = [report.run.heartbeat for _, report in node.reports if report.run and report.run.heartbeat]
     assert (
         max(
             state.idle_seconds
-            for heartbeat in pulses
+            for heartbeat in heartbeats
             if heartbeat.steps
             for state in heartbeat.ranks
             if state.rank == 3

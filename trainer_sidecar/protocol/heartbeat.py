@@ -87,7 +87,7 @@ class Heartbeat:
     longest_idle_seconds: float = 0.0  # that a rank was idle and not waiting in such a stall, outside saves
     ranks: tuple[RankState, ...] = ()  # the live ranks; sent only in a stall, or if one is stopped or has failed
     stale_seconds: float = 0.0  # how long the supervisor has been silent. The sidecar sets it, and adds it to the stall
-    overdue: bool = False  # the training loop has made no progress for `Orders.hang_seconds`
+    overdue: bool = False  # the training loop has made no progress for the job's `hangs.timeout`
     first_step_at: float | None = None  # the Unix time at which the first of `steps` was finished
     last_step_at: float | None = None
     world_size: int = 0  # of the ranks' default process group; 0 while they have had none

@@ -2,14 +2,16 @@
 
 Each row of `PATCHES` names a target, the torch versions and builds that have it, and a `Purpose`. The module that needs
 a purpose calls `install`, `bracket` or `call_before` with it. Each target is then wrapped once, as soon as the script
-has imported its module. The few targets in NVRx and safetensors are in the table too.
+has imported its module.
 
 A target that this torch should have, but lacks, goes on the list `missing`. The rank publishes that list, the job gets
 a `TorchPatchMissing` event, and the rank's timings are marked unreliable, since a wait might now pass for computing.
+The few targets in NVRx and safetensors are in the table too. They hide no wait, so a missing one is a line in the log.
 """
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import os
@@ -139,7 +141,13 @@ PATCHES: tuple[Patch, ...] = (
     *_rows(Purpose.PROFILER_STOP, "torch.autograd.profiler", "_disable_profiler"),
     *_rows(Purpose.CUPTI_USER, "torch.autograd.profiler", "_enable_profiler"),
     *_rows(Purpose.CUPTI_USER, "torch.profiler._cupti_monitor", "CuptiMonitor.__init__", since=(2, 13), before=(2, 14)),
-    *_rows(Purpose.CUPTI_USER, "torch.profiler._cupti.monitor", "CuptiMonitor.__new__", since=(2, 14)),
+    *_rows(
+        Purpose.CUPTI_USER,
+        "torch.profiler._cupti.monitor",
+        "CuptiMonitor.__new__",
+        since=(2, 14),
+        build=Build.CUPTI_PYTHON,
+    ),
     *(Patch(Purpose.CUPTI_USER, TorchName(f"{each}.cupti", "CuptiManager.__init__")) for each in NVRX_PACKAGES),
     *(
         Patch(Purpose.NVRX_REPORT, TorchName(f"{each}.reporting", "ReportGenerator.generate_report"))
@@ -223,8 +231,9 @@ def _install_after_import(patch: Patch, wrap: Wrap) -> None:
     target = patch.target
     after_import(target.module, lambda module: _replace(patch, module, wrap))
     # A module that torch has renamed would never be imported, so its absence must be looked for.
-    if target.module.startswith("torch.") and not _module_exists(target.module) and target.is_expected():
-        missing.add(str(target))
+    with contextlib.suppress(Exception):
+        if _is_in_torch(target) and not _module_exists(target.module) and target.is_expected():
+            missing.add(str(target))
 
 
 def _replace(patch: Patch, module: Any, wrap: Wrap) -> None:
@@ -240,20 +249,28 @@ def _replace(patch: Patch, module: Any, wrap: Wrap) -> None:
         vars(wrapper)[_PURPOSE_ATTRIBUTE] = patch.purpose.name
         # By this name, pybind knows not to take the wrapper for a subclass's override and call it again.
         wrapper.__code__ = wrapper.__code__.replace(co_name=name)
-        hide_from_dynamo(wrapper, with_callees=False)
+        with contextlib.suppress(Exception):  # ranks must start even so. `RankTelemetry` reports this failure
+            hide_from_dynamo(wrapper, with_callees=False)
         setattr(owner, name, wrapper)
         package = sys.modules.get(patch.target.module.rpartition(".")[0])
         if patch.is_exported and getattr(package, name, None) is original:
             setattr(package, name, wrapper)
     except Exception:
-        if patch.target.is_expected():
+        if not _is_in_torch(patch.target):
+            print(f"rtj: could not patch {patch.target}, so the timings may be less exact", file=sys.stderr)
+        elif patch.target.is_expected():
             missing.add(str(patch.target))
+
+
+def _is_in_torch(target: TorchName) -> bool:
+    return target.module.partition(".")[0] == "torch"
 
 
 def _module_exists(name: str) -> bool:
     """Whether torch has the module `name`. `importlib.util.find_spec` would import the packages above it."""
-    if name in sys.modules or "torch" not in sys.modules:  # without torch, there is no folder to look in
+    roots = getattr(sys.modules.get("torch"), "__path__", ())
+    if name in sys.modules or not roots:  # before torch is imported, there is no folder to look in
         return True
     _, *packages, leaf = name.split(".")
-    folders = [os.path.join(root, *packages) for root in sys.modules["torch"].__path__]
+    folders = [os.path.join(root, *packages) for root in roots]
     return PathFinder.find_spec(leaf, folders) is not None

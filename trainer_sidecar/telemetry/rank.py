@@ -329,6 +329,8 @@ class RankTelemetry:
             self._has_tried_to_open = True
             try:
                 self._open()
+            except FileNotFoundError:
+                pass  # the folder is an earlier attempt's, as for a command that runs on after its torchrun
             except Exception as error:
                 with contextlib.suppress(Exception):
                     print_warning(f"this rank's steps and stalls may not be reported: {error!r}")

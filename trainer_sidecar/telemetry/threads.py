@@ -75,6 +75,7 @@ def unrelated_threads(main: ThreadStack, others: Sequence[ThreadStack], all_tids
 
 
 def awaits_workers(main: ThreadStack) -> bool:
+    """Whether the main thread waits for a data loader's workers."""
     return stacks.caller(main.frames) in _LOADERS
 
 
@@ -108,6 +109,7 @@ def _waits_for_a_lock(thread: ThreadStack) -> bool:
 
 
 def _may_release(thread: ThreadStack, waiters_file: str) -> bool:
+    """Whether `thread` may release a lock that code in `waiters_file` waits for."""
     if thread.service and stacks.is_library(waiters_file):
         return True
     for frame in () if thread.service else thread.frames:
@@ -144,6 +146,7 @@ def _running_threads() -> Mapping[int, threading.Thread]:
 
 
 def service_tids() -> tuple[int, ...]:
+    """Return the threads that the packages in `_SERVICES` have started."""
     return tuple(
         each.native_id for each in _running_threads().values() if each.native_id and _service_that_started(each)
     )
@@ -184,11 +187,8 @@ def read_stacks(main: int, with_others: bool) -> tuple[ThreadStack, list[ThreadS
             )
             for code, line, module in reversed(stack)
         ]
-        found[ident] = (
-            ThreadStack(described, thread.native_id or 0, _service_that_started(thread))
-            if thread
-            else ThreadStack(described)
-        )
+        tid, service = (thread.native_id or 0, _service_that_started(thread)) if thread else (0, "")
+        found[ident] = ThreadStack(described, tid, service)
     return found.pop(main, ThreadStack(())), list(found.values())
 
 
@@ -220,7 +220,7 @@ class LockUsage:
 
     takes: frozenset[int]  # the lines that can block only on a lock
     in_block: frozenset[int]  # the lines of all `with` blocks
-    in_lock: frozenset[int]  # of those that call nothing to get their object, as in `with self._lock:`
+    in_lock: frozenset[int]  # the lines of the blocks that call nothing to get their object: `with self._lock:`
     releases_freely: bool  # it may release one elsewhere than at the end of a `with` block that is on a stack
 
 
@@ -279,9 +279,8 @@ class Crash(NamedTuple):
     traceback: str = ""  # in place of `error`, where only its text is left
 
     def render(self) -> str:
-        return ("".join(traceback.format_exception(self.error)) if self.error else self.traceback)[
-            -_MAX_TRACEBACK_CHARACTERS:
-        ]
+        text = "".join(traceback.format_exception(self.error)) if self.error else self.traceback
+        return text[-_MAX_TRACEBACK_CHARACTERS:]
 
 
 def find_crash(main_thread: int) -> Crash | None:

@@ -6,6 +6,7 @@ import signal
 import socket
 import tempfile
 import threading
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -285,6 +286,37 @@ time.sleep(1e9)
     assert (run.failures[0].exit_code, run.failures[0].out_of_memory) == (137, False)
     assert run.started_at < run.heartbeat.first_step_at < run.heartbeat.last_step_at <= run.failures[0].time
     assert (run.heartbeat.world_size, run.heartbeat.spans_pods) == (0, False)
+
+
+def test_the_report_of_a_kill_has_the_exact_step_of_a_session_too(job):
+    job.run(
+        """
+from trainer_sidecar import Training
+
+with Training({"model": model}) as training:
+    for number in training.batches(steps=1000):
+        if number == 777:
+            os.kill(os.getpid(), signal.SIGKILL)
+""",
+        ranks=1,
+    )
+
+    run = wait_for(lambda: (run := job.pod.report.run).failures and run, "the failure")
+
+    assert (run.progress.first.step, run.progress.latest.step, run.heartbeat.steps) == (1, 777, 777)
+    assert run.progress.first.time < run.progress.latest.time <= run.failures[0].time
+
+
+def test_a_patch_that_is_missing_on_every_rank_is_one_warning_and_makes_the_timings_unreliable(job):
+    job.pod.send_desired(report_seconds=0.5)
+    job.run("del dist.Work.wait\nwhile True: step(); time.sleep(0.05)", ranks=2)
+
+    report = job.pod.wait(lambda report: report.run.timings, "timings")
+
+    missing = f"rtj could not patch torch.distributed.Work.wait under torch {version('torch')}"
+    [warning] = [each for each in report.warnings if each.reason == "TorchPatchMissing"]
+    assert warning.message.startswith(missing)
+    assert report.run.timings.unreliable_reason.startswith(missing)
 
 
 def test_ranks_started_below_a_shell_are_found_and_step_without_an_optimizer(start_pod, folder):

@@ -66,7 +66,9 @@ def run_rank(folder, change_torch=""):
     root = str(Path(torch_compat.__file__).parents[1])
     env = {**os.environ, "PYTHONPATH": root, constants.TELEMETRY_FILE_ENV: str(folder / "0")}
     script = RANK.format(change_torch=change_torch)
-    return json.loads(subprocess.run([sys.executable, "-c", script], env=env, stdout=-1, check=True).stdout)
+    return json.loads(
+        subprocess.run([sys.executable, "-c", script], env=env, stdout=subprocess.PIPE, check=True).stdout
+    )
 
 
 def is_superseded(patch):
@@ -123,6 +125,29 @@ def test_a_module_that_torch_has_renamed_is_missed_although_nothing_imports_it(i
 @pytest.mark.parametrize("versions", [{"since": (99, 0)}, {"before": (2, 0)}])
 def test_a_target_of_another_version_is_not_missed(install, versions):
     assert install("torch", "no_such_name", **versions) == install("torch.no_such_module", "wait", **versions) == []
+
+
+def test_a_missing_target_in_another_library_is_only_logged(install, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "library", ModuleType("library"))
+    assert install("library", "save") == []
+    assert "could not patch library.save" in capsys.readouterr().err
+
+
+def test_the_target_in_safetensors_exists():
+    pytest.importorskip("safetensors.torch")
+    assert [each.target.find() is not None for each in PATCHES if "safetensors" in each.target.module] == [True]
+
+
+def test_a_singletons_constructor_can_be_patched(monkeypatch):
+    class Monitor:
+        def __new__(cls):
+            return cls
+
+    monkeypatch.setitem(sys.modules, "library", library := ModuleType("library"))
+    monkeypatch.setattr(patches, "PATCHES", [Patch(Purpose.CUPTI_USER, TorchName("library", "Monitor.__new__"))])
+    library.Monitor, calls = Monitor, []
+    patches.call_before(Purpose.CUPTI_USER, lambda: calls.append("before"))
+    assert (Monitor(), calls) == (Monitor, ["before"])
 
 
 def test_installing_twice_wraps_once(install, monkeypatch):

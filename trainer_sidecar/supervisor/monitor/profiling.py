@@ -27,6 +27,17 @@ from trainer_sidecar.protocol.profiling import (
 from trainer_sidecar.protocol.telemetry_file import RecentTraces, read_message
 from trainer_sidecar.supervisor.output import log
 
+_REPORT_SUFFIX = ".nsys-rep"
+_DEFAULT_NSYS_FLAGS = {
+    "trace": "cuda,cudnn,cublas,nvtx",
+    "capture-range": "cudaProfilerApi",
+    "capture-range-end": "stop",  # the default would end the rank too
+    "stop-on-exit": "true",
+    "cuda-graph-trace": "node",
+    "sample": "none",  # needs rights that a pod seldom has
+    "force-overwrite": "true",
+    "wait": "primary",  # not for daemons that the rank leaves behind
+}
 _NSYS_FAILED = Diagnostic(
     "NsysFailed",
     "nsys did not start, so torch.profiler is used. The pod's log has its error: "
@@ -72,7 +83,7 @@ class ProfilingMonitor:
             self._request, self._problem = request, None
 
     def command_prefix(self, rank: int, env: Mapping[str, str]) -> Sequence[str]:
-        """Return the arguments that start this rank under nsys, and so cold. There are none if it is not to be."""
+        """Return the arguments that start this rank under nsys, or none. A rank with a prefix starts cold."""
         request = self._request
         if not (request and request.may_wrap and matches(request.workers, rank)):
             return ()
@@ -92,19 +103,6 @@ class ProfilingMonitor:
         known = (trace for traces in self._traces.values() for trace in traces)
         by_rank = {trace.rank: trace for trace in known if (trace.start, trace.stop) == self._steps}
         return tuple(by_rank[rank] for rank in sorted(by_rank))
-
-
-_REPORT_SUFFIX = ".nsys-rep"
-_DEFAULT_NSYS_FLAGS = {
-    "trace": "cuda,cudnn,cublas,nvtx",
-    "capture-range": "cudaProfilerApi",
-    "capture-range-end": "stop",  # the default would end the rank too
-    "stop-on-exit": "true",
-    "cuda-graph-trace": "node",
-    "sample": "none",  # needs rights that a pod seldom has
-    "force-overwrite": "true",
-    "wait": "primary",  # not for daemons that the rank leaves behind
-}
 
 
 def nsys_flags(request: ProfileRequest, rank: int) -> dict[str, str]:

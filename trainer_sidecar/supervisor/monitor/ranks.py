@@ -20,7 +20,8 @@ _ADVANCES_OF_A_LOOP = 120  # a minute's worth at least, since a script's set-up 
 class TorchProcess:
     """A process with a telemetry file.
 
-    `spawned_rank` is the rank as which the supervisor started this process, or the ancestor of it that it started.
+    The supervisor started this process, or an ancestor of it, as rank `spawned_rank`. A script that starts ranks of its
+    own gives them other numbers, which are their `rank`.
     """
 
     spawned_rank: int
@@ -82,8 +83,8 @@ def spans_pods(processes: Collection[TorchProcess]) -> bool:
 def have_restarted(processes: Collection[TorchProcess]) -> bool:
     """Whether every live rank began after the last of the earlier ones had ended."""
     ends = [process.record.sampled_at for process in processes if process.trains and not process.alive]
-    births = [process.record.created_at for process in processes if process.trains and process.alive]
-    return bool(ends and births) and min(births) > max(ends)
+    starts = [process.record.created_at for process in processes if process.trains and process.alive]
+    return bool(ends and starts) and min(starts) > max(ends)
 
 
 def is_looping(record: HeartbeatRecord) -> bool:

@@ -90,7 +90,7 @@ class _RankSteps:
 
 
 class TimingAggregator:
-    """Its `newest` is the last interval that was finished."""
+    """Collects the timed steps of a pod's ranks. `newest` is the last interval that it finished."""
 
     def __init__(self) -> None:
         self.newest: Timings | None = None
@@ -145,10 +145,8 @@ class TimingAggregator:
         first = min(steps[0].number for steps in taken)
         if self.newest:
             first = min(first, self.newest.last_step + 1)  # not every step is timed
-        unreliable_reason = next(
-            (source.metadata.unreliable_reason for _, source in ranks if source.metadata.unreliable_reason), ""
-        )
-        return shrink_to_fit(Timings(first, last, tuple(reports), unreliable_reason))
+        reasons = (source.metadata.unreliable_reason for _, source in ranks)
+        return shrink_to_fit(Timings(first, last, tuple(reports), next(filter(None, reasons), "")))
 
 
 def shrink_to_fit(timings: Timings) -> Timings:
