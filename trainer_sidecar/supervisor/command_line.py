@@ -1,7 +1,7 @@
 """Works out what a command would run, from its words and the shell scripts that they name.
 
 This is the only place in the pod that recognises torchrun by its name. It serves to choose a launcher before the
-command has run. Taking over a call does not depend on it: `bootstrap/torchrun.py` hooks torch's own `launch_agent`.
+command has run. A call that it misses is still taken over, since `bootstrap/torchrun.py` hooks torch's `launch_agent`.
 """
 
 from __future__ import annotations

@@ -107,19 +107,25 @@ def test_the_jobs_own_size_and_rendezvous_win(start_pod):
 
 
 @pytest.mark.parametrize(
-    "call",
-    ["python -m torch.distributed.run -m train", "torchrun --tee=3 train.py", "python wrapper/torchrun train.py"],
+    ("call", "imports"),
+    [
+        ("torchrun --nproc_per_node 1 train.py", 1),
+        ("python -m torch.distributed.run -m train", 1),
+        ("torchrun --tee=3 train.py", 2),
+        ("python wrapper/torchrun train.py", 2),
+    ],
 )
-def test_torchrun_is_taken_over_with_a_module_with_log_options_and_below_a_wrapper(start_pod, folder, call):
+def test_each_call_is_taken_over_and_only_an_uncommon_one_imports_torch_itself(start_pod, folder, call, imports):
     (folder / "wrapper").mkdir()
     (folder / "wrapper/torchrun").write_text("from torch.distributed.run import main\nprint('wrapped')\nmain()")
-    pod = start_pod("sh", "-c", call)
+    pod = start_pod("sh", "-c", f"PYTHONPROFILEIMPORTTIME=1 {call}")
     pod.send_desired(prestart=True)
     pod.wait_until_ready()
 
     assert pod.train(1).failures == ()
 
     assert "attempt=1 sum=0 warm=True args=[]" in pod.log
+    assert len(re.findall(r"\| +torch\._C$", pod.log, re.MULTILINE)) == imports
 
 
 def test_ranks_wait_until_every_pod_has_reached_torchrun(start_pod):

@@ -7,6 +7,7 @@ is loaded only when the script imports the part of torch that the hook is for.
 from __future__ import annotations
 
 import os
+import sys
 from types import ModuleType
 
 from trainer_sidecar.protocol import constants
@@ -26,6 +27,14 @@ def install_hooks() -> None:
         AfterImport("torch", _install_telemetry)
     if constants.SUPERVISOR_SOCKET_ENV in os.environ:
         after_import("torch.utils.file_baton", _hook_build_locks)
+
+
+def hand_off_if_torchrun() -> None:
+    """Call this last, since it exits the process if that is a common call of torchrun."""
+    if constants.HANDOFF_ENV in os.environ and any(word.endswith(("torchrun", ".run")) for word in sys.orig_argv):
+        from trainer_sidecar.supervisor.bootstrap.torchrun import hand_off_before_importing_torch
+
+        hand_off_before_importing_torch()
 
 
 def hook_process_groups() -> None:

@@ -1,7 +1,8 @@
 """Runs inside torchrun, and hands its call to the supervisor, which then starts the ranks in torchrun's place.
 
-It replaces `launch_agent`, where torch has already parsed the options. So it works however torchrun was reached: by its
-name, by `python -m`, through a wrapper, or from `accelerate launch`.
+`take_over` replaces `launch_agent`, where torch has already parsed the options. So it works however torchrun was
+reached: by its name, by `python -m`, through a wrapper, or from `accelerate launch`. For a common call,
+`hand_off_before_importing_torch` gets there sooner.
 """
 
 from __future__ import annotations
@@ -12,12 +13,38 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
+from trainer_sidecar.bounded_read import read_at_most
 from trainer_sidecar.protocol import constants
 from trainer_sidecar.supervisor import environment, messages
+from trainer_sidecar.supervisor.bootstrap import torchrun_options
+from trainer_sidecar.supervisor.command_line import is_torchrun, parse_python
 from trainer_sidecar.telemetry import patches
 from trainer_sidecar.telemetry.patches import Function, Purpose
 
 _NOT_RUN = "rtj: this call of torchrun was not run: a pod runs one at a time"
+_MAX_SCRIPT_BYTES = 1 << 16
+
+
+def hand_off_before_importing_torch() -> None:
+    """If this process is a common call of torchrun, hand the call over and exit. Otherwise return."""
+    call = parse_python(sys.orig_argv)
+    if call is None or not is_torchrun(sys.orig_argv):
+        return
+    if not (call.target == "torch.distributed.run" if call.is_module else _is_entry_point(call.target)):
+        return
+    if launch := torchrun_options.parse_call(call.arguments, os.environ):
+        argv = (os.environ.get("PYTHON_EXEC", sys.executable), *launch.python_arguments)
+        has_run = _hand_off(argv, launch.nproc, role="default", is_virtual=False, rank_cpus=())
+        if not has_run:
+            print(_NOT_RUN, file=sys.stderr, flush=True)
+        os._exit(int(not has_run))  # Python is still starting, and would take SystemExit for a crash
+
+
+def _is_entry_point(path: str) -> bool:
+    try:
+        return torchrun_options.is_entry_point(read_at_most(path, _MAX_SCRIPT_BYTES).decode(errors="replace"))
+    except OSError:
+        return False
 
 
 def take_over(launcher_api: Any, set_by_telemetry: Collection[str]) -> None:

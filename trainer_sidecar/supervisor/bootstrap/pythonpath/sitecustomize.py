@@ -21,4 +21,7 @@ if __name__ == "sitecustomize":
         from trainer_sidecar.supervisor.bootstrap import startup
 
         startup.install_hooks()
-    _run_hidden_sitecustomize()
+        _run_hidden_sitecustomize()
+        startup.hand_off_if_torchrun()
+    else:
+        _run_hidden_sitecustomize()
