@@ -30,7 +30,9 @@ def record(observed: ObservedState, decision: Decision, fault: Fault) -> None:
 def reclassify(observed: ObservedState, decision: Decision, fault: Fault) -> None:
     """Make the open incident that of `fault`, which has turned out to be its real cause, and emit its event."""
     status = decision.status
-    status.incidents = [*status.incidents[:-1], _incident_of(observed, status, fault)]
+    incident = _incident_of(observed, status, fault)
+    incident.time = status.open_incident.time  # by which the job's history knows that it is the same incident
+    status.incidents = [*status.incidents[:-1], incident]
     decision.warn(fault.kind.value, fault.message)
 
 

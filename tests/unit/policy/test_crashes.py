@@ -2,6 +2,7 @@
 
 import pytest
 
+from rtj.api.history import History
 from tests.unit.policy.simulation import VICTIM, Simulation
 from trainer_sidecar.protocol.pod import Diagnostic
 
@@ -230,3 +231,17 @@ def test_a_crash_is_counted_though_its_launcher_signals_the_other_ranks():
     sim.wait(6)
 
     assert ([incident.kind for incident in sim.status.incidents], sim.status.restarts_counted) == (["Crash"], 1)
+
+
+def test_a_preemption_that_turns_out_to_be_a_crash_is_one_incident_in_the_history():
+    sim = Simulation.training()
+    sim.report_run(sim.pod(1), stopping=True, signalled_rank=1)
+    sim.reconcile()
+    history = History(incidents=sim.status.incidents)
+
+    sim.wait(1)
+    sim.exit(sim.pod(1), 1, "Traceback (most recent call last):\nValueError: bad batch")
+    sim.wait(6)
+
+    assert [incident.kind for incident in history.incidents] == ["Preemption"]
+    assert [incident.kind for incident in history.with_incidents(sim.status.incidents)] == ["Crash"]
