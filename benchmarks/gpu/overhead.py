@@ -9,7 +9,7 @@ from statistics import mean, median
 
 from benchmarks.gpu.jobs import ENV, PATIENCE, new_journal, under_rtj
 from tests.gpu.journal import under_torchrun
-from trainer_sidecar.training.schedule import seconds_between_saves
+from trainer_sidecar.training.checkpointer import seconds_between_saves
 
 _WARM_UP_STEPS = 8
 

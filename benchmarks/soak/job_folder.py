@@ -46,7 +46,7 @@ class JobFolder:
                 self.claims.setdefault(int(path.stem), path.stat().st_mtime)
             for path in self._checkpoints.glob("*/manifest.json"):
                 if (found := CheckpointId.parse(path.parent.name)) and _is_whole(path):
-                    self.commits.add(Commit(path.stat().st_mtime, found.epoch, found.step))
+                    self.commits.add(Commit(path.stat().st_mtime, found.fencing_token, found.step))
 
     @property
     def saved_step(self) -> int:

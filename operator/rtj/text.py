@@ -1,4 +1,7 @@
-"""Formats text for people: durations, times, lists and tables. `safe` makes a job's text harmless to a terminal."""
+"""Formats text for people: durations, times, lists and tables. `safe` makes a job's text harmless to a terminal.
+
+Counted nouns for events, status messages and the CLI's output.
+"""
 
 import re
 from collections.abc import Sequence
@@ -97,3 +100,8 @@ def _in_units(units: int, ratio: int, large: str, small: str) -> str:
     return " ".join(
         f"{number} {unit}" for number, unit in zip(divmod(units, ratio), (large, small), strict=True) if number
     )
+
+
+def plural(number: int, noun: str) -> str:
+    """Return "1 pod" or "1,024 pods". `noun` must form its plural with an s, and may be a phrase: "more node"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

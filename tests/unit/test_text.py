@@ -3,8 +3,7 @@ import unicodedata
 import pytest
 from hypothesis import given, strategies
 
-from rtj.plurals import plural
-from rtj.text import duration, listing, safe
+from rtj.text import duration, listing, plural, safe
 
 
 @given(

@@ -39,7 +39,7 @@ BUILT_IN_SECTIONS = ("data", "forward", "backward", "optimizer")
 _Message = TypeVar("_Message")
 
 
-class RankEvidence(enum.IntEnum):
+class RankCertainty(enum.IntEnum):
     """How sure it is that a process is a rank."""
 
     NONE = 0  # the record has not been filled in yet

@@ -19,7 +19,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from trainer_sidecar import procfs
-from trainer_sidecar.protocol.telemetry_file import RankEvidence, read_heartbeat
+from trainer_sidecar.protocol.telemetry_file import RankCertainty, read_heartbeat
 from trainer_sidecar.supervisor.processes import Process, descendants, is_python, scan
 
 _SHELL = re.compile(r"(a|ba|da|k|z)?sh")
@@ -34,7 +34,7 @@ class Candidate:
     argv: tuple[str, ...]
     is_python: bool = True
     has_handler: bool = False
-    evidence: RankEvidence = RankEvidence.NONE
+    evidence: RankCertainty = RankCertainty.NONE
 
 
 def find(root: int, session_pids: Collection[int], rank_file_prefix: str, signal_number: int) -> list[int]:
@@ -57,7 +57,7 @@ def choose(tree: Sequence[Candidate]) -> list[int]:
     pythons = [each for each in tree if each.is_python and not _HELPER.search(" ".join(each.argv))]
     wrappers = {outer.pid for each in pythons for outer in ancestors(each) if _wraps(outer, each)}
     scripts = [each for each in pythons if each.pid not in wrappers]
-    if trainers := [each for each in pythons if each.evidence >= RankEvidence.TRAINS]:
+    if trainers := [each for each in pythons if each.evidence >= RankCertainty.TRAINS]:
         # A script that spawns its ranks may have the only handler, and tell them in a way of its own.
         handlers = (
             next((one for one in (each, *ancestors(each)) if one.has_handler and (one is each or one in scripts)), each)
@@ -98,5 +98,5 @@ def _describe(process: Process, rank_file_prefix: str, signal_number: int) -> Ca
         tuple(procfs.read_text(f"/proc/{process.pid}/cmdline").rstrip("\0").split("\0")),
         is_python(process),
         stat is not None and stat.catches(signal_number),
-        max(each for each in RankEvidence if each <= (max(record.evidence, 0) if record else 0)),
+        max(each for each in RankCertainty if each <= (max(record.evidence, 0) if record else 0)),
     )

@@ -30,7 +30,7 @@ from trainer_sidecar.protocol.telemetry_file import (
     HeartbeatRecord,
     LoopPhase,
     MissingPatches,
-    RankEvidence,
+    RankCertainty,
     RecentTraces,
     TelemetryFile,
     path_of_this_process,
@@ -111,7 +111,7 @@ class RankTelemetry:
 
     def record_torch_import(self) -> None:
         if constants.TELEMETRY_FILE_ENV in os.environ and constants.TELEMETRY_FILE_TAKEN_ENV not in os.environ:
-            self._record_evidence(RankEvidence.IMPORTED)
+            self._record_evidence(RankCertainty.IMPORTED)
 
     def record_failure(self, exit_code: int, error: BaseException | None = None) -> None:
         """Publish the failure of a forked rank, whose errors don't reach the interpreter."""
@@ -122,7 +122,7 @@ class RankTelemetry:
 
     def begin_session(self) -> None:
         """From now on, the session says what a step is. Earlier updates of optimizers no longer count."""
-        self._record_evidence(RankEvidence.TRAINS)
+        self._record_evidence(RankCertainty.TRAINS)
         if self.record.phase == LoopPhase.NO_SESSION:
             self.record.steps = self.record.first_step_at = self.record.first_step_time = 0
             timer.call_before_next_forward(None)
@@ -187,8 +187,8 @@ class RankTelemetry:
     def _after_update(self, is_new_step: bool, is_step_over: bool) -> None:
         """The order matters: an update is timed before it ends its step, and the profiler needs the new count."""
         timer.end_update()
-        if self.record.evidence < RankEvidence.TRAINS:
-            self._record_evidence(RankEvidence.TRAINS)
+        if self.record.evidence < RankCertainty.TRAINS:
+            self._record_evidence(RankCertainty.TRAINS)
         if self.record.phase == LoopPhase.NO_SESSION and is_new_step:
             self._finish_step()
         elif self.record.phase in (LoopPhase.NO_SESSION, LoopPhase.ENDING):
@@ -242,7 +242,7 @@ class RankTelemetry:
         self.begin_step(finished + 1)
 
     def _before_first_forward(self) -> None:
-        self._record_evidence(RankEvidence.IMPORTED)
+        self._record_evidence(RankCertainty.IMPORTED)
         self._advance_profiler()
 
     def _end_profile(self, note: str = "") -> None:
@@ -307,11 +307,11 @@ class RankTelemetry:
     # Other ranks.
 
     def _on_default_group(self, rank: int, size: int) -> None:
-        self._record_evidence(RankEvidence.JOINED, rank)
+        self._record_evidence(RankCertainty.JOINED, rank)
         self.record.world_size = max(self.record.world_size, size)
 
     def _on_timeout(self, seconds: float) -> None:
-        self._record_evidence(RankEvidence.IMPORTED)  # a timeout comes before its group, so there may be no file yet
+        self._record_evidence(RankCertainty.IMPORTED)  # a timeout comes before its group, so there may be no file yet
         self.record.timeout_seconds = max(self.record.timeout_seconds, min(seconds, _LONGEST_TIMEOUT_SECONDS))
 
     def _detect_other_peers(self) -> None:
@@ -323,7 +323,7 @@ class RankTelemetry:
 
     # The telemetry file.
 
-    def _record_evidence(self, evidence: RankEvidence, rank: int | None = None) -> None:
+    def _record_evidence(self, evidence: RankCertainty, rank: int | None = None) -> None:
         """Record a sign that this process is a rank. The first one creates the telemetry file."""
         if not self._has_tried_to_open:
             self._has_tried_to_open = True

@@ -30,7 +30,7 @@ from trainer_sidecar.protocol.telemetry_file import (
     DUMP_SIGNAL,
     DUMP_SUFFIX,
     CrashTraceback,
-    RankEvidence,
+    RankCertainty,
     StallDetails,
     TelemetryFile,
 )
@@ -115,7 +115,7 @@ class HeartbeatSampler:
         was_skipped, self._skipped_last_poll = self._skipped_last_poll, record.stepped_at > before
         if self._skipped_last_poll:
             return
-        has_peers = record.evidence == RankEvidence.JOINED
+        has_peers = record.evidence == RankCertainty.JOINED
         # The first poll freezes the recorder's settings, which the script may change until it makes its group.
         if (has_peers and self._recorder.poll()) or self._compiled.has_updated:
             self._compiled.has_updated = False

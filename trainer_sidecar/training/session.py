@@ -27,9 +27,16 @@ from trainer_sidecar.errors import RestoreError, SaveError
 from trainer_sidecar.protocol.rank import STOPPED_EXIT_CODE, LoopInfo, SaveSettings, SessionEnded, Stopped, Stopping
 from trainer_sidecar.protocol.snapshot_memory import ShmStore
 from trainer_sidecar.telemetry.rank import Pause, StepTimer, telemetry
-from trainer_sidecar.training import rng, schedule
+from trainer_sidecar.training import rng
 from trainer_sidecar.training.adapter import Adapter, Place
-from trainer_sidecar.training.checkpointer import Checkpointer, may_be_transient
+from trainer_sidecar.training.checkpointer import (
+    Checkpointer,
+    may_be_transient,
+    pause_before_retry,
+    seconds_after_failed_save,
+    seconds_between_saves,
+    should_cancel_older_save,
+)
 from trainer_sidecar.training.data.workers import WorkerSignalBlocker
 from trainer_sidecar.training.path_ownership import PathOwnership
 from trainer_sidecar.training.settings import Settings
@@ -244,11 +251,9 @@ class TrainingSession:
         if interval is None and checkpointer.is_saving:
             checkpointer.warn_if_save_is_stuck()
             return
-        seconds = schedule.seconds_between_saves(
-            interval, checkpointer.cost_seconds, self._from_supervisor.fault_seconds
-        )
+        seconds = seconds_between_saves(interval, checkpointer.cost_seconds, self._from_supervisor.fault_seconds)
         if self._has_last_save_failed:
-            seconds = schedule.seconds_after_failed_save(seconds)
+            seconds = seconds_after_failed_save(seconds)
         if time.monotonic() + self._step_seconds >= self._interval_began + seconds:
             self._interval_began = time.monotonic()
             self.membership.consensus.request_save()
@@ -370,7 +375,7 @@ class TrainingSession:
         def choose_pause(seconds_left: list[float | None]) -> float | None:
             assert checkpointer.failure is not None
             is_transient = may_be_transient(checkpointer.failure)
-            return schedule.pause_before_retry(tries, time.monotonic() - began, _least(seconds_left), is_transient)
+            return pause_before_retry(tries, time.monotonic() - began, _least(seconds_left), is_transient)
 
         while checkpointer.failure:
             if (pause := self.control_group.gather_broadcast(self._seconds_left, choose_pause)) is None:
@@ -383,7 +388,7 @@ class TrainingSession:
         def should_cancel(step: int, running_seconds: float, save_seconds: float | None) -> bool:
             return step != self.step and self.control_group.gather_broadcast(
                 self._seconds_left,
-                lambda left: schedule.should_cancel_older_save(running_seconds, save_seconds, _least(left)),
+                lambda left: should_cancel_older_save(running_seconds, save_seconds, _least(left)),
             )
 
         is_saved = self.checkpointer.wait_for_background_save(should_cancel if is_stopping else None)

@@ -20,9 +20,8 @@ from rtj.errors import RtjError
 from rtj.kube.errors import ApiError, is_transient
 from rtj.kube.protocol import EVENTS, JOBS
 from rtj.kube.sync_client import SyncClient
-from rtj.plurals import plural
 from rtj.policy import stopping
-from rtj.text import Tone, clause, duration, one_line
+from rtj.text import Tone, clause, duration, one_line, plural
 from trainer_sidecar.protocol.durations import parse_duration
 
 _SHORTEST_PAUSE_SECONDS = 0.25

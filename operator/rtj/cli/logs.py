@@ -27,11 +27,10 @@ from rtj.errors import RtjError
 from rtj.kube.errors import ApiError, is_transient
 from rtj.kube.protocol import PODS
 from rtj.kube.sync_client import SyncClient
-from rtj.plurals import plural
 from rtj.report import job_state
 from rtj.report.job_view import JobView
 from rtj.report.log_filter import LogEntry, LogQuery, PodLogFilter, incident_entries
-from rtj.text import Tone
+from rtj.text import Tone, plural
 from trainer_sidecar.protocol import log_lines
 from trainer_sidecar.protocol.launching import LauncherKind
 from trainer_sidecar.protocol.log_lines import TAG_RANKS_ENV

@@ -19,8 +19,7 @@ from rtj.cli.actions import JobHandle
 from rtj.cluster.jobs import Job
 from rtj.cluster.volumes import problem_with_folder
 from rtj.errors import RtjError
-from rtj.plurals import plural
-from rtj.text import Tone, clause, one_line, table
+from rtj.text import Tone, clause, one_line, plural, table
 from trainer_sidecar.protocol.profiling import matches, worker_name
 
 _RANKS = re.compile(r"(?:rank-)?([0-9*?\[\]!-]{1,59})")

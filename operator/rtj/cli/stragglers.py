@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import overload
 
 from rtj.cli import inputs
-from rtj.plurals import plural
 from rtj.policy.assessment import SlowRank, SlowReason, StragglerVerdict
 from rtj.policy.stragglers.detector import MIN_STEPS, RecordedStep
+from rtj.text import plural
 
 MAX_MEBIBYTES = 256
 

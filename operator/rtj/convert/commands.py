@@ -12,7 +12,7 @@ from rtj.api.names import TORCHRUN_CALL
 from rtj.api.units import requests_in
 from rtj.convert.draft import Draft, Role, torchrun_option
 from rtj.convert.fields import is_number, texts_in
-from rtj.plurals import plural
+from rtj.text import plural
 from trainer_sidecar.protocol.launching import LauncherKind
 
 _PYTHON = re.compile(r"python[0-9.]*t?")

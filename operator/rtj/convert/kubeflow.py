@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rtj.api.names import VOLCANO
 from rtj.convert.draft import Draft, Role, read_role
 from rtj.convert.fields import Fields, present
-from rtj.plurals import plural
+from rtj.text import plural
 
 REPLICA_INDEX_LABEL = "training.kubeflow.org/replica-index"
 _OWN_CONTROLLERS = ("kubeflow.org/training-operator", "kubeflow.org/mpi-operator")

@@ -21,7 +21,6 @@ from enum import Enum, auto
 from rtj.api.policy_state import CommandState, CurrentAttempt, Stop, StoredAttemptState
 from rtj.api.status import Action, IncidentKind, JobStatus, Phase
 from rtj.cluster.pods import Pod
-from rtj.plurals import plural
 from rtj.policy import (
     checkpoints,
     commands,
@@ -41,6 +40,7 @@ from rtj.policy.decision import Decision, Fault, JobFailure, set_phase
 from rtj.policy.observed_state import Members, ObservedState, members_of
 from rtj.policy.preemption import Notice
 from rtj.policy.stragglers import mitigation
+from rtj.text import plural
 from trainer_sidecar.protocol.pod import AttemptReport, HealthVerdict
 
 _CULPRIT_WAIT_SECONDS = 5.0

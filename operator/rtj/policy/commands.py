@@ -17,9 +17,9 @@ from dataclasses import replace
 
 from rtj.api.status import JobStatus
 from rtj.cluster.pods import Pod
-from rtj.plurals import plural
 from rtj.policy.decision import Decision, JobFailure
 from rtj.policy.observed_state import Members, ObservedState, members_of
+from rtj.text import plural
 from trainer_sidecar.protocol.launching import LauncherKind
 from trainer_sidecar.protocol.pod import DesiredPodState, RelaunchMode, RelaunchRequest
 

@@ -15,10 +15,10 @@ from rtj.api.policy_state import CurrentAttempt, FixedSize
 from rtj.api.spec import JobSpec
 from rtj.api.status import Incident, IncidentKind, JobStatus
 from rtj.cluster.pods import Pod
-from rtj.plurals import plural
 from rtj.policy import pods
 from rtj.policy.decision import Decision
 from rtj.policy.observed_state import Members, ObservedState
+from rtj.text import plural
 from trainer_sidecar.protocol.pod import HealthVerdict
 
 _GATHER_SECONDS = 30.0  # the longest that warm pods wait for others that are still starting

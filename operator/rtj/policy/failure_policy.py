@@ -15,10 +15,10 @@ from rtj.api.spec import FailureRule
 from rtj.api.status import Action, Cause, Incident, IncidentKind, JobStatus
 from rtj.cluster.pods import Pod
 from rtj.cluster.signals import SHORTEST_NOTICE_SECONDS, SignalClass
-from rtj.plurals import plural
 from rtj.policy import checkpoints, preemption
 from rtj.policy.decision import Decision, Fault, JobFailure
 from rtj.policy.observed_state import ObservedState
+from rtj.text import plural
 
 _PLANNED_KINDS = (IncidentKind.RESCALE, IncidentKind.STRAGGLER)
 _MAX_RESTARTS_WITHOUT_PROGRESS = 10  # after these, restarts that the job may be causing are counted

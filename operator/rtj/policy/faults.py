@@ -19,11 +19,11 @@ from rtj.api.status import Action, Cause, IncidentKind, JobStatus
 from rtj.cluster.error_patterns import ErrorPattern, FailureRole
 from rtj.cluster.pods import Pod
 from rtj.cluster.signals import SignalClass
-from rtj.plurals import plural
 from rtj.policy import preemption
 from rtj.policy.decision import Blame, Decision, Fault, with_tail
 from rtj.policy.observed_state import Members, ObservedState, first_rank
 from rtj.policy.preemption import Notice, fault_of_notice, with_deadline
+from rtj.text import plural
 from trainer_sidecar.protocol.launching import NO_PYTHON
 from trainer_sidecar.protocol.pod import TERMINATED_EXIT_CODE, AttemptReport, RankFailure
 

@@ -7,10 +7,10 @@ training goes on. `status.recovery` is set between those two moments.
 
 from rtj.api.policy_state import Recovery
 from rtj.api.status import MAX_INCIDENTS, Incident, IncidentKind, JobStatus
-from rtj.plurals import plural
 from rtj.policy import time_accounting
 from rtj.policy.decision import Decision, Fault
 from rtj.policy.observed_state import ObservedState
+from rtj.text import plural
 from trainer_sidecar.protocol.pod import StepMark
 
 _REQUEUE_SECONDS = 1.0

@@ -6,10 +6,10 @@ its clock.
 
 from rtj.api.policy_state import SchedulingState
 from rtj.api.status import JobStatus, Phase
-from rtj.plurals import plural
 from rtj.policy import checkpoints, incidents, pods, time_accounting
 from rtj.policy.decision import Decision, JobFailure, set_phase
 from rtj.policy.observed_state import ObservedState
+from rtj.text import plural
 
 _EXIT_SECONDS = 15.0  # for the pods of a job that is over to exit by themselves
 _DISCONNECTED_EXIT_SECONDS = 60.0  # the sidecar exits last, and a busy kubelet is slow to report that the pod has ended

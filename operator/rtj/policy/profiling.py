@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from rtj.api.profiling import MAX_LISTED_TRACES, ProfilePhase, ProfilingStatus, TraceFile
 from rtj.api.status import JobStatus
 from rtj.cluster.pods import Pod
-from rtj.plurals import plural
 from rtj.policy.decision import Decision
 from rtj.policy.observed_state import ObservedState
+from rtj.text import plural
 from trainer_sidecar.protocol.pod import AttemptReport
 from trainer_sidecar.protocol.profiling import ProfileRequest, Trace, TraceState, matches, worker_name
 

@@ -8,9 +8,9 @@ reports can't take nodes from another, and the operator needs no right to change
 from collections.abc import Iterable, Sequence
 
 from rtj.api.status import JobStatus, Strike
-from rtj.plurals import plural
 from rtj.policy.decision import Blame, Decision, Fault
 from rtj.policy.observed_state import ObservedState, PolicySettings
+from rtj.text import plural
 
 _MAX_STRIKES = 30
 _MAX_REASON_CHARACTERS = 200

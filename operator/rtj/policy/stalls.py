@@ -11,9 +11,9 @@ from functools import cached_property
 from typing import Self
 
 from rtj.cluster.pods import Pod
-from rtj.plurals import plural
 from rtj.policy.decision import with_tail
 from rtj.policy.observed_state import Members, ObservedState
+from rtj.text import plural
 from trainer_sidecar.protocol.heartbeat import Activity, Blocker, Heartbeat, RankState
 from trainer_sidecar.protocol.pod import AttemptReport
 

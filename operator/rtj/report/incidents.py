@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rtj.api.status import Action, Cause, Incident, IncidentKind
-from rtj.plurals import plural
-from rtj.text import duration, last_redraw, one_line, safe, sentence
+from rtj.text import duration, last_redraw, one_line, plural, safe, sentence
 
 _MAX_ERROR_CHARACTERS = 200
 _ERROR = re.compile(r"^(?:\[rank\d+\]: )?((?:[\w.]+\.)?\w*(?:Error|Exception)(?::.*)?)$", re.MULTILINE)

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from rtj.api.model import Json, parse_time
 from rtj.api.status import IncidentKind, JobStatus, Phase
 from rtj.api.stragglers import Score, lowest
-from rtj.plurals import plural
 from rtj.report.job_state import Fact
 from rtj.report.job_view import JobView
-from rtj.text import duration, listing, local_time, sentence
+from rtj.text import duration, listing, local_time, plural, sentence
 
 _MAX_LISTED = 3
 _NOTABLE_SCORE = 0.9

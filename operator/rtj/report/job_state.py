@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from rtj.api.policy_state import TimeBucket
 from rtj.api.status import Action, JobStatus, Phase
 from rtj.cluster.pods import PendingStage
-from rtj.plurals import plural
 from rtj.report.incidents import explain
 from rtj.report.job_view import JobView
-from rtj.text import Tone, duration, listing, local_time, sentence
+from rtj.text import Tone, duration, listing, local_time, plural, sentence
 
 Fact = tuple[str, str]  # a label and its text
 

@@ -6,12 +6,11 @@ from collections.abc import Iterable, Iterator
 
 from rtj.api.model import Json, format_time
 from rtj.api.status import MAX_INCIDENTS, Action, Incident, IncidentKind, Phase
-from rtj.plurals import plural
 from rtj.report import job_facts, job_state
 from rtj.report.incidents import TITLES, explain
 from rtj.report.job_state import Fact
 from rtj.report.job_view import JobView
-from rtj.text import Line, Tone, duration, listing, local_time, one_line, table
+from rtj.text import Line, Tone, duration, listing, local_time, one_line, plural, table
 
 _LABEL_WIDTH = 14
 _MAX_EXPLAINED = 5

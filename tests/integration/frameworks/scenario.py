@@ -15,7 +15,7 @@ from trainer_sidecar.integrations import framework
 from trainer_sidecar.protocol import snapshot_slots
 from trainer_sidecar.supervisor.monitor.ranks import is_looping
 from trainer_sidecar.telemetry.rank import telemetry
-from trainer_sidecar.training import schedule
+from trainer_sidecar.training import checkpointer
 
 SAMPLES = 24
 
@@ -100,7 +100,7 @@ class Scenario:
         next(self.model.parameters()).data.fill_(float("nan"))
 
     def fill_the_disk_for_good(self):
-        schedule.pause_before_retry = lambda tries, *_: 0.0 if tries < 3 else None
+        checkpointer.pause_before_retry = lambda tries, *_: 0.0 if tries < 3 else None
         self._events.update({f"save {count}": "fill_the_disk" for count in range(99)})
 
     def fill_the_disk(self):

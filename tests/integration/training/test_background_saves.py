@@ -15,13 +15,13 @@ from trainer_sidecar import cgroup
 from trainer_sidecar.checkpoint import manifest, newest_checkpoint
 from trainer_sidecar.checkpoint.saving import Save
 from trainer_sidecar.protocol.rank import Saved
-from trainer_sidecar.training import schedule
+from trainer_sidecar.training import checkpointer
 
 HELD = []
 
 
 def hold_the_first_save(until):
-    write, schedule.FIRST_SAVE_SECONDS = Save.write, 0.001
+    write, checkpointer.FIRST_SAVE_SECONDS = Save.write, 0.001
 
     def held(save):
         if not HELD:

@@ -17,7 +17,7 @@ from trainer_sidecar import Training
 from trainer_sidecar.checkpoint.ownership import PathLease
 from trainer_sidecar.checkpoint.saving import Save
 from trainer_sidecar.protocol.rank import Fatal, NonFinite, Resumed, Saved, SaveSettings, Stepped, Stopping
-from trainer_sidecar.training import schedule
+from trainer_sidecar.training import checkpointer
 from trainer_sidecar.training.state import finite
 
 
@@ -68,13 +68,13 @@ def test_a_copied_job_is_refused_and_a_recreated_one_waits_for_the_last_save(tmp
 
 def hold_a_save_of_40_seconds(gate):
     """The stop finds it 79% written, and lets it go."""
-    decide, schedule.FIRST_SAVE_SECONDS = schedule.should_cancel_older_save, 0.001
+    decide, checkpointer.FIRST_SAVE_SECONDS = checkpointer.should_cancel_older_save, 0.001
 
     def aged(running_seconds, save_seconds, seconds_left):
         gate.write_text(str(seconds_left))
         return decide(running_seconds + 31.6, save_seconds, seconds_left)
 
-    schedule.should_cancel_older_save = aged
+    checkpointer.should_cancel_older_save = aged
     hold_saves(gate)
 
 

@@ -16,7 +16,7 @@ from tests.waiting import wait_for
 from trainer_sidecar.checkpoint import manifest, newest_checkpoint
 from trainer_sidecar.checkpoint.commit import CheckpointFolder
 from trainer_sidecar.protocol.rank import Fatal, Resumed, Saved
-from trainer_sidecar.training import schedule
+from trainer_sidecar.training import checkpointer
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +88,7 @@ def obey_permissions():
     """Drop this thread's capabilities, with which root writes anywhere."""
     version_3_for_this_thread, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
     assert ctypes.CDLL(None).capset(version_3_for_this_thread, none) == 0
-    schedule.RETRY_SECONDS = 0.1
+    checkpointer.RETRY_SECONDS = 0.1
 
 
 def set_folder_modes(path, mode):

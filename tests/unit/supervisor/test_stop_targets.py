@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from trainer_sidecar.protocol.telemetry_file import RankEvidence
+from trainer_sidecar.protocol.telemetry_file import RankCertainty
 from trainer_sidecar.supervisor.stop_targets import Candidate, choose
 
 
@@ -10,7 +10,9 @@ def tree(*lines):
     """Each line is a parent's pid, then marks (h: a handler, i: imported torch, t: trains), then a command line."""
     for pid, line in enumerate(lines, start=1):
         parent, marks, *argv = shlex.split(line)
-        evidence = RankEvidence.TRAINS if "t" in marks else RankEvidence.IMPORTED if "i" in marks else RankEvidence.NONE
+        evidence = (
+            RankCertainty.TRAINS if "t" in marks else RankCertainty.IMPORTED if "i" in marks else RankCertainty.NONE
+        )
         yield Candidate(pid, int(parent), tuple(argv), argv[0] == "python", "h" in marks, evidence)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from torch.distributed import run
 
-from trainer_sidecar.supervisor.bootstrap.torchrun_options import is_entry_point, parse_call
+from trainer_sidecar.supervisor.bootstrap.torchrun import is_entry_point, parse_call
 
 UV_ENTRY_POINT = """#!/venv/bin/python
 # -*- coding: utf-8 -*-

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from trainer_sidecar.protocol.telemetry_file import RankEvidence, TelemetryFile
+from trainer_sidecar.protocol.telemetry_file import RankCertainty, TelemetryFile
 from trainer_sidecar.telemetry import sampler, steps
 from trainer_sidecar.telemetry.flight_recorder import FlightRecorder, GroupBackend
 
@@ -35,7 +35,7 @@ def sampled(tmp_path, monkeypatch):
     monkeypatch.setattr(FlightRecorder, "poll", lambda _: True)
     monkeypatch.setattr(sampler.HeartbeatSampler, "_listen_for_dumps", lambda _: None)
     file = TelemetryFile(str(tmp_path / "rank"))
-    record, file.record.evidence = file.record, RankEvidence.TRAINS
+    record, file.record.evidence = file.record, RankCertainty.TRAINS
     thread = sampler.HeartbeatSampler(file, steps.CompiledUpdateFlag())
     thread.stop()
     record.sampled_at = 0.0
@@ -47,14 +47,14 @@ def test_the_recorder_is_left_alone_until_there_is_a_process_group(sampled):
 
     sample(1.0)
     assert not record.advances
-    record.evidence = RankEvidence.JOINED
+    record.evidence = RankCertainty.JOINED
     sample(1.0)
     assert record.advances
 
 
 def test_the_recorder_is_left_alone_while_steps_come_and_that_delays_no_timeout(sampled):
     record, sample = sampled
-    record.evidence, record.stepped_at = RankEvidence.JOINED, 0.9
+    record.evidence, record.stepped_at = RankCertainty.JOINED, 0.9
 
     sample(1.0)
     assert (record.advances, record.sampled_at) == (0, 1.0)
@@ -68,7 +68,7 @@ def test_the_recorder_is_left_alone_while_steps_come_and_that_delays_no_timeout(
 def test_a_stalled_rank_publishes_its_details_well_before_its_timeout(tmp_path, monkeypatch, timeout, seconds):
     monkeypatch.setattr(sampler.HeartbeatSampler, "_listen_for_dumps", lambda _: None)
     file = TelemetryFile(str(tmp_path / "rank"))
-    record, file.record.evidence = file.record, RankEvidence.TRAINS
+    record, file.record.evidence = file.record, RankCertainty.TRAINS
     thread = sampler.HeartbeatSampler(file, steps.CompiledUpdateFlag(), timeout)
     thread.stop()
     record.stepped_at, record.sampled_at, record.detailed_at = 100.0, 100.0, 0.0

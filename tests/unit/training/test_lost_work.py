@@ -20,7 +20,7 @@ from tests.waiting import wait_for
 from trainer_sidecar import Training
 from trainer_sidecar.checkpoint import NonFiniteError, RestoreError, SaveError, manifest, newest_checkpoint
 from trainer_sidecar.errors import PathInUseError
-from trainer_sidecar.training import path_ownership, schedule, session
+from trainer_sidecar.training import checkpointer, path_ownership, session
 from trainer_sidecar.training.state import finite
 
 
@@ -114,9 +114,9 @@ def test_the_save_of_a_stop_is_retried_too(start, tmp_path, monkeypatch, clock):
 
 
 def test_retries_end_at_the_deadline_and_soon_where_no_volume_is_to_blame():
-    assert schedule.pause_before_retry(9, 30, None, True)
-    assert schedule.pause_before_retry(9, 30, 2.0, True) is None
-    assert schedule.pause_before_retry(3, 1, None, False) is None
+    assert checkpointer.pause_before_retry(9, 30, None, True)
+    assert checkpointer.pause_before_retry(9, 30, 2.0, True) is None
+    assert checkpointer.pause_before_retry(3, 1, None, False) is None
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_retries_end_at_the_deadline_and_soon_where_no_volume_is_to_blame():
     ],
 )
 def test_a_stop_cancels_a_save_only_for_one_that_can_finish(running, last, left, cancels):
-    assert schedule.should_cancel_older_save(running, last, left) == cancels
+    assert checkpointer.should_cancel_older_save(running, last, left) == cancels
 
 
 def test_a_restart_after_a_break_trains_no_further_and_a_new_run_decides_again(start, tmp_path):

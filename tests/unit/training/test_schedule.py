@@ -1,6 +1,6 @@
 import pytest
 
-from trainer_sidecar.training import schedule
+from trainer_sidecar.training import checkpointer
 
 
 @pytest.mark.parametrize(
@@ -17,4 +17,4 @@ from trainer_sidecar.training import schedule
     ],
 )
 def test_the_time_between_saves(interval, cost, fault_seconds, expected):
-    assert schedule.seconds_between_saves(interval, cost, fault_seconds) == pytest.approx(expected, abs=0.05)
+    assert checkpointer.seconds_between_saves(interval, cost, fault_seconds) == pytest.approx(expected, abs=0.05)

@@ -1,4 +1,10 @@
-"""Runs inside torchrun, and hands its call to the supervisor, which then starts the ranks in torchrun's place.
+"""Parses the common calls of torchrun without importing torch.
+
+torchrun imports torch before it reads its options, which takes several seconds for a CUDA build. A command that runs
+again for each attempt would pay that at every restart. Any call in doubt is left to torchrun, which also words the
+error for a wrong one.
+
+Runs inside torchrun, and hands its call to the supervisor, which then starts the ranks in torchrun's place.
 
 `take_over` replaces `launch_agent`, where torch has already parsed the options. So it works however torchrun was
 reached: by its name, by `python -m`, through a wrapper, or from `accelerate launch`. For a common call,
@@ -8,18 +14,61 @@ reached: by its name, by `python -m`, through a wrapper, or from `accelerate lau
 from __future__ import annotations
 
 import os
+import re
 import socket
 import sys
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from trainer_sidecar.bounded_read import read_at_most
 from trainer_sidecar.protocol import constants
 from trainer_sidecar.supervisor import environment, messages
-from trainer_sidecar.supervisor.bootstrap import torchrun_options
 from trainer_sidecar.supervisor.command_line import is_torchrun, parse_python
 from trainer_sidecar.telemetry import patches
 from trainer_sidecar.telemetry.patches import Function, Purpose
+
+_COUNT, _NUMBER, _WORD = r"[1-9][0-9]*", r"[0-9]+", r"[^-\s]\S*"
+_VALUES = {
+    "nproc_per_node": _COUNT,
+    "nnodes": rf"(1:)?{_COUNT}",
+    **dict.fromkeys(("node_rank", "master_port", "max_restarts"), _NUMBER),
+    **dict.fromkeys(("master_addr", "rdzv_backend", "rdzv_endpoint", "rdzv_id"), _WORD),
+}
+_VARIABLE_PREFIX = "PET_"
+# What pip, uv and conda write around the call of an entry point.
+_ENTRY_POINT_LINE = re.compile(
+    r"(#.*|import (re|sys)|from torch\.distributed\.run import main|if __name__ == .__main__.:"
+    r"|(if |elif )?sys\.argv\[0\].*|sys\.exit\(main\(\)\))?"
+)
+
+
+class Launch(NamedTuple):
+    nproc: int
+    python_arguments: tuple[str, ...]
+
+
+def is_entry_point(source: str) -> bool:
+    """Return whether a script does nothing but call torchrun, unlike a wrapper of the same name."""
+    return "main()" in source and all(_ENTRY_POINT_LINE.fullmatch(line.strip()) for line in source.splitlines())
+
+
+def parse_call(arguments: Sequence[str], env: Mapping[str, str]) -> Launch | None:
+    """Return what torchrun would launch, or None if the call has an option or a value that is not known here."""
+    variables = (name for name in env if name.startswith(_VARIABLE_PREFIX))
+    options = [(name.removeprefix(_VARIABLE_PREFIX).lower(), env[name]) for name in variables if name.isupper()]
+    rest, is_module = list(arguments), False
+    while rest and rest[0].startswith("-"):
+        flag = rest.pop(0)
+        if flag in ("-m", "--module"):
+            is_module = True
+        elif flag != "--standalone":
+            name, equals, value = flag.partition("=")
+            known = (each for each in _VALUES if name in (f"--{each}", f"--{each.replace('_', '-')}"))
+            options.append((next(known, ""), value if equals or not rest else rest.pop(0)))
+    if not rest or "--" in rest or not all(name in _VALUES and re.fullmatch(_VALUES[name], v) for name, v in options):
+        return None
+    return Launch(int(dict(options).get("nproc_per_node", 1)), ("-u", *["-m"] * is_module, *rest))
+
 
 _NOT_RUN = "rtj: this call of torchrun was not run: a pod runs one at a time"
 _MAX_SCRIPT_BYTES = 1 << 16
@@ -32,7 +81,7 @@ def hand_off_before_importing_torch() -> None:
         return
     if not (call.target == "torch.distributed.run" if call.is_module else _is_entry_point(call.target)):
         return
-    if launch := torchrun_options.parse_call(call.arguments, os.environ):
+    if launch := parse_call(call.arguments, os.environ):
         argv = (os.environ.get("PYTHON_EXEC", sys.executable), *launch.python_arguments)
         has_run = _hand_off(argv, launch.nproc, role="default", is_virtual=False, rank_cpus=())
         if not has_run:
@@ -42,7 +91,7 @@ def hand_off_before_importing_torch() -> None:
 
 def _is_entry_point(path: str) -> bool:
     try:
-        return torchrun_options.is_entry_point(read_at_most(path, _MAX_SCRIPT_BYTES).decode(errors="replace"))
+        return is_entry_point(read_at_most(path, _MAX_SCRIPT_BYTES).decode(errors="replace"))
     except OSError:
         return False
 

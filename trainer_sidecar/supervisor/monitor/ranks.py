@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from trainer_sidecar.protocol.heartbeat import Activity
-from trainer_sidecar.protocol.telemetry_file import HeartbeatRecord, LoopPhase, RankEvidence
+from trainer_sidecar.protocol.telemetry_file import HeartbeatRecord, LoopPhase, RankCertainty
 
 _ADVANCES_OF_A_LOOP = 120  # a minute's worth at least, since a script's set-up runs collectives too
 
@@ -37,7 +37,7 @@ class TorchProcess:
 
     @property
     def trains(self) -> bool:
-        return self.record.evidence >= RankEvidence.TRAINS
+        return self.record.evidence >= RankCertainty.TRAINS
 
 
 def ranks_among(processes: Iterable[TorchProcess]) -> list[TorchProcess]:

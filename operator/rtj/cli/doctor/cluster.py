@@ -19,8 +19,7 @@ from rtj.cli.doctor.results import CheckResult, CheckSection, failed, ok, skippe
 from rtj.cli.installation import USUAL_NAMESPACE, ChartValues, find_operators, list_if_allowed
 from rtj.kube.protocol import JOBS, NODES, PODS
 from rtj.kube.sync_client import SyncClient
-from rtj.plurals import plural
-from rtj.text import clause, listing
+from rtj.text import clause, listing, plural
 
 OLDEST_KUBERNETES = (1, 29)
 _INSTALL = f"Install the chart: helm install rtj charts/rtj -n {USUAL_NAMESPACE} --create-namespace"

@@ -23,10 +23,10 @@ from rtj.cluster.nodes import AUTOSCALERS, SCHEDULED_PODS_SELECTOR, NodeCapacity
 from rtj.kube.errors import ApiError, is_transient
 from rtj.kube.protocol import JOBS, PODS
 from rtj.kube.sync_client import SyncClient
-from rtj.plurals import plural
 from rtj.policy.observed_state import ObservedState, PolicySettings
 from rtj.policy.scheduling import reasons
 from rtj.policy.scheduling.reasons import measure_fit
+from rtj.text import plural
 
 _QUOTAS = "/api/v1/resourcequotas"
 _STORAGE_CLASSES = "/apis/storage.k8s.io/v1/storageclasses"

@@ -5,8 +5,7 @@ from dataclasses import asdict, dataclass
 from enum import StrEnum
 
 from rtj.api.model import Json
-from rtj.plurals import plural
-from rtj.text import Line, Tone, one_line
+from rtj.text import Line, Tone, one_line, plural
 
 
 class CheckOutcome(StrEnum):

@@ -19,10 +19,10 @@ from rtj.api.units import ONE, Amounts
 from rtj.cluster.nodes import ClusterCapacity, NodeCapacity, is_untolerated_taint, requests_of, template_admits_node
 from rtj.cluster.pods import PendingStage, Pod, shortened
 from rtj.cluster.signals import CORDON_TAINT
-from rtj.plurals import plural
 from rtj.policy import kueue
 from rtj.policy.observed_state import Members, ObservedState
 from rtj.policy.pods import nodes_to_avoid
+from rtj.text import plural
 
 _KUBERNETES_TAINT_PREFIX = "node.kubernetes.io/"  # Kubernetes adds and removes these itself
 NEVER_FITS, CLUSTER_BUSY = "NeverFits", "ClusterBusy"

@@ -11,12 +11,12 @@ from rtj.api.policy_state import PodRelease
 from rtj.api.status import WAITING, Condition, JobStatus
 from rtj.cluster.nodes import ClusterCapacity
 from rtj.cluster.pods import PendingStage
-from rtj.plurals import plural
 from rtj.policy import checkpoints
 from rtj.policy.decision import Decision
 from rtj.policy.observed_state import Members, ObservedState
 from rtj.policy.scheduling import reasons
 from rtj.policy.scheduling.reasons import Shortage, WaitingReason, next_size, shortage_of
+from rtj.text import plural
 
 _REFRESH_SECONDS = 10.0
 _NEW_REASON_SECONDS = 30.0

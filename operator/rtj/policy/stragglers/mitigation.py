@@ -20,13 +20,13 @@ from rtj.api.policy_state import PodRank
 from rtj.api.spec import JobSpec
 from rtj.api.status import Action, JobStatus
 from rtj.api.stragglers import Move, ScaleDown, StragglerAction, StragglerStatus
-from rtj.plurals import plural
 from rtj.policy import pods, quarantine
 from rtj.policy.assessment import Assessment, SlowRank, SlowReason, StragglerVerdict
 from rtj.policy.decision import Decision
 from rtj.policy.observed_state import Members, ObservedState
 from rtj.policy.stragglers import reporting, verification
 from rtj.policy.stragglers.scorer import thresholds_of
+from rtj.text import plural
 
 _MAX_FUTILE_MOVES = 2
 _MAX_FUTILE_TESTS = 2

@@ -16,16 +16,15 @@ from typing import NamedTuple
 import jinja2
 from markupsafe import Markup
 
-from rtj import plurals, text
+from rtj import text
 from rtj.api.status import MAX_INCIDENTS, JobStatus, Phase
-from rtj.plurals import plural
 from rtj.report import job_state
 from rtj.report.html import charts, formats
 from rtj.report.html.charts import timeline_of
 from rtj.report.html.costs import costs_of, devices_of
 from rtj.report.html.record import JobRecord, NumberedIncident, count_kind
 from rtj.report.job_view import JobView
-from rtj.text import listing, one_line
+from rtj.text import listing, one_line, plural
 
 _MAX_UNFOLDED = 10
 _COSTLIEST = 3
@@ -74,7 +73,7 @@ def _environment() -> jinja2.Environment:
     environment.filters |= {
         "amount": formats.amount,
         "clock": formats.clock,
-        "plural": plurals.plural,
+        "plural": text.plural,
         "count_kind": count_kind,
         "duration": text.duration,
         "day_and_time": formats.day_and_time,

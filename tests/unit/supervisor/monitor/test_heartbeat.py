@@ -16,7 +16,7 @@ from trainer_sidecar.protocol.telemetry_file import (
     HeartbeatRecord,
     LoopPhase,
     MissingPatches,
-    RankEvidence,
+    RankCertainty,
     StallDetails,
     TelemetryFile,
     TimedStep,
@@ -119,14 +119,14 @@ def test_nothing_is_idle_on_a_kernel_without_counters():
     assert did_work(usage(ThreadUsage()), usage(ThreadUsage()), 1.0, None)
 
 
-def process(pid, evidence=RankEvidence.JOINED, alive=True, **record):
+def process(pid, evidence=RankCertainty.JOINED, alive=True, **record):
     return TorchProcess(
         0, pid, 0, "", HeartbeatRecord(evidence=evidence, **{"created_at": pid, "sampled_at": 50, **record}), alive
     )
 
 
 def test_launchers_and_helpers_are_not_ranks():
-    launcher, helper = process(1, RankEvidence.IMPORTED, rank=7), process(4, rank=1)
+    launcher, helper = process(1, RankCertainty.IMPORTED, rank=7), process(4, rank=1)
     assert ranks_among([launcher]) == [launcher]
     assert [each.pid for each in ranks_among([launcher, helper, process(2), process(3, rank=1)])] == [2, 3]
 
@@ -140,8 +140,8 @@ def test_launchers_and_helpers_are_not_ranks():
         ([process(1, phase=LoopPhase.ENDING), process(2, rank=1, phase=LoopPhase.SAVING)], Activity.SAVING),
         ([process(1, steps=3), process(2, rank=1, alive=False)], Activity.ENDING),
         ([process(1, steps=3), process(2, alive=False)], Activity.STEPPING),
-        ([process(1, RankEvidence.IMPORTED, alive=False)], Activity.STARTING),
-        ([process(1, rank=1, steps=3, alive=False), process(60, RankEvidence.IMPORTED)], Activity.STARTING),
+        ([process(1, RankCertainty.IMPORTED, alive=False)], Activity.STARTING),
+        ([process(1, rank=1, steps=3, alive=False), process(60, RankCertainty.IMPORTED)], Activity.STARTING),
     ],
     ids=["barriers", "a loop", "restoring", "saving", "a rank exits", "a helper exits", "a preamble", "a next script"],
 )
@@ -157,7 +157,7 @@ def test_a_later_script_adds_to_its_ranks_steps():
     ("processes", "spans"),
     [
         ([process(1)], False),
-        ([process(1, RankEvidence.IMPORTED), process(2, world_size=2), process(3, rank=1, world_size=2)], False),
+        ([process(1, RankCertainty.IMPORTED), process(2, world_size=2), process(3, rank=1, world_size=2)], False),
         ([process(1, rank=2, world_size=4, alive=False), process(2, rank=3, world_size=4, alive=False)], True),
         ([process(1, rank=1, world_size=2, alive=False), process(60, world_size=1)], True),
         ([process(1, world_size=1, has_other_peers=1)], True),
@@ -223,7 +223,7 @@ def stepped(sleeper, tmp_path, monkeypatch):
     file = TelemetryFile(f"{prefix}-{sleeper}-{liveness_of(sleeper).started}")
     record = file.record
     record.evidence, record.steps, record.first_step_at, record.stepped_at = (
-        RankEvidence.TRAINS,
+        RankCertainty.TRAINS,
         1,
         clock.now,
         clock.now,

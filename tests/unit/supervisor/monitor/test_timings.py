@@ -8,7 +8,7 @@ from trainer_sidecar.protocol import wire
 from trainer_sidecar.protocol.telemetry_file import (
     BUILT_IN_SECTIONS,
     HeartbeatRecord,
-    RankEvidence,
+    RankCertainty,
     TelemetryFile,
     TimedStep,
     TimingMetadata,
@@ -30,7 +30,7 @@ class Pod:
                 rank,
                 0,
                 str(folder / str(rank)),
-                HeartbeatRecord(RankEvidence.JOINED, rank, first_step_at=FIRST_STEP_AT),
+                HeartbeatRecord(RankCertainty.JOINED, rank, first_step_at=FIRST_STEP_AT),
             )
             for rank in (8, 9)
         ]
@@ -121,7 +121,7 @@ def test_kernels_and_nvrxs_sections_are_in_the_interval_of_their_step_alone(pod)
 
 def test_the_steps_of_an_earlier_script_count_on(pod):
     pod.processes += [
-        TorchProcess(0, 1, 0, "gone", HeartbeatRecord(RankEvidence.JOINED, rank, steps=100), alive=False)
+        TorchProcess(0, 1, 0, "gone", HeartbeatRecord(RankCertainty.JOINED, rank, steps=100), alive=False)
         for rank in (8, 9)
     ]
     pod.step(3, 5)
