@@ -1,6 +1,6 @@
-"""Formats text for people: durations, times, lists and tables. `safe` makes a job's text harmless to a terminal.
+"""Formats text for people: durations, times, counted nouns, lists and tables.
 
-Counted nouns for events, status messages and the CLI's output.
+`safe` makes text that comes from a job harmless to a terminal.
 """
 
 import re
