@@ -6,8 +6,11 @@ from tests.compat.environments import ENVIRONMENTS, conda_python, has_torch
 from tests.packages import REPOSITORY, run
 
 WITH_TORCH = (
-    *(f"tests/unit/{name}" for name in ("callback", "checkpoint", "protocol", "supervisor", "timing")),
-    *(f"tests/integration/{name}" for name in ("supervisor", "timing", "training")),
+    *(
+        f"tests/unit/{name}"
+        for name in ("checkpoint", "distributed", "protocol", "supervisor", "telemetry", "training")
+    ),
+    *(f"tests/integration/{name}" for name in ("supervisor", "telemetry", "training")),
     "--ignore=tests/integration/supervisor/test_injected.py",  # it imports the operator
 )
 NOT_ON_THE_OLDEST = (
@@ -17,6 +20,7 @@ NOT_ON_THE_OLDEST = (
 )
 WITHOUT_TORCH = (
     "tests/unit/protocol",
+    "tests/unit/test_procfs.py",
     "tests/unit/supervisor",
     "tests/integration/supervisor/test_output.py",
     "tests/integration/supervisor/test_ranks.py",
