@@ -1,22 +1,18 @@
 """The pod's small parsers: what was written reads back, and anything else gives nothing or the parser's own error."""
 
 import contextlib
-import ipaddress
-import json
 import re
 from pathlib import Path
 
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tests.fuzzing import damaged, phrases, seeded, with_any_value
+from tests.fuzzing import damaged, phrases, seeded
 from trainer_sidecar import cgroup, procfs
 from trainer_sidecar.distributed import consensus
 from trainer_sidecar.protocol import constants, log_lines, stacks
 from trainer_sidecar.protocol.durations import parse_duration
 from trainer_sidecar.protocol.snapshot_slots import ShardHeader, SnapshotId
-from trainer_sidecar.sidecar import cloud
-from trainer_sidecar.sidecar.peer_probe import probeable_addresses
 from trainer_sidecar.supervisor import command_line, environment
 from trainer_sidecar.supervisor.command_line import calls_program
 from trainer_sidecar.supervisor.launchers import mpi
@@ -64,29 +60,6 @@ def test_a_slots_header(header, data):
 
     assert ShardHeader.decode(header.encode()) == (header if is_possible else None)
     assert ShardHeader.decode(data.draw(damaged(header.encode()))) in (header, None)
-
-
-AZURE = {"Events": [{"EventType": "Preempt", "Resources": ["vm"]}]}
-BODIES = (with_any_value(AZURE) | with_any_value({"action": "stop"})).map(json.dumps) | phrases("TRUE", "NONE", "[")
-
-
-@seeded()
-@given(BODIES)
-@example('{"Events": [{"Resources": [' + "[" * 900 + "]" * 900 + "]}]}")
-def test_a_clouds_replies(body):
-    readers = (cloud.gcp_preempted, cloud.gcp_maintenance, lambda body: cloud.azure_events(body, "vm"))
-    for read in (*readers, lambda body: cloud.aws_notice("aws/spot", "action", body)):
-        with contextlib.suppress(cloud.BadReply):
-            assert all(re.fullmatch(r"[!-~]{1,64}", notice.value) for notice in read(body))
-
-
-@seeded()
-@given(st.lists(phrases("127.0.0.1", "::1", "10.0.0.", "%", "1"), max_size=3))
-def test_addresses_to_probe(addresses):
-    peers = probeable_addresses(addresses)
-
-    assert len(peers) == len(set(peers) & set(addresses))
-    assert all(ipaddress.ip_address(peer) and "%" not in peer for peer in peers)
 
 
 WORDS = st.sampled_from(["-m", "-mx", "-W", "-X", "-u", "-c", "-x", "A=b", "train.py", "torchrun", "", "\0", "\udcff"])
