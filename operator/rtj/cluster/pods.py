@@ -32,6 +32,7 @@ class PendingReason:
     stage: PendingStage
     subject: str = ""  # the gates, the image or the container
     text: str = ""
+    is_sidecar: bool = False  # with IMAGE: the image is rtj's, and not the template's
 
 
 def pending_reason_of(spec: Json, status: Json) -> PendingReason | None:
@@ -50,7 +51,8 @@ def pending_reason_of(spec: Json, status: Json) -> PendingReason | None:
         waiting = container.get("state", {}).get("waiting", {})
         reason, text = waiting.get("reason"), shortened(waiting.get("message", ""))
         if reason in _IMAGE_ERRORS:
-            return PendingReason(PendingStage.IMAGE, container.get("image", ""), text or reason)
+            is_sidecar = container["name"] == names.SIDECAR_CONTAINER
+            return PendingReason(PendingStage.IMAGE, container.get("image", ""), text or reason, is_sidecar)
         if reason in _CONTAINER_ERRORS:
             return PendingReason(PendingStage.CONTAINER, container["name"], text or reason)
     return None

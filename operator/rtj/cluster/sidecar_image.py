@@ -33,6 +33,12 @@ def conflicting_images(pods: Iterable[Pod]) -> list[str]:
     return sorted(images) if len(images) > 1 else []
 
 
+def unavailable_images(pods: Iterable[Pod], operator_image: str) -> list[str]:
+    """Return the pinned images that pods can't pull. The operator's is left out, since a new pin would not help."""
+    stuck = (pod for pod in pods if pod.pending_reason and pod.pending_reason.is_sidecar and _may_train(pod))
+    return sorted({pod.sidecar_image for pod in stuck} - {operator_image})
+
+
 def _choose(pods: Sequence[Pod], pinned: str | None, operator_image: str) -> str:
     """Prefer the oldest pod that may train, then `pinned`, then the newest other pod, then the operator's image."""
     known = [pod for pod in pods if pod.sidecar_image]

@@ -11,11 +11,12 @@ from dataclasses import dataclass, replace
 from rtj.api import names
 from rtj.api.model import Json
 from rtj.api.names import KUEUE_RETRIABLE_ANNOTATION
+from rtj.api.policy_state import CommandState
 from rtj.api.status import JobStatus
 from rtj.cluster.jobs import Job
 from rtj.cluster.nodes import ClusterCapacity
 from rtj.cluster.pods import Pod
-from rtj.cluster.sidecar_image import conflicting_images, image_for_job
+from rtj.cluster.sidecar_image import conflicting_images, image_for_job, unavailable_images
 from rtj.control.cache import Cache
 from rtj.control.capacity_scanner import CapacityScanner
 from rtj.control.events import EventRecorder
@@ -48,6 +49,7 @@ class ReconcileContext:
     patcher: PodPatcher
     settings: PolicySettings
     job_defaults: Json
+    operator_image: str
 
     def observe(self, job: Job, pods: Sequence[Pod], capacity: ClusterCapacity | None = None) -> ObservedState:
         cluster = self.cache.cluster_state_for(job, self.sidecars.listening_since, capacity)
@@ -59,10 +61,21 @@ class ReconcileContext:
         self.sidecars.send(decision.desired_states)
         for event in decision.events:
             self.events.emit(job, event, occasion=observed.now)
-        if images := conflicting_images(observed.pods):
-            remedy = "Restart all of them at once" if job.injected_owner else "Suspend the job and resume it"
+        self._warn_of_sidecar_images(job, observed.pods)
+
+    def _warn_of_sidecar_images(self, job: Job, pods: Sequence[Pod]) -> None:
+        remedy = "Suspend the job and resume it"
+        if owner := job.injected_owner:  # deleting its pods won't do: their replacements would take their image
+            remedy = f"Delete the {owner.kind}, wait until its pods are gone, and create it again"
+        if images := conflicting_images(pods):
             message = f"The pods have different sidecar images, and may fail to train together: {listing(images)}."
             self.events.emit(job, Event("SidecarImagesDiffer", f"{message} {remedy}.", warning=True))
+        for image in unavailable_images(pods, self.operator_image):
+            message = (
+                f"New pods can't pull {image}, the sidecar image that the job started with. "
+                f"{remedy} to move to {self.operator_image}, or make that image pullable again."
+            )
+            self.events.emit(job, Event("SidecarImageUnavailable", message, warning=True))
 
 
 def requeue_seconds(decision: Decision) -> float | None:
@@ -70,11 +83,9 @@ def requeue_seconds(decision: Decision) -> float | None:
 
 
 class JobReconciler:
-    def __init__(
-        self, context: ReconcileContext, scanner: CapacityScanner, creator: PodCreator, operator_image: str
-    ) -> None:
+    def __init__(self, context: ReconcileContext, scanner: CapacityScanner, creator: PodCreator) -> None:
         self._context, self._api, self._cache, self._events = context, context.api, context.cache, context.events
-        self._scanner, self._creator, self._operator_image = scanner, creator, operator_image
+        self._scanner, self._creator = scanner, creator
         self._statuses = StatusWriter(context.api, context.cache, context.events)
         self._histories = HistoryWriter(context.api)
 
@@ -95,7 +106,7 @@ class JobReconciler:
 
         observed = self._observe(job)
         decision = decide(observed)
-        image = image_for_job(job, observed.pods, self._operator_image)
+        image = image_for_job(job, observed.pods, self._context.operator_image)
         if decision.status.to_json() != job.status.to_json():
             # The image is no reason to write. A job that starts changes its phase, before any pod is created.
             if not await self._statuses.write(job, decision.status.model_copy(update={"sidecar_image": image})):
@@ -191,11 +202,13 @@ class StatusWriter:
         self._pruned: dict[str, tuple[JobStatus, JobStatus]] = {}  # by job uid: the status as stored, and as written
 
     def read_job(self, uid: str) -> Job | None:
-        """Return the cached job, with the pruned fields restored unless somebody else has written its status."""
-        job = self._jobs.get(uid)
-        if job and (pruned := self._pruned.get(uid)) and job.status == pruned[0]:
+        """Return the cached job, with the pruned fields restored, or inferred if another operator wrote its status."""
+        if (job := self._jobs.get(uid)) is None:
+            return None
+        if (pruned := self._pruned.get(uid)) and job.status == pruned[0]:
             return replace(job, status=pruned[1])
-        return job
+        status = infer_pruned_fields(job.status)
+        return job if status is job.status else replace(job, status=status)
 
     def forget(self, job_uid: str) -> None:
         self._pruned.pop(job_uid, None)
@@ -236,6 +249,21 @@ class StatusWriter:
 
     def _warn(self, job: Job, problem: str) -> None:
         self._events.emit(job, Event("StatusRefused", f"{problem} {_CRD_ADVICE}", warning=True))
+
+
+def infer_pruned_fields(stored: JobStatus) -> JobStatus:
+    """Return the status with safe values for the pruned fields whose defaults would do harm.
+
+    Every write has `commands`, so a status without it has been pruned, or was written by an earlier release.
+    """
+    if "commands" in stored.model_fields_set or not (stored.attempt and stored.update_time):
+        return stored
+    # Counting rounds from 1 again would pass off a command's old choice of checkpoint as current. A round lasts for
+    # at least one write, so no pod has seen a number as high as the last write's time in milliseconds.
+    commands = CommandState(round=round(stored.update_time * 1000))
+    # Only `Training` gives a base step. A script that is mistaken for one with `Training` never seems to step again.
+    is_plain_script = stored.step is not None and stored.goodput_inputs.base_step is None
+    return stored.model_copy(update={"commands": commands, "steps_from_optimizer": is_plain_script or None})
 
 
 def _missing_fields(written: object, stored: object, path: str) -> Iterator[str]:

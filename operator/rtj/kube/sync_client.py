@@ -147,8 +147,8 @@ class SyncClient:
 
     def _read(self, response: urllib3.BaseHTTPResponse) -> bytes:
         data = bytearray()
-        while piece := response.read(1 << 20):
-            data += piece
+        while chunk := response.read(1 << 20):
+            data += chunk
             if len(data) > MAX_ANSWER_MEBIBYTES << 20:
                 raise RtjError(
                     f"An answer of {self.server} is larger than the limit of {MAX_ANSWER_MEBIBYTES:,} MiB: "

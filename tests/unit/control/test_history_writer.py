@@ -35,11 +35,11 @@ def run(server, steps, of=JOB, ends=True):
     """One operator's life, with a write of status every five seconds."""
 
     async def reconciles():
-        keeper, before = history_writer.HistoryWriter(server), JobStatus()
+        writer, before = history_writer.HistoryWriter(server), JobStatus()
         for step in steps:
             phase = "Succeeded" if ends and step == steps[-1] else "Running"
             status = JobStatus(phase=phase, attempt=1, step=step, update_time=5.0 * step)
-            keeper.record(replace(of, status=status), before, None, 5.0 * step, status_interval=5.0)
+            writer.record(replace(of, status=status), before, None, 5.0 * step, status_interval=5.0)
             await asyncio.gather(*(asyncio.all_tasks() - {asyncio.current_task()}))
             before = status
 

@@ -58,7 +58,7 @@ def test_a_node_is_not_avoided_after_an_eviction_that_a_disruption_budget_refuse
             cache = SimpleNamespace(pods=groups.injected_pods, groups=groups)
             events = SimpleNamespace(emit=lambda job, event, occasion: reasons.append(event.reason))
             reconciler = InjectedPodReconciler(
-                ReconcileContext(api, cache, None, events, None, PodPatcher(api, cache, ""), None, {})
+                ReconcileContext(api, cache, None, events, None, PodPatcher(api, cache, ""), None, {}, "")
             )
             await reconciler._evict(None, group, groups.pod(*groups.injected_pods.uids()))
 

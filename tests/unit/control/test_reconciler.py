@@ -9,24 +9,27 @@ from types import SimpleNamespace
 
 import pytest
 
+from rtj.api import names
 from rtj.api.model import format_time
+from rtj.api.status import JobStatus
 from rtj.cluster.signals import SignalTable
 from rtj.control import reconciler
 from rtj.control.cache import Cache
 from rtj.control.pod_writer import NetworkPolicies, PodCreator, PodGroups, PodPatcher
-from rtj.control.reconciler import JobReconciler, ReconcileContext
+from rtj.control.reconciler import JobReconciler, ReconcileContext, infer_pruned_fields
 from rtj.control.straggler_analyzer import StragglerAnalyzer
 from rtj.control.webhooks import SidecarInjector
 from rtj.kube.errors import ApiError
 from rtj.manifests.injection import inject
 from rtj.policy.observed_state import PolicySettings
 from tests.unit.control.bodies import metadata
+from tests.unit.policy.simulation import Simulation
 from tests.unit.stored.record import DEFAULTS, SIDECAR
 from tests.unit.stored.releases import load
 
 OLD_IMAGE, NEW_IMAGE = SIDECAR.image, "registry.example.com/rtj:0.2.0"
 NEW_SIDECAR = replace(SIDECAR, image=NEW_IMAGE)
-FIELDS_THAT_THE_OLD_CRD_LACKS = ("commands", "sidecarImage", "savedFolders")
+FIELDS_THAT_THE_OLD_CRD_LACKS = ("commands", "sidecarImage", "savedFolders", "stepsFromOptimizer")
 
 
 class Cluster:
@@ -49,10 +52,11 @@ class Cluster:
         events = SimpleNamespace(emit=lambda job, event, **_: self.events.append(event), emit_for_pods=lambda *_: None)
         sidecars = SimpleNamespace(listening_since=self.now, links_of=lambda pods: {}, send=lambda states: None)
         patcher, stragglers = PodPatcher(self, cache, SIDECAR.operator_ca), StragglerAnalyzer(lambda key: None)
-        context = ReconcileContext(self, cache, sidecars, events, stragglers, patcher, PolicySettings(), DEFAULTS)
+        settings = PolicySettings()
+        context = ReconcileContext(self, cache, sidecars, events, stragglers, patcher, settings, DEFAULTS, NEW_IMAGE)
         creator = PodCreator(self, cache, events, PodGroups(self, None), NetworkPolicies(self, None), NEW_SIDECAR)
         scanner = SimpleNamespace(capacity=None, request_scan=lambda uid: None)
-        self.reconciler = JobReconciler(context, scanner, creator, NEW_IMAGE)
+        self.reconciler = JobReconciler(context, scanner, creator)
 
     def reconcile(self, times=5):
         async def run():
@@ -161,6 +165,61 @@ def test_pods_with_different_images_are_reported(cluster):
 
     [message] = cluster.warnings("SidecarImagesDiffer")
     assert OLD_IMAGE in message and NEW_IMAGE in message
+
+
+@pytest.mark.parametrize(
+    ("container", "image", "is_reported"),
+    [
+        (names.SIDECAR_CONTAINER, OLD_IMAGE, True),
+        (names.SIDECAR_CONTAINER, NEW_IMAGE, False),
+        ("own", OLD_IMAGE, False),
+    ],
+)
+def test_a_pinned_image_that_cannot_be_pulled_is_reported_with_the_remedy(cluster, container, image, is_reported):
+    pod = cluster.pods[min(cluster.pods)]
+    pod["spec"]["initContainers"][0]["image"] = image
+    state = {"waiting": {"reason": "ImagePullBackOff"}}
+    pod["status"] = {"initContainerStatuses": [{"name": container, "image": image, "state": state}]}
+
+    cluster.restart_operator()
+    cluster.reconcile()
+
+    messages = cluster.warnings("SidecarImageUnavailable")
+    assert [OLD_IMAGE in each and "Suspend the job" in each for each in messages] == [True] * is_reported
+
+
+def fail_over_under_the_old_crd(sim):
+    stored = {key: value for key, value in sim.status.to_json().items() if key not in FIELDS_THAT_THE_OLD_CRD_LACKS}
+    sim.status = infer_pruned_fields(JobStatus.model_validate(stored))
+    sim.restart_operator()
+
+
+@pytest.mark.parametrize("reaches_torchrun", [False, True])
+@pytest.mark.parametrize("uses_training", [False, True])
+def test_a_job_trains_on_and_recovers_after_a_failover_under_the_old_crd(uses_training, reaches_torchrun):
+    sim = Simulation.training(uses_training=uses_training, reaches_torchrun=reaches_torchrun)
+    step = sim.step if uses_training else sim.step_optimizer
+    step(10)
+
+    fail_over_under_the_old_crd(sim)
+    step(10)
+    assert (sim.status.attempt, sim.kinds(), sim.status.has_training) == (1, [], uses_training)
+
+    sim.crash()
+    fail_over_under_the_old_crd(sim)
+    step(10)
+    assert (sim.status.phase, sim.status.attempt, sim.kinds()) == ("Running", 2, ["Crash"])
+
+
+def test_a_failover_under_the_old_crd_repeats_no_round_of_the_commands():
+    sim = Simulation.training(uses_training=False, reaches_torchrun=True)
+
+    for _ in range(2):
+        sim.wait(1)
+        sim.crash()
+        last_round = sim.status.commands.round
+        fail_over_under_the_old_crd(sim)
+        assert sim.status.commands.round > last_round
 
 
 def test_an_injected_pod_gets_the_image_of_its_owners_other_pods():
