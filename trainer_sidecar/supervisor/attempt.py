@@ -205,6 +205,7 @@ class Attempt:
         """Ask the ranks to save and exit. Return the pids that this call has signalled; each is signalled only once."""
         if not (self.workers.alive or self.has_mpirun):
             return []
+        self.workers.drain_sessions()  # a rank may have just said that it is stopping
         self._was_told_to_stop = self.is_stopping = True
         # A second signal could end a rank that is saving, or that has saved and is on its way out.
         return self.workers.send_stop_signal(self._stop_signal, {*self._stopped_ranks, self._signalled_rank})

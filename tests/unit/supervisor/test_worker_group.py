@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import socket
+import subprocess
 
 from trainer_sidecar.protocol import rank
 from trainer_sidecar.protocol.pod import DesiredAttempt, DesiredPodState
@@ -62,3 +63,18 @@ def test_a_signal_that_came_before_an_exit_is_seen_first(tmp_path):
     report = asyncio.run(run())
 
     assert (report.stopping, report.signalled_rank, report.alive, report.failures) == (True, 5, 0, ())
+
+
+def test_a_rank_is_not_signalled_if_its_unread_message_says_that_it_is_stopping(tmp_path):
+    async def run():
+        workers = WorkerGroup(tmp_path)
+        attempt = start_attempt(1, workers, tmp_path)
+        ours, theirs = socket.socketpair()
+        with theirs, subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+            add_worker(attempt, 0).pid = process.pid
+            channel = Channel(ours, rank.FROM_RANK, workers.on_message, lambda _: None)
+            workers.add_session(channel, rank.Hello(attempt=1, rank=0, pid=process.pid))
+            messages.send(theirs, rank.Stopping(signalled=True))
+            return attempt.request_stop(), attempt.report().signalled_rank
+
+    assert asyncio.run(run()) == ([], 0)
