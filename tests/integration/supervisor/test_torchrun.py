@@ -204,3 +204,19 @@ def test_with_a_virtual_local_rank_each_rank_sees_its_own_gpu_alone(start_pod, f
 
     assert pod.train().failures == ()
     assert [(folder / rank).read_text() for rank in "01"] == [f"0{gpu}" for gpu in gpus]
+
+
+def test_a_sitecustomize_that_runs_rtjs_a_second_time_does_not_break_the_takeover(start_pod, folder):
+    """Tracing agents leave the path and import the next sitecustomize, which is then rtj's again."""
+    (folder / "agent").mkdir()
+    (folder / "agent/sitecustomize.py").write_text(
+        "import os, sys\n"
+        "sys.path.remove(os.path.dirname(__file__))\n"
+        "del sys.modules['sitecustomize']\n"
+        "import sitecustomize"
+    )
+    pod = start_pod("sh", "-c", "torchrun --tee=3 train.py", PYTHONPATH=str(folder / "agent"))
+    pod.send_desired()
+
+    assert pod.train().failures == ()
+    assert "attempt=1 sum=0 warm=True" in pod.log

@@ -16,9 +16,15 @@ from trainer_sidecar.telemetry.import_hooks import AfterImport, after_import
 _LAUNCHER_MODULE = "torch.distributed.launcher.api"
 
 _set_by_telemetry: set[str] = set()  # the names of the variables that it has added to this process
+_are_hooks_installed = False
 
 
 def install_hooks() -> None:
+    """A second call does nothing. It comes when the user's sitecustomize imports the next one, as tracing agents do."""
+    global _are_hooks_installed
+    if _are_hooks_installed:
+        return
+    _are_hooks_installed = True
     report_signals()
     hook_process_groups()
     if constants.HANDOFF_ENV in os.environ:
