@@ -126,6 +126,14 @@ class Forked:
 
 
 @dataclass(frozen=True)
+class Exiting:
+    """A forked rank that has failed or stopped has joined its threads and run its exit handlers."""
+
+    pid: int
+    code: int
+
+
+@dataclass(frozen=True)
 class Exited:
     pid: int
     status: int  # as from waitpid

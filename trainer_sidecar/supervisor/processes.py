@@ -17,6 +17,7 @@ from dataclasses import dataclass
 
 from trainer_sidecar import procfs
 from trainer_sidecar.supervisor.messages import ProcessAttributes
+from trainer_sidecar.supervisor.output import log
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ def is_python(process: Process) -> bool:
     except OSError:
         return process.name.startswith("python")
 
+
+TEARDOWN_SECONDS = 3.0  # ten times what Python needs to unload torch and transformers
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -130,6 +133,22 @@ class Children:
 
     def watch(self, pid: int, on_exit: OnExit) -> None:
         self._callbacks[pid] = on_exit
+
+    def limit_teardown(self, pid: int, code: int) -> None:
+        """Kill a process that is exiting with `code` if it is still there after `TEARDOWN_SECONDS`.
+
+        A destructor may wait for a dead peer or a stuck GPU, as NCCL's can. The callback gets `code` even so.
+        """
+        if (callback := self._callbacks.get(pid)) is None:
+            return
+
+        def kill() -> None:
+            if self._callbacks.get(pid) is callback:
+                log(f"killing process {pid}, which is stuck in a destructor after its script has exited")
+                self._callbacks[pid] = lambda _: callback(code)
+                send_signal(pid, signal.SIGKILL)
+
+        asyncio.get_running_loop().call_later(TEARDOWN_SECONDS, kill)
 
     def on_exit(self, pid: int, status: int) -> None:
         """Run the callback of a process that has exited. The fork server reports its own children's exits here."""

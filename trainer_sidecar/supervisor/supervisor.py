@@ -45,7 +45,7 @@ _TERMINATION_LOG = "/dev/termination-log"
 
 
 class Supervisor(BaseSupervisor):
-    _accepted_messages = (*rank.FROM_RANK, messages.Handoff, messages.NeedsColdStart, RelaunchRequest)
+    _accepted_messages = (*rank.FROM_RANK, messages.Handoff, messages.NeedsColdStart, messages.Exiting, RelaunchRequest)
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str], layout: VolumeLayout) -> None:
         super().__init__(layout)
@@ -264,6 +264,8 @@ class Supervisor(BaseSupervisor):
         elif isinstance(message, messages.NeedsColdStart):
             if self._launcher.spawner:
                 self._launcher.spawner.switch_to_cold_starts(message.reason)
+        elif isinstance(message, messages.Exiting):
+            self._children.limit_teardown(message.pid, message.code)
         elif isinstance(message, RelaunchRequest):
             if not (self._attempt and self._attempt.request_relaunch(message)):
                 channel.send(messages.Release())

@@ -6,8 +6,8 @@ SCRIPT = """
 import os, sys
 rank = os.environ["RANK"]
 for number in range(300):
-    for piece in ("line ", str(number), " of ", rank, "\\n"):
-        os.write(1, piece.encode())
+    for part in ("line ", str(number), " of ", rank, "\\n"):
+        os.write(1, part.encode())
 print(f"[rank{rank}]: as torch writes", file=sys.stderr)
 os.write(1, f"unfinished {rank}".encode())
 """

@@ -11,6 +11,7 @@ import sys
 import pytest
 
 from tests.integration.supervisor.pod import read_pid
+from trainer_sidecar.supervisor.processes import TEARDOWN_SECONDS
 
 DESCRIBES_ITSELF = """
 import sys
@@ -109,6 +110,38 @@ def test_a_rank_that_fails_ends_with_the_code_that_python_would_give(start_pod, 
         assert [failure.exit_code for failure in pod.train(attempt).failures] == [code]
 
     assert "no data" in pod.log
+
+
+HANGS_IN_A_NATIVE_DESTRUCTOR = """
+import ctypes, torch
+libc = ctypes.CDLL(None)
+libc["__cxa_atexit"](libc.pause, None, None)
+"""
+
+
+def test_a_failed_rank_that_hangs_in_a_native_destructor_is_killed_and_keeps_its_exit_code(start_pod, folder):
+    (folder / "train.py").write_text(f"{HANGS_IN_A_NATIVE_DESTRUCTOR}raise SystemExit(7)")
+    pod = start_pod("python", "train.py")
+    pod.wait_until_ready()
+
+    [failure] = pod.train().failures
+
+    assert (failure.exit_code, failure.out_of_memory) == (7, False)
+
+
+def test_a_failed_rank_may_take_longer_than_that_to_join_a_process_that_is_still_writing(start_pod, folder):
+    """`multiprocessing` joins it in an exit handler that the fork server has registered."""
+    (folder / "train.py").write_text(
+        "import multiprocessing, time, torch\n"
+        f"write = lambda: (time.sleep({TEARDOWN_SECONDS + 1}), open('written', 'w'))\n"
+        "multiprocessing.get_context('fork').Process(target=write).start()\n"
+        "raise SystemExit(7)"
+    )
+    pod = start_pod("python", "train.py")
+    pod.wait_until_ready()
+
+    assert [failure.exit_code for failure in pod.train().failures] == [7]
+    assert (folder / "written").exists()
 
 
 def test_a_traceback_has_only_the_scripts_own_frames(start_pod, folder):

@@ -18,10 +18,11 @@ import sys
 import time
 import warnings
 
+from trainer_sidecar.protocol import constants
 from trainer_sidecar.protocol.wire import decode
 from trainer_sidecar.supervisor import messages
 from trainer_sidecar.supervisor.bootstrap import store
-from trainer_sidecar.supervisor.bootstrap.forked_rank import become_rank
+from trainer_sidecar.supervisor.bootstrap.forked_rank import ExitNotice, become_rank
 from trainer_sidecar.supervisor.bootstrap.import_guard import Preloaded, files_of_modules
 from trainer_sidecar.supervisor.bootstrap.preload import UnsafeExtra, UnsafeToFork, preload
 from trainer_sidecar.supervisor.command_line import PythonCall
@@ -29,6 +30,7 @@ from trainer_sidecar.supervisor.command_line import PythonCall
 
 def main() -> None:
     server_env, started_at = dict(os.environ), time.time()
+    exit_notice = ExitNotice(server_env[constants.SUPERVISOR_SOCKET_ENV])
     fd, call_line, max_extras, title_padding = sys.argv[1:]
     with socket.socket(fileno=int(fd)) as connection:
         connection.set_inheritable(False)
@@ -52,7 +54,7 @@ def main() -> None:
         request, fds = _serve(connection)
     os.setsid()
     if isinstance(request, messages.ForkRank):
-        become_rank(request, fds, server_env, preloaded)
+        become_rank(request, fds, server_env, preloaded, exit_notice)
     else:
         store.host(fds[0])
 

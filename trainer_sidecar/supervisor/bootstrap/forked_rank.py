@@ -2,7 +2,8 @@
 
 It takes the rank's output, folder, variables and arguments, reseeds the random generators, and runs the script as
 `__main__`. The interpreter then exits in the usual way. The server has frozen its objects (`gc.freeze`), which would
-keep some of the script's from being finalized, so `_prepare_exit` makes up for that.
+keep some of the script's from being finalized, so `_prepare_exit` makes up for that. A restart waits for the
+exit of a rank that has failed or stopped, so `ExitNotice` has the supervisor limit the last part of that exit.
 """
 
 from __future__ import annotations
@@ -37,11 +38,33 @@ from trainer_sidecar.telemetry.rank import telemetry
 _BUFFERING = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
+class ExitNotice:
+    """Sends `Exiting` once only finalizers and native destructors are left of a rank's exit with an error code.
+
+    Create it before the libraries are imported. Their exit handlers, which may wait for a save, then run before it.
+    """
+
+    def __init__(self, supervisor_socket: str) -> None:
+        self._supervisor_socket = supervisor_socket
+        self._message: messages.Exiting | None = None
+        atexit.register(self._send)
+
+    def set_code(self, code: int) -> None:
+        self._message = messages.Exiting(os.getpid(), code)
+
+    def _send(self) -> None:
+        if self._message and self._message.pid == os.getpid():
+            with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+                connection.connect(self._supervisor_socket)
+                messages.send(connection, self._message)
+
+
 def become_rank(
     request: messages.ForkRank,
     fds: Sequence[int],
     server_env: Mapping[str, str],
     preloaded: Preloaded,
+    exit_notice: ExitNotice,
 ) -> None:
     """Run the script, and return when it does. `fds` are its stdout and stderr."""
     call = parse_python(request.argv)
@@ -83,10 +106,10 @@ def become_rank(
     telemetry.install_hooks()
     guard_imports(preloaded, server_path, restart_cold, telemetry.record_torch_import)
     _prepare_exit()
-    _run_script(call)
+    _run_script(call, exit_notice)
 
 
-def _run_script(call: PythonCall) -> None:
+def _run_script(call: PythonCall, exit_notice: ExitNotice) -> None:
     try:
         if call.is_module:
             runpy._run_module_as_main(call.target)  # type: ignore[attr-defined]  # what `python -m` calls
@@ -101,8 +124,10 @@ def _run_script(call: PythonCall) -> None:
         if stop.code:
             exit_code = stop.code % 256 if isinstance(stop.code, int) else 1
             telemetry.record_failure(exit_code)
+            exit_notice.set_code(exit_code)
         raise
     except Exception as error:
+        exit_notice.set_code(1)
         frames = _without_bootstrap_frames(error.__traceback__)
         telemetry.record_failure(1, error.with_traceback(frames))
         sys.excepthook(type(error), error.with_traceback(frames), frames)
