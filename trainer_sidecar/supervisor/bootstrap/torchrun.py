@@ -1,14 +1,11 @@
-"""Parses the common calls of torchrun without importing torch.
-
-torchrun imports torch before it reads its options, which takes several seconds for a CUDA build. A command that runs
-again for each attempt would pay that at every restart. Any call in doubt is left to torchrun, which also words the
-error for a wrong one.
-
-Runs inside torchrun, and hands its call to the supervisor, which then starts the ranks in torchrun's place.
+"""Runs inside torchrun, and hands its call to the supervisor, which then starts the ranks in torchrun's place.
 
 `take_over` replaces `launch_agent`, where torch has already parsed the options. So it works however torchrun was
-reached: by its name, by `python -m`, through a wrapper, or from `accelerate launch`. For a common call,
-`hand_off_before_importing_torch` gets there sooner.
+reached: by its name, by `python -m`, through a wrapper, or from `accelerate launch`.
+
+But torchrun imports torch before it reads its options, which takes several seconds for a CUDA build. A command that
+runs again for each attempt would pay that at every restart. So `hand_off_before_importing_torch` parses the common
+calls itself, as Python starts. Any call in doubt is left to torchrun, which also words the error for a wrong one.
 """
 
 from __future__ import annotations
