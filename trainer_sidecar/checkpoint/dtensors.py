@@ -89,9 +89,11 @@ def is_partial(layout: Layout | None) -> bool:
 
 
 def local_tensor(tensor: DTensor) -> torch.Tensor:
-    """Return the very tensor that a DTensor wraps. With gradients enabled, `to_local` would make a new view."""
-    with torch.no_grad():
-        return tensor.to_local()
+    """Return the very tensor that a DTensor wraps.
+
+    `to_local` makes a view, of a parameter even without gradients. That is slow, and not every subclass supports it.
+    """
+    return tensor._local_tensor
 
 
 def plain_local_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
