@@ -274,6 +274,7 @@ class CheckpointFolder:
         self.storage.create_if_absent(self._written_key(checkpoint))
         if self.is_after_break:
             self.storage.put(_BREAK, f"{checkpoint} {self.job_uid}".encode())
+        self.storage_of(checkpoint).create_root()  # before the other ranks look for it, as NFS caches its absence
         return checkpoint
 
     def commit(self, checkpoint: CheckpointId, contents: Manifest) -> None:

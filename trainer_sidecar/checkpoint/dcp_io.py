@@ -94,7 +94,8 @@ class _StorageFileSystem(FileSystemBase):
         return True
 
     def mkdir(self, path: _PathLike) -> None:
-        """A prefix needs no creating."""
+        """DCP calls this on every rank, as it plans a save."""
+        self._storage.create_root()
 
     def exists(self, path: _PathLike) -> bool:
         """DCP asks only whether it would overwrite a checkpoint, and no checkpoint is written twice."""

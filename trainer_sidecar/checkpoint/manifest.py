@@ -168,13 +168,13 @@ def checksum_file(storage: Storage, name: str) -> FileRecord:
 def verify_file(storage: Storage, record: FileRecord) -> None:
     """Raise `DamagedError` unless the file matches `record`. Any other error says nothing about the file."""
     try:
-        if (size := storage.size(record.name)) is None:
-            raise FileNotFoundError
+        with storage.open(record.name) as file:  # on NFS, `Storage.size` may give a cached length
+            size = file.seek(0, os.SEEK_END)
         if size != record.size:
             raise DamagedError(f"{record.name} has {size} bytes instead of {record.size}")
         if checksum_file(storage, record.name) != record:
             raise DamagedError(f"{record.name} does not match its checksum")
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         raise DamagedError(f"{record.name} is missing") from None
     except FileRejected as error:
         raise DamagedError(f"{record.name} {error}") from None

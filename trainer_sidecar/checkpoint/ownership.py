@@ -289,6 +289,8 @@ class PathLease:
         """Return `FREE` if the lease is now held, or else who is in the way. After `WAIT`, call it again."""
         status, other = self._check_others()
         if status is LeaseStatus.FREE:
+            with contextlib.suppress(OSError):
+                self._storage.create_root()
             self._write()
             status, other = self._check_others()
             if status is LeaseStatus.FREE:

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import errno
 import os
 import shutil
 import stat
@@ -22,6 +23,7 @@ from typing import BinaryIO
 from trainer_sidecar.bounded_read import FileRejected
 
 _READ_BYTES = 1 << 16
+_CANNOT_OVERWRITE = (errno.EPERM, errno.EACCES, errno.EEXIST, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 def storage_at(path: Path) -> Storage:
@@ -89,7 +91,13 @@ class Storage(abc.ABC):
     def download_folder(self) -> Path:
         """Return a local folder that has all of this storage's files, for code that can read only from paths."""
 
-    # A backend overrides the next four where it can do better.
+    # A backend overrides the following where it can do better.
+
+    def create_root(self) -> None:  # noqa: B027
+        """Create `path` now, on a backend that has folders. If it is deleted later, writes through this object fail.
+
+        That keeps a late writer from bringing back a checkpoint that has been discarded.
+        """
 
     def sync(self, key: str) -> None:  # noqa: B027
         """Make a file that came through `upload_folder` durable. An object store has done so already."""
@@ -138,6 +146,8 @@ class LocalStorage(Storage):
     folders, and the drafts of any `put` that is under way or was killed.
     """
 
+    _has_created_root = False
+
     @contextlib.contextmanager
     def create(self, key: str) -> Iterator[BinaryIO]:
         path = self._make_parents(key)
@@ -149,15 +159,11 @@ class LocalStorage(Storage):
         path = self._make_parents(key)
         draft = path.with_name(path.name + ".draft")
         try:
-            with _writing(draft, durable) as file:
-                file.writelines(parts)
+            _write(draft, parts, durable)
             try:
                 draft.rename(path)
             except OSError:  # on a mounted object store, a file appears whole when it is closed
-                with contextlib.suppress(OSError):
-                    path.unlink()
-                with _writing(path, durable) as file:
-                    file.writelines(parts)
+                _overwrite(path, parts, durable)
         finally:
             with contextlib.suppress(OSError):
                 draft.unlink()
@@ -203,11 +209,15 @@ class LocalStorage(Storage):
 
     @contextlib.contextmanager
     def upload_folder(self) -> Iterator[Path]:
-        _make_folder(self.path)
+        self.create_root()
         yield self.path
 
     def download_folder(self) -> Path:
         return self.path
+
+    def create_root(self) -> None:
+        _make_folder(self.path)
+        self._has_created_root = True
 
     def sync(self, key: str) -> None:
         for each in (Path(key), *Path(key).parents):
@@ -225,10 +235,14 @@ class LocalStorage(Storage):
     def identity(self) -> int:
         return self.path.stat().st_ino
 
+    def walk(self, prefix: str = "") -> dict[str, int]:
+        """Links to folders are not followed."""
+        return {} if prefix and os.path.islink(self.path / prefix) else super().walk(prefix)
+
     def _make_parents(self, key: str) -> Path:
         """Create the folder that is to hold `key`, and return the file's path."""
         path = self.path / key
-        _make_folder(path.parent)
+        _make_folder(path.parent, below=self.path if self._has_created_root else None)
         return path
 
 
@@ -241,10 +255,26 @@ def _writing(path: Path, durable: bool) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
 
 
-def _make_folder(path: Path) -> None:
-    """Create `path` and any missing parents, durably."""
-    if not os.path.isdir(path):
-        _make_folder(path.parent)
+def _write(path: Path, parts: Sequence[bytes | memoryview], durable: bool) -> None:
+    with _writing(path, durable) as file:
+        file.writelines(parts)
+
+
+def _overwrite(path: Path, parts: Sequence[bytes | memoryview], durable: bool) -> None:
+    """Delete the old file first only if the mount requires that, since a failure would then leave neither."""
+    try:
+        _write(path, parts, durable)
+    except OSError as error:
+        if error.errno not in _CANNOT_OVERWRITE:
+            raise
+        path.unlink(missing_ok=True)
+        _write(path, parts, durable)
+
+
+def _make_folder(path: Path, below: Path | None = None) -> None:
+    """Create `path` and any missing parents, durably, but not the folder `below` or any above it."""
+    if path != below and not os.path.isdir(path):
+        _make_folder(path.parent, below)
         path.mkdir(exist_ok=True)
         _sync(path.parent)
 

@@ -143,18 +143,8 @@ class _MessageUnpickler(pickle.Unpickler):
 
 # Plain data.
 
-_NAMED_ONLY = (
-    bool,
-    int,
-    float,
-    str,
-    bytes,
-    tuple,
-    list,
-    dict,
-    set,
-    frozenset,
-)  # a defaultdict's factory; never called
+# These may be named, as a defaultdict's factory, but not called.
+_NAMED_ONLY = (bool, int, float, str, bytes, tuple, list, dict, set, frozenset)
 _CALLABLE = (
     *(complex, range, slice, torch.device, decimal.Decimal, fractions.Fraction),
     *(collections.OrderedDict, collections.defaultdict, collections.deque, collections.Counter),

@@ -16,12 +16,13 @@ from tests.unit.checkpoint.in_memory_storage import Bucket
 from tests.waiting import wait_for
 from trainer_sidecar import Training
 from trainer_sidecar.bounded_read import FileRejected
-from trainer_sidecar.checkpoint import newest_checkpoint, ownership
+from trainer_sidecar.checkpoint import manifest, newest_checkpoint, ownership
 from trainer_sidecar.checkpoint import storage as storage_module
 from trainer_sidecar.checkpoint.commit import CheckpointFolder, CheckpointId
 from trainer_sidecar.checkpoint.memory import planning
 from trainer_sidecar.checkpoint.memory.flush import SnapshotFlush
 from trainer_sidecar.checkpoint.native import NativeCheckpoints
+from trainer_sidecar.checkpoint.saving import Save
 from trainer_sidecar.checkpoint.storage import LocalStorage
 from trainer_sidecar.distributed.control_group import ControlGroup
 from trainer_sidecar.protocol import wire
@@ -45,6 +46,14 @@ def storage_at(request, tmp_path):
 @pytest.fixture
 def storage(storage_at, tmp_path):
     return storage_at(tmp_path / "never" / "used")
+
+
+def test_creating_the_root_changes_no_file(storage, storage_at):
+    storage.create_root()
+    storage.put("a/b", b"x")
+    storage_at(storage.path).create_root()
+
+    assert storage.walk() == {"a/b": 1}
 
 
 def test_a_new_path_is_empty(storage):
@@ -177,6 +186,67 @@ def test_put_replaces_a_file_on_a_mount_that_can_neither_rename_nor_overwrite(tm
         storage.put("a", content)
 
     assert storage.walk() == {"a": 6}
+
+
+def test_a_put_that_fails_on_a_mount_without_rename_keeps_the_old_file(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    def open_only_drafts(path, mode):
+        if path.suffix != ".draft":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return open(path, mode)
+
+    storage = LocalStorage(tmp_path)
+    storage.put("owner.json", b"first")
+    monkeypatch.setattr(Path, "rename", refuse)
+    monkeypatch.setattr(storage_module, "open", open_only_drafts, raising=False)
+
+    with pytest.raises(OSError, match="No space"):
+        storage.put("owner.json", b"second")
+
+    assert storage.walk() == {"owner.json": 5}
+
+
+def test_a_rank_that_writes_late_does_not_bring_a_discarded_checkpoint_back(tmp_path):
+    """As when rank 0 fails during a background save. Such a folder would be on no record, and so never be pruned."""
+    folder = CheckpointFolder(tmp_path)
+    folder.take_over(sorted(folder.claim_and_list().committed))
+    save = Save(ControlGroup(), folder, 1, {"model": torch.nn.Linear(2, 2)}, {}, {})
+
+    save.discard()
+
+    with pytest.raises(FileNotFoundError):
+        save.write()
+    assert not save.path.exists()
+
+
+def test_renewing_a_lease_does_not_bring_a_deleted_path_back(tmp_path):
+    lease = ownership.PathLease(LocalStorage(tmp_path / "run"), ownership.LeaseHolder())
+    lease.try_acquire()
+    shutil.rmtree(tmp_path / "run")
+
+    lease._write()
+    lease.release()
+
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_stale_cached_size_is_not_taken_for_damage(tmp_path, monkeypatch):
+    """NFS refreshes a file's attributes when it is opened, and not for `stat`."""
+    storage = LocalStorage(tmp_path)
+    storage.put("a", b"whole")
+    monkeypatch.setattr(storage, "size", lambda _: 2)
+
+    manifest.verify_file(storage, manifest.checksum_file(storage, "a"))
+
+
+def test_walk_does_not_follow_a_link_to_a_folder(tmp_path):
+    storage = LocalStorage(tmp_path)
+    storage.put("a/b", b"x")
+    (tmp_path / "a" / "parent").symlink_to(tmp_path)
+
+    assert storage.walk() == {"a/b": 1}
 
 
 @pytest.mark.parametrize("function", ["stat", "listdir"])
