@@ -16,7 +16,7 @@ from trainer_sidecar.protocol import constants
 from trainer_sidecar.protocol.pod import SnapshotConfig
 from trainer_sidecar.protocol.wire import encode
 
-FOR_EVER = 10**13  # cycles
+ENDLESS_CYCLES = 10**13
 
 
 class Job:
@@ -28,12 +28,12 @@ class Job:
         planning.interval_steps = lambda *_: 1
         torch.manual_seed(0)
         self.root, self.model, self.x = root, nn.Linear(8, 8, device=DEVICE), torch.ones(8, device=DEVICE)
-        ballast = nn.Module()
-        ballast.register_buffer(
+        padding = nn.Module()
+        padding.register_buffer(
             "bytes", torch.ones(gigabytes << (30 if ON_GPU else 20), dtype=torch.uint8, device=DEVICE)
         )
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.1, **options)
-        state = {"model": self.model, "optimizer": self.optimizer, "ballast": ballast}
+        state = {"model": self.model, "optimizer": self.optimizer, "padding": padding}
         self.training = Training(state, path=root / "checkpoints", interval="1h")
 
     def step(self):
@@ -42,7 +42,7 @@ class Job:
         self.optimizer.zero_grad(set_to_none=False)
 
     def capture(self, meanwhile=lambda: None):
-        """Return what makes a step. The graph reads and writes the tensors that the optimizer has now."""
+        """Return a function that makes a step. On a GPU it replays a graph over the optimizer's present tensors."""
         if not ON_GPU:
             return self.step
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -54,7 +54,7 @@ class Job:
         return sorted(copy.header.snapshot_id.step for copy in copies_in(self.root))
 
     def train_until_both_slots_are_sealed(self, steps):
-        """Return within a step, whose snapshot is to replace the older of the two."""
+        """Return the number of a step that is under way, and whose snapshot will replace the older of the two."""
         for number in steps:
             self.step()
             if self.training._session._snapshots._writer._is_idle.wait(60) and self.sealed_steps() == [
@@ -102,8 +102,8 @@ def replay_a_graph_from_before_training(root, steps):
 
 
 def test_a_graph_that_was_captured_before_the_restore_trains_the_restored_state(shm_path):
-    (shm_path / "calm").mkdir()
-    undisturbed = on_one_rank(replay_a_graph_from_before_training, shm_path / "calm", steps=8)
+    (shm_path / "reference").mkdir()
+    undisturbed = on_one_rank(replay_a_graph_from_before_training, shm_path / "reference", steps=8)
     for steps in (4, 8):
         resumed = on_one_rank(replay_a_graph_from_before_training, shm_path, steps=steps)
     assert resumed.results == undisturbed.results
@@ -132,7 +132,7 @@ def fail_behind_a_stuck_kernel(root):
         steps = training.batches(1000)
         number = job.train_until_both_slots_are_sealed(steps)
         torch.cuda._sleep(0)  # loading a kernel waits for the device
-        torch.cuda._sleep(FOR_EVER)
+        torch.cuda._sleep(ENDLESS_CYCLES)
         next(steps)
         wait_for(lambda: not training._session._snapshots._writer._is_idle.is_set(), "the snapshot to be queued")
         raise ValueError(job.sealed_steps() == [number - 1, number])
@@ -152,7 +152,7 @@ def train_where_pinning_is_refused(root):
 
 
 @needs_gpu
-def test_a_refusal_to_pin_is_a_warning_and_snapshots_go_on(shm_path):
+def test_a_refusal_to_pin_is_a_warning_and_snapshots_continue(shm_path):
     attempt = on_one_rank(train_where_pinning_is_refused, shm_path)
     [warning] = attempt.supervisor.notes("SnapshotsNotPinned")
     assert (attempt.results, "slower and rarer" in warning) == ([[False]], True)

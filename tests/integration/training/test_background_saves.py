@@ -1,4 +1,4 @@
-"""Periodic saves, on a volume that is as slow as the test likes."""
+"""Periodic saves in the background. A test stands in for a slow volume by blocking the first one."""
 
 import os
 import signal
@@ -17,19 +17,19 @@ from trainer_sidecar.checkpoint.saving import Save
 from trainer_sidecar.protocol.rank import Saved
 from trainer_sidecar.training import checkpointer
 
-HELD = []
+BLOCKED_SAVES = []
 
 
-def hold_the_first_save(until):
+def block_the_first_save(until):
     write, checkpointer.FIRST_SAVE_SECONDS = Save.write, 0.001
 
-    def held(save):
-        if not HELD:
-            HELD.append(save)
+    def blocked(save):
+        if not BLOCKED_SAVES:
+            BLOCKED_SAVES.append(save)
             wait_for(lambda: until(save), "the volume")
         return write(save)
 
-    Save.write = held
+    Save.write = blocked
 
 
 def is_released(path, save):
@@ -37,9 +37,9 @@ def is_released(path, save):
 
 
 def release_and_die(path, training):
-    """The state has moved on by several steps when the save is let go."""
+    """Unblock the save several steps after it began, and kill all ranks once it is committed."""
     if training.step == 12 and dist.get_rank() == 0:
-        assert HELD
+        assert BLOCKED_SAVES
         assert not list(path.glob("*/manifest.json"))
         (path / "released").touch()
         wait_for(lambda: list(path.glob("*/manifest.json")), "the commit")
@@ -49,10 +49,10 @@ def release_and_die(path, training):
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
-def test_training_goes_on_during_a_save_which_has_the_state_of_its_own_step(tmp_path, parallel):
-    held = partial(hold_the_first_save, partial(is_released, tmp_path))
+def test_training_continues_during_a_save_which_has_the_state_of_its_own_step(tmp_path, parallel):
+    blocked = partial(block_the_first_save, partial(is_released, tmp_path))
     options = {"path": tmp_path, "steps": 20, "parallel": parallel}
-    crashed = run(train, interval="auto", before=held, during_step=partial(release_and_die, tmp_path), **options)
+    crashed = run(train, interval="auto", before=blocked, during_step=partial(release_and_die, tmp_path), **options)
     assert crashed.errors == [None] * 3
 
     resumed = succeed(train, **options)
@@ -65,15 +65,17 @@ def is_cancelled(save):
     return save._writer._planner.is_cancelled
 
 
-def stop_while_held(training):
-    if HELD and training.step >= 8:
+def stop_during_the_blocked_save(training):
+    if BLOCKED_SAVES and training.step >= 8:
         os.kill(os.getpid(), signal.SIGTERM)
 
 
 def test_a_stop_cancels_an_older_save_instead_of_waiting_for_it(tmp_path):
-    held = partial(hold_the_first_save, is_cancelled)
+    blocked = partial(block_the_first_save, is_cancelled)
 
-    stopped = run(train, path=tmp_path, steps=10**6, interval="auto", before=held, during_step=stop_while_held)
+    stopped = run(
+        train, path=tmp_path, steps=10**6, interval="auto", before=blocked, during_step=stop_during_the_blocked_save
+    )
 
     assert stopped.exit_codes == [75] * 3
     [saved] = stopped.supervisor.of(Saved)

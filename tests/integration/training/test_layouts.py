@@ -1,4 +1,7 @@
-"""State that is spread over real ranks, or differs between them. One launch goes through many cases."""
+"""State that is spread over real ranks, or differs between them. One launch runs many cases.
+
+A case is a function that returns the training's `state` and a function that makes one step.
+"""
 
 import gc
 import os
@@ -35,7 +38,7 @@ class Fault(Exception):
     pass
 
 
-def net():
+def make_model():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8))
     torch.manual_seed(1 + dist.get_rank())
@@ -48,16 +51,16 @@ def update(model, optimizer):
     optimizer.zero_grad()
 
 
-def usual(model, optimizer=None):
+def state_and_step(model, optimizer=None):
     optimizer = optimizer or torch.optim.AdamW(model.parameters(), lr=0.1)
     return {"model": model, "optimizer": optimizer}, lambda: update(model, optimizer)
 
 
-def grid(*names):
+def two_dimensional_mesh(*names):
     return init_device_mesh("cpu", (2, dist.get_world_size() // 2), mesh_dim_names=names)
 
 
-class ByName(torch.optim.Optimizer):
+class OptimizerKeyedByName(torch.optim.Optimizer):
     def __init__(self, model, inner):
         self.model, self.inner = model, inner
         super().__init__(model.parameters(), {})
@@ -70,10 +73,10 @@ class ByName(torch.optim.Optimizer):
 
 
 def fsdp_over_tensor_parallel():
-    mesh, model = grid("dp", "tp"), net()[:1]
+    mesh, model = two_dimensional_mesh("dp", "tp"), make_model()[:1]
     fully_shard(parallelize_module(model, mesh["tp"], {"0": ColwiseParallel()}), mesh=mesh["dp"])
-    state, step = usual(model, torch.optim.AdamW(model.parameters(), lr=0.1, fused=True))
-    return state | {"optimizer": ByName(model, state["optimizer"])}, step
+    state, step = state_and_step(model, torch.optim.AdamW(model.parameters(), lr=0.1, fused=True))
+    return state | {"optimizer": OptimizerKeyedByName(model, state["optimizer"])}, step
 
 
 class Encoded(torch.Tensor):
@@ -95,7 +98,7 @@ class Encoded(torch.Tensor):
 
 
 def second_mesh_partial_and_encoded():
-    mesh, box = grid("a", "b"), Box({})
+    mesh, box = two_dimensional_mesh("a", "b"), Box({})
     torch.manual_seed(dist.get_rank())
 
     def step():
@@ -112,13 +115,13 @@ def second_mesh_partial_and_encoded():
 
 
 def hsdp_whose_replicas_differ():
-    model = net()
+    model = make_model()
     nn.init.normal_(model[0].weight)
-    return usual(fully_shard(model, mesh=grid("replicate", "shard")))
+    return state_and_step(fully_shard(model, mesh=two_dimensional_mesh("replicate", "shard")))
 
 
 def local_sgd():
-    state, step = usual(model := DistributedDataParallel(net().append(nn.BatchNorm1d(8))))
+    state, step = state_and_step(model := DistributedDataParallel(make_model().append(nn.BatchNorm1d(8))))
 
     def step_alone():
         with model.no_sync():
@@ -128,13 +131,13 @@ def local_sgd():
 
 
 def noise_on_each_rank():
-    """Nothing shows that these replicas drift apart."""
-    state, step = usual(model := DistributedDataParallel(net()))
+    """The ranks' weights diverge, and only their checksums show it."""
+    state, step = state_and_step(model := DistributedDataParallel(make_model()))
     return state, lambda: (step(), model.module[0].bias.data.add_(torch.randn(8)))
 
 
 def zero(is_wrapper=True):
-    model = DistributedDataParallel(net())
+    model = DistributedDataParallel(make_model())
     optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.1)
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, FAULT, 0.5)
     state = {"model": model, "optimizer": optimizer if is_wrapper else optimizer.optim, "schedule": schedule}
@@ -146,30 +149,30 @@ def part_of_zero():
 
 
 def fsdp1():
-    model, cpu = net().append(nn.Linear(8, 1)), torch.device("cpu")
+    model, cpu = make_model().append(nn.Linear(8, 1)), torch.device("cpu")
     model[0] = FullyShardedDataParallel(model[0], device_id=cpu, use_orig_params=True)
-    return usual(FullyShardedDataParallel(model, device_id=cpu, use_orig_params=True))
+    return state_and_step(FullyShardedDataParallel(model, device_id=cpu, use_orig_params=True))
 
 
-def stages():
-    model = net()
+def pipeline_stages():
+    model = make_model()
     nn.init.constant_(model[0].weight, dist.get_rank() // (dist.get_world_size() // 2))
     return {"model": model}, lambda: None
 
 
-def stages_behind_a_wrapper():
-    state, step = stages()
+def pipeline_stages_behind_a_wrapper():
+    state, step = pipeline_stages()
     box = Box()
     box.state_dict, box.load_state_dict = state["model"].state_dict, state["model"].load_state_dict
     return {"box": box}, step
 
 
 def own_statistics():
-    model = nn.Sequential(net(), nn.BatchNorm1d(8))
+    model = nn.Sequential(make_model(), nn.BatchNorm1d(8))
     return {"model": model, "box": Box(torch.randn(8))}, lambda: model(torch.randn(2, 4))
 
 
-def described(value):
+def describe_tensors(value):
     def describe(tensor):
         local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
         numbers = [local.codes.tolist(), local.scale.tolist()] if isinstance(local, Encoded) else local.tolist()
@@ -179,8 +182,8 @@ def described(value):
     return [describe(tensor) for _, tensor in tensors_in(value)]
 
 
-def start(root, case, source, fault=None, steps=STEPS):
-    """Return the first step, and what this rank ends with."""
+def train_case(root, case, source, fault=None, steps=STEPS):
+    """Resume `case` from `source`, and raise in step `fault` if given. Return the first step and the final state."""
     os.environ.pop(constants.SNAPSHOTS_ENV, None)
     folder = root / f"{case.__name__}-{source}"
     if source == "memory":
@@ -203,7 +206,9 @@ def start(root, case, source, fault=None, steps=STEPS):
         return dist.barrier()
     optimizer = getattr(state.get("optimizer"), "inner", None) or state.get("optimizer")
     moments = getattr(optimizer, "optim", optimizer).state if optimizer else {}
-    ended = described([[each.state_dict() for name, each in state.items() if name != "optimizer"], [*moments.values()]])
+    ended = describe_tensors(
+        [[each.state_dict() for name, each in state.items() if name != "optimizer"], [*moments.values()]]
+    )
     dist.barrier()
     return first, ended
 
@@ -216,27 +221,27 @@ def own_shards_in(folder, step):
 SOURCES = ["storage", "memory"]
 
 
-def at_the_same_size(root, cases):
+def resume_at_the_same_size(root, cases):
     gc.freeze()  # as in a warm rank
     results = {}
     for case in cases:
-        results[case.__name__] = {"undisturbed": start(root, case, None)}
+        results[case.__name__] = {"undisturbed": train_case(root, case, None)}
         for source in SOURCES:
-            start(root, case, source, FAULT)
-            results[case.__name__][source] = start(root, case, source)
+            train_case(root, case, source, FAULT)
+            results[case.__name__][source] = train_case(root, case, source)
     return results
 
 
-def up_to_a_fault(root, runs):
+def train_until_the_fault(root, runs):
     gc.freeze()
     for case, source in runs:
-        start(root, case, source, FAULT)
+        train_case(root, case, source, FAULT)
 
 
 def first_steps(root, runs):
     def first_step(case, source):
         try:
-            return start(root, case, source)[0]
+            return train_case(root, case, source)[0]
         except RestoreError as error:
             return str(error)
 
@@ -254,7 +259,7 @@ def first_steps(root, runs):
     ],
 )
 def test_each_rank_gets_back_the_numbers_placements_and_meshes_that_it_had(tmp_path, size, cases):
-    for results in succeed(at_the_same_size, size, root=tmp_path, cases=cases).results:
+    for results in succeed(resume_at_the_same_size, size, root=tmp_path, cases=cases).results:
         for case, runs in results.items():
             for source in SOURCES:
                 # Checksums show that this snapshot is not what the ranks had, and nothing is in storage yet.
@@ -264,7 +269,7 @@ def test_each_rank_gets_back_the_numbers_placements_and_meshes_that_it_had(tmp_p
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_fsdp1_resumes_from_shards_and_loads_by_its_names(tmp_path):
-    runs = succeed(at_the_same_size, 2, root=tmp_path, cases=[fsdp1]).results[0]["fsdp1"]
+    runs = succeed(resume_at_the_same_size, 2, root=tmp_path, cases=[fsdp1]).results[0]["fsdp1"]
 
     assert runs["storage"] == runs["memory"] == [FAULT, runs["undisturbed"][1]]
     path = newest_checkpoint(tmp_path / "fsdp1-storage" / "checkpoints")
@@ -277,15 +282,15 @@ def test_fsdp1_resumes_from_shards_and_loads_by_its_names(tmp_path):
 @pytest.mark.parametrize(
     ("case", "own"),
     [
-        (stages, "model.0.weight"),
-        pytest.param(stages_behind_a_wrapper, "box.0.weight", marks=pytest.mark.slow),
+        (pipeline_stages, "model.0.weight"),
+        pytest.param(pipeline_stages_behind_a_wrapper, "box.0.weight", marks=pytest.mark.slow),
         pytest.param(zero, "optimizer.state.0", marks=pytest.mark.slow),
         pytest.param(own_statistics, None, marks=pytest.mark.slow),
     ],
 )
 def test_a_resize_is_refused_where_ranks_have_weights_or_moments_of_their_own(tmp_path, case, own):
-    runs = [(case, "memory"), (case, "storage")]  # the supervisor keeps what the last one said
-    first = succeed(up_to_a_fault, 4, root=tmp_path, runs=runs)
+    runs = [(case, "memory"), (case, "storage")]  # the supervisor keeps the last run's report
+    first = succeed(train_until_the_fault, 4, root=tmp_path, runs=runs)
 
     for memory, storage in succeed(first_steps, 2, root=tmp_path, runs=runs).results:
         refusal = f"4 ranks that each have their own {own}"

@@ -24,7 +24,7 @@ STEPS = 14
 
 
 def in_pods(root, pods="abc", limit_bytes=None, **arguments):
-    """The interval is fixed, since that of steps this short would depend on the machine."""
+    """Train with rank N in the pod `pods[N]`. Every step has a snapshot, so that no result depends on timing."""
     pod = pods[dist.get_rank()]
     config = SnapshotConfig(str(root / pod), f"node-{pod}", limit_bytes=limit_bytes)
     os.environ[constants.SNAPSHOTS_ENV] = encode(config).decode()
@@ -43,7 +43,7 @@ def die_once_copied(root, step, copies, training):
 
 
 def crash(root, after=8, copies=6, size=3, backend="gloo", **arguments):
-    """As under the supervisor, the survivors are killed too."""
+    """Kill rank 1 once the pods have `copies` shards of the step `after`, and then the rest, as a supervisor does."""
     arguments = {"root": root, "during_step": partial(die_once_copied, root, after, copies), **arguments}
     with Attempt(in_pods, size, arguments, backend) as attempt:
         attempt.processes[1].join()
@@ -91,7 +91,7 @@ def test_a_state_that_is_torn_within_an_update_is_never_used(tmp_path, undisturb
     assert outcome(resumed) == undisturbed["ddp"]
 
 
-def test_replicas_share_the_work_and_can_go_on_smaller_and_with_several_ranks_to_a_pod(tmp_path):
+def test_ddp_ranks_divide_the_state_and_resume_on_fewer_ranks_that_share_a_pod(tmp_path):
     width = 300
     crash(tmp_path, size=4, pods="aabb", copies=8, width=width)
     shards = {each.header.rank: each.header.length for each in copies_in(tmp_path)}
@@ -106,7 +106,7 @@ def test_replicas_share_the_work_and_can_go_on_smaller_and_with_several_ranks_to
     ] * 2
 
 
-def damage(root, step, rank, pods):
+def damage_copies(root, step, rank, pods):
     for path in root.glob(f"[{pods}]/*/*"):
         if (copy := snapshot_slots.read_copy(path)) and (copy.header.snapshot_id.step, copy.header.rank) == (
             step,
@@ -124,10 +124,10 @@ def save_at(step, then, training):
 
 
 @pytest.mark.parametrize(("damaged", "first_step"), [("a", 8), ("abc", 3)], ids=["the peer's", "storage"])
-def test_a_damaged_copy_gives_way_to_the_next_nearest(tmp_path, undisturbed, damaged, first_step):
+def test_a_damaged_copy_is_replaced_by_the_next_nearest(tmp_path, undisturbed, damaged, first_step):
     crash(tmp_path, during_step=partial(save_at, 3, partial(die_once_copied, tmp_path, 8, 6)))
     for step in (7, 8):
-        damage(tmp_path, step, 0, damaged)
+        damage_copies(tmp_path, step, 0, damaged)
 
     resumed = succeed(in_pods, root=tmp_path)
 
@@ -136,26 +136,26 @@ def test_a_damaged_copy_gives_way_to_the_next_nearest(tmp_path, undisturbed, dam
     assert outcome(resumed) == undisturbed["ddp"]
 
 
-class Souvenir:
+class UserClass:
     pass
 
 
-def keep_a_souvenir():
+def add_a_users_object_to_the_state():
     state_dict = scripts.History.state_dict
-    scripts.History.state_dict = lambda history: {**state_dict(history), "souvenir": Souvenir()}
+    scripts.History.state_dict = lambda history: {**state_dict(history), "extra": UserClass()}
 
 
 def test_an_object_of_the_users_comes_back_from_its_own_pod_and_else_from_storage(tmp_path, undisturbed):
     saving = partial(save_at, 2, partial(die_once_copied, tmp_path, 4, 6))
-    first = crash(tmp_path, during_step=saving, before=keep_a_souvenir)
-    second = crash(tmp_path, after=8, before=keep_a_souvenir)
+    first = crash(tmp_path, during_step=saving, before=add_a_users_object_to_the_state)
+    second = crash(tmp_path, after=8, before=add_a_users_object_to_the_state)
     shutil.rmtree(tmp_path / "b")
 
-    last = succeed(in_pods, root=tmp_path, pods="adc", before=keep_a_souvenir)
+    last = succeed(in_pods, root=tmp_path, pods="adc", before=add_a_users_object_to_the_state)
 
     assert [each.supervisor.of(Resumed)[0].step for each in (second, last)] == [4, 2]
     for note in (first.supervisor.notes("SnapshotsNotShared")[0], last.supervisor.notes("SnapshotSkipped")[0]):
-        assert f"'history' holds a {__name__}.Souvenir" in note
+        assert f"'history' holds a {__name__}.UserClass" in note
     assert outcome(last) == undisturbed["ddp"]
 
 
@@ -171,26 +171,28 @@ def die_at_once(training):
     signal_at(training.step + 1, 1, training, signal.SIGKILL)
 
 
-def test_what_does_not_fit_is_said_and_all_ranks_stop_trying(tmp_path, undisturbed):
-    attempt = succeed(in_pods, root=tmp_path, limit_bytes=100_000, during_step=wait_for_the_vote)
+def test_snapshots_that_do_not_fit_are_reported_and_turned_off_on_all_ranks(tmp_path, undisturbed):
+    attempt = succeed(in_pods, root=tmp_path, limit_bytes=100_000, during_step=wait_for_consensus_on_no_snapshots)
 
     assert "may take 0.1 MiB. Give the trainer more memory" in attempt.supervisor.notes("SnapshotsOff")[0]
     assert attempt.supervisor.of(SnapshotInterval)[-1] == SnapshotInterval(None)
     assert outcome(attempt) == undisturbed["ddp"]
 
 
-def wait_for_the_vote(training):
+def wait_for_consensus_on_no_snapshots(training):
     if training.step == 10:
         consensus = training._session.membership.consensus
-        wait_for(lambda: planning.NEVER in (consensus.snapshot_interval, *consensus._intervals.values()), "the vote")
+        wait_for(
+            lambda: planning.NEVER in (consensus.snapshot_interval, *consensus._intervals.values()), "the consensus"
+        )
 
 
-def one_is_slower():
+def give_rank_2_a_longer_interval():
     planning.interval_steps = lambda *_: 4 if dist.get_rank() == 2 else 1
 
 
 def test_all_ranks_keep_the_interval_of_the_one_that_can_afford_least(tmp_path):
-    crashed = crash(tmp_path, after=24, steps=99, before=one_is_slower)
+    crashed = crash(tmp_path, after=24, steps=99, before=give_rank_2_a_longer_interval)
 
     assert crashed.supervisor.of(SnapshotInterval)[-1] == SnapshotInterval(4)
     assert {each.header.snapshot_id.step for each in copies_in(tmp_path)} == {20, 24}

@@ -1,4 +1,4 @@
-"""How ranks go on when snapshots end: for lack of memory, by the job's settings, or because a `state_dict` fails."""
+"""Training after snapshots end: for lack of memory, by the job's settings, or because a `state_dict` fails."""
 
 import os
 import signal
@@ -44,7 +44,7 @@ def test_after_an_oom_ranks_resume_from_memory_free_it_and_save(tmp_path, undist
 
 
 def free_a_pod(root, training):
-    """As its supervisor does. From then on, steps are slow enough for a vote."""
+    """Free the slots of pod `a` as its supervisor would, and wait until all ranks have turned snapshots off."""
     writer._POLL_SECONDS = 0.0
     if training.step == 3 and dist.get_rank() == 0:
         snapshot_slots.set_marker(root / "a", snapshot_slots.FREED)
@@ -53,7 +53,9 @@ def free_a_pod(root, training):
         )
     if training.step == 7:
         consensus = training._session.membership.consensus
-        wait_for(lambda: planning.NEVER in (consensus.snapshot_interval, *consensus._intervals.values()), "the vote")
+        wait_for(
+            lambda: planning.NEVER in (consensus.snapshot_interval, *consensus._intervals.values()), "the consensus"
+        )
     if training.step == STEPS - 1:
         wait_for(lambda: not copies_in(root), "the other pod to free its own")
 
@@ -68,10 +70,10 @@ def test_when_one_pod_gives_its_memory_back_all_ranks_save_and_train_on(tmp_path
 
 
 def gather_and_fail(step, ranks, after):
-    """Each snapshot makes two collective calls, and that of `step` fails on `ranks` after so many."""
+    """Give `state_dict` two collective calls. In the snapshot of `step`, it fails on `ranks` once `after` are made."""
     state_dict, take, taken = scripts.History.state_dict, writer.SnapshotWriter.take, []
 
-    def noting_take(self, fencing_token, number, *arguments):
+    def take_and_record_step(self, fencing_token, number, *arguments):
         taken[:] = [number]
         take(self, fencing_token, number, *arguments)
         taken.clear()
@@ -84,7 +86,7 @@ def gather_and_fail(step, ranks, after):
                 dist.all_reduce(torch.ones(1))
         return state_dict(history)
 
-    scripts.History.state_dict, writer.SnapshotWriter.take = gathering, noting_take
+    scripts.History.state_dict, writer.SnapshotWriter.take = gathering, take_and_record_step
 
 
 @pytest.mark.parametrize("step", [pytest.param(1, marks=pytest.mark.slow), 4])

@@ -1,3 +1,5 @@
+"""Saves and restores on real ranks, with storage that is full, read-only, damaged or not shared."""
+
 import ctypes
 import errno
 import json
@@ -46,7 +48,7 @@ def die_before_committing():
     CheckpointFolder.commit = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
 
-def test_a_save_that_was_killed_is_skipped_and_cleared_away(saved):
+def test_a_save_that_was_killed_is_skipped_and_deleted(saved):
     assert run(train, path=saved, steps=4, before=die_before_committing).exit_codes[0] == -signal.SIGKILL
     attempt = succeed(train, path=saved, steps=5)
     assert attempt.results[0]["first_step"] == 3
@@ -84,7 +86,7 @@ def test_a_write_that_fails_on_one_rank_fails_only_that_save(saved, rank):
     assert all(contents_of(saved)[name] == content for name, content in before.items() if "step-" in name)
 
 
-def obey_permissions():
+def drop_root_capabilities():
     """Drop this thread's capabilities, with which root writes anywhere."""
     version_3_for_this_thread, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
     assert ctypes.CDLL(None).capset(version_3_for_this_thread, none) == 0
@@ -96,22 +98,29 @@ def set_folder_modes(path, mode):
         folder.chmod(mode)
 
 
-def mend_in_step_5(path, training):
+def make_writable_in_step_5(path, training):
     if training.step == 4 and dist.get_rank() == 0:
         set_folder_modes(path, 0o755)
     training.save()
 
 
-def test_a_folder_that_is_read_only_from_the_start_is_restored_from_and_used_once_it_heals(saved):
+def test_a_folder_that_is_read_only_from_the_start_is_restored_from_and_used_once_it_is_writable(saved):
     before = contents_of(saved)
     set_folder_modes(saved, 0o555)
-    attempt = run(train, path=saved, steps=5, keep=1, before=obey_permissions, during_step=save_every_step)
+    attempt = run(train, path=saved, steps=5, keep=1, before=drop_root_capabilities, during_step=save_every_step)
     assert attempt.supervisor.of(Resumed) == [Resumed(3)]
     assert all(error.startswith("SaveError: Training has ended at step 5") for error in attempt.errors)
     assert all(os.strerror(errno.EACCES) in note for note in attempt.supervisor.notes("CheckpointFailed"))
     assert attempt.supervisor.notes("CheckpointFailed") and not attempt.supervisor.of(Saved)
     assert contents_of(saved) == before
-    succeed(train, path=saved, steps=5, keep=2, before=obey_permissions, during_step=partial(mend_in_step_5, saved))
+    succeed(
+        train,
+        path=saved,
+        steps=5,
+        keep=2,
+        before=drop_root_capabilities,
+        during_step=partial(make_writable_in_step_5, saved),
+    )
     assert checkpoints_in(saved) == ["epoch-000001-step-000000003", "epoch-000002-step-000000005"]
 
 
@@ -132,18 +141,22 @@ def damage_all(path):
         flip_a_bit(path / checkpoint / "__0_0.distcp")
 
 
-def raise_the_version(path):
+def set_a_newer_format_version(path):
     manifest = newest_checkpoint(path) / "manifest.json"
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 2}))
 
 
 @pytest.mark.parametrize(
-    ("spoil", "width", "why"),
-    [(None, 34, "has shape [1, 34], but [1, 33]"), (damage_all, 33, "damaged"), (raise_the_version, 33, "upgrade rtj")],
+    ("modify", "width", "why"),
+    [
+        (None, 34, "has shape [1, 34], but [1, 33]"),
+        (damage_all, 33, "damaged"),
+        (set_a_newer_format_version, 33, "upgrade rtj"),
+    ],
 )
-def test_checkpoints_that_cannot_be_loaded_fail_the_job_and_stay(saved, spoil, width, why):
-    if spoil:
-        spoil(saved)
+def test_checkpoints_that_cannot_be_loaded_fail_the_job_and_stay(saved, modify, width, why):
+    if modify:
+        modify(saved)
     before = contents_of(saved)
     attempt = run(train, path=saved, steps=5, keep=1, width=width)
     assert attempt.exit_codes == [1] * 3
@@ -163,34 +176,34 @@ def fail_reads_on_rank_1():
         manifest.verify_file = unreadable
 
 
-def test_a_passing_read_error_is_neither_fatal_nor_a_reason_to_go_back(saved):
+def test_a_transient_read_error_is_neither_fatal_nor_a_reason_to_go_back(saved):
     attempt = run(train, path=saved, steps=5, before=fail_reads_on_rank_1)
     assert all(error.startswith("OSError") and os.strerror(errno.EIO) in error for error in attempt.errors)
     assert not any(attempt.supervisor.of(Fatal, rank) for rank in range(3))
     assert succeed(train, path=saved, steps=3).results[0]["first_step"] == 3
 
 
-def linger_after_step_2(gate, is_blind, training):
+def pause_after_step_2(gate, misses_the_fence, training):
     if training.step == 2:
         wait_for(gate.exists)
-        if (
-            is_blind
-        ):  # as when its view of the volume is stale, or it looked just before the new start claimed its token
+        # As when its view of the volume is stale, or it checked just before the new start claimed its token.
+        if misses_the_fence:
             CheckpointFolder._raise_if_superseded = lambda _: None
             CheckpointFolder._ensure_pinned = lambda _: 1
     training.save()
 
 
-@pytest.mark.parametrize("is_blind", [False, True])
-def test_nothing_that_an_old_attempt_saves_late_is_restored(tmp_path, is_blind):
+@pytest.mark.parametrize("misses_the_fence", [False, True])
+def test_nothing_that_an_old_attempt_saves_late_is_restored(tmp_path, misses_the_fence):
     path, gate = tmp_path / "checkpoints", tmp_path / "gate"
-    arguments = {"path": path, "steps": 9, "keep": 1, "during_step": partial(linger_after_step_2, gate, is_blind)}
+    pause = partial(pause_after_step_2, gate, misses_the_fence)
+    arguments = {"path": path, "steps": 9, "keep": 1, "during_step": pause}
     with Attempt(train, 2, arguments) as old:
         wait_for(lambda: len(old.supervisor.of(Saved)) == 2 and len(checkpoints_in(path)) == 1)
         succeed(train, path=path, steps=2)  # the new attempt resumes, and has not saved yet
         gate.touch()
         old.wait()
-    assert ("epoch-000001-step-000000009" in checkpoints_in(path)) == is_blind
-    assert is_blind or "taken over" in old.supervisor.notes("CheckpointFailed")[0]
+    assert ("epoch-000001-step-000000009" in checkpoints_in(path)) == misses_the_fence
+    assert misses_the_fence or "taken over" in old.supervisor.notes("CheckpointFailed")[0]
     assert succeed(train, path=path, steps=3, keep=2).results[0]["first_step"] == 2
     assert checkpoints_in(path) == ["epoch-000001-step-000000002", "epoch-000003-step-000000003"]

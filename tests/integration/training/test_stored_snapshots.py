@@ -25,7 +25,7 @@ from trainer_sidecar.protocol.snapshot_memory import ShmStore
 
 
 def flush_and_delete_pods(root, pods, lost=""):
-    """Return what each pod says is whole, once it has written."""
+    """Flush `pods` in turn, and delete them and the `lost` ones. Return the complete step that each flush reports."""
     steps = []
     for pod in pods:
         shm = ShmStore(SnapshotConfig(str(root / pod), "node"), root / "checkpoints")
@@ -37,7 +37,7 @@ def flush_and_delete_pods(root, pods, lost=""):
     return steps
 
 
-def files_in(root):
+def stored_snapshot_files(root):
     return sorted(CheckpointFolder(root / "checkpoints").snapshots_path.glob("*"))
 
 
@@ -47,7 +47,7 @@ def crash_after_a_save(root, **arguments):
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
-def test_new_pods_go_on_from_what_two_of_three_wrote_and_change_no_bit(tmp_path, undisturbed, parallel):  # noqa: F811
+def test_new_pods_resume_from_what_two_of_three_wrote_and_change_no_bit(tmp_path, undisturbed, parallel):  # noqa: F811
     crash_after_a_save(tmp_path, parallel=parallel)
     assert flush_and_delete_pods(tmp_path, "ac", lost="b") == [None, 8]
 
@@ -55,7 +55,7 @@ def test_new_pods_go_on_from_what_two_of_three_wrote_and_change_no_bit(tmp_path,
 
     assert [(each.step, each.stored_step) for each in resumed.supervisor.of(Resumed)] == [(8, 3)]
     assert outcome(resumed) == undisturbed[parallel]
-    assert files_in(tmp_path) == []
+    assert stored_snapshot_files(tmp_path) == []
 
 
 def test_shards_in_memory_and_on_the_volume_make_one_snapshot(tmp_path, undisturbed):  # noqa: F811
@@ -67,14 +67,14 @@ def test_shards_in_memory_and_on_the_volume_make_one_snapshot(tmp_path, undistur
     assert (resumed.results[0]["first_step"], outcome(resumed)) == (8, undisturbed["ddp"])
 
 
-def test_one_pod_of_fewer_ranks_resumes_replicas_from_the_volume(tmp_path):
+def test_one_pod_of_fewer_ranks_resumes_ddp_from_the_volume(tmp_path):
     crash(tmp_path)
     flush_and_delete_pods(tmp_path, "abc")
 
     smaller = succeed(in_pods, size=2, root=tmp_path, pods="xx", steps=8)
 
-    calm = succeed(in_pods, root=tmp_path / "calm", steps=8).results[0]
-    assert [(each["first_step"], each["weights"]) for each in smaller.results] == [(8, calm["weights"])] * 2
+    reference = succeed(in_pods, root=tmp_path / "reference", steps=8).results[0]
+    assert [(each["first_step"], each["weights"]) for each in smaller.results] == [(8, reference["weights"])] * 2
 
 
 def delete_the_checkpoint(root):
@@ -82,7 +82,7 @@ def delete_the_checkpoint(root):
 
 
 def damage_rank_0(root):
-    for path in files_in(root):
+    for path in stored_snapshot_files(root):
         if "-00000." in path.name:
             os.truncate(path, 200)
 
@@ -92,7 +92,7 @@ def save_twice(root, training):
 
 
 @pytest.mark.parametrize(("change", "first_step"), [(delete_the_checkpoint, 3), (damage_rank_0, 5)])
-def test_a_damaged_one_and_one_whose_checkpoint_was_deleted_are_not_used(tmp_path, undisturbed, change, first_step):  # noqa: F811
+def test_a_snapshot_is_not_used_if_damaged_or_if_its_checkpoint_is_gone(tmp_path, undisturbed, change, first_step):  # noqa: F811
     crash(tmp_path, during_step=partial(save_twice, tmp_path))
     flush_and_delete_pods(tmp_path, "abc")
     change(tmp_path)
@@ -110,7 +110,7 @@ def as_job(uid):
     os.environ.update({constants.JOB_ENV: "team/job", constants.JOB_UID_ENV: uid})
 
 
-def test_a_job_resumes_from_it_twice_at_most_and_so_does_one_that_is_applied_again(tmp_path):
+def test_a_job_resumes_from_a_stored_snapshot_twice_at_most_for_each_uid(tmp_path):
     crash_after_a_save(tmp_path)
     flush_and_delete_pods(tmp_path, "abc")
 

@@ -43,7 +43,7 @@ def test_a_late_commit_of_an_older_token_does_not_count():
     assert lineage(found) == [Id(2, 30), Id(1, 20), Id(1, 10)]
 
 
-def test_nor_does_it_when_the_new_start_began_at_step_0():
+def test_a_late_commit_does_not_count_when_the_new_start_began_at_step_0():
     found = listing([Id(1, 99)], pins={2: []})
     assert lineage(found) == [] and not has_lost_lineage(found)
 
@@ -56,12 +56,12 @@ def test_an_inherited_checkpoint_that_lost_its_manifest_is_damaged_not_absent():
     assert lineage(listing(unfinished=[Id(1, 5)], pins={2: [Id(1, 5)]})) == [Id(1, 5)]
 
 
-def test_deleting_every_checkpoint_starts_afresh_but_deleting_only_the_pinned_ones_does_not():
+def test_deleting_every_checkpoint_starts_at_step_0_but_deleting_only_the_pinned_ones_does_not():
     assert not has_lost_lineage(listing(pins={2: [Id(1, 5)]}))
     assert has_lost_lineage(listing([Id(1, 2)], pins={2: [Id(1, 5)]}))
 
 
-def test_a_resumed_run_whose_only_checkpoint_lost_its_manifest_does_not_start_afresh():
+def test_a_resumed_run_whose_only_checkpoint_lost_its_manifest_does_not_start_at_step_0():
     assert has_lost_lineage(listing(unfinished=[Id(2, 9)], pins={2: [Id(1, 5)]}))
 
 
@@ -97,7 +97,7 @@ def test_a_token_prunes_nothing_once_a_later_one_is_claimed(found, fencing_token
     assert prunable(found, fencing_token, fencing_token + 1, keep=1) == []
 
 
-def started(path):
+def start_training(path):
     folder = CheckpointFolder(path)
     folder.take_over(lineage(folder.claim_and_list()))
     return folder
@@ -111,15 +111,15 @@ def save(folder, step, keep=9):
 
 
 def test_fencing_tokens_continue_from_whatever_the_folder_holds(tmp_path):
-    save(started(tmp_path), 1)
-    started(tmp_path)
-    assert save(started(tmp_path), 2).name == "epoch-000003-step-000000002"
+    save(start_training(tmp_path), 1)
+    start_training(tmp_path)
+    assert save(start_training(tmp_path), 2).name == "epoch-000003-step-000000002"
     shutil.rmtree(tmp_path / "epochs")
-    assert save(started(tmp_path), 3).name == "epoch-000004-step-000000003"
+    assert save(start_training(tmp_path), 3).name == "epoch-000004-step-000000003"
 
 
 def test_a_checkpoint_that_a_new_start_is_reading_is_not_pruned(tmp_path):
-    old = started(tmp_path)
+    old = start_training(tmp_path)
     being_read = save(old, 1)
     new = CheckpointFolder(tmp_path)
     inherits = lineage(new.claim_and_list())
@@ -129,15 +129,15 @@ def test_a_checkpoint_that_a_new_start_is_reading_is_not_pruned(tmp_path):
 
 
 def test_a_save_that_was_begun_before_the_new_start_cannot_commit(tmp_path):
-    old = started(tmp_path)
+    old = start_training(tmp_path)
     checkpoint = old.begin(5)
-    started(tmp_path)
+    start_training(tmp_path)
     with pytest.raises(SaveError, match="taken over"):
         old.commit(checkpoint, Manifest(5, 1, ()))
 
 
 def test_a_start_that_fails_does_not_disturb_the_running_one(tmp_path):
-    running = started(tmp_path)
+    running = start_training(tmp_path)
     pruned = save(running, 1)
     failing = CheckpointFolder(tmp_path)
     failing.claim_and_list()
@@ -147,15 +147,15 @@ def test_a_start_that_fails_does_not_disturb_the_running_one(tmp_path):
 
 
 def test_a_damaged_pin_loses_no_checkpoint(tmp_path):
-    saved = save(started(tmp_path), 1)
-    started(tmp_path)
+    saved = save(start_training(tmp_path), 1)
+    start_training(tmp_path)
     (tmp_path / "epochs/000002.pin").write_text("{")
     assert newest_checkpoint(tmp_path) == saved
 
 
 def test_pruning_leaves_other_files_alone(tmp_path):
     (tmp_path / "epoch-notes").mkdir()
-    folder = started(tmp_path)
+    folder = start_training(tmp_path)
     for step in (1, 2):
         save(folder, step, keep=1)
     assert {child.name for child in tmp_path.iterdir()} == {"epoch-notes", "epochs", "epoch-000001-step-000000002"}
@@ -166,7 +166,7 @@ def test_a_volume_without_rename_works(tmp_path, monkeypatch):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(Path, "rename", refuse)
-    saved = save(started(tmp_path), 1)
+    saved = save(start_training(tmp_path), 1)
     assert newest_checkpoint(tmp_path) == saved
     assert [file.name for file in saved.iterdir()] == ["manifest.json"]
 

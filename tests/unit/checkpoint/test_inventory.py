@@ -1,3 +1,5 @@
+"""Detecting the FSDP2 that sums gradients instead of averaging them."""
+
 import pytest
 import torch
 from torch.distributed.fsdp import FSDPModule

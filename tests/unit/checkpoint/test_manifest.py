@@ -46,7 +46,7 @@ RECORDS = st.lists(st.builds(FileRecord, NAMES, COUNTS, COUNTS), max_size=3).map
 BODY = {"version": 1, "step": 1, "world_size": 1, "files": [{"name": "a", "size": 1, "crc32": 1}], "inherits": ["a"]}
 
 
-def sealed(body):
+def with_checksum(body):
     return json.dumps({**body, "crc32": manifest._checksum(body)}).encode()
 
 
@@ -59,7 +59,7 @@ def test_what_is_written_reads_back(contents, checkpoint):
 
 
 @seeded(120)
-@given(with_any_value(BODY).map(sealed) | st.binary())
+@given(with_any_value(BODY).map(with_checksum) | st.binary())
 def test_even_with_the_right_checksum_a_document_is_usable_or_damaged(tmp_path_factory, text):
     with contextlib.suppress(DamagedError, RestoreError):
         contents = manifest.decode_manifest(text)
@@ -74,7 +74,7 @@ def test_even_with_the_right_checksum_a_document_is_usable_or_damaged(tmp_path_f
 @pytest.mark.parametrize("name", ["../other-job/a", "/a", "a/../../b", "", "a\0", "\ud800"])
 def test_a_manifest_names_only_files_within_its_folder(name):
     with pytest.raises(DamagedError, match="is not a manifest"):
-        manifest.decode_manifest(sealed({**BODY, "files": [{"name": name, "size": 0, "crc32": 0}]}))
+        manifest.decode_manifest(with_checksum({**BODY, "files": [{"name": name, "size": 0, "crc32": 0}]}))
 
 
 def test_a_manifest_that_could_not_be_read_is_not_written(monkeypatch):

@@ -1,3 +1,5 @@
+"""Leases on a checkpoint path, and damaged records of its owner."""
+
 from dataclasses import replace
 
 import pytest
@@ -7,29 +9,29 @@ from trainer_sidecar.checkpoint.ownership import LeaseHolder, LeaseStatus, Obser
 from trainer_sidecar.checkpoint.storage import LocalStorage
 
 ME = LeaseHolder("a/job", "new", "pod-1", pid=7)
-PLAIN = LeaseHolder(host="node-1", pid=7)
+NO_JOB = LeaseHolder(host="node-1", pid=7)
 
 
-def seen(holder, is_running=None, age=1.0, watched=5.0, was_renewed=True):
+def observed(holder, is_running=None, age=1.0, watched=5.0, was_renewed=True):
     return ObservedPathLease(holder, is_running, age, watched, was_renewed)
 
 
 @pytest.mark.parametrize(
     ("me", "other", "status"),
     [
-        (ME, seen(replace(ME, host="pod-2")), LeaseStatus.FREE),
-        (ME, seen(LeaseHolder("a/job", "old")), LeaseStatus.WAIT),
-        (ME, seen(LeaseHolder("a/job", "old"), watched=61), LeaseStatus.FREE),
-        (ME, seen(LeaseHolder("a/job", "old", is_stopping=True), age=20, watched=900), LeaseStatus.WAIT),
-        (ME, seen(LeaseHolder("a/job", "old", is_stopping=True), age=31), LeaseStatus.FREE),
-        (ME, seen(LeaseHolder("b/job", "other")), LeaseStatus.IN_USE),
-        (ME, seen(PLAIN), LeaseStatus.IN_USE),
-        (PLAIN, seen(LeaseHolder(host="node-2"), was_renewed=False), LeaseStatus.WAIT),
-        (PLAIN, seen(LeaseHolder(host="node-2"), age=16, was_renewed=False), LeaseStatus.FREE),
-        (PLAIN, seen(replace(PLAIN, pid=8), age=7, was_renewed=False), LeaseStatus.FREE),
-        (PLAIN, seen(replace(PLAIN, pid=8), is_running=False), LeaseStatus.FREE),
-        (PLAIN, seen(replace(PLAIN, pid=8), is_running=True, age=999, was_renewed=False), LeaseStatus.IN_USE),
-        (replace(PLAIN, is_injected=True), seen(replace(PLAIN, is_injected=True, pid=8)), LeaseStatus.FREE),
+        (ME, observed(replace(ME, host="pod-2")), LeaseStatus.FREE),
+        (ME, observed(LeaseHolder("a/job", "old")), LeaseStatus.WAIT),
+        (ME, observed(LeaseHolder("a/job", "old"), watched=61), LeaseStatus.FREE),
+        (ME, observed(LeaseHolder("a/job", "old", is_stopping=True), age=20, watched=900), LeaseStatus.WAIT),
+        (ME, observed(LeaseHolder("a/job", "old", is_stopping=True), age=31), LeaseStatus.FREE),
+        (ME, observed(LeaseHolder("b/job", "other")), LeaseStatus.IN_USE),
+        (ME, observed(NO_JOB), LeaseStatus.IN_USE),
+        (NO_JOB, observed(LeaseHolder(host="node-2"), was_renewed=False), LeaseStatus.WAIT),
+        (NO_JOB, observed(LeaseHolder(host="node-2"), age=16, was_renewed=False), LeaseStatus.FREE),
+        (NO_JOB, observed(replace(NO_JOB, pid=8), age=7, was_renewed=False), LeaseStatus.FREE),
+        (NO_JOB, observed(replace(NO_JOB, pid=8), is_running=False), LeaseStatus.FREE),
+        (NO_JOB, observed(replace(NO_JOB, pid=8), is_running=True, age=999, was_renewed=False), LeaseStatus.IN_USE),
+        (replace(NO_JOB, is_injected=True), observed(replace(NO_JOB, is_injected=True, pid=8)), LeaseStatus.FREE),
     ],
 )
 def test_who_may_take_a_path(me, other, status):
@@ -38,7 +40,7 @@ def test_who_may_take_a_path(me, other, status):
 
 def test_a_holder_on_another_machine_is_known_by_its_renewals(tmp_path):
     first, second = (
-        PathLease(LocalStorage(tmp_path), PLAIN),
+        PathLease(LocalStorage(tmp_path), NO_JOB),
         PathLease(LocalStorage(tmp_path), LeaseHolder(host="node-2")),
     )
     assert first.try_acquire() == (LeaseStatus.FREE, None)
@@ -52,7 +54,7 @@ def test_a_holder_on_another_machine_is_known_by_its_renewals(tmp_path):
 
 
 @pytest.mark.parametrize("text", [b"", b"[]", b'{"entries": 3}', b'{"entries": [{"number": 1e999}]}', b"\xff"])
-def test_damaged_records_count_for_nothing(tmp_path, text):
+def test_damaged_records_are_ignored(tmp_path, text):
     (tmp_path / "owner.json").write_bytes(text)
     assert ownership.read_owner(LocalStorage(tmp_path)) == ownership.PathOwner()
     (tmp_path / "lease-1.json").write_bytes(text)

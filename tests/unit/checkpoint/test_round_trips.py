@@ -23,6 +23,8 @@ VERSION_1 = Path(__file__).with_name("version_1")
 
 
 class Box:
+    """An object whose state dict is whatever value it was given."""
+
     def __init__(self, state=None):
         self.state = state
 
@@ -110,10 +112,10 @@ def test_nothing_is_loaded_into_a_run_that_does_not_fit(tmp_path, changed, why):
 
 def test_an_object_that_refuses_its_state_is_named(tmp_path):
     save(tmp_path, box=Box({}))
-    picky = Box()
-    picky.load_state_dict = lambda state: state["new field"]
+    refusing = Box()
+    refusing.load_state_dict = lambda state: state["new field"]
     with pytest.raises(RestoreError, match=r"'box' cannot load .* KeyError: 'new field'"):
-        restore(tmp_path, box=picky)
+        restore(tmp_path, box=refusing)
 
 
 def test_state_that_cannot_be_pickled_is_named(tmp_path, capsys):
@@ -184,7 +186,7 @@ def test_a_save_does_not_use_the_copies_that_wait_only_for_the_current_gpu(tmp_p
 
 
 @pytest.mark.parametrize("kind", [torch.AcceleratorError, RuntimeError])
-def test_an_error_of_the_gpus_in_a_restore_is_one_that_a_restart_may_mend(tmp_path, kind):
+def test_an_error_of_the_gpus_in_a_restore_is_one_that_a_restart_may_fix(tmp_path, kind):
     class OnABadGpu(Box):
         def load_state_dict(self, state):
             raise kind("CUDA error: uncorrectable ECC error encountered")
@@ -216,7 +218,7 @@ def test_an_optimizer_keeps_the_tensors_that_a_cuda_graph_may_have_captured(tmp_
     assert train(steps=1, lr=0.5) == [0.5, *first[1:]]
 
 
-def test_optimizer_state_that_starts_as_one_tensor_or_as_the_weights_is_restored_apart(tmp_path):
+def test_optimizer_state_that_starts_as_one_tensor_or_as_the_weights_is_restored_separately(tmp_path):
     def restored(change):
         model = nn.Linear(1, 1, bias=False)
         optimizer, zeros = torch.optim.SGD(model.parameters()), torch.zeros(1, 1)

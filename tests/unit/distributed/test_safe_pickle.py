@@ -38,11 +38,13 @@ DATA = [
 
 
 class Call:
-    def __init__(self, *how):
-        self.how = how
+    """Pickles as whatever call its arguments describe."""
+
+    def __init__(self, *reduced):
+        self.reduced = reduced
 
     def __reduce__(self):
-        return self.how
+        return self.reduced
 
 
 @dataclasses.dataclass

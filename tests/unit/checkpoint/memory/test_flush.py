@@ -51,7 +51,8 @@ class Pod:
         )
         ownership.write_owner(LocalStorage(self.root), owner)
 
-    def hold(self, step, ranks=(0, 1)):
+    def fill_slots(self, step, ranks=(0, 1)):
+        """Seal the shard of rank 0 and the replica of rank 1."""
         for rank in ranks:
             pair, body = self._pairs[rank], f"step {step} of rank {rank}".encode()
             pair.make_room(len(body))
@@ -61,7 +62,7 @@ class Pod:
             )
 
     def flush(self):
-        wait_for(lambda: self.snapshots.flush("uid", lambda: None), "the writing")
+        wait_for(lambda: self.snapshots.flush("uid", lambda: None), "the flush")
         return self.snapshots.held, self.snapshots.written_step
 
     def written(self):
@@ -78,8 +79,8 @@ def pod(tmp_path, request):
 @pytest.mark.parametrize("pod", [1, 2], indirect=True, ids=["the first training", "the second"])
 def test_only_the_newest_is_written_if_that_is_whole_and_the_next_save_removes_it(pod):
     assert pod.snapshots.held is HeldSnapshot.NONE
-    pod.hold(7)
-    pod.hold(8)
+    pod.fill_slots(7)
+    pod.fill_slots(8)
     assert pod.snapshots.held is HeldSnapshot.UNWRITTEN
 
     assert pod.flush() == (HeldSnapshot.NONE, 8)
@@ -89,43 +90,43 @@ def test_only_the_newest_is_written_if_that_is_whole_and_the_next_save_removes_i
 
 
 def test_the_one_before_is_written_too_if_a_shard_of_the_newest_is_missing(pod):
-    pod.hold(7)
-    pod.hold(8, ranks=[0])
+    pod.fill_slots(7)
+    pod.fill_slots(8, ranks=[0])
 
     assert pod.flush() == (HeldSnapshot.NONE, 7)
     assert pod.written() == ["step 7 of rank 0", "step 7 of rank 1", "step 8 of rank 0"]
 
 
 def test_nothing_is_written_that_the_checkpoint_has(pod):
-    pod.hold(4)
-    pod.hold(5)
+    pod.fill_slots(4)
+    pod.fill_slots(5)
 
     assert pod.flush() == (HeldSnapshot.NONE, None)
     assert not pod.folder.snapshots_path.exists()
 
 
 def test_a_folder_that_was_deleted_is_not_made_again(pod):
-    pod.hold(8)
+    pod.fill_slots(8)
     shutil.rmtree(pod.root)
 
     assert (pod.flush()[1], pod.root.exists()) == (None, False)
 
 
 def test_nothing_is_written_into_another_jobs_folder(pod):
-    pod.hold(8)
+    pod.fill_slots(8)
     pod.set_owner("another uid")
 
     assert (pod.flush(), pod.written()) == ((HeldSnapshot.UNWRITABLE, None), [])
     assert "another job has taken it over" in pod.warnings[0][1]
 
 
-def test_the_writing_ends_once_training_has_gone_on(pod, monkeypatch):
+def test_a_flush_ends_once_another_attempt_trains(pod, monkeypatch):
     def put_and_start(*arguments):
         monkeypatch.undo()
         LocalStorage.put(*arguments)
         (later := CheckpointFolder(pod.folder.path)).take_over(sorted(later.claim_and_list().committed))
 
-    pod.hold(8)
+    pod.fill_slots(8)
     monkeypatch.setattr(LocalStorage, "put", put_and_start)
 
     assert (pod.flush(), pod.written()) == ((HeldSnapshot.NONE, None), ["step 8 of rank 0"])
@@ -136,7 +137,7 @@ def test_a_full_volume_is_reported_once_and_tried_again(pod, monkeypatch):
         tries.append(None)
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    pod.hold(8)
+    pod.fill_slots(8)
     tries = []
     monkeypatch.setattr(flush, "_RETRY_SECONDS", 0.05)
     with monkeypatch.context() as full:
@@ -149,7 +150,7 @@ def test_a_full_volume_is_reported_once_and_tried_again(pod, monkeypatch):
 
 
 def test_a_volume_that_does_not_answer_is_given_up_on_until_it_does(pod, monkeypatch):
-    pod.hold(8)
+    pod.fill_slots(8)
     answers, listing = threading.Event(), CheckpointFolder.list
     monkeypatch.setattr(CheckpointFolder, "list", lambda folder: answers.wait() and listing(folder))
     monkeypatch.setattr(flush, "_TIMEOUT_SECONDS", 0.0)
@@ -162,7 +163,7 @@ def test_a_volume_that_does_not_answer_is_given_up_on_until_it_does(pod, monkeyp
 
 
 def test_a_save_that_runs_out_of_room_deletes_the_stored_snapshots(pod):
-    pod.hold(8)
+    pod.fill_slots(8)
     pod.flush()
 
     pod.folder.handle_full_storage()

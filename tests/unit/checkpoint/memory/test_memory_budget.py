@@ -1,4 +1,4 @@
-"""Snapshots give way to the job. The container's cgroup and the node's memory are fake files."""
+"""Snapshots free their memory when the job needs it. The container's cgroup and the node's memory are fake files."""
 
 import asyncio
 import os
@@ -69,6 +69,8 @@ def test_checks_come_sooner_as_memory_fills():
 
 
 class Machine:
+    """A fake /proc and cgroup, whose memory figures a test can `set`."""
+
     def __init__(self, folder):
         self.proc = folder / "self"
         self.proc.mkdir()
@@ -239,7 +241,7 @@ def test_ranks_that_failed_before_they_resumed_get_the_memory_first():
 
 
 @pytest.mark.parametrize(
-    ("exit_code", "words", "is_off"),
+    ("exit_code", "log_tail", "is_off"),
     [
         (135, "", True),
         (1, "RuntimeError: DataLoader worker (pid 7) is killed by signal: Bus error.", True),
@@ -248,13 +250,13 @@ def test_ranks_that_failed_before_they_resumed_get_the_memory_first():
         (1, "OSError: [Errno 28] No space left on device: '/data/cache'", False),
     ],
 )
-def test_a_crash_for_lack_of_shared_memory_does_not_repeat(pod, tmp_path, monkeypatch, exit_code, words, is_off):
+def test_a_crash_for_lack_of_shared_memory_does_not_repeat(pod, tmp_path, monkeypatch, exit_code, log_tail, is_off):
     monkeypatch.setattr(snapshots, "_SHARED_MEMORY", tmp_path)
     desired = pod.apply_desired_state()
     pod.train()
 
     pod.supervisor.observe_attempt(
-        AttemptReport(1, failures=(RankFailure(0, exit_code, 0.0, words),), progress=STEPPED), desired
+        AttemptReport(1, failures=(RankFailure(0, exit_code, 0.0, log_tail),), progress=STEPPED), desired
     )
 
     assert len(pod.shm.copies()) == 1
@@ -272,7 +274,7 @@ def test_snapshots_go_to_a_volume_of_their_own_if_there_is_one(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("posts", "answer"),
+    ("published", "answer"),
     [
         ([(True, {"0": 2, "1": 9})], True),
         ([(True, {"0": 2}), None], None),
@@ -282,5 +284,5 @@ def test_snapshots_go_to_a_volume_of_their_own_if_there_is_one(monkeypatch):
         ([(True, {"0": 1})], False),
     ],
 )
-def test_collectives_match_when_every_rank_has_ended_with_as_many(posts, answer):
-    assert collectives.counts_match({"0": 2}, posts) is answer
+def test_collectives_match_when_every_rank_has_ended_with_as_many(published, answer):
+    assert collectives.counts_match({"0": 2}, published) is answer

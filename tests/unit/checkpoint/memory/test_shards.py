@@ -11,7 +11,7 @@ from trainer_sidecar.checkpoint.memory.shards import ReplicatedState, ShardPacke
 from trainer_sidecar.distributed import safe_pickle
 
 
-def through_memory(packer):
+def pack_and_read_back(packer):
     """Return each object's state, as a restore would put it together."""
     shard = packer.pack({})
     body = memoryview(bytearray(shard.length))
@@ -60,9 +60,9 @@ def test_a_layout_that_is_used_again_follows_any_change_of_the_state(change):
     for _ in range(2):
         model(torch.randn(4, 2)).sum().backward()
         optimizer.step()
-        through_memory(packer)
+        pack_and_read_back(packer)
 
     exec(change)
 
     for _ in range(2):
-        assert repr(through_memory(packer)) == repr({name: each.state_dict() for name, each in state.items()})
+        assert repr(pack_and_read_back(packer)) == repr({name: each.state_dict() for name, each in state.items()})

@@ -28,15 +28,15 @@ def test_memory_is_bounded_by_the_limit_and_shared_by_a_pods_ranks(tmp_path):
     assert sum(path.stat().st_size for path in shm.path.iterdir()) <= 5 << 20
 
 
-class LateDevice:
-    """Copies happen when the test lets the device catch up, and a collective before them may have been aborted."""
+class DelayedTransfer:
+    """Stands in for a transfer on a GPU. It copies once the test sets `outcome` to "done" or "aborted"."""
 
     is_queued = True
 
     def __init__(self, *arguments):
         self.copy = lambda: SlotTransfer(*arguments)
         self.outcome = None
-        LateDevice.newest = self
+        DelayedTransfer.newest = self
 
     def finish(self):
         wait_for(lambda: self.outcome, "the device")
@@ -45,15 +45,15 @@ class LateDevice:
 
 
 def test_a_snapshot_counts_only_once_the_device_has_finished_it_with_no_error(shm, monkeypatch):
-    monkeypatch.setattr(writer, "SlotTransfer", LateDevice)
+    monkeypatch.setattr(writer, "SlotTransfer", DelayedTransfer)
     alone = SnapshotPlacement(ReplicatedState({}, frozenset(), frozenset()), None, None)
     rank = writer.SnapshotWriter(SimpleNamespace(rank=0, size=1), shm, alone, {"model": torch.nn.Linear(2, 2)}, print)
 
     rank.take(1, 1, 60.0, dict)
     assert shm.copies() == []
-    LateDevice.newest.outcome = "done"
+    DelayedTransfer.newest.outcome = "done"
     rank.take(1, 2, 60.0, dict)
-    LateDevice.newest.outcome = "aborted"
+    DelayedTransfer.newest.outcome = "aborted"
     rank.close(is_needed=True, has_failed=False)
 
     [kept] = shm.copies()
