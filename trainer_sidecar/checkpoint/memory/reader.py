@@ -44,13 +44,16 @@ def restore_snapshot(
     before_loading: Callable[[Mapping[str, Any]], None],
     warn: Callable[[str, str], None],
     prepare: Prepare = lambda progress, packed: (),
+    *,
+    compare_weights: bool = True,
 ) -> Restored | None:
     """A collective call. Load `state` from the newest usable snapshot, and take the checkpoint folder over.
 
     Return None, with `state` untouched, if none is newer than the newest checkpoint. Either way, the pod's other
-    snapshots are invalidated. The callbacks are as for `restoring.restore`.
+    snapshots are invalidated. The callbacks are as for `restoring.restore`. Without `compare_weights`, the world size
+    may change even if ranks had weights of their own.
     """
-    reader = _SnapshotReader(control_group, shm, selector, state, warn, prepare)
+    reader = _SnapshotReader(control_group, shm, selector, state, warn, prepare, compare_weights)
     plan = reader.find()
     if shm.local_rank == 0:
         shm.invalidate_all_except(plan.snapshot_id if plan else None)
@@ -73,10 +76,11 @@ class _SnapshotReader:
         state: Mapping[str, Stateful],
         warn: Callable[[str, str], None],
         prepare: Prepare,
+        compare_weights: bool,
     ) -> None:
         self._group, self._shm, self._selector, self._warn = control_group, shm, selector, warn
         self._state = {name: state_dicts.unwrap_to_shards(stateful) for name, stateful in state.items()}
-        self._prepare = prepare
+        self._prepare, self._compare_weights = prepare, compare_weights
         self._uncast_optimizers: Sequence[Any] = ()
         self._pods: list[str] = []  # on rank 0, by rank
         self._copies: dict[str, list[ShardCopy]] = {}  # on rank 0, by pod
@@ -206,7 +210,8 @@ class _SnapshotReader:
         if problem := self._check_own_section():
             return problem, []
         size = self._group.size
-        weights = inventory.WeightFilter(self._state) if plan.snapshot_id.world_size != size else None
+        must_compare = self._compare_weights and plan.snapshot_id.world_size != size
+        weights = inventory.WeightFilter(self._state) if must_compare else None
         digests = [_digests_of(self._own_section, self._contents, weights)]
         for shard, body in self._served.items():
             if shard >= size:
