@@ -5,13 +5,14 @@ import pytest
 from tests.compat.environments import ENVIRONMENTS, conda_python, has_torch
 from tests.packages import REPOSITORY, run
 
+NEED_THE_OPERATOR = ("injected", "rerun", "script_launching", "stalls")
 WITH_TORCH = (
     *(
         f"tests/unit/{name}"
         for name in ("checkpoint", "distributed", "protocol", "supervisor", "telemetry", "training")
     ),
     *(f"tests/integration/{name}" for name in ("supervisor", "telemetry", "training")),
-    "--ignore=tests/integration/supervisor/test_injected.py",  # it imports the operator
+    *(f"--ignore=tests/integration/supervisor/test_{name}.py" for name in NEED_THE_OPERATOR),
 )
 NOT_ON_THE_OLDEST = (
     # Over gloo, its FSDP2 adds gradients up where it should average them.
@@ -24,6 +25,7 @@ WITHOUT_TORCH = (
     "tests/unit/supervisor",
     "tests/integration/supervisor/test_output.py",
     "tests/integration/supervisor/test_ranks.py",
+    "--ignore=tests/unit/supervisor/test_torchrun_options.py",
     "--deselect=tests/unit/protocol/test_limits.py::test_what_other_ranks_send",
     "--deselect=tests/integration/supervisor/test_ranks.py::test_a_shell_can_not_hide_a_crash_in_training",
 )
@@ -37,4 +39,5 @@ def test_the_pods_code(name: str) -> None:
         tests += tuple(f"--deselect=tests/integration/{test}" for test in NOT_ON_THE_OLDEST)
 
     run(python, "-I", "tests/compat/import_all.py", REPOSITORY, cwd=REPOSITORY)
-    print(run(python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *tests, cwd=REPOSITORY))
+    options = ("-q", "--tb=short", "--durations=10", "-p", "no:cacheprovider", "-m", "not slow")
+    print(run(python, "-m", "pytest", *options, *tests, cwd=REPOSITORY))

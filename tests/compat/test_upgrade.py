@@ -66,6 +66,7 @@ def test_a_running_job_keeps_its_release_through_an_upgrade_until_it_is_resumed(
     assert job.pod_uids()[2] != pods[2]
     assert sidecar_images(job) == [OLD_IMAGE] * 3
     assert "sidecarImage" not in job.status
+    assert not job.events("SaveMissed")
 
     # With the new CRD, the image is pinned in status too. This time the pod is lost without a save.
     cluster.kubectl("apply", "--filename=crds")
@@ -90,5 +91,5 @@ def test_a_running_job_keeps_its_release_through_an_upgrade_until_it_is_resumed(
     assert (sidecar_images(job), job.status["sidecarImage"]) == ([NEW_IMAGE] * 3, NEW_IMAGE)
     assert job.log("step", rank=0, attempt=5)[0]["step"] == suspended_at + 1
     assert job.finish()["attempt"] == 5
-    unexpected = ("Snapshot", "Save", "SidecarImagesDiffer")
-    assert not [each["message"] for each in job.events() if each["reason"].startswith(unexpected)]
+    suspect = [each for each in job.events() if each["reason"].startswith(("Snapshot", "Save", "SidecarImagesDiffer"))]
+    assert [each["reason"] for each in suspect] in ([], ["SaveMissed"])  # for the pod that was deleted by force
