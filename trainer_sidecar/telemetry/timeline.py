@@ -23,7 +23,7 @@ DATA, FORWARD, BACKWARD, OPTIMIZER, WAITING, EXCLUDED = range(6)
 
 _MAX_PENDING = 64  # timed steps that the host may be ahead of the device
 _STEPS_PER_REPORT = 16  # enough for a report's medians
-_MAX_MARKS_PER_SECOND = 400  # a CUDA event takes the host about 15 µs, so this is 0.6% of its time
+_STEP_COST_IN_MARKS = 10  # a timed step's hooks and sums take about 150 µs, as much as ten CUDA events
 _LEAST_SHARE = 1 / 50  # so that a rank notices when its steps have become long
 _GOLDEN_RATIO = 0.6180339887498949
 
@@ -69,6 +69,8 @@ class Timeline:
 
 
 class Clock(Protocol):
+    max_marks_per_second: int  # as many as take about 0.15% of the host's time
+
     def stamp(self) -> Any: ...
 
     def use_current_stream(self) -> None:
@@ -82,6 +84,8 @@ class Clock(Protocol):
 
 
 class HostClock:
+    max_marks_per_second = 400  # at about 4 µs each
+
     def __init__(self, now: Callable[[], float] = time.perf_counter) -> None:
         self.stamp = now
 
@@ -97,6 +101,8 @@ class HostClock:
 
 class DeviceClock:
     """Its stamps are CUDA events. `cuda` is `torch.cuda`. No method may be called while a CUDA graph is captured."""
+
+    max_marks_per_second = 100  # at about 15 µs each
 
     def __init__(self, cuda: Any, device: int) -> None:
         self._cuda = cuda
@@ -179,12 +185,12 @@ class TimingPublisher:
             clock.release(timeline.stamps)
             step = timeline.add_up(durations, len(self.metadata.sections))
             self._file.add_timed_step(step)
-            self._update_share(timeline, step.seconds)
+            self._update_share(clock, timeline, step.seconds)
 
-    def _update_share(self, timeline: Timeline, step_seconds: float) -> None:
-        """Aim at `_STEPS_PER_REPORT` timed steps in each report, within `_MAX_MARKS_PER_SECOND`."""
+    def _update_share(self, clock: Clock, timeline: Timeline, step_seconds: float) -> None:
+        """Aim at `_STEPS_PER_REPORT` timed steps in each report, within the clock's `max_marks_per_second`."""
         marks = sum(span.kind != EXCLUDED for span in timeline.spans)  # an evaluation's say nothing of later steps
-        steps_per_second = _MAX_MARKS_PER_SECOND / max(marks, 1)
+        steps_per_second = clock.max_marks_per_second / (marks + _STEP_COST_IN_MARKS)
         if self.report_seconds:
             steps_per_second = min(steps_per_second, _STEPS_PER_REPORT / self.report_seconds)
         # The share falls by half at most, since one short step says little.

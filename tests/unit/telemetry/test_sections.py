@@ -125,18 +125,34 @@ def test_with_many_marks_only_some_steps_are_timed_odd_and_even_alike(rig):
     assert 8 <= sum(number % 2 for number in numbers) <= len(numbers) - 8
 
 
-@pytest.mark.parametrize(("step_seconds", "waits"), [(0.05, 2), (0.1, 150), (0.6, 700), (8, 4500)])
-def test_timing_takes_under_a_hundredth_of_a_real_jobs_time(rig, step_seconds, waits):
-    """A mark costs the host about 15 µs on a GPU, and a timed step 150 µs more."""
-    rig.timer.publisher.report_seconds, cost, steps = 10, 0.0, 200
-    for number in range(-10, steps):
+def marks_of_timed_steps(rig, step_seconds, waits, report_seconds, steps):
+    """Run `steps` steps on a GPU, after enough for the rate to settle. Return how many marks each timed one made."""
+    rig.timer.publisher.report_seconds, marks = report_seconds, []
+    for number in range(-100, steps):
         for _ in range(waits if rig.timer.timeline else 0):
             rig.wait(0)
         rig.passes(0, step_seconds / 2, step_seconds / 2)
+        rig.update(0)
+        rig.gpu.synchronize()
         if rig.timer.timeline and number >= 0:
-            cost += 150e-6 + 15e-6 * len(rig.timer.timeline.stamps)
+            marks.append(len(rig.timer.timeline.stamps))
         rig.end_step()
-    assert 0 < cost < 0.01 * steps * step_seconds
+    return marks
+
+
+@pytest.mark.parametrize("report_seconds", [1, 10])
+@pytest.mark.parametrize(("step_seconds", "waits"), [(0.01, 2), (0.05, 2), (0.1, 150), (0.6, 700), (8, 4500)])
+def test_timing_takes_at_most_about_a_700th_of_a_gpu_jobs_time(gpu_rig, step_seconds, waits, report_seconds):
+    """A mark costs the host about 15 µs on a GPU, and a timed step 150 µs more."""
+    marks = marks_of_timed_steps(gpu_rig, step_seconds, waits, report_seconds, steps=400)
+    assert 0 < sum(150e-6 + 15e-6 * each for each in marks) < 0.0017 * 400 * step_seconds
+
+
+@pytest.mark.parametrize(("step_seconds", "waits", "per_report"), [(0.05, 2, 16), (0.5, 20, 16), (0.2, 150, 3)])
+def test_a_report_from_a_gpu_has_the_steps_that_name_a_straggler_soonest(gpu_rig, step_seconds, waits, per_report):
+    """The detector needs three reports, or two with three steps each."""
+    marks = marks_of_timed_steps(gpu_rig, step_seconds, waits, report_seconds=10, steps=round(100 / step_seconds))
+    assert len(marks) / 10 == pytest.approx(per_report, rel=0.1)
 
 
 @pytest.mark.parametrize(("report_seconds", "timed"), [(0, 200), (4, 200), (40, 40)])
