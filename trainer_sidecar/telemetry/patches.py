@@ -177,6 +177,7 @@ class MissingTargets:
 
 
 missing = MissingTargets()
+_postponed: list[tuple[Patch, Any, Wrap]] = []
 
 
 def install(purpose: Purpose, wrap: Wrap, *, wrap_method: Wrap | None = None) -> None:
@@ -188,6 +189,12 @@ def install(purpose: Purpose, wrap: Wrap, *, wrap_method: Wrap | None = None) ->
         if patch.purpose is purpose:
             is_method = "." in patch.target.attribute
             _install_after_import(patch, wrap_method if wrap_method and is_method else wrap)
+
+
+def install_postponed() -> None:
+    """Patch the modules that were only half imported at `install`, as is one that was the first to import torch."""
+    while _postponed:
+        _replace(*_postponed.pop())
 
 
 def bracket(purpose: Purpose, begin: Callable[[], bool], end: Callable[[], None]) -> None:
@@ -229,6 +236,9 @@ def call_before(purpose: Purpose, callback: Callable[[], None]) -> None:
 
 def _install_after_import(patch: Patch, wrap: Wrap) -> None:
     target = patch.target
+    if not _is_in_torch(target) and target.module in sys.modules and target.find() is None:
+        _postponed.append((patch, sys.modules[target.module], wrap))
+        return
     after_import(target.module, lambda module: _replace(patch, module, wrap))
     # A module that torch has renamed would never be imported, so its absence must be looked for.
     with contextlib.suppress(Exception):

@@ -104,6 +104,7 @@ class TimingHooks:
     def _choose_clock(self) -> Clock:
         """Called at the end of the first step, when the script's devices and process groups are known."""
         self._patch_collectives()
+        patches.install_postponed()
         if not self._has_peers() and os.environ.get("WORLD_SIZE", "1") != "1":
             for name in sys.modules.keys() & _OTHER_TRANSPORTS:
                 self._timer.mark_unreliable(f"the ranks communicate through {name.partition('.')[0]}")
@@ -304,7 +305,7 @@ class _ForwardHooks:
 
         return has_any_global_hook
 
-    def _before_module(self, module: Any, _: object) -> None:
+    def _before_module(self, module: Any, *_: object) -> None:
         if self._is_traced() or isinstance(module, self._compiled_module):
             return
         try:

@@ -130,7 +130,20 @@ def test_a_target_of_another_version_is_not_missed(install, versions):
 def test_a_missing_target_in_another_library_is_only_logged(install, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "library", ModuleType("library"))
     assert install("library", "save") == []
+    patches.install_postponed()
     assert "could not patch library.save" in capsys.readouterr().err
+
+
+def test_a_library_that_is_the_first_to_import_torch_is_patched_later(install, monkeypatch, tmp_path, capsys):
+    (tmp_path / "library.py").write_text("import torch\ntorch.was_imported()\ncount = lambda: 0")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch, "was_imported", lambda: install("library", "count"), raising=False)
+    library = importlib.import_module("library")
+    del sys.modules["library"]
+
+    patches.install_postponed()
+
+    assert (library.count(), capsys.readouterr().err) == (1, "")
 
 
 def test_the_target_in_safetensors_exists():
