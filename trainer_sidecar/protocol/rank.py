@@ -47,7 +47,7 @@ class LoopInfo:
 
 @dataclass(frozen=True)
 class Stepped:
-    """`step` steps were finished at the Unix time `time`. This is a row of the telemetry file, not a message."""
+    """`step` steps were finished at the Unix time `time`. It is a message only if there is no telemetry file."""
 
     step: int
     seconds: float  # that the last one took, without pauses
@@ -136,6 +136,7 @@ FROM_RANK = (
     Resumed,
     LoopInfo,
     FirstStep,
+    Stepped,
     SnapshotInterval,
     Saved,
     NonFinite,
@@ -145,4 +146,4 @@ FROM_RANK = (
     RankWarning,
     Fatal,
 )
-ProgressMessage = Resumed | LoopInfo | SnapshotInterval | FirstStep | Saved | NonFinite | Stopped
+ProgressMessage = Resumed | LoopInfo | SnapshotInterval | FirstStep | Stepped | Saved | NonFinite | Stopped

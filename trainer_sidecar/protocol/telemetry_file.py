@@ -163,7 +163,6 @@ _FIELDS = [each.name for each in fields(HeartbeatRecord)]
 _HEARTBEAT = struct.Struct(f"{len(_FIELDS)}d")
 _COUNT = struct.Struct("d")
 _RING_ROWS = 256
-_UNSAFE_ROWS = 16  # the oldest, which the rank may overwrite while they are read
 _RING_CLOSED = -1
 _SLOT_HEADER = struct.Struct("II")  # the message's length and CRC-32
 _SLOT_READ_TRIES = 3
@@ -205,6 +204,13 @@ def path_of_this_process(prefix: str) -> str:
 # The rank's side.
 
 
+def create_file(path: str, flags: int) -> int:
+    """Return a descriptor of a new file. Any user can write to the folder, so what is at `path` is never opened."""
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)  # a process keeps its file's name across an `exec`
+    return os.open(path, flags | os.O_CREAT | os.O_EXCL, 0o644)
+
+
 class _MappedHeartbeatRecord(HeartbeatRecord):
     """A record whose fields are properties that read and write the file."""
 
@@ -228,7 +234,7 @@ class TelemetryFile:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
+        fd = create_file(path, os.O_RDWR)
         try:
             if os.write(fd, bytes(FILE_BYTES)) < FILE_BYTES:  # a full disk must show now, not as SIGBUS later
                 raise OSError(f"there is no room for {path}")
@@ -309,18 +315,25 @@ class StepReader:
         return [TimedStep(int(row[0]), row[1], bool(row[2]), row[3], row[4:]) for row in valid]
 
     def _new_rows(self, ring: _Ring) -> list[tuple[float, ...]] | None:
+        """Rows are whole if they were counted before the ring was read, and not overwritten until after that."""
+        count = self._read_count(ring)
         data = _read_exactly(self._path, ring.offset, ring.size)
-        if not (data and 0 <= (written := _COUNT.unpack_from(data)[0]) < math.inf):
+        later_count = self._read_count(ring)
+        if count is None or later_count is None or not data:
             return None
-        count = int(written)
-        first, self._counts[ring] = max(self._counts[ring], count - _RING_ROWS + _UNSAFE_ROWS), count
+        oldest_whole = max(count, later_count) + 1 - _RING_ROWS  # one more row may be half written
+        first, self._counts[ring] = max(self._counts[ring], oldest_whole), count
         return [ring.row.unpack_from(data, ring.position_of(index)) for index in range(first, count)]
+
+    def _read_count(self, ring: _Ring) -> int | None:
+        data = _read_exactly(self._path, ring.offset, _COUNT.size)
+        return int(count) if data and 0 <= (count := _COUNT.unpack(data)[0]) < math.inf else None
 
 
 def _read_exactly(path: str, offset: int, size: int) -> bytes:
     """Return no bytes unless all are there."""
     try:
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a FIFO would wait for a writer
+        fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)  # opening a FIFO would wait for a writer
         try:
             data = os.pread(fd, size, offset)
         finally:

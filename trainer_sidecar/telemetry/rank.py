@@ -333,7 +333,7 @@ class RankTelemetry:
                 pass  # the folder is an earlier attempt's, as for a command that runs on after its torchrun
             except Exception as error:
                 with contextlib.suppress(Exception):
-                    print_warning(f"this rank's steps and stalls may not be reported: {error!r}")
+                    print_warning(f"this rank may not be timed, or watched for hangs: {error!r}")
         if rank is not None:
             self.record.rank = rank
         self.record.evidence = max(self.record.evidence, evidence)
@@ -390,7 +390,7 @@ class StepTimer:
     """Counts and times the steps of one training session. Its clock stands still during `telemetry.paused`.
 
     Every step goes into the telemetry file. The first is also announced with `send`, so that the supervisor learns at
-    once that training has begun, and where to read the later steps.
+    once that training has begun, and where to read the later steps. Without a file, every step is sent.
     """
 
     def __init__(self, send: Callable[[object], None]) -> None:
@@ -430,6 +430,8 @@ class StepTimer:
         if not self._has_stepped:
             self._has_stepped = True
             self._send(FirstStep(step, telemetry.file.path if telemetry.file else "", self._session))
+        elif not telemetry.file:
+            self._send(step)
         telemetry.end_profiled_step(number)  # last, since writing a trace may take long
         return step.seconds
 

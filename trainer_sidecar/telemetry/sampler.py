@@ -33,6 +33,7 @@ from trainer_sidecar.protocol.telemetry_file import (
     RankCertainty,
     StallDetails,
     TelemetryFile,
+    create_file,
 )
 from trainer_sidecar.telemetry import cuda, threads
 from trainer_sidecar.telemetry.flight_recorder import FlightRecorder
@@ -89,7 +90,7 @@ class HeartbeatSampler:
         The supervisor aims the signal at the sampler's thread, so it interrupts none of the script's calls.
         """
         if signal.getsignal(DUMP_SIGNAL) == signal.SIG_DFL:
-            fd = os.open(self._file.path + DUMP_SUFFIX, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+            fd = create_file(self._file.path + DUMP_SUFFIX, os.O_WRONLY | os.O_APPEND)
             faulthandler.register(DUMP_SIGNAL, fd, all_threads=True)
             self._record.dump_fd = fd
 

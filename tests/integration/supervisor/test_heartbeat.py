@@ -13,6 +13,7 @@ import pytest
 
 from tests.integration.supervisor.pod import Pod, read_pid
 from tests.waiting import wait_for
+from trainer_sidecar.protocol import constants
 from trainer_sidecar.protocol.heartbeat import Activity, Blocker
 
 PRELUDE = """
@@ -377,3 +378,36 @@ time.sleep(1e9)
 
     assert state.stopped_seconds > 0
     pod.wait(lambda report: report.run.heartbeat is None, "the rank to go on")
+
+
+COUNTS_TO_30 = """
+from trainer_sidecar import Training
+with Training({"model": model}) as training:
+    for number in training.batches(100):
+        if number == 30:
+            os.kill(os.getpid(), signal.SIGKILL)
+        step()
+"""
+# The user may read every file, since Python may be installed in root's home, but may write only as any other user.
+AS_NOBODY = (
+    "setpriv --reuid 65534 --regid 65534 --clear-groups --inh-caps +dac_read_search --ambient-caps +dac_read_search"
+)
+
+
+@pytest.mark.skipif(os.system(f"{AS_NOBODY} true 2>/dev/null") != 0, reason="needs root, and setpriv")
+def test_the_ranks_of_a_command_that_switches_user_are_watched(start_pod, folder):
+    (folder / "train.py").write_text(PRELUDE + COUNTS_TO_30)
+    pod = start_pod(*AS_NOBODY.split(), "python", "train.py", RTJ_NPROC_PER_NODE="1", USER="nobody", HOME="/tmp")
+    pod.send_desired()
+    pod.wait_until_ready()
+    run = pod.train()
+    assert (run.heartbeat.steps, run.progress.latest.step) == (30, 30)
+
+
+def test_the_last_step_is_known_even_if_a_rank_has_no_telemetry_file(start_pod, folder):
+    (folder / "train.py").write_text(PRELUDE + COUNTS_TO_30)
+    command = f"{constants.TELEMETRY_FILE_ENV}=/no/such/folder exec python train.py"
+    pod = start_pod("sh", "-c", command, RTJ_NPROC_PER_NODE="1")
+    pod.send_desired()
+    pod.wait_until_ready()
+    assert pod.train().progress.latest.step == 30

@@ -1,8 +1,11 @@
 """The telemetry file, whose reader must survive anything that a rank puts in its place."""
 
+import itertools
 import math
 import os
 import struct
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given
@@ -112,3 +115,58 @@ def test_a_full_disk_shows_when_the_file_is_created(tmp_path, monkeypatch):
     monkeypatch.setattr(telemetry_file.os, "write", lambda fd, data: 4096)
     with pytest.raises(OSError, match="no room"):
         TelemetryFile(str(tmp_path / "rank"))
+
+
+def test_rows_that_the_rank_overwrites_while_the_reader_is_held_up_are_not_read(file, monkeypatch):
+    def step():
+        number = next(numbers)
+        file.add_session_step(1, Stepped(number, number, number, number))
+
+    def read_slowly(fd, size, offset):
+        start = pread(fd, 8, offset)
+        for _ in range(100 if size > 8 else 0):
+            step()
+        return start + pread(fd, size - 8, offset + 8)
+
+    numbers, pread, reader = itertools.count(1), os.pread, StepReader(file.path)
+    for _ in range(1000):
+        step()
+    with monkeypatch.context() as held_up:
+        held_up.setattr(telemetry_file.os, "pread", read_slowly)
+        steps = reader.new_session_steps(1)
+    steps += reader.new_session_steps(1)
+
+    assert [each.step for each in steps] == list(range(steps[0].step, 1101))
+
+
+def test_a_rank_that_is_killed_while_it_writes_leaves_whole_steps_up_to_its_last(file):
+    script = (
+        "import itertools, sys\n"
+        "from trainer_sidecar.protocol.telemetry_file import Stepped, TelemetryFile\n"
+        "file = TelemetryFile(sys.argv[1])\n"
+        "for n in itertools.count(1):\n"
+        "    file.add_session_step(1, Stepped(n, n, n, n))\n"
+        "    file.record.evidence, file.record.steps = 1, n\n"
+    )
+    reader, steps = StepReader(file.path), []
+    with subprocess.Popen([sys.executable, "-c", script, file.path]) as rank:
+        try:
+            while len(steps) < 20_000 and rank.poll() is None:
+                steps += reader.new_session_steps(1)
+        finally:
+            rank.kill()
+    steps += reader.new_session_steps(1)
+
+    assert all(each.step == each.seconds == each.saving_seconds == each.time for each in steps)
+    assert all(earlier.step < later.step for earlier, later in itertools.pairwise(steps))
+    assert steps[-1].step - read_heartbeat(file.path).steps in (0, 1)
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_a_rank_never_writes_through_a_link_in_its_files_place(tmp_path, link):
+    (other := tmp_path / "other").write_text("kept")
+    link(other, tmp_path / "rank")
+
+    TelemetryFile(str(tmp_path / "rank")).record.evidence = 1
+
+    assert (other.read_text(), read_heartbeat(str(tmp_path / "rank")).evidence) == ("kept", 1)

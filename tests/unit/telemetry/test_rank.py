@@ -52,6 +52,16 @@ def test_steps_are_timed_without_pauses_and_only_the_first_is_a_message(telemetr
     assert steps == [Stepped(5, 1, 0), Stepped(6, 3, 8), Stepped(7, 3, 8), Stepped(9, 1, 16)]
 
 
+def test_every_step_is_a_message_if_there_is_no_telemetry_file(telemetry, clock):
+    telemetry.file = None
+    timer = StepTimer((sent := []).append)
+    for number in (1, 2, 3):
+        timer.begin(number)
+        clock.now += 1
+        timer.finish(number)
+    assert [sent[0].first, *sent[1:]] == [Stepped(1, 1), Stepped(2, 1), Stepped(3, 1)]
+
+
 def test_the_time_between_two_loops_is_in_no_step(telemetry, clock):
     timer, seconds = StepTimer(lambda _: None), []
     for number in (1, 2):

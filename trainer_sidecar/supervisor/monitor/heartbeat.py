@@ -89,7 +89,7 @@ class HeartbeatMonitor:
         shutil.rmtree(folder.parent, ignore_errors=True)
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True)
-            folder.chmod(0o777)  # the command may switch user
+            folder.chmod(0o1777)  # the command may switch user, but no user may replace another's files
 
     def add(self, spawned: SpawnedProcess) -> str:
         """Monitor this process and those below it, and return the value of `TELEMETRY_FILE_ENV` for it."""

@@ -53,6 +53,7 @@ class RankObserver:
         self.stopped_seconds = self._failed_seconds = 0.0
         self._stop: object = None
         self._record = HeartbeatRecord()
+        self._details = StallDetails()  # the last that could be read: the rank may be rewriting them
         self._silent_seconds = 0.0  # how long the process has been free to run, and its sampler has not run
         self._gil_waiters: set[int] = set()
         self._has_asked_for_dump = False
@@ -163,7 +164,8 @@ class RankObserver:
 
     def _read_details(self, process: TorchProcess, now: float) -> StallDetails:
         """Return the sampler's details if they are fresh, and otherwise what is still true of them, or a dump shows."""
-        record, last = process.record, read_message(process.path, StallDetails) or StallDetails()
+        self._details = read_message(process.path, StallDetails) or self._details
+        record, last = process.record, self._details
         if not record.is_detailed or record.is_closed:
             last = StallDetails(service_tids=last.service_tids)
         elif now - record.detailed_at < _STALE_SECONDS:
@@ -187,7 +189,7 @@ class RankObserver:
                 return stacks.parse_dump(dump, int(record.main_thread))
             tid = int(record.sampler_tid)
             if os.path.exists(f"/proc/{self._pid}/task/{tid}") and usage.has_open(self._pid, int(record.dump_fd), path):
-                os.truncate(path, 0)
+                os.close(os.open(path, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK))
                 send_signal(tid, DUMP_SIGNAL)  # Linux offers it to that thread first
                 self._has_asked_for_dump = True
         return []

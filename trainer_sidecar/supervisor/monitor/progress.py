@@ -67,6 +67,8 @@ class ProgressTracker:
             if progress.first is None:  # its time is no sample, since it pays for warming up
                 self._latest = _mark_of(message.first)
                 self._progress = replace(progress, first=self._latest)
+        elif isinstance(message, Stepped):
+            self._record_step(message)
         elif isinstance(message, Saved):
             self._progress = replace(progress, saved_step=message.step, save_seconds=message.seconds)
             return is_first_save
@@ -92,12 +94,15 @@ class ProgressTracker:
         )
 
     def _read_steps(self) -> None:
-        """Each step counts once, as reported by the rank that finished it first."""
         steps = [step for reader, session in self._step_readers for step in reader.new_session_steps(session)]
         for step in sorted(steps, key=lambda each: (each.step, each.time)):
-            if self._latest and step.step > self._latest.step:
-                self._latest = _mark_of(step)
-                self._step_seconds.append(step.seconds)
+            self._record_step(step)
+
+    def _record_step(self, step: Stepped) -> None:
+        """Each step counts once, as reported by the rank that finished it first."""
+        if self._latest and step.step > self._latest.step:
+            self._latest = _mark_of(step)
+            self._step_seconds.append(step.seconds)
 
     def _begin(self, message: Resumed, now: float, sender: Hashable) -> bool:
         session = self._senders[sender] = message.folder, message.name

@@ -4,8 +4,11 @@ import math
 import os
 import signal
 import subprocess
+import sys
+import tempfile
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +16,7 @@ import pytest
 from tests.waiting import wait_for
 from trainer_sidecar.protocol.heartbeat import Activity, CollectiveCounts, Heartbeat, RankState
 from trainer_sidecar.protocol.telemetry_file import (
+    DUMP_SUFFIX,
     HeartbeatRecord,
     LoopPhase,
     MissingPatches,
@@ -393,6 +397,53 @@ def test_what_is_known_of_a_rank_outlasts_a_held_gil_but_not_progress(tmp_path):
     assert rank.at(5).stack == "in save"
     rank.process.record.stepped_at = 6
     assert rank.at(7) == RankState(0)
+
+
+def test_details_that_are_being_rewritten_do_not_make_a_waiting_rank_the_awaited_one(tmp_path):
+    rank = StalledRank(tmp_path)
+    rank.at(2, StallDetails(waiting=True, stack="before"))
+    with open(rank.process.path, "r+b") as raw:
+        raw.seek(raw.read().index(b"before"))
+        raw.write(b"aft")
+    assert not rank.at(3).is_awaited
+
+
+def test_a_dump_is_never_emptied_through_a_link(tmp_path):
+    rank = StalledRank(tmp_path)
+    (other := tmp_path / "other").write_text("kept")
+    os.symlink(other, rank.process.path + DUMP_SUFFIX)
+    with other.open() as opened:
+        rank.process.record.sampler_tid, rank.process.record.dump_fd = os.getpid(), opened.fileno()
+        RankObserver(os.getpid())._dump_stack(rank.process)
+    assert other.read_text() == "kept"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can switch user")
+def test_another_user_can_create_a_telemetry_file_but_not_touch_a_ranks():
+    script = """if True:
+        import contextlib, os, sys
+        from trainer_sidecar.protocol.telemetry_file import TelemetryFile, path_of_this_process
+        prefix, others = sys.argv[1:]
+        os.setgroups([]), os.setgid(65534), os.setuid(65534)
+        record = TelemetryFile(path_of_this_process(prefix)).record
+        record.evidence, record.steps = 2, 7
+        folder = os.path.dirname(others)
+        for change in (
+            lambda: os.truncate(others, 0),
+            lambda: os.unlink(others),
+            lambda: os.rename(others, others + "x"),
+            lambda: os.rename(folder, folder + "x"),
+        ):
+            with contextlib.suppress(PermissionError):
+                change()
+                sys.exit("it was allowed")
+    """
+    with tempfile.TemporaryDirectory() as volume:  # pytest's own folders are closed to other users
+        os.chmod(volume, 0o755)
+        monitor = heartbeat.HeartbeatMonitor(Path(volume, "heartbeats/1"))
+        prefix = monitor.add(SimpleNamespace(rank=0, pid=None))
+        subprocess.run([sys.executable, "-c", script, prefix, TelemetryFile(f"{prefix}-1-1").path], check=True)
+        assert monitor.heartbeat(is_live=False).steps == 7
 
 
 def test_a_wait_in_another_place_is_a_new_one(tmp_path):

@@ -66,10 +66,12 @@ def test_only_the_first_step_is_news_and_a_report_has_the_last_with_the_time_at_
     assert (progress.first, progress.latest, progress.step_seconds) == (StepMark(1, 10), StepMark(999, 1009), 0.1)
 
 
-def test_the_first_step_is_known_even_without_a_telemetry_file(tracker):
+def test_steps_are_messages_without_a_telemetry_file(tracker):
     tracker.record(Resumed(4), 1.0)
     assert tracker.record(FirstStep(Stepped(5, 0.1, 0.0, 2.0)), 3.0)
     assert tracker.report().latest == StepMark(5, 2.0)
+    assert not tracker.record(Stepped(6, 0.5, 0.0, 4.0), 5.0)
+    assert (tracker.report().latest, tracker.report().step_seconds) == (StepMark(6, 4.0), 0.5)
 
 
 def test_the_first_checkpoint_of_a_folder_is_news_and_later_ones_are_not(tracker):
