@@ -130,6 +130,8 @@ class Stall:
         """For how long every rank has been in a collective, or on a stuck GPU, with no progress."""
         if not self.sees_all_ranks or self.awaited or any(rank.state.may_go_on for rank in self.ranks):
             return 0.0
+        if not (self.stalled or any(heartbeat.world_size for heartbeat in self.heartbeats)):
+            return 0.0  # pods of the first release report no process group, nor whether a wait may still end
         return min(self.quiet, *(rank.still_seconds for rank in self.ranks))
 
     @property

@@ -268,7 +268,8 @@ class Simulation:
             self.reconcile()
 
     def heartbeat(self, pod, **fields):
-        self.report_run(pod, heartbeat=Heartbeat(**{"activity": Activity.STEPPING, "steps": 10, **fields}))
+        usual = {"activity": Activity.STEPPING, "steps": 10, "world_size": len(self.running()), "joined_ranks": 1}
+        self.report_run(pod, heartbeat=Heartbeat(**usual | fields))
 
     def stall(self, seconds, culprit=None, states=(), **fields):
         """Nothing finishes for that long, or until the attempt ends. The others wait in collective 8 for `culprit`,

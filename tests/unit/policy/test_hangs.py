@@ -70,6 +70,7 @@ def test_ranks_at_their_usual_work_are_no_stall(work):
         ({"culprit": 1, "states": {1: BUSY}, "collective_timeout_seconds": 1900}, 1900),
         ({"culprit": -1, "states": {1: {"may_go_on": True}}}, 600),
         ({"culprit": -1, "world_size": 4, "joined_ranks": 1}, 600),
+        ({"culprit": -1, "world_size": 0, "joined_ranks": 0}, 600),
     ],
     ids=[
         "one sleeps",
@@ -80,6 +81,7 @@ def test_ranks_at_their_usual_work_are_no_stall(work):
         "busy",
         "open work",
         "an outsider",
+        "pods of the first release",
     ],
 )
 def test_without_proof_a_rank_gets_ten_minutes_or_the_scripts_longer_timeout(pause, seconds):
