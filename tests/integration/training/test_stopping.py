@@ -211,7 +211,7 @@ def test_a_script_with_a_stop_signal_of_its_own_saves_on_the_jobs_too(tmp_path):
     options = {"path": tmp_path, "steps": 9, "stop_signal": "SIGUSR1", "during_step": partial(signal_at, 2, 0)}
     attempt = run(train_in_a_job_that_sends_sigterm, 1, **options)
     assert (attempt.exit_codes, checkpoints_in(tmp_path)) == ([75], ["epoch-000001-step-000000002"])
-    assert {outlook.saves_on_stop for outlook in attempt.supervisor.of(LoopInfo)} == {True}
+    assert {info.saves_on_stop for info in attempt.supervisor.of(LoopInfo)} == {True}
     assert not attempt.supervisor.of(RankWarning)
 
 
