@@ -152,7 +152,8 @@ class FrameworkAdapter(Adapter):
                 "skipped around this step",
             )
         session.ownership.enter_loop(has_steps_to_do=False)  # only a first step shows that there are any
-        session.stop_if_signalled()
+        if not session.is_unsaved:  # a restored snapshot must be saved, so that stop waits for the first boundary
+            session.stop_if_signalled()
 
     def before_batch(self) -> None:
         """Call once all that belongs to the batch before is done. If that batch ended a step, this is the boundary."""
@@ -169,12 +170,15 @@ class FrameworkAdapter(Adapter):
             self.session.finish_step(step)
 
     @contextlib.contextmanager
-    def validating(self, *, mid_step: bool = False) -> Iterator[None]:
-        """Save before a validation that may outlast a notice. During it, the model may hold averaged weights."""
+    def validating(self, *, can_save: bool = True) -> Iterator[None]:
+        """Save before a validation that may outlast a notice. During it, the model may hold averaged weights.
+
+        Without `can_save`, as in the middle of a step, there is no save, and a stop waits for the validation's end.
+        """
         session = self.session
-        if not mid_step and session.control_group.gather_broadcast(self._expects_long_validation, any):
+        if can_save and session.control_group.gather_broadcast(self._expects_long_validation, any):
             session.save(Place.BEFORE_VALIDATION)
-        self._can_leave_validation = not (session.is_unsaved or mid_step)
+        self._can_leave_validation = can_save and not session.is_unsaved
         began = time.monotonic()
         try:
             with telemetry.paused(Pause.VALIDATION):

@@ -90,7 +90,6 @@ class TrainingSession:
         self._has_constant_batch = self._is_looping = False
         self._step_seconds = 0.0
         self._has_new_step = False  # since the last boundary
-        self._can_save_before_step = True
         self._has_changed_since_save = self._has_last_save_failed = self._has_requested_save = False
         self._interval_began = time.monotonic()
 
@@ -212,8 +211,6 @@ class TrainingSession:
             if checkpointer.folder:
                 self._snapshots.start(checkpointer.folder, step)
         self.step, checkpointer.saved_step = step, step if stored_step is None else stored_step
-        # A framework gets back to its random state and its place in the data only on its way into the first step.
-        self._can_save_before_step = not (is_native and stored_step is not None)
         self._has_new_step = self._has_changed_since_save = False
         self._interval_began = time.monotonic()
         self._log_resume(restored)
@@ -261,7 +258,7 @@ class TrainingSession:
     def finish_step(self, step: int) -> None:
         """Record that `step` steps are finished, and report it."""
         self.step, self._step_seconds = step, self._timer.finish(step)
-        self._has_new_step = self._can_save_before_step = True
+        self._has_new_step = True
         self.ownership.enter_loop(has_steps_to_do=True)
 
     def pass_boundary(self) -> None:
@@ -274,9 +271,7 @@ class TrainingSession:
             self._snapshots.snapshot_if_due(self.step, self._step_seconds, self.checkpointer.saved_step)
         if decision is None:
             return
-        if not (decision.stop or self._can_save_before_step):
-            self.membership.consensus.request_save()  # at a later boundary
-        elif decision.stop or decision.blocking or not self.checkpointer.can_save_in_background:
+        if decision.stop or decision.blocking or not self.checkpointer.can_save_in_background:
             self.save(stop=decision.stop)
         else:
             with telemetry.paused(Pause.SAVE):
@@ -354,7 +349,7 @@ class TrainingSession:
         with telemetry.paused(Pause.SAVE):
             self._check_weights()
             self._wait_for_background_save(is_stopping=stop)
-            if (self.is_unsaved or force) and (self._can_save_before_step or place is Place.END):
+            if self.is_unsaved or force:
                 self._save_once(place)
                 if self.checkpointer.failure and (stop or is_last or self._is_any_rank_signalled()):
                     self._retry_save(place)

@@ -61,7 +61,15 @@ class SnapshotScheduler:
             return None
         group, adapter, warn = self._control_group, self._adapter, self._client.warn
         snapshot = reader.restore_snapshot(
-            group, store, selector, self._state, adapter.before_load, warn, adapter.prepare_to_load
+            group,
+            store,
+            selector,
+            self._state,
+            adapter.before_load,
+            warn,
+            adapter.prepare_to_load,
+            # A framework's checkpoint keeps only rank 0's weights, and its DDP hands those out after any resume.
+            compare_weights=adapter.native_format is None,
         )
         # The ranks may have been killed before they found their weights non-finite.
         if snapshot is None or (fault := finite.find(snapshot.step)) is None:

@@ -1,6 +1,13 @@
 import torch
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel, Trainer, TrainerCallback, TrainingArguments
+from transformers import (
+    EarlyStoppingCallback,
+    PreTrainedConfig,
+    PreTrainedModel,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 
 from tests.integration.frameworks.scenario import SAMPLES, Scenario, digest, samples
 from trainer_sidecar.integrations.huggingface import ResilienceCallback
@@ -39,6 +46,11 @@ class Logger(TrainerCallback):
         self.scenario.note("validated", state.global_step)
 
 
+class Annotator(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        state.is_annotated = True  # not one of its fields, so the Trainer does not save it
+
+
 def train(
     folder,
     events=(),
@@ -55,6 +67,9 @@ def train(
     peft_route=None,
     gathers=False,
     own_loader=False,
+    stateful_callbacks=False,
+    scaler=False,
+    more_steps=0,
 ):
     scenario = Scenario(folder, events)
     if load:
@@ -93,6 +108,8 @@ def train(
         else:
             scenario.note_validation_batch()
 
+    if more_steps:
+        scenario.join_a_job()
     torch.manual_seed(0)
     model = Model(Config(width=width, extra_layer=extra_layer))
     model.on_batch, scenario.model = on_batch, model
@@ -127,9 +144,17 @@ def train(
     data = [{"labels": sample} for sample in samples()]
     trainer = Watched(model, TrainingArguments(**settings | dict(arguments)), train_dataset=data, eval_dataset=data)
     trainer.add_callback(Logger(scenario))
+    if stateful_callbacks:
+        trainer.add_callback(EarlyStoppingCallback(3, early_stopping_threshold=1e9))
+        trainer.add_callback(Annotator())
     trainer.add_callback(
         ResilienceCallback(**{"path": scenario.folder / "checkpoints", "interval": "1h", **dict(options)})
     )
+    if scaler:
+        trainer.accelerator.scaler = scenario.make_scaler()  # by itself it has one only on a GPU
     trainer.train(resume_from_checkpoint=start_from)
+    if more_steps:
+        trainer.args.max_steps = more_steps  # it counts from 0 again
+        trainer.train()
     scenario.note("finished")
     return digest(model)

@@ -120,17 +120,30 @@ def train(
     thaw=False,
     save_hook=False,
     manual=False,
+    arguments=(),
+    stateful_callbacks=False,
+    scaler=False,
+    more_steps=0,
 ):
     pl, scenario = importlib.import_module(package), Scenario(folder, events)
     if load:
         return digest(model_class(pl).load_from_checkpoint(load))
+    if more_steps:
+        scenario.join_a_job()
     torch.manual_seed(0)
     model = (with_two_optimizers(model_class(pl)) if manual else model_class(pl))(scenario, width)
     scenario.model = model
     ours = ResilienceCallback(**{"path": scenario.folder / "checkpoints", "interval": "1h", **dict(options)})
     finders = [pl.callbacks.LearningRateFinder(num_training_steps=1, update_attr=False)] if finder else []
+    stateful = [
+        pl.callbacks.EarlyStopping("loss", min_delta=1e9, patience=3),
+        pl.callbacks.ModelCheckpoint(scenario.folder / "own", monitor="loss", save_top_k=2),
+    ]
+    if scaler:
+        arguments = {"plugins": [pl.plugins.MixedPrecision("16-mixed", "cpu", scenario.make_scaler())]}
     trainer = pl.Trainer(
-        callbacks=[ours, *finders, *([Thaw()] if thaw else [])],
+        **dict(arguments),
+        callbacks=[ours, *finders, *([Thaw()] if thaw else []), *(stateful if stateful_callbacks else [])],
         **(job_size() if distribute else {}),
         strategy=pl.strategies.ModelParallelStrategy(2, 1) if sharded else "auto",
         max_steps=steps,
@@ -153,5 +166,8 @@ def train(
         model.on_save_checkpoint = lambda checkpoint: None
     loader = DataLoader(Stream() if stream else samples(), batch_size=2, shuffle=not stream, num_workers=workers)
     trainer.fit(model, loader, DataLoader(samples(), batch_size=4) if validate else None, ckpt_path=start_from)
+    if more_steps:
+        trainer.fit_loop.epoch_loop.max_steps += more_steps
+        trainer.fit(model, loader)
     scenario.note("finished")
     return digest(model)

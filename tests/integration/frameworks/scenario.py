@@ -12,7 +12,7 @@ from tests.waiting import wait_for
 from trainer_sidecar.checkpoint.memory import planning, writer
 from trainer_sidecar.distributed.consensus import StepConsensus
 from trainer_sidecar.integrations import framework
-from trainer_sidecar.protocol import snapshot_slots
+from trainer_sidecar.protocol import constants, snapshot_slots
 from trainer_sidecar.supervisor.monitor.ranks import is_looping
 from trainer_sidecar.telemetry.rank import telemetry
 from trainer_sidecar.training import checkpointer
@@ -59,6 +59,17 @@ class Scenario:
 
     def note_validation_batch(self):
         self.note("validation batch", is_looping(telemetry.record))
+
+    def join_a_job(self):
+        """Only in a job does each of a script's trainings get its own folder under one path."""
+        self.note("attempt")
+        attempt = (self.folder / f"log-{self.rank}").read_text().count('"attempt"')
+        os.environ.update({constants.JOB_ENV: "default/job", constants.JOB_UID_ENV: "uid"})
+        os.environ[constants.ATTEMPT_ENV] = str(attempt)
+
+    def make_scaler(self):
+        """Its scale grows every other step, and would not be the same after a resume that lost its state."""
+        return torch.amp.GradScaler("cpu", init_scale=2.0, growth_factor=3.0, growth_interval=2)
 
     def reach(self, kind):
         self._counts[kind] = self._counts.get(kind, 0) + 1

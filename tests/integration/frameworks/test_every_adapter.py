@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.waiting import wait_for
 from trainer_sidecar import Training
 from trainer_sidecar.checkpoint.commit import CheckpointFolder
@@ -105,10 +107,13 @@ def test_a_killed_rank_a_lost_pod_and_the_end_of_all_pods_cost_no_finished_step_
     assert list(job.folder.glob("?/*/*")) == [], "the last save frees the memory"
 
 
-def test_a_stop_right_after_resuming_from_memory_loses_nothing(job):
-    job.kill(batch=5, after_step=2, pods="a")
-    assert job.stop({"start 1": "signal"}, 1, pods="a").steps(Stopped) == [2]
-    job.assert_as_if_undisturbed(job.finish(1, pods="a"), 1, kills=1)
+@pytest.mark.parametrize("step", [2, 6], ids=["mid-epoch", "between epochs"])
+def test_a_stop_right_after_resuming_from_memory_saves_that_step(job, step):
+    job.kill(batch=2 * step + 1, after_step=step, pods="a")
+    stopped = job.stop({"start 1": "signal"}, 1, pods="a")
+    assert (stopped.steps(Saved), stopped.steps(Stopped)) == ([step], [step])
+    job.lose_pods("a")
+    job.assert_as_if_undisturbed(job.finish(1, pods="b"), 1, kills=1)
 
 
 def test_a_snapshot_that_leaves_no_step_to_do_is_saved_as_a_checkpoint(job):

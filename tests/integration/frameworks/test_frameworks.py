@@ -64,7 +64,7 @@ def test_a_signal_during_a_periodic_save_stops_when_it_ends(job):
 def test_a_failed_save_is_reported_and_training_goes_on(job):
     outcome = job.finish(events={"save 1": "fill_the_disk"}, validate=True, steps=4)
     assert "No space left on device (on rank 1)" in outcome.supervisor.notes("CheckpointFailed")[0]
-    assert [outlook.saves_on_stop for outlook in outcome.supervisor.of(LoopInfo)] == [True, False, True]
+    assert [info.saves_on_stop for info in outcome.supervisor.of(LoopInfo)] == [True, False, True]
     assert len(job.saved()) == 1
 
 
@@ -185,6 +185,73 @@ def test_a_snapshot_that_is_newer_than_a_validations_checkpoint_is_used(job):
     last = job.finish(pods="ab", **same)
 
     assert last.supervisor.of(Resumed) == [Resumed(4, stored_step=3)]
+    job.assert_as_if_undisturbed(last, kills=1, **same)
+
+
+@both
+def test_early_stopping_and_validation_within_an_epoch_go_on_from_a_snapshot(job):
+    arguments = {
+        "lightning": {"val_check_interval": 3},  # every other one is in the middle of a step
+        "huggingface": {
+            "eval_strategy": "steps",
+            "eval_steps": 2,
+            "metric_for_best_model": "loss",
+            "restore_callback_states_from_checkpoint": True,
+        },
+    }
+    same = {"validate": True, "steps": 20, "stateful_callbacks": True, "arguments": arguments[job.adapter]}
+    job.kill(batch=11, after_step=5, pods="ab", **same)
+    job.lose_pods("b")
+
+    last = job.finish(pods="ac", **same)
+
+    assert last.steps(Resumed) == [5]
+    assert len(job.logged("validated")) == 4
+    job.assert_as_if_undisturbed(last, kills=1, **same)
+
+
+@only_lightning
+@pytest.mark.parametrize("precision", ["64-true", "bf16-true"])
+def test_weights_that_lightning_converts_resume_exactly(job, precision):
+    same = {"arguments": {"precision": precision}}
+    job.stop({"batch 3": "stop"}, 1, **same)
+    job.kill(batch=5, after_step=4, pods="a", **same)
+    job.assert_as_if_undisturbed(job.finish(1, pods="a", **same), 1, kills=1, **same)
+
+
+@only_lightning
+def test_weights_that_differ_between_ranks_do_not_fail_a_job_that_changes_size(job):
+    """DDP does not exchange the gradients of weights that were frozen when it wrapped the model."""
+    job.stop({"batch 7": "stop"}, thaw=True)
+    job.kill(batch=4, after_step=5, pods="ab", thaw=True)
+
+    last = job.finish(1, pods="a", thaw=True)
+
+    assert last.supervisor.of(Resumed) == [Resumed(5, stored_step=4)]
+
+
+@only_huggingface
+def test_a_stop_in_the_evaluation_on_start_saves_the_snapshot_as_it_was(job):
+    same = {"arguments": {"eval_on_start": True}}
+    job.kill(batch=5, after_step=2, pods="ab", **same)
+    assert job.stop({"validation batch 1": "stop"}, pods="ab", **same).steps(Saved) == [2]
+    assert job.finish(**same).results == job.another().finish(**same).results
+
+
+@both
+def test_a_gradient_scaler_comes_back_from_a_snapshot(job):
+    job.kill(batch=7, after_step=3, pods="a", scaler=True)
+    job.assert_as_if_undisturbed(job.finish(1, pods="a", scaler=True), 1, kills=1, scaler=True)
+
+
+@both
+def test_a_scripts_second_training_resumes_from_its_own_snapshot(job):
+    same, step = {"steps": 3, "more_steps": 6}, 7 if job.adapter == "lightning" else 4
+    job.kill(batch=15, after_step=step, pods="ab", **same)
+
+    last = job.finish(pods="ab", **same)
+
+    assert last.steps(Resumed)[-1] == step
     job.assert_as_if_undisturbed(last, kills=1, **same)
 
 

@@ -9,6 +9,7 @@ would read the other files take their state from the snapshot.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import json
 import os
@@ -43,7 +44,7 @@ class HuggingFaceAdapter(FrameworkAdapter):
         super().__init__(trainer, settings)
         self._own_loader = overridden_method(trainer, Trainer, _LOADING_METHODS)  # before they are wrapped
         self._checkpoint: Path  # the folder that the Trainer resumes from, if the session has found anything
-        self._snapshot_random_state: rng.RandomState | None = None
+        self._snapshot_random_state: rng.RandomState | None = None  # until the Trainer would load it from a file
         self._ignored_keys: list[str] | None = None
 
     def run(
@@ -91,8 +92,10 @@ class HuggingFaceAdapter(FrameworkAdapter):
         trainer, scaler = self.trainer, self._scaler()
         callbacks = (*trainer.callback_handler.callbacks, trainer.control)
         exported = TrainerState(stateful_callbacks=[each for each in callbacks if isinstance(each, ExportableState)])
+        # Only the fields: a script may have set other attributes, which `TrainerState` would refuse to load.
+        state = {field.name: getattr(trainer.state, field.name) for field in dataclasses.fields(trainer.state)}
         return {
-            "json": json.dumps({**vars(trainer.state), "stateful_callbacks": exported.stateful_callbacks}),
+            "json": json.dumps({**state, "stateful_callbacks": exported.stateful_callbacks}),
             "current_flos": trainer.current_flos,  # a save adds it to the state, with a collective call
             "scheduler": trainer.lr_scheduler.state_dict(),
             "scaler": scaler.state_dict() if scaler else None,
@@ -107,6 +110,7 @@ class HuggingFaceAdapter(FrameworkAdapter):
         }
 
     def write_checkpoint(self, folder: Path) -> None:
+        self._set_snapshot_random_state()  # for a save before the first step
         checkpoints.write(self.trainer, folder)
 
     def local_writes(self) -> Iterable[tuple[object, str]]:
@@ -173,8 +177,11 @@ class HuggingFaceAdapter(FrameworkAdapter):
             scaler.load_state_dict(saved["scaler"])
 
     def _restore_snapshot_random_state(self) -> None:
-        state, self._snapshot_random_state = self._snapshot_random_state, None
-        if state and (restored := self.restored):
+        self._set_snapshot_random_state()
+        self._snapshot_random_state = None
+
+    def _set_snapshot_random_state(self) -> None:
+        if (state := self._snapshot_random_state) and (restored := self.restored):
             rng.resume(state, restored.step, self.session.control_group.rank, restored.world_size, self._accelerator())
 
     def _redo_evaluation(self, restored: Restored) -> None:
@@ -227,11 +234,11 @@ class HuggingFaceAdapter(FrameworkAdapter):
             run(*arguments, **options)
 
     def _evaluate(self, evaluate: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        with self.validating():
+        # A resume must not take the evaluation of `eval_on_start` for one that is due after the snapshot's step.
+        with self.validating(can_save=self._snapshot_random_state is None):
             return evaluate(*arguments, **options)
 
     def _finalize_training(self, finalize: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        self._restore_snapshot_random_state()  # the last save needs it, and if no step was left it is still pending
         self.finish()  # first, or the best model's weights would be saved with the last step's optimizer
         return finalize(*arguments, **options)
 

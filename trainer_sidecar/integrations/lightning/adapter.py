@@ -140,6 +140,8 @@ class LightningAdapter(FrameworkAdapter):
         """Load what the session finds. Only if it finds nothing, load the script's `ckpt_path`."""
         if not self._has_resumed:
             self._has_resumed = True
+            if self.trainer.precision == "64-true":  # Lightning converts only after loading, which rounds the weights
+                self.trainer.precision_plugin.convert_module(self.model())
             self.session.resume(self)
         if self.restored is None:
             load(*arguments, **options)
@@ -179,7 +181,7 @@ class LightningAdapter(FrameworkAdapter):
         self.after_batch(self.trainer.global_step)
 
     def _validate(self, validate: Callable[[], Any]) -> Any:
-        with self.validating(mid_step=self._is_mid_step):
+        with self.validating(can_save=not self._is_mid_step):
             return validate()
 
     def _checkpoint_from(self, snapshot: SnapshotContents) -> dict[str, Any]:
