@@ -1,10 +1,10 @@
-"""When to save: the time between periodic saves, and how to use the time that is left for a last one. No I/O.
-
-One rank's part in saving checkpoints and restoring from them, in rtj's format or in a framework's.
+"""One rank's part in saving checkpoints and restoring from them, in rtj's format or in a framework's.
 
 The session decides when. This module calls `trainer_sidecar.checkpoint` for the I/O, and does what follows every
 save: it tells the supervisor and the log, prunes old checkpoints, and remembers what was saved and how long it took.
 A periodic save in rtj's format is written in the background. Training waits for every other save.
+
+The functions at the top do no I/O. They tell the session how often to save, and how to use the time for a last save.
 """
 
 from __future__ import annotations
@@ -36,6 +36,9 @@ LONGEST_PAUSE_SECONDS = 4.0
 _SHARE_AFTER_FAILURE = 0.1  # of the interval, until the next try
 _TRIES_FOR_PERMANENT_ERRORS = 3
 _ASSUMED_NOTICE_SECONDS = 30.0  # torchrun's grace period, and Kubernetes' default
+_OUT_OF_SPACE = tuple(f"[Errno {number}]" for number in (errno.ENOSPC, errno.EDQUOT))
+_SLOW_SAVE_SECONDS = 600.0
+_CLOSE_SECONDS = 600.0  # for the background save, when a script exits in the middle of its loop
 
 
 def seconds_between_saves(interval_seconds: float | None, cost: float | None, fault_seconds: float | None) -> float:
@@ -81,11 +84,6 @@ def should_cancel_older_save(running_seconds: float, save_seconds: float | None,
     """
     expected = 5 * running_seconds if save_seconds is None else 1.5 * max(save_seconds, running_seconds)
     return expected < (_ASSUMED_NOTICE_SECONDS if seconds_left is None else seconds_left)
-
-
-_OUT_OF_SPACE = tuple(f"[Errno {number}]" for number in (errno.ENOSPC, errno.EDQUOT))
-_SLOW_SAVE_SECONDS = 600.0
-_CLOSE_SECONDS = 600.0  # for the background save, when a script exits in the middle of its loop
 
 
 class Checkpointer:
