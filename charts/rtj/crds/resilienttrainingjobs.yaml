@@ -666,7 +666,7 @@ spec:
                 description: Whether a request to stop would lose no step, for scripts that use `Training`.
               goodput:
                 type: number
-                description: 'From 0 to 1: the kept steps at the healthy step time, over the time since pods first ran, suspensions
+                description: 'From 0 to 1: kept steps times the healthy step time, over the time since pods first ran, suspensions
                   aside.'
               seconds:
                 properties:
@@ -1173,10 +1173,12 @@ spec:
                     type: string
                     description: Since when the operator has been waiting to learn which rank or node made the ranks fail.
                   warningSigns:
-                    description: The number of warning signals on the attempt's nodes. A save is requested whenever it rises.
+                    description: The number of node signals on the attempt's nodes that only warn. A save is requested whenever
+                      it rises.
                     type: integer
                   advisedSaves:
-                    description: 'How many saves rtj has requested: for new warning signals, and before it moves a straggler.'
+                    description: 'How many saves rtj has requested: for new node signals that warn, and before it moves a
+                      straggler.'
                     type: integer
                   stop:
                     properties:

@@ -52,10 +52,10 @@ class CurrentAttempt(Model):
     """Since when the operator has been waiting to learn which rank or node made the ranks fail."""
 
     warning_signals: Annotated[int, Field(alias="warningSigns")] = 0
-    """The number of warning signals on the attempt's nodes. A save is requested whenever it rises."""
+    """The number of node signals on the attempt's nodes that only warn. A save is requested whenever it rises."""
 
     advised_saves: int = 0
-    """How many saves rtj has requested: for new warning signals, and before it moves a straggler."""
+    """How many saves rtj has requested: for new node signals that warn, and before it moves a straggler."""
 
     stop: Stop | None = None
     """Set once the ranks have been asked to save and stop."""

@@ -235,7 +235,7 @@ class JobStatus(Model):
     """Whether a request to stop would lose no step, for scripts that use `Training`."""
 
     goodput: float | None = None
-    """From 0 to 1: the kept steps at the healthy step time, over the time since pods first ran, suspensions aside."""
+    """From 0 to 1: kept steps times the healthy step time, over the time since pods first ran, suspensions aside."""
 
     seconds: TimeBreakdown | None = None
     """Where the time has gone since the job was created, suspensions aside."""

@@ -186,7 +186,7 @@ def show(cluster: SyncClient, all_namespaces: bool, fmt: Format) -> None:
 
 
 def release(cluster: SyncClient, node: str) -> None:
-    """Forgive the node's strikes in every job of the namespace."""
+    """Release the node from its strikes in every job of the namespace."""
     bodies = list(cluster.each(cluster.within(JOBS)))
     entries, _ = _fetch_entries(cluster, bodies, time.time())
     struck = {each.node: each for each in entries if each.state in _STRIKE_STATES}

@@ -1,6 +1,6 @@
 """`rtj status`: fetches jobs, their histories, events and pods, and prints them once or as they change.
 
-The words come from `rtj.report.status_text`.
+The text comes from `rtj.report.status_text`.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""`rtj stragglers`: reads recorded timings from a CSV file, and words the straggler detector's verdict on them.
+"""`rtj stragglers`: reads recorded timings from a CSV file, and prints the straggler detector's verdict.
 
 The reader accepts what programs write and what spreadsheets save: several delimiters, a title above the header,
 repeated headers, decimal commas and grouped digits. It refuses a number that could be read in two ways.

@@ -1,4 +1,4 @@
-"""Makes the training command mean under rtj what it meant under the other operator.
+"""Makes the training command behave under rtj as it did under the other operator.
 
 Those operators run the command once per pod, and leave torchrun's options alone. rtj by default runs a Python script
 once per rank, and overrides torchrun's size and restart limit. So this sets the launcher, and copies those options

@@ -121,7 +121,7 @@ def _convert_job(job: Document, runtime: Document | None) -> _Result:
 
 
 def _warn_of_same_name(draft: Draft, drafts: Sequence[Draft]) -> list[ManifestWarning]:
-    """Jobs of different kinds may have had the same name."""
+    """Warn if two new jobs have one name, which jobs of different kinds were allowed to share."""
     document, identity = draft.source.document, [draft.metadata.get(key) for key in ("name", "namespace")]
     first = next(each for each in drafts if [each.metadata.get(key) for key in ("name", "namespace")] == identity)
     if first is draft or "name" not in draft.metadata:

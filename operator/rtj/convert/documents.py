@@ -200,7 +200,7 @@ class Document:
 def read(source: Source) -> list[Document]:
     """Split a file into documents and parse them. Raises BadManifestError."""
     text = re.sub(r"\r\n?", "\n", source.text.removeprefix("\ufeff"))
-    pieces = _json_pieces(text) or _SEPARATOR.split(_DIRECTIVE_OR_END.sub("", text))
+    pieces = _split_json(text) or _SEPARATOR.split(_DIRECTIVE_OR_END.sub("", text))
     texts, line, size_limit = [], 1, YamlSizeLimit()
     for piece in pieces:
         body = re.sub(r"\A([ \t]*\n)+|\A[ \t]+(?=#)", "", piece)
@@ -218,7 +218,7 @@ def join(texts: Sequence[str]) -> str:
     return f"---\n{text}" if len(texts) > 1 and text.lstrip().startswith("{") else text
 
 
-def _json_pieces(text: str) -> list[str] | None:
+def _split_json(text: str) -> list[str] | None:
     """Split JSON documents, which follow each other with no separator. Return None if `text` is not JSON."""
     pieces, start, decoder = [], 0, json.JSONDecoder()
     while opening := _JSON_OPENING.match(text, start):
@@ -273,7 +273,7 @@ def _explain(error: Exception, text: str) -> tuple[int, str]:
 
 
 def _child(node: yaml.Node | None, step: str | int) -> tuple[yaml.Node, yaml.Node] | None:
-    """Return the node that a field begins with, and that of its value."""
+    """Return the YAML node at which a field begins, and the node of its value."""
     if isinstance(node, yaml.MappingNode):
         return next(((key, value) for key, value in reversed(node.value) if key.value == step), None)
     if isinstance(node, yaml.SequenceNode) and isinstance(step, int) and step < len(node.value):

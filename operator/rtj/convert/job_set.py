@@ -140,7 +140,7 @@ def _training_likelihood(job: ReplicatedJob) -> tuple[bool, bool, int]:
 
 
 def keep_ranks_of_torchrun(draft: Draft) -> None:
-    """JobSet sets none of torchrun's variables, so its defaults applied: one rank, on one node."""
+    """Keep torchrun's defaults of one rank on one node, which applied since JobSet sets none of its variables."""
     role, line = draft.role, draft.role.command_line
     if (
         role.accelerators > 1

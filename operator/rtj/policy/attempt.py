@@ -6,9 +6,10 @@
                      │ ▼        ▼       ▼
                      └ FINISHED or ENDED
 
-The state is not stored. `state_of` derives it from `status.current`, so a new operator continues where the last one
-was. `TRANSITIONS` lists every change of state, and `_transition` is the only code that makes one. The other policies
-return what they have found (a `Fault`, a `StopRequest` or a `JobFailure`), and this module acts on it.
+The state has no field of its own. `state_of` derives it from
+`status.current`, so a new operator continues where the last one was. `TRANSITIONS` lists every change of state, and
+`_transition` is the only code that makes one. The other policies return what they have found (a `Fault`, a
+`StopRequest` or a `JobFailure`), and this module acts on it.
 
 `advance` runs the handler of the present state. If that leads to a later state, its handler runs in the same
 reconcile, and `start_if_ready` follows. So one write of the status can record a crash and start the next attempt.

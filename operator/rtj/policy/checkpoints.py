@@ -111,7 +111,7 @@ def _fresh_folders(observed: ObservedState, status: JobStatus) -> list[str]:
 
 
 def must_write_snapshots(observed: ObservedState, status: JobStatus) -> bool:
-    """Return whether pods are to write their snapshots out now. A pod that is told to exit does so unasked."""
+    """Return whether pods are to write their snapshots out now. A pod that exits writes them in any case."""
     return not status.live and (observed.job.spec.suspend or status.waiting is not None)
 
 

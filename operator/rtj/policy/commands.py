@@ -42,7 +42,7 @@ def find_relaunch(observed: ObservedState, status: JobStatus) -> RelaunchRequest
 
 
 def record_relaunch(observed: ObservedState, decision: Decision, relaunch: RelaunchRequest) -> JobFailure | None:
-    """Record how the next attempt is to start the command. Return why the job must fail, if too many have tried."""
+    """Record how the next attempt is to start the command. Return why the job must fail, after too many tries."""
     status, state = decision.status, decision.status.commands
     if state.false_starts >= _MAX_RELAUNCHES + observed.job.spec.spares:
         return JobFailure("CommandCannotStart", relaunch.reason)
@@ -137,7 +137,7 @@ def _needs_rounds(status: JobStatus) -> bool:
 
 
 def _have_reached_torchrun(observed: ObservedState, status: JobStatus, members: Members) -> bool:
-    """Return whether every member waits in torchrun. No rank should dial the store while a pod is still preparing."""
+    """Return whether every member waits in torchrun. Until then, no rank should connect to the store."""
     reports = [observed.report(pod) for pod in members]
     return all(
         report and report.reaches_torchrun and report.ready_stage == status.stages_done + 1 for report in reports

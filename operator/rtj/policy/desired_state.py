@@ -1,4 +1,4 @@
-"""The desired state of each pod: all that the operator tells it, derived anew from the status in every reconcile.
+"""The desired state of each pod: all that it should be doing, derived anew from the status in every reconcile.
 
 Nothing here is remembered, and a pod always gets its whole desired state. So a lost message, a new connection or a new
 operator needs no special case.

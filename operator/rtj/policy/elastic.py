@@ -132,7 +132,7 @@ def _is_briefly_unready(observed: ObservedState, status: JobStatus, pod: Pod) ->
 
 
 def _can_stop_without_loss(observed: ObservedState, status: JobStatus, live: CurrentAttempt) -> bool:
-    """Return whether the job may stop to grow, which is not worth a lost step.
+    """Return whether the job can stop without losing a step. Growing is not worth one.
 
     What a script without `Training` saves on a signal can't be known, so such a script is taken to lose none.
     """

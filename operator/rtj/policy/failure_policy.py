@@ -1,7 +1,7 @@
 """`spec.runPolicy`: whether a fault costs the job a retry, delays its restart or fails it.
 
 A crash or a hang is counted against `backoffLimit`, unless a rule says otherwise. Any other restart is free, but a job
-that keeps restarting without progress backs off, and in the end pays for the restarts that it may be causing itself.
+that keeps restarting without progress backs off, and in the end the restarts that it may be causing are counted too.
 Real progress resets the count.
 
 The first explanation of a fault is not always right. So a counted restart is refunded if a node turns out to have
@@ -82,7 +82,8 @@ def apply(observed: ObservedState, decision: Decision, fault: Fault | None) -> J
 def _moves_off_a_node(incident: Incident) -> bool:
     """Return whether an orderly stop is one that the job can't have caused.
 
-    A stop that replaces no pod may come of the script's own signal. A crash here is an eviction for what the pod used.
+    A stop that replaces no pod may be due to a signal that the script sent itself. A stop that is recorded as a crash
+    is an eviction for what the pod used.
     """
     return incident.action is Action.REPLACE and incident.kind is not IncidentKind.CRASH
 
@@ -238,7 +239,7 @@ def _back_off_after_counted_restart(observed: ObservedState, decision: Decision,
 
 
 def _pod_to_replace(observed: ObservedState, status: JobStatus, fault: Fault) -> Pod | None:
-    """Return the culprit's pod, unless it is new. A job's only pod holds the only snapshot, so it goes last."""
+    """Return the culprit's pod, unless it is new. A job's only pod is replaced last: it has the snapshot."""
     has_retries = status.restarts_counted < observed.job.spec.run_policy.backoff_limit
     if status.replicas == 1 and status.has_unsaved_snapshot and has_retries:
         return None
@@ -344,6 +345,6 @@ def count_self_inflicted_evictions(observed: ObservedState, decision: Decision) 
 
 
 def _preemption_of(pod: Pod, status: JobStatus) -> Incident | None:
-    """Return the incident that ended the pod's last attempt, while it still reads as a preemption."""
+    """Return the incident that ended the pod's last attempt, if it is still recorded as a preemption."""
     own = [each for each in status.incidents if each.node == pod.node and pod.name in each.message]
     return own[-1] if own and own[-1].kind is IncidentKind.PREEMPTION and not own[-1].counted else None

@@ -288,7 +288,7 @@ def _may_be_paused(observed: ObservedState, pod: Pod, since: float) -> bool:
 
 
 def _is_node_down(observed: ObservedState, pod: Pod) -> bool:
-    """Return whether Kubernetes calls the pod's node down.
+    """Return whether Kubernetes reports the pod's node as down.
 
     A kubelet may be down while its pods train on, so their sidecars first get time to connect to a new operator.
     """

@@ -1,4 +1,4 @@
-"""`spec.hangs`: telling a hang from a pause.
+"""`spec.hangs`: deciding whether a stall is a hang or only a pause.
 
 A false restart is worse than a slow one. So without a timeout in the spec, a stall is at first only reported. It counts
 as a hang early only on proof that it can't end by itself, such as a stopped process or a deadlock, and otherwise after

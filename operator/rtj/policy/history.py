@@ -1,7 +1,7 @@
 """Adding to a job's TrainingHistory, and thinning it so that it always fits in one object.
 
-News is itself a small `History`, made by `from_status` or `from_assessment`. `extend` appends it, and thins evenly over
-time, so that an old job's history still covers its whole life.
+Each addition is itself a small `History`, made by `from_status` or `from_assessment`. `extend` appends it, and thins
+evenly over time, so that an old job's history still covers its whole life.
 """
 
 import dataclasses

@@ -99,7 +99,7 @@ class ObservedState:
 
     @cached_property
     def pods_with_signals(self) -> dict[str, Pod]:
-        """By uid, the few pods that have a signal: on the pod, on its node, or from its cloud."""
+        """By uid, the few pods that have a node signal: on the pod, on its node, or from its cloud."""
         noticed = {uid for uid, link in self.links.items() if link.report.cloud_notices}
         return {
             pod.uid: pod
@@ -109,7 +109,7 @@ class ObservedState:
 
     @cached_property
     def may_have_notice(self) -> set[str]:
-        """The uids of the pods that have a signal, are being deleted or have had SIGTERM."""
+        """The uids of the pods that have a node signal, are being deleted or have had SIGTERM."""
         leaving = (uid for uid, link in self.links.items() if link.report.leaving)
         return {*self.pods_with_signals, *leaving, *(pod.uid for pod in self.pods if pod.deleting)}
 
@@ -135,7 +135,7 @@ class ObservedState:
         return {attempt: self._of_newest_training(runs.values()) for attempt, runs in self._runs.items()}
 
     def _of_newest_training(self, runs: Iterable[AttemptReport]) -> list[TrainingProgress]:
-        """Leave out the finished `Training`s that a restarted script passes through again: they are no step back."""
+        """Leave out the finished `Training`s that a restarted script enters again, whose steps are old."""
         progresses = [run.progress for run in runs if run.progress]
         newest = max((each.training for each in progresses), default=0)
         reached = self.job.status.goodput_inputs.training
@@ -182,7 +182,7 @@ class ObservedState:
         return report is not None and report.health.verdict is HealthVerdict.UNHEALTHY
 
     def is_ready(self, pod: Pod | None, status: JobStatus) -> bool:
-        """Return whether the pod is warm: it would start its ranks the moment that it was told to."""
+        """Return whether the pod is warm: it would start its ranks as soon as an attempt began."""
         stage, reaches_torchrun = self._readiness.get(pod.uid if pod and pod.ip else "", (None, False))
         # A new pod calls itself ready until it is told that its command can run ahead and warm up.
         return stage == status.stages_done + 1 and (reaches_torchrun or not status.reaches_torchrun)
@@ -225,7 +225,7 @@ def first_rank(observed: ObservedState, node_rank: int, attempt: int) -> int:
 
 
 def report_every(observed: ObservedState) -> int:
-    """Return every how many seconds pods report. Each interval of timings must be sent before the next replaces it."""
+    """Return the seconds between a pod's reports. Each interval of timings must be sent before the next replaces it."""
     wanted = math.ceil(observed.cluster.pod_count / _REPORTS_A_SECOND)
     interval = observed.job.spec.stragglers.report_seconds
     return max(1, min(wanted, int(interval / 2) if interval else wanted))

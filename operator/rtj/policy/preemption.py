@@ -1,11 +1,11 @@
 """Preemption notices and unhealthy nodes: which members have to move, and how long they may train on meanwhile.
 
 `rtj.cluster.signals` classifies taints, conditions, labels and cloud notices by the table `signals.yaml`, which is the
-place to add a node signal. This module decides what those signals mean for one job. All that says a member must leave
-its node, including the deletion of its pod, is summed up in one `Notice` with the shortest deadline.
+place to add a node signal. This module decides what those signals mean for one job. Every reason for a member to leave
+its node, including the deletion of its pod, is combined into one `Notice` with the shortest deadline.
 
 Under a notice the ranks train on for a short handover, while a replacement warms up. `stopping.plan_stop` then stops
-them. A signal that only warns leads to a save.
+them. A node signal that only warns leads to a save.
 """
 
 import math
@@ -96,7 +96,7 @@ def signals_about(observed: ObservedState, pod: Pod, *meanings: SignalClass) -> 
 
 
 def record_cloud_notices(observed: ObservedState, status: JobStatus) -> None:
-    """Store which nodes have had a cloud notice. It leaves no mark on the node, and would be lost with the pod."""
+    """Store which nodes have had a cloud notice. Such a notice is known only to the pod that fetched it."""
     noticed = {each.node: each for each in status.noticed_nodes if observed.now < each.until}
     for pod in observed.pods_with_signals.values():
         for classified in _cloud_signals(observed, pod):

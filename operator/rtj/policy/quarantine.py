@@ -18,7 +18,7 @@ _SAME_FAULT_SECONDS = 60.0  # strikes of different jobs within this time are for
 
 
 def record_strike(observed: ObservedState, decision: Decision, fault: Fault) -> None:
-    """Record a strike if `fault` is blamed on its node, and quarantine the node if that is one too many or proven."""
+    """Record a strike if `fault` is blamed on its node, and quarantine the node if that is now due."""
     status, settings, now = decision.status, observed.settings, observed.now
     if fault.blame is Blame.NONE or fault.node is None:
         return

@@ -3,7 +3,7 @@
 A stop is for a preemption notice, an unhealthy or quarantined node, a new size, a suspension or a user's request to
 restart. Ranks that get a signal also stop unasked. `attempt.py` begins and ends the stop.
 
-The deadline is the pod's grace period only while a pod is being taken away. Otherwise nothing presses, so a long
+The deadline is the pod's grace period only while a pod is being taken away. Otherwise there is no hurry, so a long
 evaluation or save is waited for, unless it hangs.
 """
 

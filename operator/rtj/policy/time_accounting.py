@@ -85,7 +85,7 @@ def reset_step_time(status: JobStatus) -> None:
 
 
 def _begin_training(status: JobStatus, progress: TrainingProgress) -> None:
-    """Move on to the script's next `Training`, which counts its own steps. Those of the last keep their value."""
+    """Move on to the script's next `Training`, which counts its own steps. Earlier steps keep their value."""
     reset_step_time(status)
     status.goodput_inputs.training, status.goodput_inputs.base_step = progress.training, progress.resumed_step
     status.checkpoint_step = None

@@ -1,4 +1,4 @@
-"""Decides which lines of a pod's log belong to which rank and attempt, and words incidents as lines of the log.
+"""Decides which lines of a pod's log belong to which rank and attempt, and formats incidents as lines of the log.
 
 The supervisor writes a marker line at the start of each attempt, with the pod's node rank and number of ranks. Within a
 pod, ranks can be told apart only if their lines are tagged. `trainer_sidecar.protocol.log_lines` has both formats.

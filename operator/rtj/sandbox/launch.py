@@ -1,4 +1,4 @@
-"""The steps that enter a new user namespace. That needs a process without threads, so they are a program.
+"""The steps that enter a new user namespace. Only a process without threads can do that, so they run as a program.
 
 python -m rtj.sandbox.launch probe              check that the kernel allows what a cluster needs
 python -m rtj.sandbox.launch start FOLDER FD    start the control plane, with the listening socket FD

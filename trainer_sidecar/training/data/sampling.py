@@ -237,7 +237,7 @@ class ReplayableIterator(Iterator[Any]):
             self._count_record(record)
 
     def _draw(self) -> Any:
-        """Return the next item, and record each generator that it drew from if a step has moved that meanwhile."""
+        """Return the next item, and record each generator that both it and a step since the last item drew from."""
         before = rng.capture_global()
         of_script = {name: before[name] for name in self._private}
         rng.restore_global({name: self._after_data[name] for name in self._private})

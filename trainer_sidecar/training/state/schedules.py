@@ -3,7 +3,8 @@
 Three things would otherwise go wrong. The checkpoint would overwrite a value that the user has edited, for which see
 `hyperparameters`. A scheduler or GradScaler that is *unlisted*, meaning not in `state`, would start again from step 0.
 And the code before and between the loops, which runs again at each start, would change the restored values a second
-time. So that code is given the values that it saw the first time, and the saved loop then gets its own back.
+time. So that code is given the values that it saw the first time, and the saved values are put back when the script
+reaches the loop in which they were saved.
 """
 
 from __future__ import annotations

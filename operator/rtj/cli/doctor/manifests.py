@@ -30,7 +30,7 @@ _TAG = "tag:yaml.org,2002:"
 
 
 class _KubectlLoader(Loader):
-    """Reads scalars as kubectl does. `rtj convert`'s loader turns numbers into text where due, hiding the mistake."""
+    """Reads scalars as kubectl does. `rtj convert`'s loader would hide a number in place of a string."""
 
     bool_values = {**Loader.bool_values, "y": True, "n": False}  # noqa: RUF012
 

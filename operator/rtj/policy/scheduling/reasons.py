@@ -1,4 +1,4 @@
-"""Works out why a job's pods can't start, and words that with numbers and a remedy.
+"""Works out why a job's pods can't start, and describes that with numbers and a remedy.
 
 `shortage_of` says which pods the job lacks, and `find_reason` why. The scheduler's own message does not say whether a
 job could ever fit, so `measure_fit` counts how many of its pods each node could take, now and if it were empty.
@@ -41,7 +41,7 @@ class Shortage:
 
 
 def shortage_of(observed: ObservedState, status: JobStatus, usable: Members) -> Shortage | None:
-    """Return what the job lacks, if anything. A missing spare doesn't count, nor a pod that runs a long preamble."""
+    """Return what the job lacks, if anything. A missing spare doesn't count, nor a pod that is running its command."""
     spec, pods = observed.job.spec, [pod for pod in usable if pod]
     unstarted = [pod for pod in pods if pod.started_at is None and not observed.report(pod)]
     started = len(pods) - len(unstarted)

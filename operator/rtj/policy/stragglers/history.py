@@ -169,7 +169,7 @@ class SectionHistory:
 
 
 def _longest_of_two_nodes(slowdowns: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
-    """Return the two longest slowdowns on different nodes, so that one is always another node's."""
+    """Return the longest slowdown of each of two nodes, so that every node has another's to compare with."""
     longest: dict[str, int] = {}
     for node, length in sorted(slowdowns, key=lambda slowdown: -slowdown[1]):
         longest.setdefault(node, length)

@@ -332,7 +332,7 @@ def reason_to_give_up(state: StragglerStatus, proven: bool) -> str:
 
 
 def seconds_saved_per_step(assessment: Assessment, node: str) -> float:
-    """Return how much shorter a step would be if the slowest healthy rank set the pace, instead of `node`."""
+    """Return how much shorter a step would be if `node` were as fast as the slowest healthy rank."""
     compute = assessment.compute_seconds
     own = {slow.rank for slow in assessment.slow_ranks if slow.node == node}
     unhealthy = own | {slow.rank for slow in assessment.verdict.suspects}
@@ -373,7 +373,7 @@ def can_swap(spec: JobSpec, reaches_torchrun: bool) -> bool:
 def swap_partner(node_rank: int, nodes: Mapping[int, str], verdict: StragglerVerdict) -> int | None:
     """Return the nearest node rank whose node has no slow rank.
 
-    Nearness keeps the rank order close to the network's. Node rank 0 is the last choice, since users follow its log.
+    Nearness keeps the rank order close to the network's. Node rank 0 is the last choice, since users read its log.
     """
     slow_nodes = {slow.node for slow in verdict.suspects + verdict.workload}
     healthy = [other for other, node in nodes.items() if node not in slow_nodes]

@@ -5,7 +5,7 @@ another. It computes the scores that users see, from 0 to 1 and defined as in NV
 detector which ranks are persistently slow.
 
 A pod marks its timings unreliable if it can't separate computing from waiting, as when a torch patch is missing. A
-healthy rank that waits for a straggler would then look slow, so such a round is judged by its GPU kernels alone.
+healthy rank that waits for a straggler would then look slow, so in such a round only GPU kernel times count.
 """
 
 import math

@@ -71,7 +71,7 @@ def _stayed_with_node(move: Move, assessment: Assessment) -> bool:
 
 
 def _verify_scale_down(decision: Decision, assessment: Assessment, move: Move, scale_down: ScaleDown) -> None:
-    """Judge by the job's speed alone, since the ranks have been renumbered."""
+    """Compare only the job's speed, since the ranks have been renumbered."""
     state = decision.status.stragglers
     if assessment.step_seconds < scale_down.even_step_seconds:
         state.futile_moves = 0
