@@ -17,7 +17,7 @@ from trainer_sidecar import Training
 from trainer_sidecar.checkpoint.ownership import PathLease
 from trainer_sidecar.checkpoint.saving import Save
 from trainer_sidecar.protocol.rank import Fatal, NonFinite, Resumed, Saved, SaveSettings, Stepped, Stopping
-from trainer_sidecar.training import checkpointer
+from trainer_sidecar.training import checkpointer, session
 from trainer_sidecar.training.state import finite
 
 
@@ -74,7 +74,7 @@ def hold_a_save_of_40_seconds(gate):
         gate.write_text(str(seconds_left))
         return decide(running_seconds + 31.6, save_seconds, seconds_left)
 
-    checkpointer.should_cancel_older_save = aged
+    session.should_cancel_older_save = aged
     hold_saves(gate)
 
 

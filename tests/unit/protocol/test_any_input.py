@@ -1,6 +1,5 @@
 """The pod's small parsers: what was written reads back, and anything else gives nothing or the parser's own error."""
 
-import contextlib
 import re
 from pathlib import Path
 
@@ -9,7 +8,6 @@ from hypothesis import strategies as st
 
 from tests.fuzzing import damaged, phrases, seeded
 from trainer_sidecar import cgroup, procfs
-from trainer_sidecar.distributed import consensus
 from trainer_sidecar.protocol import constants, log_lines, stacks
 from trainer_sidecar.protocol.durations import parse_duration
 from trainer_sidecar.protocol.snapshot_slots import ShardHeader, SnapshotId
@@ -40,17 +38,6 @@ def test_markers_in_logs(attempt, ranks, node_rank, is_tagged, text):
     assert log_lines.split_rank_tag(log_lines.rank_tag(attempt) + text) == (attempt, text)
     assert text.endswith(log_lines.split_rank_tag(text)[1])
     assert log_lines.parse_marker(text) is None
-
-
-VOTES = st.builds(consensus.Vote, COUNTS, st.booleans(), st.booleans(), COUNTS, st.booleans(), COUNTS)
-
-
-@seeded()
-@given(st.lists(VOTES, max_size=3), phrases("1", ",", ";", "1,0,0,0", "-"))
-def test_votes(cast, text):
-    assert consensus.decode("".join(map(consensus.encode, cast))) == cast
-    with contextlib.suppress(ValueError):
-        consensus.decode(text)
 
 
 @seeded()

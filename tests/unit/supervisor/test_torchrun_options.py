@@ -7,6 +7,7 @@ from torch.distributed import run
 
 from trainer_sidecar.supervisor.bootstrap.torchrun import is_entry_point, parse_call
 
+LONG_SHEBANG = "#!/bin/sh\n'''exec' /long/bin/python \"$0\" \"$@\"\n' '''\n"
 UV_ENTRY_POINT = """#!/venv/bin/python
 # -*- coding: utf-8 -*-
 import sys
@@ -68,5 +69,5 @@ def test_a_call_with_other_options_in_its_environment_is_left_to_torchrun(env):
 def test_an_installers_script_is_told_from_a_wrapper():
     installed = (Path(sys.executable).parent / "torchrun").read_text()
 
-    assert [is_entry_point(installed), is_entry_point(UV_ENTRY_POINT)] == [True, True]
+    assert all(map(is_entry_point, (installed, UV_ENTRY_POINT, LONG_SHEBANG + UV_ENTRY_POINT.partition("\n")[2])))
     assert [is_entry_point(""), is_entry_point(f"import site_setup\n{installed}")] == [False, False]

@@ -35,7 +35,8 @@ _VARIABLE_PREFIX = "PET_"
 # What pip, uv and conda write around the call of an entry point.
 _ENTRY_POINT_LINE = re.compile(
     r"(#.*|import (re|sys)|from torch\.distributed\.run import main|if __name__ == .__main__.:"
-    r"|(if |elif )?sys\.argv\[0\].*|sys\.exit\(main\(\)\))?"
+    r"|(if |elif )?sys\.argv\[0\].*|sys\.exit\(main\(\)\)"
+    r"|'''exec' \S+ \"\$0\" \"\$@\"|' ''')?"  # in place of a long shebang
 )
 
 
