@@ -79,21 +79,6 @@ def requests_in(resources: Json | None) -> Amounts:
     return amounts_in({**(resources.get("limits") or {}), **(resources.get("requests") or {})})
 
 
-def requests_of(pod_spec: Json, last_sidecar: Amounts | None = None) -> Amounts:
-    """Init containers run one at a time, each beside the sidecars before it."""
-    running, peak = Amounts(), Amounts()
-    for container in pod_spec.get("initContainers") or ():
-        own = requests_in(container.get("resources"))
-        if container.get("restartPolicy") == "Always":
-            running += own
-        else:
-            peak |= running + own
-    running += last_sidecar or Amounts()
-    for container in pod_spec["containers"]:
-        running += requests_in(container.get("resources"))
-    return (running | peak | requests_in(pod_spec.get("resources"))) + amounts_in(pod_spec.get("overhead"))
-
-
 def as_quantity(amount: int) -> str:
     return f"{amount}m" if amount % ONE else str(amount // ONE)
 
