@@ -33,7 +33,8 @@ test: test-quick
 	$(MAKE) --jobs=2 test-e2e test-untimed
 
 test-all:
-	$(MAKE) test SELECT=
+	$(MAKE) test
+	$(MAKE) test SELECT="-m slow"
 	$(MAKE) test-compat
 
 test-quick: lint $(NVRX)/.installed
@@ -48,9 +49,10 @@ test-e2e: $(VENV)/.dev
 test-untimed:
 	.ci/when-idle $(BIN)/pytest -q $(SELECT) $(UNTIMED)
 
-# Other Pythons, torches and Kubernetes, and rtj installed outside the checkout. ARGS are pytest's.
+# Other Pythons, torches and Kubernetes, and rtj installed outside the checkout. Only one sandbox runs at a time.
 test-compat: $(VENV)/.dev
-	$(BIN)/pytest -v -rP --timeout=3600 tests/compat $(ARGS)
+	$(BIN)/pytest -v -rP --timeout=3600 --numprocesses=3 tests/compat/test_pods.py
+	$(BIN)/pytest -v -rP --timeout=3600 --ignore=tests/compat/test_pods.py tests/compat
 
 # torch-xla needs a torch of its own, which takes gigabytes.
 test-xla: $(VENV)/.dev $(XLA)/.installed
