@@ -5,7 +5,7 @@ has no renames, locks or appends, and a prefix needs no creating. A checkpoint i
 last, and attempts are fenced with `create_if_absent`.
 
 To add a backend, subclass `Storage`, return it from `storage_at`, and add it to the contract tests in
-tests/unit/checkpoint/test_storage.py. For a backend with URLs, `training.settings` must also accept those.
+tests/unit/checkpoint/test_storage.py. docs/checkpoints.md lists the places that refuse a URL.
 """
 
 from __future__ import annotations

@@ -2,12 +2,14 @@
 
 To add a framework, make a package like `huggingface`:
 
-1. Subclass `framework.FrameworkAdapter`. Its abstract methods say how the framework saves and loads.
+1. Subclass `framework.FrameworkAdapter`. Set its `name` and `how_to_distribute`, and implement its abstract methods,
+   which say how the framework saves.
 2. Call that class's loop methods from the framework's hooks, in the order that its docstring gives. Where the
    framework has no hook, wrap a method of the trainer with `patches.Patches`.
-3. Export a `ResilienceCallback` that makes one adapter for each training.
-4. Give tests/integration/frameworks a script for it, and add its name to `ADAPTERS` there. `test_every_adapter.py`
-   then covers it.
+3. Export a `ResilienceCallback` that gets its `Settings` from `training.settings.resolve`, and makes one adapter for
+   each training.
+4. In tests/integration/frameworks, add `NAME_script.py` with a `train` function, and add NAME to `ADAPTERS` in
+   `fork_server.py`. `test_every_adapter.py` then covers it. Add the framework to `dev` in pyproject.toml.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 # Node signals: the taints, labels, conditions and events of other software, and what rtj takes each to mean.
 #
 # To add one, add a row here (docs/signals.md explains the fields), and add the row's name to the list of built-in rows
-# under `signals` in charts/rtj/values.schema.json. The first row that applies to a signal counts.
+# under `signals` in charts/rtj/values.schema.json, in the same order as here. The first row that applies to a signal counts.
 # A source marked "unconfirmed" is second-hand.
 
 # AWS

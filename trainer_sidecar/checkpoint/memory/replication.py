@@ -4,7 +4,7 @@ Each rank has a `ReplicaSender` to one peer and a `ReplicaReceiver` for another.
 connection, and no shard is ever read out of it: restores use the control group.
 
 Both ends first prove that they hold the secret which the receiver made, and which reached the sender over the control
-group. The sender needs that proof too, since by the time it dials, its peer may be dead and the address another
+group. The sender needs that proof too, since by the time it connects, its peer may be dead and the address another
 job's. A secret is good for one connection, so neither proof needs a nonce.
 """
 
