@@ -1,5 +1,6 @@
 """A forked rank must behave as a fresh one does."""
 
+import bz2
 import gzip
 import json
 import os
@@ -74,9 +75,9 @@ torch.nn.modules.module.register_module_forward_hook(hook)
 torch.nn.Identity()(0)
 """,
     "in a module of its own that outlives the script": """
-import ctypes, gzip, sys, torch
+import bz2, ctypes, sys, torch
 kept = torch.kept = sys.modules["kept"] = type(sys)("kept")
-kept.packed = gzip.open("kept.gz", "wb")
+kept.packed = bz2.open("kept.bz2", "wb")
 kept.packed.write(b"whole")
 ctypes.CDLL(None).puts(b"from native code")
 """,
@@ -94,7 +95,7 @@ def test_a_rank_that_fails_finalizes_what_its_script_left_open(start_pod, folder
         assert [failure.exit_code for failure in pod.train(attempt).failures] == [7]
 
     assert gzip.decompress((folder / "out.gz").read_bytes()) == b"whole"
-    assert gzip.decompress((folder / "kept.gz").read_bytes()) == b"whole"
+    assert bz2.decompress((folder / "kept.bz2").read_bytes()) == b"whole"
     assert "from native code" in pod.log
     assert (folder / "finished").exists()
     assert (folder / "unfinished").read_text() == "whole"
