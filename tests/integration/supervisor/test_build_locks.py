@@ -20,6 +20,17 @@ else:
     baton.release()
 assert os.path.exists("built")
 """
+DIES_AS_IT_TAKES_THE_LOCK = """
+import os, signal
+
+def open_and_die(path, *arguments, real=os.open):
+    descriptor = real(path, *arguments)
+    if path == "lock" and os.environ["RTJ_ATTEMPT"] == "1":
+        os.kill(os.getpid(), signal.SIGKILL)
+    return descriptor
+
+os.open = open_and_die
+"""
 
 
 @pytest.fixture
@@ -37,6 +48,15 @@ def pod(start_pod, folder):
 def test_the_next_attempt_builds_what_a_killed_rank_left_locked(pod, folder):
     assert pod.train(2).failures == ()
     assert not (folder / "lock").exists()
+
+
+def test_a_rank_that_is_killed_just_as_it_takes_the_lock_holds_up_no_later_one(start_pod, folder):
+    (folder / "train.py").write_text(DIES_AS_IT_TAKES_THE_LOCK + BUILDS)
+    pod = start_pod("python", "train.py")
+    pod.wait_until_ready()
+    assert pod.train(1).failures and (folder / "lock").exists()
+
+    assert pod.train(2).failures == ()
 
 
 def test_a_lock_that_another_pod_has_taken_since_is_waited_for(pod, folder):

@@ -17,6 +17,8 @@ from trainer_sidecar import procfs
 from trainer_sidecar.telemetry import patches
 from trainer_sidecar.telemetry.patches import Function, Purpose
 
+_BEING_TAKEN, _NOT_TAKEN = "taking", "none"  # recorded in place of a lock file's identity
+
 
 def install(folder: str) -> None:
     """Patch torch's `FileBaton`. `folder` is where the holders are recorded."""
@@ -32,22 +34,29 @@ def _wrap_try_acquire(acquire: Function, folder: str) -> Function:
                 record = opened.enter_context(open(os.path.join(folder, name), "a+"))
                 fcntl.flock(record, fcntl.LOCK_EX)  # or a rank could mistake the removal for the end of a build
                 _remove_if_abandoned(lock, record)
+                if os.path.exists(lock):
+                    return False
+                _record_holder(record, _BEING_TAKEN)  # first, since this process may be killed as it takes the lock
             except OSError:
                 return acquire(baton)
-            if is_acquired := acquire(baton):
-                with contextlib.suppress(OSError):
-                    record.truncate(0)
-                    print(os.getpid(), _start_time(os.getpid()), _file_identity(lock), file=record, flush=True)
+            is_acquired = acquire(baton)
+            with contextlib.suppress(OSError):
+                _record_holder(record, _file_identity(lock) if is_acquired else _NOT_TAKEN)
             return is_acquired
 
     return try_acquire
 
 
+def _record_holder(record: TextIO, lock_identity: str) -> None:
+    """Append one line, so that a kill at any moment leaves the last line whole."""
+    print(os.getpid(), _start_time(os.getpid()), lock_identity, file=record, flush=True)
+
+
 def _remove_if_abandoned(lock: str, record: TextIO) -> None:
     record.seek(0)
     with contextlib.suppress(ValueError, FileNotFoundError):  # no holder so far, or it has released the lock
-        pid, started, identity = record.read().split()
-        if _start_time(int(pid)) != started and _file_identity(lock) == identity:
+        pid, started, identity = record.read().split()[-3:]
+        if _start_time(int(pid)) != started and identity in (_BEING_TAKEN, _file_identity(lock)):
             os.unlink(lock)
 
 
