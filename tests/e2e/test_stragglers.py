@@ -1,10 +1,10 @@
 """A node that the sandbox slows down. tests/scenarios has the stragglers that need no real node."""
 
-from tests.jobs.stragglers import start, wait_for_reports, wait_for_review
+from tests.jobs.stragglers import start_healthy, wait_for_review
 
 
 def test_a_node_that_gets_slow_is_replaced_with_no_step_lost(job):
-    wait_for_reports(start(job), 3)
+    start_healthy(job)
     node = job.node(1)
     job.cluster.faults.slow(node, speed=0.25)
     incident = wait_for_review(job)

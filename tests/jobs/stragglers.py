@@ -33,6 +33,12 @@ def wait_for_review(job):
     return status["incidents"][-1]
 
 
+def start_healthy(job):
+    """Start a job, and let rtj learn its usual speed, against which a later slowdown is proven."""
+    wait_for_reports(start(job), 8)
+    return job
+
+
 def start(job, factors="1"):
     """Start a job whose stragglers are only reported, until `wait_for_review` lets rtj act."""
     set_factors(job, factors)

@@ -2,7 +2,15 @@
 
 import pytest
 
-from tests.jobs.stragglers import DEFAULTS, set_factors, start, wait_for_reports, wait_for_review, wait_for_suspects
+from tests.jobs.stragglers import (
+    DEFAULTS,
+    set_factors,
+    start,
+    start_healthy,
+    wait_for_reports,
+    wait_for_review,
+    wait_for_suspects,
+)
 
 HEAVY_RANK = 2
 
@@ -21,7 +29,7 @@ def test_slowness_that_belongs_to_a_rank_is_the_workloads(job):
 
 
 def test_the_rank_and_the_section_are_named(job):
-    start(job)
+    start_healthy(job)
     for section in ("data", "forward", "backward"):
         set_factors(job, f"5 if (RANK, section) == (0, {section!r}) else 1")
         status = wait_for_suspects(job, (0, section))
@@ -33,8 +41,7 @@ def test_the_rank_and_the_section_are_named(job):
 
 @pytest.mark.slow
 def test_a_pause_a_rotating_delay_and_a_slowdown_of_all_restart_nothing(job):
-    start(job)
-    wait_for_reports(job, 2)
+    start_healthy(job)
     wait_for_suspects(job)
     before = job.status
     job.patch(stragglers=DEFAULTS)
@@ -47,8 +54,7 @@ def test_a_pause_a_rotating_delay_and_a_slowdown_of_all_restart_nothing(job):
 
 
 def test_a_patched_threshold_or_action_applies_to_the_same_pods(job):
-    pods = start(job).pod_uids()
-    wait_for_reports(job, 1)
+    pods = start_healthy(job).pod_uids()
     set_factors(job, "5 if (RANK, section) == (0, 'forward') else 1")
     wait_for_suspects(job, (0, "forward"))
     job.patch(stragglers={"relativeThreshold": 0.05, "individualThreshold": 0.05})
