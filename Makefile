@@ -17,7 +17,7 @@ SELECT ?= -m 'not slow'
 # pip compiles on one core. Like pip, pass over the files that are meant for another Python.
 COMPILE := $(BIN)/python -m compileall -qq -j0 $(VENV)/lib || true
 
-.PHONY: setup demo test test-all test-quick test-scenarios test-e2e test-untimed test-compat test-xla test-gpu gpu-wheels lint crd bench bench-gpu bench-goodput bench-scale bench-stragglers soak
+.PHONY: setup demo test test-all test-quick test-scenarios test-e2e test-untimed test-compat test-compat-pods test-compat-releases test-xla test-gpu gpu-wheels lint crd bench bench-gpu bench-goodput bench-scale bench-stragglers soak
 
 setup: $(VENV)/.base
 
@@ -49,10 +49,16 @@ test-e2e: $(VENV)/.dev
 test-untimed:
 	.ci/when-idle $(BIN)/pytest -q $(SELECT) $(UNTIMED)
 
-# Other Pythons, torches and Kubernetes, and rtj installed outside the checkout. Only one sandbox runs at a time.
 test-compat: $(VENV)/.dev
+	$(MAKE) --jobs=2 test-compat-pods test-compat-releases
+
+# The pod's code on other Pythons and torches.
+test-compat-pods:
 	$(BIN)/pytest -v -rP --timeout=3600 --numprocesses=3 tests/compat/test_pods.py
-	$(BIN)/pytest -v -rP --timeout=3600 --ignore=tests/compat/test_pods.py tests/compat
+
+# The last release, the oldest Kubernetes, and rtj installed outside the checkout. The demos want the cores, so they go last.
+test-compat-releases:
+	$(BIN)/pytest -v -rP --timeout=3600 $(foreach name,checkpoints upgrade kubernetes installs,tests/compat/test_$(name).py)
 
 # torch-xla needs a torch of its own, which takes gigabytes.
 test-xla: $(VENV)/.dev $(XLA)/.installed
