@@ -46,7 +46,8 @@ def test_a_running_job_keeps_its_release_through_an_upgrade_until_it_is_resumed(
     cluster: Cluster, tmp_path: Path
 ) -> None:
     install_release(cluster, tmp_path)
-    job = Job(cluster, "lasting").apply().wait_for_steps()
+    at_every_step = {"overhead": 1}  # however busy the machine is
+    job = Job(cluster, "lasting").apply(snapshots=at_every_step).wait_for_steps()
     saved, pods = job.save(), job.pod_uids()
 
     # Helm alone, which leaves the old CRD in place.
