@@ -69,7 +69,7 @@ class Attempt:
         self.started_at: float | None = None  # a Unix time
         self.ended_at: float | None = None  # on the monotonic clock
         self.has_mpirun = False  # mpirun, which launches the ranks of all pods, is running in this pod
-        self.may_yield_port = False  # the store is on MASTER_PORT, which the script would have to itself without rtj
+        self.may_yield_port = False  # rtj holds MASTER_PORT, which the script would have to itself without rtj
         self._runtime = runtime
         self._on_change = on_change
         self._stop_signal = signal.Signals[desired.stop_signal]
@@ -161,6 +161,14 @@ class Attempt:
         self._oom_kills_at_start = oom_kills()
         self.workers.record_bystanders()
 
+    def leave_store_to_script(self) -> None:
+        """Let the script's rank 0 host the store. Its port stays reserved, unless that has been in the script's way."""
+        if self.desired.own_store:
+            self.store.release_port()
+        else:
+            self.store.reserve_port()
+            self.may_yield_port = self.desired.node_rank == 0
+
     def add_worker(self, rank_number: int, stderr: int, writer: TaggedWriter | None = None) -> Worker:
         """Add a worker to the group, and monitor it. The caller starts its process, with the worker's `env`."""
         if self._monitor is None or not self.workers.alive:  # a command may call mpirun more than once
@@ -174,6 +182,7 @@ class Attempt:
         """`command` has called torchrun, so it is no worker after all, and the real ranks are yet to start."""
         self.workers.remove(command)
         self.started_at, self._ranks, self._monitor = None, set(), None
+        self.may_yield_port = False
 
     def record_failure(self, failure: RankFailure) -> None:
         if len(self._failures) < _MAX_FAILURES:

@@ -105,7 +105,7 @@ class WorkerSpawner:
         streams = (SharedStream(), SharedStream()) if is_tagged else ()
         log(log_lines.ranks_marker(attempt.number, call.nproc, desired.node_rank, fork_server is not None, is_tagged))
         if desired.own_store:
-            attempt.store.release_port()
+            attempt.leave_store_to_script()
         elif desired.node_rank == 0:
             self._start_store(attempt.store, fork_server)
         for local_rank in range(call.nproc):

@@ -4,6 +4,10 @@ The store runs in the pod of node rank 0, in a process of its own (`bootstrap/st
 free port ahead of time and reports it, and the operator names that port in the next attempt. So no neighbour on the
 host's network can take the port, and a rank that connects early waits in the backlog instead of backing off for a
 second.
+
+A command that runs once per pod may host the store itself, or call torchrun after minutes of set-up. Meanwhile the port
+stays bound, without listening. Linux then hands it to nobody else, and torch can still listen on it, since it asks for
+it by number and with SO_REUSEADDR.
 """
 
 from __future__ import annotations
@@ -49,6 +53,7 @@ class AttemptStore:
     def __init__(self, port: int, listener: socket.socket | None) -> None:
         self._port = port
         self._listener = listener
+        self._reservation: socket.socket | None = None
         self._pid: int | None = None
         self._is_closed = False
 
@@ -56,10 +61,20 @@ class AttemptStore:
         listener, self._listener = self._listener, None
         return listener or listen_on(self._port)
 
-    def release_port(self) -> None:
-        """Stop listening, so that the script can bind the port itself."""
+    def reserve_port(self) -> None:
+        """Stop listening, so that a store of the script's own can, but keep the port bound."""
         if self._listener:
+            self._reservation = socket.socket()
+            self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             self.take_listener().close()
+            self._reservation.bind(("", self._port))
+
+    def release_port(self) -> None:
+        """Give the port up, so that the script can bind it in any way."""
+        for held in (self._listener, self._reservation):
+            if held:
+                held.close()
+        self._listener = self._reservation = None
 
     def on_started(self, pid: int | None) -> None:
         self._pid = pid

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 
 import pytest
 
@@ -60,10 +61,25 @@ def test_a_script_makes_further_groups_and_hosts_stores_of_its_own(start_pod, fo
     assert pod.log.count("sum=3") == 2 * 7
 
 
+@pytest.mark.parametrize("call", ["python", "torchrun"])
+def test_the_stores_port_is_kept_from_others_while_a_command_prepares(start_pod, folder, call):
+    (folder / "train.py").write_text(SUMS + "add_up()")
+    pod = start_pod("sh", "-c", f"echo $$ > pid; until [ -e go ]; do sleep 0.01; done; {call} train.py")
+    pod.begin(1)
+    read_pid(folder / "pid")
+
+    with socket.socket() as neighbour, pytest.raises(OSError, match="in use"):
+        neighbour.bind(("", pod.desired.attempt.master_port))
+    (folder / "go").touch()
+
+    pod.wait(lambda report: "sum=1" in pod.log, "the sum")
+
+
 @pytest.mark.slow
-def test_a_script_that_binds_master_port_itself_gets_that_port(folder):
-    (folder / "train.py").write_text("import os, socket\nsocket.create_server(('', int(os.environ['MASTER_PORT'])))")
-    with Rig(folder, ["python", "train.py"], {}, replicas=1, launcher={"warmStart": False}) as rig:
+@pytest.mark.parametrize("command", [["python", "train.py"], ["sh", "-c", "true; python train.py"]], ids=" ".join)
+def test_a_script_that_binds_master_port_itself_gets_that_port(folder, command):
+    (folder / "train.py").write_text("import os, socket\nsocket.socket().bind(('', int(os.environ['MASTER_PORT'])))")
+    with Rig(folder, command, {}, replicas=1, launcher={"warmStart": False}) as rig:
         rig.wait(lambda: rig.status.is_over, "the end")
 
         assert (rig.status.phase, rig.status.incidents, rig.status.attempt) == ("Succeeded", [], 2), rig.log

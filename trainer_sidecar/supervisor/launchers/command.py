@@ -168,7 +168,7 @@ class CommandLauncher:
         desired = attempt.desired
         log(log_lines.command_marker(attempt.number, desired.node_rank))
         attempt.start()
-        attempt.store.release_port()  # the command's own rank 0 hosts the store
+        attempt.leave_store_to_script()
         worker = attempt.add_worker(desired.node_rank, stderr=2)
         worker.nproc, self._as_worker = self._nproc, (attempt, worker)
         values = {**environment.command_variables(desired, self._nproc), **worker.env}

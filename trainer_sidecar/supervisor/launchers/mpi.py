@@ -104,7 +104,7 @@ class MpiLauncher:
             with contextlib.suppress(OSError):
                 folder.mkdir()
         attempt.start()
-        attempt.store.release_port()  # rank 0 hosts torch's store, if it wants one
+        attempt.leave_store_to_script()
         self._attempt, self._has_ranks = attempt, False
         if desired.node_rank == 0:
             self._spawn_mpirun(attempt, desired.attempt, {**default_variables(*map(str, folders)), **self._env})
