@@ -180,14 +180,16 @@ def _sidecar_image(body: Json) -> str:
 
     A tag can be overwritten, so the digest from the kubelet's imageID is added, but only if it names the repository
     that rtj asked for. Otherwise the image was loaded onto the node or came from a mirror, and the digest may not be
-    pullable under this name.
+    pullable under this name. CRI-O's digest is not used, since it may be that of one architecture's image alone.
     """
     container = _sidecar_in(body["spec"].get("initContainers"))
     annotations = body["metadata"].get("annotations", {})
     image: str = annotations.get(names.SIDECAR_IMAGE_ANNOTATION) or container.get("image", "")
-    image_id = _sidecar_in(body.get("status", {}).get("initContainerStatuses")).get("imageID", "")
-    pulled_from, _, digest = image_id.rpartition("://")[2].partition("@")  # Docker adds docker-pullable://
-    if "@" in image or not digest or container.get("imagePullPolicy") == "Never":
+    status = _sidecar_in(body.get("status", {}).get("initContainerStatuses"))
+    image_id = status.get("imageID", "").rpartition("://")[2]  # Docker adds docker-pullable://
+    pulled_from, _, digest = image_id.partition("@")
+    is_cri_o = status.get("containerID", "").startswith("cri-o://")
+    if "@" in image or not digest or is_cri_o or container.get("imagePullPolicy") == "Never":
         return image
     return f"{image}@{digest}" if _repository(pulled_from) == _repository(image) else image
 

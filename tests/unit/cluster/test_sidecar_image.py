@@ -68,12 +68,13 @@ def test_pods_of_two_releases_are_noticed(pods, conflict):
     assert conflicting_images(pods) == conflict
 
 
-def image_read_from(in_spec, asked_for=None, image_id="", pull_policy="Always"):
+def image_read_from(in_spec, asked_for=None, image_id="", pull_policy="Always", runtime="containerd"):
     metadata = {"namespace": "a", "name": "pod", "uid": "uid", "creationTimestamp": "2026-01-01T00:00:00Z"}
     metadata["annotations"] = {names.SIDECAR_IMAGE_ANNOTATION: asked_for} if asked_for else {}
     sidecar = {"name": names.SIDECAR_CONTAINER, "image": in_spec, "imagePullPolicy": pull_policy}
     spec = {"initContainers": [{"name": "istio-proxy", "image": "istio"}, sidecar]}
-    status = {"initContainerStatuses": [{"name": names.SIDECAR_CONTAINER, "imageID": image_id}]}
+    running = {"name": names.SIDECAR_CONTAINER, "imageID": image_id, "containerID": f"{runtime}://123"}
+    status = {"initContainerStatuses": [running]}
     return Pod.of_job({"metadata": metadata, "spec": spec, "status": status}, "gpt", 0, 1).sidecar_image
 
 
@@ -104,3 +105,7 @@ def test_a_tag_gets_the_digest_that_the_node_pulled_from_its_repository(image, i
 
 def test_an_image_that_may_not_be_pulled_gets_no_digest():
     assert image_read_from(OLD, image_id=f"example.com/rtj{DIGEST}", pull_policy="Never") == OLD
+
+
+def test_a_digest_that_may_be_of_one_architecture_is_not_pinned():
+    assert image_read_from(OLD, image_id=f"example.com/rtj{DIGEST}", runtime="cri-o") == OLD
