@@ -24,8 +24,10 @@ def undisturbed():
     return outcome(succeed(train, size=2, path=None, steps=STEPS))
 
 
-def die_in(step, training):
-    if training.step + 1 == step:
+def vote_in_step_6_and_die_in_step_9(training):
+    if training.step + 1 == 6:  # rank 1 asks for no save, so it could otherwise finish the step before it has voted
+        wait_for(lambda: training._session.membership.consensus._decisions, "the consensus")
+    if training.step + 1 == 9:
         dist.barrier()
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -33,7 +35,7 @@ def die_in(step, training):
 def test_after_an_oom_ranks_resume_from_memory_free_it_and_save(tmp_path, undisturbed):
     crash(tmp_path, after=4, copies=4, size=2)
 
-    arguments = {"root": tmp_path, "pods": "ac", "limit_bytes": 0, "during_step": partial(die_in, 9)}
+    arguments = {"root": tmp_path, "pods": "ac", "limit_bytes": 0, "during_step": vote_in_step_6_and_die_in_step_9}
     with Attempt(in_pods, 2, arguments) as second:
         second.wait()
 
