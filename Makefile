@@ -24,7 +24,7 @@ setup: $(VENV)/.base
 demo: $(VENV)/.base
 	@exec $(BIN)/python examples/demo.py
 
-# The quickest go first. The scenarios and the end-to-end tests mostly wait, so others run beside them.
+# The quickest go first. The end-to-end tests mostly wait, so the untimed ones run beside them. The scenarios would starve them.
 test: test-quick
 	.ci/install-system
 	$(BIN)/pytest -q $(SELECT) --numprocesses=2 --dist=loadfile --no-loadscope-reorder tests/gpu tests/integration \
@@ -40,8 +40,9 @@ test-all:
 test-quick: lint $(NVRX)/.installed
 	$(BIN)/pytest -q $(SELECT) --numprocesses=2 tests/unit
 
+# `loadgroup` deals the tests out one at a time, so the long waits of one file go to different workers.
 test-scenarios: $(VENV)/.dev
-	$(BIN)/pytest -q $(SELECT) --numprocesses=6 --dist=worksteal tests/scenarios
+	$(BIN)/pytest -q $(SELECT) --numprocesses=7 --dist=loadgroup tests/scenarios
 
 test-e2e: $(VENV)/.dev
 	$(BIN)/pytest -v $(SELECT) --durations=10 tests/e2e

@@ -32,6 +32,7 @@ def remove_everything(cluster):
     cluster.kubectl("delete", CRD, "--ignore-not-found")
 
 
+@pytest.mark.slow
 def test_the_rendered_chart_works_with_client_side_apply_and_takes_over_running_jobs(job):
     cluster = job.cluster
     remove_everything(cluster)

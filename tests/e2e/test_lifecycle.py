@@ -1,5 +1,7 @@
 """How jobs pause, change and end."""
 
+import pytest
+
 from rtj.sandbox import WORKSPACE_IMAGE
 from tests.e2e.cluster import wait_for
 from tests.e2e.jobs import IDLE, manifest
@@ -54,6 +56,7 @@ def test_a_bad_flag_to_torchrun_fails_the_job_in_torchruns_words(job):
     assert "Unsupported nproc_per_node value: many" in job.wait_for_phase("Failed")["conditions"][-1]["message"]
 
 
+@pytest.mark.slow
 def test_a_job_ends_and_frees_its_gpus_while_a_proxy_runs_on(job):
     document = manifest(job.name, ("true",), pod={"terminationGracePeriodSeconds": 1}, container={"resources": {}})
     proxy = {"name": "proxy", "image": WORKSPACE_IMAGE, "command": ["sleep", "infinity"]}

@@ -10,6 +10,7 @@ from tests.jobs.steered import KILL, STORAGE_ALONE
 KILL_PID_1 = "import resource; resource.prlimit(1, resource.RLIMIT_CPU, (0, 0))"
 
 
+@pytest.mark.slow
 def test_nothing_that_a_stale_rank_saves_is_restored(job):
     often = {"path": f"/shared/{job.name}/checkpoints", "interval": "200ms"}
     job.apply(replicas=1, checkpoint=often).wait_for_steps()

@@ -121,6 +121,7 @@ def test_ctrl_c_during_up_leaves_nothing_behind(tmp_path: Path) -> None:
         sandbox.down(purge=True)
 
 
+@pytest.mark.slow
 @starts_own_sandbox
 @pytest.mark.skipif(os.geteuid() != 0, reason="the other tests already run as an ordinary user")
 @pytest.mark.skipif(not SYSTEM_PYTHON.exists(), reason="needs a Python that every user can run")
@@ -204,6 +205,7 @@ print(sys.prefix, shutil.which("torchrun"), rtj.__file__, sep="\\n")
     assert (folder / "answer").read_text() == "ping pong"
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.usefixtures("tidy")
 def test_one_pod_mixes_the_real_image_with_the_workspace(cluster: Cluster, real_image: str) -> None:
@@ -218,6 +220,7 @@ print(sys.prefix, bool(importlib.util.find_spec("torch")), os.path.ismount("/usr
     assert python_in(cluster, "mixed", code) == f"{sys.prefix} True True"
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("tidy")
 def test_a_partition_silences_a_service_until_it_heals(cluster: Cluster) -> None:
     spec = {"selector": {LABEL: "server"}, "ports": [{"port": 8000}]}
@@ -234,6 +237,7 @@ def test_a_partition_silences_a_service_until_it_heals(cluster: Cluster) -> None
     wait_for(lambda: dial(cluster, "client", "web.default.svc") == "connected", 60, "the same pod to answer again")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("tidy")
 def test_a_powered_off_node_falls_silent_and_reboots_with_its_gpu(cluster: Cluster) -> None:
     start(cluster, web_server("victim", "node3"), web_server("peer", "node2"))
@@ -270,6 +274,7 @@ def test_a_preemption_taints_and_evicts_and_can_be_called_off(cluster: Cluster) 
     assert not cluster.get("nodes", "node4")["spec"].keys() & {"taints", "unschedulable"}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("tidy")
 def test_a_preempted_node_loses_power_when_the_notice_ends(cluster: Cluster) -> None:
     boot_before = cluster.get("nodes", "node4")["status"]["nodeInfo"]["bootID"]
@@ -280,6 +285,7 @@ def test_a_preempted_node_loses_power_when_the_notice_ends(cluster: Cluster) -> 
     assert cluster.get("nodes", "node4")["status"]["nodeInfo"]["bootID"] != boot_before
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("tidy")
 def test_a_slow_node_keeps_interrupting_new_processes_until_it_heals(cluster: Cluster) -> None:
     count_interruptions = """
@@ -298,6 +304,7 @@ print(len(seen))
     assert int(python_in(cluster, "slowed", count_interruptions)) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("tidy")
 def test_a_sick_node_rejects_pods_and_heals(cluster: Cluster) -> None:
     def health() -> tuple[str, str, bool]:
