@@ -1180,6 +1180,13 @@ spec:
                     description: 'How many saves rtj has requested: for new node signals that warn, and before it moves a
                       straggler.'
                     type: integer
+                  exitedPods:
+                    description: The number of pods whose ranks have all exited. It is counted only while the other pods stall.
+                    type: integer
+                  exitTime:
+                    format: date-time
+                    type: string
+                    description: When exitedPods last rose.
                   stop:
                     properties:
                       incident:

@@ -57,6 +57,12 @@ class CurrentAttempt(Model):
     advised_saves: int = 0
     """How many saves rtj has requested: for new node signals that warn, and before it moves a straggler."""
 
+    exited_pods: int = 0
+    """The number of pods whose ranks have all exited. It is counted only while the other pods stall."""
+
+    exit_time: Timestamp | None = None
+    """When exitedPods last rose."""
+
     stop: Stop | None = None
     """Set once the ranks have been asked to save and stop."""
 

@@ -47,6 +47,7 @@ def check_for_hang(observed: ObservedState, decision: Decision, members: Members
     status, timeout = decision.status, observed.job.spec.hangs.timeout_seconds
     if timeout == math.inf or (stall := Stall.of(observed, status.attempt, members)) is None:
         return None
+    stall = _record_exits(observed, status, stall)
     if stall.quiet < _REPORT_SECONDS:
         status.pauses.stall_time = None
     if fault := _find_stopped_rank(observed, decision, stall) or _find_lingering_crash(observed, decision, stall):
@@ -62,6 +63,19 @@ def check_for_hang(observed: ObservedState, decision: Decision, members: Members
     if timeout is None:
         _warn_of_stall(observed, decision, stall)
     return None
+
+
+def _record_exits(observed: ObservedState, status: JobStatus, stall: Stall) -> Stall:
+    """Record when a pod's ranks exit during a stall, and return the stall with that counted as progress.
+
+    An exit is reported at once, and the other pods' heartbeats a second later. Until then they seem to be still waiting
+    for the rank that has exited, as at a last barrier behind a long export.
+    """
+    live = status.live
+    assert live
+    if stall.ranks and stall.exited_pods > live.exited_pods:
+        live.exited_pods, live.exit_time = stall.exited_pods, observed.now
+    return stall if live.exit_time is None else replace(stall, seconds_since_exit=observed.now - live.exit_time)
 
 
 # Proof in one rank or pod.

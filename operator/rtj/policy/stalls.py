@@ -4,6 +4,7 @@
 what was seen of it. `hangs.py` decides whether the stall is a hang.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,6 +47,7 @@ class Stall:
     runs: Sequence[AttemptReport | None]  # of the connected members
     live: Sequence[tuple[Pod, Heartbeat]]
     all_connected: bool
+    seconds_since_exit: float = math.inf  # of the last pod whose ranks have all exited
 
     @classmethod
     def of(cls, observed: ObservedState, attempt: int, members: Members) -> Self | None:
@@ -75,8 +77,12 @@ class Stall:
 
     @cached_property
     def quiet(self) -> float:
-        """The seconds since any pod last finished a step or a collective."""
-        return min(heartbeat.quiet_seconds for heartbeat in self.heartbeats)
+        """The seconds since any pod last finished a step or a collective, or exited."""
+        return min(self.seconds_since_exit, *(heartbeat.quiet_seconds for heartbeat in self.heartbeats))
+
+    @property
+    def exited_pods(self) -> int:
+        return sum(run.started_at is not None and not run.alive for run in self.runs if run)
 
     @property
     def steps(self) -> int:

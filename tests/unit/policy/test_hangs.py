@@ -407,3 +407,25 @@ def test_a_gpu_that_may_be_in_an_unseen_collective_is_not_blamed(states, rank):
 )
 def test_a_gpu_that_is_long_at_its_work_is_no_hang(pause):
     assert Simulation.training().stall(1500, **pause) == 1500
+
+
+@pytest.mark.parametrize(("activity", "seconds"), [(Activity.ENDING, 60), (Activity.STARTING, 3000)])
+def test_a_rank_that_exits_after_long_work_may_be_seen_before_the_others_stop_waiting(activity, seconds):
+    sim = Simulation.training()
+    sim.stall(seconds, culprit=0, states={0: BUSY}, activity=activity)
+
+    sim.exit(sim.pod(0))
+    sim.wait(1)
+    sim.finish()
+
+    assert (sim.kinds(), sim.status.attempt) == ([], 1)
+
+
+def test_ranks_that_go_on_waiting_for_one_that_has_exited_hang():
+    sim = Simulation.training()
+    sim.stall(60, culprit=0, states={0: BUSY}, activity=Activity.ENDING)
+
+    sim.exit(sim.pod(0))
+
+    assert sim.stall(60, culprit=0, activity=Activity.ENDING) <= 21
+    assert sim.kinds() == ["Hang"]
