@@ -16,7 +16,9 @@ try:
     raise ValueError("bad batch")
 except ValueError:
     traceback.print_exc()
-os.execvp("python", ["python", "-c", "import os, time; os.closerange(3, 1024); time.sleep(3); exit(42)"])
+after_a_victim = "until grep -q 'exited with code 1$' node*.log; do sleep 0.05; done; sleep 1; exit 42"
+closes_its_sockets = f"import os; os.closerange(3, 1024); os.execlp('sh', 'sh', '-c', {after_a_victim!r})"
+os.execvp("python", ["python", "-c", closes_its_sockets])
 """
 
 
