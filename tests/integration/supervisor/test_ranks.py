@@ -21,7 +21,8 @@ def save(number, frame):
 signal.signal(signal.SIGTERM, save)
 signal.signal(signal.SIGUSR1, save)
 pathlib.Path("pid").write_text(str(os.getpid()))
-time.sleep(600)
+while True:  # Python handles a signal that comes just before a sleep only after it
+    time.sleep(0.05)
 """
 
 
