@@ -152,7 +152,8 @@ def test_switching_the_checks_off_ends_a_running_one(start_pod, folder):
 def test_only_a_fault_brings_a_recheck_and_only_once_the_old_ranks_are_gone(start_pod, folder):
     rank = "sleep 600 & echo $! > pid$RTJ_ATTEMPT; test $RTJ_ATTEMPT != 1 && wait"
     pod = start_pod("sh", "-c", rank)
-    pod.send_desired(preflight=shell("echo >> checks; for pid in $(cat pid*); do ! kill -0 $pid || exit 1; done"))
+    is_running = "grep -qs ') [^ZX]' /proc/$pid/stat"  # `kill -0` would also find a zombie, which holds nothing
+    pod.send_desired(preflight=shell(f"echo >> checks; for pid in $(cat pid*); do ! {is_running} || exit 1; done"))
 
     def checks_before(attempt):
         pod.begin(attempt)
