@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from rtj.api.model import format_time
 from rtj.api.status import Action, Incident, IncidentKind
-from rtj.cli.logs import Backlog, PodLog
+from rtj.cli.logs import Backlog
+from rtj.cli.pod_logs import PodLog
 from rtj.cluster.jobs import Job
 from rtj.cluster.pods import Pod
 from rtj.kube import errors
