@@ -10,7 +10,7 @@ from trainer_sidecar.protocol.timings import RankTimings, Timings
 from trainer_sidecar.protocol.wire import encode
 from trainer_sidecar.supervisor import base
 from trainer_sidecar.supervisor.base import SidecarClient
-from trainer_sidecar.supervisor.monitor.heartbeat import shortlist
+from trainer_sidecar.supervisor.monitor.stalls import shortlist
 from trainer_sidecar.supervisor.monitor.timings import shrink_to_fit
 
 

@@ -28,9 +28,9 @@ from trainer_sidecar.protocol.telemetry_file import (
 from trainer_sidecar.protocol.wire import MAX_MESSAGE_BYTES, encode
 from trainer_sidecar.supervisor.monitor import heartbeat
 from trainer_sidecar.supervisor.monitor import usage as usage_module
-from trainer_sidecar.supervisor.monitor.heartbeat import StallTracker, shortlist
 from trainer_sidecar.supervisor.monitor.observer import RankObserver
 from trainer_sidecar.supervisor.monitor.ranks import TorchProcess, activity_of, ranks_among, spans_pods, steps_of
+from trainer_sidecar.supervisor.monitor.stalls import StallTracker, shortlist
 from trainer_sidecar.supervisor.monitor.usage import (
     Liveness,
     ProcessUsage,
