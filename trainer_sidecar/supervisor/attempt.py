@@ -69,12 +69,12 @@ class Attempt:
         self.started_at: float | None = None  # a Unix time
         self.ended_at: float | None = None  # on the monotonic clock
         self.has_mpirun = False  # mpirun, which launches the ranks of all pods, is running in this pod
-        self.may_yield_port = False  # rtj holds MASTER_PORT, which the script would have to itself without rtj
         self._runtime = runtime
         self._on_change = on_change
         self._stop_signal = signal.Signals[desired.stop_signal]
         self._ranks: set[int] = set()
         self._oom_kills_at_start: int | None = None
+        self._may_yield_port = False
 
         # The outcome.
         self.is_stopping = False
@@ -167,7 +167,11 @@ class Attempt:
             self.store.release_port()
         else:
             self.store.reserve_port()
-            self.may_yield_port = self.desired.node_rank == 0
+            self.yield_port_on_conflict()
+
+    def yield_port_on_conflict(self) -> None:
+        """Without rtj this script would have MASTER_PORT to itself. If it can't bind it, relaunch with it free."""
+        self._may_yield_port = self.desired.node_rank == 0 and not self.desired.own_store
 
     def add_worker(self, rank_number: int, stderr: int, writer: TaggedWriter | None = None) -> Worker:
         """Add a worker to the group, and monitor it. The caller starts its process, with the worker's `env`."""
@@ -182,7 +186,7 @@ class Attempt:
         """`command` has called torchrun, so it is no worker after all, and the real ranks are yet to start."""
         self.workers.remove(command)
         self.started_at, self._ranks, self._monitor = None, set(), None
-        self.may_yield_port = False
+        self._may_yield_port = False
 
     def record_failure(self, failure: RankFailure) -> None:
         if len(self._failures) < _MAX_FAILURES:
@@ -299,7 +303,7 @@ class Attempt:
         rank_number, code = failed_rank_and_code(worker.rank, code, tail, worker.nproc)
         log(f"rank {rank_number} exited with code {code}")
         self.record_failure(RankFailure(rank_number, code, exited_at, tail, self._was_oom_killed(code)))
-        if self.may_yield_port and "address already in use" in tail[-500:].lower():
+        if self._may_yield_port and "address already in use" in tail[-500:].lower():
             self.request_relaunch(_PORT_IN_USE)
 
     def _was_oom_killed(self, code: int) -> bool:

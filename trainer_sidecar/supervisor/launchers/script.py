@@ -61,7 +61,7 @@ class ScriptLauncher:
     def start(self, attempt: Attempt) -> None:
         if self.spawner and self.spawner.is_ready:
             self._attempt = attempt
-            attempt.may_yield_port = attempt.desired.node_rank == 0 and not attempt.desired.own_store
+            attempt.yield_port_on_conflict()
             self.spawner.start(attempt)
 
     def on_handoff(self, channel: Channel, call: messages.Handoff) -> None:
