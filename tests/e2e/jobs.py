@@ -7,6 +7,7 @@ from tests.e2e.cluster import wait_for
 from tests.jobs.steered import SteeredJob
 
 IDLE = ("sh", "-c", "touch started-$RANK; until [ -e finish ]; do sleep 0.1; done")
+_NODE_COLUMNS = r"NAME:.metadata.name,GPUS:.status.allocatable.nvidia\.com/gpu,TAINTS:.spec.taints[*].key"
 
 
 def manifest(name, command=("python", "trainer.py"), pod=(), container=(), snapshots=(), **spec):
@@ -105,12 +106,15 @@ class Job(SteeredJob):
         self.cluster.kubectl("create", f"--raw=/api/v1/namespaces/default/pods/{name}/eviction", "-f-", stdin=eviction)
 
     def describe(self):
+        """Return what explains a failure. Another test's pod or a node's taint may be what the job waited for."""
         selector = f"--selector=rtj.dev/job-name={self.name}"
         return "\n".join(
             self.cluster.kubectl(*command, check=False)
             for command in (
                 ("get", "rtj", self.name, "--output=jsonpath={.status}"),
-                ("get", "pods", selector, "--output=wide"),
+                ("get", "pods", "--output=wide"),
+                ("get", "nodes", f"--output=custom-columns={_NODE_COLUMNS}"),
+                ("get", "events", "--field-selector=reason=FailedScheduling", "--sort-by=.metadata.creationTimestamp"),
                 ("logs", selector, "--all-containers", "--prefix", "--tail=30", "--request-timeout=5s"),
                 ("logs", "--namespace=rtj-system", "--selector=app.kubernetes.io/name=rtj", "--prefix", "--tail=30"),
             )
