@@ -1,5 +1,7 @@
 """The tests of the code that runs under the training image's Python, on the oldest and the newest."""
 
+import os
+
 import pytest
 
 from tests.compat.environments import ENVIRONMENTS, conda_python, has_torch
@@ -29,6 +31,9 @@ WITHOUT_TORCH = (
     "--deselect=tests/unit/protocol/test_limits.py::test_what_other_ranks_send",
     "--deselect=tests/integration/supervisor/test_ranks.py::test_a_shell_can_not_hide_a_crash_in_training",
 )
+# conda's OpenMP runtime registers each process in /dev/shm, by pid. A rank killed just then leaves a blank file.
+# The next process with that pid would take the file for a second runtime, and abort.
+ENV = os.environ | {"KMP_DUPLICATE_LIB_OK": "TRUE"}
 
 
 @pytest.mark.parametrize("name", ENVIRONMENTS)
@@ -38,6 +43,6 @@ def test_the_pods_code(name: str) -> None:
     if name == "oldest":
         tests += tuple(f"--deselect=tests/integration/{test}" for test in NOT_ON_THE_OLDEST)
 
-    run(python, "-I", "tests/compat/import_all.py", REPOSITORY, cwd=REPOSITORY)
+    run(python, "-I", "tests/compat/import_all.py", REPOSITORY, cwd=REPOSITORY, env=ENV)
     options = ("-q", "--tb=short", "--durations=10", "-p", "no:cacheprovider", "-m", "not slow")
-    print(run(python, "-m", "pytest", *options, *tests, cwd=REPOSITORY))
+    print(run(python, "-m", "pytest", *options, *tests, cwd=REPOSITORY, env=ENV))
