@@ -10,6 +10,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
+REPORT_SECONDS = 1.0  # the supervisor asks for a heartbeat at least this often
 _SAMPLES_PER_TIMEOUT = 6  # a rank describes a stall after 3, so the description is there when the timeout expires
 _SHORTEST_TIMEOUT_SECONDS = 1.0
 _LONGEST_PERIOD_SECONDS = 0.5

@@ -25,7 +25,6 @@ from trainer_sidecar.supervisor.environment import VolumeLayout
 from trainer_sidecar.supervisor.processes import Children
 from trainer_sidecar.supervisor.worker_group import WorkerGroup
 
-REPORT_SECONDS = 1.0
 MAX_REPORT_BYTES = MAX_MESSAGE_BYTES - 16 * 1024  # the rest is for what the sidecar adds
 
 _RECONNECT_SECONDS = 0.05

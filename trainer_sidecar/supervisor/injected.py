@@ -14,10 +14,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from trainer_sidecar.protocol import constants, rank
+from trainer_sidecar.protocol.heartbeat import REPORT_SECONDS
 from trainer_sidecar.protocol.pod import TERMINATED_EXIT_CODE, DesiredAttempt, DesiredPodState
 from trainer_sidecar.supervisor import environment, processes
 from trainer_sidecar.supervisor.attempt import Attempt
-from trainer_sidecar.supervisor.base import REPORT_SECONDS, BaseSupervisor
+from trainer_sidecar.supervisor.base import BaseSupervisor
 from trainer_sidecar.supervisor.channel import Channel
 from trainer_sidecar.supervisor.environment import VolumeLayout
 from trainer_sidecar.supervisor.output import log

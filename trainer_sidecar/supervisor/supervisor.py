@@ -16,6 +16,7 @@ from functools import partial
 from typing import Any
 
 from trainer_sidecar.protocol import constants, rank
+from trainer_sidecar.protocol.heartbeat import REPORT_SECONDS
 from trainer_sidecar.protocol.pod import (
     TERMINATED_EXIT_CODE,
     DesiredAttempt,
@@ -27,7 +28,7 @@ from trainer_sidecar.protocol.pod import (
 )
 from trainer_sidecar.supervisor import messages, processes
 from trainer_sidecar.supervisor.attempt import Attempt
-from trainer_sidecar.supervisor.base import REPORT_SECONDS, BaseSupervisor
+from trainer_sidecar.supervisor.base import BaseSupervisor
 from trainer_sidecar.supervisor.channel import Channel
 from trainer_sidecar.supervisor.environment import VolumeLayout
 from trainer_sidecar.supervisor.launchers.launcher import choose_launcher

@@ -20,14 +20,14 @@ from pathlib import Path
 from typing import Protocol
 
 from trainer_sidecar.protocol import telemetry_file
-from trainer_sidecar.protocol.heartbeat import Activity, Heartbeat, RankState
+from trainer_sidecar.protocol.heartbeat import REPORT_SECONDS, Activity, Heartbeat, RankState
 from trainer_sidecar.protocol.pod import Diagnostic
 from trainer_sidecar.protocol.telemetry_file import CrashTraceback, HeartbeatRecord, MissingPatches
 from trainer_sidecar.protocol.timings import Timings
 from trainer_sidecar.supervisor.monitor import ranks, usage
 from trainer_sidecar.supervisor.monitor.observer import RankObserver
 from trainer_sidecar.supervisor.monitor.ranks import TorchProcess
-from trainer_sidecar.supervisor.monitor.stalls import REPORT_SECONDS, StallTracker, shortlist
+from trainer_sidecar.supervisor.monitor.stalls import StallTracker, shortlist
 from trainer_sidecar.supervisor.monitor.timings import TimingAggregator
 from trainer_sidecar.supervisor.output import Tee, log
 from trainer_sidecar.supervisor.processes import Process, main_processes, scan

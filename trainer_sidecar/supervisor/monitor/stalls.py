@@ -11,10 +11,9 @@ from collections import deque
 from collections.abc import Collection
 from dataclasses import replace
 
-from trainer_sidecar.protocol.heartbeat import RankState, sampling_period
+from trainer_sidecar.protocol.heartbeat import REPORT_SECONDS, RankState, sampling_period
 from trainer_sidecar.protocol.wire import encode
 
-REPORT_SECONDS = 1.0  # the supervisor asks for a heartbeat at least this often
 _PERIODS_PER_SAMPLE = 4  # at most, as a hang timeout is about to expire
 _MAX_STATES_BYTES = 64 * 1024
 _MAX_STACKS = 2
